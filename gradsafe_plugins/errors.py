@@ -1,0 +1,38 @@
+"""The exceptions that gradsafe raises."""
+
+from __future__ import annotations
+
+from gradsafe_plugins.report.model import Report
+
+
+class GradSafeError(RuntimeError):
+    """Training was stopped. `report` holds every finding so far."""
+
+    def __init__(self, message: str, report: Report | None = None) -> None:
+        super().__init__(message)
+        self.report = report if report is not None else Report()
+
+
+class InternalError(GradSafeError):
+    """A bug in gradsafe itself. Training stops, since its gradients can no longer be vouched for."""
+
+
+def as_internal(error: Exception) -> GradSafeError:
+    """Label an exception that came from gradsafe's own code."""
+    if isinstance(error, GradSafeError):
+        return error
+    return InternalError(
+        f"this is a bug in gradsafe, not in your program ({type(error).__name__}: {error}). "
+        "The run was stopped so that no unchecked gradient is applied. Please report it with this traceback."
+    )
+
+
+class our_code:
+    """Marks a block in which no code of the user's runs, so that any other exception in it is our bug."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, GradSafeError):
+            raise as_internal(error) from error

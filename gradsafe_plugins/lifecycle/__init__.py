@@ -1,0 +1,1 @@
+"""Connects observers, rules and repairs, and moves them between watching, patched and idle."""

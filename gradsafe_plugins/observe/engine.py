@@ -1,0 +1,70 @@
+"""The tap on the autograd engine. Every backward and `autograd.grad` passes it, however it was imported."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+from torch.autograd import Variable
+
+from gradsafe_plugins.observe.events import Read
+from gradsafe_plugins.observe.graph import Node, leaf_of, walk
+from gradsafe_plugins.observe.patches import Patches
+
+_ARGUMENTS = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs", "allow_unreachable", "accumulate_grad")
+
+current_node: Callable[[], Node] | None = getattr(torch._C, "_current_autograd_node", None)
+
+
+class EngineCall:
+    def __init__(self, run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        given = {**dict(zip(_ARGUMENTS, args)), **kwargs}
+        self.run: Callable[[], Any] = functools.partial(run, *args, **kwargs)
+        self.outputs: Sequence[Any] = given["tensors"]
+        self.inputs: Sequence[Any] = given.get("inputs") or ()
+        self.retains_graph = bool(given.get("keep_graph"))
+        self.creates_graph = bool(given.get("create_graph"))
+        self.accumulates = bool(given.get("accumulate_grad"))
+
+
+def tap_engine(patches: Patches, handler: Callable[[EngineCall], Any]) -> None:
+    """`handler` must return `call.run()`."""
+    engine = Variable._execution_engine
+
+    class TappedEngine(torch._C._ImperativeEngine):
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            if not patches.live:
+                return engine.run_backward(*args, **kwargs)
+            return handler(EngineCall(engine.run_backward, args, kwargs))
+
+    patches.replace(Variable, "_execution_engine", TappedEngine())
+
+
+@contextlib.contextmanager
+def after_each_node(roots: list[Node], callback: Callable[[Node, Sequence[Any]], None]) -> Iterator[None]:
+    """Call back with each node that runs and the gradients that it produced."""
+
+    def hook(node: Node, produced: Sequence[Any], received: Sequence[Any]) -> None:
+        callback(node, produced)
+
+    handles = [node.register_hook(functools.partial(hook, node)) for node in walk(roots) if leaf_of(node) is None]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def attribute(read: Read, node: Node) -> None:
+    read.node = node
+    if node is not None:
+        read.operation = type(node).__name__
+        if torch.is_anomaly_enabled():
+            read.forward_traceback = forward_traceback(node)
+
+
+def forward_traceback(node: Node) -> str | None:
+    lines = node.metadata.get("traceback_")
+    return "".join(lines) if lines else None

@@ -1,0 +1,128 @@
+"""Where in the user's program something happened: cheap to capture, formatted only for a finding."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import sysconfig
+import weakref
+from types import CodeType, FrameType
+from typing import List, Optional, Tuple
+
+import torch
+from torch import nn
+
+from gradsafe_plugins.launch import Program
+from gradsafe_plugins.report.model import MAX_STACK, Frame
+
+# The user's frames, innermost first, and the innermost running module.
+Place = Tuple[List[Tuple[CodeType, int]], Optional["weakref.ref[nn.Module]"]]
+NOWHERE: Place = ([], None)
+IDENTITY_DEPTH = 3
+
+_MODULE_CALL = nn.Module._call_impl.__code__
+_LAUNCH = Program.run.__code__  # whatever called it is not the program
+_OWN_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
+_FRAMEWORKS = (
+    "lightning.",
+    "pytorch_lightning.",
+    "lightning_fabric.",
+    "lightning_utilities.",
+    "accelerate.",
+    "mmengine.runner.",
+    "mmengine.optim.",
+    "mmengine.hooks.",
+    "mmengine.model.wrappers.",
+    "mmengine.model.base_model.",
+    "mmcv.runner.",
+    "mmcv.parallel.",
+    "mmdet.core.utils.dist_utils.",
+    "mmdet.core.fp16.",
+    "transformers.trainer.",
+    "torch._inductor.",
+)
+
+_user_files: set[str] = set()
+_other_files: set[str] = set()
+
+
+def is_user_file(file: str, module: object) -> bool:
+    if file not in _user_files and file not in _other_files:
+        # A script beside a folder named like a framework is still the user's, so frameworks go by module name.
+        is_other = (
+            file.startswith((*_OWN_FOLDERS, "<frozen ", "<eval_with_key>"))
+            or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file)
+            or f"{module}.".startswith(_FRAMEWORKS)
+        )
+        (_other_files if is_other else _user_files).add(file)
+    return file in _user_files
+
+
+def is_user_frame(frame: FrameType) -> bool:
+    return is_user_file(frame.f_code.co_filename, frame.f_globals.get("__name__"))
+
+
+def here(depth: int = MAX_STACK, frame: FrameType | None = None, until: FrameType | None = None) -> Place:
+    """Capture up to `depth` of the user's frames, going outwards from `frame` and stopping at `until`."""
+    frames = []
+    module = None
+    frame = frame or sys._getframe(1)
+    while frame is not None and frame is not until:
+        code = frame.f_code
+        if code is _MODULE_CALL:
+            if module is None:
+                module = weakref.ref(frame.f_locals["self"])
+        elif code.co_filename in _other_files:
+            if code is _LAUNCH:
+                break
+        elif code.co_filename in _user_files or is_user_frame(frame):
+            frames.append((code, frame.f_lineno))
+            depth -= 1
+            if not depth:
+                break
+        else:
+            continue  # its file is classified now: look at this frame again
+        frame = frame.f_back
+    return frames, module
+
+
+def outside_modules() -> Place:
+    """Here, but from the call of the outermost running module."""
+    start = frame = sys._getframe(1)
+    while frame.f_back is not None:
+        if frame.f_code is _MODULE_CALL:
+            start = frame.f_back
+        frame = frame.f_back
+    return here(1, start)
+
+
+def module_of(place: Place) -> nn.Module | None:
+    return None if place[1] is None else place[1]()
+
+
+def line_of(place: Place | None) -> tuple[str, int] | None:
+    if not place or not place[0]:
+        return None
+    code, line = place[0][0]
+    return code.co_filename, line
+
+
+def identity_of(place: Place) -> tuple[tuple[str, int], ...]:
+    """Tells call sites apart, also where they go through one helper function."""
+    return tuple([(code.co_filename, line) for code, line in place[0][:IDENTITY_DEPTH]])
+
+
+def frames_of(place: Place) -> list[Frame]:
+    """Outermost first."""
+    return [_frame(code, line or 0) for code, line in reversed(place[0])]
+
+
+def source_of(file: str, line: int) -> str:
+    return linecache.getline(file, line).rstrip()[:400]
+
+
+def _frame(code: CodeType, line: int) -> Frame:
+    file = code.co_filename
+    return Frame(file if file.startswith("<") else os.path.abspath(file), line, code.co_name, source_of(file, line))

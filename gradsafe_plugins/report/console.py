@@ -1,0 +1,60 @@
+"""Prints the text form of a report: in colour on a terminal, plainly anywhere else."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TextIO
+
+_STYLES = (
+    (r"^(?:error|warning)\[[\w-]+\]:.*", "bold"),
+    (r"^error\[[\w-]+\]", "bold red"),
+    (r"^warning\[[\w-]+\]|^blind spot:", "bold yellow"),
+    (r"^  saved\b|<- saved\b", "bold blue"),
+    (r"^  (?:overwritten|leaked|cleared|step|backward|at) |<- (?:overwritten|culprit)\b|^  stopped:", "bold red"),
+    (r"^  needed\b|<- needed\b", "bold magenta"),
+    (r"^ +\|  \^+$", "bold red"),
+    (r"^ +\d* [|=]", "not bold blue"),
+    (r"^  patched:", "bold green"),
+    (r"^  help:", "bold cyan"),
+    (r"^gradsafe(?: \(rank \d+\))?:|^ +this iteration|corrected order$", "bold"),
+)
+
+
+def show(text: str, stream: TextIO | None = None) -> None:
+    """Print `text`, to standard error unless told otherwise. It is never read as markup."""
+    stream = stream or sys.stderr
+    if stream is None:  # as under pythonw
+        return
+    # Programs replace sys.stderr with loggers that have little more than write().
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
+    stream.write((_coloured(text) if _takes_colour(stream) else text) + "\n")
+    if hasattr(stream, "flush"):
+        stream.flush()
+
+
+def _takes_colour(stream: TextIO) -> bool:
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return False
+    return hasattr(stream, "isatty") and stream.isatty()
+
+
+def _coloured(text: str) -> str:
+    import random
+
+    # rich draws from the global generator, and the program's random numbers must not depend on our output.
+    random_state = random.getstate()
+    try:
+        from rich.console import Console
+        from rich.text import Text
+
+        styled = Text(text)
+        for pattern, style in _STYLES:
+            styled.highlight_regex(f"(?m){pattern}", style)
+        console = Console(force_terminal=True, force_jupyter=False, color_system="standard")
+        with console.capture() as captured:
+            console.print(styled, end="", soft_wrap=True)
+        return captured.get()
+    finally:
+        random.setstate(random_state)

@@ -1,0 +1,174 @@
+"""A report as one self-contained page, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+import html
+import pkgutil
+import re
+from typing import Callable
+
+from gradsafe_plugins.report import phrases
+from gradsafe_plugins.report.merge import Merged
+from gradsafe_plugins.report.model import Finding, Frame, Report, TimelineEntry
+from gradsafe_plugins.report.text import summary_line
+
+# A report is read from a file, so only words that are known here become class names.
+_CLASSES = frozenset(
+    {"error", "warning", "repaired", "stopped", "flagged"}
+    | {"forward", "backward", "step", "clear"}
+    | {"saved", "overwritten", "needed", "culprit"}
+)
+
+_PAGE = """<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<title>gradsafe report</title>
+<style>
+{style}</style>
+</head>
+<body>
+{body}
+</body>
+</html>
+"""
+
+
+def render_html(merged: Merged) -> str:
+    report = merged.report
+    parts = [_header(merged), _contents(report.findings)]
+    for number, (finding, seen_in) in enumerate(zip(report.findings, merged.seen_in), 1):
+        parts.append(_finding(number, finding, seen_in if len(merged.sources) > 1 else []))
+    if report.blind_spots:
+        spots = "".join(f"<li>{_prose(spot)}</li>" for spot in report.blind_spots)
+        parts.append(
+            '<section class="card warning blind-spots"><h2>Blind spots</h2>'
+            f"<p>gradsafe could not observe these. PyTorch's own check stays in force there.</p><ul>{spots}</ul>"
+            "</section>"
+        )
+    style = pkgutil.get_data("gradsafe_plugins.report", "page.css") or b""
+    return _PAGE.format(style=style.decode(), body="\n".join(filter(None, parts)))
+
+
+def _header(merged: Merged) -> str:
+    sources = f"<p>Merged from {_text(', '.join(merged.sources))}</p>" if len(merged.sources) > 1 else ""
+    return (
+        f'<header><p class="brand">gradsafe report</p><h1>{_verdict(merged.report)}</h1>'
+        f'<p class="summary">{_text(summary_line(merged.report))}</p>{sources}</header>'
+    )
+
+
+def _verdict(report: Report) -> str:
+    if not report.findings:
+        return "No findings" if report.checked.backwards else "Nothing was checked"
+    outcomes = {finding.outcome for finding in report.findings}
+    ending = ", training stopped" if "stopped" in outcomes else ", repaired" if outcomes == {"repaired"} else ""
+    return phrases.counted(len(report.findings), "finding") + ending
+
+
+def _contents(findings: list[Finding]) -> str:
+    if len(findings) < 3:
+        return ""
+    links = "".join(
+        f'<li class="{_class(finding.severity)}"><a href="#finding-{number}">{_text(finding.rule)}</a> '
+        f"{_location(finding.culprit) if finding.culprit else ''}</li>"
+        for number, finding in enumerate(findings, 1)
+    )
+    return f"<nav><ol>{links}</ol></nav>"
+
+
+def _finding(number: int, finding: Finding, seen_in: list[str]) -> str:
+    facts = phrases.facts(finding) + ([("reported by", ", ".join(seen_in))] if seen_in else [])
+    parts = [
+        f'<p class="tags"><span class="rule">{_text(finding.severity)}[{_text(finding.rule)}]</span> '
+        f'<span class="pill {_class(finding.outcome)}">{_text(finding.outcome)}</span></p>',
+        f"<h2>{_prose(finding.message)}</h2>",
+        f'<ol class="places">{"".join(map(_place, phrases.places(finding)))}</ol>',
+        _timelines(finding),
+        "<dl>" + "".join(f"<div><dt>{_text(name)}</dt><dd>{_text(fact)}</dd></div>" for name, fact in facts) + "</dl>",
+    ]
+    if finding.forward_traceback:
+        lines = "\n".join(map(html.escape, phrases.printable_lines(finding.forward_traceback)))
+        parts.append(f"<h3>Forward traceback, from anomaly mode</h3><pre>{lines}</pre>")
+    if finding.advice:
+        parts.append(f'<p class="help"><b>help</b> {_prose(finding.advice)}</p>')
+    body = "\n".join(parts)
+    return f'<article class="card {_class(finding.severity)}" id="finding-{number}">\n{body}\n</article>'
+
+
+def _place(place: phrases.Place) -> str:
+    site = place.site
+    stack = ""
+    if len(site.stack) > 1:
+        frames = "".join(
+            f"<li>{_location(frame)} in {_text(frame.function)} <code>{_text(frame.source.strip())}</code></li>"
+            for frame in site.stack
+        )
+        stack = f"<details><summary>call stack</summary><ol>{frames}</ol></details>"
+    source = _text(site.source.strip())
+    excerpt = f'<pre><span class="line">{site.line}</span><code>{source}</code></pre>' if source else ""
+    return (
+        f'<li class="{place.role}"><span class="label">{place.label}</span>'
+        f'<div><p>{_location(site)} <span class="details">{_text(place.details)}</span></p>{excerpt}{stack}</div></li>'
+    )
+
+
+def _timelines(finding: Finding) -> str:
+    names = (name for entry in (*finding.timeline, *finding.corrected) for name in entry.optimizers)
+    lanes = list(dict.fromkeys(names))
+    name_of = phrases.event_places(finding)
+    figures = [
+        f"<figure><figcaption>{title}</figcaption>{_timeline(entries, lanes, name_of)}</figure>"
+        for title, entries in (("This iteration", finding.timeline), ("Corrected order", finding.corrected))
+        if entries
+    ]
+    return f'<div class="timelines">{"".join(figures)}</div>' if figures else ""
+
+
+def _timeline(entries: list[TimelineEntry], lanes: list[str], name_of: Callable[[Frame], str]) -> str:
+    """Time runs down. The first lane holds what touches no optimizer, and the last column holds the fault's path."""
+    marked = [index for index, entry in enumerate(entries) if entry.role]
+    rows = []
+    for index, entry in enumerate(entries):
+        chip = f'<span class="chip {_class(entry.kind)}">{_text(entry.kind)}</span>'
+        touched = [not entry.optimizers, *(name in entry.optimizers for name in lanes)]
+        cells = "".join(f'<td class="lane">{chip if here else ""}</td>' for here in touched)
+        path = ["path"]
+        if marked and marked[0] < index <= marked[-1]:
+            path.append("from-above")
+        if marked and marked[0] <= index < marked[-1]:
+            path.append("to-below")
+        role = f'<span class="role">{_text(entry.role)}</span>' if entry.role else ""
+        note = f'<span class="note">{_prose(entry.note)}</span>' if entry.note else ""
+        heading = _row_heading(entry.site, name_of(entry.site)) if entry.site else "<td></td>"
+        rows.append(
+            f'<tr class="{_class(entry.role) or ("changed" if entry.note else "")}">{heading}{cells}'
+            f'<td class="{" ".join(path)}">{role}{note}</td></tr>'
+        )
+    headings = "".join(f'<th scope="col">{_text(name)}</th>' for name in ("model", *lanes))
+    return f"<table><thead><tr><td></td>{headings}<td></td></tr></thead><tbody>{''.join(rows)}</tbody></table>"
+
+
+def _row_heading(site: Frame, name: str) -> str:
+    whole = _text(f"{phrases.location(site)}  {site.source.strip()}")
+    return f'<th scope="row" title="{whole}">{_text(name)}</th>'
+
+
+def _location(frame: Frame) -> str:
+    return f'<span class="location">{_text(phrases.location(frame))}</span>'
+
+
+def _class(word: str | None) -> str:
+    return word if word and word in _CLASSES else ""
+
+
+def _text(text: str) -> str:
+    return html.escape(phrases.printable(text))
+
+
+def _prose(text: str) -> str:
+    lines = map(html.escape, phrases.printable_lines(text))
+    return "<br>".join(re.sub(r"`([^`]+)`", r"<code>\1</code>", line) for line in lines)

@@ -1,0 +1,75 @@
+"""Several reports, usually one for each rank of a distributed run, as one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Hashable, Mapping
+
+from gradsafe_plugins.report.model import MAX_VICTIMS, Checked, Finding, Report, Site
+
+
+@dataclass
+class Merged:
+    report: Report
+    sources: list[str]  # "rank 0", or the file's name where ranks do not tell the reports apart
+    seen_in: list[list[str]]  # for each finding, the sources that hold it
+
+
+def merge(files: Mapping[str, Report]) -> Merged:
+    """`files` maps a file's name to its report. Ranks run in step, so iterations and counts are not added up."""
+    reports = _by_source(files)
+    if len(reports) == 1:
+        (only,) = reports.values()
+        return Merged(only, list(reports), [list(reports) for _ in only.findings])
+
+    findings: dict[Hashable, Finding] = {}
+    seen_in: dict[Hashable, dict[str, None]] = {}
+    for source, report in reports.items():
+        for finding in report.findings:
+            key = _identity(finding)
+            findings[key] = _combined(findings[key], finding) if key in findings else finding
+            seen_in.setdefault(key, {})[source] = None
+    checked = Checked(
+        iterations=max(report.checked.iterations for report in reports.values()),
+        backwards=sum(report.checked.backwards for report in reports.values()),
+        steps=sum(report.checked.steps for report in reports.values()),
+        saved_tensors=sum(report.checked.saved_tensors for report in reports.values()),
+    )
+    merged = Report(list(findings.values()), _blind_spots(reports), checked)
+    return Merged(merged, list(reports), [list(sources) for sources in seen_in.values()])
+
+
+def _by_source(files: Mapping[str, Report]) -> dict[str, Report]:
+    ranks = {report.rank: report for report in files.values() if report.rank is not None}
+    if len(ranks) < len(files):
+        return dict(files)
+    return {f"rank {rank}": ranks[rank] for rank in sorted(ranks)}
+
+
+def _identity(finding: Finding) -> Hashable:
+    culprit = finding.culprit
+    return (finding.rule, culprit.file, culprit.line) if culprit else (finding.rule, finding.message)
+
+
+def _combined(one: Finding, other: Finding) -> Finding:
+    # The worst news leads: a rank that was stopped says more than one that was repaired.
+    lead = min(one, other, key=lambda f: (f.outcome != "stopped", f.severity != "error", f.iteration))
+    victims: dict[Hashable, Site] = {}
+    for victim in (*one.victims, *other.victims):
+        victims.setdefault((victim.file, victim.line, victim.module, victim.operation), victim)
+    return replace(
+        lead,
+        iteration=min(one.iteration, other.iteration),
+        count=max(one.count, other.count),
+        copied_bytes=max(one.copied_bytes, other.copied_bytes),
+        victims=list(victims.values())[:MAX_VICTIMS],
+        forward_traceback=one.forward_traceback or other.forward_traceback,
+    )
+
+
+def _blind_spots(reports: Mapping[str, Report]) -> list[str]:
+    sources: dict[str, dict[str, None]] = {}
+    for source, report in reports.items():
+        for spot in [*report.blind_spots, *([] if report.checked.backwards else ["nothing was checked"])]:
+            sources.setdefault(spot, {})[source] = None
+    return [spot if len(names) == len(reports) else f"{', '.join(names)}: {spot}" for spot, names in sources.items()]

@@ -1,0 +1,94 @@
+"""The report as plain data. Field names are the keys of the JSON format."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+SCHEMA = 1
+
+SEVERITIES = {
+    "saved-tensor-mutated": "error",
+    "step-before-backward": "error",
+    "stale-graph": "error",
+    "gradient-leak": "warning",
+    "missing-zero-grad": "warning",
+    "step-without-gradient": "warning",
+    "optimizer-never-steps": "warning",
+    "gradient-discarded": "warning",
+    "non-finite-gradient": "error",
+}
+
+MAX_FINDINGS = 200
+MAX_VICTIMS = 16
+MAX_STACK = 24
+MAX_TIMELINE = 40
+
+
+@dataclass
+class Frame:
+    file: str
+    line: int
+    function: str = ""
+    source: str = ""  # the text of the line; empty where there is no source
+
+
+@dataclass
+class Site(Frame):
+    """The innermost frame outside torch, gradsafe and the training framework."""
+
+    stack: list[Frame] = field(default_factory=list)  # the user's frames, outermost first, this one last
+    module: str | None = None  # path of the innermost running nn.Module, such as "Detector.levels.0"
+    module_class: str | None = None  # its class, such as "torch.nn.modules.activation.ReLU"
+    operation: str | None = None  # of a culprit, the write ("__iadd__"); of a victim, the node ("ReluBackward0")
+    tensor: str | None = None  # of a victim, such as "float32[2, 128]"
+
+
+@dataclass
+class TimelineEntry:
+    kind: str  # "forward", "backward", "step" or "clear"
+    site: Frame | None = None
+    optimizers: list[str] = field(default_factory=list)  # stepped, cleared, or given gradient
+    role: str | None = None  # "saved", "overwritten", "needed" or "culprit"
+    note: str = ""  # in a corrected order, what changes here
+
+
+@dataclass
+class Finding:
+    rule: str
+    severity: str  # "error" or "warning"
+    outcome: str  # "repaired", "stopped" or "flagged"
+    message: str
+    advice: str
+    iteration: int = 0  # first seen
+    count: int = 1  # backwards or steps at which it was seen
+    culprit: Site | None = None
+    victims: list[Site] = field(default_factory=list)
+    backward: Site | None = None
+    stock_pytorch: str = "silent"  # or "raises"
+    copied_bytes: int = 0  # the most that the repair copied for one backward
+    optimizers: dict[str, str] = field(default_factory=dict)  # role -> name; "stepped", "leaked_into", "meant_for"
+    timeline: list[TimelineEntry] = field(default_factory=list)
+    corrected: list[TimelineEntry] = field(default_factory=list)
+    forward_traceback: str | None = None  # from anomaly mode
+
+
+@dataclass
+class Checked:
+    """How much the checker saw while it was watching."""
+
+    iterations: int = 0
+    backwards: int = 0
+    steps: int = 0
+    saved_tensors: int = 0
+
+
+@dataclass
+class Report:
+    findings: list[Finding] = field(default_factory=list)
+    blind_spots: list[str] = field(default_factory=list)
+    checked: Checked = field(default_factory=Checked)
+    rank: int | None = None  # in a distributed run
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **asdict(self)}

@@ -1,0 +1,93 @@
+"""Turns JSON back into a Report, checking every field against the dataclasses of model.py."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import MISSING, fields
+from typing import Any
+
+from gradsafe_plugins.report.model import SCHEMA, Checked, Finding, Frame, Report, Site, TimelineEntry
+
+_RECORDS: dict[str, Any] = {record.__name__: record for record in (Checked, Finding, Frame, Site, TimelineEntry)}
+_SCALARS = {"str": (str, "text"), "int": (int, "a whole number"), "bool": (bool, "true or false")}
+_CHOICES = {"severity": ("error", "warning"), "outcome": ("repaired", "stopped", "flagged")}
+_LARGEST_NUMBER = 2**63
+
+
+def report_from_json(content: bytes) -> Report:
+    """Raises ValueError that names the damaged field. Unknown keys are skipped: a later release may add some."""
+    if not content.strip():
+        raise ValueError("the file is empty")
+    try:
+        data = json.loads(content, object_pairs_hook=_without_duplicates)
+    except UnicodeDecodeError:
+        raise ValueError("it is not JSON text in UTF-8, UTF-16 or UTF-32") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply to be a gradsafe report") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is damaged or not JSON ({error})") from None
+
+    if not isinstance(data, dict) or "schema" not in data:
+        raise ValueError('it is not a gradsafe report: it has no "schema"')
+    schema = data["schema"]
+    if type(schema) is not int or schema < 1:
+        raise _mismatch("schema", "a positive whole number", schema)
+    if schema > SCHEMA:
+        raise ValueError(f"it has schema {schema}, and this gradsafe reads up to {SCHEMA}; upgrade gradsafe-plugins")
+    if "findings" not in data:
+        raise ValueError("findings is missing")
+    report: Report = _record(Report, data, "")
+    return report
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"the key {key[:40]!r} appears twice in one object")
+        result[key] = value
+    return result
+
+
+def _record(record: Any, data: object, where: str) -> Any:
+    if not isinstance(data, dict):
+        raise _mismatch(where, "an object", data)
+    values = {}
+    for field in fields(record):
+        place = f"{where}.{field.name}".lstrip(".")
+        if field.name in data:
+            values[field.name] = _value(str(field.type), data[field.name], place)
+            if field.name in _CHOICES and data[field.name] not in _CHOICES[field.name]:
+                raise _mismatch(place, f"one of {', '.join(_CHOICES[field.name])}", data[field.name])
+        elif field.default is MISSING and field.default_factory is MISSING:
+            raise ValueError(f"{place} is missing")
+    return record(**values)
+
+
+def _value(annotation: str, data: object, where: str) -> Any:
+    # Annotations are read as text, since Python 3.8 cannot evaluate `list[Site]` or `str | None`.
+    if annotation.endswith(" | None"):
+        return None if data is None else _value(annotation[: -len(" | None")], data, where)
+    if annotation in _RECORDS:
+        return _record(_RECORDS[annotation], data, where)
+    if item := re.fullmatch(r"list\[(.+)\]", annotation):
+        if not isinstance(data, list):
+            raise _mismatch(where, "a list", data)
+        return [_value(item[1], entry, f"{where}[{index}]") for index, entry in enumerate(data)]
+    if item := re.fullmatch(r"dict\[str, (.+)\]", annotation):
+        if not isinstance(data, dict):
+            raise _mismatch(where, "an object", data)
+        return {key: _value(item[1], entry, f"{where}[{key[:40]!r}]") for key, entry in data.items()}
+    expected, description = _SCALARS[annotation]
+    if type(data) is not expected:
+        raise _mismatch(where, description, data)
+    # Python gives line -1 to code that belongs to no line.
+    if isinstance(data, int) and not (-1 if where.endswith(".line") else 0) <= data < _LARGEST_NUMBER:
+        raise _mismatch(where, "a number from 0 to 2**63", data)
+    return data
+
+
+def _mismatch(where: str, expected: str, data: object) -> ValueError:
+    found = "an object" if isinstance(data, dict) else "a list" if isinstance(data, list) else json.dumps(data)[:40]
+    return ValueError(f"{where} should be {expected}, not {found}")

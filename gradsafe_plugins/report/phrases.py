@@ -1,0 +1,119 @@
+"""The wording that the text and HTML forms of a report share."""
+
+from __future__ import annotations
+
+import os
+import re
+import unicodedata
+from dataclasses import dataclass
+from typing import Callable
+
+from gradsafe_plugins.report.model import Finding, Frame, Site, TimelineEntry
+
+_CULPRIT_LABELS = {
+    "saved-tensor-mutated": "overwritten",
+    "step-before-backward": "overwritten",
+    "stale-graph": "backward",
+    "gradient-leak": "leaked",
+    "missing-zero-grad": "step",
+    "step-without-gradient": "step",
+    "gradient-discarded": "cleared",
+}
+_OPTIMIZER_LABELS = {"stepped": "optimizer", "leaked_into": "leaked into", "meant_for": "meant for"}
+_STOCK_PYTORCH = {"raises": "would have raised an error", "silent": "would have stayed silent"}
+
+
+@dataclass
+class Place:
+    """One of the excerpts of a finding."""
+
+    role: str  # "saved", "culprit" or "needed"
+    label: str
+    site: Site
+    details: str
+
+
+def places(finding: Finding) -> list[Place]:
+    """Where the tensor was saved, overwritten and needed, in that order."""
+    found = [Place("saved", "saved", victim, _details(victim)) for victim in finding.victims]
+    culprit, backward = finding.culprit, finding.backward
+    if culprit:
+        found.append(Place("culprit", _CULPRIT_LABELS.get(finding.rule, "at"), culprit, _details(culprit)))
+    reads_saved = bool(finding.victims) or _CULPRIT_LABELS.get(finding.rule) == "overwritten"
+    if backward and not (culprit and (culprit.file, culprit.line) == (backward.file, backward.line)):
+        found.append(Place("needed", "needed" if reads_saved else "backward", backward, ""))
+    return found
+
+
+def facts(finding: Finding) -> list[tuple[str, str]]:
+    """The labelled lines under the excerpts."""
+    found = [(_OPTIMIZER_LABELS.get(role, role), name) for role, name in finding.optimizers.items()]
+    # A finding is printed when it is new, and "1 time" would read as if it never came again.
+    repeats = f" ({counted(finding.count, 'time')} in all)" if finding.count > 1 else ""
+    found.append(("first seen", f"iteration {finding.iteration}{repeats}"))
+    found.append(("stock PyTorch", _STOCK_PYTORCH.get(finding.stock_pytorch, finding.stock_pytorch)))
+    if finding.outcome == "repaired":
+        cost = f" ({size(finding.copied_bytes)} for each backward)" if finding.copied_bytes else ""
+        found.append(("patched", f"backward now reads a copy{cost}; gradients are exact"))
+    elif finding.outcome == "stopped":
+        found.append(("stopped", "training ended here"))
+    else:
+        found.append((finding.outcome, "not repaired; training went on"))
+    return found
+
+
+def event_places(finding: Finding) -> Callable[[Frame], str]:
+    """Short names for the lines of a timeline. Whole paths would push the corrected order off the screen."""
+    sites = [finding.culprit, *(entry.site for entry in (*finding.timeline, *finding.corrected))]
+    if finding.culprit and len({site.file for site in sites if site}) == 1:
+        return lambda site: f"line {site.line}"
+    return lambda site: f"{os.path.basename(site.file)}:{site.line}"
+
+
+def event(entry: TimelineEntry) -> str:
+    """Such as "backward -> opt_d, opt_g" or "step opt_d"."""
+    joint = " -> " if entry.kind == "backward" else " "
+    return entry.kind + (joint + ", ".join(entry.optimizers) if entry.optimizers else "")
+
+
+def location(frame: Frame) -> str:
+    return f"{short_path(frame.file)}:{frame.line}"
+
+
+def short_path(file: str) -> str:
+    """Relative to the current folder, for a file inside it."""
+    try:
+        folder = os.path.join(os.getcwd(), "")
+    except OSError:
+        return file
+    return file[len(folder) :] if file.startswith(folder) and folder != os.sep else file
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(byte_count: int) -> str:
+    for unit, scale in (("GB", 2**30), ("MB", 2**20), ("kB", 2**10)):
+        if byte_count >= scale:
+            return f"{byte_count / scale:.1f} {unit}"
+    return counted(byte_count, "byte")
+
+
+def printable(text: str) -> str:
+    """One line, with whatever would drive a terminal or reorder the text written as an escape."""
+    return re.sub(r"[^ -~]", _escape_if_hidden, text.expandtabs(4))
+
+
+def printable_lines(text: str) -> list[str]:
+    return [printable(line) for line in re.split(r"\r?\n", text.rstrip("\r\n"))]
+
+
+def _escape_if_hidden(match: re.Match[str]) -> str:
+    hidden = unicodedata.category(match[0]) in ("Cc", "Cf", "Cs", "Zl", "Zp")
+    return match[0].encode("unicode_escape").decode("ascii") if hidden else match[0]
+
+
+def _details(site: Site) -> str:
+    what = ", ".join(part for part in (site.operation, site.tensor) if part)
+    return " ".join(part for part in (site.module and f"in {site.module}", what and f"({what})") if part)

@@ -1,0 +1,69 @@
+"""A tensor saved for backward is overwritten, and a backward then reads it."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+from gradsafe_plugins.observe.events import Backward, Read, Write
+from gradsafe_plugins.observe.sites import line_of, source_of
+from gradsafe_plugins.rules.alarm import Alarm
+
+RULE = "saved-tensor-mutated"
+
+_SYMBOLS = dict(add="+", sub="-", mul="*", div="/", truediv="/", floordiv="//", mod="%", pow="**")  # noqa: C408
+_ADVICE = {
+    "__setitem__": "assign into a copy (`x = x.clone()` first), or clone the tensor where it is used",
+    "out=": "drop `out=` and keep the result, so that each call gets a tensor of its own",
+    "data": "use a copy (`.clone()`) in the forward pass, or assign `.data` after backward",
+    "numpy": "give torch a copy of the array (`torch.tensor(array)`), or give NumPy a copy of the tensor",
+    "TorchScript": "make the in-place operation inside the scripted code out-of-place",
+    "buffer broadcast": "pass `broadcast_buffers=False` to DistributedDataParallel, or run one forward a backward",
+    "embedding_renorm_": "`max_norm` rewrites the weight at each lookup: use `weight.clone()` in the earlier operation",
+}
+_UNKNOWN_WRITER = (
+    "clone the tensor where it is used. The writer is one that gradsafe cannot tap, such as a C++ extension, "
+    "compiled code or a function looked up by name; look between the two lines above"
+)
+
+
+def check(write: Write, reads: list[Read], backward: Backward) -> Alarm:
+    loss = next((read.loss for read in reads if read.loss), "")
+    needer = f"{reads[0].operation} saved" if reads[0].operation else "was saved for backward"
+    message = f"a tensor that {needer} was overwritten before backward read it"
+    return Alarm(
+        RULE,
+        write.place,
+        f"{message}; it cannot be repaired: {loss}" if loss else message,
+        _advice(write.operation, reads[0].versionless, line_of(write.place)),
+        operation=write.operation or None,
+        victims=reads,
+        backward=backward,
+        stops=bool(loss),
+        stock_raises=any(read.stock_raises for read in reads),
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _advice(operation: str, versionless: bool, line: tuple[str, int] | None) -> str:
+    if operation in _ADVICE:
+        return _ADVICE[operation]
+    if not operation:
+        return _UNKNOWN_WRITER
+    if "_norm" in operation and not operation.endswith("_"):
+        return "this call updates running statistics that an eval-mode call saved: run it first, or after backward"
+    if versionless:
+        return "a write through `.data` is hidden from autograd, not harmless: write to a `.clone()`, or after backward"
+    operator = re.fullmatch(r"__i(\w+)__", operation)
+    if operator and operator.group(1) in _SYMBOLS:
+        symbol = _SYMBOLS[operator.group(1)]
+        source = source_of(*line) if line else ""
+        target = re.match(rf"\s*([\w.]+)\s*{re.escape(symbol)}=", source)
+        name = target.group(1) if target else "x"
+        edit = f"try `{name} = {name} {symbol} ...`"
+    else:
+        edit = f"try the out-of-place form of `{operation}` (for a layer, `inplace=False`)"
+    return (
+        f"{edit}. If other code relies on seeing this write, clone the tensor where it is saved instead; "
+        "`gradsafe fix` checks such edits and prints the diff"
+    )

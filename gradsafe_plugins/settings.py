@@ -1,0 +1,84 @@
+"""The settings shared by Checker, the command line and every adapter."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, fields, replace
+from pathlib import PurePath
+from typing import Sequence
+
+from gradsafe_plugins.report.model import SEVERITIES, Frame
+
+POLICIES = ("patch", "anomaly", "raise")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Validated on construction; docs/settings.md explains each field."""
+
+    check_iters: int | str = 20
+    on_violation: str = "patch"
+    strict: bool = False
+    ignore: Sequence[str] = ()
+    report_path: str | os.PathLike[str] | None = None
+    max_copy_mb: float = 2048
+
+    def __post_init__(self) -> None:
+        if self.check_iters != "all" and (type(self.check_iters) is not int or self.check_iters < 1):
+            raise ValueError(f'check_iters must be a positive whole number or "all", not {self.check_iters!r}')
+        if self.on_violation not in POLICIES:
+            raise ValueError(f"on_violation must be one of {', '.join(POLICIES)}, not {self.on_violation!r}")
+        if not isinstance(self.strict, bool):
+            raise ValueError(f"strict must be True or False, not {self.strict!r}")
+        if not isinstance(self.report_path, (str, os.PathLike, type(None))) or self.report_path == "":
+            raise ValueError(f"report_path must be the path of a file or None, not {self.report_path!r}")
+        if type(self.max_copy_mb) not in (int, float) or not self.max_copy_mb >= 0:
+            raise ValueError(f"max_copy_mb must be a number, 0 or more, not {self.max_copy_mb!r}")
+        try:
+            entries = (self.ignore,) if isinstance(self.ignore, str) else tuple(self.ignore or ())
+        except TypeError:
+            raise ValueError(f"ignore must be a list of 'rule' or 'rule:path[:line]', not {self.ignore!r}") from None
+        for entry in entries:
+            _parse_ignore(entry)
+        object.__setattr__(self, "ignore", entries)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [setting.name for setting in fields(cls)]
+
+    def ignores(self, rule: str, culprit: Frame | None) -> bool:
+        for ignored_rule, path, line in map(_parse_ignore, self.ignore):
+            if ignored_rule != rule:
+                continue
+            if not path or (culprit and _is_within(culprit.file, path) and line in (None, culprit.line)):
+                return True
+        return False
+
+    def merged_with(self, inner: Settings) -> Settings:
+        """For nested checkers: what the outer one leaves at its default, the inner one decides."""
+        default = Settings()
+        unset = {name: getattr(inner, name) for name in self.names() if getattr(self, name) == getattr(default, name)}
+        return replace(self, **{**unset, "ignore": (*self.ignore, *inner.ignore)})
+
+
+def _parse_ignore(entry: object) -> tuple[str, str, int | None]:
+    if not isinstance(entry, str):
+        raise ValueError(f"an ignore entry must be 'rule' or 'rule:path[:line]', not {entry!r}")
+    rule, colon, place = entry.partition(":")
+    if rule not in SEVERITIES:
+        raise ValueError(f"unknown rule {rule!r} in ignore; the rules are {', '.join(SEVERITIES)}")
+    path, line_colon, line = place.rpartition(":")
+    if not (line_colon and line.isdecimal()):
+        path, line = place, ""
+    if colon and (not path or path.endswith(":")):
+        raise ValueError(f"ignore entry {entry!r} must have the form 'rule' or 'rule:path[:line]'")
+    return rule, path, int(line) if line else None
+
+
+def _is_within(file: str, path: str) -> bool:
+    """Whether `path` names the file or one of its folders, by whole path components."""
+    have = PurePath(os.path.abspath(file)).parts
+    for wanted in (PurePath(path).parts, PurePath(os.path.abspath(path)).parts):
+        if wanted and any(have[start : start + len(wanted)] == wanted for start in range(len(have))):
+            return True
+    return False

@@ -1,0 +1,209 @@
+"""step-before-backward and stale-graph."""
+
+import pytest
+import torch
+from loops import Gan, checked, close, identical, mlp, rules
+from support import TORCH, line_of, needs_torch2
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from gradsafe_plugins import Checker, GradSafeError
+
+
+class ThroughData(torch.optim.Optimizer):
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.data.sub_(self.param_groups[0]["lr"] * p.grad)
+
+
+def reentrant(critic, fake):
+    return checkpoint(critic, fake, **({"use_reentrant": True} if TORCH >= (2, 0) else {}))
+
+
+def autocast_checkpoint(critic, fake):
+    with torch.autocast(fake.device.type, dtype=torch.bfloat16):
+        return checkpoint(critic, fake, use_reentrant=False).float()
+
+
+VARIANTS = [
+    pytest.param({}, id="sgd"),
+    pytest.param({"optimizer": torch.optim.Adam}, id="adam"),
+    pytest.param({"optimizer": ThroughData}, id="data"),
+    pytest.param({"judge": reentrant}, id="reentrant"),
+    pytest.param({"optimizer": ThroughData, "judge": reentrant}, id="data-reentrant"),
+    pytest.param({"foreach": True}, id="foreach", marks=needs_torch2),
+    pytest.param({"fused": True}, id="fused", marks=pytest.mark.skipif(TORCH < (2, 4), reason="no fused CPU step")),
+    pytest.param({"judge": lambda c, x: checkpoint(c, x, use_reentrant=False)}, id="checkpoint", marks=needs_torch2),
+    pytest.param({"judge": autocast_checkpoint}, id="autocast-checkpoint", marks=needs_torch2),
+]
+
+
+@pytest.mark.parametrize("check_iters", [2, "all"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_an_early_step_is_named_and_repaired(variant, check_iters, device):
+    expected = Gan(device=device, **variant).run(("correct", 6))
+    got, report = checked(Gan(device=device, **variant).run, ("early_step", 6), check_iters=check_iters)
+    assert close(got, expected)
+    (finding,) = report.findings
+    assert (finding.rule, finding.count, finding.iteration) == ("step-before-backward", 6, 0)
+    assert finding.culprit.line == line_of(Gan, "# too early")
+    assert finding.backward.line == line_of(Gan, "# needs the critic")
+    assert finding.optimizers == {"stepped": "d_opt"}
+
+
+def test_a_step_taken_by_a_scheduler_before_the_checker_is_seen():
+    gan = Gan(ThroughData)
+    torch.optim.lr_scheduler.StepLR(gan.d_opt, 100)
+    assert rules(checked(gan.run, ("early_step", 2))[1]) == ["step-before-backward"]
+
+
+def test_the_corrected_order_moves_the_step_and_restricts_the_backward():
+    (finding,) = checked(Gan().run, ("early_step", 3))[1].findings
+    assert [(entry.kind, entry.role) for entry in finding.timeline[2:]] == [
+        *[("forward", "saved"), ("backward", None), ("step", "overwritten"), ("backward", "needed"), ("step", None)]
+    ]
+    assert [(entry.kind, entry.optimizers) for entry in finding.corrected[3:]] == [
+        *[("backward", ["d_opt"]), ("backward", ["g_opt"]), ("step", ["d_opt"]), ("step", ["g_opt"])]
+    ]
+    assert finding.corrected[4].note == "inputs=<parameters of g_opt>"
+
+
+def test_a_recomputation_that_gradsafe_does_not_manage_is_stopped():
+    class OwnCheckpoint(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, layer, x):
+            ctx.layer, ctx.x = layer, x.detach()
+            return layer(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.enable_grad():
+                x = ctx.x.requires_grad_()
+                return None, torch.autograd.grad(ctx.layer(x), x, grad)[0]
+
+    gan = Gan(judge=lambda critic, fake: critic[1:](OwnCheckpoint.apply(critic[0], fake)))
+    with pytest.raises(GradSafeError, match="recomputes"):
+        checked(gan.run, ("early_step", 1))
+
+
+def recurrent(retain_graph, detach_until=0):
+    torch.manual_seed(0)
+    cell = nn.RNNCell(2, 3)
+    optimizer = torch.optim.SGD(cell.parameters(), lr=0.1)
+    hidden = torch.zeros(1, 3)
+    for iteration in range(8):
+        hidden = cell(torch.randn(1, 2), hidden.detach() if iteration < detach_until else hidden)
+        optimizer.zero_grad()
+        hidden.sum().backward(retain_graph=retain_graph)  # culprit
+        optimizer.step()
+
+
+@pytest.mark.parametrize("policy", ["patch", "raise", "anomaly"])
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_an_undetached_state_is_stopped_with_one_finding(retain_graph, policy):
+    with pytest.raises(GradSafeError, match="detach") as raised:
+        checked(recurrent, retain_graph, on_violation=policy)
+    (finding,) = raised.value.report.findings
+    assert (finding.rule, finding.outcome, finding.iteration) == ("stale-graph", "stopped", 1)
+    assert finding.culprit.line == line_of(recurrent, "# culprit")
+
+
+def test_a_stale_graph_that_starts_after_the_window_is_still_called_one():
+    with pytest.raises(GradSafeError) as raised:
+        checked(recurrent, True, 5, check_iters=2)
+    assert rules(raised.value.report) == ["stale-graph"]
+
+
+def test_a_stale_graph_stops_before_the_step_though_no_weight_was_saved():
+    layer = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+    with pytest.raises(GradSafeError, match="stale-graph"), Checker():
+        loss = layer(torch.randn(4, 2)).pow(2).mean()
+        for _ in range(2):
+            optimizer.zero_grad()
+            loss.backward(retain_graph=True)
+            before = layer.weight.clone()
+            optimizer.step()
+    assert torch.equal(layer.weight, before)
+
+
+def test_a_stale_graph_is_stopped_when_gradients_are_assigned_by_hand():
+    model = mlp(2, 3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with pytest.raises(GradSafeError) as raised, Checker():
+        loss = model(torch.randn(4, 2)).pow(2).mean()
+        for _ in range(2):
+            for p, grad in zip(model.parameters(), torch.autograd.grad(loss, model.parameters(), retain_graph=True)):
+                p.grad = grad
+            optimizer.step()
+    assert rules(raised.value.report) == ["stale-graph"]
+
+
+def test_a_patch_does_not_hide_a_stale_graph_that_starts_later():
+    gan = Gan()
+    with pytest.raises(GradSafeError) as raised, Checker(check_iters=2) as checker:
+        for iteration in range(8):
+            zero_grad = gan.d_opt.zero_grad
+            if iteration == 6:
+                assert checker.phase == "patched"
+                gan.d_opt.zero_grad = lambda: None  # the generator's leftovers now reach the critic's step
+            gan.early_step()
+            gan.d_opt.zero_grad = zero_grad
+    assert "stale-graph" in rules(raised.value.report)
+
+
+def test_one_optimizer_may_step_two_networks_in_turn():
+    def run():
+        gan = Gan()
+        both = torch.optim.SGD([*gan.generator.parameters(), *gan.critic.parameters()], lr=0.1)
+        for _ in range(4):
+            fake = gan.generator(torch.randn(8, 3))
+            for loss in (lambda: gan.critic(fake.detach()).mean(), lambda: -gan.critic(fake).mean()):  # noqa: B023
+                both.zero_grad(set_to_none=True)
+                loss().backward()
+                both.step()
+        return gan.run()
+
+    got, report = checked(run)
+    assert identical(got, run()) and rules(report) == []
+
+
+def test_a_closure_may_use_a_graph_built_just_before_its_step():
+    def run():
+        gan = Gan()
+        for _ in range(4):
+            fake = gan.generator(torch.randn(8, 3))
+
+            def closure(fake=fake):
+                gan.g_opt.zero_grad()
+                (fake.pow(2).mean() + gan.generator(torch.ones(1, 3)).sum()).backward()
+
+            gan.g_opt.step(closure)
+        return gan.run()
+
+    got, report = checked(run)
+    assert identical(got, run()) and rules(report) == []
+
+
+def test_a_patch_holds_for_an_optimizer_that_is_handed_its_gradients():
+    class Handed(ThroughData):
+        def step(self, gradients):
+            for p, gradient in zip(self.param_groups[0]["params"], gradients):
+                p.data.sub_(0.2 * gradient)
+
+    def run():
+        gan = Gan()
+        gan.d_opt = Handed(gan.critic.parameters(), 0.2)
+        for _ in range(6):
+            g_loss, d_loss = gan.losses()
+            gan.d_opt.step(gradients=torch.autograd.grad(d_loss, gan.critic.parameters()))
+            g_loss.backward(inputs=list(gan.generator.parameters()))
+            gan.g_opt.step()
+        return gan.run()
+
+    got, report = checked(run, check_iters=2)
+    assert close(got, Gan().run(("correct", 6)))
+    assert rules(report) == ["step-before-backward"]

@@ -1,0 +1,184 @@
+"""The window closes, patches last, the sentinel reopens it, and anomaly mode comes and goes."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from loops import Gan, Net, checked, close, mlp, rules, train
+from support import TORCH, hooks_are_on, line_of, torch_state
+from torch.utils.checkpoint import checkpoint
+
+from gradsafe_plugins import Checker, GradSafeError
+
+FUSED = pytest.param({"fused": True}, marks=pytest.mark.skipif(TORCH < (2, 4), reason="no fused CPU step"))
+
+
+def faulty(net, h):
+    y = h.tanh()  # saved
+    y *= 2
+    return y
+
+
+def correct(net, h):
+    return h.tanh() * 2
+
+
+def tensor_taps():
+    return [name for name in torch_state()["taps"] if name.startswith("Tensor.")]
+
+
+def test_a_healthy_run_goes_idle_after_exactly_the_window():
+    phases = []
+    with Checker(check_iters=3) as checker:
+        train(lambda net, h: phases.append(checker.phase) or h)
+        assert not hooks_are_on() and tensor_taps() == []
+    assert phases == ["watching"] * 3 + ["idle"] * 3
+    assert checker.report.checked.iterations == 3
+
+
+def test_a_patch_keeps_only_its_own_hooks():
+    with Checker(check_iters=2) as checker:
+        train(faulty)
+        assert checker.phase == "patched"
+        assert not hooks_are_on() and tensor_taps() == ["Tensor.__imul__"]
+
+
+def test_a_patch_holds_through_changes_of_shape_mode_and_model():
+    torch.manual_seed(0)
+    model = Net(faulty)
+    reference = copy.deepcopy(model)
+    reference.body = correct
+    with Checker(check_iters=2) as checker:
+        for iteration in range(8):
+            if iteration == 4:
+                model = pickle.loads(pickle.dumps(copy.deepcopy(model))).eval()
+                with pytest.raises(RuntimeError, match=r"shapes|size"):
+                    model(torch.ones(1, 9))
+                assert not hooks_are_on()
+            batches = [torch.randn(1 + iteration, 4) for _ in range(1 + iteration % 3)]
+            got, expected = (
+                torch.autograd.grad(sum(net(x).sum() for x in batches), net.first.weight) for net in (model, reference)
+            )
+            assert close(got, expected)
+        assert checker.phase == "patched"
+
+
+def test_accumulation_keeps_the_window_open_for_two_updates():
+    model = mlp(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with Checker(check_iters=2) as checker:
+        for batch in range(20):
+            checker.mark_iteration(batch + 1000, accumulating=batch % 5 > 0)
+            model(torch.randn(2, 3)).sum().backward()
+            if batch % 5 == 4:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert (checker.report.checked.steps, checker.report.checked.backwards) == (2, 10)
+
+
+def in_checkpoint(critic, fake):
+    return checkpoint(critic, fake, **({"use_reentrant": False} if TORCH >= (2, 8) else {}))
+
+
+@pytest.mark.parametrize("options", [{}, FUSED, {"judge": in_checkpoint}])
+def test_a_step_that_joins_late_is_repaired_at_once(options, device):
+    expected = Gan(device=device, **options).run(("generator_alone", 10), ("correct", 8))
+    got, report = checked(Gan(device=device, **options).run, ("generator_alone", 10), ("early_step", 8), check_iters=2)
+    assert close(got, expected)
+    assert [(f.rule, f.count) for f in report.findings] == [("step-before-backward", 7 if "judge" in options else 8)]
+
+
+@pytest.mark.parametrize("options", [{}, FUSED])
+def test_a_backward_that_joins_late_is_stopped(options):
+    def run(gan):
+        for iteration in range(22):
+            g_loss, d_loss = gan.losses()
+            d_loss.backward()
+            gan.d_opt.step()  # culprit
+            if iteration == 20:
+                g_loss.backward()
+
+    with pytest.raises(GradSafeError, match="old values are gone") as raised:
+        checked(run, Gan(**options), check_iters=2)
+    (finding,) = raised.value.report.findings
+    assert (finding.rule, finding.culprit.line) == ("step-before-backward", line_of(run, "# culprit"))
+
+
+def test_pytorchs_own_error_is_explained_and_its_hint_works():
+    def late():
+        calls = iter(range(100))
+        return train(lambda net, h: (faulty if next(calls) >= 5 else correct)(net, h))
+
+    with pytest.raises(GradSafeError, match=r"(?s)modified by an inplace operation.*check_iters=7"):
+        checked(late, check_iters=2)
+    assert close(checked(late, check_iters=7)[0], train(correct))
+
+
+def test_a_loop_of_ever_changing_shape_does_not_stay_watched():
+    model = mlp(3, 1)
+    watched = 0
+    with Checker(check_iters=2) as checker:
+        for _ in range(90):
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            watched += checker.phase == "watching"
+            optimizer.zero_grad()
+            model(torch.randn(2, 3)).sum().backward()
+            optimizer.step()
+    assert watched < 30
+    assert any("changed shape" in spot for spot in checker.report.blind_spots)
+
+
+def test_anomaly_mode_shows_the_forward_when_the_fault_returns():
+    with pytest.raises(GradSafeError, match=r"y = h\.tanh") as raised:
+        checked(train, faulty, on_violation="anomaly")
+    (finding,) = raised.value.report.findings
+    assert (finding.iteration, finding.count, finding.outcome) == (0, 2, "stopped")
+    assert f"line {line_of(faulty, '# saved')}" in finding.forward_traceback
+
+
+def test_anomaly_mode_goes_off_if_the_fault_does_not_return():
+    modes = []
+
+    def once(net, h):
+        modes.append(torch.is_anomaly_enabled())
+        return (faulty if len(modes) in (1, 9) else correct)(net, h)
+
+    got, report = checked(train, once, "cpu", 10, on_violation="anomaly", check_iters=3)
+    assert modes[:4] == [False, True, True, True] and not any(modes[5:])
+    assert close(got, train(correct, "cpu", 10))
+    assert [(f.outcome, f.count) for f in report.findings] == [("repaired", 2)]
+
+
+def test_the_users_anomaly_mode_is_restored():
+    with torch.autograd.set_detect_anomaly(True):
+        with pytest.raises(GradSafeError):
+            checked(train, faulty, on_violation="anomaly")
+        assert torch.is_anomaly_enabled()
+
+
+@pytest.mark.parametrize("broken", [lambda h: (h * 0).sqrt(), lambda h: (-h.abs()).sqrt()])
+def test_a_non_finite_gradient_is_traced_to_its_forward_and_never_applied(broken):
+    nets = []
+    with pytest.raises(GradSafeError, match="SqrtBackward") as raised:
+        checked(train, lambda net, h: nets.append(net) or h + broken(h).nan_to_num(), on_violation="anomaly")
+    assert rules(raised.value.report) == ["non-finite-gradient"]
+    assert "sqrt()" in raised.value.report.findings[0].forward_traceback
+    assert all(p.isfinite().all() for p in nets[0].parameters())
+    assert rules(checked(train, lambda net, h: h + broken(h))[1]) == []
+
+
+def test_an_inner_loop_does_not_use_up_the_window():
+    def run(body):
+        gan = Gan()
+        for _ in range(3):
+            for _ in range(5):
+                gan.d_opt.zero_grad()
+                gan.critic(torch.randn(8, 4)).mean().backward()
+                gan.d_opt.step()
+            gan.g_opt.zero_grad()
+            gan.critic(body(None, gan.generator(torch.randn(8, 3)))).mean().backward()
+            gan.g_opt.step()
+        return gan.run()
+
+    assert close(checked(run, faulty, check_iters=2)[0], run(correct))

@@ -1,0 +1,111 @@
+"""Small training loops for the core's tests."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from gradsafe_plugins import Checker
+
+
+def mlp(*sizes):
+    layers = [layer for pair in zip(sizes, sizes[1:]) for layer in (nn.Linear(*pair), nn.Tanh())]
+    return nn.Sequential(*layers[:-1])
+
+
+class Net(nn.Module):
+    """Runs `body(self, h)` on its first layer's output."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body = body
+        self.first, self.inner, self.last = nn.Linear(4, 4), mlp(4, 4, 4), nn.Linear(4, 1)
+        self.norm = nn.BatchNorm1d(4)
+        self.table = nn.Parameter(torch.randn(4, 4))
+        self.register_buffer("scale", torch.rand(4, 4) + 0.5)
+
+    def forward(self, x):
+        return self.last(self.body(self, self.first(x)))
+
+
+def train(body, device="cpu", iterations=6):
+    """Return every gradient of every step."""
+    torch.manual_seed(0)
+    model = Net(body).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    gradients = []
+    for _ in range(iterations):
+        optimizer.zero_grad()
+        model(torch.randn(4, 4, device=device)).pow(2).mean().backward()
+        gradients += [p.grad.clone() for p in model.parameters() if p.grad is not None]
+        optimizer.step()
+    return gradients
+
+
+class Gan:
+    def __init__(self, optimizer=torch.optim.SGD, device="cpu", judge=None, **options):
+        torch.manual_seed(0)
+        self.device = device
+        self.judge = judge or (lambda critic, fake: critic(fake))
+        self.generator, self.critic = mlp(3, 6, 4).to(device), mlp(4, 6, 1).to(device)
+        self.g_opt = optimizer(self.generator.parameters(), lr=0.2, **options)
+        self.d_opt = optimizer(self.critic.parameters(), lr=0.2, **options)
+
+    def losses(self):
+        self.g_opt.zero_grad()
+        self.d_opt.zero_grad()
+        fake = self.generator(torch.randn(8, 3, device=self.device))
+        real = torch.randn(8, 4, device=self.device) + 1
+        d_loss = F.softplus(-self.critic(real)).mean() + F.softplus(self.critic(fake.detach())).mean()
+        return F.softplus(-self.judge(self.critic, fake)).mean(), d_loss  # scored
+
+    def early_step(self):
+        g_loss, d_loss = self.losses()
+        d_loss.backward()
+        self.d_opt.step()  # too early
+        g_loss.backward()  # needs the critic
+        self.g_opt.step()
+
+    def leaking(self):
+        g_loss, d_loss = self.losses()
+        d_loss.backward()
+        g_loss.backward()  # leaks
+        self.d_opt.step()
+        self.g_opt.step()
+
+    def correct(self):
+        g_loss, d_loss = self.losses()
+        g_loss.backward()
+        self.d_opt.zero_grad()
+        d_loss.backward()
+        self.d_opt.step()
+        self.g_opt.step()
+
+    def generator_alone(self):
+        self.g_opt.zero_grad()
+        self.generator(torch.randn(8, 3, device=self.device)).pow(2).mean().backward()
+        self.g_opt.step()
+
+    def run(self, *phases):
+        """Each phase is a method's name and a count. Return the final weights."""
+        for name, count in phases:
+            for _ in range(count):
+                getattr(self, name)()
+        return [p.detach().clone() for p in [*self.generator.parameters(), *self.critic.parameters()]]
+
+
+def checked(program, *args, **settings):
+    with Checker(**settings) as checker:
+        result = program(*args)
+    return result, checker.report
+
+
+def rules(report):
+    return [finding.rule for finding in report.findings]
+
+
+def identical(got, expected):
+    return len(got) == len(expected) > 0 and all(map(torch.equal, got, expected))
+
+
+def close(got, expected):
+    return len(got) == len(expected) > 0 and all(torch.allclose(a, b, atol=1e-6) for a, b in zip(got, expected))

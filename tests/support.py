@@ -1,0 +1,84 @@
+"""Helpers shared by the test suites."""
+
+import inspect
+import os
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import torch.utils.checkpoint
+
+TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
+needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+needs_torch2 = pytest.mark.skipif(TORCH < (2, 1), reason="needs torch 2.1 or newer")
+
+
+def line_of(where, marker):
+    """The number of the one line of a function, class or file that ends with `marker`."""
+    if isinstance(where, (str, os.PathLike)):
+        lines, first = Path(where).read_text(encoding="utf-8").splitlines(), 1
+    else:
+        lines, first = inspect.getsourcelines(where)
+    (found,) = [first + at for at, line in enumerate(lines) if marker in line and f'"{marker}"' not in line]
+    return found
+
+
+def hooks_are_on():
+    with torch.enable_grad():
+        probe = torch.ones(1, requires_grad=True).exp()
+    try:
+        probe.grad_fn._raw_saved_result.register_hooks(lambda tensor: None, lambda packed: None)
+    except RuntimeError:
+        return True
+    return False
+
+
+def _is_ours(value):
+    if isinstance(value, property):
+        return _is_ours(value.fget) or _is_ours(value.fset)
+    if isinstance(value, staticmethod):
+        return _is_ours(value.__func__)
+    if inspect.isfunction(value):
+        return f"{os.sep}gradsafe_plugins{os.sep}" in value.__code__.co_filename
+    return type(value).__name__ == "TappedEngine"
+
+
+def _family(kind):
+    return [kind, *(member for child in kind.__subclasses__() for member in _family(child))]
+
+
+def torch_state():
+    """Everything of gradsafe's that is in torch now, with the global modes that it may switch."""
+    hooks = hooks_are_on()
+    optimizers = _family(torch.optim.Optimizer)
+    owners = [
+        *(torch, torch._VF, torch._C._nn, torch._C._autograd, torch.nn.functional, torch.distributed),
+        *(
+            torch.linalg,
+            torch.fft,
+            torch.special,
+            torch.nn.init,
+            torch.Tensor,
+            torch.autograd.Variable,
+            threading.Thread,
+        ),
+        *(torch._C.ScriptFunction, torch._C.ScriptMethod, torch.autograd.function.BackwardCFunction),
+        *(torch.utils.checkpoint.CheckpointFunction, *torch.cuda.amp.GradScaler.__mro__),
+        getattr(torch, "UntypedStorage", torch.FloatStorage),
+        *(getattr(torch._ops, name, object) for name in ("OpOverload", "OpOverloadPacket")),
+        *optimizers,
+        torch.nn.Module,
+    ]
+    taps = [
+        f"{owner.__name__}.{name}" for owner in owners for name, value in list(vars(owner).items()) if _is_ours(value)
+    ]
+    taps += [f"{kind.__name__}.__call__" for kind in _family(torch.nn.Module) if _is_ours(vars(kind).get("__call__"))]
+    for kind in optimizers:
+        function = kind.step
+        while function is not None:
+            cells = getattr(function, "__closure__", None) or ()
+            taps += [f"{kind.__name__}.step" for cell in cells if _is_ours(cell.cell_contents)]
+            function = getattr(function, "__wrapped__", None)
+    return {"taps": sorted(taps), "hooks": hooks, "anomaly": torch.is_anomaly_enabled(), "trace": sys.gettrace()}
