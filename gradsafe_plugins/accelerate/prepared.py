@@ -1,0 +1,32 @@
+"""Reads an Accelerator: the engine it trains with, and the models and optimizers it has prepared."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.nn import Module
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from gradsafe_plugins.adapter import name_optimizers
+from gradsafe_plugins.checker import Checker
+
+UNSUPPORTED_ENGINES = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "FSDP": "FSDP1"}
+
+
+def unsupported_engine(accelerator: Any) -> str | None:
+    if getattr(accelerator, "is_fsdp2", False):
+        return None
+    return UNSUPPORTED_ENGINES.get(accelerator.distributed_type.value)
+
+
+def name_prepared(checker: Checker, accelerator: Any) -> None:
+    models = [_unwrapped(model) for model in accelerator._models]
+    for model in models:
+        checker.name_module(model, type(model).__name__)
+    name_optimizers(checker, [wrapper.optimizer for wrapper in accelerator._optimizers], models)
+
+
+def _unwrapped(model: Module) -> Module:
+    # Accelerator.unwrap_model would do, but it rewires a compiled model as it goes.
+    model = getattr(model, "_orig_mod", model)
+    return model.module if isinstance(model, (DataParallel, DistributedDataParallel)) else model

@@ -1,0 +1,101 @@
+"""The callback for transformers.Trainer."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import logging
+from contextlib import ExitStack
+from typing import Any
+
+from gradsafe_plugins.accelerate.prepared import name_prepared, unsupported_engine
+from gradsafe_plugins.adapter import Adapter, require_framework, start_checking
+from gradsafe_plugins.checker import Checker
+
+require_framework(
+    "transformers", minimum=(4, 40), adapter="GradSafeTrainerCallback", install='pip install "transformers>=4.40"'
+)
+
+from transformers import Trainer, TrainerCallback  # noqa: E402
+
+# What Trainer's loop calls after on_train_begin; each version has some of these.
+LOOP_METHODS = ("_run_epoch", "_finalize_training", "get_batch_samples", "training_step", "_maybe_log_save_evaluate")
+
+
+class GradSafeTrainerCallback(Adapter, TrainerCallback):
+    """Checks each `Trainer.train`. Takes gradsafe's settings as keywords, and keeps no state in checkpoints."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.checker = Checker(**settings)
+        self._guards = ExitStack()
+        self._guarded_calls = 0
+        self._batch = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_guards": ExitStack(), "_guarded_calls": 0}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._stop()
+        trainer = _calling_trainer()
+        engine = unsupported_engine(trainer.accelerator) if trainer else None
+        start_checking(self.checker, logging.getLogger("transformers.gradsafe"), engine)
+        if self.checker.active and trainer:
+            for name in LOOP_METHODS:
+                self._guard(trainer, name)
+            self._guard(trainer.optimizer, "step")
+            self._guard(trainer.callback_handler, "call_event")
+            name_prepared(self.checker, trainer.accelerator)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._batch = state.global_step * args.gradient_accumulation_steps
+        if self.checker.active:
+            self.checker.mark_iteration(self._batch)
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._batch += 1
+        if self.checker.active:
+            self.checker.mark_iteration(self._batch, accumulating=True)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._stop()
+
+    def _stop(self, error: BaseException | None = None) -> None:
+        self._guards.close()
+        self.checker.stop(error)
+
+    def _guard(self, owner: object, name: str) -> None:
+        """Stop checking when an exception leaves this method for Trainer's loop, which tells no callback."""
+        method = getattr(owner, name, None)
+        if method is None:
+            return
+
+        @functools.wraps(method)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            self._guarded_calls += 1
+            try:
+                return method(*args, **kwargs)
+            except BaseException as error:
+                if self._guarded_calls == 1:  # further in, the caller may yet catch it
+                    self._stop(error)
+                raise
+            finally:
+                self._guarded_calls -= 1
+
+        attributes = vars(owner)
+        shadowed = {name: attributes[name]} if name in attributes else {}
+
+        def restore() -> None:
+            if attributes.get(name) is guarded:
+                del attributes[name]
+                attributes.update(shadowed)
+
+        attributes[name] = guarded
+        self._guards.callback(restore)
+
+
+def _calling_trainer() -> Any:
+    """Callbacks are not handed their Trainer, but it is on the stack. None if another loop fires the events."""
+    frame = inspect.currentframe()
+    while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame else None

@@ -1,0 +1,108 @@
+"""What the framework adapters share: finding their framework, and owning a checker."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import re
+from collections import Counter
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Iterable, Sequence
+
+from gradsafe_plugins.settings import Settings
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+    from torch.optim import Optimizer
+
+    from gradsafe_plugins.checker import Checker
+    from gradsafe_plugins.report.model import Report
+
+FINDINGS_METRIC = "gradsafe/findings"
+
+
+class FrameworkError(ImportError):
+    """An adapter's framework is missing, or is of a version that the adapter does not support."""
+
+    def __init__(self, adapter: str, needs: str, found: str, install: str) -> None:
+        super().__init__(f"{adapter} needs {needs}, but {found}. Install it with: {install}")
+
+
+def find_framework(name: str) -> ModuleType | None:
+    """Import a framework, or return None if it is not installed. A broken installation raises its own error."""
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name and f"{name}.".startswith(f"{error.name}."):
+            return None
+        raise
+    # Any folder of that name on sys.path, such as this project's kit, imports as an empty namespace package.
+    return module if getattr(module, "__file__", None) else None
+
+
+def version_of(framework: ModuleType) -> tuple[int, ...]:
+    """The release numbers, such as (2, 1, 0) for "2.1.0rc1"."""
+    release = re.match(r"\d+(\.\d+)*", str(getattr(framework, "__version__", "")))
+    return tuple(map(int, release.group().split("."))) if release else ()
+
+
+def require_framework(name: str, *, minimum: tuple[int, ...], adapter: str, install: str) -> ModuleType:
+    """Import a framework of at least that version, or raise FrameworkError with the `install` command."""
+    needs = f"{name} {'.'.join(map(str, minimum))} or later"
+    framework = find_framework(name)
+    if framework is None:
+        raise FrameworkError(adapter, needs, "it is not installed", install)
+    if version_of(framework) < minimum:
+        found = getattr(framework, "__version__", "an unknown version")
+        raise FrameworkError(adapter, needs, f"{found} is installed", install)
+    return framework
+
+
+def take_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Remove gradsafe's settings from keyword arguments and return them; the rest are the framework's."""
+    return {name: arguments.pop(name) for name in Settings.names() if name in arguments}
+
+
+class Adapter:
+    """Mixin for a callback, hook or accelerator that sets `self.checker`."""
+
+    checker: Checker
+
+    @property
+    def report(self) -> Report:
+        """The findings of the current or the latest run."""
+        return self.checker.report
+
+
+def start_checking(
+    checker: Checker, logger: logging.Logger, unsupported_engine: str | None, resume: bool = False
+) -> None:
+    """Start the checker. Under an engine that it cannot follow, report that and leave PyTorch untouched."""
+    from gradsafe_plugins.checker import active_checker  # loads torch
+
+    checker.start(resume=resume)
+    checker.log_to(logger)
+    if unsupported_engine:
+        reason = f"{unsupported_engine} manages parameters and gradients in ways that gradsafe cannot follow"
+        alone = active_checker() is checker  # an enclosing one, such as that of `gradsafe run`, goes on
+        checker.note_blind_spot(f"{reason}, so only PyTorch's own check was in force" if alone else reason)
+        checker.stop()
+
+
+def name_optimizers(checker: Checker, optimizers: Iterable[Optimizer], models: Sequence[Module]) -> None:
+    """Where the framework has no names, call each optimizer after the smallest module that holds its parameters."""
+    owners = [
+        (path or type(model).__name__, set(map(id, module.parameters())))
+        for model in models
+        for path, module in model.named_modules()
+        if path.count(".") < 2
+    ]
+    taken: Counter[str] = Counter()
+    for optimizer in optimizers:
+        optimized = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        holders = [(path, held) for path, held in owners if optimized <= held]
+        name = type(optimizer).__name__
+        if holders:
+            name += f"({min(holders, key=lambda holder: len(holder[1]))[0]})"
+        taken[name] += 1
+        checker.name_optimizer(optimizer, name if taken[name] == 1 else f"{name} #{taken[name]}")

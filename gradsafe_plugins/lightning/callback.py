@@ -1,0 +1,117 @@
+"""The Lightning callback."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any, Sequence
+
+from gradsafe_plugins.adapter import FINDINGS_METRIC, name_optimizers, start_checking
+from gradsafe_plugins.checker import Checker
+from gradsafe_plugins.lightning.namespaces import callback_classes, logger_of
+from gradsafe_plugins.lightning.spawn import Mailbox
+from gradsafe_plugins.report.model import Report
+from gradsafe_plugins.settings import Settings
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    # Each Trainer and each LightningCLI insists on the Callback class of its own namespace.
+    Callback = type("Callback", callback_classes(), {})
+
+UNSUPPORTED_STRATEGIES = {
+    "DeepSpeedStrategy": "DeepSpeed",
+    "ColossalAIStrategy": "Colossal-AI",
+    "FSDPStrategy": "FSDP1",
+    "DDPFullyShardedNativeStrategy": "FSDP1",
+    "DDPFullyShardedStrategy": "FairScale's FSDP",
+}
+
+
+class GradSafeCallback(Callback):
+    """Checks each `Trainer.fit` for overwritten saved tensors and for steps in the wrong order.
+
+    It keeps no state in checkpoints: a resumed run, like a second `fit`, is watched afresh.
+
+    Args:
+        check_iters: How many batches to watch, or "all".
+        on_violation: What to do about an error: "patch", "anomaly" or "raise".
+        strict: Whether warnings stop the run too.
+        ignore: Findings to silence, each a rule's name or "rule:path[:line]".
+        report_path: Where to write the report as JSON.
+        max_copy_mb: The most memory that copies of saved tensors may take.
+    """
+
+    # LightningCLI builds its options from this signature, so the settings are spelled out.
+    def __init__(
+        self,
+        *,
+        check_iters: int | str = Settings.check_iters,
+        on_violation: str = Settings.on_violation,
+        strict: bool = Settings.strict,
+        ignore: Sequence[str] | str = (),
+        report_path: str | os.PathLike[str] | None = Settings.report_path,
+        max_copy_mb: float = Settings.max_copy_mb,
+    ) -> None:
+        self.checker = Checker(
+            check_iters=check_iters,
+            on_violation=on_violation,
+            strict=strict,
+            ignore=ignore,
+            report_path=report_path,
+            max_copy_mb=max_copy_mb,
+        )
+        self._mailbox = Mailbox()
+        self._logged_count: int | None = None
+
+    @property
+    def report(self) -> Report:
+        """The findings of the current or the latest `fit`. After `ddp_spawn`, those of rank 0."""
+        return self._mailbox.report or self.checker.report
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.checker.stop()  # still running if another callback's on_exception raised before ours was called
+        self._mailbox.report = self._logged_count = None
+        strategies = (base.__name__ for base in type(trainer.strategy).__mro__)
+        engine = next((UNSUPPORTED_STRATEGIES[name] for name in strategies if name in UNSUPPORTED_STRATEGIES), None)
+        start_checking(self.checker, logger_of(trainer), engine)
+        if self.checker.active:
+            self.checker.name_module(pl_module, type(pl_module).__name__)
+            name_optimizers(self.checker, trainer.optimizers, [pl_module])
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self.checker.active:
+            # Lightning clears gradients by this same rule.
+            accumulating = batch_idx % (trainer.accumulate_grad_batches or 1) != 0
+            self.checker.mark_iteration(trainer.fit_loop.epoch_loop.total_batch_idx, accumulating=accumulating)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        if self.checker.active:
+            self._log_count(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.checker.active:
+            self.checker.stop()
+            self._log_count(trainer)  # some rules are decided at exit
+        self._mailbox.send_home(self.checker.report, trainer.state)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.checker.stop(exception)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self.checker.stop()  # the Tuner leaves `fit` with neither on_train_end nor on_exception
+
+    # With 2.x installed under the other name, the inherited versions of these two would refuse 1.9's extra argument.
+    def on_before_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def on_predict_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _log_count(self, trainer: Trainer) -> None:
+        # Not through pl_module.log: that makes a tensor at every batch, and drops values between logging steps.
+        count = len(self.checker.report.findings)
+        if count != self._logged_count:
+            self._logged_count = count
+            for logger in trainer.loggers:
+                logger.log_metrics({FINDINGS_METRIC: count}, step=trainer.global_step)

@@ -1,0 +1,83 @@
+"""Makes `type="SafeOptimizerHook"` work where a config is passed straight to a hook's constructor.
+
+mmcv 0.2 has no registry and calls `OptimizerHook(**optimizer_config)`. SOLO does the same with its own distributed
+and fp16 hooks, and mmdet 2 with mmcv's fp16 hook. Those hooks must stay in charge: SOLO's all-reduce is in them.
+
+`gradsafe run` calls `install` from inside the import of mmcv.runner, when this package may be half imported itself.
+Hence the late imports.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any, Iterator
+
+_replaced: list[tuple[type, str, Any, Any]] = []  # class, attribute, its own value or None, ours
+
+
+def install() -> None:
+    """Let the constructor of every optimizer hook, present or future, accept `type="SafeOptimizerHook"`.
+
+    Without that argument they behave as before. Calling this again does nothing.
+    """
+    if _replaced:
+        return
+    if "mmcv.runner" not in sys.modules:
+        from gradsafe_plugins.mmcv_hooks.frameworks import missing_optimizer_hook
+
+        raise missing_optimizer_hook()
+    root = sys.modules["mmcv.runner"].OptimizerHook
+
+    def wrap_new_subclass(hook_class: type, /, **kwargs: Any) -> None:
+        super(root, hook_class).__init_subclass__(**kwargs)
+        _wrap_constructor(hook_class)
+
+    _replace(root, "__init_subclass__", classmethod(wrap_new_subclass))
+    for hook_class in set(_family(root)):
+        _wrap_constructor(hook_class)
+
+
+def uninstall() -> None:
+    """Undo `install`. Hooks that are already built keep working."""
+    while _replaced:
+        owner, name, original, ours = _replaced.pop()
+        if vars(owner).get(name) is not ours:
+            continue
+        if original is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+def _family(root: Any) -> Iterator[type]:
+    yield root
+    for child in root.__subclasses__():
+        yield from _family(child)
+
+
+def _replace(owner: type, name: str, ours: Any) -> None:
+    _replaced.append((owner, name, vars(owner).get(name), ours))
+    setattr(owner, name, ours)
+
+
+def _wrap_constructor(hook_class: type) -> None:
+    original = vars(hook_class).get("__init__")
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def __init__(hook: Any, *args: Any, **options: Any) -> None:
+        wanted = options.get("type")
+        if getattr(wanted, "__name__", wanted) != "SafeOptimizerHook":
+            original(hook, *args, **options)
+            return
+        from gradsafe_plugins.mmcv_hooks.optimizer_hook import SafeOptimizerHook, init_as_safe
+
+        del options["type"]
+        if isinstance(hook, SafeOptimizerHook):
+            original(hook, *args, **options)
+        else:
+            init_as_safe(hook, args, options)
+
+    _replace(hook_class, "__init__", __init__)

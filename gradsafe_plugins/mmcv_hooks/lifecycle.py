@@ -1,0 +1,43 @@
+"""How a hook drives its checker, in mmcv and MMEngine alike."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradsafe_plugins.adapter import Adapter
+from gradsafe_plugins.mmcv_hooks import runners
+
+
+class RunWatcher(Adapter):
+    """Mixin that goes before a Hook class. The subclass calls `begin_iteration` from `before_train_iter`."""
+
+    def before_run(self, runner: Any) -> None:
+        super().before_run(runner)  # type: ignore[misc]
+        guard = runners.open_guard(runner)
+        if guard is not None and self.checker not in guard.checkers:
+            guard.checkers.append(self.checker)
+
+    def begin_iteration(self, runner: Any) -> None:
+        # Not in before_run: a later hook could fail there, outside the guard, or replace the model's parameters.
+        if not self.checker.active:
+            self._start(runner)
+        guard = runners.current_guard(runner)
+        # Two gradsafe hooks on a runner share one engine, which must count each batch once.
+        if guard is None or self.checker not in guard.checkers[1:]:
+            self.checker.mark_iteration(runner.iter, accumulating=runners.is_accumulating(runner))
+
+    def after_run(self, runner: Any) -> None:
+        super().after_run(runner)  # type: ignore[misc]
+        guard = runners.current_guard(runner)
+        if guard is None:
+            self.checker.stop()
+        elif "run" not in guard.running:  # otherwise it ends a `runner.val()` in the middle of training
+            guard.close()
+
+    def _start(self, runner: Any) -> None:
+        self.checker.start()
+        self.checker.log_to(runner.logger)
+        model = runners.bare_model(runner)
+        self.checker.name_module(model, type(model).__name__)
+        for name, optimizer in runners.named_optimizers(runner).items():
+            self.checker.name_optimizer(optimizer, name)

@@ -1,0 +1,56 @@
+"""The examples run, and the drop-in configs build their hooks."""
+
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[2]
+CONFIGS = ROOT / "mmcv_hooks" / "configs"
+
+
+def python(*arguments, cwd):
+    result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, encoding="utf-8", cwd=cwd)
+    return result.returncode, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("example", "framework", "write"),
+    [("mmcv_l2norm.py", "mmcv.runner", "x /= norm"), ("mmcv_pyramid.py", "mmengine.runner", "total += ")],
+)
+def test_an_example_crashes_alone_and_learns_with_the_hook(example, framework, write, tmp_path):
+    pytest.importorskip(framework)
+    script = ROOT / "examples" / example
+    status, output = python(script, "--stock", cwd=tmp_path)
+    assert status != 0 and "modified by an inplace operation" in output
+
+    status, output = python(script, cwd=tmp_path)
+    assert status == 0, output
+    (line,) = (number for number, text in enumerate(script.read_text().splitlines(), 1) if write in text)
+    assert re.search(rf"overwritten +\S*{example}:{line}\b", output)
+    first, last = map(float, re.search(r"loss: (\S+) -> (\S+)", output).groups())
+    assert last < first / 2
+
+
+@pytest.mark.parametrize(
+    ("config", "package", "has_registry", "build"),
+    [
+        ("solo.py", "mmcv", False, "runner.OptimizerHook(**config.optimizer_config)"),
+        ("mmdet2.py", "mmcv", True, "runner.HOOKS.build(config.optimizer_config)"),
+        ("mmdet2_fp16.py", "mmcv", True, "runner.Fp16OptimizerHook(**config.optimizer_config, **config.fp16)"),
+        ("custom_hook.py", "mmengine", False, "mmengine.HOOKS.build(config.custom_hooks[0])"),
+    ],
+)
+def test_a_config_is_enough_in_a_fresh_process(config, package, has_registry, build, tmp_path):
+    if hasattr(pytest.importorskip(f"{package}.runner"), "HOOKS") != has_registry:
+        pytest.skip("is for another version of mmcv")
+    code = f"""
+import sys, {package}
+from {package} import runner
+config = {package}.Config.fromfile(sys.argv[1])
+print("findings:", {build}.report.findings)
+"""
+    status, output = python("-c", code, CONFIGS / config, cwd=tmp_path)
+    assert status == 0 and "findings: []" in output, output
