@@ -1,0 +1,53 @@
+"""Find the line that overwrote a tensor saved for backward, and keep training with exact gradients."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import inspect
+import os
+import sys
+from typing import Sequence
+
+# Each is a module here with add_arguments(parser) and main(options) -> int. Its docstring is its help.
+COMMANDS = ("run", "fix", "report", "explain")
+
+
+class UsageError(Exception):
+    """The command cannot do what was asked. Shown without a traceback; the exit status is 2."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    # Loading only the chosen command keeps the others' libraries out of the user's process.
+    parser = _build_parser(words[:1] if words and words[0] in COMMANDS else COMMANDS)
+    options = parser.parse_args(words)
+    try:
+        status: int = options.main(options)
+    except UsageError as error:
+        print(f"gradsafe {options.command}: error: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return status
+
+
+def _build_parser(commands: Sequence[str]) -> argparse.ArgumentParser:
+    # With abbreviations, argparse would reject a script's own option as an ambiguous one of ours.
+    parser = argparse.ArgumentParser(prog="gradsafe", description=__doc__, allow_abbrev=False)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name in commands:
+        command = importlib.import_module(f"{__name__}.{name}")
+        description = inspect.getdoc(command) or ""
+        subparser = subparsers.add_parser(
+            name,
+            help=description.partition("\n")[0],
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(main=command.main)
+    return parser

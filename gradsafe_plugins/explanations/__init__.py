@@ -1,0 +1,56 @@
+"""What each rule means. The .md files here are the one source of `gradsafe explain` and of docs/rules.md."""
+
+from __future__ import annotations
+
+import pkgutil
+import re
+import textwrap
+from dataclasses import dataclass
+
+from gradsafe_plugins.report.model import SEVERITIES
+
+_CODE_BLOCK = re.compile(r"^```python\n(.*?)^```\n", re.MULTILINE | re.DOTALL)
+
+_INTRODUCTION = """\
+<!-- Edit gradsafe_plugins/explanations/*.md, then run: gradsafe explain --markdown > docs/rules.md -->
+# Rules
+
+`gradsafe explain RULE` prints a section of this page. Every example is a whole program, and the tests run it.
+
+An **error** is repaired where that can be done exactly, and otherwise stops the run. A **warning** changes no number,
+and stops the run only under `strict`. To silence a finding, pass `--ignore RULE[:PATH[:LINE]]` or `ignore=[...]`.
+"""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    summary: str  # one line
+    body: str  # Markdown: the meaning, then the sections Wrong, Right and When to ignore it
+    wrong: str  # a program that gets this rule and no other
+    right: str  # the same program, corrected
+
+
+def explanation_of(rule: str) -> Explanation:
+    text = (pkgutil.get_data(__name__, f"{rule}.md") or b"").decode().replace("\r\n", "\n")
+    summary, _, body = text.partition("\n\n")
+    wrong, right = _CODE_BLOCK.findall(body)
+    return Explanation(summary, body, wrong, right)
+
+
+def as_text(rule: str) -> str:
+    explanation = explanation_of(rule)
+    body = _CODE_BLOCK.sub(lambda block: textwrap.indent(block[1], "    "), explanation.body)
+    body = re.sub(r"^### (.*)", r"\1:", body, flags=re.MULTILINE)
+    return f"{SEVERITIES[rule]}[{rule}]: {explanation.summary}\n\n{body.rstrip()}"
+
+
+def as_markdown(rule: str | None = None) -> str:
+    """One rule's section, or the whole page."""
+    if rule is not None:
+        explanation = explanation_of(rule)
+        return f"## {rule}\n\n**{SEVERITIES[rule].capitalize()}.** {explanation.summary}\n\n{explanation.body}"
+    table = "| Rule | Severity | Meaning |\n| --- | --- | --- |\n" + "".join(
+        f"| [`{name}`](#{name}) | {severity} | {explanation_of(name).summary} |\n"
+        for name, severity in SEVERITIES.items()
+    )
+    return "\n".join([_INTRODUCTION, table, *map(as_markdown, SEVERITIES)])

@@ -1,0 +1,1 @@
+"""Derives source edits from findings, and proves each one by running it."""

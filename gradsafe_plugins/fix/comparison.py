@@ -1,0 +1,97 @@
+"""Whether two runs computed the same thing."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import Dict, List, NamedTuple, Optional
+
+TOLERANCE = 2e-5  # of a tensor's norm; a clone can change the order in which a kernel adds
+_NOISE_FLOOR = 1e-6  # of the largest norm in a sample; a bias before a norm layer gets only rounding error
+_REORDERING = 8  # how far an edit may move a backward past others
+
+
+class Digest(NamedTuple):
+    """Stands in for a tensor. The distance between two sets of projections estimates that between the tensors."""
+
+    shape: tuple[int, ...]
+    norm: float
+    projections: tuple[float, ...]
+    non_finite: int = 0
+
+
+class Series(NamedTuple):
+    kind: str  # "loss", "gradient", "state" or "readout"
+    label: str
+
+    @property
+    def is_essential(self) -> bool:
+        """The others may hold a clock's time, and are dropped if two unedited runs disagree on them."""
+        return self.kind in ("loss", "gradient")
+
+
+LOSSES = Series("loss", "a loss")
+
+Sample = List[Optional[Digest]]  # None: a parameter with no gradient, which optimizers treat differently from zero
+Measurements = Dict[Series, List[Sample]]
+
+
+class Comparison:
+    """Follows a run as it goes. Its methods describe a difference, or return an empty string."""
+
+    def __init__(self, expected: Measurements) -> None:
+        self._expected = expected
+        # An edit that moves a statement changes the order of these.
+        self._unmatched = {series: list(expected[series]) for series in expected if series.kind in ("loss", "readout")}
+        self._counts: Counter[Series] = Counter()
+
+    def add(self, series: Series, sample: Sample) -> str:
+        index = self._counts[series]
+        self._counts[series] += 1
+        if series in self._unmatched:
+            for position, candidate in enumerate(self._unmatched[series][:_REORDERING]):
+                if same_sample(sample, candidate):
+                    del self._unmatched[series][position]
+                    return ""
+            return f"{series.label} differs"
+        wanted = self._expected.get(series)
+        if wanted is None:
+            return ""
+        if index >= len(wanted):
+            return f"{series.label} occurs more often"
+        return "" if same_sample(sample, wanted[index]) else f"{series.label} differs"
+
+    def finish(self) -> str:
+        for series, samples in self._expected.items():
+            # Whether a discarded module is still there depends on the garbage collector.
+            if series.kind != "state" and self._counts[series] < len(samples):
+                return f"{series.label} occurs {self._counts[series]} times instead of {len(samples)}"
+        return ""
+
+
+def essential(measured: Measurements) -> Measurements:
+    return {series: samples for series, samples in measured.items() if series.is_essential}
+
+
+def repeatable(first: Measurements, second: Measurements) -> Measurements:
+    """The series of `first` that are essential, or that `second` reproduces."""
+    return {
+        series: samples
+        for series, samples in first.items()
+        if series.is_essential
+        or (len(samples) == len(second.get(series, ())) and all(map(same_sample, samples, second[series])))
+    }
+
+
+def same_sample(got: Sample, wanted: Sample) -> bool:
+    floor = _NOISE_FLOOR * max((digest.norm for digest in wanted if digest), default=0.0)
+    return len(got) == len(wanted) and all(_same(a, b, floor) for a, b in zip(got, wanted))
+
+
+def _same(got: Digest | None, wanted: Digest | None, floor: float) -> bool:
+    if got is None or wanted is None:
+        return got is wanted
+    if got.shape != wanted.shape or got.non_finite != wanted.non_finite:
+        return False
+    distance = math.dist(got.projections, wanted.projections) / math.sqrt(len(wanted.projections))
+    return distance <= TOLERANCE * wanted.norm + floor

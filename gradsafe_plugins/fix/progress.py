@@ -1,0 +1,52 @@
+"""Whether an edit brought the findings closer to none."""
+
+from __future__ import annotations
+
+import os
+from difflib import SequenceMatcher
+from typing import Mapping, NamedTuple, Sequence
+
+from gradsafe_plugins.fix.trial import Place
+from gradsafe_plugins.report.model import Finding, Site
+
+LineMaps = Mapping[str, Mapping[int, int]]  # real path -> line after an edit -> line before it
+
+
+class Fault(NamedTuple):
+    rule: str
+    culprit: Place | None
+    victim: Place | None
+    saver: tuple[str | None, str] | None  # the victim's node and module
+
+
+def faults(findings: Sequence[Finding], origins: LineMaps) -> set[Fault]:
+    """Each pair of culprit and victim, at the lines that they had before the edit."""
+
+    def place(site: Site | None) -> Place | None:
+        if site is None:
+            return None
+        path = os.path.realpath(site.file)
+        return path, origins[path].get(site.line, 0) if path in origins else site.line
+
+    found = set()
+    for finding in findings:
+        found.add(Fault(finding.rule, place(finding.culprit), None, None))
+        for victim in finding.victims:
+            saver = victim.operation, (victim.module or "").partition(".")[2]
+            found.add(Fault(finding.rule, place(finding.culprit), place(victim), saver))
+    return found
+
+
+def line_origins(before: bytes, after: bytes) -> dict[int, int]:
+    """For each line that was kept, changed or moved, the number that it had."""
+    old, new = ([line.strip() for line in data.splitlines()] for data in (before, after))
+    blocks = SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+    gone = {old[index]: index for tag, first, last, _, _ in blocks if tag != "equal" for index in range(first, last)}
+    origins = {}
+    for tag, first, last, start, stop in blocks:
+        for index in range(start, stop):
+            if tag != "equal" and new[index] in gone:
+                origins[index + 1] = gone[new[index]] + 1
+            elif first < last:
+                origins[index + 1] = min(first + index - start, last - 1) + 1
+    return origins

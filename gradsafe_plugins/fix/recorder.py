@@ -1,0 +1,208 @@
+"""Measures a trial from inside its process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import weakref
+from types import FrameType
+from typing import Any, Callable, Iterator, NoReturn
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.optim import Optimizer
+
+from gradsafe_plugins.checker import Checker
+from gradsafe_plugins.fix.comparison import LOSSES, Comparison, Sample, Series
+from gradsafe_plugins.fix.digest import digest, number_digest
+from gradsafe_plugins.fix.horizon import Horizon
+from gradsafe_plugins.fix.scope import names_for, parameters_of
+from gradsafe_plugins.fix.trial import BackwardCall, Outcome, Stack, Trial, stack_of
+from gradsafe_plugins.observe.engine import EngineCall
+from gradsafe_plugins.observe.events import OptimizerInfo
+from gradsafe_plugins.observe.graph import leaf_of, roots_of, walk
+from gradsafe_plugins.observe.names import Names
+from gradsafe_plugins.observe.patches import Patches
+from gradsafe_plugins.observe.recording import Recording
+from gradsafe_plugins.observe.sites import frames_of, here, is_user_frame
+from gradsafe_plugins.report.model import Site
+
+_LAZY = (nn.parameter.UninitializedParameter, nn.parameter.UninitializedBuffer)
+_BY_HAND = Series("gradient", "the gradient that backward returns")
+
+
+class Recorder:
+    """`deliver` ends the process, so that no `finally` of the program saves a half-trained model."""
+
+    def __init__(self, trial: Trial, checker: Checker | None, deliver: Callable[[Outcome], NoReturn]) -> None:
+        self._trial = trial
+        self._checker = checker
+        self._deliver = deliver
+        self._process = os.getpid()
+        self._outcome = Outcome()
+        self._horizon = Horizon(trial)
+        self._comparison = None if trial.expected is None else Comparison(trial.expected)
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._last_reached_by: dict[int, BackwardCall] = {}
+        self._as_checked: dict[int, OptimizerInfo] = {}  # findings name optimizers as the checker knows them
+        self._state: dict[Series, Sample] = {}
+        self._kept: list[nn.Module | None] = []
+        self._recording = Recording(Patches(), self)
+
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        self._number(optimizer)
+
+    def on_backward(self, call: EngineCall) -> Any:
+        if os.getpid() != self._process:
+            return call.run()
+        if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+            self.finish("it trains in several processes; give it the options for one")
+        outcome, stack = self._outcome, _stack_here()
+        findings = self._checker.report.findings if self._checker else []
+        if not self._horizon.admits(stack, findings, len(self._optimizers)):
+            self.finish()
+        self._record(LOSSES, [digest(output) for output in call.outputs if isinstance(output, Tensor)])
+
+        leaves = [leaf for leaf in map(leaf_of, walk(roots_of(call.outputs))) if leaf is not None]
+        self._note_call(stack, call, leaves)
+        left_out = self._trial.left_out.get(stack, ())
+        with _left_out(
+            [p for number, optimizer in self._live() if number in left_out for p in parameters_of(optimizer)]
+        ):
+            result = call.run()
+        if not outcome.facts.steps:
+            gradients = [leaf.grad for leaf in leaves] if call.accumulates else result
+            self._record(_BY_HAND, [digest(gradient) for gradient in gradients])
+        return result
+
+    def on_update(self, optimizer: Optimizer) -> None:
+        number = self._number(optimizer)
+        self._outcome.facts.steps.setdefault(_stack_here(), set()).add(number)
+        if number in self._last_reached_by:
+            self._last_reached_by.pop(number).last_before.add(number)
+        self._horizon.note_update()
+        monitor = self._checker and self._checker._monitor
+        if monitor:
+            self._as_checked[number] = monitor.instruments.gradients.info(optimizer)
+        self._outcome.measured.pop(_BY_HAND, None)  # what counts is what the optimizers apply
+        series = Series("gradient", f"the gradient that {type(optimizer).__name__} #{number + 1} applies")
+        self._record(series, [digest(parameter.grad) for parameter in parameters_of(optimizer)])
+
+    def on_stepped(self) -> None:
+        # Not at the next backward: an edit may have moved a write from before that one to after it.
+        if self._horizon.in_last_iteration:
+            self._state = self._measure_state()
+
+    def on_readout(self, frame: FrameType, value: float) -> None:
+        label = f"a number that {frame.f_code.co_name} in {os.path.basename(frame.f_code.co_filename)} reads"
+        self._record(Series("readout", label), [number_digest(value)])
+
+    def finish(self, failure: str = "", has_ended: bool = False) -> NoReturn:
+        outcome = self._outcome
+        if not failure:
+            for series, sample in (self._state if self._state and not has_ended else self._measure_state()).items():
+                self._record(series, sample)
+            failure = self._comparison.finish() if self._comparison else ""
+            outcome.differs = bool(failure)
+        outcome.failure = failure
+        outcome.extent = self._horizon.extent
+        outcome.iterations = self._horizon.iterations + (has_ended and outcome.extent.backwards > 0)
+        outcome.facts.scripted = list(self._recording.scripted)
+        if self._checker:
+            outcome.report = self._checker.report
+            self._describe_findings()
+        self._deliver(outcome)
+
+    def _record(self, series: Series, sample: Sample) -> None:
+        if os.getpid() != self._process:
+            return  # a data loader's worker
+        self._outcome.measured.setdefault(series, []).append(sample)
+        difference = self._comparison.add(series, sample) if self._comparison else ""
+        if difference:
+            self._outcome.differs = True
+            self.finish(f"{difference} in iteration {self._horizon.iterations}")
+
+    def _measure_state(self) -> dict[Series, Sample]:
+        """An edit can lose an update that no loss depends on yet, such as that of a moving average."""
+        state: dict[Series, Sample] = {}
+        for number, reference in enumerate(self._recording.modules):
+            module = reference()
+            if module is None or isinstance(module, torch.jit.ScriptModule):
+                continue
+            own = vars(module)
+            for name, value in {**own, **own.get("_parameters", {}), **own.get("_buffers", {})}.items():
+                if isinstance(value, Tensor) and not isinstance(value, _LAZY):
+                    state[Series("state", f"{name} of {type(module).__name__} #{number + 1}")] = [digest(value)]
+        return state
+
+    def _note_call(self, stack: Stack, call: EngineCall, leaves: list[Tensor]) -> None:
+        calls = self._outcome.facts.backwards
+        if stack not in calls:
+            # The program may end, and drop its modules, before their state is recorded.
+            self._kept = [reference() for reference in self._recording.modules]
+        known = calls.setdefault(stack, BackwardCall(call.accumulates))
+        reached = set(map(id, call.inputs or leaves))
+        frame = _user_frame()
+        for number, optimizer in self._live():
+            if frame is not None and number not in known.names:
+                known.names[number] = names_for(optimizer, frame)
+            if not reached.isdisjoint(map(id, parameters_of(optimizer))):
+                known.reaches.add(number)
+                if call.accumulates:
+                    self._last_reached_by[number] = known
+
+    def _describe_findings(self) -> None:
+        facts = self._outcome.facts
+        for finding in self._outcome.report.findings:
+            if finding.culprit and finding.culprit.module:
+                facts.inplace_set_at[finding.culprit.module] = self._inplace_set_at(finding.culprit)
+        for number, info in self._as_checked.items():
+            facts.optimizers.setdefault(Names().optimizer(info), set()).add(number)
+
+    def _inplace_set_at(self, culprit: Site) -> list[Stack]:
+        """For the culprit's module, or if that is a copy, for others of its class."""
+        names, sites = Names(), []
+        for frames, reference in reversed(self._recording.inplace_flags):
+            kind = type(reference and reference())
+            if f"{kind.__module__}.{kind.__qualname__}" == culprit.module_class:
+                sites.append(names.site((frames, reference)))
+        path = (culprit.module or "").partition(".")[2]  # the root's name depends on where one looks from
+        found = [site for site in sites if site]
+        exact = [site for site in found if (site.module or "").partition(".")[2] == path]
+        return [stack_of(site.stack) for site in exact or found]
+
+    def _number(self, optimizer: Optimizer) -> int:
+        for number, known in self._live():
+            if known is optimizer:
+                return number
+        self._optimizers.append(weakref.ref(optimizer))
+        return len(self._optimizers) - 1
+
+    def _live(self) -> Iterator[tuple[int, Optimizer]]:
+        for number, reference in enumerate(self._optimizers):
+            optimizer = reference()
+            if optimizer is not None:
+                yield number, optimizer
+
+
+@contextlib.contextmanager
+def _left_out(parameters: list[Tensor]) -> Iterator[None]:
+    """Whatever a backward adds to these parameters' gradients is thrown away."""
+    earlier = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    yield
+    for parameter, grad in zip(parameters, earlier):
+        parameter.grad = grad
+
+
+def _stack_here() -> Stack:
+    return stack_of(frames_of(here()))
+
+
+def _user_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not is_user_frame(frame):
+        frame = frame.f_back
+    return frame

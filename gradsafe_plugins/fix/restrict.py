@@ -1,0 +1,80 @@
+"""Edits that keep a backward's gradient away from an optimizer."""
+
+from __future__ import annotations
+
+from typing import Iterator, Mapping
+
+import libcst as cst
+
+from gradsafe_plugins.fix import syntax
+from gradsafe_plugins.fix.source import Change, Edit, Source, Workspace
+from gradsafe_plugins.fix.trial import BackwardCall, Names, Stack
+
+
+def restrictions(
+    workspace: Workspace, calls: Mapping[Stack, BackwardCall], excluded: Mapping[Stack, set[int]]
+) -> Iterator[Edit]:
+    """Each edit covers every backward in `excluded`."""
+    choices = {
+        stack[-1:]: [
+            edit
+            for source, code in _backward_statements(workspace, stack)
+            for edit in _for_one_backward(source, code, calls[stack], optimizers)
+        ]
+        for stack, optimizers in excluded.items()
+    }
+    if choices and all(choices.values()):
+        for rank in range(max(map(len, choices.values()))):
+            chosen = [edits[min(rank, len(edits) - 1)] for edits in choices.values()]
+            summary = ", ".join(dict.fromkeys(edit.summary for edit in chosen))
+            yield Edit(summary, [change for edit in chosen for change in edit.changes])
+
+
+def parameter_lists(call: BackwardCall, excluded: set[int]) -> list[str]:
+    """Expressions for the parameters that a backward is meant for, the likeliest first."""
+    lists = []
+    for optimizers in (call.last_before - excluded, call.reaches - excluded):
+        parts = [_parameters(call.names.get(number, Names())) for number in sorted(optimizers)]
+        if parts and all(parts):
+            items = (part[len("list(") : -1] if part.startswith("list(") else part for part in parts)
+            lists.append(parts[0] if len(parts) == 1 else f"[{', '.join('*' + item for item in items)}]")
+    return list(dict.fromkeys(lists))
+
+
+def _backward_statements(workspace: Workspace, stack: Stack) -> list[tuple[Source, cst.CSTNode]]:
+    """A line may hold several statements, and a framework may call backward under another name."""
+    found = list(workspace.code_at(*stack[-1])) if stack else []
+    return [
+        (source, code) for source, code in found if any("backward" in name for name in syntax.names_in(code))
+    ] or found
+
+
+def _for_one_backward(source: Source, code: cst.CSTNode, call: BackwardCall, excluded: set[int]) -> Iterator[Edit]:
+    for invoked in syntax.find(code, cst.Call):
+        if "backward" in syntax.called_name(invoked) and not syntax.keyword(invoked, "inputs"):
+            for inputs in parameter_lists(call, excluded):
+                yield Edit("pass inputs= to the backward", [_with_inputs(source, invoked, inputs)])
+
+    # Reentrant checkpoints refuse inputs=, and the parameters that the backward is meant for may have no name here.
+    shielded = [call.names.get(number, Names()) for number in sorted(excluded)]
+    if shielded and all(names.module and not names.has_frozen for names in shielded):
+        before, after = ("".join(f"{n.module}.requires_grad_({flag})\n" for n in shielded) for flag in (False, True))
+        change = syntax.surround(source, code, before, after)
+        if change:
+            yield Edit("freeze the other network during the backward", [change])
+
+
+def _with_inputs(source: Source, call: cst.Call, inputs: str) -> Change:
+    return Change(source, call, lambda updated: syntax.with_keyword(updated, "inputs", inputs))
+
+
+def _parameters(names: Names) -> str:
+    """`inputs=` refuses frozen parameters."""
+    members = names.sequence or (names.module and f"{names.module}.parameters()")
+    if members and names.has_frozen:
+        return f"[p for p in {members} if p.requires_grad]"
+    if members:
+        return names.sequence or f"list({members})"
+    if names.optimizer:
+        return f'[p for group in {names.optimizer}.param_groups for p in group["params"] if p.requires_grad]'
+    return ""

@@ -1,0 +1,67 @@
+"""Finds what the user's code calls an optimizer and its parameters."""
+
+from __future__ import annotations
+
+from types import FrameType
+from typing import Any, Iterator
+
+import torch
+from torch import nn
+
+from gradsafe_plugins.fix.trial import Names
+
+_MAX_DEPTH = 2  # reaches `self.model.generator`
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def names_for(optimizer: torch.optim.Optimizer, frame: FrameType) -> Names:
+    """The shortest expressions that `frame` could use."""
+    parameters = parameters_of(optimizer)
+    wanted = set(map(id, parameters))
+    names = Names(has_frozen=not all(parameter.requires_grad for parameter in parameters))
+    for expression, value in _reachable(frame):
+        # type(), since isinstance() would wake a lazy proxy.
+        kind = type(value)
+        if issubclass(kind, nn.Module):
+            if set(map(id, nn.Module.parameters(value))) == wanted:
+                names.module = names.module or expression
+        elif kind in (list, tuple):
+            if len(value) == len(wanted) and set(map(id, value)) == wanted:
+                names.sequence = names.sequence or expression
+        elif value is optimizer or _wraps(value, optimizer):
+            names.optimizer = names.optimizer or expression
+    return names
+
+
+def _reachable(frame: FrameType) -> Iterator[tuple[str, Any]]:
+    shadowed = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_locals}
+    level = [*frame.f_locals.items(), *(item for item in frame.f_globals.items() if item[0] not in shadowed)]
+    level = [(name, value) for name, value in level if name.isidentifier() and not name.startswith("__")]
+    for _ in range(_MAX_DEPTH + 1):
+        yield from level
+        level = [(owner + access, member) for owner, value in level for access, member in _members(owner, value)]
+
+
+def _members(expression: str, value: object) -> list[tuple[str, object]]:
+    if type(value) is dict:
+        return [(f'["{key}"]', item) for key, item in value.items() if _is_plain_name(key)] if len(value) < 32 else []
+    if expression != "self" and not issubclass(type(value), nn.Module):
+        return []
+    attributes = getattr(value, "__dict__", {})
+    children = attributes.get("_modules")
+    members = {**attributes, **children} if isinstance(children, dict) else attributes
+    return [(f".{name}", member) for name, member in members.items() if _is_plain_name(name)]
+
+
+def _is_plain_name(name: object) -> bool:
+    return isinstance(name, str) and name.isascii() and name.isidentifier() and not name.startswith("_")
+
+
+def _wraps(value: object, optimizer: torch.optim.Optimizer) -> bool:
+    """As the optimizer classes of Lightning, Accelerate and MMEngine do."""
+    if issubclass(type(value), type) or not hasattr(type(value), "zero_grad"):
+        return False
+    return getattr(value, "param_groups", None) is optimizer.param_groups

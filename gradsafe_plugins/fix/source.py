@@ -1,0 +1,173 @@
+"""Source files as syntax trees, and edits to them that leave every other byte alone."""
+
+from __future__ import annotations
+
+import os
+import tokenize
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from typing import Any, Callable, Iterator, Sequence
+
+import libcst as cst
+from libcst.metadata import MetadataWrapper, ParentNodeProvider, PositionProvider
+
+MAX_SOURCE_BYTES = 2_000_000
+
+_HEADED = (cst.If, cst.While, cst.For, cst.With)
+
+
+class UneditableError(Exception):
+    """A file cannot be edited without harm. The message says why."""
+
+
+class Source:
+    """One version of one file."""
+
+    def __init__(self, path: str, data: bytes) -> None:
+        self.path = path
+        self.data = data
+        if len(data) > MAX_SOURCE_BYTES:
+            raise UneditableError(f"{path} is larger than {MAX_SOURCE_BYTES // 10**6} MB")
+        try:
+            # A lone CR ends a line for Python, but not for tokenize.
+            lines = iter(data.splitlines(keepends=True))
+            self._encoding = tokenize.detect_encoding(lambda: next(lines, b""))[0]
+            self.module = cst.parse_module(data.decode(self._encoding))
+            wrapper = MetadataWrapper(self.module, unsafe_skip_copy=True)
+            self._spans = wrapper.resolve(PositionProvider)
+            self._parents = wrapper.resolve(ParentNodeProvider)
+            self._printed = self._lines_of(self.module)
+        except (SyntaxError, UnicodeError, RecursionError, cst.ParserSyntaxError, cst.CSTValidationError) as error:
+            raise UneditableError(f"LibCST cannot parse {path}: {str(error).splitlines()[0]}") from None
+
+    def text(self, node: cst.CSTNode) -> str:
+        return self.module.code_for_node(node)
+
+    def line(self, node: cst.CSTNode) -> int:
+        return self._spans[node].start.line
+
+    def spans(self, node: cst.CSTNode, line: int) -> bool:
+        return self.line(node) <= line <= self._spans[node].end.line
+
+    def parent(self, node: cst.CSTNode) -> cst.CSTNode:
+        return self._parents[node]
+
+    def lineage(self, node: cst.CSTNode) -> list[cst.CSTNode]:
+        """The node and all that contain it, innermost first."""
+        chain = [node]
+        while chain[-1] is not self.module:
+            chain.append(self.parent(chain[-1]))
+        return chain
+
+    def code_at(self, line: int) -> list[cst.CSTNode]:
+        """The simple statements that cover a line, or the expressions in the header of a compound one."""
+        found: list[cst.CSTNode] = []
+        pending: list[cst.CSTNode] = [self.module]
+        while pending:
+            node = pending.pop()
+            is_header = isinstance(node, (cst.BaseExpression, cst.WithItem)) and isinstance(self.parent(node), _HEADED)
+            if isinstance(node, cst.BaseSmallStatement) or is_header:
+                found.append(node)
+            else:
+                pending += [child for child in node.children[::-1] if child in self._spans and self.spans(child, line)]
+        return found
+
+    def render(self, changes: Sequence[Change]) -> bytes:
+        edited = self._lines_of(self.module.visit(_Rewriter(changes)))
+        original = self.data.splitlines(keepends=True)
+        if len(original) != len(self._printed):
+            raise UneditableError(f"LibCST does not reproduce the lines of {self.path}")
+        # LibCST drops a few oddities, such as a space before `except X :`. Untouched lines keep their own bytes.
+        for first, last, start, stop in _unchanged(self._printed, edited):
+            edited[start:stop] = original[first:last]
+        return b"".join(edited)
+
+    def _lines_of(self, module: cst.Module) -> list[bytes]:
+        return module.code.encode(self._encoding).splitlines(keepends=True)
+
+
+@dataclass
+class Change:
+    """Replaces `node` with what `rewrite` makes of it, after the changes inside it."""
+
+    source: Source
+    node: cst.CSTNode
+    rewrite: Callable[[Any], Any]
+
+
+@dataclass
+class Edit:
+    summary: str
+    changes: list[Change]
+    partial: bool = False  # it may cure only some victims of its finding
+
+    def render(self) -> dict[str, bytes]:
+        sources = {change.source.path: change.source for change in self.changes}
+        return {
+            path: source.render([change for change in self.changes if change.source is source])
+            for path, source in sources.items()
+        }
+
+
+class Workspace:
+    """The user's files as first read, and as edited so far. Nothing here touches the disk but to read."""
+
+    def __init__(self) -> None:
+        self.original: dict[str, bytes] = {}
+        self.current: dict[str, bytes] = {}
+        self.problems: dict[str, str] = {}
+        self._parsed: dict[str, Source] = {}
+
+    def read(self, file: str) -> str | None:
+        """Pin a file's contents, and return its real path."""
+        path = os.path.realpath(file)
+        if path not in self.original:
+            try:
+                with open(path, "rb") as stream:
+                    self.original[path] = self.current[path] = stream.read()
+            except OSError as error:
+                self.problems[path] = f"cannot read {file}: {error.strerror}"
+                return None
+        return path
+
+    def source(self, file: str) -> Source | None:
+        path = self.read(file)
+        if path is None or path in self.problems:
+            return None
+        if path not in self._parsed or self._parsed[path].data != self.current[path]:
+            try:
+                self._parsed[path] = Source(path, self.current[path])
+            except UneditableError as error:
+                self.problems[path] = str(error)
+                return None
+        return self._parsed[path]
+
+    def code_at(self, file: str, line: int) -> Iterator[tuple[Source, cst.CSTNode]]:
+        source = self.source(file)
+        if source is not None:
+            for node in source.code_at(line):
+                yield source, node
+
+    def edited(self) -> dict[str, tuple[bytes, bytes]]:
+        """Path -> contents before and after."""
+        return {path: (old, self.current[path]) for path, old in self.original.items() if old != self.current[path]}
+
+
+class _Rewriter(cst.CSTTransformer):
+    def __init__(self, changes: Sequence[Change]) -> None:
+        super().__init__()
+        self._changes = changes
+
+    def on_leave(self, original_node: Any, updated_node: Any) -> Any:
+        for change in self._changes:
+            if change.node is original_node:
+                updated_node = change.rewrite(updated_node)
+        if isinstance(updated_node, cst.FlattenSentinel):  # two changes may have added statements around one
+            nested = (node if isinstance(node, cst.FlattenSentinel) else [node] for node in updated_node)
+            return cst.FlattenSentinel([node for nodes in nested for node in nodes])
+        return updated_node
+
+
+def _unchanged(before: list[bytes], after: list[bytes]) -> Iterator[tuple[int, int, int, int]]:
+    for first, start, size in SequenceMatcher(None, before, after, autojunk=False).get_matching_blocks():
+        yield first, first + size, start, start + size

@@ -1,0 +1,83 @@
+"""What one run of the user's program is asked to do, and what it brings back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Sequence, Tuple
+
+from gradsafe_plugins.fix.comparison import Measurements
+from gradsafe_plugins.launch import Program
+from gradsafe_plugins.report.model import Frame, Report
+
+Place = Tuple[str, int]  # file and line
+Stack = Tuple[Place, ...]  # the user's frames, outermost first
+
+
+def stack_of(frames: Sequence[Frame]) -> Stack:
+    return tuple((frame.file, frame.line) for frame in frames)
+
+
+@dataclass
+class Extent:
+    """How far a run went, counted in backwards."""
+
+    backwards: int = 0
+    last_iteration_from: int | None = None  # None if the program ended by itself before that
+
+
+@dataclass(frozen=True)
+class Trial:
+    program: Program
+    folder: str  # the working directory
+    seconds: float  # after which it is killed
+    ignore: Sequence[str] = ()
+    overlay: dict[str, bytes] = field(default_factory=dict)  # real path -> contents
+    checked: bool = True  # False: stock PyTorch, with no checker and so no repair
+    iterations: int = 0  # at least
+    waits_for_finding: bool = False  # go on past `iterations` while nothing has been found
+    extent: Extent | None = None  # if set, stop where that earlier run did instead
+    left_out: dict[Stack, set[int]] = field(default_factory=dict)  # backward -> optimizers that get nothing from it
+    expected: Measurements | None = None  # stop at the first difference from these
+
+
+@dataclass
+class Names:
+    """Expressions for one optimizer and for exactly its parameters, valid where a backward is called."""
+
+    optimizer: str | None = None
+    module: str | None = None
+    sequence: str | None = None
+    has_frozen: bool = False
+
+
+@dataclass
+class BackwardCall:
+    """A place that calls backward. Optimizers are numbered in the order of their creation."""
+
+    accumulates: bool  # False for autograd.grad
+    names: dict[int, Names] = field(default_factory=dict)
+    reaches: set[int] = field(default_factory=set)
+    last_before: set[int] = field(default_factory=set)  # optimizers that stepped before another backward reached them
+
+
+@dataclass
+class Facts:
+    """What edits need to know beyond the findings."""
+
+    backwards: dict[Stack, BackwardCall] = field(default_factory=dict)
+    steps: dict[Stack, set[int]] = field(default_factory=dict)
+    optimizers: dict[str, set[int]] = field(default_factory=dict)  # by the names that findings use
+    inplace_set_at: dict[str, list[Stack]] = field(default_factory=dict)  # by the path of a culprit's module
+    scripted: list[tuple[str, int, int]] = field(default_factory=list)  # file, first and last line of TorchScript
+
+
+@dataclass
+class Outcome:
+    report: Report = field(default_factory=Report)
+    facts: Facts = field(default_factory=Facts)
+    measured: Measurements = field(default_factory=dict)
+    iterations: int = 0
+    extent: Extent = field(default_factory=Extent)
+    failure: str = ""  # how it crashed, or how it differs from what was expected
+    differs: bool = False
+    output: str = ""  # the end of what it printed

@@ -1,0 +1,41 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Write a file under the test's folder."""
+
+    def write(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).lstrip("\n").encode())
+        return path
+
+    return write
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Run Python in a new process, in the test's folder."""
+
+    def python(*words, env=None):
+        return subprocess.run(
+            [sys.executable, *map(str, words)],
+            cwd=tmp_path,
+            env={**os.environ, "OMP_NUM_THREADS": "1", **(env or {})},
+            capture_output=True,
+            encoding="utf-8",
+            timeout=600,
+        )
+
+    return python
+
+
+@pytest.fixture
+def gradsafe(python):
+    return lambda *words, **options: python("-m", "gradsafe_plugins", *words, **options)

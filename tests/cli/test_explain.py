@@ -1,0 +1,70 @@
+import contextlib
+import runpy
+from pathlib import Path
+
+import pytest
+
+import gradsafe_plugins
+from gradsafe_plugins.cli import COMMANDS, main
+from gradsafe_plugins.explanations import explanation_of
+from gradsafe_plugins.report.model import SEVERITIES
+
+
+def findings_of(source, rule, write):
+    policy = "anomaly" if rule == "non-finite-gradient" else "patch"
+    checker = gradsafe_plugins.Checker(on_violation=policy)
+    with contextlib.suppress(gradsafe_plugins.GradSafeError), checker:
+        runpy.run_path(str(write("example.py", source)), run_name="__main__")
+    assert checker.report.checked.backwards
+    return checker.report.findings
+
+
+@pytest.mark.filterwarnings("ignore:.*(Anomaly Detection|Error detected in)")
+@pytest.mark.parametrize("rule", SEVERITIES)
+def test_the_wrong_example_gets_exactly_its_rule(rule, write):
+    assert [finding.rule for finding in findings_of(explanation_of(rule).wrong, rule, write)] == [rule]
+
+
+@pytest.mark.parametrize("rule", SEVERITIES)
+def test_the_right_example_gets_no_finding(rule, write):
+    assert findings_of(explanation_of(rule).right, rule, write) == []
+
+
+@pytest.mark.parametrize("rule", SEVERITIES)
+def test_the_command_prints_every_part(rule, capsys):
+    assert main(["explain", rule]) == 0
+    text = capsys.readouterr().out
+    assert text.startswith(f"{SEVERITIES[rule]}[{rule}]: ")
+    assert text.index("Wrong:") < text.index("# wrong") < text.index("Right:") < text.index("# right")
+    assert text.partition("When to ignore it:")[2].strip()
+    assert "```" not in text
+
+
+def test_the_manual_page_is_up_to_date(capsys):
+    main(["explain", "--markdown"])
+    page = Path(__file__).parents[2] / "docs" / "rules.md"
+    assert capsys.readouterr().out == page.read_text(), "run: gradsafe explain --markdown > docs/rules.md"
+
+
+def test_without_a_rule_it_lists_them(capsys):
+    assert main(["explain"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(SEVERITIES)
+
+
+def test_an_unknown_rule_names_the_choices(capsys):
+    assert main(["explain", "stale_graph"]) == 2
+    message = capsys.readouterr().err
+    assert "did you mean stale-graph?" in message
+    assert all(rule in message for rule in SEVERITIES)
+
+
+def test_help_lists_every_command(gradsafe):
+    result = gradsafe("--help")
+    assert result.returncode == 0, result.stderr
+    assert all(f"\n    {command} " in result.stdout for command in COMMANDS)
+
+
+@pytest.mark.parametrize(("then", "loaded"), [("pass", "False"), ("import torch", "True")])
+def test_explaining_does_not_wait_for_torch(then, loaded, python):
+    code = f"import sys, gradsafe_plugins.cli as cli; cli.main(['explain']); {then}; print('torch' in sys.modules)"
+    assert python("-c", code).stdout.splitlines()[-1] == loaded

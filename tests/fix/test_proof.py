@@ -1,0 +1,109 @@
+"""What the proof refuses, and what its runs leave alone."""
+
+import os
+import textwrap
+
+import pytest
+
+from gradsafe_plugins.fix.runner import Runner
+
+SETUP = "import torch\nfrom torch import nn\nnet = nn.Linear(4, 4)\nopt = torch.optim.SGD(net.parameters(), lr=0.1)\n"
+FAULT = "y = net(torch.randn(8, 4)).sigmoid()\ny += 1\n"
+UPDATE = "opt.zero_grad()\ny.pow(2).mean().backward()\nopt.step()\n"
+
+
+def loop(body=FAULT + UPDATE, before="", header="while True:"):
+    return f"{SETUP}{textwrap.dedent(before)}\n{header}\n{textwrap.indent(body, '    ')}"
+
+
+def test_an_endless_unseeded_program_is_stopped_without_running_its_cleanup(project):
+    body = textwrap.indent(FAULT + UPDATE, "    ")
+    project.write("train.py", loop(f"while True:\n{body}", header="try:") + "finally:\n    open('model.pt', 'w')\n")
+    assert "y = y + 1" in project.edited()["train.py"]
+    assert os.listdir(project.folder) == ["train.py"]
+
+
+def test_faults_in_several_files_of_a_module_with_cached_bytecode(project):
+    import compileall
+
+    project.write("pkg/__init__.py", "")
+    project.write("pkg/head.py", "def head(t):\n    t = t.tanh()\n    t *= 2\n    return t\n")
+    project.write("pkg/train.py", loop(FAULT + "y = head(y)\n" + UPDATE, "from .head import head"))
+    compileall.compile_dir(project.folder, quiet=1)
+    edited = project.edited("pkg.train", is_module=True)
+    assert "t = t * 2" in edited[os.path.join("pkg", "head.py")]
+    assert "y = y + 1" in edited[os.path.join("pkg", "train.py")]
+
+
+def test_trials_also_run_where_there_is_no_fork(project):
+    project.write("train.py", loop("y = net(torch.randn(8, 4))\n" + UPDATE))
+    with Runner(fork=False) as project.runner:
+        result = project.search()
+    assert (result.refusal, result.findings, result.iterations) == ("", [], 4)
+
+
+def test_an_update_that_no_loss_depends_on_is_not_lost(project):
+    body = "average = net.average\ny = net(torch.randn(8, 4))\ny = y + 0 * (y * average)\naverage += 1\n"
+    project.write("train.py", loop(body + UPDATE, "net.register_buffer('average', torch.ones(4))"))
+    edited = project.edited()["train.py"]
+    assert "average.clone())\n    average += 1" in edited
+
+
+def test_a_metric_that_sees_the_write_keeps_its_value(project):
+    body = "y = net(torch.randn(8, 4))\np = y.sigmoid()\ny = y + p\nbinarize(p)\nprint(p.mean().item())\n"
+    project.write("train.py", loop(body + UPDATE, "def binarize(t):\n    t.round_()"))
+    assert "p = y.sigmoid().clone()" in project.edited()["train.py"]
+
+
+def test_a_clock_reading_does_not_spoil_the_proof(project):
+    project.write("train.py", loop("torch.tensor(time.time_ns() % 99991).item()\n" + FAULT + UPDATE, "import time"))
+    assert "y = y + 1" in project.edited()["train.py"]
+
+
+def test_the_last_run_has_no_checker_even_if_the_program_starts_one(project):
+    before = """\
+        from gradsafe_plugins import Checker
+        from gradsafe_plugins.checker import active_checker
+        Checker().start()
+        with open("checked.txt", "a") as log:
+            print(active_checker() is not None, file=log)
+        """
+    project.write("train.py", loop(before=before))
+    assert "y = y + 1" in project.edited()["train.py"]
+    assert (project.folder / "checked.txt").read_text().split() == ["True", "True", "True", "False"]
+
+
+def test_accumulation_is_followed_until_updates_are_compared(project):
+    body = FAULT + "y.mean().backward()\nif it % 10 == 9:\n    opt.step()\n    opt.zero_grad()\n"
+    project.write("train.py", loop(body, header="for it in range(10**6):"))
+    result = project.search()
+    assert result.files
+    assert 20 <= result.iterations < 30
+
+
+@pytest.mark.parametrize(
+    ("program", "limits", "reason"),
+    [
+        (loop(before="torch.seed()"), {}, "two runs of the unedited program already differ"),
+        (loop(FAULT + "y = y * float('nan')\n" + UPDATE), {}, "every loss is NaN"),
+        (loop(), {"runs": 2}, "no edit was proven in 2 runs"),
+        (loop("exec(code)\n" + UPDATE, f"code = {FAULT!r}"), {}, "the saved-tensor-mutated finding at <string>:2"),
+        (loop(FAULT + "y.mean().backward()\nopt.step()\n"), {}, "--ignore missing-zero-grad"),
+        (loop("y = net(y)\nopt.zero_grad()\ny.sum().backward()\nopt.step()\n", "y = torch.ones(4)"), {}, "stale-graph"),
+        (loop(before="raise OSError('no data set')"), {}, "it raised OSError: no data set"),
+        (loop(before="import os; os.kill(os.getpid(), 9)"), {}, "it died of signal 9"),
+        (loop(before="import time; time.sleep(600)"), {"seconds": 1}, "still running after 1 s"),
+        (SETUP, {}, "no backward ran"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) and "\n" not in value else "",
+)
+def test_refusal(project, program, limits, reason):
+    project.write("train.py", program)
+    result = project.search(**limits)
+    assert reason in result.refusal
+    assert result.files == {}
+
+
+def test_an_ignored_finding_does_not_block_the_rest(project):
+    project.write("train.py", loop(FAULT + "y.mean().backward()\nopt.step()\n"))
+    assert "y = y + 1" in project.edited(ignore=["missing-zero-grad"])["train.py"]
