@@ -1,0 +1,59 @@
+# Every target sets up what it needs. The test environments hold the versions that the kits pin.
+PYTHON ?= python3
+VENV := .venv
+LEGACY := .venv-legacy
+LIGHTNING_1 := .venv-lightning1
+PYTEST_FLAGS ?= -q -n 2
+export OMP_NUM_THREADS := 1
+
+.PHONY: demo test test-legacy lint bench fuzz
+
+demo: $(VENV)/.package
+	@echo "=== Stock PyTorch ==="
+	! $(VENV)/bin/python examples/demo.py
+	@echo "=== The same script under gradsafe ==="
+	$(VENV)/bin/gradsafe run examples/demo.py
+
+test: $(VENV)/.frameworks $(LIGHTNING_1)/.installed
+	$(VENV)/bin/pytest $(PYTEST_FLAGS)
+	PYTHONPATH=$(CURDIR)/$(LIGHTNING_1) $(VENV)/bin/pytest $(PYTEST_FLAGS) tests/adapters/test_lightning.py -k pytorch_lightning
+
+test-legacy: $(LEGACY)/.installed
+	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) tests/core tests/cli tests/report tests/fix tests/distributed tests/adapters/test_mm*.py
+
+lint: $(VENV)/.frameworks
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+bench: $(VENV)/.frameworks
+	$(VENV)/bin/python benchmarks/run.py $(BENCH_FLAGS)
+
+fuzz: $(VENV)/.frameworks
+	FUZZ_EXAMPLES=$(or $(EXAMPLES),5000) $(VENV)/bin/pytest -q tests/core/test_random_programs.py
+
+$(VENV)/.package: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install -q -e . numpy
+	touch $@
+
+KITS := lightning/requirements.txt accelerate/requirements.txt mmcv_hooks/requirements-mmengine.txt
+
+# mmcv builds only against an older setuptools. The headless OpenCV stands in for the one that needs a display library.
+$(VENV)/.frameworks: $(VENV)/.package $(KITS) mmcv_hooks/requirements-mmcv1.txt
+	$(VENV)/bin/pip install -q "setuptools>=70.1,<80" wheel peft -e ".[test,lint]" $(addprefix -r ,$(KITS))
+	$(VENV)/bin/pip install -q --no-build-isolation -r mmcv_hooks/requirements-mmcv1.txt
+	$(VENV)/bin/pip uninstall -qy opencv-python opencv-python-headless
+	$(VENV)/bin/pip install -q opencv-python-headless
+	touch $@
+
+$(LIGHTNING_1)/.installed: | $(VENV)/.frameworks
+	$(VENV)/bin/pip install -q --no-deps --upgrade --target $(LIGHTNING_1) pytorch-lightning==1.9.5
+	touch $@
+
+$(LEGACY)/.installed: pyproject.toml mmcv_hooks/requirements-solo.txt
+	python="$$(.ci/legacy-python)" && "$$python" -m venv $(LEGACY)
+	$(LEGACY)/bin/pip install -q -r mmcv_hooks/requirements-solo.txt -e ".[test]"
+	$(LEGACY)/bin/pip install -q --no-deps --no-build-isolation mmcv==0.2.16
+	touch $@
