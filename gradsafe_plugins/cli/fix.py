@@ -34,7 +34,6 @@ _OUTPUT_LINES = 20
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     default = Limits()
-    parser.usage = "%(prog)s [options] (script.py | -m module) [args]"
     parser.add_argument("--write", action="store_true", help="also apply the edit to the files")
     parser.add_argument(
         "--check-iters",

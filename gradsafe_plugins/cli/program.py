@@ -7,8 +7,11 @@ import argparse
 from gradsafe_plugins.cli import UsageError
 from gradsafe_plugins.launch import Program
 
+_USAGE = "[options] (script.py | -m module) [args]"
+
 
 def add_program_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = f"%(prog)s {_USAGE}"
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument(
         "program",
@@ -21,7 +24,7 @@ def add_program_arguments(parser: argparse.ArgumentParser) -> None:
 def program_from(options: argparse.Namespace) -> Program:
     words = options.program[1:] if options.program[:1] == ["--"] else options.program
     if not words:
-        raise UsageError(f"name what to run: gradsafe {options.command} [options] (script.py | -m module) [args]")
+        raise UsageError(f"name what to run: gradsafe {options.command} {_USAGE}")
     program = Program(words[0], tuple(words[1:]), options.is_module)
     try:
         program.check()

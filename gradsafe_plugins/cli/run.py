@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 from gradsafe_plugins import launch
 from gradsafe_plugins.cli import UsageError
+from gradsafe_plugins.cli.import_watch import after_import
 from gradsafe_plugins.cli.old_mmcv import install_when_imported
 from gradsafe_plugins.cli.program import add_program_arguments, program_from
 from gradsafe_plugins.errors import GradSafeError
@@ -25,7 +26,6 @@ from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.report.storage import check_writable, write_report
 from gradsafe_plugins.report.text import summary_line
 from gradsafe_plugins.settings import POLICIES, Settings
-from gradsafe_plugins.torch_import import after_torch_import
 
 if TYPE_CHECKING:
     from gradsafe_plugins.checker import Checker
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     default = Settings()
-    parser.usage = "%(prog)s [options] (script.py | -m module) [args]"
     parser.add_argument(
         "--check-iters",
         type=_count_or_word,
@@ -69,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     program = program_from(options)
     watch = _Watch(_settings_from(options, program))
-    with after_torch_import(watch.start), install_when_imported():
+    with after_import("torch", watch.start), install_when_imported():
         ending = program.run()
     try:
         watch.stop(ending.error)

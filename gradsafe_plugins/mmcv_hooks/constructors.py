@@ -2,16 +2,14 @@
 
 mmcv 0.2 has no registry and calls `OptimizerHook(**optimizer_config)`. SOLO does the same with its own distributed
 and fp16 hooks, and mmdet 2 with mmcv's fp16 hook. Those hooks must stay in charge: SOLO's all-reduce is in them.
-
-`gradsafe run` calls `install` from inside the import of mmcv.runner, when this package may be half imported itself.
-Hence the late imports.
 """
 
 from __future__ import annotations
 
 import functools
-import sys
 from typing import Any, Iterator
+
+from gradsafe_plugins.mmcv_hooks.frameworks import MMCV_RUNNER, missing_optimizer_hook
 
 _replaced: list[tuple[type, str, Any, Any]] = []  # class, attribute, its own value or None, ours
 
@@ -23,11 +21,9 @@ def install() -> None:
     """
     if _replaced:
         return
-    if "mmcv.runner" not in sys.modules:
-        from gradsafe_plugins.mmcv_hooks.frameworks import missing_optimizer_hook
-
+    if MMCV_RUNNER is None:
         raise missing_optimizer_hook()
-    root = sys.modules["mmcv.runner"].OptimizerHook
+    root = MMCV_RUNNER.OptimizerHook
 
     def wrap_new_subclass(hook_class: type, /, **kwargs: Any) -> None:
         super(root, hook_class).__init_subclass__(**kwargs)
@@ -72,7 +68,7 @@ def _wrap_constructor(hook_class: type) -> None:
         if getattr(wanted, "__name__", wanted) != "SafeOptimizerHook":
             original(hook, *args, **options)
             return
-        from gradsafe_plugins.mmcv_hooks.optimizer_hook import SafeOptimizerHook, init_as_safe
+        from gradsafe_plugins.mmcv_hooks.optimizer_hook import SafeOptimizerHook, init_as_safe  # needs mmcv
 
         del options["type"]
         if isinstance(hook, SafeOptimizerHook):

@@ -232,7 +232,7 @@ from gradsafe_plugins.cli.old_mmcv import install_when_imported
 finders = list(sys.meta_path)
 with install_when_imported():
     assert not {"mmcv", "torch"} & set(sys.modules)
-    import gradsafe_plugins.mmcv_hooks  # the install then happens while this package is half imported
+    import gradsafe_plugins.mmcv_hooks  # so it is our own package that first imports mmcv
     from mmcv.runner import OptimizerHook
     assert type(OptimizerHook(type="SafeOptimizerHook")).__name__ == "SafeOptimizerHook"
 assert sys.meta_path[: len(finders)] == finders

@@ -1,6 +1,6 @@
-"""Waits for the user's program to import torch.
+"""Waits for the user's program to import a module.
 
-Scripts set OMP_NUM_THREADS or CUDA_VISIBLE_DEVICES first, and importing torch ahead of them would defeat that.
+Scripts set OMP_NUM_THREADS or CUDA_VISIBLE_DEVICES first. Importing torch or a framework ahead of them would undo that.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from typing import Any, Callable, Iterator, Sequence
 
 
 @contextmanager
-def after_torch_import(callback: Callable[[], None]) -> Iterator[None]:
-    """Call `callback` once, as soon as torch is loaded: at once if it already is, and never after the block."""
-    finder = _Finder(callback)
-    if "torch" in sys.modules:
+def after_import(name: str, callback: Callable[[], None]) -> Iterator[None]:
+    """Call `callback` once, as soon as that module is loaded: at once if it already is, and never after the block."""
+    finder = _Finder(name, callback)
+    if name in sys.modules:
         callback()
     else:
         sys.meta_path.insert(0, finder)
@@ -27,7 +27,8 @@ def after_torch_import(callback: Callable[[], None]) -> Iterator[None]:
 
 
 class _Finder:
-    def __init__(self, callback: Callable[[], None]) -> None:
+    def __init__(self, awaited: str, callback: Callable[[], None]) -> None:
+        self._awaited = awaited
         self._callback = callback
         self._loading = 0
 
@@ -36,8 +37,8 @@ class _Finder:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        # When one of our own modules is what imports torch, the callback must wait for it too, since it needs them.
-        if name != "torch" and not name.startswith("gradsafe_plugins."):
+        # When one of our own modules is what imports it, the callback must wait for it too, since it needs them.
+        if name != self._awaited and not name.startswith("gradsafe_plugins."):
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -53,7 +54,7 @@ class _Finder:
             loader.exec_module(module)
         finally:
             self._loading -= 1
-        if not self._loading and "torch" in sys.modules and self in sys.meta_path:
+        if not self._loading and self._awaited in sys.modules and self in sys.meta_path:
             self.remove()
             self._callback()
 
