@@ -1,4 +1,4 @@
-"""What the framework adapters share: finding their framework, and owning a checker."""
+"""What the framework adapters share: finding their framework, owning a checker, and wrapping a loop's methods."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import logging
 import re
 from collections import Counter
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, Sequence
 
 from gradsafe_plugins.settings import Settings
 
@@ -74,6 +74,12 @@ class Adapter:
         return self.checker.report
 
 
+def engine_among(parts: Iterable[object], engines: Mapping[str, str]) -> str | None:
+    """`engines` maps class names to engine names. Going by name spares importing engines that may not be installed."""
+    classes = (base.__name__ for part in parts for base in type(part).__mro__)
+    return next((engines[name] for name in classes if name in engines), None)
+
+
 def start_checking(
     checker: Checker, logger: logging.Logger, unsupported_engine: str | None, resume: bool = False
 ) -> None:
@@ -87,6 +93,21 @@ def start_checking(
         alone = active_checker() is checker  # an enclosing one, such as that of `gradsafe run`, goes on
         checker.note_blind_spot(f"{reason}, so only PyTorch's own check was in force" if alone else reason)
         checker.stop()
+
+
+def shadow(owner: object, name: str, wrapper: object) -> Callable[[], None]:
+    """Set an attribute on this one instance, and return the function that undoes it."""
+    attributes = vars(owner)
+    earlier = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = wrapper
+
+    def restore() -> None:
+        # Where someone has wrapped ours in turn, it stays and passes through.
+        if attributes.get(name) is wrapper:
+            del attributes[name]
+            attributes.update(earlier)
+
+    return restore
 
 
 def name_optimizers(checker: Checker, optimizers: Iterable[Optimizer], models: Sequence[Module]) -> None:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from gradsafe_plugins.accelerate.prepared import name_prepared, unsupported_engine
-from gradsafe_plugins.adapter import Adapter, require_framework, start_checking
+from gradsafe_plugins.adapter import FINDINGS_METRIC, Adapter, require_framework, shadow, start_checking
 from gradsafe_plugins.checker import Checker
 
 require_framework(
@@ -44,6 +44,7 @@ class GradSafeTrainerCallback(Adapter, TrainerCallback):
                 self._guard(trainer, name)
             self._guard(trainer.optimizer, "step")
             self._guard(trainer.callback_handler, "call_event")
+            self._log_count_through(trainer.callback_handler)
             name_prepared(self.checker, trainer.accelerator)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -81,16 +82,21 @@ class GradSafeTrainerCallback(Adapter, TrainerCallback):
             finally:
                 self._guarded_calls -= 1
 
-        attributes = vars(owner)
-        shadowed = {name: attributes[name]} if name in attributes else {}
+        self._guards.callback(shadow(owner, name, guarded))
 
-        def restore() -> None:
-            if attributes.get(name) is guarded:
-                del attributes[name]
-                attributes.update(shadowed)
+    def _log_count_through(self, handler: Any) -> None:
+        """Our own on_log would come after the trackers'. Trainer.log would put the count into checkpoints."""
+        on_log = handler.on_log
 
-        attributes[name] = guarded
-        self._guards.callback(restore)
+        def with_count(args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> Any:
+            # Not on a copy: `logs` may be the metrics that Trainer returns, and callbacks may add to them.
+            logs[FINDINGS_METRIC] = len(self.report.findings)
+            try:
+                return on_log(args, state, control, logs, **kwargs)
+            finally:
+                logs.pop(FINDINGS_METRIC, None)
+
+        self._guards.callback(shadow(handler, "on_log", with_count))
 
 
 def _calling_trainer() -> Any:

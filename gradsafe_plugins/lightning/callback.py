@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any, Sequence
 
-from gradsafe_plugins.adapter import FINDINGS_METRIC, name_optimizers, start_checking
+from gradsafe_plugins.adapter import FINDINGS_METRIC, engine_among, name_optimizers, start_checking
 from gradsafe_plugins.checker import Checker
 from gradsafe_plugins.lightning.namespaces import callback_classes, logger_of
 from gradsafe_plugins.lightning.spawn import Mailbox
@@ -71,9 +71,7 @@ class GradSafeCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.checker.stop()  # still running if another callback's on_exception raised before ours was called
         self._mailbox.report = self._logged_count = None
-        strategies = (base.__name__ for base in type(trainer.strategy).__mro__)
-        engine = next((UNSUPPORTED_STRATEGIES[name] for name in strategies if name in UNSUPPORTED_STRATEGIES), None)
-        start_checking(self.checker, logger_of(trainer), engine)
+        start_checking(self.checker, logger_of(trainer), engine_among([trainer.strategy], UNSUPPORTED_STRATEGIES))
         if self.checker.active:
             self.checker.name_module(pl_module, type(pl_module).__name__)
             name_optimizers(self.checker, trainer.optimizers, [pl_module])

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradsafe_plugins.adapter import Adapter
+from gradsafe_plugins.adapter import Adapter, start_checking
 from gradsafe_plugins.mmcv_hooks import runners
 
 
 class RunWatcher(Adapter):
     """Mixin that goes before a Hook class. The subclass calls `begin_iteration` from `before_train_iter`."""
 
+    _has_stepped_aside = False  # for this run, whose engine the checker cannot follow
+
     def before_run(self, runner: Any) -> None:
         super().before_run(runner)  # type: ignore[misc]
+        self._has_stepped_aside = False
         guard = runners.open_guard(runner)
         if guard is not None and self.checker not in guard.checkers:
             guard.checkers.append(self.checker)
 
     def begin_iteration(self, runner: Any) -> None:
         # Not in before_run: a later hook could fail there, outside the guard, or replace the model's parameters.
-        if not self.checker.active:
+        if not (self.checker.active or self._has_stepped_aside):
             self._start(runner)
         guard = runners.current_guard(runner)
         # Two gradsafe hooks on a runner share one engine, which must count each batch once.
@@ -35,8 +38,8 @@ class RunWatcher(Adapter):
             guard.close()
 
     def _start(self, runner: Any) -> None:
-        self.checker.start()
-        self.checker.log_to(runner.logger)
+        start_checking(self.checker, runner.logger, runners.unsupported_engine(runner))
+        self._has_stepped_aside = not self.checker.active
         model = runners.bare_model(runner)
         self.checker.name_module(model, type(model).__name__)
         for name, optimizer in runners.named_optimizers(runner).items():

@@ -10,6 +10,8 @@ import functools
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Callable, Iterable
 
+from gradsafe_plugins.adapter import shadow
+
 if TYPE_CHECKING:
     from gradsafe_plugins.checker import Checker
 
@@ -24,9 +26,8 @@ class RunGuard:
         self.running: list[str] = []  # the wrapped methods in progress, outermost first
         self._target = target
         self._is_finished = is_finished
-        self._wrappers = {name: self._wrap(name) for name in methods if callable(getattr(target, name, None))}
-        self._shadowed = {name: value for name, value in vars(target).items() if name in self._wrappers}
-        vars(target).update(self._wrappers, **{_ATTRIBUTE: self})
+        wrappers = {name: self._wrap(name) for name in methods if callable(getattr(target, name, None))}
+        self._restorers = [shadow(target, name, ours) for name, ours in {**wrappers, _ATTRIBUTE: self}.items()]
 
     @staticmethod
     def on(target: Any) -> RunGuard | None:
@@ -36,14 +37,8 @@ class RunGuard:
     def close(self, error: BaseException | None = None) -> None:
         if RunGuard.on(self._target) is not self:
             return
-        attributes = vars(self._target)
-        del attributes[_ATTRIBUTE]
-        for name, wrapper in self._wrappers.items():
-            # Where someone has wrapped ours in turn, it stays and passes through.
-            if attributes.get(name) is wrapper:
-                del attributes[name]
-                if name in self._shadowed:
-                    attributes[name] = self._shadowed[name]
+        for restore in self._restorers:
+            restore()
         with ExitStack() as stops:
             for checker in self.checkers:
                 stops.callback(checker.stop, error)

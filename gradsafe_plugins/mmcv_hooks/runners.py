@@ -6,7 +6,15 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from gradsafe_plugins.adapter import engine_among
 from gradsafe_plugins.mmcv_hooks.run_guard import RunGuard
+
+# By the class of MMEngine's optimizer wrapper or of the model's wrapper.
+UNSUPPORTED_ENGINES = {
+    "DeepSpeedOptimWrapper": "DeepSpeed",
+    "ColossalAIOptimWrapper": "Colossal-AI",
+    "FullyShardedDataParallel": "FSDP1",
+}
 
 
 def _is_mmengine(runner: Any) -> bool:
@@ -41,6 +49,11 @@ def _has_trained_enough(runner: Any) -> bool:
     return runner.max_iters is not None and runner.iter >= runner.max_iters
 
 
+def unsupported_engine(runner: Any) -> str | None:
+    wrappers = _by_name(runner.optim_wrapper).values() if _is_mmengine(runner) else ()
+    return engine_among([runner.model, *wrappers], UNSUPPORTED_ENGINES)
+
+
 def bare_model(runner: Any) -> Any:
     """The model inside any DataParallel wrapper, whose module paths are those of a checkpoint."""
     model = runner.model
@@ -54,7 +67,7 @@ def named_optimizers(runner: Any) -> dict[str, Optimizer]:
         found = {name: getattr(wrapper, "optimizer", None) for name, wrapper in _by_name(runner.optim_wrapper).items()}
     else:
         found = _by_name(runner.optimizer)
-    # The wrappers for DeepSpeed and ColossalAI hold optimizers of their own kind.
+    # A custom wrapper may hold an optimizer of its own kind.
     return {name: optimizer for name, optimizer in found.items() if isinstance(optimizer, Optimizer)}
 
 

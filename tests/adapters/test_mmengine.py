@@ -139,6 +139,27 @@ def test_a_clear_inside_the_accumulation_window_is_flagged():
     assert rules(hook.report) == ["gradient-discarded"]
 
 
+def test_an_unsupported_engine_is_a_blind_spot_and_keeps_pytorchs_check():
+    class DeepSpeedOptimWrapper(OptimWrapper):
+        """Stands in by name: the real one needs a GPU."""
+
+    def train_on_deepspeed(program):
+        runner = make_runner(program, [hook])
+        runner.optim_wrapper = DeepSpeedOptimWrapper(runner.optim_wrapper.optimizer)
+        runner.train()
+        return pathlib.Path(runner.log_dir, f"{runner.timestamp}.log").read_text(encoding="utf-8")
+
+    hook = GradSafeHook()
+    assert train_on_deepspeed(Pyramid()).count("gradsafe: nothing was checked") == 1
+    (blind_spot,) = hook.report.blind_spots
+    assert blind_spot.startswith("DeepSpeed")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        train_on_deepspeed(MutatingPyramid())
+
+    train(MutatingPyramid(), [hook])
+    assert (rules(hook.report), hook.report.blind_spots) == (["saved-tensor-mutated"], [])
+
+
 def test_a_run_that_only_validates_starts_nothing():
     hook = GradSafeHook()
     runner = make_runner(Pyramid(), [hook], validate=True)

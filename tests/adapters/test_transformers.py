@@ -131,6 +131,22 @@ def test_a_language_model_is_left_alone(checkpointing):
     assert (callback.report.findings, callback.report.checked.steps) == ([], 3)
 
 
+def test_trackers_get_the_count_and_the_trainers_own_records_do_not():
+    class Tracker(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            logged.append((state.global_step, logs["gradsafe/findings"]))
+
+    class FaultyLater(MutatingPyramid):
+        def merge(self, total, level):
+            return super().merge(total, level) if self.forwards > 4 else total + level
+
+    logged = []
+    trainer = make_trainer(FaultyLater(), [Tracker(), GradSafeTrainerCallback()], logging_steps=3)
+    metrics = trainer.train().metrics
+    assert logged == [(3, 0), (6, 1), (ITERATIONS, 1)]
+    assert not any("gradsafe/findings" in record for record in [metrics, *trainer.state.log_history])
+
+
 @pytest.mark.parametrize(("writes", "resumes"), [(True, False), (False, True)])
 def test_checkpoints_do_not_depend_on_gradsafe(tmp_path, monkeypatch, writes, resumes):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # transformers 4 cannot load its RNG state otherwise
@@ -173,7 +189,7 @@ def test_nothing_stays_wherever_training_fails(where):
         trainer.train()
     assert (active_checker(), torch_state()) == (None, before)
     assert "training_step" not in vars(trainer)
-    assert "call_event" not in vars(trainer.callback_handler)
+    assert not {"call_event", "on_log"} & set(vars(trainer.callback_handler))
 
 
 def test_the_callback_can_be_pickled_in_mid_run():
