@@ -11,6 +11,7 @@ import random
 import signal
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn, Sequence
 
@@ -22,6 +23,14 @@ from gradsafe_plugins.fix.recorder import Recorder
 from gradsafe_plugins.fix.runner import REQUEST, RESULT
 from gradsafe_plugins.fix.trial import Outcome, Trial
 from gradsafe_plugins.observe import compilers
+from gradsafe_plugins.settings import Settings
+
+
+class _AlwaysRepairing(Settings):
+    """The program's own Checker or adapter may ask for a stop, which would leave no run to compare an edit with."""
+
+    def merged_with(self, inner: Settings) -> Settings:
+        return super().merged_with(replace(inner, on_violation="patch", strict=False))
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -66,9 +75,10 @@ def _run_trial(folder: Path) -> NoReturn:
         os.chdir(trial.folder)
         install_overlay(trial.overlay)
         _seed()
-        checker = Checker(check_iters="all", ignore=trial.ignore) if trial.checked else None
+        checker = Checker() if trial.checked else None
         recorder = Recorder(trial, checker, deliver)
         if checker:
+            checker.settings = _AlwaysRepairing(check_iters="all", ignore=trial.ignore)
             checker.start()
         else:
             # The program's own Checker or adapter would repair what the edit has missed.

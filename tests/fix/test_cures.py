@@ -153,6 +153,12 @@ def test_order_and_leak(project, name):
     check(project, LOSSES + faulty, LOSSES + EACH_ITS_OWN, expected, definitions)
 
 
+def test_a_leak_in_a_program_with_a_strict_checker_of_its_own(project):
+    loop = program(LOSSES + TWO_LOSSES["leak"][0], "from gradsafe_plugins import Checker\nChecker(strict=True).start()")
+    project.write("train.py", loop)
+    assert INPUTS in project.edited()["train.py"]
+
+
 def test_optimizers_that_share_parameters(project):
     shared = "both = [*a.parameters(), *b.parameters()]\nopt_b = torch.optim.SGD(both, lr=0.1)"
     losses = "h = a(a(x).tanh())\nloss_a, loss_b = h.pow(2).mean(), b(h).pow(2).mean()\n"

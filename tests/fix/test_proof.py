@@ -73,6 +73,12 @@ def test_the_last_run_has_no_checker_even_if_the_program_starts_one(project):
     assert (project.folder / "checked.txt").read_text().split() == ["True", "True", "True", "False"]
 
 
+@pytest.mark.parametrize("policy", ["raise", "anomaly"])
+def test_the_programs_own_policy_does_not_stop_the_repaired_run(project, policy):
+    project.write("train.py", loop(before=f"from gradsafe_plugins import Checker\nChecker(4, {policy!r}).start()"))
+    assert "y = y + 1" in project.edited()["train.py"]
+
+
 def test_accumulation_is_followed_until_updates_are_compared(project):
     body = FAULT + "y.mean().backward()\nif it % 10 == 9:\n    opt.step()\n    opt.zero_grad()\n"
     project.write("train.py", loop(body, header="for it in range(10**6):"))
