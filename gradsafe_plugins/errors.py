@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NoReturn
+
 from gradsafe_plugins.report.model import Report
 
 
@@ -17,14 +19,14 @@ class InternalError(GradSafeError):
     """A bug in gradsafe itself. Training stops, since its gradients can no longer be vouched for."""
 
 
-def as_internal(error: Exception) -> GradSafeError:
-    """Label an exception that came from gradsafe's own code."""
+def raise_as_ours(error: Exception) -> NoReturn:
+    """Label an exception that came from gradsafe's own code. On hot paths, `try` with this is free; `with` is not."""
     if isinstance(error, GradSafeError):
-        return error
-    return InternalError(
+        raise error
+    raise InternalError(
         f"this is a bug in gradsafe, not in your program ({type(error).__name__}: {error}). "
         "The run was stopped so that no unchecked gradient is applied. Please report it with this traceback."
-    )
+    ) from error
 
 
 class our_code:
@@ -35,4 +37,4 @@ class our_code:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception) and not isinstance(error, GradSafeError):
-            raise as_internal(error) from error
+            raise_as_ours(error)

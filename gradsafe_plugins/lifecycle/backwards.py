@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
 from torch import Tensor
 
-from gradsafe_plugins.errors import GradSafeError, our_code
+from gradsafe_plugins.errors import GradSafeError, raise_as_ours, our_code
 from gradsafe_plugins.lifecycle.monitor import Monitor
 from gradsafe_plugins.observe import engine
 from gradsafe_plugins.observe.adoption import IN_PLACE_ERROR, LOST_WHILE_IDLE
@@ -17,7 +16,7 @@ from gradsafe_plugins.observe.engine import EngineCall
 from gradsafe_plugins.observe.events import Backward, Read, Write
 from gradsafe_plugins.observe.graph import Node, roots_of
 from gradsafe_plugins.observe.saves import NUMPY, IgnoredFault, Saved
-from gradsafe_plugins.observe.sites import NOWHERE, identity_of, line_of
+from gradsafe_plugins.observe.sites import NOWHERE, call_site, line_of
 from gradsafe_plugins.observe.tensors import describe
 from gradsafe_plugins.rules import non_finite_gradient, saved_tensor_mutated, stale_graph, step_before_backward
 from gradsafe_plugins.rules.alarm import Alarm
@@ -42,21 +41,22 @@ class Backwards:
         instruments = self._instruments
         if instruments.hooks.thread.disabled or is_compiling():
             return call.run()  # torch.func, or the compiler on fake tensors
-        if instruments.current_backward() is not None:
-            with self._following_nodes(call):
-                return call.run()
-        with our_code():
-            backward = self._begin(call)
+        if instruments.running and instruments.current_backward() is not None:
+            return self._run_following_nodes(call)
         try:
-            with self._running(backward, call):
-                result = call.run()
+            backward = self._begin(call)
+        except Exception as error:
+            raise_as_ours(error)
+        try:
+            result = self._run_as(backward, call)
         except RuntimeError as error:
             with our_code():
                 self._explain(error, backward, call)
             raise
         else:
-            with our_code():
-                self._end(backward, call)
+            if instruments.phase != "idle" or backward.reads:
+                with our_code():
+                    self._end(backward, call)
             return result
         finally:
             for read in backward.reads:
@@ -65,10 +65,8 @@ class Backwards:
 
     def _begin(self, call: EngineCall) -> Backward:
         monitor, instruments, window = self._monitor, self._instruments, self._monitor.window
-        instruments.numpy_writes.stop()
-        place = monitor.here()
-        identity = identity_of(place)
-        if monitor.watching and not window.expects_steps:
+        place, identity = call_site(window.open)
+        if not window.expects_steps and monitor.watching:
             window.expects_steps = instruments.gradients.awaits_a_step()
         window.before_backward(identity)
         if window.is_new(identity):
@@ -82,11 +80,12 @@ class Backwards:
             instruments.gradients.last_returned = backward.serial
         if instruments.phase == "idle":
             return backward
+        instruments.numpy_writes.stop()
         instruments.arm()
         instruments.saves.last_step = monitor.last_step_serial
         gradients = instruments.gradients
         if gradients.tracking:
-            gradients.note_changes_by_hand(gradients.refresh(list(gradients.optimizers.values())))
+            gradients.note_changes_by_hand(gradients.refresh())
         if monitor.watching:
             monitor.reporter.timeline.add("backward", place, backward.serial, backward.receivers)
             if window.reopenings and window.iteration <= window.opened_at:
@@ -102,41 +101,54 @@ class Backwards:
             roots_of(call.outputs), optimizers, instruments.hooks.saw_other_hooks, bool(instruments.checkpoints.regions)
         )
 
-    @contextlib.contextmanager
-    def _running(self, backward: Backward, call: EngineCall) -> Iterator[None]:
+    def _run_as(self, backward: Backward, call: EngineCall) -> Any:
         instruments = self._instruments
-
-        def on_recomputed(saved: Saved) -> None:
-            if not instruments.checkpoints.thread.depth and instruments.current_backward() is backward:
-                backward.recomputed.add(saved.key)
-
         instruments.running.append(backward)
-        instruments.thread.backward = backward
         try:
+            instruments.thread.backward = backward
             if instruments.phase == "idle":
-                yield
-                return
-            with contextlib.ExitStack() as stack:
-                instruments.hooks.backward_running = True
-                stack.enter_context(instruments.hooks.scope())
-                stack.enter_context(self._following_nodes(call))
-                stack.enter_context(instruments.adoption.old_weights_for_recomputation())
-                if not call.creates_graph:
-                    instruments.saves.watchers.append(on_recomputed)
-                    stack.callback(instruments.saves.watchers.remove, on_recomputed)
-                yield
+                return call.run()
+            instruments.hooks.backward_running = True
+            return self._run_hooked(backward, call) if self._needs_hooks(call) else self._run_following_nodes(call)
         finally:
             instruments.thread.backward = None
             instruments.running.remove(backward)
             instruments.hooks.backward_running = bool(instruments.running)
 
-    def _following_nodes(self, call: EngineCall) -> contextlib.AbstractContextManager[None]:
+    def _needs_hooks(self, call: EngineCall) -> bool:
+        """The engine copies them for each node that it runs. A patch inside modules brings its own where it must."""
+        instruments = self._instruments
+        may_recompute_with_new_weights = instruments.lasting.guards_steps or self._monitor.graph_outlived_step
+        return instruments.hooks.everywhere or call.creates_graph or may_recompute_with_new_weights
+
+    def _run_hooked(self, backward: Backward, call: EngineCall) -> Any:
+        instruments, watchers = self._instruments, self._instruments.saves.watchers
+
+        def on_recomputed(saved: Saved) -> None:
+            if not instruments.checkpoints.thread.depth and instruments.current_backward() is backward:
+                backward.recomputed.add(saved.key)
+
+        try:
+            if not call.creates_graph:
+                watchers.append(on_recomputed)
+            if not instruments.adoption.recomputes:
+                return instruments.hooks.call(self._run_following_nodes, call)
+            with instruments.adoption.old_weights_for_recomputation():
+                return instruments.hooks.call(self._run_following_nodes, call)
+        finally:
+            if on_recomputed in watchers:
+                watchers.remove(on_recomputed)
+
+    def _run_following_nodes(self, call: EngineCall) -> Any:
         """Old torch cannot say which node is running, and none says which one made a NaN."""
-        monitor, saves = self._monitor, self._instruments.saves
-        suspicious = monitor.graph_outlived_step or (monitor.watching and bool(saves.damaged))
-        if monitor.anomaly.on or (engine.current_node is None and suspicious):
-            return engine.after_each_node(roots_of(call.outputs), self._after_node)
-        return contextlib.nullcontext()
+        monitor = self._monitor
+        if monitor.anomaly.on or (
+            engine.current_node is None
+            and (monitor.graph_outlived_step or (monitor.watching and self._instruments.saves.damaged))
+        ):
+            with engine.after_each_node(roots_of(call.outputs), self._after_node):
+                return call.run()
+        return call.run()
 
     def _after_node(self, node: Node, produced: Sequence[Any]) -> None:
         while self._thread.unattributed:
@@ -168,7 +180,7 @@ class Backwards:
     def _end(self, backward: Backward, call: EngineCall) -> None:
         monitor, instruments, gradients = self._monitor, self._instruments, self._instruments.gradients
         self._thread.unattributed.clear()
-        if instruments.phase == "off" or (instruments.phase == "idle" and not backward.reads):
+        if instruments.phase == "off":
             return
         instruments.saves.sweep()
         monitor.new_event()
@@ -178,7 +190,7 @@ class Backwards:
                 monitor.saw_stale_gradient = True
                 gradients.track(True)
         if gradients.tracking:
-            gradients.credit(backward, gradients.refresh(list(gradients.optimizers.values())))
+            gradients.credit(backward, gradients.refresh())
             for item in call.inputs if backward.stale and not call.accumulates else ():
                 gradient = gradients.of(item) if isinstance(item, Tensor) else None
                 if gradient is not None:

@@ -74,6 +74,7 @@ class Instruments:
     def rest(self) -> None:
         """Keep only what the known faults need."""
         lasting = self.lasting
+        self.numpy_writes.stop()
         self.adoption.release()
         self.gradients.track(lasting.guards_steps)
         if not lasting.needed:

@@ -12,9 +12,9 @@ from gradsafe_plugins.lifecycle.window import FREE_REOPENINGS, Window
 from gradsafe_plugins.observe.compilers import has_compiled_code
 from gradsafe_plugins.observe.events import Backward, Read, Write, next_serial
 from gradsafe_plugins.observe.saves import Saved
-from gradsafe_plugins.observe.sites import IDENTITY_DEPTH, Place, here, outside_modules
+from gradsafe_plugins.observe.sites import outside_modules
 from gradsafe_plugins.repair.anomaly import AnomalyMode
-from gradsafe_plugins.report.model import MAX_STACK, Finding
+from gradsafe_plugins.report.model import Finding
 from gradsafe_plugins.rules import saved_tensor_mutated, step_before_backward
 from gradsafe_plugins.rules.alarm import Alarm
 from gradsafe_plugins.rules.gradient_leak import GradientLeak
@@ -51,16 +51,22 @@ class Monitor:
     def watching(self) -> bool:
         return self.instruments.phase == "watching"
 
-    def here(self) -> Place:
-        """After the window, only as many frames as tell call sites apart."""
-        return here(MAX_STACK if self.window.open else IDENTITY_DEPTH)
+    @property
+    def at_rest(self) -> bool:
+        """Nothing is checked, and nothing is left to do or to tell."""
+        instruments = self.instruments
+        return instruments.phase == "idle" and not (
+            instruments.gradients.tracking or self.anomaly.on or self.reporter.untold
+        )
 
     def new_event(self) -> int:
         """Number an event. The first save after it marks the start of a forward."""
         saves = self.instruments.saves
-        saves.raise_deferred_interrupt()
+        if saves.interrupted:
+            saves.interrupted = False
+            raise KeyboardInterrupt
         saves.serial = next_serial()
-        saves.on_first_save = self._on_forward if self.watching else None
+        saves.on_first_save = self._on_forward if self.instruments.phase == "watching" else None
         return saves.serial
 
     def _on_forward(self, saved: Saved) -> None:

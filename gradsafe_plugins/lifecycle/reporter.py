@@ -35,7 +35,7 @@ class Reporter:
         self.settings = settings
         self._summarised = ""
         self._entries: dict[object, _Entry] = {}
-        self._untold: list[object] = []
+        self.untold: list[object] = []
         self._lock = threading.RLock()
 
     def ignores(self, rule: str, culprit: Place | None) -> bool:
@@ -65,7 +65,7 @@ class Reporter:
                     self.note_blind_spot(f"only the first {MAX_FINDINGS} findings are listed")
                     return entry.finding
                 self._entries[key] = entry
-                self._untold.append(key)
+                self.untold.append(key)
                 self.report.findings.append(entry.finding)
                 self._absorb_nameless(alarm, entry.finding)
             else:
@@ -83,7 +83,7 @@ class Reporter:
 
     def tell_pending(self, iteration: int | None = None, mid_iteration: bool = False) -> None:
         """An ordering finding waits for the rest of its iteration, and one with no culprit for its writer."""
-        for key in list(self._untold):
+        for key in list(self.untold):
             entry = self._entries[key]
             if entry.alarm is None or (mid_iteration and entry.alarm.since is not None):
                 continue
@@ -105,7 +105,7 @@ class Reporter:
         """The error to raise. It carries the findings' text, so they are not told as well."""
         for finding in findings:
             finding.outcome = "stopped"
-        for key in list(self._untold):
+        for key in list(self.untold):
             if any(self._entries[key].finding is finding for finding in findings):
                 self._complete(key)
         self.output.save(self.report)
@@ -149,7 +149,7 @@ class Reporter:
     def _complete(self, key: object) -> None:
         entry = self._entries[key]
         alarm, entry.alarm = entry.alarm, None
-        self._untold.remove(key)
+        self.untold.remove(key)
         if alarm is None or alarm.since is None:
             return
         finding = entry.finding
@@ -171,8 +171,8 @@ class Reporter:
         if entry is None:
             return None
         self.report.findings[:] = [finding for finding in self.report.findings if finding is not entry.finding]
-        if key in self._untold:
-            self._untold.remove(key)
+        if key in self.untold:
+            self.untold.remove(key)
         return entry.finding
 
 

@@ -10,12 +10,12 @@ from typing import Any, Callable
 from torch import nn
 from torch.optim import Optimizer
 
-from gradsafe_plugins.errors import our_code
+from gradsafe_plugins.errors import raise_as_ours, our_code
 from gradsafe_plugins.lifecycle.monitor import Monitor
 from gradsafe_plugins.observe.compilers import is_compiling
 from gradsafe_plugins.observe.events import OptimizerInfo, Step, Write, next_serial
-from gradsafe_plugins.observe.sites import here, identity_of
-from gradsafe_plugins.observe.tensors import sequence_number, storage_key
+from gradsafe_plugins.observe.sites import Place, call_site, here
+from gradsafe_plugins.observe.tensors import storage_key
 from gradsafe_plugins.rules import (
     gradient_discarded,
     missing_zero_grad,
@@ -55,19 +55,26 @@ class Steps:
     def on_clear(self, cleared: Any) -> None:
         if self._thread.step is not None or self._instruments.running:
             return
-        with our_code():
-            place = self._monitor.here()
-            self._monitor.window.before_clear(identity_of(place))
-            if not self._monitor.watching:
-                return
-            if isinstance(cleared, nn.Module):
-                gradients = filter(None, map(self._gradients.of, cleared.parameters()))
-                optimizers = list({owner: None for gradient in gradients for owner in gradient.owners})
-            else:
-                optimizers = list(filter(None, [self._gradients.behind(cleared)]))
-            for info in optimizers:
-                info.last_clear = place
-            self._monitor.reporter.timeline.add("clear", place, self._monitor.new_event(), optimizers)
+        window = self._monitor.window
+        if window.marked and not window.open:
+            return  # a resting loop's clears serve only to count iterations
+        try:
+            place, identity = call_site(window.open)
+            window.before_clear(identity)
+            if window.open:
+                self._note_clear(cleared, place)
+        except Exception as error:
+            raise_as_ours(error)
+
+    def _note_clear(self, cleared: Any, place: Place) -> None:
+        if isinstance(cleared, nn.Module):
+            gradients = filter(None, map(self._gradients.of, cleared.parameters()))
+            optimizers = list({owner: None for gradient in gradients for owner in gradient.owners})
+        else:
+            optimizers = list(filter(None, [self._gradients.behind(cleared)]))
+        for info in optimizers:
+            info.last_clear = place
+        self._monitor.reporter.timeline.add("clear", place, self._monitor.new_event(), optimizers)
 
     def run_scaled(self, optimizer: Any, scaler_step: Callable[[], Any]) -> Any:
         info = self._gradients.behind(optimizer)
@@ -97,12 +104,37 @@ class Steps:
             return real_step(*args, **kwargs)
 
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        with our_code():
+        try:
             step, shape = self._begin(self._gradients.info(optimizer), callable(closure))
+        except Exception as error:
+            raise_as_ours(error)
+        if self._monitor.at_rest and shape is not None and not step.has_closure:
+            return self._run_unchecked(step, shape, real_step, args, kwargs)
+        return self._run_checked(step, shape, real_step, args, kwargs)
+
+    def _run_unchecked(
+        self, step: Step, shape: object, real_step: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """The way of nearly every step of a long run, so it makes few calls."""
+        try:
+            self._thread.step = step
+            step.begin_update()
+            result = real_step(*args, **kwargs)
+        finally:
+            self._thread.step = None
+        step.end_update()
+        self._monitor.last_step_serial = step.serial
+        self._monitor.window.after_step(step.optimizer, shape)
+        return result
+
+    def _run_checked(
+        self, step: Step, shape: object, real_step: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        with our_code():
             step.has_arguments = any(value is not None for value in (*args[1:], *kwargs.values()))
             proceed = step.has_closure or self._judge(step)
-        if callable(closure):
-            judged = self._judged(step, closure)
+        if step.has_closure:
+            judged = self._judged(step, args[1] if len(args) > 1 else kwargs["closure"])
             args, kwargs = (
                 ((args[0], judged, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": judged})
             )
@@ -140,16 +172,17 @@ class Steps:
 
     def _begin(self, info: OptimizerInfo, has_closure: bool) -> tuple[Step, object]:
         monitor, instruments, window = self._monitor, self._instruments, self._monitor.window
-        place = monitor.here()
+        place, identity = call_site(window.open)
         step = Step(info, place, 0, window.iteration, has_closure)
-        if instruments.current_backward() is not None:
+        if instruments.running and instruments.current_backward() is not None:
             return step, None
-        instruments.numpy_writes.stop()
         window.before_step(info)
-        monitor.settle()
+        if instruments.phase != "idle":
+            instruments.numpy_writes.stop()
+            monitor.settle()
         step.iteration = window.iteration
         # Counting the trainable parameters notices an unfrozen backbone or an added group.
-        shape = identity_of(place), info.number, info.count_trainable()
+        shape = identity, info.number, info.count_trainable()
         was_resting = not window.open or (window.reopenings and window.iteration <= window.opened_at)
         if window.is_new(shape) and monitor.reopen() and was_resting:
             changing = [parameter for parameter in info.parameters() if has_closure or parameter.grad is not None]
@@ -187,8 +220,8 @@ class Steps:
                 if overflow is not None and not monitor.reporter.ignores(overflow.rule, overflow.culprit):
                     alarms.append(overflow)
                     finite = False
-        for shares in {gradient.fresh_for(info) for gradient in info.gradients}:
-            for share in shares:
+        for shares in info.distinct_shares():
+            for share in info.fresh(shares):
                 share.applied.add(info)
         if monitor.watching:
             alarms += monitor.leaks.check(step)
@@ -206,9 +239,7 @@ class Steps:
         """From here on the optimizer may write its parameters, by any means; before its closure, few do."""
         monitor, instruments, info = self._monitor, self._instruments, step.optimizer
         self._thread.step = step
-        step.serial = next_serial()
-        if info.hides_writes:
-            step.updated = [parameter.grad is not None for parameter in info.parameters()]
+        step.begin_update()
         if instruments.phase == "idle":
             return
         in_backward = instruments.current_backward() is not None
@@ -256,8 +287,7 @@ class Steps:
         monitor, info = self._monitor, step.optimizer
         if self._instruments.phase == "off":
             return
-        info.last_step = step
-        info.sequence_numbers = info.sequence_numbers[1], sequence_number()
+        step.end_update()
         if step.versions:
             info.hides_writes = all(parameter._version == version for parameter, version in step.versions)
             step.versions = []

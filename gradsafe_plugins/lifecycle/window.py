@@ -25,8 +25,8 @@ class Window:
         self.reopenings = 0
         self.expects_steps = False
         self.opened_at = 0
+        self.marked = False  # iterations are declared, not inferred
         self._settings = settings
-        self._marked = False
         self._closed_at = 0
         self._held_until = 0
         self._shapes: set[object] = set()
@@ -44,8 +44,8 @@ class Window:
         return math.inf if isinstance(iterations, str) else iterations
 
     def mark(self, index: int | None, accumulating: bool) -> None:
-        first = not self._marked and not self._backwards and not self._stepped
-        self._marked = True
+        first = not self.marked and not self._backwards and not self._stepped
+        self.marked = True
         self._accumulates |= accumulating
         expected = self.iteration + (not first)
         self._advance()
@@ -58,11 +58,11 @@ class Window:
         self.accumulation_start = self.accumulation_start + jump if accumulating else self.iteration
 
     def unmark(self) -> None:
-        self._marked = False
+        self.marked = False
 
     def before_backward(self, identity: object) -> None:
         repeats = identity in self._backwards and (self._stepped or not self.expects_steps)
-        if not self._marked and (repeats or self._backward_count >= _LONGEST_ITERATION):
+        if not self.marked and (repeats or self._backward_count >= _LONGEST_ITERATION):
             self._advance()
         self._accumulates |= self.expects_steps and identity in self._backwards
         self._backwards.add(identity)
@@ -70,12 +70,12 @@ class Window:
         self._last_event = identity
 
     def before_clear(self, identity: object) -> None:
-        if not self._marked and identity in self._clears and self._stepped:
+        if not self.marked and identity in self._clears and self._stepped:
             self._advance()
         self._clears.add(identity)
 
     def before_step(self, optimizer: OptimizerInfo) -> None:
-        if not self._marked and optimizer in self._stepped:
+        if not self.marked and optimizer in self._stepped:
             self._advance()
 
     def after_step(self, optimizer: OptimizerInfo, identity: object) -> None:
@@ -86,7 +86,7 @@ class Window:
 
     def _advance(self) -> None:
         self.iteration += 1
-        self.accumulation_start = self.accumulation_start if self._marked else self.iteration
+        self.accumulation_start = self.accumulation_start if self.marked else self.iteration
         self._closing_event = self._last_event
         self._backwards, self._clears, self._stepped, self._backward_count = set(), set(), set(), 0
 
@@ -98,7 +98,7 @@ class Window:
         return True
 
     def is_over(self, after_event: bool = False) -> bool:
-        complete = after_event and not self._marked and self._last_event == self._closing_event
+        complete = after_event and not self.marked and self._last_event == self._closing_event
         done = self.iteration + complete
         if done < max(self.opened_at + self.length, self._held_until):
             return False
@@ -107,7 +107,7 @@ class Window:
 
     def may_wait(self) -> bool:
         """An inner loop, such as a critic's, passes for iterations; the optimizer outside it gets some extra time."""
-        return not self._marked and not self.reopenings and self.iteration < self.opened_at + PATIENCE * self.length
+        return not self.marked and not self.reopenings and self.iteration < self.opened_at + PATIENCE * self.length
 
     def hold(self, iterations: int) -> None:
         self._held_until = max(self._held_until, self.iteration + 1 + iterations)

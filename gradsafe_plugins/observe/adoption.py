@@ -33,9 +33,9 @@ def _slots(kind: type) -> list[tuple[str, str]]:
 class Adoption:
     def __init__(self, saves: SavedTensors) -> None:
         self.weights: dict[int, Saved] = {}  # by storage: parameters as they were before a step that is new
+        self.recomputes = False  # the graph just adopted holds a checkpoint
         self._parameters: list[Tensor] = []
         self._saves = saves
-        self._recomputes = False  # the graph just adopted holds a checkpoint
 
     def keep_weights(self, parameters: Iterable[Tensor], write: Write) -> None:
         for parameter in parameters:
@@ -55,10 +55,10 @@ class Adoption:
     @contextlib.contextmanager
     def old_weights_for_recomputation(self) -> Iterator[None]:
         """An unwatched checkpoint cannot be told when it recomputes, so the old weights stay in for the backward."""
-        recomputes, self._recomputes = self._recomputes, False
+        self.recomputes = False
         current = []
         try:
-            for parameter in self._parameters if recomputes else ():
+            for parameter in self._parameters:
                 kept = self.weights.get(storage_key(parameter))
                 old = self._saves.backup_values(kept.damage) if kept else None
                 if old is not None and old.dtype == parameter.dtype and type(parameter) in PLAIN_TYPES:
@@ -96,7 +96,7 @@ class Adoption:
                 recomputes |= records is not None and type(node).__name__.startswith("Checkpoint")
                 adopted += [(node, saved) for saved in records or ()]
         # A checkpoint from after the step needs the new weights, so the two kinds cannot share a backward.
-        self._recomputes = recomputes and not watched_checkpoints
+        self.recomputes = recomputes and not watched_checkpoints
         for _, saved in adopted if opaque or (recomputes and watched_checkpoints) else ():
             if saved.damage is not None:
                 saved.damage = Damage(saved.damage.write, None, None, _LOST_IN_CHECKPOINT)

@@ -13,20 +13,31 @@ from gradsafe_plugins.observe.events import Read
 from gradsafe_plugins.observe.graph import Node, leaf_of, walk
 from gradsafe_plugins.observe.patches import Patches
 
-_ARGUMENTS = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs", "allow_unreachable", "accumulate_grad")
-
 current_node: Callable[[], Node] | None = getattr(torch._C, "_current_autograd_node", None)
 
 
 class EngineCall:
-    def __init__(self, run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        given = {**dict(zip(_ARGUMENTS, args)), **kwargs}
-        self.run: Callable[[], Any] = functools.partial(run, *args, **kwargs)
-        self.outputs: Sequence[Any] = given["tensors"]
-        self.inputs: Sequence[Any] = given.get("inputs") or ()
-        self.retains_graph = bool(given.get("keep_graph"))
-        self.creates_graph = bool(given.get("create_graph"))
-        self.accumulates = bool(given.get("accumulate_grad"))
+    """After `run` come the engine's own arguments, by its names."""
+
+    def __init__(
+        self,
+        run: Callable[[], Any],
+        tensors: Sequence[Any],
+        grad_tensors: object = None,
+        keep_graph: bool = False,
+        create_graph: bool = False,
+        inputs: Sequence[Any] | None = None,
+        allow_unreachable: bool = False,
+        accumulate_grad: bool = False,
+        *_: object,
+        **__: object,
+    ) -> None:
+        self.run = run
+        self.outputs = tensors
+        self.inputs = inputs or ()
+        self.retains_graph = keep_graph
+        self.creates_graph = create_graph
+        self.accumulates = accumulate_grad
 
 
 def tap_engine(patches: Patches, handler: Callable[[EngineCall], Any]) -> None:
@@ -37,7 +48,7 @@ def tap_engine(patches: Patches, handler: Callable[[EngineCall], Any]) -> None:
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
             if not patches.live:
                 return engine.run_backward(*args, **kwargs)
-            return handler(EngineCall(engine.run_backward, args, kwargs))
+            return handler(EngineCall(functools.partial(engine.run_backward, *args, **kwargs), *args, **kwargs))
 
     patches.replace(Variable, "_execution_engine", TappedEngine())
 

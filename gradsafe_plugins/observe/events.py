@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradsafe_plugins.observe.sites import Place
+from gradsafe_plugins.observe.tensors import sequence_number
 
 if TYPE_CHECKING:
     from gradsafe_plugins.observe.gradients import Gradient
 
 _requires_grad = operator.attrgetter("requires_grad")
+_shares = operator.attrgetter("shares")
 
 # Orders all events. A saved tensor carries the serial of the last event before it.
 next_serial: Callable[[], int] = itertools.count(1).__next__
@@ -42,13 +44,26 @@ class OptimizerInfo:
         """Torch's own optimizers touch no parameter that has no `.grad`; others may."""
         return not type(self.optimizer()).__module__.startswith("torch.optim.")
 
+    def fresh(self, shares: tuple[Backward, ...]) -> tuple[Backward, ...]:
+        if not shares or shares[0].serial > self.judged_at:
+            return shares
+        return tuple(share for share in shares if share.serial > self.judged_at)
+
+    def distinct_shares(self) -> set[tuple[Backward, ...]]:
+        """Most parameters have their gradient from the same backwards, so the rules look at each mix once."""
+        return set(map(_shares, self.gradients))
+
     def count_trainable(self) -> int:
-        groups = getattr(self.optimizer(), "param_groups", ())
-        return sum([sum(map(_requires_grad, group["params"])) for group in groups])
+        count = 0
+        for group in getattr(self.optimizer(), "param_groups", ()):
+            count += sum(map(_requires_grad, group["params"]))
+        return count
 
     def parameters(self) -> list[Tensor]:
-        groups = getattr(self.optimizer(), "param_groups", ())
-        return [parameter for group in groups for parameter in group["params"]]
+        parameters: list[Tensor] = []
+        for group in getattr(self.optimizer(), "param_groups", ()):
+            parameters += group["params"]
+        return parameters
 
 
 @dataclass(eq=False)
@@ -64,6 +79,16 @@ class Step:
     updated: list[bool] = field(default_factory=list)  # for each parameter, where `hides_writes`
     versions: list[tuple[Tensor, int]] = field(default_factory=list)  # of a few parameters, before the update
     fresh_since: int | None = None  # the optimizer's `judged_at` before this step
+
+    def begin_update(self) -> None:
+        self.serial = next_serial()
+        if self.optimizer.hides_writes:
+            self.updated = [parameter.grad is not None for parameter in self.optimizer.parameters()]
+
+    def end_update(self) -> None:
+        info = self.optimizer
+        info.last_step = self
+        info.sequence_numbers = info.sequence_numbers[1], sequence_number()
 
 
 @dataclass(eq=False)

@@ -20,6 +20,7 @@ _REPLACING = {"copy_", "_foreach_copy_", "fill_", "out=", "data"}
 CLEARING_OPERATIONS = {*_ZEROING, "fill_", "__setitem__"}
 GRADIENT_OPERATIONS = {*CLEARING_OPERATIONS, *_ZEROING_WITH_ZERO, *_REPLACING}
 _MAX_SHARES = 32
+_parameter_of = operator.attrgetter("parameter")
 
 
 class Gradient:
@@ -38,10 +39,7 @@ class Gradient:
         self.replaced = False
 
     def fresh_for(self, optimizer: OptimizerInfo) -> tuple[Backward, ...]:
-        shares = self.shares
-        if not shares or shares[0].serial > optimizer.judged_at:
-            return shares
-        return tuple(share for share in shares if share.serial > optimizer.judged_at)
+        return optimizer.fresh(self.shares)
 
     def is_unapplied(self) -> bool:
         if not self.shares:
@@ -111,20 +109,18 @@ class Gradients:
 
     def parameter_in(self, key: int) -> Tensor | None:
         if self._parameters_by_storage is None:
-            everything = self.refresh(list(self.optimizers.values()))
             self._parameters_by_storage = weakref.WeakValueDictionary(
-                {storage_key(gradient.parameter): gradient for gradient in everything}
+                {storage_key(gradient.parameter): gradient for gradient in self.refresh()}
             )
         gradient = self._parameters_by_storage.get(key)
         return gradient.parameter if gradient else None
 
-    def refresh(self, optimizers: Iterable[OptimizerInfo]) -> list[Gradient]:
-        """Follow added parameter groups, and return the optimizers' gradients."""
+    def refresh(self, optimizers: Iterable[OptimizerInfo] | None = None) -> list[Gradient]:
+        """Follow added parameter groups, and return the gradients of these optimizers, or of all."""
         everything = []
-        for info in optimizers:
-            parameters = info.parameters()
-            known = [gradient.parameter for gradient in info.gradients]
-            if len(parameters) != len(known) or not all(map(operator.is_, parameters, known)):
+        for info in list(self.optimizers.values()) if optimizers is None else optimizers:
+            parameters, known = info.parameters(), map(_parameter_of, info.gradients)
+            if len(parameters) != len(info.gradients) or not all(map(operator.is_, parameters, known)):
                 gradients = [self._by_parameter.setdefault(id(item), Gradient(item)) for item in parameters]
                 self._disown(info)
                 info.gradients = gradients

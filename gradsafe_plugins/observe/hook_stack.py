@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from typing import Any, Callable, Iterator, Tuple
+from typing import Any, Callable, Tuple
 
 import torch
 
@@ -84,12 +83,12 @@ class HookStack:
             self._push(*(thread.layers[-1].ours if thread.layers else self._ours))
             thread.on_top = True
 
-    @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function` with our hooks on."""
         self.thread.scopes += 1
         try:
             self.sync()
-            yield
+            return function(*args, **kwargs)
         finally:
             self.thread.scopes -= 1
             self.sync()

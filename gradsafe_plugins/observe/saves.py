@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterable
 import torch
 from torch import Tensor
 
-from gradsafe_plugins.errors import as_internal
+from gradsafe_plugins.errors import raise_as_ours
 from gradsafe_plugins.observe.events import Copier, Copy, Read, Write
 from gradsafe_plugins.observe.sites import NOWHERE, Place, here
 from gradsafe_plugins.observe.tensors import (
@@ -90,8 +90,8 @@ class SavedTensors:
         self.count = 0
         self.serial = 0
         self.last_step = 0  # as of the running backward's start
+        self.interrupted = False  # by a Ctrl-C that is yet to be raised
         self._sweep_above = 0
-        self._interrupted = False
         self._last_save: tuple[object, Place] = None, NOWHERE
 
     def pack(self, tensor: Tensor) -> Saved:
@@ -113,17 +113,12 @@ class SavedTensors:
                 self.on_exposed(saved)
             return saved
         except Exception as error:
-            raise as_internal(error)  # noqa: B904  (chained implicitly; ours passes unchanged)
+            raise_as_ours(error)
         except KeyboardInterrupt:
             if not _HOOK_ERRORS_LOSE_THEIR_TYPE:
                 raise
-            self._interrupted = True
+            self.interrupted = True
             return self.pack(tensor)
-
-    def raise_deferred_interrupt(self) -> None:
-        if self._interrupted:
-            self._interrupted = False
-            raise KeyboardInterrupt
 
     def record(self, tensor: Tensor, watch_numpy: bool = True) -> Saved:
         saved = Saved()
@@ -183,7 +178,7 @@ class SavedTensors:
             repair = read.write is not None and not self.is_ignored(read.write)
             self.on_read(read if repair else Read(read.place, read.serial, read.tensor))
         except Exception as error:
-            raise as_internal(error)  # noqa: B904
+            raise_as_ours(error)
         if repair and values is not None:
             return values
         if read.stock_raises:
@@ -285,10 +280,12 @@ class SavedTensors:
             return
         for index in (self.by_storage, self.statistics):
             for key, references in list(index.items()):
-                if len(references) > 1:
-                    references[:] = [reference for reference in references if reference() is not None]
-                if not references or references[0]() is None:
+                while references and references[-1]() is None:
+                    references.pop()
+                if not references:
                     index.pop(key, None)
+                elif len(references) > 1:
+                    references[:] = [reference for reference in references if reference() is not None]
         self._sweep_above = 2 * len(self.by_storage)
 
     def any_alive(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from typing import Any, Callable, Iterable
@@ -25,21 +26,19 @@ def scope_modules(
     # Any instance of the user's own class runs the faulty line; of torch's classes, only the instances that were seen.
     torch_kinds = {kind for kind in kinds if kind.__module__.startswith("torch.")}
     existing = instances_of(nn.Module) if torch_kinds and modules is not None else []
-    others = {
-        id(module): weakref.ref(module)
-        for module in existing
-        if type(module) in torch_kinds and id(module) not in chosen
-    }
+    others: dict[int, object] = {}
+    for module in existing:
+        if type(module) in torch_kinds and id(module) not in chosen:
+            others[id(module)] = weakref.ref(module, functools.partial(others.pop, id(module)))
 
     def tap(kind: Any) -> None:
         own = vars(kind).get("__call__")
 
         def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             call = super(kind, module).__call__ if own is None else own.__get__(module)
-            if is_traced() or (id(module) in others and others[id(module)]() is module) or not patches.live:
+            if is_traced() or id(module) in others or not patches.live:
                 return call(*args, **kwargs)
-            with hooks.scope():
-                return call(*args, **kwargs)
+            return hooks.call(call, *args, **kwargs)
 
         patches.replace(kind, "__call__", __call__)
 
@@ -54,7 +53,7 @@ def scope_data_parallel(patches: Patches, hooks: HookStack) -> None:
     def tapped_start(thread: Any) -> None:
         worker: Callable[..., Any] | None = getattr(thread, "_target", None)
         if patches.live and worker and getattr(worker, "__module__", "") == "torch.nn.parallel.parallel_apply":
-            thread._target = hooks.scope()(worker)
+            thread._target = functools.partial(hooks.call, worker)
         start(thread)
 
     patches.replace(threading.Thread, "start", tapped_start)

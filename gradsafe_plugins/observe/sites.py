@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import multiprocessing.process
 import os
 import sys
 import sysconfig
@@ -19,10 +20,12 @@ from gradsafe_plugins.report.model import MAX_STACK, Frame
 # The user's frames, innermost first, and the innermost running module.
 Place = Tuple[List[Tuple[CodeType, int]], Optional["weakref.ref[nn.Module]"]]
 NOWHERE: Place = ([], None)
-IDENTITY_DEPTH = 3
 
-_MODULE_CALL = nn.Module._call_impl.__code__
-_LAUNCH = Program.run.__code__  # whatever called it is not the program
+_IDENTITY_DEPTH = 3
+# Reading a frame's variables is dear for each one that is unset, so the thin wrapper serves where there is one.
+_MODULE_CALL = getattr(nn.Module, "_wrapped_call_impl", nn.Module._call_impl).__code__
+# Whatever called these is not the program.
+_LAUNCH, _PROCESS = Program.run.__code__, multiprocessing.process.BaseProcess.run.__code__
 _OWN_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 _FRAMEWORKS = (
@@ -44,20 +47,18 @@ _FRAMEWORKS = (
     "torch._inductor.",
 )
 
-_user_files: set[str] = set()
-_other_files: set[str] = set()
+_is_users: dict[str, bool] = {}  # by file
 
 
 def is_user_file(file: str, module: object) -> bool:
-    if file not in _user_files and file not in _other_files:
+    if file not in _is_users:
         # A script beside a folder named like a framework is still the user's, so frameworks go by module name.
-        is_other = (
+        _is_users[file] = not (
             file.startswith((*_OWN_FOLDERS, "<frozen ", "<eval_with_key>"))
             or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file)
             or f"{module}.".startswith(_FRAMEWORKS)
         )
-        (_other_files if is_other else _user_files).add(file)
-    return file in _user_files
+    return _is_users[file]
 
 
 def is_user_frame(frame: FrameType) -> bool:
@@ -74,18 +75,24 @@ def here(depth: int = MAX_STACK, frame: FrameType | None = None, until: FrameTyp
         if code is _MODULE_CALL:
             if module is None:
                 module = weakref.ref(frame.f_locals["self"])
-        elif code.co_filename in _other_files:
-            if code is _LAUNCH:
-                break
-        elif code.co_filename in _user_files or is_user_frame(frame):
+        elif (is_users := _is_users.get(code.co_filename)) or (is_users is None and is_user_frame(frame)):
             frames.append((code, frame.f_lineno))
             depth -= 1
             if not depth:
                 break
-        else:
-            continue  # its file is classified now: look at this frame again
+        elif code is _LAUNCH or code is _PROCESS:
+            break
         frame = frame.f_back
     return frames, module
+
+
+def call_site(whole_stack: bool) -> tuple[Place, object]:
+    """Here, and an identity that tells call sites apart, also where they go through one helper function."""
+    place = here(MAX_STACK if whole_stack else _IDENTITY_DEPTH)
+    identity: tuple[object, ...] = ()
+    for code, line in place[0][:_IDENTITY_DEPTH]:
+        identity += code.co_filename, line
+    return place, identity
 
 
 def outside_modules() -> Place:
@@ -107,11 +114,6 @@ def line_of(place: Place | None) -> tuple[str, int] | None:
         return None
     code, line = place[0][0]
     return code.co_filename, line
-
-
-def identity_of(place: Place) -> tuple[tuple[str, int], ...]:
-    """Tells call sites apart, also where they go through one helper function."""
-    return tuple([(code.co_filename, line) for code, line in place[0][:IDENTITY_DEPTH]])
 
 
 def frames_of(place: Place) -> list[Frame]:

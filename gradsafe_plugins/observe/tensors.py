@@ -85,6 +85,8 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 
 def values_of(tensor: Tensor) -> Tensor:
     """The numbers that this process holds, as an ordinary tensor."""
+    if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.requires_grad:
+        return tensor
     tensor = _local(tensor.detach())
     if tensor.is_sparse:
         return tensor._values()
@@ -103,5 +105,9 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 def describe(tensor: Tensor) -> str:
-    shape = "nested" if getattr(tensor, "is_nested", False) else ", ".join(map(str, tensor.shape))
-    return f"{str(tensor.dtype).replace('torch.', '')}[{shape}]"
+    return _description(tensor.dtype, ("nested",) if getattr(tensor, "is_nested", False) else tensor.shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _description(dtype: torch.dtype, shape: tuple[object, ...]) -> str:
+    return f"{str(dtype).replace('torch.', '')}[{', '.join(map(str, shape))}]"

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
-from gradsafe_plugins.errors import as_internal
+from gradsafe_plugins.errors import raise_as_ours
 from gradsafe_plugins.observe import entry_points
 from gradsafe_plugins.observe.checkpoints import Checkpoints
 from gradsafe_plugins.observe.compilers import is_compiling, is_traced, script_as
@@ -116,7 +116,7 @@ class WriteTaps:
                     versions[key] = target._version
             return functools.partial(self._saved_by_writer, entry, versions) if versions else None
         except Exception as error:
-            raise as_internal(error)  # noqa: B904
+            raise_as_ours(error)
 
     def _before_write(self, target: Tensor, key: int, entry: EntryPoint) -> None:
         describe = functools.partial(self._describe, entry.operation, entry.certain)
@@ -152,7 +152,7 @@ class WriteTaps:
                 try:
                     self._before_rebind(tensor, value)
                 except Exception as error:
-                    raise as_internal(error)  # noqa: B904
+                    raise_as_ours(error)
             set_data(tensor, value)
 
         patches.replace(Tensor, "data", _DataProperty(descriptor, assign))

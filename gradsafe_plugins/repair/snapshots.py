@@ -29,8 +29,11 @@ class Snapshots:
         self._on_full = on_full
 
     def take(self, tensor: Tensor) -> Snapshot | None:
-        # A copy made in inference mode could not be saved again by a backward that builds a graph.
-        with torch.inference_mode(False), torch.no_grad(), without_overrides():
+        if torch.is_inference_mode_enabled():
+            # A copy made there could not be saved again by a backward that builds a graph.
+            with torch.inference_mode(False):
+                return self.take(tensor)
+        with without_overrides():
             size = values_of(tensor).numel() * tensor.element_size()
             copy = _clone(tensor) if self.used + size <= self._megabytes() * 2**20 else None
         if copy is None:
@@ -50,7 +53,7 @@ class Snapshots:
 
 def _clone(tensor: Tensor) -> Tensor | None:
     try:
-        return tensor.clone()
+        return (tensor.detach() if tensor.requires_grad else tensor).clone()
     except RuntimeError as error:
         # A healthy run must not die of a copy that it will never read.
         if "memory" not in str(error):

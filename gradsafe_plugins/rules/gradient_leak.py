@@ -54,7 +54,7 @@ class GradientLeak:
     def check(self, step: Step) -> list[Alarm]:
         """Call once the step's shares are marked as applied."""
         optimizer = step.optimizer
-        for shares in {gradient.fresh_for(optimizer) for gradient in optimizer.gradients}:
+        for shares in set(map(optimizer.fresh, optimizer.distinct_shares())):
             if len(shares) < 2:
                 continue
             one_a_site = {

@@ -10,7 +10,7 @@ RULE = "missing-zero-grad"
 
 def check(step: Step) -> list[Alarm]:
     optimizer = step.optimizer
-    for shares in {gradient.shares for gradient in optimizer.gradients}:
+    for shares in optimizer.distinct_shares():
         applied = [share for share in shares if share.serial < optimizer.judged_at and optimizer in share.applied]
         if applied and shares[-1].serial > optimizer.judged_at and shares[-1].place is not None:
             return [
