@@ -27,6 +27,21 @@ class Net(nn.Module):
         return self.last(self.body(self, self.first(x)))
 
 
+class OwnCheckpoint(torch.autograd.Function):
+    """A recomputation that gradsafe does not manage."""
+
+    @staticmethod
+    def forward(ctx, layer, x):
+        ctx.layer, ctx.x = layer, x.detach()
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            x = ctx.x.requires_grad_()
+            return None, torch.autograd.grad(ctx.layer(x), x, grad)[0]
+
+
 def train(body, device="cpu", iterations=6):
     """Return every gradient of every step."""
     torch.manual_seed(0)

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 
 from torch import Tensor
 
-from gradsafe_plugins.errors import GradSafeError, raise_as_ours, our_code
+from gradsafe_plugins.errors import GradSafeError, our_code, raise_as_ours
 from gradsafe_plugins.lifecycle.monitor import Monitor
 from gradsafe_plugins.observe import engine
 from gradsafe_plugins.observe.adoption import IN_PLACE_ERROR, LOST_WHILE_IDLE

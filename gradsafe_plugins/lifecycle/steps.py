@@ -10,7 +10,7 @@ from typing import Any, Callable
 from torch import nn
 from torch.optim import Optimizer
 
-from gradsafe_plugins.errors import raise_as_ours, our_code
+from gradsafe_plugins.errors import our_code, raise_as_ours
 from gradsafe_plugins.lifecycle.monitor import Monitor
 from gradsafe_plugins.observe.compilers import is_compiling
 from gradsafe_plugins.observe.events import OptimizerInfo, Step, Write, next_serial

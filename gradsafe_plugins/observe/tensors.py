@@ -105,9 +105,5 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 def describe(tensor: Tensor) -> str:
-    return _description(tensor.dtype, ("nested",) if getattr(tensor, "is_nested", False) else tensor.shape)
-
-
-@functools.lru_cache(maxsize=256)
-def _description(dtype: torch.dtype, shape: tuple[object, ...]) -> str:
-    return f"{str(dtype).replace('torch.', '')}[{', '.join(map(str, shape))}]"
+    shape = "nested" if getattr(tensor, "is_nested", False) else ", ".join(map(str, tensor.shape))
+    return f"{str(tensor.dtype).replace('torch.', '')}[{shape}]"

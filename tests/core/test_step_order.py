@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from loops import Gan, checked, close, identical, mlp, rules
+from loops import Gan, OwnCheckpoint, checked, close, identical, mlp, rules
 from support import TORCH, line_of, needs_torch2
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -72,18 +72,6 @@ def test_the_corrected_order_moves_the_step_and_restricts_the_backward():
 
 
 def test_a_recomputation_that_gradsafe_does_not_manage_is_stopped():
-    class OwnCheckpoint(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, layer, x):
-            ctx.layer, ctx.x = layer, x.detach()
-            return layer(x)
-
-        @staticmethod
-        def backward(ctx, grad):
-            with torch.enable_grad():
-                x = ctx.x.requires_grad_()
-                return None, torch.autograd.grad(ctx.layer(x), x, grad)[0]
-
     gan = Gan(judge=lambda critic, fake: critic[1:](OwnCheckpoint.apply(critic[0], fake)))
     with pytest.raises(GradSafeError, match="recomputes"):
         checked(gan.run, ("early_step", 1))

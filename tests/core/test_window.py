@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from loops import Gan, Net, checked, close, mlp, rules, train
+from loops import Gan, Net, OwnCheckpoint, checked, close, mlp, rules, train
 from support import TORCH, hooks_are_on, line_of, torch_state
 from torch.utils.checkpoint import checkpoint
 
@@ -62,6 +62,37 @@ def test_a_patch_holds_through_changes_of_shape_mode_and_model():
             )
             assert close(got, expected)
         assert checker.phase == "patched"
+
+
+class Block(torch.nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body = body
+
+    def forward(self, h):
+        return self.body(None, h)
+
+
+def with_penalty(block, h):
+    y = block(h)
+    (slope,) = torch.autograd.grad(y.sum(), h, create_graph=True)
+    return y + slope.pow(2)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [OwnCheckpoint.apply, lambda block, h: OwnCheckpoint.apply(block.forward, h), with_penalty],
+    ids=["recomputed module", "recomputed function", "double backward"],
+)
+def test_a_patch_holds_for_what_a_backward_saves(use):
+    def run(body):
+        block = Block(body)
+        return train(lambda net, h: use(block, h), iterations=8)
+
+    got, report = checked(run, faulty, check_iters=2)
+    assert close(got, run(correct))
+    assert [(f.culprit.line, f.outcome) for f in report.findings] == [(line_of(faulty, "y *= 2"), "repaired")]
+    assert report.checked.iterations < 8
 
 
 def test_accumulation_keeps_the_window_open_for_two_updates():
