@@ -135,7 +135,7 @@ def scaling(options):
     series = {
         "layers (50)": lambda times: (functools.partial(workloads.deep_mlp, layers=50 * times), False),
         "parameters (200)": lambda times: (functools.partial(workloads.many_parameters, size=200 * times), False),
-        "optimizers (10)": lambda times: (functools.partial(workloads.deep_mlp, optimizers=10 * times), False),
+        "optimizers (10)": lambda times: (functools.partial(workloads.many_optimizers, size=10 * times), False),
         "writes into one buffer (100)": lambda times: (
             functools.partial(workloads.buffer_loop, steps=100 * times),
             True,

@@ -3,6 +3,8 @@
 With `fault`, a workload overwrites a saved tensor or steps too early; without, it is the same program fixed by hand.
 """
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -48,13 +50,14 @@ def transformer(device, fault):
     return _supervised(nn.Sequential(*blocks, nn.Tanh(), Halve(fault)), torch.randn(8, 64, 256), device)
 
 
-def deep_mlp(device, fault, layers=50, optimizers=1):
+def deep_mlp(device, fault, layers=50):
     stack = [layer for _ in range(layers) for layer in (nn.Linear(32, 32), nn.ReLU(inplace=True))]
     stack.insert(2, Halve(fault))
-    return _supervised(nn.Sequential(*stack), torch.randn(16, 32), device, optimizers)
+    return _supervised(nn.Sequential(*stack), torch.randn(16, 32), device)
 
 
-def gan(device, fault):
+def gan(device, fault, restricted=False):
+    """`restricted`: the fix by hand also skips the gradient that the generator's loss leaves in the critic."""
     up = [layer for pair in ((128, 128), (128, 64)) for layer in (nn.ConvTranspose2d(*pair, 4, 2, 1), nn.ReLU(True))]
     down = [layer for pair in ((3, 64), (64, 128)) for layer in (nn.Conv2d(*pair, 4, 2, 1), nn.LeakyReLU(0.2, True))]
     generator = nn.Sequential(*up, nn.ConvTranspose2d(64, 3, 4, 2, 1), nn.Tanh()).to(device)
@@ -68,12 +71,18 @@ def gan(device, fault):
         fake = generator(noise)
         d_loss = F.softplus(-critic(real)).mean() + F.softplus(critic(fake.detach())).mean()
         g_loss = F.softplus(-critic(fake)).mean()
-        d_loss.backward()
         if fault:
+            d_loss.backward()
             d_opt.step()
             g_loss.backward()
-        else:
+        elif restricted:
+            d_loss.backward()
             g_loss.backward(inputs=list(generator.parameters()))
+            d_opt.step()
+        else:
+            g_loss.backward()
+            d_opt.zero_grad()
+            d_loss.backward()
             d_opt.step()
         g_opt.step()
 
@@ -93,6 +102,10 @@ def many_parameters(device, fault, size):
     return _supervised(_Bag(size), torch.randn(4), device)
 
 
+def many_optimizers(device, fault, size):
+    return _supervised(_Bag(size), torch.randn(4), device, optimizers=size)
+
+
 class _Recurrence(nn.Module):
     def __init__(self, steps, in_place):
         super().__init__()
@@ -109,4 +122,10 @@ def buffer_loop(device, fault, steps):
     return _supervised(_Recurrence(steps, fault), torch.randn(4), device)
 
 
-WORKLOADS = {"ResNet-18": resnet18, "transformer": transformer, "GAN": gan, "deep MLP": deep_mlp}
+WORKLOADS = {
+    "ResNet-18": resnet18,
+    "transformer": transformer,
+    "GAN": gan,
+    "GAN, `inputs=`": functools.partial(gan, restricted=True),
+    "deep MLP": deep_mlp,
+}
