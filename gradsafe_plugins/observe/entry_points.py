@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import sys
 import types
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any, Callable, Dict, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradsafe_plugins.observe.census import instances_of
+from gradsafe_plugins.observe.census import functions_of, instances_of
 from gradsafe_plugins.observe.sites import is_user_file, is_user_frame
 
 Targets = Callable[[Sequence[Any], Dict[str, Any]], Iterable[Any]]
@@ -142,11 +143,8 @@ class UserCode:
                 self._read(frame.f_code)
             frame = frame.f_back
         for namespace in running.values():
-            for value in list(namespace.values()):
-                members = list(vars(value).values()) if issubclass(type(value), type) else [value]
-                for member in members:
-                    if type(member) is types.FunctionType and member.__globals__ is namespace:
-                        self._read(member.__code__)
+            for function in functions_of(namespace):
+                self._read(function.__code__)
         if self.is_outdated():
             self._modules_seen = len(sys.modules)
             self._scan_all_functions()
@@ -155,7 +153,7 @@ class UserCode:
     def _scan_all_functions(self) -> None:
         uses_torch: dict[int, bool] = {}
         self._namespaces = {}
-        for function in instances_of(types.FunctionType):
+        for function in _all_functions():
             namespace = function.__globals__
             if not is_user_file(function.__code__.co_filename, namespace.get("__name__")):
                 continue
@@ -176,6 +174,16 @@ class UserCode:
                 self._out_names.update(code.co_names)
                 if "normalize" in code.co_names:  # F.normalize hands its `out` to torch.div
                     self._out_names.add("div")
+
+
+def _all_functions() -> Iterator[types.FunctionType]:
+    yield from instances_of(types.FunctionType)
+    if gc.get_freeze_count():  # frozen objects are in no list of the heap
+        for name, module in list(sys.modules.items()):
+            namespace = vars(module) if type(module) is types.ModuleType else {}
+            file = namespace.get("__file__")
+            if isinstance(file, str) and is_user_file(file, name):
+                yield from functions_of(namespace)
 
 
 def _is_torch_builtin(value: Any) -> bool:

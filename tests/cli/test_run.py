@@ -160,3 +160,14 @@ def test_torch_imported_by_another_thread_is_named_as_a_blind_spot(write, gradsa
     write("torch.py", "")
     write("train.py", "import threading\nthreading.Thread(target=__import__, args=['torch']).start()")
     assert "1 blind spot (torch was not first imported by the main thread" in gradsafe("run", "train.py").stderr
+
+
+def test_a_write_with_out_is_repaired_in_code_that_gc_freeze_hides(write, python, gradsafe):
+    write("scales.py", "import torch\nBY_NAME = {'double': lambda y: torch.mul(y.detach(), 2, out=y.detach())}")
+    faulty = program("import gc, scales; gc.freeze()").replace("score *= 2", "scales.BY_NAME['double'](score)")
+    write("train.py", faulty)
+    write("corrected.py", faulty.replace("sigmoid()", "sigmoid().clone()"))
+    result = gradsafe("run", "train.py")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout == python("corrected.py").stdout
+    assert "scales.py:2" in result.stderr
