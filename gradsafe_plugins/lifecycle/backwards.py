@@ -248,12 +248,12 @@ class Backwards:
         """Raise a better error if this is one of PyTorch's that we know more about."""
         monitor, text = self._monitor, str(error)
         self._thread.unattributed.clear()
+        if monitor.watching:
+            monitor.count_backward()
         if isinstance(backward.error, GradSafeError) and backward.error is not error:
             raise backward.error from None
         if isinstance(error, (GradSafeError, IgnoredFault)):
             return
-        if monitor.watching:
-            monitor.count_backward()
         if stale_graph.FREED_ERROR in text:
             monitor.judge([stale_graph.freed(backward)], text)
         elif non_finite_gradient.NAN_ERROR in text and monitor.anomaly.on:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Sequence
 
 import torch
@@ -41,6 +42,7 @@ class Monitor:
         self.graph_outlived_step = False
         self.saw_stale_gradient = False
         self._counted_iteration: int | None = None
+        self._first_save = threading.RLock()
         self._awaited: set[int] = set()  # ids of the findings for which anomaly mode is on
 
     @property
@@ -72,8 +74,12 @@ class Monitor:
     def _on_forward(self, saved: Saved) -> None:
         if torch._C._get_tracing_state():
             return  # wrapping halfway would make the trace differ from its check
-        self.instruments.saves.on_first_save = None
-        self.instruments.arm()
+        saves = self.instruments.saves
+        with self._first_save:  # DataParallel's other threads wait here until every write is tapped
+            if saves.on_first_save is None:
+                return
+            self.instruments.arm()
+            saves.on_first_save = None
         if self.instruments.current_backward() is None:
             self.reporter.timeline.add("forward", outside_modules(), saved.serial)
 

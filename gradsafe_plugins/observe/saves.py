@@ -105,9 +105,10 @@ class SavedTensors:
                 last = self._last_save = operation, here(SAVE_DEPTH, frame)
             saved.place = last[1]
             self.count += 1
-            if self.on_first_save is not None:
-                self.on_first_save(saved)
-            for watcher in self.watchers:
+            # Another thread may change either meanwhile.
+            if (on_first_save := self.on_first_save) is not None:
+                on_first_save(saved)
+            for watcher in self.watchers and self.watchers[:]:
                 watcher(saved)
             if saved.damage is not None and saved.damage.write.operation == NUMPY:
                 self.on_exposed(saved)
@@ -137,10 +138,7 @@ class SavedTensors:
             if not is_resizable(storage) and watch_numpy and _may_be_numpy(tensor):
                 self._copy(saved, Write(NUMPY, None, certain=False), {})
         saved.key = key
-        if key in self.by_storage:
-            self.by_storage[key].append(weakref.ref(saved))
-        else:
-            self.by_storage[key] = [weakref.ref(saved)]
+        self.by_storage.setdefault(key, []).append(weakref.ref(saved))
         return saved
 
     def _record_subclass(self, tensor: Tensor) -> Saved:

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import sys
 import threading
 import weakref
 
@@ -248,11 +249,19 @@ def test_a_late_step_on_an_unhooked_thread_is_not_mistaken_for_a_fault():
     assert identical(got, Gan().run(*phases)) and rules(checker.report) == []
 
 
-def test_data_parallel_threads_are_watched():
+@pytest.fixture
+def eager_thread_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield
+    sys.setswitchinterval(interval)
+
+
+def test_data_parallel_threads_are_watched(eager_thread_switches):
     def body(net, h):
         return h.tanh().mul_(2)
 
-    replicas, inputs = [Net(body), Net(body)], [torch.randn(4, 4), torch.randn(4, 4)]
+    replicas, inputs = [Net(body) for _ in range(8)], [torch.randn(4, 4) for _ in range(8)]
     if not torch.cuda.is_available():
         # parallel_apply enters a CUDA device in each thread; this is its way of starting them, without that.
         def parallel_apply(modules, arguments):
@@ -262,7 +271,7 @@ def test_data_parallel_threads_are_watched():
                 results[index] = modules[index](arguments[index])
 
             worker.__module__ = "torch.nn.parallel.parallel_apply"
-            threads = [threading.Thread(target=worker, args=(index,)) for index in range(2)]
+            threads = [threading.Thread(target=worker, args=(index,)) for index in range(len(modules))]
             for action in ("start", "join"):
                 for thread in threads:
                     getattr(thread, action)()

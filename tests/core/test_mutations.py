@@ -244,6 +244,7 @@ def test_a_write_that_passes_no_tap_stops_the_run():
         checked(train, body)
     (finding,) = raised.value.report.findings
     assert (finding.culprit, finding.outcome, finding.victims[0].tensor) == (None, "stopped", "float32[4, 4]")
+    assert raised.value.report.checked.backwards == 1
 
 
 def test_past_the_cap_only_a_read_stops_the_run():
