@@ -4,6 +4,7 @@ The oracle is the same program, with each operation that saves a tensor run on p
 output. It shares no code with gradsafe. `make fuzz` runs many more examples.
 """
 
+import gc
 import os
 
 import torch
@@ -90,6 +91,9 @@ def run(text):
 )
 @given(statements, st.sampled_from(ENDINGS), st.booleans(), st.sampled_from([2, "all"]))
 def test_gradients_equal_the_oracles(program, ending, in_module, check_iters):
+    # Hypothesis's records grow with each example, and every start of a checker would search them.
+    gc.collect()
+    gc.freeze()
     text, write_lines = source(program, ending, in_module, oracle=False)
     try:
         expected = run(source(program, ending, in_module, oracle=True)[0])
