@@ -11,6 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from gradsafe_plugins import Checker
+from gradsafe_plugins.observe.entry_points import user_code
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +44,11 @@ def with_graph_break(net, h):
 
 
 @pytest.mark.parametrize("body", [in_place, with_checkpoint, with_transform, with_graph_break])
-def test_a_compiled_model_is_untouched(body):
+def test_a_compiled_model_is_untouched(body, monkeypatch):
+    # Code that other tests loaded decides which functions are wrapped for `out=`. These bodies pass none.
+    monkeypatch.setattr(user_code, "_out_names", set())
+    monkeypatch.setattr(user_code, "_read", lambda code: None)
+
     def run():
         torch._dynamo.reset()
         counter = CompileCounterWithBackend("aot_eager")
