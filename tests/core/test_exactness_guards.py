@@ -1,0 +1,140 @@
+"""Faults on which a plausible repair gives a wrong gradient, each against a correct program written by hand."""
+
+import importlib.util
+import sys
+
+import pytest
+import torch
+import torch.utils.checkpoint
+from loops import Gan, checked, close, rules, train
+from support import TORCH, needs_torch2
+from torch import nn
+
+from gradsafe_plugins import GradSafeError
+
+BOTH_CHECKPOINTS = pytest.mark.parametrize("reentrant", [True, pytest.param(False, marks=needs_torch2)])
+
+
+def checkpoint_options(reentrant):
+    return {"use_reentrant": reentrant} if TORCH >= (1, 11) else {}
+
+
+def outcomes(report):
+    return [(finding.rule, finding.outcome) for finding in report.findings]
+
+
+def test_a_copy_taken_after_an_untapped_write_is_not_passed_off_as_the_saved_values(device):
+    def faulty(_, h):
+        gate = h.sigmoid()
+        torch.Tensor.__base__.mul_(gate, 2)
+        return gate.add_(1)
+
+    def correct(_, h):
+        return h.sigmoid() * 2 + 1
+
+    try:
+        got, report = checked(train, faulty, device)
+    except GradSafeError as error:  # nothing announced the first write, so the old values may well be gone
+        assert outcomes(error.report) == [("saved-tensor-mutated", "stopped")]
+    else:
+        assert close(got, train(correct, device))
+        assert set(outcomes(report)) == {("saved-tensor-mutated", "repaired")}
+
+
+def test_saved_views_that_differ_only_in_their_offset_each_get_their_own_values(device):
+    def faulty(_, h):
+        product = h[:2] * h[2:]
+        h.add_(1)
+        return h + product.repeat(2, 1)
+
+    def correct(_, h):
+        return h + 1 + (h[:2] * h[2:]).repeat(2, 1)
+
+    got, report = checked(train, faulty, device)
+
+    assert close(got, train(correct, device))
+    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+
+
+def test_a_patched_data_write_is_repaired_for_a_victim_that_joins_after_the_window(device):
+    def gradients(in_place):
+        torch.manual_seed(0)
+        first, late = nn.Linear(4, 4).to(device), nn.Linear(4, 4).to(device)
+        parameters = [*first.parameters(), *late.parameters()]
+        optimizer = torch.optim.SGD(parameters, lr=0.1)
+        seen = []
+        for iteration in range(12):
+            optimizer.zero_grad()
+            batch = torch.randn(4, 4).to(device)
+            output = first(batch) + (late(batch) if iteration >= 8 else late.weight + late.bias)
+            if in_place:
+                batch.data.mul_(3)
+            else:
+                batch = batch * 3
+            (output - batch).pow(2).mean().backward()
+            seen += [parameter.grad.clone() for parameter in parameters]
+            optimizer.step()
+        return seen
+
+    got, report = checked(gradients, True, check_iters=2)
+
+    assert close(got, gradients(False))
+    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+
+
+@BOTH_CHECKPOINTS
+def test_a_checkpoint_recomputes_with_the_old_values_of_a_view_of_an_overwritten_buffer(device, reentrant):
+    def faulty(net, h):
+        row = net.scale[1]
+        scaled = torch.utils.checkpoint.checkpoint(lambda x: (x * row).tanh(), h, **checkpoint_options(reentrant))
+        shifted = h * net.scale  # the buffer is saved outside too, so stock PyTorch raises
+        net.scale.mul_(0.5)
+        return scaled + shifted
+
+    def correct(net, h):
+        result = (h * net.scale[1]).tanh() + h * net.scale
+        net.scale = net.scale * 0.5
+        return result
+
+    got, report = checked(train, faulty, device)
+
+    assert close(got, train(correct, device))
+    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+
+
+def test_copies_are_released_so_that_a_small_cap_lasts_for_many_iterations(device):
+    def faulty(_, h):
+        return h.sigmoid().mul_(2)
+
+    def correct(_, h):
+        return h.sigmoid() * 2
+
+    room_for_four_copies = 4 * 64 / 2**20
+
+    got, report = checked(train, faulty, device, 50, check_iters=10, max_copy_mb=room_for_four_copies)
+
+    assert close(got, train(correct, device, 50))
+    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+
+
+@pytest.fixture
+def vendored_checkpoint(monkeypatch):
+    """The installed torch's own checkpoint, from a module of another name, as in projects that copy the file."""
+    spec = importlib.util.spec_from_file_location("vendored_checkpoint", torch.utils.checkpoint.__file__)
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, spec.name, module)
+    spec.loader.exec_module(module)
+    return module.checkpoint
+
+
+@BOTH_CHECKPOINTS
+def test_a_vendored_checkpoint_recomputes_with_the_weights_from_before_an_early_step(
+    device, vendored_checkpoint, reentrant
+):
+    def judge(critic, fake):
+        return critic[1:](vendored_checkpoint(critic[0], fake, **checkpoint_options(reentrant)))
+
+    got, report = checked(Gan(device=device, judge=judge).run, ("early_step", 4))
+
+    assert close(got, Gan(device=device).run(("correct", 4)))
+    assert rules(report) == ["step-before-backward"]
