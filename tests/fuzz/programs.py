@@ -1,0 +1,201 @@
+"""Draws a whole training program, with its oracle and the checker's settings, from an integer seed."""
+
+import random
+from dataclasses import dataclass
+
+from fuzz import vocabulary as words
+from fuzz.features import CHECKPOINTS, NESTED_BACKWARD, OTHERS, READERS
+from fuzz.forwards import Forward, average
+from fuzz.source import Source
+
+WINDOW = 2
+ITERATIONS = 4
+LATE = 4  # the first iteration of a late fault, with room for the window to have closed
+
+# How a program's faults are arranged, and how often. A silent fault that the checker cannot see stands alone.
+PLOTS = {
+    "mixed": 60,  # any writes and any order of steps, from the start
+    "early-step": 12,  # no write but the steps
+    "no-fault": 2,
+    "unseen-write": 4,  # one write that moves no version and passes no tap
+    "late-write": 4,
+    "late-step": 3,
+    "late-joins": 8,  # a late write to the very tensor that a patched write overwrites
+    "late-victim": 4,  # a write from the start, whose tensor is saved once more after the window
+    "late-and-loud": 3,  # any writes from the start, and a late one that PyTorch would catch
+}
+
+
+@dataclass(frozen=True)
+class Program:
+    seed: int
+    text: str
+    oracle: str
+    write_lines: frozenset
+    settings: dict
+    plot: str
+    features: frozenset  # those that it uses
+
+    @property
+    def has_fault_after_window(self):
+        return self.plot.startswith("late") and self.settings["check_iters"] != "all"
+
+
+def draw_program(seed, available):
+    return _Author(seed, available).program()
+
+
+class _Author:
+    def __init__(self, seed, available):
+        self.seed, self.available = seed, available
+        self.random = random.Random(seed)
+        self.source = Source()
+        (self.plot,) = self.random.choices(list(PLOTS), list(PLOTS.values()))
+        self.features = self._draw_features()
+        writes = self.random.choice([2, 3, 5]) if self.plot in ("mixed", "late-and-loud") else 0
+        self.forward = Forward(self.random, self.source, self.features, writes)
+        self.used = self.forward.used
+        self.prefers_closures = self.random.random() < 0.2
+        self.settings = {"check_iters": self.random.choice([WINDOW] * (5 if self._is_late else 2) + ["all"])}
+
+    @property
+    def _is_late(self):
+        return self.plot.startswith("late")
+
+    def _draw_features(self):
+        """A few for each program: with all of them at once, nearly every run would stop."""
+        pool = ["function", "modules", "modules"] if self.plot == "late-and-loud" else [*READERS, *OTHERS]
+        drawn = self.random.sample(pool, self.random.choice([0, 1, 1, 2, 2, 3]))
+        if set(drawn) & set(CHECKPOINTS) and self.random.random() < 0.4:
+            drawn.append(self.random.choice(CHECKPOINTS))
+        features = set(drawn) & self.available
+        if features & {*NESTED_BACKWARD, "selective"}:
+            features.discard("create-graph")
+        return features
+
+    def program(self):
+        with self.source.suite("def train(make, record, device):"):
+            updates = self._setup()
+            with self.source.suite("def forward(x, buffer, late):"):
+                self._forward()
+            with self.source.suite(f"for iteration in range({LATE + 2 if self._is_late else ITERATIONS}):"):
+                self._iteration(updates)
+        if self.random.random() < 0.1:
+            self.used.add("cap")
+            self.settings["max_copy_mb"] = self.random.choice([0, 80, 160, 400]) / 2**20  # a tensor has 72 bytes
+        text, oracle = "\n".join(self.source.program), "\n".join(self.source.oracle)
+        write_lines = frozenset(self.source.write_lines)
+        return Program(self.seed, text, oracle, write_lines, self.settings, self.plot, frozenset(self.used))
+
+    def _setup(self):
+        """Return the statement that updates each weight."""
+        layout = self.random.choice(words.WEIGHT_LAYOUTS)
+        self.source.add(f"w0, w1 = {layout}(make(6))")
+        self.source.add("running, target = make(3), make(3)")
+        self.source.add("modules = [Part(w0, w1), OtherPart(w0, w1)]")
+        kinds = [kind for kind in words.OPTIMIZERS if kind in self.available or kind not in ("foreach", "fused")]
+        kind = self.random.choice([*kinds, "by-hand"])
+        self.used |= {kind, layout}
+        if kind == "by-hand":
+            update = self.random.choice(words.UPDATES_BY_HAND)
+            return [update.format(w=weight) for weight in ("w0", "w1")]
+        for index in range(2):
+            self.source.add(f"optimizer{index} = {words.OPTIMIZERS[kind].format(w=f'w{index}')}")
+        return ["optimizer0.step()", "optimizer1.step()"]
+
+    def _forward(self):
+        scope = self.forward.start()
+        self.forward.statements(scope, self.random.randint(2, 5))
+        self._planted_fault(scope)
+        self.forward.statements(scope, self.random.randint(0, 2))
+        halves = [average(scope.made[index::2]) for index in range(2)]
+        losses = [f"(({half} + w{index}) * target).mean()" for index, half in enumerate(halves)]
+        self.source.add(f"return {', '.join(losses)}")
+
+    def _planted_fault(self, scope):
+        forward = self.forward
+        if self.plot in ("early-step", "no-fault", "late-step"):
+            return
+        if self.plot == "mixed":
+            forward.write(scope)
+            return
+        target = forward.target(scope)
+        loud = words.VERSIONED_WRITES + words.RECORDED_WRITES * target.recordable
+        silent = words.DATA_WRITES + [words.REBINDING_WRITE] * (not target.is_view)
+
+        def write_late(templates):
+            with self.source.suite("if late:"):
+                forward.overwrite(scope, target, templates)
+
+        if self.plot == "unseen-write":
+            through_numpy = "numpy" in self.available and self.random.random() < 0.6
+            self.used |= {"numpy"} if through_numpy else set()
+            forward.overwrite(scope, target, words.NUMPY_WRITES if through_numpy else [words.UNSEEN_WRITE])
+        elif self.plot == "late-write":
+            write_late(self.random.choice([loud, silent]))
+        elif self.plot == "late-and-loud":
+            write_late([*loud, words.UNTAPPED_WRITE])
+        elif self.plot == "late-victim":
+            victim = f"modules[1](torch.mul, {target.name}, w1)"
+            forward.define(scope, f"{victim} if late else {target.name} + w1")
+            forward.overwrite(scope, target, self.random.choice([loud, silent]))
+        else:
+            joining = self.random.choice([silent, silent, loud, [words.UNTAPPED_WRITE]])
+            before = self.random.random() < 0.7
+            if before:
+                write_late(joining)
+            forward.overwrite(scope, target, self.random.choice([loud, loud, words.DATA_WRITES]))
+            if not before:
+                write_late(joining)
+
+    def _iteration(self, updates):
+        self.source.add(f"late = iteration >= {LATE}")
+        self.source.add("w0.grad = w1.grad = None")
+        buffer = "make(6)"
+        if "numpy" in self.available and self.random.random() < 0.15:
+            buffer = "torch.from_numpy(make(6).numpy().copy())"
+        call = self.random.choice(["forward(", "modules[0](forward, "])
+        self.source.add(f"losses = {call}make(3), {buffer}, late)")
+        steps_early = self.plot == "early-step" or (self.plot == "mixed" and self.random.random() < 0.3)
+        if self.plot == "late-step":
+            with self.source.suite("if late:"):
+                self._early_step(updates)
+            with self.source.suite("else:"):
+                self._steps_last(updates)
+        elif steps_early:
+            self._early_step(updates)
+        else:
+            self._steps_last(updates)
+
+    def _early_step(self, updates):
+        order = self.random.sample(range(2), 2)
+        if "selective" in self.used:
+            # A selective checkpoint allows only one backward, so the first must stay clear of the forward's graph.
+            self._step(updates, order[0], f"(w{order[0]} * target).sum().backward()")
+        else:
+            self._step(updates, order[0], self._backward(order[0]))
+        self._step(updates, order[1], self._backward(order[1]))
+
+    def _steps_last(self, updates):
+        if "selective" in self.used or self.random.random() < 0.5:
+            self._step(updates, 0, "(losses[0] + losses[1]).backward()")
+        else:
+            self.source.add(self._backward(1))
+            self._step(updates, 0, self._backward(0))
+        self._step(updates, 1)
+
+    def _backward(self, index):
+        if self.features & NESTED_BACKWARD:
+            self.settings["ignore"] = ["gradient-leak", "gradient-discarded"]  # true here, and beside the point
+            return f"losses[{index}].backward(retain_graph=True)"
+        return f"losses[{index}].backward(inputs=[w{index}], retain_graph=True)"
+
+    def _step(self, updates, index, backward=None):
+        if backward and self.prefers_closures and "by-hand" not in self.used:
+            self.used.add("closure-step")
+            self.source.add(f"optimizer{index}.step(lambda: {backward})", writes=True)
+        else:
+            if backward:
+                self.source.add(backward)
+            self.source.add(updates[index], writes=True)
+        self.source.add(f"record(w{index}.grad, w{index}, losses[{index}])")
