@@ -1,11 +1,80 @@
+import contextlib
 import os
+import subprocess
+import sys
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
+import second_device
 import torch
 
+REQUIRE_SECOND_DEVICE = "GRADSAFE_REQUIRE_SECOND_DEVICE"
+IN_OWN_PROCESS = "GRADSAFE_TEST_IN_OWN_PROCESS"
 
-@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
-def device(request):
-    return torch.device(request.param)
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["cpu", "second", "cuda"],
+        default="cpu",
+        help="what the `device` fixture gives; with second or cuda, only the tests that use it run",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "own_process: run in a fresh process, since a failure may crash or spoil it")
+    if config.option.device == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError(f"--device cuda: torch {torch.__version__} sees no CUDA device")
+    if config.option.device == "second":
+        # Before anything can run a backward. Without a compiler, the fixture tells each test.
+        with contextlib.suppress(second_device.NoCompiler):
+            second_device.load()
+
+
+def pytest_collection_modifyitems(config, items):
+    def belongs(item):
+        fixtures = getattr(item, "fixturenames", ())
+        if "host_device" in fixtures:
+            return config.option.device == "second"
+        return config.option.device == "cpu" or "device" in fixtures
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not pyfuncitem.get_closest_marker("own_process") or os.environ.get(IN_OWN_PROCESS):
+        return None
+    config = pyfuncitem.config
+    command = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", f"--device={config.option.device}"]
+    result = subprocess.run(
+        [*command, f"--tb={config.option.tbstyle}", pyfuncitem.nodeid],
+        cwd=config.rootpath,
+        env={**os.environ, IN_OWN_PROCESS: "1"},
+        capture_output=True,
+        text=True,
+    )
+    if result.returncode:
+        pytest.fail(f"its process exited with {result.returncode}\n{result.stdout}{result.stderr}", pytrace=False)
+    return True
+
+
+@pytest.fixture
+def device(pytestconfig):
+    """The device that `--device` names."""
+    if pytestconfig.option.device != "second":
+        return torch.device(pytestconfig.option.device)
+    try:
+        return second_device.load()
+    except second_device.NoCompiler as error:
+        if os.environ.get(REQUIRE_SECOND_DEVICE):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def host_device(device):
+    """The second device, for tests that make sense on no other. They are selected only by `--device second`."""
+    return device
