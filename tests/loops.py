@@ -2,9 +2,11 @@
 
 import torch
 import torch.nn.functional as F
+from support import TORCH
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from gradsafe_plugins import Checker
+from gradsafe_plugins import Checker, GradSafeError
 
 
 def mlp(*sizes):
@@ -42,6 +44,27 @@ class OwnCheckpoint(torch.autograd.Function):
             return None, torch.autograd.grad(ctx.layer(x), x, grad)[0]
 
 
+def direct(function, x):
+    return function(x)
+
+
+def reentrant(function, x):
+    return checkpoint(function, x, **({"use_reentrant": True} if TORCH >= (2, 0) else {}))
+
+
+def non_reentrant(function, x):
+    return checkpoint(function, x, use_reentrant=False)
+
+
+def doubled_in_place(net, h):
+    """A body that overwrites what tanh saved. `doubled` is the correct one."""
+    return h.tanh().mul_(2)
+
+
+def doubled(net, h):
+    return h.tanh() * 2
+
+
 def train(body, device="cpu", iterations=6):
     """Return every gradient of every step."""
     torch.manual_seed(0)
@@ -64,6 +87,11 @@ class Gan:
         self.generator, self.critic = mlp(3, 6, 4).to(device), mlp(4, 6, 1).to(device)
         self.g_opt = optimizer(self.generator.parameters(), lr=0.2, **options)
         self.d_opt = optimizer(self.critic.parameters(), lr=0.2, **options)
+
+    def with_critic(self, critic):
+        self.critic = critic.to(self.device)
+        self.d_opt = type(self.d_opt)(self.critic.parameters(), lr=0.2)
+        return self
 
     def losses(self):
         self.g_opt.zero_grad()
@@ -118,9 +146,25 @@ def rules(report):
     return [finding.rule for finding in report.findings]
 
 
+def outcomes(report):
+    return [(finding.rule, finding.outcome) for finding in report.findings]
+
+
+def assert_exact_or_stopped(program, expected, **settings):
+    """For a fault that need not be repaired, but must never train on a wrong gradient."""
+    try:
+        got, report = checked(program, **settings)
+    except GradSafeError as error:
+        assert "stopped" in [finding.outcome for finding in error.report.findings], error
+    else:
+        assert close(got, expected)
+        assert {finding.outcome for finding in report.findings} == {"repaired"}
+
+
 def identical(got, expected):
-    return len(got) == len(expected) > 0 and all(map(torch.equal, got, expected))
+    return len(got) == len(expected) > 0 and all(torch.equal(a.cpu(), b.cpu()) for a, b in zip(got, expected))
 
 
 def close(got, expected):
-    return len(got) == len(expected) > 0 and all(torch.allclose(a, b, atol=1e-6) for a, b in zip(got, expected))
+    pairs = zip(got, expected)
+    return len(got) == len(expected) > 0 and all(torch.allclose(a.cpu(), b.cpu(), atol=1e-6) for a, b in pairs)

@@ -133,6 +133,8 @@ PROGRAMS = [
 @pytest.mark.parametrize("check_iters", [2, "all"])
 @pytest.mark.parametrize("body", PROGRAMS)
 def test_correct_program_is_untouched(body, check_iters, device):
+    if body in (sparse, nested) and device.type not in ("cpu", "cuda"):
+        pytest.skip("the second device has only strided tensors")
     got, report = checked(train, body, device, check_iters=check_iters)
     assert identical(got, train(body, device))
     assert rules(report) == []
@@ -152,7 +154,7 @@ def test_torchscript_compiles_and_traces_while_torch_is_wrapped():
     assert identical(results, [F.hardtanh(F.elu(x)), x.relu() + 1, x.relu() + 1])
 
 
-def test_a_subclass_is_given_torchs_own_functions():
+def test_a_subclass_is_given_torchs_own_functions(device):
     seen = []
 
     class Logged(torch.Tensor):
@@ -164,14 +166,14 @@ def test_a_subclass_is_given_torchs_own_functions():
     def body(net, h):
         return torch.relu_(h.as_subclass(Logged).clone().mul_(2)).sin().as_subclass(torch.Tensor)
 
-    expected = train(body)
+    expected = train(body, device)
     hits = sum(seen)
-    got, report = checked(train, body)
+    got, report = checked(train, body, device)
     assert identical(got, expected) and rules(report) == []
     assert sum(seen) == 2 * hits > 0
 
 
-def test_a_custom_function_gets_its_own_tensors_back():
+def test_a_custom_function_gets_its_own_tensors_back(device):
     class Tagged(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, weight):
@@ -185,7 +187,7 @@ def test_a_custom_function_gets_its_own_tensors_back():
             return grad, grad
 
     seen = []
-    weight = nn.Parameter(torch.ones(2))
+    weight = nn.Parameter(torch.ones(2, device=device))
     with Checker():
         x = weight * 2
         x.tag = "kept"
@@ -193,12 +195,12 @@ def test_a_custom_function_gets_its_own_tensors_back():
     assert seen == ["kept", True]
 
 
-def test_hooks_that_predate_the_checker_keep_working():
+def test_hooks_that_predate_the_checker_keep_working(device):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().bfloat16(), lambda t: t.float()):
-        expected = train(lambda net, h: net.inner(h))
-        got, report = checked(train, lambda net, h: net.inner(h))
+        expected = train(lambda net, h: net.inner(h), device)
+        got, report = checked(train, lambda net, h: net.inner(h), device)
     assert identical(got, expected) and rules(report) == []
-    assert not identical(got, train(lambda net, h: net.inner(h)))
+    assert not identical(got, train(lambda net, h: net.inner(h), device))
 
 
 @pytest.mark.parametrize(("place", "cap"), [pytest.param("meta", 100, marks=needs_torch2), ("cpu", 0)])
@@ -232,21 +234,21 @@ def test_backward_on_another_thread_is_repaired(device):
     assert rules(checker.report) == ["saved-tensor-mutated"]
 
 
-def test_a_forward_on_an_unhooked_thread_is_a_blind_spot():
+def test_a_forward_on_an_unhooked_thread_is_a_blind_spot(device):
     with Checker() as checker:
-        thread = threading.Thread(target=train, args=(residual,))
+        thread = threading.Thread(target=train, args=(residual, device))
         thread.start()
         thread.join()
     assert any("thread" in spot for spot in checker.report.blind_spots)
 
 
-def test_a_late_step_on_an_unhooked_thread_is_not_mistaken_for_a_fault():
+def test_a_late_step_on_an_unhooked_thread_is_not_mistaken_for_a_fault(device):
     phases, got = (("generator_alone", 6), ("correct", 4)), []
     with Checker(check_iters=2) as checker:
-        thread = threading.Thread(target=lambda: got.extend(Gan().run(*phases)))
+        thread = threading.Thread(target=lambda: got.extend(Gan(device=device).run(*phases)))
         thread.start()
         thread.join()
-    assert identical(got, Gan().run(*phases)) and rules(checker.report) == []
+    assert identical(got, Gan(device=device).run(*phases)) and rules(checker.report) == []
 
 
 @pytest.fixture
@@ -284,12 +286,12 @@ def test_data_parallel_threads_are_watched(eager_thread_switches):
     assert rules(checker.report) == ["saved-tensor-mutated"]
 
 
-def test_a_graph_is_freed_without_the_garbage_collector():
-    model = mlp(4, 4, 4)
+def test_a_graph_is_freed_without_the_garbage_collector(device):
+    model = mlp(4, 4, 4).to(device)
     gc.disable()
     try:
         with Checker():
-            x = torch.randn(2, 4)
+            x = torch.randn(2, 4, device=device)
             alive = weakref.ref(x)
             model(x).tanh()
             del x

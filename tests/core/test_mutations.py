@@ -85,7 +85,8 @@ def test_write_is_named_and_repaired(name, check_iters, device):
     assert [victim.line for victim in finding.victims] == [line_of(body, "# saved")]
     assert (finding.victims[0].operation, finding.victims[0].tensor) == ("TanhBackward0", "float32[4, 4]")
     assert finding.copied_bytes == 64
-    assert (finding.stock_pytorch == "silent") == (name == "data")
+    versionless = name == "data" or (name == "foreach" and device.type != "cpu" and TORCH < (2, 1))
+    assert (finding.stock_pytorch == "silent") == versionless
 
 
 def own_operand(net, h, fixed):
@@ -206,9 +207,11 @@ PROGRAMS = [
 
 @pytest.mark.parametrize("check_iters", [2, "all"])
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_hidden_write_is_named_and_repaired(program, check_iters):
-    got, report = checked(train, lambda net, h: program(net, h, False), check_iters=check_iters)
-    assert close(got, train(lambda net, h: program(net, h, True)))
+def test_hidden_write_is_named_and_repaired(program, check_iters, device):
+    if device.type != "cpu" and program in (numpy_source, numpy_view, under_user_hooks):
+        pytest.skip("the CPU holds a copy of a device's tensor, so nothing saved is overwritten")
+    got, report = checked(train, lambda net, h: program(net, h, False), device, check_iters=check_iters)
+    assert close(got, train(lambda net, h: program(net, h, True), device))
     assert [(f.rule, f.culprit.line, f.iteration) for f in report.findings] == [
         ("saved-tensor-mutated", line_of(program, "# culprit"), 0)
     ]
@@ -221,9 +224,9 @@ def two_faults(net, h):
     return a + b
 
 
-def test_raise_reports_every_fault_of_the_backward():
+def test_raise_reports_every_fault_of_the_backward(device):
     with pytest.raises(GradSafeError) as raised:
-        checked(train, two_faults, on_violation="raise")
+        checked(train, two_faults, device, on_violation="raise")
     findings = raised.value.report.findings
     assert {f.culprit.line for f in findings} == {line_of(two_faults, "# first"), line_of(two_faults, "# second")}
     assert {f.outcome for f in findings} == {"stopped"}
@@ -236,38 +239,38 @@ def test_raise_names_a_numpy_writer_at_once():
     assert raised.value.report.findings[0].culprit.line == line_of(numpy_source, "# culprit")
 
 
-def test_a_write_that_passes_no_tap_stops_the_run():
+def test_a_write_that_passes_no_tap_stops_the_run(device):
     def body(net, h):
         return torch.Tensor.__base__.mul_(h.tanh(), 2)
 
     with pytest.raises(GradSafeError, match="too late to copy") as raised:
-        checked(train, body)
+        checked(train, body, device)
     (finding,) = raised.value.report.findings
     assert (finding.culprit, finding.outcome, finding.victims[0].tensor) == (None, "stopped", "float32[4, 4]")
     assert raised.value.report.checked.backwards == 1
 
 
-def test_past_the_cap_only_a_read_stops_the_run():
+def test_past_the_cap_only_a_read_stops_the_run(device):
     def unread(net, h):
         h.tanh().add_(1)
         return h
 
-    assert rules(checked(train, unread, max_copy_mb=0)[1]) == []
+    assert rules(checked(train, unread, device, max_copy_mb=0)[1]) == []
     with pytest.raises(GradSafeError, match="max_copy_mb"):
-        checked(train, two_faults, max_copy_mb=0)
+        checked(train, two_faults, device, max_copy_mb=0)
 
 
-def test_a_harmless_write_is_not_blamed_for_a_later_one():
+def test_a_harmless_write_is_not_blamed_for_a_later_one(device):
     def body(net, h):
         y = h.tanh()
         y.data.mul_(1)
         y.data.mul_(2)  # culprit
         return y
 
-    assert [f.culprit.line for f in checked(train, body)[1].findings] == [line_of(body, "# culprit")]
+    assert [f.culprit.line for f in checked(train, body, device)[1].findings] == [line_of(body, "# culprit")]
 
 
-def test_a_patch_also_guards_a_write_that_was_harmless_in_the_window():
+def test_a_patch_also_guards_a_write_that_was_harmless_in_the_window(device):
     def body(copy):
         limits = iter([9, 9, 9, 9, 0, 0])
 
@@ -278,18 +281,18 @@ def test_a_patch_also_guards_a_write_that_was_harmless_in_the_window():
 
         return run
 
-    assert close(checked(train, body(lambda y: y), check_iters=2)[0], train(body(torch.clone)))
+    assert close(checked(train, body(lambda y: y), device, check_iters=2)[0], train(body(torch.clone), device))
 
 
-def test_a_patch_covers_sibling_modules_that_take_turns():
+def test_a_patch_covers_sibling_modules_that_take_turns(device):
     def body(copy):
         heads = itertools.cycle([nn.Sigmoid() for _ in range(3)])
         return lambda net, h: copy(next(heads)(h)).mul_(2)
 
-    assert close(checked(train, body(lambda y: y), check_iters=2)[0], train(body(torch.clone)))
+    assert close(checked(train, body(lambda y: y), device, check_iters=2)[0], train(body(torch.clone), device))
 
 
-def test_a_backward_that_overwrites_its_copy_gets_the_true_values_again():
+def test_a_backward_that_overwrites_its_copy_gets_the_true_values_again(device):
     class Greedy(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -300,7 +303,7 @@ def test_a_backward_that_overwrites_its_copy_gets_the_true_values_again():
         def backward(ctx, grad):
             return ctx.saved_tensors[0].data.mul_(2) * grad
 
-    weight = torch.tensor([3.0], requires_grad=True)
+    weight = torch.tensor([3.0], device=device, requires_grad=True)
     with Checker():
         x = weight * 1
         y = Greedy.apply(x)
@@ -309,16 +312,16 @@ def test_a_backward_that_overwrites_its_copy_gets_the_true_values_again():
     assert slopes == [6.0, 6.0]
 
 
-def test_ignoring_a_mutation_gives_stock_behaviour():
+def test_ignoring_a_mutation_gives_stock_behaviour(device):
     def versionless(net, h):
         y = h.tanh()
         y.data.mul_(2)
         return y
 
-    got, report = checked(train, versionless, ignore=["saved-tensor-mutated"])
-    assert close(got, train(versionless)) and rules(report) == []
+    got, report = checked(train, versionless, device, ignore=["saved-tensor-mutated"])
+    assert close(got, train(versionless, device)) and rules(report) == []
     first = f"saved-tensor-mutated:core/test_mutations.py:{line_of(two_faults, '# first')}"
     with pytest.raises(RuntimeError, match="modified by an inplace operation") as raised:
-        checked(train, two_faults, ignore=[first])
+        checked(train, two_faults, device, ignore=[first])
     assert not isinstance(raised.value, GradSafeError)
-    assert len(checked(train, two_faults, ignore=["saved-tensor-mutated:other.py"])[1].findings) == 2
+    assert len(checked(train, two_faults, device, ignore=["saved-tensor-mutated:other.py"])[1].findings) == 2

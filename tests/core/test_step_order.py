@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from loops import Gan, OwnCheckpoint, checked, close, identical, mlp, rules
+from loops import Gan, OwnCheckpoint, checked, close, identical, mlp, non_reentrant, reentrant, rules
 from support import TORCH, line_of, needs_torch2
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -19,10 +19,6 @@ class ThroughData(torch.optim.Optimizer):
             p.data.sub_(self.param_groups[0]["lr"] * p.grad)
 
 
-def reentrant(critic, fake):
-    return checkpoint(critic, fake, **({"use_reentrant": True} if TORCH >= (2, 0) else {}))
-
-
 def autocast_checkpoint(critic, fake):
     with torch.autocast(fake.device.type, dtype=torch.bfloat16):
         return checkpoint(critic, fake, use_reentrant=False).float()
@@ -36,7 +32,7 @@ VARIANTS = [
     pytest.param({"optimizer": ThroughData, "judge": reentrant}, id="data-reentrant"),
     pytest.param({"foreach": True}, id="foreach", marks=needs_torch2),
     pytest.param({"fused": True}, id="fused", marks=pytest.mark.skipif(TORCH < (2, 4), reason="no fused CPU step")),
-    pytest.param({"judge": lambda c, x: checkpoint(c, x, use_reentrant=False)}, id="checkpoint", marks=needs_torch2),
+    pytest.param({"judge": non_reentrant}, id="checkpoint", marks=needs_torch2),
     pytest.param({"judge": autocast_checkpoint}, id="autocast-checkpoint", marks=needs_torch2),
 ]
 
@@ -54,14 +50,14 @@ def test_an_early_step_is_named_and_repaired(variant, check_iters, device):
     assert finding.optimizers == {"stepped": "d_opt"}
 
 
-def test_a_step_taken_by_a_scheduler_before_the_checker_is_seen():
-    gan = Gan(ThroughData)
+def test_a_step_taken_by_a_scheduler_before_the_checker_is_seen(device):
+    gan = Gan(ThroughData, device)
     torch.optim.lr_scheduler.StepLR(gan.d_opt, 100)
     assert rules(checked(gan.run, ("early_step", 2))[1]) == ["step-before-backward"]
 
 
-def test_the_corrected_order_moves_the_step_and_restricts_the_backward():
-    (finding,) = checked(Gan().run, ("early_step", 3))[1].findings
+def test_the_corrected_order_moves_the_step_and_restricts_the_backward(device):
+    (finding,) = checked(Gan(device=device).run, ("early_step", 3))[1].findings
     assert [(entry.kind, entry.role) for entry in finding.timeline[2:]] == [
         *[("forward", "saved"), ("backward", None), ("step", "overwritten"), ("backward", "needed"), ("step", None)]
     ]
@@ -71,19 +67,19 @@ def test_the_corrected_order_moves_the_step_and_restricts_the_backward():
     assert finding.corrected[4].note == "inputs=<parameters of g_opt>"
 
 
-def test_a_recomputation_that_gradsafe_does_not_manage_is_stopped():
-    gan = Gan(judge=lambda critic, fake: critic[1:](OwnCheckpoint.apply(critic[0], fake)))
+def test_a_recomputation_that_gradsafe_does_not_manage_is_stopped(device):
+    gan = Gan(device=device, judge=lambda critic, fake: critic[1:](OwnCheckpoint.apply(critic[0], fake)))
     with pytest.raises(GradSafeError, match="recomputes"):
         checked(gan.run, ("early_step", 1))
 
 
-def recurrent(retain_graph, detach_until=0):
+def recurrent(device, retain_graph, detach_until=0):
     torch.manual_seed(0)
-    cell = nn.RNNCell(2, 3)
+    cell = nn.RNNCell(2, 3).to(device)
     optimizer = torch.optim.SGD(cell.parameters(), lr=0.1)
-    hidden = torch.zeros(1, 3)
+    hidden = torch.zeros(1, 3, device=device)
     for iteration in range(8):
-        hidden = cell(torch.randn(1, 2), hidden.detach() if iteration < detach_until else hidden)
+        hidden = cell(torch.randn(1, 2, device=device), hidden.detach() if iteration < detach_until else hidden)
         optimizer.zero_grad()
         hidden.sum().backward(retain_graph=retain_graph)  # culprit
         optimizer.step()
@@ -91,25 +87,25 @@ def recurrent(retain_graph, detach_until=0):
 
 @pytest.mark.parametrize("policy", ["patch", "raise", "anomaly"])
 @pytest.mark.parametrize("retain_graph", [False, True])
-def test_an_undetached_state_is_stopped_with_one_finding(retain_graph, policy):
+def test_an_undetached_state_is_stopped_with_one_finding(retain_graph, policy, device):
     with pytest.raises(GradSafeError, match="detach") as raised:
-        checked(recurrent, retain_graph, on_violation=policy)
+        checked(recurrent, device, retain_graph, on_violation=policy)
     (finding,) = raised.value.report.findings
     assert (finding.rule, finding.outcome, finding.iteration) == ("stale-graph", "stopped", 1)
     assert finding.culprit.line == line_of(recurrent, "# culprit")
 
 
-def test_a_stale_graph_that_starts_after_the_window_is_still_called_one():
+def test_a_stale_graph_that_starts_after_the_window_is_still_called_one(device):
     with pytest.raises(GradSafeError) as raised:
-        checked(recurrent, True, 5, check_iters=2)
+        checked(recurrent, device, True, 5, check_iters=2)
     assert rules(raised.value.report) == ["stale-graph"]
 
 
-def test_a_stale_graph_stops_before_the_step_though_no_weight_was_saved():
-    layer = nn.Linear(2, 1)
+def test_a_stale_graph_stops_before_the_step_though_no_weight_was_saved(device):
+    layer = nn.Linear(2, 1).to(device)
     optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
     with pytest.raises(GradSafeError, match="stale-graph"), Checker():
-        loss = layer(torch.randn(4, 2)).pow(2).mean()
+        loss = layer(torch.randn(4, 2, device=device)).pow(2).mean()
         for _ in range(2):
             optimizer.zero_grad()
             loss.backward(retain_graph=True)
@@ -118,11 +114,11 @@ def test_a_stale_graph_stops_before_the_step_though_no_weight_was_saved():
     assert torch.equal(layer.weight, before)
 
 
-def test_a_stale_graph_is_stopped_when_gradients_are_assigned_by_hand():
-    model = mlp(2, 3, 1)
+def test_a_stale_graph_is_stopped_when_gradients_are_assigned_by_hand(device):
+    model = mlp(2, 3, 1).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with pytest.raises(GradSafeError) as raised, Checker():
-        loss = model(torch.randn(4, 2)).pow(2).mean()
+        loss = model(torch.randn(4, 2, device=device)).pow(2).mean()
         for _ in range(2):
             for p, grad in zip(model.parameters(), torch.autograd.grad(loss, model.parameters(), retain_graph=True)):
                 p.grad = grad
@@ -130,8 +126,8 @@ def test_a_stale_graph_is_stopped_when_gradients_are_assigned_by_hand():
     assert rules(raised.value.report) == ["stale-graph"]
 
 
-def test_a_patch_does_not_hide_a_stale_graph_that_starts_later():
-    gan = Gan()
+def test_a_patch_does_not_hide_a_stale_graph_that_starts_later(device):
+    gan = Gan(device=device)
     with pytest.raises(GradSafeError) as raised, Checker(check_iters=2) as checker:
         for iteration in range(8):
             zero_grad = gan.d_opt.zero_grad
@@ -143,12 +139,12 @@ def test_a_patch_does_not_hide_a_stale_graph_that_starts_later():
     assert "stale-graph" in rules(raised.value.report)
 
 
-def test_one_optimizer_may_step_two_networks_in_turn():
+def test_one_optimizer_may_step_two_networks_in_turn(device):
     def run():
-        gan = Gan()
+        gan = Gan(device=device)
         both = torch.optim.SGD([*gan.generator.parameters(), *gan.critic.parameters()], lr=0.1)
         for _ in range(4):
-            fake = gan.generator(torch.randn(8, 3))
+            fake = gan.generator(torch.randn(8, 3, device=device))
             for loss in (lambda: gan.critic(fake.detach()).mean(), lambda: -gan.critic(fake).mean()):  # noqa: B023
                 both.zero_grad(set_to_none=True)
                 loss().backward()
@@ -159,15 +155,15 @@ def test_one_optimizer_may_step_two_networks_in_turn():
     assert identical(got, run()) and rules(report) == []
 
 
-def test_a_closure_may_use_a_graph_built_just_before_its_step():
+def test_a_closure_may_use_a_graph_built_just_before_its_step(device):
     def run():
-        gan = Gan()
+        gan = Gan(device=device)
         for _ in range(4):
-            fake = gan.generator(torch.randn(8, 3))
+            fake = gan.generator(torch.randn(8, 3, device=device))
 
             def closure(fake=fake):
                 gan.g_opt.zero_grad()
-                (fake.pow(2).mean() + gan.generator(torch.ones(1, 3)).sum()).backward()
+                (fake.pow(2).mean() + gan.generator(torch.ones(1, 3, device=device)).sum()).backward()
 
             gan.g_opt.step(closure)
         return gan.run()
@@ -176,14 +172,14 @@ def test_a_closure_may_use_a_graph_built_just_before_its_step():
     assert identical(got, run()) and rules(report) == []
 
 
-def test_a_patch_holds_for_an_optimizer_that_is_handed_its_gradients():
+def test_a_patch_holds_for_an_optimizer_that_is_handed_its_gradients(device):
     class Handed(ThroughData):
         def step(self, gradients):
             for p, gradient in zip(self.param_groups[0]["params"], gradients):
                 p.data.sub_(0.2 * gradient)
 
     def run():
-        gan = Gan()
+        gan = Gan(device=device)
         gan.d_opt = Handed(gan.critic.parameters(), 0.2)
         for _ in range(6):
             g_loss, d_loss = gan.losses()
@@ -193,5 +189,5 @@ def test_a_patch_holds_for_an_optimizer_that_is_handed_its_gradients():
         return gan.run()
 
     got, report = checked(run, check_iters=2)
-    assert close(got, Gan().run(("correct", 6)))
+    assert close(got, Gan(device=device).run(("correct", 6)))
     assert rules(report) == ["step-before-backward"]

@@ -28,25 +28,25 @@ def tensor_taps():
     return [name for name in torch_state()["taps"] if name.startswith("Tensor.")]
 
 
-def test_a_healthy_run_goes_idle_after_exactly_the_window():
+def test_a_healthy_run_goes_idle_after_exactly_the_window(device):
     phases = []
     with Checker(check_iters=3) as checker:
-        train(lambda net, h: phases.append(checker.phase) or h)
+        train(lambda net, h: phases.append(checker.phase) or h, device)
         assert not hooks_are_on() and tensor_taps() == []
     assert phases == ["watching"] * 3 + ["idle"] * 3
     assert checker.report.checked.iterations == 3
 
 
-def test_a_patch_keeps_only_its_own_hooks():
+def test_a_patch_keeps_only_its_own_hooks(device):
     with Checker(check_iters=2) as checker:
-        train(faulty)
+        train(faulty, device)
         assert checker.phase == "patched"
         assert not hooks_are_on() and tensor_taps() == ["Tensor.__imul__"]
 
 
-def test_a_patch_holds_through_changes_of_shape_mode_and_model():
+def test_a_patch_holds_through_changes_of_shape_mode_and_model(device):
     torch.manual_seed(0)
-    model = Net(faulty)
+    model = Net(faulty).to(device)
     reference = copy.deepcopy(model)
     reference.body = correct
     with Checker(check_iters=2) as checker:
@@ -54,9 +54,9 @@ def test_a_patch_holds_through_changes_of_shape_mode_and_model():
             if iteration == 4:
                 model = pickle.loads(pickle.dumps(copy.deepcopy(model))).eval()
                 with pytest.raises(RuntimeError, match=r"shapes|size"):
-                    model(torch.ones(1, 9))
+                    model(torch.ones(1, 9, device=device))
                 assert not hooks_are_on()
-            batches = [torch.randn(1 + iteration, 4) for _ in range(1 + iteration % 3)]
+            batches = [torch.randn(1 + iteration, 4, device=device) for _ in range(1 + iteration % 3)]
             got, expected = (
                 torch.autograd.grad(sum(net(x).sum() for x in batches), net.first.weight) for net in (model, reference)
             )
@@ -84,10 +84,10 @@ def with_penalty(block, h):
     [OwnCheckpoint.apply, lambda block, h: OwnCheckpoint.apply(block.forward, h), with_penalty],
     ids=["recomputed module", "recomputed function", "double backward"],
 )
-def test_a_patch_holds_for_what_a_backward_saves(use):
+def test_a_patch_holds_for_what_a_backward_saves(use, device):
     def run(body):
         block = Block(body)
-        return train(lambda net, h: use(block, h), iterations=8)
+        return train(lambda net, h: use(block, h), device, iterations=8)
 
     got, report = checked(run, faulty, check_iters=2)
     assert close(got, run(correct))
@@ -95,13 +95,13 @@ def test_a_patch_holds_for_what_a_backward_saves(use):
     assert report.checked.iterations < 8
 
 
-def test_accumulation_keeps_the_window_open_for_two_updates():
-    model = mlp(3, 1)
+def test_accumulation_keeps_the_window_open_for_two_updates(device):
+    model = mlp(3, 1).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with Checker(check_iters=2) as checker:
         for batch in range(20):
             checker.mark_iteration(batch + 1000, accumulating=batch % 5 > 0)
-            model(torch.randn(2, 3)).sum().backward()
+            model(torch.randn(2, 3, device=device)).sum().backward()
             if batch % 5 == 4:
                 optimizer.step()
                 optimizer.zero_grad()
@@ -121,7 +121,7 @@ def test_a_step_that_joins_late_is_repaired_at_once(options, device):
 
 
 @pytest.mark.parametrize("options", [{}, FUSED])
-def test_a_backward_that_joins_late_is_stopped(options):
+def test_a_backward_that_joins_late_is_stopped(options, device):
     def run(gan):
         for iteration in range(22):
             g_loss, d_loss = gan.losses()
@@ -131,84 +131,84 @@ def test_a_backward_that_joins_late_is_stopped(options):
                 g_loss.backward()
 
     with pytest.raises(GradSafeError, match="old values are gone") as raised:
-        checked(run, Gan(**options), check_iters=2)
+        checked(run, Gan(device=device, **options), check_iters=2)
     (finding,) = raised.value.report.findings
     assert (finding.rule, finding.culprit.line) == ("step-before-backward", line_of(run, "# culprit"))
 
 
-def test_pytorchs_own_error_is_explained_and_its_hint_works():
+def test_pytorchs_own_error_is_explained_and_its_hint_works(device):
     def late():
         calls = iter(range(100))
-        return train(lambda net, h: (faulty if next(calls) >= 5 else correct)(net, h))
+        return train(lambda net, h: (faulty if next(calls) >= 5 else correct)(net, h), device)
 
     with pytest.raises(GradSafeError, match=r"(?s)modified by an inplace operation.*check_iters=7"):
         checked(late, check_iters=2)
-    assert close(checked(late, check_iters=7)[0], train(correct))
+    assert close(checked(late, check_iters=7)[0], train(correct, device))
 
 
-def test_a_loop_of_ever_changing_shape_does_not_stay_watched():
-    model = mlp(3, 1)
+def test_a_loop_of_ever_changing_shape_does_not_stay_watched(device):
+    model = mlp(3, 1).to(device)
     watched = 0
     with Checker(check_iters=2) as checker:
         for _ in range(90):
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
             watched += checker.phase == "watching"
             optimizer.zero_grad()
-            model(torch.randn(2, 3)).sum().backward()
+            model(torch.randn(2, 3, device=device)).sum().backward()
             optimizer.step()
     assert watched < 30
     assert any("changed shape" in spot for spot in checker.report.blind_spots)
 
 
-def test_anomaly_mode_shows_the_forward_when_the_fault_returns():
+def test_anomaly_mode_shows_the_forward_when_the_fault_returns(device):
     with pytest.raises(GradSafeError, match=r"y = h\.tanh") as raised:
-        checked(train, faulty, on_violation="anomaly")
+        checked(train, faulty, device, on_violation="anomaly")
     (finding,) = raised.value.report.findings
     assert (finding.iteration, finding.count, finding.outcome) == (0, 2, "stopped")
     assert f"line {line_of(faulty, '# saved')}" in finding.forward_traceback
 
 
-def test_anomaly_mode_goes_off_if_the_fault_does_not_return():
+def test_anomaly_mode_goes_off_if_the_fault_does_not_return(device):
     modes = []
 
     def once(net, h):
         modes.append(torch.is_anomaly_enabled())
         return (faulty if len(modes) in (1, 9) else correct)(net, h)
 
-    got, report = checked(train, once, "cpu", 10, on_violation="anomaly", check_iters=3)
+    got, report = checked(train, once, device, 10, on_violation="anomaly", check_iters=3)
     assert modes[:4] == [False, True, True, True] and not any(modes[5:])
-    assert close(got, train(correct, "cpu", 10))
+    assert close(got, train(correct, device, 10))
     assert [(f.outcome, f.count) for f in report.findings] == [("repaired", 2)]
 
 
-def test_the_users_anomaly_mode_is_restored():
+def test_the_users_anomaly_mode_is_restored(device):
     with torch.autograd.set_detect_anomaly(True):
         with pytest.raises(GradSafeError):
-            checked(train, faulty, on_violation="anomaly")
+            checked(train, faulty, device, on_violation="anomaly")
         assert torch.is_anomaly_enabled()
 
 
 @pytest.mark.parametrize("broken", [lambda h: (h * 0).sqrt(), lambda h: (-h.abs()).sqrt()])
-def test_a_non_finite_gradient_is_traced_to_its_forward_and_never_applied(broken):
+def test_a_non_finite_gradient_is_traced_to_its_forward_and_never_applied(broken, device):
     nets = []
     with pytest.raises(GradSafeError, match="SqrtBackward") as raised:
-        checked(train, lambda net, h: nets.append(net) or h + broken(h).nan_to_num(), on_violation="anomaly")
+        checked(train, lambda net, h: nets.append(net) or h + broken(h).nan_to_num(), device, on_violation="anomaly")
     assert rules(raised.value.report) == ["non-finite-gradient"]
     assert "sqrt()" in raised.value.report.findings[0].forward_traceback
-    assert all(p.isfinite().all() for p in nets[0].parameters())
-    assert rules(checked(train, lambda net, h: h + broken(h))[1]) == []
+    assert all(p.cpu().isfinite().all() for p in nets[0].parameters())
+    assert rules(checked(train, lambda net, h: h + broken(h), device)[1]) == []
 
 
-def test_an_inner_loop_does_not_use_up_the_window():
+def test_an_inner_loop_does_not_use_up_the_window(device):
     def run(body):
-        gan = Gan()
+        gan = Gan(device=device)
         for _ in range(3):
             for _ in range(5):
                 gan.d_opt.zero_grad()
-                gan.critic(torch.randn(8, 4)).mean().backward()
+                gan.critic(torch.randn(8, 4, device=device)).mean().backward()
                 gan.d_opt.step()
             gan.g_opt.zero_grad()
-            gan.critic(body(None, gan.generator(torch.randn(8, 3)))).mean().backward()
+            gan.critic(body(None, gan.generator(torch.randn(8, 3, device=device)))).mean().backward()
             gan.g_opt.step()
         return gan.run()
 
