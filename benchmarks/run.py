@@ -49,7 +49,8 @@ def serve(build, mode, device, requests):
     """One mode in a process of its own, since a checker changes torch for the whole process."""
     context, fault = mode
     quieten()
-    if hasattr(os, "sched_setaffinity"):
+    # A GPU's backward has a thread of its own, and its processes start side by side: both need more than one core.
+    if device.type == "cpu" and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     torch.manual_seed(0)
     iterate = build(device, fault)
@@ -68,12 +69,15 @@ def ratios(build, modes, device, rounds):
         workers[-1].start()
         theirs.close()
 
-    def turn(name, iterations=1):
-        pipes[name].send(iterations)
+    def turn(name):
+        pipes[name].send(1)
         return pipes[name].recv()
 
-    for name in pipes:
-        turn(name, WARM_UP)
+    # Nothing is timed yet, so all warm up at once.
+    for pipe in pipes.values():
+        pipe.send(WARM_UP)
+    for pipe in pipes.values():
+        pipe.recv()
     found = {name: [] for name in modes}
     for _ in range(rounds):
         times = {name: turn(name) for name in random.sample(list(pipes), len(pipes))}
@@ -97,9 +101,12 @@ def peak_memory(build, mode, device):
 
     gc.collect()
     if device.type == "cuda":
+        run()  # cuBLAS keeps the workspaces of its first use, which would dwarf a small model
+        gc.collect()
+        held = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         run()
-        return torch.cuda.max_memory_allocated()
+        return torch.cuda.max_memory_allocated() - held
     with torch.profiler.profile(profile_memory=True) as profile:
         run()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
@@ -177,7 +184,8 @@ def main():
         parser.error("--rounds must be at least 2")
     quieten()
     torch.optim.SGD([torch.zeros(1)], lr=1.0)  # loads once what optimizers import lazily
-    print(f"torch {torch.__version__}, Python {sys.version.split()[0]}, {options.device}")
+    hardware = torch.cuda.get_device_name(options.device) if options.device.type == "cuda" else options.device
+    print(f"torch {torch.__version__}, Python {sys.version.split()[0]}, {hardware}")
     for name in options.only or parts:
         parts[name](options)
 
