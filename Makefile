@@ -1,12 +1,14 @@
-# Every target sets up what it needs. The test environments hold the versions that the kits pin.
+# Every target but test-cuda sets up what it needs. The test environments hold the versions that the kits pin.
 PYTHON ?= python3
 VENV := .venv
 LEGACY := .venv-legacy
 LIGHTNING_1 := .venv-lightning1
 PYTEST_FLAGS ?= -q -n 2
+# A device cannot be unloaded, and torch takes it for its accelerator, so its tests get a process of their own.
+ON_SECOND_DEVICE := --device second tests/core tests/second_device
 export OMP_NUM_THREADS := 1
 
-.PHONY: demo test test-legacy lint bench fuzz
+.PHONY: demo test test-legacy test-cuda lint bench fuzz
 
 demo: $(VENV)/.package
 	@echo "=== Stock PyTorch ==="
@@ -16,10 +18,20 @@ demo: $(VENV)/.package
 
 test: $(VENV)/.frameworks $(LIGHTNING_1)/.installed
 	$(VENV)/bin/pytest $(PYTEST_FLAGS)
+	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(ON_SECOND_DEVICE)
 	PYTHONPATH=$(CURDIR)/$(LIGHTNING_1) $(VENV)/bin/pytest $(PYTEST_FLAGS) tests/adapters/test_lightning.py -k pytorch_lightning
 
 test-legacy: $(LEGACY)/.installed
 	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) tests/core tests/cli tests/report tests/fix tests/distributed tests/adapters/test_mm*.py
+	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(ON_SECOND_DEVICE)
+
+# Installs nothing: $(PYTHON) needs a CUDA build of torch, torchvision, rich and the packages of the `test` extra.
+# A failed test fails the target only after the benchmark has run, since time on a GPU is dear.
+test-cuda: export PYTHONPATH := $(CURDIR)
+test-cuda:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"test-cuda: torch {torch.__version__} sees no CUDA device")'
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal --device cuda $(CUDA_FLAGS) tests/cuda tests/core; tests=$$?; \
+	$(PYTHON) benchmarks/run.py --device cuda --only speed --only memory --rounds 20 $(BENCH_FLAGS) && exit $$tests
 
 lint: $(VENV)/.frameworks
 	$(VENV)/bin/ruff check .
@@ -31,7 +43,8 @@ bench: $(VENV)/.frameworks
 	$(VENV)/bin/python benchmarks/run.py $(BENCH_FLAGS)
 
 fuzz: $(VENV)/.frameworks
-	FUZZ_EXAMPLES=$(or $(EXAMPLES),5000) $(VENV)/bin/pytest -q tests/core/test_random_programs.py
+	PYTHONPATH=tests $(VENV)/bin/python -m fuzz --programs 20000
+	PYTHONPATH=tests $(VENV)/bin/python -m fuzz --programs 2000 --device second
 
 $(VENV)/.package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
