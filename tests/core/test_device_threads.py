@@ -128,7 +128,7 @@ def test_a_recurring_repair_piles_up_no_objects(fault, check_iters, device):
         gan.run((loop, 60))
         after = live_objects_of_gradsafe()
     assert [finding.outcome for finding in checker.report.findings] == ["repaired"]
-    assert after - before < 30  # less than one for every second iteration
+    assert after - before < 10
 
 
 def gradient_penalty(net, h):
