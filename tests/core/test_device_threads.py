@@ -125,10 +125,10 @@ def test_a_recurring_repair_piles_up_no_objects(fault, check_iters, device):
     with Checker(check_iters=check_iters) as checker:
         gan.run((loop, 100))  # fills every history of bounded length
         before = live_objects_of_gradsafe()
-        gan.run((loop, 60))
+        gan.run((loop, 300))
         after = live_objects_of_gradsafe()
     assert [finding.outcome for finding in checker.report.findings] == ["repaired"]
-    assert after - before < 10
+    assert after - before < 150  # dead records may be swept in batches, but one for each iteration is a leak
 
 
 def gradient_penalty(net, h):
