@@ -11,6 +11,7 @@ from gradsafe_plugins.settings import Settings
 if TYPE_CHECKING:
     from gradsafe_plugins.checker import Checker
 
+__version__ = "0.2.0"
 __all__ = ["Checker", "Finding", "GradSafeError", "Report", "Settings", "Site"]
 
 

@@ -7,7 +7,7 @@ import logging
 import re
 from collections import Counter
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
 
 from gradsafe_plugins.settings import Settings
 
@@ -93,21 +93,6 @@ def start_checking(
         alone = active_checker() is checker  # an enclosing one, such as that of `gradsafe run`, goes on
         checker.note_blind_spot(f"{reason}, so only PyTorch's own check was in force" if alone else reason)
         checker.stop()
-
-
-def shadow(owner: object, name: str, wrapper: object) -> Callable[[], None]:
-    """Set an attribute on this one instance, and return the function that undoes it."""
-    attributes = vars(owner)
-    earlier = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = wrapper
-
-    def restore() -> None:
-        # Where someone has wrapped ours in turn, it stays and passes through.
-        if attributes.get(name) is wrapper:
-            del attributes[name]
-            attributes.update(earlier)
-
-    return restore
 
 
 def name_optimizers(checker: Checker, optimizers: Iterable[Optimizer], models: Sequence[Module]) -> None:

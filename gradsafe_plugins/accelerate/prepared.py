@@ -7,6 +7,7 @@ from typing import Any
 from torch.nn import Module
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from gradsafe_plugins._torch.modules import uncompiled
 from gradsafe_plugins.adapter import name_optimizers
 from gradsafe_plugins.checker import Checker
 
@@ -28,5 +29,5 @@ def name_prepared(checker: Checker, accelerator: Any) -> None:
 
 def _unwrapped(model: Module) -> Module:
     # Accelerator.unwrap_model would do, but it rewires a compiled model as it goes.
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     return model.module if isinstance(model, (DataParallel, DistributedDataParallel)) else model

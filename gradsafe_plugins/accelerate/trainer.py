@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import logging
-from contextlib import ExitStack
 from typing import Any
 
 from gradsafe_plugins.accelerate.prepared import name_prepared, unsupported_engine
-from gradsafe_plugins.adapter import FINDINGS_METRIC, Adapter, require_framework, shadow, start_checking
+from gradsafe_plugins.adapter import FINDINGS_METRIC, Adapter, require_framework, start_checking
+from gradsafe_plugins.call_guard import CallGuard
 from gradsafe_plugins.checker import Checker
+from gradsafe_plugins.heap import locals_of
 
 require_framework(
     "transformers", minimum=(4, 40), adapter="GradSafeTrainerCallback", install='pip install "transformers>=4.40"'
@@ -27,12 +27,11 @@ class GradSafeTrainerCallback(Adapter, TrainerCallback):
 
     def __init__(self, **settings: Any) -> None:
         self.checker = Checker(**settings)
-        self._guards = ExitStack()
-        self._guarded_calls = 0
+        self._guard: CallGuard | None = None
         self._batch = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_guards": ExitStack(), "_guarded_calls": 0}
+        return {**vars(self), "_guard": None}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()
@@ -40,11 +39,15 @@ class GradSafeTrainerCallback(Adapter, TrainerCallback):
         engine = unsupported_engine(trainer.accelerator) if trainer else None
         start_checking(self.checker, logging.getLogger("transformers.gradsafe"), engine)
         if self.checker.active and trainer:
+            # Trainer's loop tells no callback of an exception.
+            guard = self._guard = CallGuard(self._stop)
             for name in LOOP_METHODS:
-                self._guard(trainer, name)
-            self._guard(trainer.optimizer, "step")
-            self._guard(trainer.callback_handler, "call_event")
-            self._log_count_through(trainer.callback_handler)
+                guard.wrap(trainer, name)
+            guard.wrap(trainer.optimizer, "step")
+            guard.wrap(trainer.callback_handler, "call_event")
+            guard.replacements.replace(
+                vars(trainer.callback_handler), "on_log", self._with_count(trainer.callback_handler)
+            )
             name_prepared(self.checker, trainer.accelerator)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -61,30 +64,12 @@ class GradSafeTrainerCallback(Adapter, TrainerCallback):
         self._stop()
 
     def _stop(self, error: BaseException | None = None) -> None:
-        self._guards.close()
+        if self._guard is not None:
+            self._guard.replacements.restore()
+            self._guard = None
         self.checker.stop(error)
 
-    def _guard(self, owner: object, name: str) -> None:
-        """Stop checking when an exception leaves this method for Trainer's loop, which tells no callback."""
-        method = getattr(owner, name, None)
-        if method is None:
-            return
-
-        @functools.wraps(method)
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            self._guarded_calls += 1
-            try:
-                return method(*args, **kwargs)
-            except BaseException as error:
-                if self._guarded_calls == 1:  # further in, the caller may yet catch it
-                    self._stop(error)
-                raise
-            finally:
-                self._guarded_calls -= 1
-
-        self._guards.callback(shadow(owner, name, guarded))
-
-    def _log_count_through(self, handler: Any) -> None:
+    def _with_count(self, handler: Any) -> Any:
         """Our own on_log would come after the trackers'. Trainer.log would put the count into checkpoints."""
         on_log = handler.on_log
 
@@ -96,12 +81,12 @@ class GradSafeTrainerCallback(Adapter, TrainerCallback):
             finally:
                 logs.pop(FINDINGS_METRIC, None)
 
-        self._guards.callback(shadow(handler, "on_log", with_count))
+        return with_count
 
 
 def _calling_trainer() -> Any:
     """Callbacks are not handed their Trainer, but it is on the stack. None if another loop fires the events."""
     frame = inspect.currentframe()
-    while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
+    while frame is not None and not isinstance(locals_of(frame).get("self"), Trainer):
         frame = frame.f_back
-    return frame.f_locals["self"] if frame else None
+    return locals_of(frame)["self"] if frame else None

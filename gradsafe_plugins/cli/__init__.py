@@ -9,8 +9,10 @@ import os
 import sys
 from typing import Sequence
 
+import gradsafe_plugins
+
 # Each is a module here with add_arguments(parser) and main(options) -> int. Its docstring is its help.
-COMMANDS = ("run", "fix", "report", "explain")
+COMMANDS = ("run", "fix", "report", "explain", "doctor")
 
 
 class UsageError(Exception):
@@ -37,6 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _build_parser(commands: Sequence[str]) -> argparse.ArgumentParser:
     # With abbreviations, argparse would reject a script's own option as an ambiguous one of ours.
     parser = argparse.ArgumentParser(prog="gradsafe", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"gradsafe {gradsafe_plugins.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name in commands:
         command = importlib.import_module(f"{__name__}.{name}")

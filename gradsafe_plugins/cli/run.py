@@ -1,6 +1,7 @@
 """Run a training program under the checker, without an edit to it.
 
-The program starts as it would under `python`, and its exit status is passed on.
+The program starts as it would under `python`, and its exit status is passed on;
+if gradsafe stopped it, the status is 1 even where the program caught the error.
 gradsafe's options go before the script; everything after it belongs to the script.
 
   gradsafe run train.py --epochs 3
@@ -20,8 +21,8 @@ from gradsafe_plugins.cli import UsageError
 from gradsafe_plugins.cli.import_watch import after_import
 from gradsafe_plugins.cli.old_mmcv import install_when_imported
 from gradsafe_plugins.cli.program import add_program_arguments, program_from
-from gradsafe_plugins.errors import GradSafeError
-from gradsafe_plugins.report.console import show
+from gradsafe_plugins.errors import GradSafeError, bug_count
+from gradsafe_plugins.report.console import show_if_possible
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.report.storage import check_writable, write_report
 from gradsafe_plugins.report.text import summary_line
@@ -73,9 +74,9 @@ def main(options: argparse.Namespace) -> int:
     try:
         watch.stop(ending.error)
     except GradSafeError as error:
-        show(f"gradsafe: {error}")
+        show_if_possible(f"gradsafe: {error}")
         return ending.exit_status() or 1
-    return ending.exit_status()
+    return ending.exit_status() or int(watch.has_stopped)  # the program may have caught the stop
 
 
 def _count_or_word(text: str) -> int | str:
@@ -106,6 +107,11 @@ class _Watch:
         self._thread = threading.current_thread()
         self._checker: Checker | None = None
 
+    @property
+    def has_stopped(self) -> bool:
+        findings = self._checker.report.findings if self._checker and os.getpid() == self._process else []
+        return bug_count() > 0 or any(finding.outcome == "stopped" for finding in findings)
+
     def start(self) -> None:
         if os.getpid() != self._process or threading.current_thread() is not self._thread:
             return
@@ -124,6 +130,6 @@ class _Watch:
         report = Report()
         if "torch" in sys.modules:
             report.blind_spots.append("torch was not first imported by the main thread; import it there to be checked")
-        show(summary_line(report))
+        show_if_possible(summary_line(report))
         if self._settings.report_path is not None:
             write_report(report, self._settings.report_path)

@@ -1,13 +1,15 @@
-"""What each rule means. The .md files here are the one source of `gradsafe explain` and of docs/rules.md."""
+"""The catalogue of rules, which loads no torch.
+
+Each .md file here declares one: a header with its position in lists, its severity and the label of its culprit; then
+the text that is the one source of `gradsafe explain` and of docs/rules.md.
+"""
 
 from __future__ import annotations
 
-import pkgutil
 import re
 import textwrap
 from dataclasses import dataclass
-
-from gradsafe_plugins.report.model import SEVERITIES
+from pathlib import Path
 
 _CODE_BLOCK = re.compile(r"^```python\n(.*?)^```\n", re.MULTILINE | re.DOTALL)
 
@@ -24,17 +26,31 @@ and stops the run only under `strict`. To silence a finding, pass `--ignore RULE
 
 @dataclass(frozen=True)
 class Explanation:
+    """All that is said about one rule."""
+
     summary: str  # one line
     body: str  # Markdown: the meaning, then the sections Wrong, Right and When to ignore it
     wrong: str  # a program that gets this rule and no other
     right: str  # the same program, corrected
+    position: int = 0
+    severity: str = "error"
+    culprit_label: str = "at"
+
+
+def _read(path: Path) -> Explanation:
+    header, summary, body = path.read_text(encoding="utf-8").split("\n\n", 2)
+    fields = dict(line.split(": ") for line in header.splitlines())
+    wrong, right = _CODE_BLOCK.findall(body)
+    return Explanation(summary, body, wrong, right, int(fields["position"]), fields["severity"], fields["culprit"])
+
+
+_found = {path.stem: _read(path) for path in Path(__file__).parent.glob("*.md")}
+CATALOGUE = dict(sorted(_found.items(), key=lambda item: item[1].position))
+SEVERITIES = {rule: explanation.severity for rule, explanation in CATALOGUE.items()}
 
 
 def explanation_of(rule: str) -> Explanation:
-    text = (pkgutil.get_data(__name__, f"{rule}.md") or b"").decode().replace("\r\n", "\n")
-    summary, _, body = text.partition("\n\n")
-    wrong, right = _CODE_BLOCK.findall(body)
-    return Explanation(summary, body, wrong, right)
+    return CATALOGUE[rule]
 
 
 def as_text(rule: str) -> str:

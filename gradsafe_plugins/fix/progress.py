@@ -6,7 +6,7 @@ import os
 from difflib import SequenceMatcher
 from typing import Mapping, NamedTuple, Sequence
 
-from gradsafe_plugins.fix.trial import Place
+from gradsafe_plugins.fix.trial import Line
 from gradsafe_plugins.report.model import Finding, Site
 
 LineMaps = Mapping[str, Mapping[int, int]]  # real path -> line after an edit -> line before it
@@ -14,15 +14,15 @@ LineMaps = Mapping[str, Mapping[int, int]]  # real path -> line after an edit ->
 
 class Fault(NamedTuple):
     rule: str
-    culprit: Place | None
-    victim: Place | None
+    culprit: Line | None
+    victim: Line | None
     saver: tuple[str | None, str] | None  # the victim's node and module
 
 
 def faults(findings: Sequence[Finding], origins: LineMaps) -> set[Fault]:
     """Each pair of culprit and victim, at the lines that they had before the edit."""
 
-    def place(site: Site | None) -> Place | None:
+    def place(site: Site | None) -> Line | None:
         if site is None:
             return None
         path = os.path.realpath(site.file)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import weakref
 from types import FrameType
 from typing import Any, Callable, Iterator, NoReturn
@@ -13,31 +12,31 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
-from gradsafe_plugins.checker import Checker
+from gradsafe_plugins._torch.engine import EngineCall
+from gradsafe_plugins._torch.modules import own_state
 from gradsafe_plugins.fix.comparison import LOSSES, Comparison, Sample, Series
 from gradsafe_plugins.fix.digest import digest, number_digest
 from gradsafe_plugins.fix.horizon import Horizon
 from gradsafe_plugins.fix.scope import names_for, parameters_of
 from gradsafe_plugins.fix.trial import BackwardCall, Outcome, Stack, Trial, stack_of
-from gradsafe_plugins.observe.engine import EngineCall
-from gradsafe_plugins.observe.events import OptimizerInfo
-from gradsafe_plugins.observe.graph import leaf_of, roots_of, walk
-from gradsafe_plugins.observe.names import Names
-from gradsafe_plugins.observe.patches import Patches
-from gradsafe_plugins.observe.recording import Recording
-from gradsafe_plugins.observe.sites import frames_of, here, is_user_frame
+from gradsafe_plugins.ledger.graph import leaf_of, roots_of, walk
+from gradsafe_plugins.ledger.places import frames_of, here, user_frames
+from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.report.model import Site
+from gradsafe_plugins.session.names import Names
+from gradsafe_plugins.session.session import Session
+from gradsafe_plugins.taps.recording import Recording
 
 _LAZY = (nn.parameter.UninitializedParameter, nn.parameter.UninitializedBuffer)
 _BY_HAND = Series("gradient", "the gradient that backward returns")
 
 
 class Recorder:
-    """`deliver` ends the process, so that no `finally` of the program saves a half-trained model."""
+    """Listens to a trial. `deliver` ends the process, so that no `finally` of the program saves a half-trained model."""
 
-    def __init__(self, trial: Trial, checker: Checker | None, deliver: Callable[[Outcome], NoReturn]) -> None:
+    def __init__(self, trial: Trial, session: Session | None, deliver: Callable[[Outcome], NoReturn]) -> None:
         self._trial = trial
-        self._checker = checker
+        self._session = session
         self._deliver = deliver
         self._process = os.getpid()
         self._outcome = Outcome()
@@ -45,10 +44,10 @@ class Recorder:
         self._comparison = None if trial.expected is None else Comparison(trial.expected)
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._last_reached_by: dict[int, BackwardCall] = {}
-        self._as_checked: dict[int, OptimizerInfo] = {}  # findings name optimizers as the checker knows them
+        self._names: dict[int, str] = {}  # of the optimizers, as findings give them
         self._state: dict[Series, Sample] = {}
         self._kept: list[nn.Module | None] = []
-        self._recording = Recording(Patches(), self)
+        self._recording = Recording(Replacements(), self)
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         self._number(optimizer)
@@ -59,7 +58,7 @@ class Recorder:
         if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
             self.finish("it trains in several processes; give it the options for one")
         outcome, stack = self._outcome, _stack_here()
-        findings = self._checker.report.findings if self._checker else []
+        findings = self._session.reporter.report.findings if self._session else []
         if not self._horizon.admits(stack, findings, len(self._optimizers)):
             self.finish()
         self._record(LOSSES, [digest(output) for output in call.outputs if isinstance(output, Tensor)])
@@ -82,9 +81,8 @@ class Recorder:
         if number in self._last_reached_by:
             self._last_reached_by.pop(number).last_before.add(number)
         self._horizon.note_update()
-        monitor = self._checker and self._checker._monitor
-        if monitor:
-            self._as_checked[number] = monitor.instruments.gradients.info(optimizer)
+        if self._session and number not in self._names:
+            self._names[number] = self._session.name_of(optimizer)
         self._outcome.measured.pop(_BY_HAND, None)  # what counts is what the optimizers apply
         series = Series("gradient", f"the gradient that {type(optimizer).__name__} #{number + 1} applies")
         self._record(series, [digest(parameter.grad) for parameter in parameters_of(optimizer)])
@@ -109,8 +107,8 @@ class Recorder:
         outcome.extent = self._horizon.extent
         outcome.iterations = self._horizon.iterations + (has_ended and outcome.extent.backwards > 0)
         outcome.facts.scripted = list(self._recording.scripted)
-        if self._checker:
-            outcome.report = self._checker.report
+        if self._session:
+            outcome.report = self._session.reporter.report
             self._describe_findings()
         self._deliver(outcome)
 
@@ -130,8 +128,7 @@ class Recorder:
             module = reference()
             if module is None or isinstance(module, torch.jit.ScriptModule):
                 continue
-            own = vars(module)
-            for name, value in {**own, **own.get("_parameters", {}), **own.get("_buffers", {})}.items():
+            for name, value in own_state(module).items():
                 if isinstance(value, Tensor) and not isinstance(value, _LAZY):
                     state[Series("state", f"{name} of {type(module).__name__} #{number + 1}")] = [digest(value)]
         return state
@@ -143,7 +140,7 @@ class Recorder:
             self._kept = [reference() for reference in self._recording.modules]
         known = calls.setdefault(stack, BackwardCall(call.accumulates))
         reached = set(map(id, call.inputs or leaves))
-        frame = _user_frame()
+        frame = next(user_frames(), None)
         for number, optimizer in self._live():
             if frame is not None and number not in known.names:
                 known.names[number] = names_for(optimizer, frame)
@@ -157,8 +154,8 @@ class Recorder:
         for finding in self._outcome.report.findings:
             if finding.culprit and finding.culprit.module:
                 facts.inplace_set_at[finding.culprit.module] = self._inplace_set_at(finding.culprit)
-        for number, info in self._as_checked.items():
-            facts.optimizers.setdefault(Names().optimizer(info), set()).add(number)
+        for number, name in self._names.items():
+            facts.optimizers.setdefault(name, set()).add(number)
 
     def _inplace_set_at(self, culprit: Site) -> list[Stack]:
         """For the culprit's module, or if that is a copy, for others of its class."""
@@ -199,10 +196,3 @@ def _left_out(parameters: list[Tensor]) -> Iterator[None]:
 
 def _stack_here() -> Stack:
     return stack_of(frames_of(here()))
-
-
-def _user_frame() -> FrameType | None:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not is_user_frame(frame):
-        frame = frame.f_back
-    return frame

@@ -8,7 +8,7 @@ import libcst as cst
 
 from gradsafe_plugins.fix import syntax
 from gradsafe_plugins.fix.source import Change, Edit, Source, Workspace
-from gradsafe_plugins.fix.trial import BackwardCall, Names, Stack
+from gradsafe_plugins.fix.trial import BackwardCall, Expressions, Stack
 
 
 def restrictions(
@@ -34,7 +34,7 @@ def parameter_lists(call: BackwardCall, excluded: set[int]) -> list[str]:
     """Expressions for the parameters that a backward is meant for, the likeliest first."""
     lists = []
     for optimizers in (call.last_before - excluded, call.reaches - excluded):
-        parts = [_parameters(call.names.get(number, Names())) for number in sorted(optimizers)]
+        parts = [_parameters(call.names.get(number, Expressions())) for number in sorted(optimizers)]
         if parts and all(parts):
             items = (part[len("list(") : -1] if part.startswith("list(") else part for part in parts)
             lists.append(parts[0] if len(parts) == 1 else f"[{', '.join('*' + item for item in items)}]")
@@ -56,7 +56,7 @@ def _for_one_backward(source: Source, code: cst.CSTNode, call: BackwardCall, exc
                 yield Edit("pass inputs= to the backward", [_with_inputs(source, invoked, inputs)])
 
     # Reentrant checkpoints refuse inputs=, and the parameters that the backward is meant for may have no name here.
-    shielded = [call.names.get(number, Names()) for number in sorted(excluded)]
+    shielded = [call.names.get(number, Expressions()) for number in sorted(excluded)]
     if shielded and all(names.module and not names.has_frozen for names in shielded):
         before, after = ("".join(f"{n.module}.requires_grad_({flag})\n" for n in shielded) for flag in (False, True))
         change = syntax.surround(source, code, before, after)
@@ -68,7 +68,7 @@ def _with_inputs(source: Source, call: cst.Call, inputs: str) -> Change:
     return Change(source, call, lambda updated: syntax.with_keyword(updated, "inputs", inputs))
 
 
-def _parameters(names: Names) -> str:
+def _parameters(names: Expressions) -> str:
     """`inputs=` refuses frozen parameters."""
     members = names.sequence or (names.module and f"{names.module}.parameters()")
     if members and names.has_frozen:

@@ -8,20 +8,21 @@ from typing import Any, Iterator
 import torch
 from torch import nn
 
-from gradsafe_plugins.fix.trial import Names
-
-_MAX_DEPTH = 2  # reaches `self.model.generator`
+from gradsafe_plugins._torch.modules import children_of
+from gradsafe_plugins.fix.trial import Expressions
+from gradsafe_plugins.heap import locals_of
+from gradsafe_plugins.variables import reachable
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def names_for(optimizer: torch.optim.Optimizer, frame: FrameType) -> Names:
+def names_for(optimizer: torch.optim.Optimizer, frame: FrameType) -> Expressions:
     """The shortest expressions that `frame` could use."""
     parameters = parameters_of(optimizer)
     wanted = set(map(id, parameters))
-    names = Names(has_frozen=not all(parameter.requires_grad for parameter in parameters))
+    names = Expressions(has_frozen=not all(parameter.requires_grad for parameter in parameters))
     for expression, value in _reachable(frame):
         # type(), since isinstance() would wake a lazy proxy.
         kind = type(value)
@@ -37,23 +38,23 @@ def names_for(optimizer: torch.optim.Optimizer, frame: FrameType) -> Names:
 
 
 def _reachable(frame: FrameType) -> Iterator[tuple[str, Any]]:
-    shadowed = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_locals}
-    level = [*frame.f_locals.items(), *(item for item in frame.f_globals.items() if item[0] not in shadowed)]
-    level = [(name, value) for name, value in level if name.isidentifier() and not name.startswith("__")]
-    for _ in range(_MAX_DEPTH + 1):
-        yield from level
-        level = [(owner + access, member) for owner, value in level for access, member in _members(owner, value)]
+    own = locals_of(frame)
+    shadowed = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *own}
+    variables = [*own.items(), *(item for item in frame.f_globals.items() if item[0] not in shadowed)]
+    return reachable(((name, value) for name, value in variables if name.isidentifier()), _members)
 
 
 def _members(expression: str, value: object) -> list[tuple[str, object]]:
     if type(value) is dict:
-        return [(f'["{key}"]', item) for key, item in value.items() if _is_plain_name(key)] if len(value) < 32 else []
+        return (
+            [(f'{expression}["{key}"]', item) for key, item in value.items() if _is_plain_name(key)]
+            if len(value) < 32
+            else []
+        )
     if expression != "self" and not issubclass(type(value), nn.Module):
         return []
-    attributes = getattr(value, "__dict__", {})
-    children = attributes.get("_modules")
-    members = {**attributes, **children} if isinstance(children, dict) else attributes
-    return [(f".{name}", member) for name, member in members.items() if _is_plain_name(name)]
+    members = {**getattr(value, "__dict__", {}), **(children_of(value) if isinstance(value, nn.Module) else {})}
+    return [(f"{expression}.{name}", member) for name, member in members.items() if _is_plain_name(name)]
 
 
 def _is_plain_name(name: object) -> bool:

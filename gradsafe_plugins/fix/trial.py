@@ -9,8 +9,8 @@ from gradsafe_plugins.fix.comparison import Measurements
 from gradsafe_plugins.launch import Program
 from gradsafe_plugins.report.model import Frame, Report
 
-Place = Tuple[str, int]  # file and line
-Stack = Tuple[Place, ...]  # the user's frames, outermost first
+Line = Tuple[str, int]  # file and line
+Stack = Tuple[Line, ...]  # the user's frames, outermost first
 
 
 def stack_of(frames: Sequence[Frame]) -> Stack:
@@ -41,7 +41,7 @@ class Trial:
 
 
 @dataclass
-class Names:
+class Expressions:
     """Expressions for one optimizer and for exactly its parameters, valid where a backward is called."""
 
     optimizer: str | None = None
@@ -55,7 +55,7 @@ class BackwardCall:
     """A place that calls backward. Optimizers are numbered in the order of their creation."""
 
     accumulates: bool  # False for autograd.grad
-    names: dict[int, Names] = field(default_factory=dict)
+    names: dict[int, Expressions] = field(default_factory=dict)
     reaches: set[int] = field(default_factory=set)
     last_before: set[int] = field(default_factory=set)  # optimizers that stepped before another backward reached them
 

@@ -17,12 +17,12 @@ from typing import NoReturn, Sequence
 
 import torch
 
-from gradsafe_plugins.checker import Checker
+from gradsafe_plugins._torch import self_test
 from gradsafe_plugins.fix.overlay import install_overlay
 from gradsafe_plugins.fix.recorder import Recorder
 from gradsafe_plugins.fix.runner import REQUEST, RESULT
 from gradsafe_plugins.fix.trial import Outcome, Trial
-from gradsafe_plugins.observe import compilers
+from gradsafe_plugins.session import members
 from gradsafe_plugins.settings import Settings
 
 
@@ -45,7 +45,7 @@ def _serve(folder: Path) -> None:
     """For each line read: fork a trial, and answer with its process id, then with its exit status."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    compilers.prepare()  # the slow imports
+    self_test.results()  # the slow imports
     while os.read(0, 1):
         child = os.fork()
         if child == 0:
@@ -75,17 +75,16 @@ def _run_trial(folder: Path) -> NoReturn:
         os.chdir(trial.folder)
         install_overlay(trial.overlay)
         _seed()
-        checker = Checker() if trial.checked else None
-        recorder = Recorder(trial, checker, deliver)
-        if checker:
-            checker.settings = _AlwaysRepairing(check_iters="all", ignore=trial.ignore)
-            checker.start()
+        settings = _AlwaysRepairing(check_iters="all", ignore=trial.ignore)
+        member = members.prepare(trial, settings) if trial.checked else None
+        recorder = Recorder(trial, member and member.session, deliver)
+        if member:
+            member.join()
         else:
-            # The program's own Checker or adapter would repair what the edit has missed.
-            Checker.start = lambda *args, **kwargs: None  # type: ignore[method-assign]
+            members.refuse_checkers()  # the program's own Checker or adapter would repair what the edit has missed
         error = trial.program.run().error
-        if checker:
-            checker.stop(error)
+        if member:
+            member.leave(error)
         recorder.finish(_describe(error) if error else "", has_ended=True)
     except BaseException:
         traceback.print_exc()

@@ -7,11 +7,13 @@ and fp16 hooks, and mmdet 2 with mmcv's fp16 hook. Those hooks must stay in char
 from __future__ import annotations
 
 import functools
-from typing import Any, Iterator
+from typing import Any
 
+from gradsafe_plugins.heap import family
 from gradsafe_plugins.mmcv_hooks.frameworks import MMCV_RUNNER, missing_optimizer_hook
+from gradsafe_plugins.replacements import Replacements
 
-_replaced: list[tuple[type, str, Any, Any]] = []  # class, attribute, its own value or None, ours
+_installed: list[Replacements] = []  # one, or none
 
 
 def install() -> None:
@@ -19,45 +21,29 @@ def install() -> None:
 
     Without that argument they behave as before. Calling this again does nothing.
     """
-    if _replaced:
+    if _installed:
         return
     if MMCV_RUNNER is None:
         raise missing_optimizer_hook()
-    root = MMCV_RUNNER.OptimizerHook
+    root, replacements = MMCV_RUNNER.OptimizerHook, Replacements()
+    _installed.append(replacements)
 
     def wrap_new_subclass(hook_class: type, /, **kwargs: Any) -> None:
         super(root, hook_class).__init_subclass__(**kwargs)
-        _wrap_constructor(hook_class)
+        _wrap_constructor(replacements, hook_class)
 
-    _replace(root, "__init_subclass__", classmethod(wrap_new_subclass))
-    for hook_class in set(_family(root)):
-        _wrap_constructor(hook_class)
+    replacements.replace(root, "__init_subclass__", classmethod(wrap_new_subclass))
+    for hook_class in set(family(root)):
+        _wrap_constructor(replacements, hook_class)
 
 
 def uninstall() -> None:
     """Undo `install`. Hooks that are already built keep working."""
-    while _replaced:
-        owner, name, original, ours = _replaced.pop()
-        if vars(owner).get(name) is not ours:
-            continue
-        if original is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
+    while _installed:
+        _installed.pop().restore()
 
 
-def _family(root: Any) -> Iterator[type]:
-    yield root
-    for child in root.__subclasses__():
-        yield from _family(child)
-
-
-def _replace(owner: type, name: str, ours: Any) -> None:
-    _replaced.append((owner, name, vars(owner).get(name), ours))
-    setattr(owner, name, ours)
-
-
-def _wrap_constructor(hook_class: type) -> None:
+def _wrap_constructor(replacements: Replacements, hook_class: type) -> None:
     original = vars(hook_class).get("__init__")
     if original is None:
         return
@@ -76,4 +62,4 @@ def _wrap_constructor(hook_class: type) -> None:
         else:
             init_as_safe(hook, args, options)
 
-    _replace(hook_class, "__init__", __init__)
+    replacements.replace(hook_class, "__init__", __init__)

@@ -6,11 +6,10 @@ the length of a run, the methods that do the work are wrapped on that one runner
 
 from __future__ import annotations
 
-import functools
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Callable, Iterable
 
-from gradsafe_plugins.adapter import shadow
+from gradsafe_plugins.call_guard import CallGuard
 
 if TYPE_CHECKING:
     from gradsafe_plugins.checker import Checker
@@ -18,16 +17,15 @@ if TYPE_CHECKING:
 _ATTRIBUTE = "_gradsafe_guard"
 
 
-class RunGuard:
+class RunGuard(CallGuard):
     """Closes when the outermost wrapped call raises, or when it returns and `is_finished()`."""
 
     def __init__(self, target: Any, methods: Iterable[str], is_finished: Callable[[], bool]) -> None:
+        super().__init__(self.close, lambda: self.close() if is_finished() else None)
         self.checkers: list[Checker] = []
-        self.running: list[str] = []  # the wrapped methods in progress, outermost first
-        self._target = target
-        self._is_finished = is_finished
-        wrappers = {name: self._wrap(name) for name in methods if callable(getattr(target, name, None))}
-        self._restorers = [shadow(target, name, ours) for name, ours in {**wrappers, _ATTRIBUTE: self}.items()]
+        for name in methods:
+            self.wrap(target, name)
+        self.replacements.replace(vars(target), _ATTRIBUTE, self)
 
     @staticmethod
     def on(target: Any) -> RunGuard | None:
@@ -35,32 +33,9 @@ class RunGuard:
         return getattr(target, _ATTRIBUTE, None)
 
     def close(self, error: BaseException | None = None) -> None:
-        if RunGuard.on(self._target) is not self:
+        if not self.replacements.live:
             return
-        for restore in self._restorers:
-            restore()
+        self.replacements.restore()
         with ExitStack() as stops:
             for checker in self.checkers:
                 stops.callback(checker.stop, error)
-
-    def _wrap(self, name: str) -> Callable[..., Any]:
-        method = getattr(self._target, name)
-
-        @functools.wraps(method)
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            # An inner call's exception may yet be caught, as by a runner that skips a batch when out of memory.
-            outermost = not self.running
-            self.running.append(name)
-            try:
-                result = method(*args, **kwargs)
-            except BaseException as error:
-                if outermost:
-                    self.close(error)
-                raise
-            finally:
-                self.running.pop()
-            if outermost and self._is_finished():
-                self.close()
-            return result
-
-        return guarded

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from typing import TextIO
@@ -32,6 +33,19 @@ def show(text: str, stream: TextIO | None = None) -> None:
     stream.write((_coloured(text) if _takes_colour(stream) else text) + "\n")
     if hasattr(stream, "flush"):
         stream.flush()
+
+
+def show_if_possible(text: str) -> None:
+    """As `show`, for a running program: a standard error that has closed is no reason to end its training."""
+    with contextlib.suppress(OSError, ValueError):
+        stream = sys.stderr
+        if stream is None or stream is not sys.__stderr__:
+            show(text)
+            return
+        # Text left in Python's own buffer would fail again at exit, and change the exit status.
+        stream.flush()
+        with open(stream.fileno(), "w", encoding=stream.encoding, closefd=False) as ours:
+            show(text, ours)
 
 
 def _takes_colour(stream: TextIO) -> bool:

@@ -86,7 +86,7 @@ def _finding(number: int, finding: Finding, seen_in: list[str]) -> str:
         f'<p class="tags"><span class="rule">{_text(finding.severity)}[{_text(finding.rule)}]</span> '
         f'<span class="pill {_class(finding.outcome)}">{_text(finding.outcome)}</span></p>',
         f"<h2>{_prose(finding.message)}</h2>",
-        f'<ol class="places">{"".join(map(_place, phrases.places(finding)))}</ol>',
+        f'<ol class="places">{"".join(map(_place, phrases.excerpts(finding)))}</ol>',
         _timelines(finding),
         "<dl>" + "".join(f"<div><dt>{_text(name)}</dt><dd>{_text(fact)}</dd></div>" for name, fact in facts) + "</dl>",
     ]
@@ -99,7 +99,7 @@ def _finding(number: int, finding: Finding, seen_in: list[str]) -> str:
     return f'<article class="card {_class(finding.severity)}" id="finding-{number}">\n{body}\n</article>'
 
 
-def _place(place: phrases.Place) -> str:
+def _place(place: phrases.Excerpt) -> str:
     site = place.site
     stack = ""
     if len(site.stack) > 1:

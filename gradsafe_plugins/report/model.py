@@ -5,19 +5,11 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from gradsafe_plugins import explanations
+
 SCHEMA = 1
 
-SEVERITIES = {
-    "saved-tensor-mutated": "error",
-    "step-before-backward": "error",
-    "stale-graph": "error",
-    "gradient-leak": "warning",
-    "missing-zero-grad": "warning",
-    "step-without-gradient": "warning",
-    "optimizer-never-steps": "warning",
-    "gradient-discarded": "warning",
-    "non-finite-gradient": "error",
-}
+SEVERITIES = explanations.SEVERITIES  # of each rule, by its name
 
 MAX_FINDINGS = 200
 MAX_VICTIMS = 16
@@ -27,6 +19,8 @@ MAX_TIMELINE = 40
 
 @dataclass
 class Frame:
+    """One line of a running function."""
+
     file: str
     line: int
     function: str = ""
@@ -46,6 +40,8 @@ class Site(Frame):
 
 @dataclass
 class TimelineEntry:
+    """One event of an iteration."""
+
     kind: str  # "forward", "backward", "step" or "clear"
     site: Frame | None = None
     optimizers: list[str] = field(default_factory=list)  # stepped, cleared, or given gradient
@@ -55,6 +51,8 @@ class TimelineEntry:
 
 @dataclass
 class Finding:
+    """One rule, broken at one culprit line."""
+
     rule: str
     severity: str  # "error" or "warning"
     outcome: str  # "repaired", "stopped" or "flagged"
@@ -85,6 +83,8 @@ class Checked:
 
 @dataclass
 class Report:
+    """All that one checked run found."""
+
     findings: list[Finding] = field(default_factory=list)
     blind_spots: list[str] = field(default_factory=list)
     checked: Checked = field(default_factory=Checked)

@@ -8,24 +8,17 @@ import unicodedata
 from dataclasses import dataclass
 from typing import Callable
 
+from gradsafe_plugins.explanations import CATALOGUE
 from gradsafe_plugins.report.model import Finding, Frame, Site, TimelineEntry
 
-_CULPRIT_LABELS = {
-    "saved-tensor-mutated": "overwritten",
-    "step-before-backward": "overwritten",
-    "stale-graph": "backward",
-    "gradient-leak": "leaked",
-    "missing-zero-grad": "step",
-    "step-without-gradient": "step",
-    "gradient-discarded": "cleared",
-}
+_CULPRIT_LABELS = {rule: explanation.culprit_label for rule, explanation in CATALOGUE.items()}
 _OPTIMIZER_LABELS = {"stepped": "optimizer", "leaked_into": "leaked into", "meant_for": "meant for"}
 _STOCK_PYTORCH = {"raises": "would have raised an error", "silent": "would have stayed silent"}
 
 
 @dataclass
-class Place:
-    """One of the excerpts of a finding."""
+class Excerpt:
+    """One of the source lines that a finding shows."""
 
     role: str  # "saved", "culprit" or "needed"
     label: str
@@ -33,15 +26,15 @@ class Place:
     details: str
 
 
-def places(finding: Finding) -> list[Place]:
+def excerpts(finding: Finding) -> list[Excerpt]:
     """Where the tensor was saved, overwritten and needed, in that order."""
-    found = [Place("saved", "saved", victim, _details(victim)) for victim in finding.victims]
+    found = [Excerpt("saved", "saved", victim, _details(victim)) for victim in finding.victims]
     culprit, backward = finding.culprit, finding.backward
     if culprit:
-        found.append(Place("culprit", _CULPRIT_LABELS.get(finding.rule, "at"), culprit, _details(culprit)))
+        found.append(Excerpt("culprit", _CULPRIT_LABELS.get(finding.rule, "at"), culprit, _details(culprit)))
     reads_saved = bool(finding.victims) or _CULPRIT_LABELS.get(finding.rule) == "overwritten"
     if backward and not (culprit and (culprit.file, culprit.line) == (backward.file, backward.line)):
-        found.append(Place("needed", "needed" if reads_saved else "backward", backward, ""))
+        found.append(Excerpt("needed", "needed" if reads_saved else "backward", backward, ""))
     return found
 
 

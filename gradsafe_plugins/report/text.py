@@ -20,7 +20,7 @@ _COMMENT = re.compile(r"\s+#[^'\"]*$")
 
 def render_finding(finding: Finding) -> str:
     lines = _paragraph(f"{finding.severity}[{finding.rule}]: ", finding.message, indent=4)
-    for place in phrases.places(finding):
+    for place in phrases.excerpts(finding):
         lines += _excerpt(place)
     if finding.timeline or finding.corrected:
         lines += _timelines(finding)
@@ -70,6 +70,8 @@ def _tally(findings: list[Finding]) -> str:
     parts = [counted(len(errors), "error") + (f" ({repaired} repaired)" if repaired else "")] if errors else []
     if len(findings) > len(errors):
         parts.append(counted(len(findings) - len(errors), "warning"))
+    if any(finding.outcome == "stopped" for finding in findings):
+        parts[-1] += "; the run was stopped"
     return ", ".join(parts)
 
 
@@ -78,7 +80,7 @@ def _paragraph(label: str, text: str, indent: int) -> list[str]:
     return [printable(label) + first, *(" " * indent + line for line in rest)]
 
 
-def _excerpt(place: phrases.Place) -> list[str]:
+def _excerpt(place: phrases.Excerpt) -> list[str]:
     site = place.site
     heading = printable(f"  {place.label:<12} {phrases.location(site)} {place.details}").rstrip()
     source = printable(site.source.strip())

@@ -1,26 +1,30 @@
-"""Inside an accumulation window that the framework declares, a clear throws earlier micro-batches away."""
+"""Inside an accumulation that the framework declares, a clear throws earlier micro-batches away."""
 
 from __future__ import annotations
 
-from gradsafe_plugins.observe.events import Step
-from gradsafe_plugins.rules.alarm import Alarm
+from typing import Iterable
 
-RULE = "gradient-discarded"
+from gradsafe_plugins.ledger.events import Step
+from gradsafe_plugins.report.model import TimelineEntry
+from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, cleared_after_steps, position_of
 
 
-def check(step: Step, window_start: int) -> list[Alarm]:
-    """`window_start` is the iteration that began this accumulation window."""
-    optimizer = step.optimizer
-    if window_start >= step.iteration:
-        return []
-    for gradient in optimizer.gradients:
-        # Only the loss that is applied counts: clearing what another loss left behind is right.
-        applied = {share.identity for share in gradient.fresh_for(optimizer) if share.place is not None}
-        for lost in gradient.discarded:
-            if lost.identity in applied and window_start <= lost.iteration < step.iteration:
-                return [
-                    Alarm(
-                        RULE,
+class GradientDiscarded(Rule):
+    """Looks for a cleared share that belongs to the accumulation which a step ends."""
+
+    name = "gradient-discarded"
+
+    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+        optimizer = step.optimizer
+        if not now.checks_order or now.accumulation_start >= step.iteration:
+            return
+        for gradient in optimizer.gradients:
+            # Only the loss that is applied counts: clearing what another loss left behind is right.
+            applied = {share.identity for share in gradient.fresh_for(optimizer) if share.place is not None}
+            for lost in gradient.discarded:
+                if lost.identity in applied and now.accumulation_start <= lost.iteration < step.iteration:
+                    yield Alarm(
+                        self,
                         optimizer.last_clear or step.place,
                         "a clear threw away the gradient that {stepped} had accumulated from earlier micro-batches",
                         "clear right after `{stepped}.step()`, not before the backward",
@@ -28,5 +32,12 @@ def check(step: Step, window_start: int) -> list[Alarm]:
                         backward=lost,
                         since=lost.serial,
                     )
-                ]
-    return []
+                    return
+
+    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+        if position_of("culprit", actual) is None:
+            return []
+        return cleared_after_steps([item for item in actual if item.role != "culprit"], names["stepped"], "moved here")
+
+
+RULE = GradientDiscarded

@@ -2,57 +2,70 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
-from typing import Iterator
+from dataclasses import replace
+from typing import Dict, Iterable, Iterator, Set
 
 from torch import Tensor
 
-from gradsafe_plugins.observe.events import Backward, OptimizerInfo, Step
-from gradsafe_plugins.observe.gradients import Gradients
-from gradsafe_plugins.observe.graph import Node, passages
-from gradsafe_plugins.rules.alarm import Alarm
+from gradsafe_plugins._torch.engine import Node
+from gradsafe_plugins.ledger.events import Backward, Step
+from gradsafe_plugins.ledger.gradients import Gradients
+from gradsafe_plugins.ledger.graph import passages, roots_of
+from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.report.model import TimelineEntry
+from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, only_for, position_of, without_roles
 
-RULE = "gradient-leak"
+# For each optimizer whose weights a backward passes through: those further upstream that it is on its way to.
+Route = Dict[OptimizerInfo, Set[OptimizerInfo]]
+
 _MAX_UNDECIDED = 256
 
 
-class GradientLeak:
+class GradientLeak(Rule):
+    """Finds each backward's route through the optimizers, and decides once all of them have stepped."""
+
+    name = "gradient-leak"
+
     def __init__(self, gradients: Gradients) -> None:
-        self._gradients = gradients
+        super().__init__(gradients)
+        self._route_of: weakref.WeakKeyDictionary[Backward, Route] = weakref.WeakKeyDictionary()
         # The passing backward, the other one, the optimizer that applied both, and the one upstream.
         self._undecided: deque[tuple[Backward, Backward, OptimizerInfo, OptimizerInfo]] = deque(maxlen=_MAX_UNDECIDED)
-        self._routes: dict[object, dict[OptimizerInfo, set[OptimizerInfo]]] = {}
+        self._routes: dict[object, Route] = {}
 
-    def trace(self, backward: Backward, roots: list[Node]) -> None:
-        """Find the optimizers whose weights this backward passes on its way to others."""
-        if len(backward.receivers) < 2:
-            return
+    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+        if len(backward.receivers) < 2 or not now.checks_order:
+            return ()
         route = backward.identity, tuple(backward.receivers)
         if route not in self._routes:
             if len(self._routes) > _MAX_UNDECIDED:
                 self._routes.clear()
-            self._routes[route] = self._passes(list(backward.receivers), roots)
-        backward.passes = self._routes[route]
+            self._routes[route] = self._passes(list(backward.receivers), roots_of(backward.outputs))
+        self._route_of[backward] = self._routes[route]
+        return ()
 
-    def _passes(self, receivers: list[OptimizerInfo], roots: list[Node]) -> dict[OptimizerInfo, set[OptimizerInfo]]:
+    def _passes(self, receivers: list[OptimizerInfo], roots: list[Node]) -> Route:
         bits = {info: 1 << position for position, info in enumerate(receivers)}
 
         def owners(leaf: Tensor) -> int:
-            gradient = self._gradients.of(leaf)
+            gradient = self.gradients.of(leaf)
             return sum(bits.get(info, 0) for info in set(gradient.owners)) if gradient else 0
 
         def members(mask: int) -> Iterator[OptimizerInfo]:
             return (info for info, bit in bits.items() if mask & bit)
 
-        passes: dict[OptimizerInfo, set[OptimizerInfo]] = {}
+        passes: Route = {}
         for passed, upstream in passages(roots, owners, sum(bits.values())).items():
             for info in members(passed):
                 passes.setdefault(info, set()).update(members(upstream))
         # Two optimizers that pass through each other, such as one for weights and one for biases, train one network.
         return {info: {other for other in to if info not in passes.get(other, ())} for info, to in passes.items()}
 
-    def check(self, step: Step) -> list[Alarm]:
-        """Call once the step's shares are marked as applied."""
+    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+        if not now.checks_order:
+            return ()
         optimizer = step.optimizer
         for shares in set(map(optimizer.fresh, optimizer.distinct_shares())):
             if len(shares) < 2:
@@ -65,7 +78,7 @@ class GradientLeak:
                 for passing in one_a_site
                 for other in one_a_site
                 if other is not passing
-                for upstream in passing.passes.get(optimizer, ())
+                for upstream in self._route_of.get(passing, {}).get(optimizer, ())
             ]
         alarms = {}
         for _ in range(len(self._undecided)):
@@ -75,17 +88,27 @@ class GradientLeak:
             if _awaits(upstream, passing, step) or _awaits(upstream, other, step):
                 self._undecided.append(case)
             elif upstream in passing.applied:
-                alarms[passing.identity] = _alarm(passing, other, leaked_into, upstream)
-        return list(alarms.values())
+                alarms[passing.identity] = _alarm(self, passing, other, leaked_into, upstream)
+        return alarms.values()
+
+    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+        order, culprit = without_roles(actual), position_of("culprit", actual)
+        if culprit is None:
+            return []
+        kept = [name for name in order[culprit].optimizers if name != names["leaked_into"]]
+        order[culprit] = replace(order[culprit], optimizers=kept, note=only_for(kept))
+        return order
 
 
 def _awaits(optimizer: OptimizerInfo, backward: Backward, step: Step) -> bool:
-    return optimizer is not step.optimizer and optimizer in backward.receivers and optimizer.judged_at < backward.serial
+    return optimizer is not step.optimizer and optimizer in backward.receivers and optimizer.used_at < backward.serial
 
 
-def _alarm(passing: Backward, other: Backward, leaked_into: OptimizerInfo, upstream: OptimizerInfo) -> Alarm:
+def _alarm(
+    rule: Rule, passing: Backward, other: Backward, leaked_into: OptimizerInfo, upstream: OptimizerInfo
+) -> Alarm:
     return Alarm(
-        RULE,
+        rule,
         passing.place,
         "this backward passes through {leaked_into}'s weights on its way to {meant_for}'s, "
         "and {leaked_into} applies what it left there along with its own gradient",
@@ -95,3 +118,6 @@ def _alarm(passing: Backward, other: Backward, leaked_into: OptimizerInfo, upstr
         backward=passing,
         since=min(passing.serial, other.serial),
     )
+
+
+RULE = GradientLeak

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from gradsafe_plugins.observe.events import Step
-from gradsafe_plugins.rules.alarm import Alarm
+from typing import Iterable
 
-RULE = "missing-zero-grad"
+from gradsafe_plugins.ledger.events import Step
+from gradsafe_plugins.report.model import TimelineEntry
+from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, cleared_after_steps, position_of
 
 
-def check(step: Step) -> list[Alarm]:
-    optimizer = step.optimizer
-    for shares in optimizer.distinct_shares():
-        applied = [share for share in shares if share.serial < optimizer.judged_at and optimizer in share.applied]
-        if applied and shares[-1].serial > optimizer.judged_at and shares[-1].place is not None:
-            return [
-                Alarm(
-                    RULE,
+class MissingZeroGrad(Rule):
+    """Looks for an applied share beneath a fresh one."""
+
+    name = "missing-zero-grad"
+
+    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+        optimizer = step.optimizer
+        for shares in optimizer.distinct_shares() if now.checks_order else ():
+            applied = [share for share in shares if share.serial < optimizer.used_at and optimizer in share.applied]
+            if applied and shares[-1].serial > optimizer.used_at and shares[-1].place is not None:
+                yield Alarm(
+                    self,
                     step.place,
                     "{stepped}.step() applies again the gradient of its previous step, which was never cleared",
                     "call `{stepped}.zero_grad()` after each step",
@@ -23,5 +28,12 @@ def check(step: Step) -> list[Alarm]:
                     backward=shares[-1],
                     since=applied[-1].serial,
                 )
-            ]
-    return []
+                return
+
+    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+        if position_of("culprit", actual) is None:
+            return []
+        return cleared_after_steps(actual, names["stepped"], "add this clear")
+
+
+RULE = MissingZeroGrad

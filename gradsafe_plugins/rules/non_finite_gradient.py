@@ -2,42 +2,46 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Iterable
 
-import torch
-from torch import Tensor
+from gradsafe_plugins._torch.devices import all_finite
+from gradsafe_plugins.ledger.events import Backward, Step
+from gradsafe_plugins.ledger.places import Place
+from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
 
-from gradsafe_plugins.observe.events import Backward, Read, Step
-from gradsafe_plugins.observe.tensors import values_of
-from gradsafe_plugins.rules.alarm import Alarm
-
-RULE = "non-finite-gradient"
-NAN_ERROR = "returned nan values"
+_NAN_ERROR = "returned nan values"
 
 
-def all_finite(tensors: Iterable[Any]) -> bool:
-    """Waits for the device once."""
-    with torch.no_grad():
-        flags = [values_of(item).isfinite().all() for item in tensors if isinstance(item, Tensor) and not item.is_meta]
-        return not flags or bool(torch.stack([flag.to(flags[0].device) for flag in flags]).all())
+class NonFiniteGradient(Rule):
+    """Reads the gradients before each step, under the anomaly policy only."""
+
+    name = "non-finite-gradient"
+    _last_backward: Backward | None = None
+
+    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+        self._last_backward = backward
+        if now.anomaly_on and _NAN_ERROR in backward.failure:
+            yield self._alarm(None, stops=True)
+
+    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+        is_checked = now.checks_order and now.policy == "anomaly" and not now.scaled
+        if is_checked and not all_finite(gradient.parameter.grad for gradient in step.optimizer.gradients):
+            yield self._alarm(step.place, stops=False)
+
+    def _alarm(self, step: Place | None, stops: bool) -> Alarm:
+        backward = self._last_backward
+        source = backward and backward.non_finite_source  # known once anomaly mode is on
+        return Alarm(
+            self,
+            backward.place if backward else step,
+            "a gradient holds NaN or infinity" + (f", first produced by {source.operation}" if source else ""),
+            "look for sqrt, log or a division at zero, and for non-finite inputs. The first such step is skipped and "
+            "anomaly mode is switched on, to show the forward operation when it happens again",
+            backward=backward,
+            stops=stops,
+            skips_step=True,
+            forward_traceback=source.forward_traceback if source else None,
+        )
 
 
-def check(step: Step, backward: Backward | None, source: Read | None) -> Alarm | None:
-    if all_finite(gradient.parameter.grad for gradient in step.optimizer.gradients):
-        return None
-    found = alarm(backward, source)
-    found.culprit = found.culprit or step.place
-    return found
-
-
-def alarm(backward: Backward | None, source: Read | None) -> Alarm:
-    """`source` is the first node that produced such a value, known once anomaly mode is on."""
-    return Alarm(
-        RULE,
-        backward.place if backward else None,
-        "a gradient holds NaN or infinity" + (f", first produced by {source.operation}" if source else ""),
-        "look for sqrt, log or a division at zero, and for non-finite inputs. The first such step is skipped and "
-        "anomaly mode is switched on, to show the forward operation when it happens again",
-        backward=backward,
-        forward_traceback=source.forward_traceback if source else None,
-    )
+RULE = NonFiniteGradient

@@ -3,49 +3,60 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Iterable
 
-from gradsafe_plugins.observe.events import Backward, OptimizerInfo
-from gradsafe_plugins.rules.alarm import Alarm
+from gradsafe_plugins._torch.tensors import version_of
+from gradsafe_plugins.ledger.events import Backward
+from gradsafe_plugins.ledger.gradients import Gradients
+from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.report.model import TimelineEntry
+from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, without_roles
 
-RULE = "optimizer-never-steps"
 # With no clear and no other optimizer stepping, fewer backwards than this may be one long accumulation.
 _LONGEST_ACCUMULATION = 256
 
 
 @dataclass
 class _Waiting:
+    """An optimizer that has had gradient and no step."""
+
     last: Backward
     versions: list[int]
     backwards: int = 0
     was_cleared: bool = False
 
 
-class OptimizerNeverSteps:
-    def __init__(self) -> None:
-        self._waiting: dict[OptimizerInfo, _Waiting] = {}
+class OptimizerNeverSteps(Rule):
+    """Follows each optimizer until its first step, and decides at exit."""
 
-    def on_backward(self, backward: Backward) -> list[OptimizerInfo]:
-        """Return the optimizers that have just come under suspicion."""
-        suspects = []
+    name = "optimizer-never-steps"
+
+    def __init__(self, gradients: Gradients) -> None:
+        super().__init__(gradients)
+        self._waiting: dict[OptimizerInfo, _Waiting] = {}
+        self._last_watched = 0  # iteration
+
+    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+        if not now.checks_order:
+            return ()
+        self._last_watched = backward.iteration
+        self._waiting = {info: item for info, item in self._waiting.items() if info.last_step is None}
         for info in backward.receivers:
             if info.last_step is not None or not info.gradients:
                 continue
-            if info not in self._waiting:
-                self._waiting[info] = _Waiting(backward, _versions(info))
-            waiting = self._waiting[info]
+            waiting = self._waiting.get(info) or self._waiting.setdefault(info, _Waiting(backward, _versions(info)))
             waiting.last = backward
             waiting.backwards += 1
             if _is_trained_otherwise(info, waiting):
                 waiting.backwards = 0
-            elif not waiting.was_cleared and any(gradient.discarded for gradient in info.gradients):
-                waiting.was_cleared = True
-                suspects.append(info)
-        return suspects
+            elif not waiting.was_cleared:
+                waiting.was_cleared = any(gradient.discarded for gradient in info.gradients)
+        return ()
 
-    def check(self, last_watched: int, updates: int) -> list[Alarm]:
+    def at_exit(self, now: Moment) -> Iterable[Alarm]:
         return [
             Alarm(
-                RULE,
+                self,
                 info.created or waiting.last.place,
                 "{stepped}'s parameters get gradient, but it never steps",
                 "call `{stepped}.step()` after its backward, or freeze the parameters and drop the optimizer",
@@ -57,13 +68,16 @@ class OptimizerNeverSteps:
             if info.last_step is None
             and not _is_trained_otherwise(info, waiting)
             and waiting.backwards >= 2
-            and waiting.last.iteration >= last_watched - 1
-            and (waiting.was_cleared or updates > 1 or waiting.backwards > _LONGEST_ACCUMULATION)
+            and waiting.last.iteration >= self._last_watched - 1
+            and (waiting.was_cleared or now.updates > 1 or waiting.backwards > _LONGEST_ACCUMULATION)
         ]
+
+    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+        return [*without_roles(actual), TimelineEntry("step", None, [names["stepped"]], note="add this step")]
 
 
 def _versions(info: OptimizerInfo) -> list[int]:
-    return [gradient.parameter._version for gradient in info.gradients]
+    return [version_of(gradient.parameter) for gradient in info.gradients]
 
 
 def _is_trained_otherwise(info: OptimizerInfo, waiting: _Waiting) -> bool:
@@ -71,3 +85,6 @@ def _is_trained_otherwise(info: OptimizerInfo, waiting: _Waiting) -> bool:
     if any(owner.last_step is not None for gradient in info.gradients for owner in gradient.owners):
         return True
     return bool(info.gradients) and _versions(info) != waiting.versions
+
+
+RULE = OptimizerNeverSteps

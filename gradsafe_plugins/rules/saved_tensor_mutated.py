@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import re
+from typing import Iterable
 
-from gradsafe_plugins.observe.events import Backward, Read, Write
-from gradsafe_plugins.observe.sites import line_of, source_of
-from gradsafe_plugins.rules.alarm import Alarm
-
-RULE = "saved-tensor-mutated"
+from gradsafe_plugins.ledger.events import Backward
+from gradsafe_plugins.ledger.places import Line, line_of, source_of
+from gradsafe_plugins.rules.overwrites import by_culprit, loss_among, with_hint, with_loss
+from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
 
 _SYMBOLS = dict(add="+", sub="-", mul="*", div="/", truediv="/", floordiv="//", mod="%", pow="**")  # noqa: C408
 _ADVICE = {
@@ -23,29 +23,34 @@ _ADVICE = {
 }
 _UNKNOWN_WRITER = (
     "clone the tensor where it is used. The writer is one that gradsafe cannot tap, such as a C++ extension, "
-    "compiled code or a function looked up by name; look between the two lines above"
+    "compiled code or a function that was put in a variable; look between the two lines above"
 )
 
 
-def check(write: Write, reads: list[Read], backward: Backward) -> Alarm:
-    loss = next((read.loss for read in reads if read.loss), "")
-    needer = f"{reads[0].operation} saved" if reads[0].operation else "was saved for backward"
-    message = f"a tensor that {needer} was overwritten before backward read it"
-    return Alarm(
-        RULE,
-        write.place,
-        f"{message}; it cannot be repaired: {loss}" if loss else message,
-        _advice(write.operation, reads[0].versionless, line_of(write.place)),
-        operation=write.operation or None,
-        victims=reads,
-        backward=backward,
-        stops=bool(loss),
-        stock_raises=any(read.stock_raises for read in reads),
-    )
+class SavedTensorMutated(Rule):
+    """Reports each line, other than a step, whose write a backward met."""
+
+    name = "saved-tensor-mutated"
+
+    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+        for write, reads in by_culprit(backward, steps=False):
+            needer = f"{reads[0].operation} saved" if reads[0].operation else "was saved for backward"
+            advice = _advice(write.operation, reads[0].versionless, line_of(write.place))
+            yield Alarm(
+                self,
+                write.place,
+                with_loss(f"a tensor that {needer} was overwritten before backward read it", reads),
+                with_hint(advice, write, reads, backward),
+                operation=write.operation or None,
+                victims=reads,
+                backward=backward,
+                stops=bool(loss_among(reads)),
+                stock_raises=any(read.stock_raises for read in reads),
+            )
 
 
 @functools.lru_cache(maxsize=256)
-def _advice(operation: str, versionless: bool, line: tuple[str, int] | None) -> str:
+def _advice(operation: str, versionless: bool, line: Line | None) -> str:
     if operation in _ADVICE:
         return _ADVICE[operation]
     if not operation:
@@ -67,3 +72,6 @@ def _advice(operation: str, versionless: bool, line: tuple[str, int] | None) -> 
         f"{edit}. If other code relies on seeing this write, clone the tensor where it is saved instead; "
         "`gradsafe fix` checks such edits and prints the diff"
     )
+
+
+RULE = SavedTensorMutated

@@ -2,31 +2,64 @@
 
 from __future__ import annotations
 
-from gradsafe_plugins.observe.events import Backward, OptimizerInfo, Read, Step
-from gradsafe_plugins.rules.alarm import Alarm
+from dataclasses import replace
+from typing import Iterable
 
-RULE = "step-before-backward"
-
-
-def check(step: Step, reads: list[Read], backward: Backward) -> Alarm:
-    loss = next((read.loss for read in reads if read.loss), "")
-    message = "{stepped}.step() overwrote weights that a later backward still needed"
-    return Alarm(
-        RULE,
-        step.place,
-        f"{message}; it cannot be repaired: {loss}" if loss else message,
-        _advice(step, backward),
-        {"stepped": step.optimizer},
-        operation="step",
-        victims=reads,
-        backward=backward,
-        since=min(read.serial for read in reads) or step.serial,
-        stops=bool(loss),
-        stock_raises=any(read.stock_raises for read in reads),
-    )
+from gradsafe_plugins.ledger.events import Backward, Step
+from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.report.model import TimelineEntry
+from gradsafe_plugins.rules.overwrites import by_culprit, loss_among, with_hint, with_loss
+from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, only_for, position_of, without_roles
 
 
-def shares_parameters(stepped: OptimizerInfo, backward: Backward) -> bool:
+class StepBeforeBackward(Rule):
+    """Reports each step whose update a backward met."""
+
+    name = "step-before-backward"
+
+    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+        for write, reads in by_culprit(backward, steps=True):
+            step = write.step
+            assert step is not None
+            yield Alarm(
+                self,
+                step.place,
+                with_loss("{stepped}.step() overwrote weights that a later backward still needed", reads),
+                with_hint(_advice(step, backward), write, reads, backward),
+                {"stepped": step.optimizer},
+                operation="step",
+                victims=reads,
+                backward=backward,
+                since=min(read.serial for read in reads) or step.serial,
+                stops=bool(loss_among(reads)),
+                stock_raises=any(read.stock_raises for read in reads),
+            )
+
+    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+        step, needed, backward = position_of("overwritten", actual), position_of("needed", actual), alarm.backward
+        if step is None or needed is None or backward is None:
+            return []
+        by_hand = not backward.accumulates or _shares_parameters(alarm.optimizers["stepped"], backward)
+        return _step_moved(without_roles(actual), step, needed, names["stepped"], by_hand)
+
+
+def _step_moved(order: list[TimelineEntry], step: int, needed: int, name: str, by_hand: bool) -> list[TimelineEntry]:
+    between = order[step + 1 : needed + 1]
+    # Its clears go with the step, and no backward in between may add to what it applies.
+    cleared = [entry for entry in between if entry.kind == "clear" and name in entry.optimizers]
+    moved = [order[step], *(replace(entry, optimizers=[name]) for entry in cleared)]
+    kept = []
+    for entry in between:
+        others = [other for other in entry.optimizers if other != name]
+        if entry.kind == "backward":
+            note = "autograd.grad, assigned later" if by_hand else only_for(others)
+            kept.append(replace(entry, optimizers=others, note=note))
+        elif others or entry.kind != "clear":
+            kept.append(replace(entry, optimizers=others))
+    return [*order[:step], *kept, *(replace(entry, note="moved here") for entry in moved), *order[needed + 1 :]]
+
+
+def _shares_parameters(stepped: OptimizerInfo, backward: Backward) -> bool:
     return any(
         owner is not stepped and owner in backward.receivers
         for gradient in stepped.gradients
@@ -37,7 +70,7 @@ def shares_parameters(stepped: OptimizerInfo, backward: Backward) -> bool:
 def _advice(step: Step, backward: Backward) -> str:
     if not backward.accumulates:
         return "take this gradient before {stepped}.step(), and assign it after"
-    if shares_parameters(step.optimizer, backward):
+    if _shares_parameters(step.optimizer, backward):
         return (
             "the optimizers share parameters, so take each one's gradients with `torch.autograd.grad` before any "
             "step; then assign `.grad` and step, one optimizer at a time"
@@ -47,3 +80,6 @@ def _advice(step: Step, backward: Backward) -> str:
         "for: moving the step alone would add that loss to {stepped}'s gradient. "
         "Or run the forward again after the step"
     )
+
+
+RULE = StepBeforeBackward

@@ -2,38 +2,57 @@
 
 from __future__ import annotations
 
-from gradsafe_plugins.observe.events import Step
-from gradsafe_plugins.observe.gradients import Gradient
-from gradsafe_plugins.observe.tensors import is_all_zero
-from gradsafe_plugins.rules.alarm import Alarm
+from typing import Iterable
 
-RULE = "step-without-gradient"
+from gradsafe_plugins._torch.devices import is_all_zero
+from gradsafe_plugins.ledger.events import Step
+from gradsafe_plugins.ledger.optimizers import Gradient
+from gradsafe_plugins.report.model import TimelineEntry
+from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
 
 
-def check(step: Step) -> list[Alarm]:
-    optimizer = step.optimizer
-    gradients = optimizer.gradients
-    if any(share.place is not None for gradient in gradients for share in gradient.fresh_for(optimizer)):
-        return []
-    # A closure that runs no backward skips its batch, or serves an optimizer that needs no gradient.
-    if step.has_closure or not any(gradient.parameter.requires_grad for gradient in gradients):
-        return []
-    if step.has_arguments and optimizer.is_home_made:
-        return []  # it may be handed its gradients
-    if any(_is_fresh_by_hand(gradient, step) for gradient in gradients):
-        return []
-    cleared = any(gradient.discarded for gradient in gradients)
-    return [
-        Alarm(
-            RULE,
+class StepWithoutGradient(Rule):
+    """Looks for a fresh share, unless the optimizer has other ways to its update."""
+
+    name = "step-without-gradient"
+
+    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+        optimizer = step.optimizer
+        gradients = optimizer.gradients
+        if not now.checks_order:
+            return
+        if any(share.place is not None for gradient in gradients for share in gradient.fresh_for(optimizer)):
+            return
+        if _may_do_without(step) or any(_is_fresh_by_hand(gradient, step) for gradient in gradients):
+            return
+        cleared = any(gradient.discarded for gradient in gradients)
+        yield Alarm(
+            self,
             step.place,
             "{stepped}.step() has no fresh gradient" + (": it was cleared after backward" if cleared else ""),
             "keep the order: clear, backward, step. If the order is right, "
             "the loss does not depend on {stepped}'s parameters: look for a `detach()` or a replaced layer",
             {"stepped": optimizer},
-            since=max(optimizer.judged_at, 0) + 1,
+            since=optimizer.used_at + 1,
         )
-    ]
+
+    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+        name = names["stepped"]
+        sites = {entry.kind: entry.site for entry in actual if entry.kind == "forward" or name in entry.optimizers}
+        kinds = ("clear", "forward", "backward", "step")
+        return [TimelineEntry(kind, sites.get(kind), [] if kind == "forward" else [name]) for kind in kinds]
+
+
+def _may_do_without(step: Step) -> bool:
+    optimizer = step.optimizer
+    # A closure that runs no backward skips its batch, or serves an optimizer that needs no gradient.
+    if step.has_closure or not any(gradient.parameter.requires_grad for gradient in optimizer.gradients):
+        return True
+    if not optimizer.is_home_made:
+        return False
+    # It may be handed its gradients, or run a backward itself, which only its first step will show.
+    may_get_its_own = step.has_arguments or optimizer.runs_backward or optimizer.last_step is None
+    return may_get_its_own or optimizer.may_need_no_gradient
 
 
 def _is_fresh_by_hand(gradient: Gradient, step: Step) -> bool:
@@ -44,3 +63,6 @@ def _is_fresh_by_hand(gradient: Gradient, step: Step) -> bool:
         return True
     # Zeros assigned over a backward's gradient are a clear; values in a cleared tensor came by a way we cannot see.
     return (not gradient.shares or bool(gradient.fresh_for(step.optimizer))) and not is_all_zero(grad)
+
+
+RULE = StepWithoutGradient

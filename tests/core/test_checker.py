@@ -14,10 +14,11 @@ from loops import Gan, checked, rules, train
 from support import torch_state
 
 from gradsafe_plugins import Checker, GradSafeError
-from gradsafe_plugins.lifecycle.window import Window
-from gradsafe_plugins.observe.gradients import Gradients
-from gradsafe_plugins.observe.saves import SavedTensors
-from gradsafe_plugins.repair.snapshots import Snapshots
+from gradsafe_plugins.ledger.copies import Copies
+from gradsafe_plugins.ledger.gradients import Gradients
+from gradsafe_plugins.ledger.records import Saved
+from gradsafe_plugins.ledger.saved import SavedTensors
+from gradsafe_plugins.session.window import Window
 
 
 def faulty(net, h):
@@ -128,10 +129,11 @@ def test_a_wrapper_that_someone_wrapped_again_passes_through():
 @pytest.mark.parametrize(
     ("owner", "hook"),
     [
-        *((SavedTensors, name) for name in ("record", "before_write", "has_changed", "sweep")),
-        *((Gradients, name) for name in ("info", "credit", "note_changes_by_hand", "accept_versions", "behind")),
+        *((SavedTensors, name) for name in ("record", "before_write", "sweep")),
+        *((Gradients, name) for name in ("info", "credit", "note_changes_by_hand", "accept_versions", "meet")),
         *((Window, name) for name in ("before_backward", "before_step", "close")),
-        (Snapshots, "take"),
+        (Copies, "take"),
+        (Saved, "has_changed"),
     ],
 )
 def test_a_bug_of_ours_says_so_and_stops_the_run(owner, hook, monkeypatch, tmp_path):

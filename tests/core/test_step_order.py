@@ -67,10 +67,10 @@ def test_the_corrected_order_moves_the_step_and_restricts_the_backward(device):
     assert finding.corrected[4].note == "inputs=<parameters of g_opt>"
 
 
-def test_a_recomputation_that_gradsafe_does_not_manage_is_stopped(device):
+def test_a_hand_written_recomputation_is_given_the_old_weights(device):
     gan = Gan(device=device, judge=lambda critic, fake: critic[1:](OwnCheckpoint.apply(critic[0], fake)))
-    with pytest.raises(GradSafeError, match="recomputes"):
-        checked(gan.run, ("early_step", 1))
+    got, report = checked(gan.run, ("early_step", 4), check_iters=2)
+    assert close(got, Gan(device=device).run(("correct", 4))) and rules(report) == ["step-before-backward"]
 
 
 def recurrent(device, retain_graph, detach_until=0):
@@ -91,7 +91,11 @@ def test_an_undetached_state_is_stopped_with_one_finding(retain_graph, policy, d
     with pytest.raises(GradSafeError, match="detach") as raised:
         checked(recurrent, device, retain_graph, on_violation=policy)
     (finding,) = raised.value.report.findings
-    assert (finding.rule, finding.outcome, finding.iteration) == ("stale-graph", "stopped", 1)
+    assert (finding.rule, finding.outcome, finding.iteration) == (
+        "stale-graph",
+        "stopped",
+        2 if retain_graph else 1,
+    )  # the first to read a weight
     assert finding.culprit.line == line_of(recurrent, "# culprit")
 
 
@@ -101,17 +105,35 @@ def test_a_stale_graph_that_starts_after_the_window_is_still_called_one(device):
     assert rules(raised.value.report) == ["stale-graph"]
 
 
-def test_a_stale_graph_stops_before_the_step_though_no_weight_was_saved(device):
-    layer = nn.Linear(2, 1).to(device)
-    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+def test_a_stale_graph_stops_before_the_step(device):
+    model = mlp(2, 3, 1).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with pytest.raises(GradSafeError, match="stale-graph"), Checker():
-        loss = layer(torch.randn(4, 2, device=device)).pow(2).mean()
+        loss = model(torch.randn(4, 2, device=device)).pow(2).mean()
         for _ in range(2):
             optimizer.zero_grad()
             loss.backward(retain_graph=True)
-            before = layer.weight.clone()
+            before = model[0].weight.clone()
             optimizer.step()
-    assert torch.equal(layer.weight, before)
+    assert torch.equal(model[0].weight, before)
+
+
+def test_a_graph_on_stashed_weights_may_outlive_a_step(device):
+    def run():
+        torch.manual_seed(0)
+        weight = torch.randn(3, 3).to(device).requires_grad_()
+        optimizer, in_flight = torch.optim.SGD([weight], lr=0.1), []
+        for _ in range(5):
+            stash = weight.clone()
+            in_flight.append((stash @ stash).tanh().sum())
+            if len(in_flight) > 1:
+                optimizer.zero_grad()
+                in_flight.pop(0).backward()
+                optimizer.step()
+        return [weight.detach()]
+
+    got, report = checked(run)
+    assert identical(got, run()) and rules(report) == []
 
 
 def test_a_stale_graph_is_stopped_when_gradients_are_assigned_by_hand(device):

@@ -11,7 +11,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from gradsafe_plugins import Checker
-from gradsafe_plugins.observe.entry_points import user_code
 
 
 @pytest.fixture(autouse=True)
@@ -44,11 +43,7 @@ def with_graph_break(net, h):
 
 
 @pytest.mark.parametrize("body", [in_place, with_checkpoint, with_transform, with_graph_break])
-def test_a_compiled_model_is_untouched(body, monkeypatch):
-    # Code that other tests loaded decides which functions are wrapped for `out=`. These bodies pass none.
-    monkeypatch.setattr(user_code, "_out_names", set())
-    monkeypatch.setattr(user_code, "_read", lambda code: None)
-
+def test_a_compiled_model_is_untouched(body):
     def run():
         torch._dynamo.reset()
         counter = CompileCounterWithBackend("aot_eager")
@@ -58,8 +53,7 @@ def test_a_compiled_model_is_untouched(body, monkeypatch):
     expected, graphs = run()
     (got, graphs_checked), report = checked(run, check_iters=3)
     assert identical(got, expected) and rules(report) == []
-    # A function that names a wrapped torch function is compiled once more when the wrapper goes.
-    assert graphs <= graphs_checked <= graphs + (body is in_place)
+    assert graphs_checked == graphs
     assert any("torch.compile" in spot for spot in report.blind_spots)
 
 

@@ -1,0 +1,115 @@
+"""Keeps TorchDynamo and TorchScript working while torch's functions are wrapped."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+import types
+from typing import Any, Callable, Iterator
+
+from gradsafe_plugins._torch import find
+from gradsafe_plugins.replacements import Replacements
+
+GENERATED_CODE = "torch._inductor."  # the module name of what the compiler writes
+
+# Tables keyed by torch's own functions and filled on first use. Filled under our wrappers, they would stay wrong.
+_LAZY_TABLES = (
+    ("torch.overrides", "get_overridable_functions"),
+    ("torch.overrides", "get_ignored_functions"),
+    ("torch.overrides", "get_testing_overrides"),
+    ("torch.overrides", "_get_tensor_methods"),
+    ("torch.jit._builtins", "_get_builtin_table"),
+    ("torch.utils._device", "_device_constructors"),
+    ("torch._prims.context", "torch_to_refs_map"),
+    ("torch._dynamo.trace_rules", "get_torch_obj_rule_map"),
+    ("torch._dynamo.trace_rules", "get_tensor_method"),
+)
+
+
+def _never() -> bool:
+    return False
+
+
+# True only in code that Dynamo traces: a wrapper then calls straight through and leaves no mark on the graph.
+is_traced: Callable[[], bool] = (
+    find("torch.compiler", "is_dynamo_compiling") or find("torch._dynamo.external_utils", "is_compiling") or _never
+)
+# Also true while the compiler's later stages run the model on fake tensors.
+is_compiling: Callable[[], bool] = find("torch.compiler", "is_compiling") or _never
+_tracing_state = find("torch._C", "_get_tracing_state")
+
+
+@functools.lru_cache(maxsize=None)
+def prepare() -> None:
+    """Call before anything is wrapped."""
+    skip_code = find("torch._dynamo.eval_frame", "skip_code")
+    for module, name in _LAZY_TABLES:
+        table = find(module, name)
+        if table is not None:
+            table()
+    if skip_code is not None:
+        # Hooks also fire between the graphs of a compiled function, where Dynamo would compile them too.
+        for code in _our_code():
+            skip_code(code)
+
+
+def _our_code() -> Iterator[types.CodeType]:
+    pending: list[Any] = []
+    for name, module in list(sys.modules.items()):
+        if name.startswith("gradsafe_plugins."):
+            pending += [value for value in vars(module).values() if getattr(value, "__module__", None) == name]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, type):
+            pending += [value for value in vars(item).values() if not isinstance(value, type)]
+        elif isinstance(item, (staticmethod, classmethod)):
+            pending.append(item.__func__)
+        elif isinstance(item, property):
+            pending.append(item.fget)
+        elif isinstance(item, types.FunctionType):
+            pending.append(getattr(item, "__wrapped__", item.__code__))
+        elif isinstance(item, types.CodeType):
+            yield item
+            pending += item.co_consts
+
+
+def script_as(replacements: Replacements, wrapper: Callable[..., Any], original: Callable[..., Any]) -> None:
+    """Have TorchScript compile `wrapper` to the operator that `original` stands for."""
+    table = (find("torch.jit._builtins", "_get_builtin_table") or dict)()
+    if id(original) in table:
+        replacements.replace(table, id(wrapper), table[id(original)])
+        replacements.after_restoring(
+            lambda: wrapper
+        )  # the table goes by address, so the wrapper must outlive its entry
+
+
+def script_classes() -> list[Any]:
+    """Those whose instances run scripted code when called."""
+    return [kind for kind in (find("torch._C", "ScriptFunction"), find("torch._C", "ScriptMethod")) if kind]
+
+
+def is_jit_tracing() -> bool:
+    return bool(_tracing_state and _tracing_state())
+
+
+def tap_script_sources(replacements: Replacements, on_read: Callable[[str | None, int, int], None]) -> None:
+    """`on_read` is given the file, first and last line of each function that TorchScript compiles."""
+    sources = importlib.import_module("torch._sources")
+    original = sources.get_source_lines_and_file
+
+    @functools.wraps(original)
+    def tapped(*args: Any, **kwargs: Any) -> Any:
+        lines, first, file = found = original(*args, **kwargs)
+        if not is_traced() and replacements.live:
+            on_read(file, first, first + len(lines) - 1)
+        return found
+
+    replacements.replace(sources, "get_source_lines_and_file", tapped)
+
+
+def has_compiled_code() -> bool:
+    with contextlib.suppress(KeyError, AttributeError):
+        return bool(sys.modules["torch._dynamo.utils"].counters["stats"]["unique_graphs"])
+    return False

@@ -1,0 +1,71 @@
+"""Streams, graph capture and memory on accelerators. Nothing here initialises one."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+import torch
+from torch import Tensor
+
+from gradsafe_plugins._torch import RELEASE, find
+from gradsafe_plugins._torch.tensors import values_of
+
+_stream_is_capturing = find("torch.cuda", "is_current_stream_capturing")
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+
+
+def is_capturing() -> bool:
+    """While a CUDA graph is captured, nothing may wait for the device."""
+    return _stream_is_capturing is not None and torch.cuda.is_initialized() and bool(_stream_is_capturing())
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+def _backend(device: torch.device, function: str) -> Any:
+    return None if device.type == "cpu" else getattr(getattr(torch, device.type, None), function, None)
+
+
+def wait_for(device: torch.device) -> None:
+    """Until every stream of the device is done."""
+    synchronize = _backend(device, "synchronize")
+    if synchronize is not None and not is_capturing():
+        synchronize(*([] if device.type == "mps" else [device]))
+
+
+class Origin:
+    """The stream on which a tensor was just filled, so that a reader on another can be made to wait."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._current_stream = _backend(tensor.device, "current_stream")
+        self._stream = self._current_stream and self._current_stream(tensor.device)
+        self._captured = bool(self._stream) and is_capturing()
+
+    def before_read(self, tensor: Tensor) -> None:
+        stream = self._current_stream and self._current_stream(tensor.device)
+        # A capture starts with the device at rest, and may not wait for a stream outside it.
+        if stream != self._stream and self._captured == is_capturing():
+            stream.wait_stream(self._stream)
+            values_of(tensor).record_stream(stream)
+
+
+def is_all_zero(tensor: Tensor) -> bool:
+    """Waits for the device; False where that is impossible."""
+    return not tensor.is_meta and not is_capturing() and not bool(values_of(tensor).ne(0).any())
+
+
+def all_finite(tensors: Iterable[Any]) -> bool:
+    """Waits for the device once; True where that is impossible."""
+    if is_capturing():
+        return True
+    with torch.no_grad():
+        flags = [values_of(item).isfinite().all() for item in tensors if isinstance(item, Tensor) and not item.is_meta]
+        return not flags or bool(torch.stack([flag.to(flags[0].device) for flag in flags]).all())
+
+
+def autocast_keeps_casts() -> bool:
+    """Whether this thread is inside an autocast block that reuses its casts of weights."""
+    depth = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    return depth > 0 and (RELEASE < (1, 11) or torch.is_autocast_cache_enabled())

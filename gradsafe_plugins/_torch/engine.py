@@ -1,0 +1,131 @@
+"""The autograd engine, and the Python code that it calls: Functions and hooks."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from types import FrameType
+from typing import Any, Callable, Sequence
+
+import torch
+from torch.autograd import Variable, forward_ad
+
+from gradsafe_plugins._torch import find
+from gradsafe_plugins.replacements import Replacements
+
+Node = Any  # torch 1.10 has no common class
+
+FUNCTION_NODE: Any = find("torch.autograd.function", "BackwardCFunction")
+current_node: Callable[[], Node] | None = find("torch._C", "_current_autograd_node")
+# Counts the autograd nodes that this thread has made; always 0 on torch 1.
+sequence_number: Callable[[], int] = find("torch._C._autograd", "_get_sequence_nr") or (lambda: 0)
+in_transform: Callable[[], bool] = find("torch._C", "_are_functorch_transforms_active") or (lambda: False)
+
+
+class EngineCall:
+    """One backward or `autograd.grad`. After `run` come the engine's own arguments, by its names."""
+
+    def __init__(
+        self,
+        run: Callable[[], Any],
+        tensors: Sequence[Any],
+        grad_tensors: object = None,
+        keep_graph: bool = False,
+        create_graph: bool = False,
+        inputs: Sequence[Any] | None = None,
+        allow_unreachable: bool = False,
+        accumulate_grad: bool = False,
+        *_: object,
+        **__: object,
+    ) -> None:
+        self.run = run
+        self.outputs = tensors
+        self.inputs = inputs or ()
+        self.retains_graph = keep_graph
+        self.creates_graph = create_graph
+        self.accumulates = accumulate_grad
+
+
+def tap_engine(replacements: Replacements, handler: Callable[[EngineCall], Any]) -> None:
+    """Every backward passes it, however it was imported. `handler` must return `call.run()`."""
+    engine = Variable._execution_engine
+
+    class TappedEngine(torch._C._ImperativeEngine):
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            if not replacements.live:
+                return engine.run_backward(*args, **kwargs)
+            return handler(EngineCall(functools.partial(engine.run_backward, *args, **kwargs), *args, **kwargs))
+
+    replacements.replace(Variable, "_execution_engine", TappedEngine())
+
+
+def tap_functions(
+    replacements: Replacements,
+    on_forward: Callable[[Node, FrameType | None], None],
+    run_backward: Callable[[Callable[..., Any], Node, tuple[Any, ...]], Any],
+) -> None:
+    """`on_forward` gets each new `ctx` and the frame that applies the Function; `run_backward` stands in for a call."""
+
+    def __init__(ctx: Node) -> None:
+        if replacements.live:
+            on_forward(ctx, sys._getframe().f_back)
+
+    def tap(name: str) -> None:
+        original = getattr(FUNCTION_NODE, name)
+
+        def apply(ctx: Node, *gradients: Any) -> Any:
+            return run_backward(original, ctx, gradients) if replacements.live else original(ctx, *gradients)
+
+        replacements.replace(FUNCTION_NODE, name, apply)
+
+    replacements.replace(FUNCTION_NODE, "__init__", __init__)
+    tap("apply")
+    if hasattr(FUNCTION_NODE, "apply_boxed"):
+        tap("apply_boxed")
+
+
+def function_of(ctx: Node) -> Any:
+    """The `autograd.Function` class."""
+    return ctx._forward_cls
+
+
+def tap_node_hooks(replacements: Replacements, wrap: Callable[[Any], Any]) -> None:
+    """`wrap` is given each hook and pre-hook that is registered on a node, and returns the one to register."""
+    owner = torch.autograd.function._HookMixin
+    original: Callable[..., Any] = owner._register_hook
+
+    def register(hooks: Any, hook: Any) -> Any:
+        return original(hooks, wrap(hook) if replacements.live else hook)
+
+    replacements.replace(owner, "_register_hook", staticmethod(register))
+
+
+def is_accumulating(hook_arguments: Sequence[Any]) -> bool:
+    """Whether the running node hook belongs to a leaf's accumulator, which outlives any one graph."""
+    if current_node is not None:
+        return len(hook_arguments) > 0 and type(hook_arguments[0]) is tuple and is_accumulator(current_node())
+    return len(hook_arguments) == 2 and hook_arguments[0] == ()
+
+
+def is_accumulator(node: Node) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def sequence_number_of(node: Node) -> int | None:
+    return node._sequence_nr() if hasattr(node, "_sequence_nr") else None
+
+
+def forward_traceback(node: Node) -> str | None:
+    lines = node.metadata.get("traceback_")
+    return "".join(lines) if lines else None
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, which autograd saves past every hook."""
+    return bool(forward_ad._current_level >= 0)
+
+
+def on_engine_thread() -> bool:
+    """A device's backward runs on threads that Python did not start."""
+    return isinstance(threading.current_thread(), threading._DummyThread)

@@ -1,0 +1,151 @@
+"""The Python entry points through which torch writes into an existing tensor."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from dataclasses import dataclass
+from typing import Any, Callable, Dict, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from gradsafe_plugins._torch import find
+
+Targets = Callable[[Sequence[Any], Dict[str, Any]], Iterable[Any]]
+
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
+# These end in an underscore but leave values and version alone.
+_NO_WRITE = {"requires_grad_", "detach_", "share_memory_", "rename_", "_coalesced_"}
+# These change which elements a tensor stands for, rather than the elements.
+_REBINDING = frozenset(
+    "t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ as_strided_ resize_ resize_as_ set_".split()  # noqa: SIM905
+)
+_MODULES = ("torch", "torch._VF", "torch._C._nn", "torch.nn.functional", "torch.linalg", "torch.fft", "torch.special")
+
+EXPOSURE = "numpy"  # no write, but from here on code outside torch can make one
+OUT = "out="
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    """One way to write: the name that findings give it, and how to tell its targets from its arguments."""
+
+    operation: str
+    targets: Targets
+    statistics: bool = False  # a hidden update of running statistics
+
+    @property
+    def rebinds(self) -> bool:
+        return self.operation in _REBINDING
+
+
+def _first(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
+    target = args[0] if args else kwargs.get("input", kwargs.get("self"))
+    return target if isinstance(target, (list, tuple)) else (target,)
+
+
+def _out(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
+    target = kwargs.get("out")
+    return () if target is None else target if isinstance(target, (list, tuple)) else (target,)
+
+
+def _running_statistics(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
+    given = {**dict(zip(("running_mean", "running_var", "training"), args[3:6])), **kwargs}
+    updates = given.get("training", given.get("use_input_stats"))
+    return (given.get("running_mean"), given.get("running_var")) if updates is True else ()
+
+
+def _gathered_statistics(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
+    return args[3:5]
+
+
+def _broadcast(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
+    return args[1] if len(args) > 1 else ()
+
+
+def _by_schema(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
+    for position, name in _written_arguments(args[0]):
+        target = args[position + 1] if position + 1 < len(args) else kwargs.get(name)
+        yield from target if isinstance(target, (list, tuple)) else (target,)
+
+
+@functools.lru_cache(maxsize=4096)
+def _written_arguments(operator: Any) -> set[tuple[int, str]]:
+    is_packet = hasattr(type(operator), "overloads")
+    overloads = [getattr(operator, name) for name in operator.overloads()] if is_packet else [operator]
+    return {
+        (sys.maxsize - 1 if getattr(argument, "kwarg_only", False) else position, argument.name)
+        for overload in overloads
+        for position, argument in enumerate(overload._schema.arguments)
+        if getattr(getattr(argument, "alias_info", None), "is_write", False)
+    }
+
+
+def _is_in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__") and name not in _NO_WRITE
+
+
+@functools.lru_cache(maxsize=None)
+def methods() -> list[tuple[type, str, EntryPoint]]:
+    """With their classes and names. Found by name, so that a new torch's operators are covered as they come."""
+    names = [name for name in dir(Tensor) if _is_in_place(name) and callable(getattr(Tensor, name))]
+    names += [f"__i{name}__" for name in _OPERATORS.split() if hasattr(Tensor, f"__i{name}__")]
+    found: list[tuple[type, str, EntryPoint]] = [
+        (Tensor, name, EntryPoint(name, _first)) for name in [*names, "__setitem__"]
+    ]
+    found += [(Tensor, name, EntryPoint(EXPOSURE, _first)) for name in ("numpy", "__dlpack__") if hasattr(Tensor, name)]
+    operators = filter(None, (find("torch._ops", name) for name in ("OpOverload", "OpOverloadPacket")))
+    return found + [(kind, "__call__", EntryPoint("torch.ops", _by_schema)) for kind in operators]
+
+
+@functools.lru_cache(maxsize=None)
+def functions() -> dict[types.ModuleType, dict[str, tuple[Any, EntryPoint]]]:
+    """For each of torch's modules, by name: the function, and how it writes."""
+    found: dict[types.ModuleType, dict[str, tuple[Any, EntryPoint]]] = {}
+    with_out = EntryPoint(OUT, _out)
+    for module in filter(None, map(sys.modules.get, _MODULES)):
+        members = vars(module)
+        if module.__name__ == "torch._VF":
+            hidden = torch._C._VariableFunctions
+            members = {name: getattr(hidden, name) for name in dir(hidden) if _is_in_place(name)}
+        found[module] = {
+            name: (value, EntryPoint(name, _first) if _is_in_place(name) else with_out)
+            for name, value in list(members.items())
+            if type(value) is types.BuiltinFunctionType and (_is_in_place(name) or name in _names_with_out(module))
+        }
+    hidden_updates = dict.fromkeys(("batch_norm", "native_batch_norm", "instance_norm"), _running_statistics)
+    hidden_updates["batch_norm_gather_stats_with_counts"] = _gathered_statistics
+    for name, targets in hidden_updates.items():
+        found[torch][name] = getattr(torch, name), EntryPoint(name, targets, statistics=True)
+    broadcast = getattr(torch.distributed, "_broadcast_coalesced", None)
+    if broadcast is not None:
+        found[torch.distributed] = {"_broadcast_coalesced": (broadcast, EntryPoint("buffer broadcast", _broadcast))}
+    return found
+
+
+@functools.lru_cache(maxsize=None)
+def _names_with_out(module: types.ModuleType) -> set[str]:
+    prefix = module.__name__.partition("torch.")[2]
+    prefix = f"{prefix}_" if prefix in ("linalg", "fft", "special") else ""
+    return {name[len(prefix) :] for name in _operators_with_out() if name.startswith(prefix)}
+
+
+@functools.lru_cache(maxsize=None)
+def _operators_with_out() -> set[str]:
+    """Old torch does not say which arguments are written, so it goes by the schema's text."""
+    schemas = map(str, torch._C._jit_get_all_schemas())
+    return {
+        text[len("aten::") : text.index("(")].partition(".")[0] for text in schemas if "!" in text.partition("*")[2]
+    }
+
+
+def is_batch_counter(target: Tensor) -> bool:
+    """Whether BatchNorm is counting a batch, which no backward reads."""
+    if target.dtype != torch.int64 or target.dim():
+        return False
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("gradsafe_plugins."):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") == "torch.nn.modules.batchnorm"

@@ -1,0 +1,89 @@
+"""Torch's per-thread stack of saved-tensor hooks."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Tuple
+
+import torch
+from torch import Tensor
+
+from gradsafe_plugins._torch import RELEASE, find
+from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.tensors import unobserved
+from gradsafe_plugins.replacements import Replacements
+
+Pair = Tuple[Callable[[Any], Any], Callable[[Any], Any]]
+
+NESTS = RELEASE >= (1, 11)  # torch 1.10 holds one pair only
+# There, an exception that leaves a hook, Ctrl-C included, comes out as a plain RuntimeError.
+ERRORS_LOSE_THEIR_TYPE = RELEASE < (2, 0)
+UNKNOWN_PAIR: Pair = (id, id)
+
+_autograd: Any = find("torch._C", "_autograd")
+_NAMES = {
+    "push": "_push_saved_tensors_default_hooks" if NESTS else "_register_saved_tensors_default_hooks",
+    "pop": "_pop_saved_tensors_default_hooks" if NESTS else "_reset_saved_tensors_default_hooks",
+    "top": "_top_saved_tensors_default_hooks",
+    "disable": "_saved_tensors_hooks_disable",
+    "enable": "_saved_tensors_hooks_enable",
+}
+
+hooks_are_allowed: Callable[[], bool] = getattr(_autograd, "_saved_tensors_hooks_is_enabled", lambda: True)
+
+
+class Probe(Tensor):
+    """Saved to learn which pair is on top, where torch does not tell. A pack hook of ours must just `answer`."""
+
+    pair: Pair | None = None
+
+    def answer(self, pair: Pair) -> None:
+        self.pair = pair
+
+
+class Stack:
+    """Torch's own functions, taken before they are tapped."""
+
+    def __init__(self) -> None:
+        self.push: Callable[..., None] = getattr(_autograd, _NAMES["push"])
+        self.pop: Callable[[], None] = getattr(_autograd, _NAMES["pop"])
+        self._top = getattr(_autograd, _NAMES["top"], None)
+
+    def top(self) -> Pair | None:
+        """UNKNOWN_PAIR for hooks that are not ours, on a torch that cannot show them."""
+        if self._top is not None:
+            pair: Pair | None = self._top(True)
+            return pair
+        with unobserved(), torch.enable_grad():
+            probe = torch.ones(1, device="cpu").as_subclass(Probe)
+            node: Any = torch.ones(1, device="cpu", requires_grad=True).mul(probe).grad_fn
+        if probe.pair is None:
+            try:
+                node._raw_saved_other.register_hooks(id, id)
+            except RuntimeError:
+                return UNKNOWN_PAIR
+        return probe.pair
+
+
+def tap_stack(replacements: Replacements, **handlers: Callable[..., Any]) -> None:
+    """Handlers are named push, pop, top, disable and enable. Each is given torch's function, then its arguments."""
+
+    def tap(name: str, handler: Callable[..., Any]) -> None:
+        original = getattr(_autograd, name)
+
+        def tapped(*args: Any, **kwargs: Any) -> Any:
+            if is_traced() or not replacements.live:
+                return original(*args, **kwargs)
+            return handler(original, *args, **kwargs)
+
+        tapped.__name__ = tapped.__qualname__ = name
+        tapped.__module__ = _autograd.__name__
+        replacements.replace(_autograd, name, tapped)
+
+    for role, handler in handlers.items():
+        if hasattr(_autograd, _NAMES[role]):
+            tap(_NAMES[role], handler)
+
+
+def is_checkpoints(code: object) -> bool:
+    """Whether a hook or a Function is part of `torch.utils.checkpoint`."""
+    return getattr(code, "__module__", None) == "torch.utils.checkpoint"

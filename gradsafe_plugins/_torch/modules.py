@@ -1,0 +1,56 @@
+"""The insides of `nn.Module`, DataParallel and process groups."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from types import CodeType
+from typing import Any, Callable, Iterable
+
+import torch.distributed
+from torch import Tensor, nn
+
+from gradsafe_plugins.replacements import Replacements
+
+# The frame whose `self` is the running module. Reading a frame's variables is dear for each one that is unset,
+# so the thin wrapper serves where there is one.
+MODULE_CALL: CodeType = getattr(nn.Module, "_wrapped_call_impl", nn.Module.__call__).__code__
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Safe on a module whose constructor has not run."""
+    children = vars(module).get("_modules")
+    return children if isinstance(children, dict) else {}
+
+
+def own_parameters(module: nn.Module) -> Iterable[Tensor]:
+    return [parameter for parameter in vars(module).get("_parameters", {}).values() if parameter is not None]
+
+
+def own_state(module: nn.Module) -> dict[str, Any]:
+    """Its attributes, parameters and buffers, by name."""
+    own = vars(module)
+    return {**own, **own.get("_parameters", {}), **own.get("_buffers", {})}
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    inner: nn.Module = getattr(module, "_orig_mod", module)
+    return inner
+
+
+def tap_data_parallel(replacements: Replacements, run: Callable[..., Any]) -> None:
+    """DataParallel runs each replica in a new thread. `run` is given that thread's function and its arguments."""
+    start = threading.Thread.start
+
+    def tapped_start(thread: Any) -> None:
+        worker = getattr(thread, "_target", None)
+        if replacements.live and getattr(worker, "__module__", "") == "torch.nn.parallel.parallel_apply":
+            thread._target = functools.partial(run, worker)
+        start(thread)
+
+    replacements.replace(threading.Thread, "start", tapped_start)
+
+
+def count_across_ranks(name: str) -> int:
+    """Add one to a counter that the process group shares, and return it. No other rank needs to take part."""
+    return int(torch.distributed.distributed_c10d._get_default_store().add(name, 1))

@@ -1,0 +1,126 @@
+"""Where optimizers are made, stepped and cleared."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from typing import Any, Callable, Dict, Tuple
+
+import torch
+from torch.optim import Optimizer
+
+from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins.heap import family
+from gradsafe_plugins.replacements import Replacements
+
+# Given the optimizer, its real step and that step's arguments (the optimizer first); must return the step's result.
+StepHandler = Callable[[Optimizer, Callable[..., Any], Tuple[Any, ...], Dict[str, Any]], Any]
+
+_SETUP = "_patch_step_function" if hasattr(Optimizer, "_patch_step_function") else "_hook_for_profile"
+
+
+def is_set_up(optimizer: Optimizer) -> bool:
+    """False for the wrappers that skip `Optimizer.__init__` and hand everything to an inner optimizer."""
+    return "_zero_grad_profile_name" in vars(optimizer)
+
+
+def _step_cell(kind: Any) -> types.CellType | None:
+    """Where torch's profiling wrapper keeps the real step.
+
+    A tap there is also met by references to `step` taken earlier, such as a learning-rate scheduler's,
+    and none taken meanwhile keeps it. The optimizer itself is not touched.
+    """
+    function = kind.step
+    while function is not None:
+        code = getattr(function, "__code__", None)
+        is_torchs = code and code.co_name == "wrapper" and code.co_filename == Optimizer.__init__.__code__.co_filename
+        if code and is_torchs and "func" in code.co_freevars:
+            cell: types.CellType = function.__closure__[code.co_freevars.index("func")]
+            return cell
+        function = getattr(function, "__wrapped__", None)
+    return None
+
+
+def tap_steps(
+    replacements: Replacements, handler: StepHandler, on_created: Callable[[Optimizer], None] | None = None
+) -> None:
+    tapped: dict[int, object] = {}
+
+    def tap(kind: Any, required: bool) -> None:
+        cell = _step_cell(kind)
+        owner = kind if cell is None else cell
+        if id(owner) in tapped or (cell is None and not required):
+            return
+        tapped[id(owner)] = owner
+        original = kind.step if cell is None else cell.cell_contents
+
+        @functools.wraps(original)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            if is_traced() or not replacements.live:
+                return original(*args, **kwargs)
+            return handler(args[0], original, args, kwargs)
+
+        replacements.replace(owner, "step" if cell is None else "cell_contents", step)
+
+    set_up = getattr(Optimizer, _SETUP)
+
+    @functools.wraps(set_up)
+    def on_set_up(optimizer: Optimizer) -> None:
+        set_up(optimizer)
+        if not is_traced() and replacements.live:
+            tap(type(optimizer), required=True)
+            if on_created is not None:
+                on_created(optimizer)
+
+    for kind in family(Optimizer):
+        tap(kind, required=False)
+    replacements.replace(Optimizer, _SETUP, on_set_up)
+
+
+def tap_clears(replacements: Replacements, on_clear: Callable[[Any], None]) -> None:
+    """`on_clear` is given the optimizer or module."""
+
+    def tap(owner: Any) -> None:
+        original = owner.zero_grad
+
+        @functools.wraps(original)
+        def zero_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if not is_traced() and replacements.live:
+                on_clear(self)
+            return original(self, *args, **kwargs)
+
+        replacements.replace(owner, "zero_grad", zero_grad)
+
+    tap(Optimizer)
+    tap(torch.nn.Module)
+
+
+def tap_scaler(replacements: Replacements, handler: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """`handler` is given the optimizer and a function that runs an enabled GradScaler's step."""
+    module = sys.modules.get("torch.amp.grad_scaler") or sys.modules["torch.cuda.amp.grad_scaler"]
+    original = module.GradScaler.step
+
+    @functools.wraps(original)
+    def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_traced() or not replacements.live or not scaler.is_enabled():
+            return original(scaler, optimizer, *args, **kwargs)
+        return handler(optimizer, lambda: original(scaler, optimizer, *args, **kwargs))
+
+    replacements.replace(module.GradScaler, "step", step)
+
+
+def tap_swaps(replacements: Replacements, before: Callable[[torch.Tensor], None]) -> None:
+    """`before` is given each tensor whose contents `swap_tensors` is about to exchange."""
+    original = getattr(torch.utils, "swap_tensors", None)
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def swap_tensors(t1: torch.Tensor, t2: torch.Tensor) -> Any:
+        if not is_traced() and replacements.live:
+            before(t1)
+            before(t2)
+        return original(t1, t2)
+
+    replacements.replace(torch.utils, "swap_tensors", swap_tensors)

@@ -1,0 +1,306 @@
+"""Tries each private seam of torch's once in a process, and says what gradsafe may therefore do.
+
+No probe runs the engine, draws a random number or touches a device: the program may not have chosen its GPU yet.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import threading
+import warnings
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from gradsafe_plugins._torch import compilers, engine, entry_points, hooks, optimizers, slots, tensors
+from gradsafe_plugins.replacements import Replacements
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What gradsafe can do on this torch."""
+
+    repair: bool = True
+    order: bool = True
+    checkpoints: bool = True
+    stock_slots: bool = True
+
+
+MEANINGS = {
+    "repair": "finding and repairing overwritten tensors",
+    "order": "checking the order of backward, step and clear",
+    "checkpoints": "naming writes inside torch.utils.checkpoint",
+    "stock_slots": "following a requires_grad flag that changes before a double backward",
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    """How one seam fared."""
+
+    seam: str
+    needed_for: tuple[str, ...]  # fields of Capabilities
+    failure: str = ""
+
+
+class _Broken(Exception):
+    pass
+
+
+def _require(holds: object, what: str) -> None:
+    if not holds:
+        raise _Broken(f"expected {what}")
+
+
+@contextlib.contextmanager
+def _tapping() -> Iterator[Replacements]:
+    replacements = Replacements()
+    try:
+        yield replacements
+    finally:
+        replacements.restore()
+
+
+def _leaf() -> Tensor:
+    return torch.ones(2, dtype=torch.float32, device="cpu", requires_grad=True)
+
+
+def _ours_only(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+    """Other threads of the program may pass a probe's tap."""
+    thread = threading.get_ident()
+    return lambda *args, **kwargs: (ours if threading.get_ident() == thread else theirs)(*args, **kwargs)
+
+
+def _tensor_memory() -> None:
+    _require(tensors.without_overrides, "torch._C.DisableTorchFunction")
+    with tensors.unobserved():
+        whole = torch.zeros(4, device="cpu")
+        part, alias = whole[2:], whole.detach()
+        _require(tensors.storage_key(part) == tensors.storage_key(whole), "a view to share its base's storage")
+        _require(tensors.storage_key(whole) != tensors.storage_key(whole.clone()), "a clone to have its own storage")
+        _require(tensors.base_of(part) is whole and tensors.hooks_of(whole) is None, "a view to know its base")
+        part.add_(1)
+        _require(tensors.version_of(alias) == 1, "an alias to share the version counter")
+
+
+def _rewinding() -> None:
+    tensor = torch.zeros(4, device="cpu")[2:]
+    weak = tensors.WeakStorage(tensor)
+    old = tensors.whole_storage(tensor).clone()
+    tensor.add_(1)
+    whole = weak.whole()
+    assert whole is not None
+    tensors.copy_untapped(whole, old)
+    _require(tensor.tolist() == [0, 0] and tensors.version_of(tensor) == 1, "old bytes to go back unnoticed")
+    del tensor, whole
+    _require(weak.is_gone() and weak.whole() is None, "a weak reference to let the storage go")
+
+
+def _hook_stack() -> None:
+    seen: list[str] = []
+
+    def noting(role: str) -> Callable[..., Any]:
+        def handler(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            seen.append(role)
+            return original(*args, **kwargs)
+
+        return handler
+
+    stack = hooks.Stack()
+    stack.push(lambda tensor: 7, lambda packed: torch.full((2,), packed, dtype=torch.float32, device="cpu"))
+    try:
+        node = _leaf().exp().grad_fn
+    finally:
+        stack.pop()
+    _require(next(slots.fields_of(node)).unpack()[0].tolist() == [7, 7], "a pushed pair to be used")
+    with _tapping() as replacements:
+        hooks.tap_stack(replacements, **{role: noting(role) for role in ("push", "pop", "disable", "enable")})
+        with torch.autograd.graph.saved_tensors_hooks(id, id):
+            _require("push" in seen, "saved_tensors_hooks to pass the tap on push")
+        _require("pop" in seen, "saved_tensors_hooks to pass the tap on pop")
+        if hasattr(torch.autograd.graph, "disable_saved_tensors_hooks"):
+            with torch.autograd.graph.disable_saved_tensors_hooks("probe"):
+                _require("disable" in seen and not hooks.hooks_are_allowed(), "to see torch.func switch hooks off")
+            _require("enable" in seen, "to see torch.func switch hooks on again")
+
+
+def _engine() -> None:
+    calls: list[engine.EngineCall] = []
+    leaf = _leaf()
+    loss = leaf.sum()
+    with _tapping() as replacements:
+        engine.tap_engine(replacements, _ours_only(calls.append, lambda call: call.run()))
+        loss.backward(retain_graph=True, inputs=[leaf])
+    _require(len(calls) == 1 and calls[0].outputs[0] is loss, "backward to pass the tap on the engine")
+    flags = calls[0].retains_graph, calls[0].creates_graph, calls[0].accumulates, len(calls[0].inputs)
+    _require(flags == (True, False, True, 1), "the engine's arguments in their known order")
+    _require(engine.in_forward_mode() in (True, False), "to tell forward-mode AD")
+
+
+def _steps() -> None:
+    class Probed(torch.optim.Optimizer):
+        def step(self) -> None:  # type: ignore[override]
+            pass
+
+    made_before = Probed([_leaf()], {})
+    step_taken_before = made_before.step
+    seen: list[object] = []
+
+    def on_step(optimizer: Any, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        seen.append(optimizer)
+        return step(*args, **kwargs)
+
+    with _tapping() as replacements:
+        optimizers.tap_steps(replacements, on_step, seen.append)
+        optimizers.tap_scaler(replacements, lambda optimizer, step: step())
+        step_taken_before()
+        _require(made_before in seen, "a step to pass the tap in torch's wrapper")
+        _require(Probed([_leaf()], {}) in seen, "a new optimizer to be noticed")
+    _require(optimizers.is_set_up(made_before), "to tell an optimizer from a wrapper")
+
+
+def _functions_and_hooks() -> None:
+    class Probed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: Tensor) -> Tensor:
+            return x * 1
+
+        @staticmethod
+        def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+            return gradients[0]
+
+    born: list[object] = []
+    ran: list[object] = []
+
+    def run(original: Callable[..., Any], ctx: Any, gradients: tuple[Any, ...]) -> Any:
+        ran.append(ctx)
+        return original(ctx, *gradients)
+
+    def wrap(hook: Any) -> Any:
+        born.append(hook)
+        return hook
+
+    with _tapping() as replacements:
+        engine.tap_functions(replacements, lambda ctx, frame: born.append(ctx), run)
+        engine.tap_node_hooks(replacements, wrap)
+        node = Probed.apply(_leaf()).grad_fn
+        _require(node in born and engine.function_of(node) is Probed, "a new ctx to pass the tap")
+        node.apply(_leaf())
+        _require(node in ran, "a Function's backward to pass the tap")
+        _leaf().exp().grad_fn.register_hook(id)  # type: ignore[union-attr]
+        _require(id in born, "a node's hook to pass the tap")
+
+
+def _slots() -> None:
+    factor = _leaf().detach()
+    node = (_leaf() * factor).grad_fn
+    (field,) = [field for field in slots.fields_of(node) if field.unpack()]
+    with _tapping() as replacements:
+        slots.tap_getters(replacements, _ours_only(lambda getter, node: [0], lambda getter, node: getter(node)))
+        slots.tap_saved_tensors(replacements, lambda getter, node: getter(node))
+        _require(field.unpack() == [0], "a look at a slot to pass the tap")
+    factor.add_(1)
+    try:
+        field.unpack()
+    except RuntimeError as error:
+        _require(slots.expected_version(error) == 0, "PyTorch's error to name the version")
+    unpacked: list[object] = []
+    field.slots[0].register_hooks(lambda tensor: 7, lambda packed: unpacked.append(packed) or factor)  # type: ignore[func-returns-value]
+    slots.unpack_alone(field.slots[0])
+    _require(unpacked == [7], "a slot to run its hook")
+
+
+def _slot_layout() -> None:
+    other = _leaf()
+    node = _leaf().sin().grad_fn
+    field = next(slots.fields_of(node))
+    slots.unhook(field.slots[0], other)
+    _require(field.unpack()[0] is other, "two slots to trade their contents")
+
+
+def _writes() -> None:
+    functions = entry_points.functions()[torch]
+    _require(functions["add"][1].operation == entry_points.OUT, "the schemas to show which functions take out=")
+    _require("relu_" in functions and any(name == "add_" for _, name, _ in entry_points.methods()), "in-place names")
+    _require(tensors.storage_classes(), "a class of storages")
+
+
+def _checkpoints() -> None:
+    _require(hooks.is_checkpoints(torch.utils.checkpoint.CheckpointFunction), "to recognise the reentrant kind")
+    if "use_reentrant" not in inspect.signature(torch.utils.checkpoint.checkpoint).parameters:
+        return
+    packs: list[object] = []
+
+    def on_push(push: Callable[..., None], *pair: Any) -> None:
+        packs.append(pair[0])
+        push(*pair)
+
+    with _tapping() as replacements:
+        hooks.tap_stack(replacements, push=on_push)
+        torch.utils.checkpoint.checkpoint(torch.exp, _leaf(), use_reentrant=False, preserve_rng_state=False)
+    _require(any(map(hooks.is_checkpoints, packs)), "to recognise the hooks of the non-reentrant kind")
+
+
+_EVERYTHING = tuple(MEANINGS)
+_REPAIR = ("repair", "checkpoints", "stock_slots")
+_PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
+    "tensor memory": (_tensor_memory, _EVERYTHING),
+    "engine": (_engine, _EVERYTHING),
+    "optimizer steps": (_steps, _EVERYTHING),
+    "writes": (_writes, _EVERYTHING),
+    "saved-tensor hooks": (_hook_stack, _REPAIR),
+    "Functions and hooks": (_functions_and_hooks, _REPAIR),
+    "saved slots": (_slots, _REPAIR),
+    "rewinding": (_rewinding, _REPAIR),
+    "checkpoints": (_checkpoints, ("checkpoints",)),
+    "slot layout": (_slot_layout, ("stock_slots",)),
+}
+
+
+def _probe_all(results: list[Result]) -> None:
+    for seam, (probe, needed_for) in _PROBES.items():
+        try:
+            probe()
+        except Exception as error:
+            cause = str(error) if isinstance(error, _Broken) else f"{type(error).__name__}: {error}"
+            results.append(Result(seam, needed_for, cause.splitlines()[0][:200]))
+        else:
+            results.append(Result(seam, needed_for))
+
+
+@functools.lru_cache(maxsize=None)
+def results() -> list[Result]:
+    compilers.prepare()
+    found: list[Result] = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if getattr(torch.__spec__, "_initializing", False):
+            _probe_all(found)  # a thread would wait for this import, and the program has set no mode yet
+        else:
+            # A new thread is free of the program's modes and hooks.
+            thread = threading.Thread(target=_probe_all, args=(found,))
+            thread.start()
+            thread.join()
+    return found
+
+
+def capabilities() -> Capabilities:
+    return Capabilities(**{name: False for result in results() if result.failure for name in result.needed_for})
+
+
+def lost_by(result: Result) -> str:
+    """What a failure switches off, leaving out what that implies."""
+    names = [name for name in result.needed_for if name in ("repair", "order")] or list(result.needed_for)
+    return ", and ".join(MEANINGS[name] for name in names)
+
+
+def consequence_of(result: Result) -> str:
+    return (
+        f"torch {torch.__version__} failed the self-test of {result.seam}, which switches off {lost_by(result)}; "
+        "PyTorch's own check stays (see `gradsafe doctor`)"
+    )

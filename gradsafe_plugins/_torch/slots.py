@@ -1,0 +1,165 @@
+"""The slots in which autograd's nodes keep their saved tensors."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import gc
+import re
+from typing import Any, Callable, Iterator, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradsafe_plugins._torch import find
+from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node
+from gradsafe_plugins.replacements import Replacements
+
+SLOT: Any = find("torch._C._autograd", "SavedTensor")
+SHOWS_HOOKS = hasattr(SLOT, "unpack_hook") and hasattr(SLOT, "data")
+DETACHED_ERROR = (
+    "Trying to use a saved tensor that has been detached in-place, i.e. with .detach_()."
+    "This is not supported, please use out-of-place `.detach()` instead"
+)
+
+_RAW = "_raw_saved_"
+_HEAP_TYPE = 1 << 9
+_OUTPUTS = ("_saved_result", "_saved_output", "_saved_values", "saved_tensors")
+
+
+class Field(NamedTuple):
+    """An attribute of a node that unpacks one slot or a list of them."""
+
+    node: Node
+    name: str
+    slots: list[Any]
+
+    @property
+    def may_hold_outputs(self) -> bool:
+        return self.name.startswith(_OUTPUTS)
+
+    def unpack(self) -> list[Tensor]:
+        found = getattr(self.node, self.name)
+        return [item for item in (found if isinstance(found, (tuple, list)) else [found]) if item is not None]
+
+    def unpack_hooks(self) -> list[Any]:
+        """Empty also where torch does not show them."""
+        return [slot.unpack_hook for slot in self.slots if slot.unpack_hook is not None] if SHOWS_HOOKS else []
+
+
+@functools.lru_cache(maxsize=2048)
+def _names(kind: type) -> list[tuple[str, str]]:
+    names = [name for name in dir(kind) if name.startswith(_RAW)]
+    return [(name, "saved_tensors" if issubclass(kind, FUNCTION_NODE) else name[len("_raw") :]) for name in names]
+
+
+def fields_of(node: Node) -> Iterator[Field]:
+    kind: type = type(node)
+    for raw_name, name in _names(kind):
+        try:
+            raw = getattr(node, raw_name)
+        except RuntimeError:
+            continue  # freed
+        yield Field(node, name, [slot for slot in (raw if isinstance(raw, (tuple, list)) else [raw]) if slot])
+
+
+def expected_version(error: RuntimeError) -> int | None:
+    """From PyTorch's error for an overwritten slot."""
+    match = re.search(r"expected version (\d+)", str(error))
+    return int(match.group(1)) if match else None
+
+
+@functools.lru_cache(maxsize=None)
+def _builtin_getters() -> list[tuple[type, dict[str, Any], list[str]]]:
+    kinds = [kind for kind in object.__subclasses__() if not kind.__flags__ & _HEAP_TYPE]
+    nodes = [kind for kind in kinds if "next_functions" in vars(kind) and kind is not torch._C._FunctionBase]
+    # These classes refuse `setattr`, so their dictionaries are changed directly.
+    found = [(kind, gc.get_referents(vars(kind))[0], [name for _, name in _names(kind)]) for kind in nodes]
+    return [entry for entry in found if entry[2]]
+
+
+def tap_getters(replacements: Replacements, handler: Callable[[Callable[[Node], Any], Node], Any]) -> None:
+    """Tap `node._saved_*`. `handler` is given torch's own getter and the node."""
+
+    def forget_lookups() -> None:
+        for kind, _, _ in _builtin_getters():
+            ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
+
+    getters: list[property] = []
+    # Until they are forgotten, Python's cached lookups point at the getters without keeping them alive.
+    replacements.after_restoring(getters.clear)
+    replacements.after_restoring(forget_lookups)
+    for _, attributes, names in _builtin_getters():
+        for name in names:
+            getters.append(property(functools.partial(handler, attributes[name].__get__)))
+            replacements.replace(attributes, name, getters[-1])
+    forget_lookups()
+
+
+def tap_saved_tensors(replacements: Replacements, handler: Callable[[Callable[[Node], Any], Node], Any]) -> None:
+    """As `tap_getters`, for a Function's `ctx.saved_tensors`."""
+    getter = vars(torch._C._FunctionBase)["saved_tensors"].__get__
+
+    def saved_tensors(ctx: Node) -> Any:
+        return handler(getter, ctx)
+
+    replacements.replace(FUNCTION_NODE, "saved_tensors", property(saved_tensors))
+
+
+def _address(slot: Any) -> int:
+    """Of the C++ object, which pybind11 keeps right after the Python header."""
+    return ctypes.c_size_t.from_address(id(slot) + object.__basicsize__).value
+
+
+def _node_saving(tensor: Tensor) -> Node:
+    with torch.inference_mode(False), torch.enable_grad():
+        return torch.ones((), device="cpu", requires_grad=True).mul(tensor).grad_fn
+
+
+@functools.lru_cache(maxsize=None)
+def slot_size() -> int:
+    """In bytes, from two neighbouring slots. Call it first with no hooks on; it raises on a layout that is unknown."""
+    first, second = (torch.ones(1, device="cpu", requires_grad=True) for _ in range(2))
+    node: Node = torch.atan2(first, second).grad_fn
+    addresses = _address(node._raw_saved_self), _address(node._raw_saved_other)
+    size = abs(addresses[0] - addresses[1])
+    if not 32 <= size <= 256 or [ctypes.c_size_t.from_address(at).value for at in addresses] != [
+        first._cdata,
+        second._cdata,
+    ]:
+        raise RuntimeError("the layout of a saved slot is unknown")
+    return size
+
+
+def _exchange(first: Any, second: Any) -> None:
+    """A slot holds only pointers and flags, so two can trade their bytes."""
+    size, here, there = slot_size(), _address(first), _address(second)
+    kept = ctypes.string_at(here, size)
+    ctypes.memmove(here, there, size)
+    ctypes.memmove(there, kept, size)
+
+
+def unhook(slot: Any, tensor: Tensor) -> None:
+    """Make the slot hold the input `tensor` as it would with no hooks. None may be on during this call."""
+    donor = _node_saving(tensor)
+    _exchange(slot, donor._raw_saved_other)
+
+
+def unpack_alone(slot: Any) -> None:
+    """Run the unpack hook of a slot whose node is unknown."""
+    if SHOWS_HOOKS:
+        if slot.unpack_hook is not None:
+            slot.unpack_hook(slot.data)
+        return
+    host = _empty_host()
+    _exchange(slot, host._raw_saved_other)
+    try:
+        host._saved_other  # noqa: B018
+    finally:
+        _exchange(slot, host._raw_saved_other)
+
+
+@functools.lru_cache(maxsize=None)
+def _empty_host() -> Node:
+    """The self-test makes it, since a save under a checkpoint's hooks would upset their count."""
+    return _node_saving(torch.ones(1, device="cpu"))

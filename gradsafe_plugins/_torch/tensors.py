@@ -1,0 +1,228 @@
+"""Questions about tensors and their memory, answered alike on every supported torch."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import operator
+from typing import Any, Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from gradsafe_plugins._torch import find
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+DATA: Any = vars(Tensor.__base__)["data"]  # the descriptor beneath our tap
+
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+identity_of: Callable[[Any], int] = operator.attrgetter("_cdata")  # of a tensor or a storage
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+hooks_of: Callable[[Tensor], dict[int, Any] | None] = operator.attrgetter("_backward_hooks")
+set_data: Callable[[Tensor, Tensor], None] = DATA.__set__
+copy_untapped: Callable[[Tensor, Tensor], Tensor] = vars(Tensor.__base__)["copy_"]
+without_overrides: Any = find("torch._C", "DisableTorchFunction")
+
+_storage_use_count = find("torch._C", "_storage_Use_Count")
+_count_dispatch_modes = find("torch._C", "_len_torch_dispatch_stack")
+_without_dispatch_modes = find("torch.utils._python_dispatch", "_disable_current_modes")
+_COMPRESSED_PARTS = {
+    "sparse_csr": ("values", "crow_indices", "col_indices"),
+    "sparse_bsr": ("values", "crow_indices", "col_indices"),
+    "sparse_csc": ("values", "ccol_indices", "row_indices"),
+    "sparse_bsc": ("values", "ccol_indices", "row_indices"),
+}
+
+storage_of: Callable[[Tensor], Any] = (
+    getattr(Tensor, "untyped_storage", None) or getattr(Tensor, "_storage", None) or (lambda tensor: tensor.storage())
+)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For our own work on tensors, which must show in no graph, subclass or mode of the program's."""
+    with contextlib.ExitStack() as stack:
+        if torch.is_inference_mode_enabled():  # a copy made there could not be saved by a backward that builds a graph
+            stack.enter_context(torch.inference_mode(False))
+        if _without_dispatch_modes and _count_dispatch_modes and _count_dispatch_modes():
+            stack.enter_context(_without_dispatch_modes())
+        with without_overrides(), torch.set_grad_enabled(False):
+            yield
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Equal for tensors that share memory. One with no ordinary storage, such as a sparse one, stands for itself."""
+    try:
+        if type(tensor) in PLAIN_TYPES:
+            return storage_of(tensor)._cdata  # type: ignore[no-any-return]
+        with without_overrides():
+            return storage_of(tensor)._cdata  # type: ignore[no-any-return]
+    except RuntimeError:
+        return tensor._cdata
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether its values are just the elements of one storage that its shape and strides pick."""
+    with without_overrides():
+        return not (
+            tensor.layout != torch.strided
+            or tensor.is_quantized
+            or getattr(tensor, "is_nested", False)
+            or hasattr(type(tensor), "__tensor_flatten__")
+            or (type(tensor) not in PLAIN_TYPES and _is_wrapper(tensor))
+            or storage_key(tensor) == tensor._cdata
+        )
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    return hasattr(getattr(type(tensor), "__torch_dispatch__", None), "__func__")
+
+
+def parts_of(tensor: Tensor) -> list[Tensor]:
+    """The ordinary tensors that hold the values of a sparse tensor or a wrapper subclass."""
+    with without_overrides():
+        if type(tensor) not in PLAIN_TYPES and _is_wrapper(tensor):
+            inner = [value for value in vars(tensor).values() if isinstance(value, Tensor)]
+            return [part for item in inner for part in parts_of(item) or [item]]
+        if tensor.layout == torch.strided:
+            return []
+        tensor = tensor.detach()
+        if tensor.is_sparse:
+            return [tensor._values(), tensor._indices()]
+        return [getattr(tensor, name)() for name in _COMPRESSED_PARTS.get(str(tensor.layout)[len("torch.") :], ())]
+
+
+def memory_keys(tensor: Tensor) -> list[int]:
+    """The key of every storage through which its values can change."""
+    return [storage_key(tensor), *map(storage_key, parts_of(tensor))]
+
+
+def whole_storage(tensor: Tensor) -> Tensor:
+    """Every element of an ordinary tensor's storage, in a row. Writing to it moves no version of the program's."""
+    storage = storage_of(tensor)
+    length = storage.nbytes() // tensor.element_size() if hasattr(storage, "nbytes") else len(storage)
+    row: Tensor = DATA.__get__(tensor).as_strided((length,), (1,), 0)
+    return row.conj() if row.is_conj() else torch._neg_view(row) if row.is_neg() else row
+
+
+class WeakStorage:
+    """Keeps a storage's key from being reused, without keeping its memory."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        with without_overrides():
+            storage = storage_of(tensor)
+            self._dtype, self.device = tensor.dtype, tensor.device
+        self._kind = type(storage)
+        self._reference = StorageWeakRef(storage)
+
+    def is_gone(self) -> bool:
+        return bool(self._reference.expired())
+
+    def whole(self) -> Tensor | None:
+        """As `whole_storage`; None once it is freed."""
+        storage = self._kind._new_with_weak_ptr(self._reference.cdata)
+        return None if storage is None else torch.empty(0, dtype=self._dtype, device=self.device).set_(storage)
+
+
+def storage_holders(tensor: Tensor) -> int:
+    """How many tensors use its storage; 0 where torch does not tell."""
+    try:
+        return int(_storage_use_count(storage_of(tensor)._cdata)) if _storage_use_count else 0
+    except RuntimeError:
+        return 0
+
+
+def storage_classes() -> list[Any]:
+    """Those whose `resize_` sharded training calls."""
+    untyped = type(storage_of(torch.empty(0, device="cpu")))
+    if "Untyped" in untyped.__name__:
+        return [untyped]
+    return [kind for kind in torch._storage_classes if hasattr(kind, "resize_")]
+
+
+@functools.lru_cache(maxsize=None)
+def _resizable_offset() -> int | None:
+    """Where a StorageImpl keeps `resizable_`, which old torch does not expose: among the flags after its size."""
+    size = 1237
+    tensors = torch.empty(size, dtype=torch.uint8, device="cpu"), torch.frombuffer(bytearray(size), dtype=torch.uint8)
+    storages = [storage_of(tensor) for tensor in tensors]
+    for start in range(0, 72, 8):
+        if all(ctypes.c_int64.from_address(storage._cdata + start).value == size for storage in storages):
+            for offset in (start + 8, start + 9):
+                if [ctypes.c_uint8.from_address(storage._cdata + offset).value for storage in storages] == [1, 0]:
+                    return offset
+            break
+    return None
+
+
+def _is_resizable_on_old_torch(storage: Any) -> bool:
+    offset = _resizable_offset()
+    return offset is None or ctypes.c_uint8.from_address(storage._cdata + offset).value != 0
+
+
+# Torch makes a storage unresizable when it shares it with NumPy, in either direction.
+is_resizable: Callable[[Any], bool] = getattr(find("torch", "UntypedStorage"), "resizable", _is_resizable_on_old_torch)
+
+
+def may_be_numpy(tensor: Tensor) -> bool:
+    """Of an unresizable tensor. Memory-mapped weights, pinned memory and DataLoader batches are unresizable too."""
+    if tensor.device.type != "cpu" or parameter_behind(tensor) is not None or tensor.is_shared():
+        return False
+    return not (torch.cuda.is_initialized() and tensor.is_pinned())
+
+
+def parameter_behind(tensor: Tensor) -> Tensor | None:
+    """The Parameter that `tensor` is, or is a view of."""
+    if isinstance(tensor, torch.nn.Parameter):
+        return tensor
+    return tensor._base if isinstance(tensor._base, torch.nn.Parameter) else None
+
+
+def geometry(tensor: Tensor) -> object:
+    """Equal for two tensors of one storage that hold the same values."""
+    if type(tensor) not in PLAIN_TYPES or tensor.layout != torch.strided or getattr(tensor, "is_nested", False):
+        return id(tensor)
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    """NaN equals NaN. This waits for the device, so it is kept for tensors already under suspicion."""
+    with unobserved():
+        if getattr(first, "is_nested", False):
+            return all(map(same_values, first.unbind(), second.unbind()))
+        if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+            return False
+        if first.is_meta:
+            return True
+        # Part by part: a sparse tensor may be huge when dense, and reducing a DTensor would add a collective.
+        ours, theirs = parts_of(first), parts_of(second)
+        if ours or theirs:
+            return len(ours) == len(theirs) and all(map(same_values, ours, theirs))
+        if first.layout != torch.strided:
+            first, second = first.to_dense(), second.to_dense()
+        return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    """The numbers that this process holds, as an ordinary tensor."""
+    if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.requires_grad:
+        return tensor
+    tensor = tensor.detach()
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    if tensor.is_sparse:
+        return tensor._values()
+    return tensor if tensor.layout == torch.strided or tensor.is_mkldnn else tensor.values()
+
+
+def stand_in(tensor: Tensor) -> Tensor:
+    """Has the shape and type of `tensor`, for a finding to show, and none of its memory."""
+    with unobserved():
+        shape = () if getattr(tensor, "is_nested", False) else tensor.shape
+        return torch.empty(shape, dtype=torch.uint8 if tensor.is_quantized else tensor.dtype, device="meta")
+
+
+def describe(tensor: Tensor) -> str:
+    shape = "nested" if getattr(tensor, "is_nested", False) else ", ".join(map(str, tensor.shape))
+    return f"{str(tensor.dtype).replace('torch.', '')}[{shape}]"

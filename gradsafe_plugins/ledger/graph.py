@@ -1,0 +1,94 @@
+"""Walks over autograd graphs."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, Iterator
+
+from torch import Tensor
+
+from gradsafe_plugins._torch.engine import Node, is_accumulator
+
+# Nodes that only prepare a weight for use: views, casts and normalisations.
+_WEIGHT_PREPARATION = (
+    "T Transpose Permute View Reshape ReshapeAlias UnsafeView Expand Squeeze Unsqueeze Slice Select AsStrided Alias "
+    "ToCopy Copy Clone Div Mul Mv Dot Norm WeightNormInterface Broadcast Embedding Exp Softplus Sigmoid Softmax"
+)
+_PREPARES_WEIGHT = frozenset(_WEIGHT_PREPARATION.split())
+
+
+def roots_of(outputs: Iterable[Any]) -> list[Node]:
+    nodes = (output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs)
+    return [node for node in nodes if node is not None]
+
+
+def children(node: Node) -> list[Node]:
+    return [child for child, _ in node.next_functions if child is not None]
+
+
+def leaf_of(node: Node) -> Tensor | None:
+    leaf: Tensor | None = node.variable if is_accumulator(node) else None
+    return leaf
+
+
+def walk(roots: Iterable[Node], seen: set[Node] | None = None) -> Iterator[Node]:
+    """Every node once, each after its children."""
+    seen = set() if seen is None else seen
+    pending = [(root, False) for root in roots]
+    while pending:
+        node, expanded = pending.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            pending += [(child, False) for child in children(node)]
+
+
+def leaves_behind(tensor: Tensor) -> list[Tensor]:
+    """The leaf of which `tensor` is just a cast or a view, if any."""
+    node = tensor.grad_fn
+    while node is not None and _kind(node) in _PREPARES_WEIGHT and len(children(node)) == 1:
+        (node,) = children(node)
+    leaf = None if node is None else leaf_of(node)
+    return [] if leaf is None else [leaf]
+
+
+def _kind(node: Node) -> str:
+    return type(node).__name__.partition("Backward")[0]
+
+
+def passages(roots: list[Node], owners: Callable[[Tensor], int], receivers: int) -> dict[int, int]:
+    """Map optimizers whose weights the gradient flows through to those further upstream that it then reaches.
+
+    Sets of optimizers are bit masks: `owners` gives those of a leaf, and `receivers` all that got gradient.
+    """
+    reach: dict[Node, int] = {}
+    weights: set[Node] = set()
+    found: dict[int, int] = {}
+    checkpoints = 0
+    for node in walk(roots):
+        leaf = leaf_of(node)
+        if leaf is not None:
+            reach[node] = owners(leaf)
+            weights.add(node)
+            continue
+        used = upstream = 0
+        for child in children(node):
+            if child in weights:
+                used |= reach[child]
+            else:
+                upstream |= reach[child]
+        reach[node] = used | upstream
+        kind = _kind(node)
+        if kind in _PREPARES_WEIGHT and all(child in weights for child in children(node)):
+            weights.add(node)
+        elif kind == "CheckpointFunction":
+            checkpoints |= upstream
+        elif used and upstream:
+            found[used] = found.get(used, 0) | upstream
+    hidden = receivers
+    for root in roots:
+        hidden &= ~reach[root]
+    if hidden and checkpoints:  # the weights inside a reentrant checkpoint are not in the graph
+        found[hidden] = checkpoints
+    return found

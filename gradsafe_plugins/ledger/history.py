@@ -1,0 +1,257 @@
+"""The undo log: who will read tensors from Python during backward, and what has been written since they began to wait."""
+
+from __future__ import annotations
+
+import bisect
+import enum
+import sys
+import threading
+import weakref
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Callable, Dict, Iterable
+
+from torch import Tensor
+
+from gradsafe_plugins._torch.engine import sequence_number
+from gradsafe_plugins._torch.tensors import WeakStorage
+from gradsafe_plugins.ledger.copies import Copy
+from gradsafe_plugins.ledger.events import Write, next_serial
+from gradsafe_plugins.ledger.places import Place, line_of
+
+_MAX_OPEN_CALLS = 64
+_SWEEP_BYTES = 2**24
+
+
+class Kind(enum.Enum):
+    """What a reader is, in the words of a finding."""
+
+    FUNCTION = "an autograd.Function"
+    HOOK = "a gradient hook"
+    CHECKPOINT = "a checkpoint"
+    UNPACK = "a saved-tensor hook"
+
+
+@dataclass(eq=False)
+class Change:
+    """One write to a storage, or to which data a tensor stands for."""
+
+    time: int
+    write: Write
+    storage: WeakStorage
+    storage_key: int
+    inside: frozenset[int]  # times of the readers in whose forward it happened
+    copy: Copy | None = None  # of the whole storage
+    binding: tuple[Tensor, Tensor] | None = None  # the tensor, and an alias of the data that it had
+    hit_saved: bool = False
+    of_parameter: bool = False
+    statistics: bool = False
+    at_fault: bool = False  # a graph that is still waiting saved what it, or the same culprit, overwrote
+
+    @property
+    def can_be_undone(self) -> bool:
+        return self.copy is not None or self.binding is not None
+
+
+# The past that a reader is shown: by key of a storage or identity of a tensor, the first change to undo.
+View = Dict[int, Change]
+
+
+class Reader:
+    """Python code that a backward will run. It may read any tensor, past autograd's slots."""
+
+    def __init__(
+        self, kind: Kind, place: Place, serial: int, roots: Callable[[], Iterable[Any]], inherited: View
+    ) -> None:
+        self.kind = kind
+        self.place = place
+        self.serial = serial  # of the last event before it
+        self.roots = roots  # the objects that it starts with
+        self.inherited = inherited  # from the reader that was running when it was made
+        self.time = next_serial()
+        self.sequence_number = sequence_number()
+        self.asked: dict[int, WeakStorage] = {}  # storages that a checkpoint's operations asked to save
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.regions: list[int] = []  # times of the checkpoints whose forward is running
+        self.calls: dict[object, int] = {}  # times of Functions whose forward may be, by the call that applied them
+
+
+class History:
+    """A change is kept while a reader from before it waits."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[int, weakref.ref[Reader]] = {}  # by time
+        self.changes: dict[int, list[Change]] = {}
+        self.faulty: dict[int, None] = {}  # keys with a change that is at fault
+        self.latest = 0  # time of the last change
+        self.unlogged_step = 0  # time of the last step that was not logged
+        self.has_copies = False
+        self.newest_checkpoint: weakref.ref[Reader] | None = None
+        self._newest_reader = 0
+        self._rebased: dict[int, int] = {}  # by key: when a write last gave its tensor a new place in the graph
+        self._asked: weakref.WeakValueDictionary[int, WeakStorage] = weakref.WeakValueDictionary()
+        self._copied = self._sweep_above = 0
+        self._thread = _Thread()
+
+    def add_reader(self, reader: Reader) -> None:
+        time, waiting = reader.time, self.waiting
+        waiting[time] = weakref.ref(reader, lambda _: waiting.pop(time, None))
+        self._newest_reader = time
+        if reader.kind is Kind.CHECKPOINT:
+            self.newest_checkpoint = weakref.ref(reader)
+
+    def retire(self, reader: Reader) -> None:
+        """Its graph is used up, although the node may live on."""
+        self.waiting.pop(reader.time, None)
+
+    def readers(self) -> list[Reader]:
+        return [reader for reader in (reference() for reference in list(self.waiting.values())) if reader is not None]
+
+    def open_region(self, reader: Reader) -> None:
+        self._thread.regions.append(reader.time)
+
+    def close_region(self, reader: Reader) -> None:
+        if reader.time in self._thread.regions:
+            self._thread.regions.remove(reader.time)
+
+    def open_call(self, reader: Reader | None, caller: FrameType) -> None:
+        """A Function's forward lasts while its caller stays at the same instruction."""
+        calls = self._thread.calls
+        if len(calls) > _MAX_OPEN_CALLS:
+            self.open_readers()
+        calls[_call_at(caller)] = reader.time if reader else 0
+
+    def open_readers(self) -> frozenset[int]:
+        """The times of those whose forward is running on this thread."""
+        thread = self._thread
+        if thread.calls:
+            running = {}
+            frame: FrameType | None = sys._getframe()
+            while frame is not None:
+                call = _call_at(frame)
+                if thread.calls.get(call):
+                    running[call] = thread.calls[call]
+                frame = frame.f_back
+            thread.calls.clear()
+            thread.calls.update(running)
+        return frozenset((*thread.regions, *thread.calls.values()))
+
+    def note_asked(self, reader: Reader, key: int, tensor: Tensor) -> None:
+        if key not in reader.asked:
+            reader.asked[key] = self._asked.setdefault(key, self._asked.get(key) or WeakStorage(tensor))
+
+    def was_asked_for(self, key: int, inside: frozenset[int]) -> bool:
+        """By a checkpoint that is complete."""
+        if key not in self._asked:
+            return False
+        running = [reference() for reference in map(self.waiting.get, inside) if reference is not None]
+        return not any(key in reader.asked for reader in running if reader is not None)
+
+    def is_news(self, key: int, inside: frozenset[int], hits_saved: bool, write: Write) -> bool:
+        """Whether a write would be the first to this key for some reader."""
+        changes = self.changes.get(key)
+        if not changes:
+            return True
+        last = changes[-1]
+        if last.time < self._newest_reader or last.inside != inside:
+            return True
+        return (hits_saved and not last.hit_saved) or (write.step is not None and last.write.step is None)
+
+    def add(self, key: int, change: Change) -> None:
+        self.changes.setdefault(key, []).append(change)
+        self.latest = change.time
+        self.has_copies |= change.can_be_undone
+        if change.at_fault:
+            self.faulty[key] = None
+        self._copied += change.copy.size if change.copy else 0
+        if self._copied > self._sweep_above + _SWEEP_BYTES:
+            self.sweep()
+
+    def note_saved(self, change: Change) -> None:
+        """What it overwrote turns out to have been saved."""
+        change.hit_saved = True
+
+    def note_rebase(self, key: int) -> None:
+        self._rebased[key] = next_serial()
+
+    def was_rebased(self, key: int, reader: Reader) -> bool:
+        return self._rebased.get(key, 0) > reader.time
+
+    def note_unlogged_step(self, serial: int) -> None:
+        self.unlogged_step = serial
+
+    def since(self, key: int, reader: Reader) -> tuple[list[Change], Change | None]:
+        """What the reader's own forward wrote there, and the first change that anyone else made after it began."""
+        changes = self.changes.get(key, [])
+        own = []
+        for position in range(bisect.bisect(_Times(changes), reader.time), len(changes)):
+            if reader.time not in changes[position].inside:
+                return own, changes[position]
+            own.append(changes[position])
+        return own, None
+
+    def find_faults(self, is_damaged: Callable[[int], bool], is_ignored: Callable[[Write], bool]) -> None:
+        """Before a backward frees the records that show it."""
+        everything = [(key, change) for key, changes in list(self.changes.items()) for change in changes]
+        guilty = [change for _, change in everything if change.hit_saved and is_damaged(change.storage_key)]
+        guilty = [change for change in guilty if not is_ignored(change.write)]
+        # One step, or one line in a loop over the weights, also overwrites those that happen not to be saved.
+        culprits = {change.write.step or line_of(change.write.place) for change in guilty if change.of_parameter}
+        for change in guilty:
+            change.at_fault = True
+        for key, change in everything:
+            if change.at_fault or (
+                change.of_parameter and (change.write.step or line_of(change.write.place)) in culprits
+            ):
+                change.at_fault = True
+                self.faulty[key] = None
+
+    def forget(self, key: int) -> None:
+        self.changes.pop(key, None)
+        self.faulty.pop(key, None)
+
+    def sweep(self) -> None:
+        """Keep, for each waiting reader, its own changes and the first foreign one."""
+        if not self.changes:
+            return
+        times = sorted(self.waiting)
+        for key, changes in list(self.changes.items()):
+            kept, earlier = [], 0
+            for change in changes if times and not changes[-1].storage.is_gone() else ():
+                after = bisect.bisect(times, earlier)
+                if (after < len(times) and times[after] < change.time) or (change is changes[-1] and kept):
+                    kept.append(change)
+                earlier = earlier if change.inside else change.time
+            if kept:
+                self.changes[key] = kept
+            else:
+                self.forget(key)
+        remaining = [change for changes in list(self.changes.values()) for change in changes]
+        self._rebased = {key: time for key, time in list(self._rebased.items()) if key in self.changes}
+        self.has_copies = any(change.can_be_undone for change in remaining)
+        self._copied = sum(change.copy.size for change in remaining if change.copy)
+        self._sweep_above = 2 * self._copied
+
+    def clear(self) -> None:
+        self.waiting.clear()
+        self.sweep()
+
+
+class _Times:
+    """Lets `bisect` search changes by time on Python 3.8."""
+
+    def __init__(self, changes: list[Change]) -> None:
+        self._changes = changes
+
+    def __len__(self) -> int:
+        return len(self._changes)
+
+    def __getitem__(self, position: int) -> int:
+        return self._changes[position].time
+
+
+def _call_at(frame: FrameType) -> object:
+    return id(frame), id(frame.f_code), frame.f_lasti

@@ -1,0 +1,263 @@
+"""The parts of the ledger together, and what each kind of write means for them."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+import torch
+from torch import Tensor
+
+from gradsafe_plugins._torch.engine import sequence_number_of
+from gradsafe_plugins._torch.entry_points import is_batch_counter
+from gradsafe_plugins._torch.tensors import (
+    DATA,
+    WeakStorage,
+    base_of,
+    identity_of,
+    is_ordinary,
+    parameter_behind,
+    parts_of,
+    storage_key,
+    unobserved,
+    whole_storage,
+)
+from gradsafe_plugins.ledger.copies import Copies, Copy
+from gradsafe_plugins.ledger.events import Step, Write, next_serial
+from gradsafe_plugins.ledger.gradients import Gradients
+from gradsafe_plugins.ledger.history import Change, History
+from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.ledger.reach import Explorer
+from gradsafe_plugins.ledger.readings import Readings
+from gradsafe_plugins.ledger.records import Saved
+from gradsafe_plugins.ledger.running import Running
+from gradsafe_plugins.ledger.saved import SavedTensors
+
+
+class Ledger:
+    """All that is known about one run. Taps write to it, and rules read it."""
+
+    def __init__(
+        self, max_copy_mb: Callable[[], float], is_ignored: Callable[[Write], bool], on_blind: Callable[[str], None]
+    ) -> None:
+        self.running = Running()
+        self.history = History()
+        self.gradients = Gradients(self.running)
+        self._copies = Copies(max_copy_mb, on_blind)
+        self.saves = SavedTensors(self._copies, self.running, is_ignored)
+        self.readings = Readings(self.history, self.saves, self.running, is_ignored)
+        self.graph_outlived_step = False
+        self._is_ignored = is_ignored
+
+    def sweep(self) -> None:
+        self.saves.sweep()
+        self.history.sweep()
+
+    def before_backward(self) -> None:
+        """Settle what is at fault, before the backward frees the records that show it."""
+        if self.history.changes:
+            self.history.find_faults(self.saves.is_damaged, self._is_ignored)
+        if self.history.waiting or self.saves.damaged.references:
+            self.readings.before_backward()
+
+    def concerns(self, key: int) -> bool:
+        """A quick test of whether a write to this storage may matter."""
+        saves = self.saves
+        return bool(
+            key in saves.intact.references
+            or key in saves.damaged.references
+            or key in saves.statistics.references
+            or self.history.waiting
+        )
+
+    def before_rebind(self, tensor: Tensor, value: Tensor, records: list[Saved], describe: Callable[[], Write]) -> None:
+        """`tensor.data = value` is about to run, and stock PyTorch would read the new data for `records`."""
+        key = storage_key(tensor)
+        if self.readings.active or self.readings.rewinder.shown:
+            self.readings.before_write(identity_of(tensor))
+        is_moved = (tensor.device, tensor.dtype) != (value.device, value.dtype)  # offloaded or cast, not overwritten
+        logs = self.history.waiting and (records or (not is_moved and self._may_be_an_input(tensor, key)))
+        if logs or records:
+            write = describe()
+            if logs:
+                self._log_rebind(tensor, write, bool(records))
+            self.saves.before_rebind(records, tensor, write)
+
+    def before_write(
+        self,
+        target: Tensor,
+        key: int,
+        describe: Callable[[], Write],
+        statistics: bool = False,
+        rebinds: bool = False,
+        rebases: bool = False,
+    ) -> list[Saved]:
+        """Return the records that it reaches. `rebinds`: it changes shape or storage. `rebases`: autograd notes it."""
+        saves, readings = self.saves, self.readings
+        if readings.active or readings.rewinder.shown:
+            readings.before_write(key)
+            readings.before_write(identity_of(target))
+        hits_saved = saves.holds(key) or key in saves.statistics.references
+        logs = bool(self.history.waiting) and (hits_saved or self._may_be_an_input(target, key))
+        if not hits_saved and not logs:
+            return []
+        write = describe()
+        whole = None
+        if logs and (write.certain or hits_saved):
+            # BatchNorm saves its statistics in training too, but does not read them.
+            is_suspect = hits_saved and not (statistics and not saves.holds_other_than_statistics(key))
+            whole = self._log_write(target, key, write, is_suspect, statistics)
+            if rebinds:
+                self._log_rebind(target, write, is_suspect)
+            if rebases:
+                self.history.note_rebase(key)
+        victims = saves.before_write(key, write, whole, statistics)
+        if readings.active:
+            readings.after_protecting(key, write, victims)
+        return victims
+
+    def before_step(self, info: OptimizerInfo, write: Write, imminent: bool) -> bool:
+        """The optimizer may write its parameters by any means, tapped or not. Return whether a graph is waiting."""
+        assert write.step is not None
+        is_waiting = self.saves.any_alive() or bool(self.history.waiting)
+        if self.running.current() is None:
+            self.graph_outlived_step = is_waiting
+        if is_waiting:
+            self._guard_parameters(self.gradients.note_update(write.step, info, imminent), write)
+        return is_waiting
+
+    def after_step(self, step: Step, logged: bool) -> None:
+        step.optimizer.note_step(step, self.running.training_thread())
+        if self.running.current() is None:
+            self.saves.note_step(step.serial)
+        if not logged:
+            self.history.note_unlogged_step(step.serial)
+            self.saves.new_event()
+
+    def _guard_parameters(self, parameters: list[Tensor], write: Write) -> None:
+        saves, history = self.saves, self.history
+        targets = {storage_key(part): part for item in parameters for part in (item, *parts_of(item))}
+        identities = {identity_of(parameter): parameter for parameter in parameters}
+        # cuDNN moves the weights of an RNN without a tap, and their old storage shares the version counter.
+        former = {key for identity, key, _ in list(saves.parameters) if identity in identities} - targets.keys()
+        assert write.step is not None
+        write.step.storages.update(targets, former)
+        if self.readings.active or self.readings.rewinder.shown:
+            for key in (*targets, *identities):
+                self.readings.before_write(key)
+        copies = self._log_step(targets, identities, former, write) if history.waiting else {}
+        for key in (*targets, *former):
+            saves.before_write(key, write, copies.get(key))
+
+    def _log_step(
+        self, targets: dict[int, Tensor], identities: dict[int, Tensor], former: set[int], write: Write
+    ) -> dict[int, Copy | None]:
+        hits_saved = any(map(self.saves.holds, (*targets, *former)))
+        if self.running.current() is not None and not hits_saved:
+            wanted: set[int] = set()  # a step inside backward follows the last use
+        elif hits_saved:
+            wanted = set(targets)
+        else:
+            explorer = Explorer()
+            wanted = {key for reader in self.history.readers() for key in explorer.reach(reader.roots()).among(targets)}
+        copies = {
+            key: self._log_write(target, key, write, self.saves.holds(key), copied=key in wanted)
+            for key, target in targets.items()
+        }
+        for parameter in identities.values():
+            if storage_key(parameter) in wanted:
+                self._log_rebind(parameter, write, hit_saved=False)
+        for key in former:
+            for saved in self.saves.records_in(key)[:1]:
+                self._log_write(saved.tensor, key, write, hit_saved=True, copied=False)
+        return copies
+
+    def _may_be_an_input(self, target: Tensor, key: int) -> bool:
+        """Whether a reader's forward may have used an unsaved tensor. What backward writes is its own business."""
+        if self.running.current() is not None or self.gradients.is_gradient(key):
+            return False
+        return not is_batch_counter(target)
+
+    def _log_write(
+        self,
+        target: Tensor,
+        key: int,
+        write: Write,
+        hit_saved: bool,
+        statistics: bool = False,
+        copied: bool | None = None,
+    ) -> Copy | None:
+        """Return the copy of the whole storage, if one was made."""
+        history = self.history
+        inside = history.open_readers()
+        if not history.is_news(key, inside, hit_saved, write) or not _has_memory(target):
+            return None
+        of_parameter = write.step is not None or self._is_parameter(target, key)
+        if copied is None:
+            copied = hit_saved or of_parameter or self._is_worth_copying(target, key, inside)
+        with unobserved():
+            copy = self._copies.take(whole_storage(target), spare=True) if copied else None
+        change = self._change(target, write, inside, hit_saved, of_parameter)
+        change.copy, change.statistics = copy, statistics
+        history.add(key, change)
+        return copy
+
+    def _log_rebind(self, tensor: Tensor, write: Write, hit_saved: bool) -> None:
+        """`tensor` is about to stand for other data."""
+        history, key = self.history, identity_of(tensor)
+        inside = history.open_readers()
+        if not history.waiting or not history.is_news(key, inside, hit_saved, write) or not _has_memory(tensor):
+            return
+        of_parameter = write.step is not None or parameter_behind(tensor) is not None
+        change = self._change(tensor, write, inside, hit_saved, of_parameter)
+        if hit_saved or of_parameter or self._is_worth_copying(tensor, change.storage_key, inside):
+            with unobserved():
+                change.binding = tensor, DATA.__get__(tensor)
+        elif write.operation != "data":
+            return  # the entry for its storage says enough
+        history.add(key, change)
+
+    def _change(
+        self, tensor: Tensor, write: Write, inside: frozenset[int], hit_saved: bool, of_parameter: bool
+    ) -> Change:
+        at_fault = hit_saved and self.running.current() is not None and not self._is_ignored(write)
+        return Change(
+            next_serial(),
+            write,
+            WeakStorage(tensor),
+            storage_key(tensor),
+            inside,
+            hit_saved=hit_saved,
+            of_parameter=of_parameter,
+            at_fault=at_fault,
+        )
+
+    def _is_parameter(self, target: Tensor, key: int) -> bool:
+        if target.grad_fn is not None and torch.is_grad_enabled():
+            return False
+        return parameter_behind(target) is not None or self.gradients.holds_parameter(key)
+
+    def _is_worth_copying(self, target: Tensor, key: int, inside: frozenset[int]) -> bool:
+        """Of a tensor that nothing has saved. Copying every activation would undo what a checkpoint is for."""
+        history = self.history
+        if history.was_asked_for(key, inside):
+            return True
+        if inside:
+            return False
+        base = base_of(target)
+        node = (target if base is None else base).grad_fn
+        if node is None:
+            return not target.is_inference()
+        checkpoint = history.newest_checkpoint and history.newest_checkpoint()
+        number = sequence_number_of(node)
+        return checkpoint is not None and number is not None and number + 1 < checkpoint.sequence_number
+
+    def forget_storage(self, key: int, follow: Tensor | None = None) -> bool:
+        if self.readings.rewinder.shown:
+            self.readings.before_write(key)
+        self.history.forget(key)
+        return self.saves.forget_storage(key, follow)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    with unobserved():
+        return is_ordinary(tensor) and not tensor.is_meta and len(whole_storage(tensor)) > 0

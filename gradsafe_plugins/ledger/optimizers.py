@@ -1,0 +1,168 @@
+"""What is known about one optimizer, and about the gradient of one of its parameters."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import operator
+import threading
+import types
+import weakref
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradsafe_plugins._torch.engine import sequence_number
+from gradsafe_plugins._torch.tensors import version_of
+from gradsafe_plugins.ledger.events import Backward, Step, next_serial
+from gradsafe_plugins.ledger.places import Place
+
+MAX_SHARES = 32
+_SAMPLED_PARAMETERS = 8
+_requires_grad = operator.attrgetter("requires_grad")
+_shares = operator.attrgetter("shares")
+
+
+class Gradient:
+    """One parameter's `.grad` as last seen. A backward that has added to it has a share in it."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self.parameter = parameter
+        self.owners: list[OptimizerInfo] = []
+        self.shares: tuple[Backward, ...] = ()  # oldest first; empty when cleared
+        self.discarded: tuple[Backward, ...] = ()  # cleared before any step applied them
+        self.offered: Backward | None = None  # an autograd.grad over a stale graph, whose result may be assigned here
+        self.updated: dict[OptimizerInfo, int] = {}  # when each owner last moved it, if a graph was waiting
+        self.seen: weakref.ref[Tensor] | None = None  # only ever compared: torch 1.10 can crash on a dereference
+        self.version: int | None = None  # None: the next version is explained already
+        self.touched = False
+        self.replaced = False
+
+    def fresh_for(self, optimizer: OptimizerInfo) -> tuple[Backward, ...]:
+        return optimizer.fresh(self.shares)
+
+    def is_unapplied(self) -> bool:
+        if not self.shares:
+            return False
+        newest = self.shares[-1].serial
+        for owner in self.owners:  # noqa: SIM110  (this runs for each parameter of each step)
+            if newest < owner.used_at:
+                return False
+        return True
+
+    def clear(self) -> None:
+        if self.is_unapplied():
+            self.discarded = (*self.discarded, *self.shares)[-MAX_SHARES:]
+        self.shares = ()
+
+
+@dataclass(eq=False)
+class OptimizerInfo:
+    """One optimizer, which this does not keep alive."""
+
+    optimizer: weakref.ref[Optimizer]
+    kind: str
+    number: int
+    created: Place | None = None
+    thread: int = field(default_factory=threading.get_ident)  # that last used it
+    gradients: list[Gradient] = field(default_factory=list)  # one a parameter
+    last_step: Step | None = None
+    last_clear: Place | None = None
+    used_at: int = 0  # gradient from before this serial is no longer fresh
+    got_gradient: bool = False
+    runs_backward: bool = False  # inside its step, with no closure
+    hides_writes: bool = False  # its step moves no version counter
+    sequence_numbers: tuple[int, int] = (0, 0)  # autograd's node counter at its last two steps
+    _used_before: int = 0
+    _versions: list[tuple[Tensor, int]] = field(default_factory=list)  # of a few parameters, before an update
+
+    @property
+    def is_home_made(self) -> bool:
+        """Torch's own optimizers touch no parameter that has no `.grad`; others may."""
+        return not type(self.optimizer()).__module__.startswith("torch.optim.")
+
+    @property
+    def wraps_another(self) -> bool:
+        return any(isinstance(value, Optimizer) for value in vars(self.optimizer()).values())
+
+    @property
+    def may_need_no_gradient(self) -> bool:
+        """As a moving average or a search by trial does, whose code never reads a `.grad` that it was given."""
+        return self.is_home_made and not self.got_gradient and not _takes_gradients(type(self.optimizer()))
+
+    def fresh(self, shares: tuple[Backward, ...]) -> tuple[Backward, ...]:
+        if not shares or shares[0].serial > self.used_at:
+            return shares
+        return tuple(share for share in shares if share.serial > self.used_at)
+
+    def distinct_shares(self) -> set[tuple[Backward, ...]]:
+        """Most parameters have their gradient from the same backwards, so the rules look at each mix once."""
+        return set(map(_shares, self.gradients))
+
+    def count_trainable(self) -> int:
+        count = 0
+        for group in getattr(self.optimizer(), "param_groups", ()):
+            count += sum(map(_requires_grad, group["params"]))
+        return count
+
+    def parameters(self) -> list[Tensor]:
+        parameters: list[Tensor] = []
+        for group in getattr(self.optimizer(), "param_groups", ()):
+            parameters += group["params"]
+        return parameters
+
+    def note_clear(self, place: Place) -> None:
+        self.last_clear, self.thread = place, threading.get_ident()
+
+    def note_own_backward(self) -> None:
+        self.runs_backward = True
+
+    def mark_applied(self) -> None:
+        for shares in self.distinct_shares():
+            for share in self.fresh(shares):
+                share.applied.add(self)
+
+    def mark_used(self) -> None:
+        self._used_before, self.used_at = self.used_at, next_serial()
+        for gradient in self.gradients:
+            gradient.discarded, gradient.offered = (), None
+
+    def keep_accumulating(self) -> None:
+        """A wrapper's step has not stepped the optimizer inside, so its gradient is as fresh as before."""
+        self.used_at = self._used_before
+
+    def note_skipped(self, step: Step) -> None:
+        """By a GradScaler, for an overflow: no update, but the gradient was put to its proper use."""
+        self.last_step = self.last_step or step
+        self.mark_applied()
+        for gradient in self.gradients:
+            gradient.shares, gradient.discarded = (), ()
+
+    def sample_versions(self) -> None:
+        sampled = [gradient.parameter for gradient in self.gradients[:_SAMPLED_PARAMETERS] if gradient.shares]
+        self._versions = [(parameter, version_of(parameter)) for parameter in sampled]
+
+    def note_step(self, step: Step, thread: int) -> None:
+        self.last_step, self.thread = step, thread
+        self.sequence_numbers = self.sequence_numbers[1], sequence_number()
+        if self._versions:
+            self.hides_writes = all(version_of(parameter) == version for parameter, version in self._versions)
+            self._versions = []
+
+
+@functools.lru_cache(maxsize=64)
+def _takes_gradients(kind: type) -> bool:
+    own = [base for base in kind.__mro__ if base is not Optimizer]
+    methods = [value for base in own for value in vars(base).values() if isinstance(value, types.FunctionType)]
+    codes = [function.__code__ for function in map(inspect.unwrap, methods) if hasattr(function, "__code__")]
+    for code in codes:  # grows while it is read
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    uses = {
+        (step.opname[:4], step.argval)
+        for code in codes
+        for step in dis.get_instructions(code)
+        if "ATTR" in step.opname or "METHOD" in step.opname
+    }
+    return bool({("LOAD", "grad"), ("LOAD", "step")} & uses) and ("STOR", "grad") not in uses

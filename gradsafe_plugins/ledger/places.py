@@ -1,0 +1,141 @@
+"""Where in the user's program something happened: cheap to capture, formatted only for a finding."""
+
+from __future__ import annotations
+
+import linecache
+import multiprocessing.process
+import os
+import sys
+import sysconfig
+import weakref
+from types import CodeType, FrameType
+from typing import Iterator, List, Optional, Tuple
+
+import torch
+from torch import nn
+
+from gradsafe_plugins._torch.compilers import GENERATED_CODE
+from gradsafe_plugins._torch.modules import MODULE_CALL
+from gradsafe_plugins.launch import Program
+from gradsafe_plugins.report.model import MAX_STACK, Frame
+
+# The user's frames, innermost first, and the innermost running module.
+Place = Tuple[List[Tuple[CodeType, int]], Optional["weakref.ref[nn.Module]"]]
+NOWHERE: Place = ([], None)
+Line = Tuple[str, int]  # file and line number
+
+SAVE_DEPTH = 4  # user frames kept for each saved tensor
+_IDENTITY_DEPTH = 3
+# Whatever called these is not the program.
+_LAUNCH, _PROCESS = Program.run.__code__, multiprocessing.process.BaseProcess.run.__code__
+_OWN_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
+_FRAMEWORKS = (
+    "lightning.",
+    "pytorch_lightning.",
+    "lightning_fabric.",
+    "lightning_utilities.",
+    "accelerate.",
+    "mmengine.runner.",
+    "mmengine.optim.",
+    "mmengine.hooks.",
+    "mmengine.model.wrappers.",
+    "mmengine.model.base_model.",
+    "mmcv.runner.",
+    "mmcv.parallel.",
+    "mmdet.core.utils.dist_utils.",
+    "mmdet.core.fp16.",
+    "transformers.trainer.",
+    GENERATED_CODE,
+)
+
+_is_users: dict[str, bool] = {}  # by file
+
+
+def is_user_file(file: str, module: object) -> bool:
+    if file not in _is_users:
+        # A script beside a folder named like a framework is still the user's, so frameworks go by module name.
+        _is_users[file] = not (
+            file.startswith((*_OWN_FOLDERS, "<frozen ", "<eval_with_key>"))
+            or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file)
+            or f"{module}.".startswith(_FRAMEWORKS)
+        )
+    return _is_users[file]
+
+
+def is_user_frame(frame: FrameType) -> bool:
+    return is_user_file(frame.f_code.co_filename, frame.f_globals.get("__name__"))
+
+
+def user_frames() -> Iterator[FrameType]:
+    """The running ones, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_user_frame(frame):
+            yield frame
+        frame = frame.f_back
+
+
+def here(depth: int = MAX_STACK, frame: FrameType | None = None, until: FrameType | None = None) -> Place:
+    """Capture up to `depth` of the user's frames, going outwards from `frame` and stopping at `until`."""
+    frames = []
+    module = None
+    frame = frame or sys._getframe(1)
+    while frame is not None and frame is not until:
+        code = frame.f_code
+        if code is MODULE_CALL:
+            if module is None:
+                module = weakref.ref(frame.f_locals["self"])
+        elif (is_users := _is_users.get(code.co_filename)) or (is_users is None and is_user_frame(frame)):
+            frames.append((code, frame.f_lineno))
+            depth -= 1
+            if not depth:
+                break
+        elif code is _LAUNCH or code is _PROCESS:
+            break
+        frame = frame.f_back
+    return frames, module
+
+
+def call_site(whole_stack: bool) -> tuple[Place, object]:
+    """Here, and an identity that tells call sites apart, also where they go through one helper function."""
+    place = here(MAX_STACK if whole_stack else _IDENTITY_DEPTH)
+    identity: tuple[object, ...] = ()
+    for code, line in place[0][:_IDENTITY_DEPTH]:
+        identity += code.co_filename, line
+    return place, identity
+
+
+def outside_modules() -> Place:
+    """Here, but from the call of the outermost running module."""
+    start = frame = sys._getframe(1)
+    while frame.f_back is not None:
+        if frame.f_code is MODULE_CALL:
+            start = frame.f_back
+        frame = frame.f_back
+    return here(1, start)
+
+
+def module_of(place: Place) -> nn.Module | None:
+    return None if place[1] is None else place[1]()
+
+
+def line_of(place: Place | None) -> Line | None:
+    if not place or not place[0]:
+        return None
+    code, line = place[0][0]
+    return code.co_filename, line
+
+
+def frames_of(place: Place) -> list[Frame]:
+    """Outermost first."""
+    return [_frame(code, line or 0) for code, line in reversed(place[0])]
+
+
+def source_of(file: str, line: int) -> str:
+    return linecache.getline(file, line).rstrip()[:400]
+
+
+def _frame(code: CodeType, line: int) -> Frame:
+    file = code.co_filename
+    return Frame(file if file.startswith("<") else os.path.abspath(file), line, code.co_name, source_of(file, line))

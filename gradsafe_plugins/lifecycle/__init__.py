@@ -1,1 +1,0 @@
-"""Connects observers, rules and repairs, and moves them between watching, patched and idle."""

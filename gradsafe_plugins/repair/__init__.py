@@ -1,1 +1,0 @@
-"""What is done about a fault: snapshots, lasting patches and anomaly mode."""

@@ -1,0 +1,58 @@
+"""The one way in which gradsafe changes an attribute of someone else's, and changes it back."""
+
+from __future__ import annotations
+
+import types
+from typing import Any, Callable
+
+_ABSENT = object()
+
+
+def _own_value(owner: Any, name: Any) -> Any:
+    if isinstance(owner, types.CellType):
+        return owner.cell_contents
+    if name == "__class__":
+        return type(owner)
+    return (owner if isinstance(owner, dict) else vars(owner)).get(name, _ABSENT)
+
+
+def _assign(owner: Any, name: Any, value: Any) -> None:
+    if isinstance(owner, dict):
+        if value is _ABSENT:
+            del owner[name]
+        else:
+            owner[name] = value
+    elif value is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, value)
+
+
+class Replacements:
+    """Changes that are undone together. An owner is a class, a module, a closure cell or a dict.
+
+    A replacement that someone else has since wrapped cannot be removed, so each must pass through once `live` is false.
+    """
+
+    def __init__(self) -> None:
+        self.live = True
+        self._made: list[tuple[Any, Any, Any, Any]] = []
+        self._afterwards: list[Callable[[], object]] = []
+
+    def replace(self, owner: Any, name: Any, replacement: Any) -> None:
+        self._made.append((owner, name, _own_value(owner, name), replacement))
+        _assign(owner, name, replacement)
+
+    def after_restoring(self, action: Callable[[], object]) -> None:
+        self._afterwards.append(action)
+
+    def restore(self) -> None:
+        self.live = False
+        while self._made:
+            owner, name, previous, replacement = self._made[-1]
+            if _own_value(owner, name) is replacement:
+                _assign(owner, name, previous)
+            self._made.pop()  # last, so that a restore cut short by Ctrl-C can be repeated
+        while self._afterwards:
+            self._afterwards[-1]()
+            self._afterwards.pop()

@@ -1,0 +1,31 @@
+"""What the two rules about overwritten tensors share."""
+
+from __future__ import annotations
+
+from gradsafe_plugins.ledger.events import Backward, Read, Write
+from gradsafe_plugins.ledger.places import line_of
+from gradsafe_plugins.ledger.records import LOST_WHILE_IDLE
+
+
+def by_culprit(backward: Backward, steps: bool) -> list[tuple[Write, list[Read]]]:
+    """The reads of what steps, or other writes, overwrote: one group for each guilty line."""
+    groups: dict[object, tuple[Write, list[Read]]] = {}
+    for read in backward.reads:
+        if read.write is not None and (read.write.step is not None) == steps:
+            groups.setdefault(read.culprit, (read.write, []))[1].append(read)
+    return list(groups.values())
+
+
+def loss_among(reads: list[Read]) -> str:
+    return next((read.loss for read in reads if read.loss), "")
+
+
+def with_loss(message: str, reads: list[Read]) -> str:
+    return f"{message}; it cannot be repaired: {loss_among(reads)}" if loss_among(reads) else message
+
+
+def with_hint(advice: str, write: Write, reads: list[Read], backward: Backward) -> str:
+    if not any(read.loss == LOST_WHILE_IDLE for read in reads):
+        return advice
+    hint = f'`check_iters={backward.iteration + 2}` or `"all"` would name the write and repair it'
+    return f"{hint}. Otherwise: {advice}" if line_of(write.place) else hint

@@ -1,0 +1,95 @@
+"""The interface of a rule: events in, alarms out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Iterable, Sequence
+
+from gradsafe_plugins.explanations import SEVERITIES
+from gradsafe_plugins.ledger.events import Backward, Read, Step
+from gradsafe_plugins.ledger.gradients import Gradients
+from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.ledger.places import Place
+from gradsafe_plugins.report.model import TimelineEntry
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Where the run stands when a rule is asked."""
+
+    checks_order: bool  # the window is open, so every backward, step and clear has been seen
+    policy: str
+    anomaly_on: bool = False
+    iteration: int = 0
+    accumulation_start: int = 0  # the iteration whose gradient is the oldest that the next step should apply
+    updates: int = 0  # iterations with a step, in this window
+    scaled: bool = False  # inside GradScaler.step
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """A rule's verdict, before any site is formatted or any name looked up."""
+
+    rule: Rule
+    culprit: Place | None
+    message: str  # message and advice may name an optimizer by its role: "{stepped}"
+    advice: str
+    optimizers: dict[str, OptimizerInfo] = field(default_factory=dict)
+    operation: str | None = None
+    victims: Sequence[Read] = ()
+    backward: Backward | None = None
+    since: int | None = None  # of an ordering fault: the serial of the first event involved
+    stops: bool = False  # nothing can be repaired
+    skips_step: bool = False
+    stock_raises: bool = False
+    forward_traceback: str | None = None
+    overrules: Sequence[tuple[str, Place | None]] = ()  # the rule and culprit of findings that this explains better
+
+    @property
+    def is_error(self) -> bool:
+        return SEVERITIES[self.rule.name] == "error"
+
+
+class Rule:
+    """One kind of fault. A run has one instance, which may keep state; it changes nothing that it is shown."""
+
+    name: ClassVar[str]
+
+    def __init__(self, gradients: Gradients) -> None:
+        self.gradients = gradients
+
+    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+        """Also after one that failed. Its graph is still there."""
+        return ()
+
+    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+        """The parameters hold the gradient that is about to be applied."""
+        return ()
+
+    def at_exit(self, now: Moment) -> Iterable[Alarm]:
+        return ()
+
+    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+        """The order that would be right. `names` gives the alarm's optimizers by role."""
+        return []
+
+
+def without_roles(order: list[TimelineEntry]) -> list[TimelineEntry]:
+    return [replace(entry, role=None) for entry in order]
+
+
+def position_of(role: str, order: list[TimelineEntry]) -> int | None:
+    return {entry.role: position for position, entry in enumerate(order)}.get(role)
+
+
+def only_for(names: list[str]) -> str:
+    return f"inputs=<parameters of {', '.join(names)}>" if names else "inputs=<the parameters it is meant for>"
+
+
+def cleared_after_steps(order: list[TimelineEntry], name: str, note: str) -> list[TimelineEntry]:
+    result = []
+    for entry in without_roles(order):
+        result.append(entry)
+        if entry.kind == "step" and name in entry.optimizers:
+            result.append(TimelineEntry("clear", None, [name], note=note))
+    return result

@@ -1,0 +1,1 @@
+"""One checked run: the plan of what is switched on, the window, the policy and the report."""

@@ -1,0 +1,226 @@
+"""What happens around each backward."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from typing import Any, Sequence
+
+from gradsafe_plugins._torch import engine
+from gradsafe_plugins._torch.compilers import is_compiling
+from gradsafe_plugins._torch.devices import all_finite, is_capturing
+from gradsafe_plugins._torch.engine import EngineCall, Node
+from gradsafe_plugins._torch.entry_points import EXPOSURE
+from gradsafe_plugins._torch.hooks import hooks_are_allowed
+from gradsafe_plugins._torch.tensors import describe
+from gradsafe_plugins.errors import IN_PLACE_ERROR, GradSafeError, our_code, raise_as_ours
+from gradsafe_plugins.ledger.events import UNKNOWN_WRITE, Backward, Read
+from gradsafe_plugins.ledger.graph import leaf_of, roots_of, walk
+from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.places import NOWHERE, call_site
+from gradsafe_plugins.ledger.records import LOST_WHILE_IDLE
+from gradsafe_plugins.ledger.saved import OVERWRITTEN_PREFIX
+from gradsafe_plugins.session.course import Course
+from gradsafe_plugins.session.plan import Phase
+from gradsafe_plugins.session.policy import Policy
+from gradsafe_plugins.session.proof import Proof
+from gradsafe_plugins.session.reporter import Reporter
+from gradsafe_plugins.session.steps import Steps
+from gradsafe_plugins.session.window import Window
+
+_OTHER_THREAD = "a forward pass ran on a thread that gradsafe does not hook; only PyTorch's own check applied there"
+_CAPTURED = "a backward was captured in a CUDA graph, whose replays pass no tap"
+
+
+class Backwards:
+    """The handler of the tap on the engine."""
+
+    def __init__(
+        self, ledger: Ledger, window: Window, course: Course, policy: Policy, reporter: Reporter, steps: Steps
+    ) -> None:
+        self._ledger = ledger
+        self._running = ledger.running
+        self._gradients = ledger.gradients
+        self._readings = ledger.readings
+        self._saves = ledger.saves
+        self._window = window
+        self._course = course
+        self._taps = course.taps
+        self._policy = policy
+        self._reporter = reporter
+        self._steps = steps
+        self._proof = Proof(ledger, course)
+
+    def run(self, call: EngineCall) -> Any:
+        if not hooks_are_allowed() or is_compiling():
+            return call.run()  # torch.func, or the compiler on fake tensors
+        if self._running.backwards and self._running.current() is not None:
+            self._readings.note_nested_backward()
+            with self._readings.rewinder.paused():
+                return self._launch(call)
+        backward = None
+        try:
+            try:
+                with self._course.lock:
+                    backward = self._begin(call)
+                    self._running.enter(backward)
+                    if self._course.plan.records or self._saves.damaged.references:
+                        self._proof.before(backward)
+            except Exception as error:
+                raise_as_ours(error)
+            result = self._run_to_end(backward, call)
+        finally:
+            if backward is not None:
+                self._running.leave(backward)
+                self._readings.after_backward(call.retains_graph)
+                backward.let_go_of_graph()
+        return result
+
+    def _run_to_end(self, backward: Backward, call: EngineCall) -> Any:
+        try:
+            result = self._launch(call)
+        except RuntimeError as error:
+            if not isinstance(error, GradSafeError):
+                with our_code(), self._course.lock:
+                    self._explain(str(error), backward)
+            raise
+        if backward.reads or self._course.phase is not Phase.IDLE:
+            with our_code(), self._course.lock:
+                self._end(backward, call)
+        return result
+
+    def _begin(self, call: EngineCall) -> Backward:
+        course, window = self._course, self._window
+        place, identity = call_site(window.open)
+        if course.phase is Phase.WATCHING:
+            self._reporter.names.look_for_optimizers(self._gradients)
+            if not window.expects_steps and self._gradients.awaits_a_step():
+                window.expect_steps()
+        window.before_backward(identity)
+        if window.is_new(identity):
+            course.reopen()
+        serial = course.new_event()
+        flags = call.accumulates, call.retains_graph, call.creates_graph
+        backward = Backward(place, serial, window.iteration, identity, *flags, call.outputs)
+        self._gradients.before_backward(backward)
+        self._reporter.tell_swallowed()
+        if course.phase is not Phase.IDLE:
+            self._taps.numpy_writes.stop()
+            course.arm()
+        if course.phase is Phase.WATCHING:
+            self._watch(backward)
+        return backward
+
+    def _watch(self, backward: Backward) -> None:
+        window, reporter = self._window, self._reporter
+        assert backward.place is not None
+        reporter.timeline.add("backward", backward.place, backward.serial, backward.receivers)
+        if is_capturing():
+            reporter.note_blind_spot(_CAPTURED)
+        if not self._course.can.repair:
+            return
+        if window.reopenings and window.iteration <= window.opened_at:
+            self._adopt(backward)
+        elif not self._saves.count and threading.active_count() > 1 and roots_of(backward.outputs):
+            reporter.note_blind_spot(_OTHER_THREAD)
+
+    def _adopt(self, backward: Backward) -> list[Read]:
+        """Return a read for each slot that PyTorch would refuse."""
+        if self._taps.hooks.is_blocked or not self._course.can.repair:
+            return []  # looking at a slot could run someone else's hook
+        reads = []
+        for node, saved in self._course.adoption.adopt(roots_of(backward.outputs)):
+            write = saved.damage.write if saved.damage else UNKNOWN_WRITE
+            reads.append(Read(NOWHERE, 0, describe(saved.tensor), write, stock_raises=True, loss=LOST_WHILE_IDLE))
+            reads[-1].attribute_to(node)
+        return reads
+
+    def _launch(self, call: EngineCall) -> Any:
+        plan = self._course.plan
+        if not plan.readers:
+            return self._run_engine(call)
+        hooked = plan.records and call.creates_graph
+        return self._taps.hooks.launch(functools.partial(self._run_engine, call, hooked), hooked)
+
+    def _run_engine(self, call: EngineCall, hooked: bool = False) -> Any:
+        plan, saves = self._course.plan, self._saves
+        # Old torch cannot say which node is running, and none says which one made a NaN.
+        may_read = self._ledger.graph_outlived_step or (plan.phase is Phase.WATCHING and saves.damaged.references)
+        if not plan.anomaly and (engine.current_node is not None or not may_read):
+            return call.run()
+        with contextlib.ExitStack() as handles:
+            for node in walk(roots_of(call.outputs)):
+                if leaf_of(node) is None:
+                    handles.callback(node.register_hook(functools.partial(self._after_node, node)).remove)
+            return call.run()
+
+    def _after_node(self, node: Node, produced: Sequence[Any], received: Sequence[Any]) -> None:
+        self._running.attribute_reads(node)
+        backward = self._running.current()
+        if self._course.plan.anomaly and backward and backward.non_finite_source is None and not all_finite(produced):
+            source = Read(NOWHERE, 0, "")
+            source.attribute_to(node)
+            source.let_go_of_graph()
+            backward.note_non_finite(source)
+
+    def _end(self, backward: Backward, call: EngineCall) -> None:
+        course, gradients = self._course, self._gradients
+        if course.phase is Phase.OFF:
+            return
+        self._close(backward)
+        course.new_event()
+        faulty = backward.faulty_reads
+        if faulty:
+            self._note_repairs(backward, faulty)
+        if gradients.tracking:
+            gradients.credit(backward, gradients.refresh())
+            if backward.stale and not call.accumulates:
+                gradients.note_returned(backward, call.inputs)
+        if course.phase is Phase.WATCHING and backward.receivers:
+            self._window.expect_steps()
+        self._steps.after_backward()
+        if faulty or course.phase is Phase.WATCHING or course.plan.anomaly:
+            self._policy.after_backward(backward, course.moment())
+            self._reporter.tell_pending(self._window.iteration, mid_iteration=True)
+        course.settle(after_event=True)
+
+    def _close(self, backward: Backward) -> None:
+        """The engine has returned."""
+        if backward.reads:
+            self._proof.after(backward)
+        self._running.leave(backward)
+        self._readings.after_backward(backward.retains_graph)
+        self._ledger.sweep()
+        if self._course.phase is Phase.WATCHING:
+            self._reporter.count_backward(backward.iteration, self._saves.count)
+
+    def _note_repairs(self, backward: Backward, faulty: list[Read]) -> None:
+        for read in faulty:
+            assert read.write is not None
+            if read.write.step is not None:
+                self._saves.note_guilty_step(read.write.place)
+            elif read.write.operation == EXPOSURE and read.write.place is None:
+                self._taps.numpy_writes.suspect(read.place)
+        self._course.cover([read for read in faulty if not read.loss], backward.iteration)
+        if any(read.write and read.write.step for read in faulty):
+            self._gradients.find_stale(backward)
+
+    def _explain(self, text: str, backward: Backward) -> None:
+        """Raise a better error if this is one of PyTorch's, or ours in its words, that we know more about."""
+        if self._course.phase is Phase.OFF:
+            return
+        is_ours = any(read.loss for read in backward.reads)
+        if not is_ours and IN_PLACE_ERROR in text and OVERWRITTEN_PREFIX not in text:
+            named = [read for read in self._adopt(backward) if read.tensor[read.tensor.index("[") :] in text]
+            if named or not self._reporter.ignores_some_write():
+                unknown = Read(NOWHERE, 0, "", UNKNOWN_WRITE, stock_raises=True, loss=LOST_WHILE_IDLE)
+                reads = named or [unknown] * self._course.can.repair
+                backward.reads.extend(
+                    read for read in reads if read.write and not self._reporter.ignores_write(read.write)
+                )
+        self._close(backward)
+        backward.fail("" if is_ours else text)
+        if not any(read.loss for read in backward.reads):
+            backward.reads.clear()  # it is about to be run again, or the error is not ours
+        self._policy.after_backward(backward, self._course.moment())

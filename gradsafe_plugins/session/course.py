@@ -1,0 +1,165 @@
+"""Moves a run from phase to phase: watching, then patched or idle, then watching again when the loop changes."""
+
+from __future__ import annotations
+
+import threading
+from typing import Callable
+
+from gradsafe_plugins._torch.compilers import is_jit_tracing
+from gradsafe_plugins._torch.self_test import Capabilities
+from gradsafe_plugins.ledger.events import Read
+from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.places import outside_modules
+from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins.rules.rule import Moment
+from gradsafe_plugins.session.lasting import LastingPatch
+from gradsafe_plugins.session.plan import Phase, Plan, Situation, plan_for
+from gradsafe_plugins.session.policy import Policy
+from gradsafe_plugins.session.reporter import Reporter
+from gradsafe_plugins.session.switchboard import Switchboard
+from gradsafe_plugins.session.window import FREE_REOPENINGS, Window
+from gradsafe_plugins.taps.adoption import Adoption
+
+
+class Course:
+    """Knows the situation, and keeps the switchboard at the plan for it."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        window: Window,
+        policy: Policy,
+        reporter: Reporter,
+        can: Capabilities,
+        install_sentinel: Callable[[Replacements], None],
+    ) -> None:
+        self.lock = threading.RLock()  # for programs that train on several threads
+        self.taps = Switchboard(ledger, can, install_sentinel, self._on_forward, reporter.note_blind_spot)
+        self.adoption = Adoption(ledger)
+        self.can = can
+        self._ledger = ledger
+        self._window = window
+        self._policy = policy
+        self._reporter = reporter
+        self._lasting = LastingPatch()
+        self._running = False
+        self._saw_forward = False
+
+    @property
+    def plan(self) -> Plan:
+        return self.taps.plan
+
+    @property
+    def phase(self) -> Phase:
+        return self.taps.plan.phase
+
+    def moment(self, scaled: bool = False) -> Moment:
+        window, plan = self._window, self.plan
+        checks_order = plan.phase is Phase.WATCHING and not self._reporter.has_stopped
+        policy = self._reporter.settings.on_violation
+        return Moment(
+            checks_order, policy, plan.anomaly, window.iteration, window.accumulation_start, window.updates, scaled
+        )
+
+    def start(self) -> None:
+        self._running = True
+        self._replan()
+        self.new_event()
+        self.settle()
+
+    def stop(self) -> None:
+        """Takes no lock: a forked child calls it too."""
+        self._running = False
+        self.taps.remove_all()
+        self.taps.saves.expect_forward(True)  # a thread that still has our hooks takes them off at its next save
+        self.adoption.release()
+        self._ledger.history.clear()
+
+    def new_event(self) -> int:
+        """Number an event. The first save after it marks the start of a forward."""
+        self.taps.saves.raise_pending_interrupt()
+        self.taps.saves.expect_forward(self.phase in (Phase.WATCHING, Phase.OFF))
+        return self._ledger.saves.new_event()
+
+    def _on_forward(self) -> bool:
+        if not self._running:
+            self.taps.hooks.sync()
+            return False
+        if is_jit_tracing():
+            return False  # wrapping halfway would make the trace differ from its check
+        self.arm()
+        if self._ledger.running.current() is None:
+            self._reporter.timeline.add("forward", outside_modules(), self._ledger.saves.serial)
+        return True
+
+    def arm(self) -> None:
+        """The program has begun to train."""
+        if not self._saw_forward:
+            with self.lock:
+                self._saw_forward = True
+                self._replan()
+
+    def cover(self, repaired: list[Read], iteration: int) -> None:
+        self._lasting.cover(repaired, iteration)
+        if self.phase is not Phase.WATCHING:
+            self._replan()
+
+    def reopen(self) -> bool:
+        if self._window.open:
+            return True
+        if not self._window.reopen():
+            self._reporter.note_blind_spot(
+                f"the loop changed shape more than {FREE_REOPENINGS} times, and some of its shapes were not watched"
+            )
+            return False
+        self._saw_forward = True
+        self._replan()
+        self.new_event()
+        return True
+
+    def restart(self) -> None:
+        """A full window from now, for a new training run inside this one."""
+        was_open = self._window.open
+        self._window.restart()
+        if not was_open:
+            self._saw_forward = self.plan.writes
+            self._replan()
+            self.new_event()
+
+    def settle(self, after_event: bool = False) -> None:
+        """Change phase if it is time. Not inside a backward: the engine would undo a change of thread state."""
+        window = self._window
+        if self._ledger.running.backwards or not self._running:
+            return
+        self._policy.follow(window.iteration)
+        closes = window.open and window.is_over(after_event)
+        closes = closes and not (window.may_wait() and self._ledger.gradients.awaits_a_step())
+        if closes:
+            window.close()
+            self.taps.numpy_writes.stop()
+            self.taps.saves.expect_forward(False)
+        if closes or window.iteration > window.opened_at:
+            self.adoption.release()
+        if closes or self.plan.anomaly != self._policy.wants_anomaly:
+            self._replan()
+        if closes:
+            self._on_window_closed()
+        elif window.open:
+            names_at_once = self._reporter.settings.on_violation != "patch" and window.iteration < 1
+            self.taps.numpy_writes.suspect_all(names_at_once)
+            self.taps.writes.follow_imports()
+
+    def _replan(self) -> None:
+        situation = Situation(
+            self._running, self._window.open, self._saw_forward, self._lasting.patch, self._policy.wants_anomaly
+        )
+        plan = plan_for(situation, self.can)
+        if plan != self.plan:
+            self.taps.apply(plan)
+
+    def _on_window_closed(self) -> None:
+        self._reporter.tell_pending(self._window.iteration)
+        if not self._window.reopenings:
+            self._reporter.tell_summary()
+            for alarm in self._policy.foresee_exit(self.moment()):
+                self._reporter.hint(alarm)

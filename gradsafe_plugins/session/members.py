@@ -1,0 +1,131 @@
+"""The checkers that are running in this process. However many there are, they share one session."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import threading
+import weakref
+from typing import Any, Iterator
+
+from gradsafe_plugins.errors import our_code
+from gradsafe_plugins.ledger.places import here, source_of
+from gradsafe_plugins.session.reporter import Reporter
+from gradsafe_plugins.session.session import Session
+from gradsafe_plugins.settings import Settings
+
+_members: list[Member] = []  # outermost first
+_refused = threading.Event()
+_lock = threading.RLock()
+
+
+class Member:
+    """One checker's part in the session. It lasts until `leave`, even if nobody keeps the checker."""
+
+    def __init__(self, owner: object, settings: Settings, session: Session) -> None:
+        self.owner = weakref.ref(owner)
+        self.settings = settings
+        self.session = session
+        self.started_by = _starting_line()
+
+    @property
+    def is_active(self) -> bool:
+        return self in _members
+
+    def join(self) -> None:
+        try:
+            with _interrupts_deferred(), _lock:
+                _members.append(self)
+                _merge_settings()
+                with our_code():
+                    if len(_members) == 1:
+                        self.session.start()
+                    else:
+                        self.session.restart()
+        except BaseException as error:
+            self.leave(error)
+            raise
+
+    def leave(self, error: BaseException | None) -> None:
+        with _interrupts_deferred(), _lock:
+            if not self.is_active:
+                return
+            _members.remove(self)
+            if _members:
+                _merge_settings()
+                self.session.end_inner_run()
+            else:
+                self.session.stop(error)
+
+
+def prepare(owner: object, settings: Settings, resumed: Reporter | None = None) -> Member | None:
+    """A member that has yet to `join`; None if checkers are refused."""
+    if _refused.is_set():
+        return None
+    # A notebook cell that is run again drops its earlier checker, which nobody could stop any more.
+    for member in _members[::-1]:
+        if member.owner() is None and member.started_by == _starting_line():
+            member.leave(None)
+    session = _members[0].session if _members else Session(resumed or Reporter(settings))
+    session.reporter.output.add_path(settings.report_path)
+    return Member(owner, settings, session)
+
+
+def refuse_checkers() -> None:
+    """For the rest of this process, starting a checker does nothing."""
+    _refused.set()
+
+
+def outermost_owner() -> Any:
+    return _members[0].owner() if _members else None
+
+
+def _starting_line() -> object:
+    """A cell's file name changes with each run; its text does not."""
+    return [(code.co_name, source_of(code.co_filename, line)) for code, line in here(1)[0]]
+
+
+def _merge_settings() -> None:
+    settings = _members[0].settings
+    for inner in _members[1:]:
+        settings = settings.merged_with(inner.settings)
+    _members[0].session.reporter.use(settings)
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Ctrl-C in the middle of wrapping or unwrapping would leave torch half done."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *interrupt: caught.append(interrupt))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
+
+
+def _leave_all() -> None:
+    while _members:
+        _members[-1].leave(getattr(sys, "last_value", None))  # set if an exception ended the script
+
+
+def _abandon_in_child() -> None:
+    """A forked worker must neither pay for the parent's checks nor write its report."""
+    global _lock
+    _lock = threading.RLock()
+    if _members:
+        _members[0].session.abandon()
+        _members.clear()
+
+
+atexit.register(_leave_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_in_child)

@@ -1,0 +1,134 @@
+"""Names for modules and optimizers that the user recognises. Looked up only for a finding."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from types import FunctionType, ModuleType
+from typing import Any, Iterator
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradsafe_plugins._torch.modules import children_of
+from gradsafe_plugins._torch.optimizers import is_set_up
+from gradsafe_plugins.heap import instances_of, locals_of
+from gradsafe_plugins.ledger.gradients import Gradients
+from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.ledger.places import Place, frames_of, module_of, user_frames
+from gradsafe_plugins.report.model import Site
+from gradsafe_plugins.variables import Named, reachable
+
+_LARGEST_CONTAINER = 256
+_MAX_SEARCHES = 8  # for optimizers that no finding has asked about
+
+
+class Names:
+    """Those that were given, or else found among the program's variables."""
+
+    def __init__(self) -> None:
+        self._optimizers: weakref.WeakKeyDictionary[OptimizerInfo, str] = weakref.WeakKeyDictionary()
+        self._glimpsed: weakref.WeakKeyDictionary[OptimizerInfo, str] = weakref.WeakKeyDictionary()
+        self._searches = 0
+        self._optimizers_searched = -1
+        self._given: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+        self._parents: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+        self._indexed: dict[int, weakref.ref[nn.Module]] = {}
+
+    def begin(self) -> None:
+        self._searches, self._optimizers_searched = 0, -1
+
+    def look_for_optimizers(self, gradients: Gradients) -> None:
+        """Meet those that are older than the checker. At exit, the frames that know their names are gone."""
+        if self._optimizers_searched == gradients.count or self._searches >= _MAX_SEARCHES:
+            return
+        self._searches += 1
+        for name, value in _variables():
+            if issubclass(type(value), Optimizer) and is_set_up(value) and name != "self":
+                self._glimpsed.setdefault(gradients.info(value), _without_self(name))
+        self._optimizers_searched = gradients.count
+
+    def name_optimizer(self, info: OptimizerInfo, name: str) -> None:
+        self._optimizers[info] = name
+
+    def name_module(self, module: nn.Module, name: str) -> None:
+        self._given[id(module)] = weakref.ref(module), name
+
+    def site(self, place: Place | None, operation: str | None = None, tensor: str | None = None) -> Site | None:
+        if not place or not place[0]:
+            return None
+        stack = frames_of(place)
+        site = Site(**vars(stack[-1]), stack=stack, operation=operation, tensor=tensor)
+        module = module_of(place)
+        if module is not None:
+            site.module = self._path(module)
+            site.module_class = f"{type(module).__module__}.{type(module).__qualname__}"
+        return site
+
+    def optimizer(self, info: OptimizerInfo) -> str:
+        optimizer = info.optimizer()
+        if info not in self._optimizers:
+            found = (optimizer is not None and _variable_holding(optimizer)) or self._glimpsed.get(info)
+            self._optimizers[info] = found or f"{info.kind} #{info.number}"
+        return self._optimizers[info]
+
+    def _path(self, module: nn.Module) -> str:
+        indexed = self._indexed.get(id(module))
+        if indexed is None or indexed() is not module:
+            self._index_modules()
+        parts: list[str] = []
+        seen = set()
+        while id(module) not in seen:
+            seen.add(id(module))
+            named, name = self._given.get(id(module), (None, ""))
+            if named is not None and named() is module:
+                return ".".join([name, *parts])
+            reference, attribute = self._parents.get(id(module), (None, ""))
+            parent = None if reference is None else reference()
+            if parent is None:
+                break
+            parts.insert(0, attribute)
+            module = parent
+        return ".".join([_variable_holding(module) or type(module).__name__, *parts])
+
+    def _index_modules(self) -> None:
+        modules = instances_of(nn.Module)
+        self._indexed = {id(module): weakref.ref(module) for module in modules}
+        self._parents = {
+            id(child): (weakref.ref(parent), name)
+            for parent in modules
+            for name, child in list(children_of(parent).items())
+        }
+
+
+def _variable_holding(wanted: object) -> str | None:
+    return next((_without_self(name) for name, value in _variables() if value is wanted and name != "self"), None)
+
+
+def _without_self(name: str) -> str:
+    return name[len("self.") :] if name.startswith("self.") else name
+
+
+def _variables() -> Iterator[Named]:
+    """Of the running user frames, and what they lead to."""
+    level: list[Named] = []
+    for frame in user_frames():
+        # The outer name says more: a helper calls every optimizer `opt`.
+        level = [*locals_of(frame).items(), *level, *list(frame.f_globals.items())]
+    level += list(vars(sys.modules.get("__main__", sys)).items())
+    return reachable({(name, id(value)): (name, value) for name, value in level}.values(), _members)
+
+
+def _members(name: str, value: Any) -> Iterator[Named]:
+    kind = type(value)
+    if kind in (list, tuple):
+        if len(value) <= _LARGEST_CONTAINER:
+            yield from ((f"{name}[{index}]", item) for index, item in enumerate(value))
+    elif issubclass(kind, dict):
+        if dict.__len__(value) <= _LARGEST_CONTAINER:
+            yield from ((f"{name}[{key!r}]", item) for key, item in list(dict.items(value)) if isinstance(key, str))
+    elif not issubclass(kind, (type, ModuleType, FunctionType, Tensor)) and kind.__dictoffset__:
+        attributes = (
+            object.__getattribute__(value, "__dict__") if any("__dict__" in vars(base) for base in kind.__mro__) else {}
+        )
+        yield from ((f"{name}.{key}", item) for key, item in list(attributes.items()))

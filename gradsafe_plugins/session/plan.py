@@ -1,0 +1,67 @@
+"""What is switched on, as one value that follows from where the run stands."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from gradsafe_plugins._torch.self_test import Capabilities
+
+
+class Phase(enum.Enum):
+    """The values are those of `Checker.phase`."""
+
+    OFF = "off"
+    WATCHING = "watching"
+    PATCHED = "patched"
+    IDLE = "idle"
+
+
+@dataclass(frozen=True)
+class Patch:
+    """What the known faults need in order to go on being repaired."""
+
+    everywhere: bool = False  # hooks inside the victims' modules would not be enough
+    guards_steps: bool = False
+    kinds: frozenset[type] = frozenset()  # the classes of those modules
+    modules: frozenset[int] | None = None  # their ids; None for every instance
+
+
+@dataclass(frozen=True)
+class Situation:
+    """Where a run stands."""
+
+    running: bool = True
+    window_open: bool = True
+    saw_forward: bool = False  # in this window
+    patch: Patch | None = None
+    wants_anomaly: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that is switched on."""
+
+    phase: Phase = Phase.OFF
+    sentinel: bool = False  # the taps on backward, step and clear
+    readers: bool = False  # the taps on Functions, hooks and other saved-tensor hooks
+    records: bool = False  # saves that meet our hooks are recorded
+    hooks_everywhere: bool = False
+    scopes: Patch | None = None  # hooks inside these modules
+    writes: bool = False
+    gradients: bool = False  # whose gradient lies in each `.grad` is followed
+    anomaly: bool = False
+
+
+def plan_for(situation: Situation, can: Capabilities) -> Plan:
+    if not situation.running:
+        return Plan()
+    sentinel, anomaly, patch = can.order, situation.wants_anomaly, situation.patch
+    if situation.window_open:
+        # Write taps wait for the first forward, so that what the program imports meets an untouched torch.
+        writes = can.order and situation.saw_forward
+        return Plan(Phase.WATCHING, sentinel, can.repair, can.repair, can.repair, None, writes, can.order, anomaly)
+    if patch is None:
+        return Plan(Phase.IDLE, sentinel, readers=can.repair, anomaly=anomaly)
+    # Every write stays tapped: one that moved no version could spoil a copy without a sign.
+    return Plan(Phase.PATCHED, sentinel, True, True, patch.everywhere, patch, True, patch.guards_steps, anomaly)

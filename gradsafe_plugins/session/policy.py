@@ -1,0 +1,99 @@
+"""Asks the rules about each event, and decides what their alarms mean for the run."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+from gradsafe_plugins.errors import IN_PLACE_ERROR
+from gradsafe_plugins.ledger.events import Backward, Step
+from gradsafe_plugins.ledger.gradients import Gradients
+from gradsafe_plugins.ledger.places import line_of
+from gradsafe_plugins.report.model import Finding
+from gradsafe_plugins.rules import RULES
+from gradsafe_plugins.rules.rule import Alarm, Moment
+from gradsafe_plugins.session.reporter import Reporter
+from gradsafe_plugins.session.window import Window
+
+_ANOMALY_ITERATIONS_IF_ENDLESS = 20
+
+
+class Policy:
+    """Each method raises GradSafeError if the settings or the fault demand a stop."""
+
+    def __init__(self, gradients: Gradients, reporter: Reporter, window: Window) -> None:
+        self.wants_anomaly = False
+        self._rules = [rule(gradients) for rule in RULES]
+        self._reporter = reporter
+        self._window = window
+        self._anomaly_since = 0  # iterations
+        self._anomaly_until: int | None = None
+        self._awaited: set[int] = set()  # ids of the findings for which anomaly mode is on
+
+    def after_backward(self, backward: Backward, now: Moment) -> None:
+        alarms = [alarm for rule in self._rules for alarm in rule.after_backward(backward, now)]
+        if alarms:
+            self._decide(alarms, backward.failure)
+
+    def before_step(self, step: Step, now: Moment) -> bool:
+        """Return whether the update may go ahead."""
+        alarms = [alarm for rule in self._rules for alarm in rule.before_step(step, now)]
+        return not alarms or not any(alarm.skips_step for alarm in self._decide(alarms))
+
+    def foresee_exit(self, now: Moment) -> list[Alarm]:
+        """What would be found if the run ended now."""
+        return self._heard(alarm for rule in self._rules for alarm in rule.at_exit(now))
+
+    def at_exit(self, now: Moment) -> None:
+        if not self._reporter.has_stopped:
+            self._decide(self.foresee_exit(now))
+
+    def follow(self, iteration: int) -> None:
+        """Update `wants_anomaly`."""
+        if self._anomaly_until is None:
+            return
+        if iteration > self._anomaly_until:
+            self.wants_anomaly, self._anomaly_until = False, None
+            self._awaited.clear()
+        elif not self.wants_anomaly:
+            self.wants_anomaly, self._anomaly_since = True, iteration
+
+    def _heard(self, alarms: Iterable[Alarm]) -> list[Alarm]:
+        return [alarm for alarm in alarms if not self._reporter.ignores(alarm.rule.name, alarm.culprit)]
+
+    def _decide(self, alarms: list[Alarm], failure: str = "") -> list[Alarm]:
+        """Record the alarms, and return those that count."""
+        alarms = self._heard(alarms)
+        overruled = {(rule, line_of(culprit)) for alarm in alarms for rule, culprit in alarm.overrules}
+        for key in overruled:
+            self._reporter.withdraw(key)
+        alarms = [alarm for alarm in alarms if (alarm.rule.name, line_of(alarm.culprit)) not in overruled]
+        stopping: dict[int, Finding] = {}
+        for alarm in alarms:
+            is_new = not self._reporter.knows(alarm)
+            finding = self._reporter.record(alarm, self._window.iteration)
+            if self._must_stop(alarm, finding, is_new):
+                stopping[id(finding)] = finding
+        if stopping:
+            # Programs, and people searching their logs, know this fault by PyTorch's words.
+            overwritten = any(read.write for alarm in alarms if alarm.backward for read in alarm.backward.reads)
+            preface = failure or "gradsafe stopped the run" + (f": {IN_PLACE_ERROR}" if overwritten else "")
+            raise self._reporter.stop(list(stopping.values()), preface)
+        return alarms
+
+    def _must_stop(self, alarm: Alarm, finding: Finding, is_new: bool) -> bool:
+        settings, window = self._reporter.settings, self._window
+        if alarm.stops:
+            return True
+        if not alarm.is_error:
+            return settings.strict
+        if settings.on_violation != "anomaly":
+            return settings.on_violation == "raise"
+        if self.wants_anomaly and id(finding) in self._awaited:
+            # A graph built before the switch has no traceback to show.
+            return finding.forward_traceback is not None or window.iteration > self._anomaly_since + 1
+        if is_new or not alarm.victims:
+            self._awaited.add(id(finding))
+            iterations = int(window.length) if settings.check_iters != "all" else _ANOMALY_ITERATIONS_IF_ENDLESS
+            self._anomaly_until = window.iteration + iterations
+            window.hold(iterations)
+        return False

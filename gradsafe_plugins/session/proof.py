@@ -1,0 +1,62 @@
+"""The checks around a backward that, with the readers' own, decide whether its repairs are exact."""
+
+from __future__ import annotations
+
+import functools
+
+from gradsafe_plugins._torch.engine import in_forward_mode
+from gradsafe_plugins.ledger.events import Backward
+from gradsafe_plugins.ledger.graph import roots_of
+from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.session.course import Course
+from gradsafe_plugins.session.plan import Phase
+
+_TANGENTS = "forward-mode AD is on, and its tangents are saved where gradsafe cannot copy them"
+_UNHOOKED = (
+    "part of the graph that reads it was built where gradsafe has no hooks, such as on another thread, "
+    "and PyTorch does not notice this write"
+)
+_UNWATCHED_STEP = "the graph is older than a step that was taken while gradsafe was not watching"
+
+
+class Proof:
+    """Raises doubts about what neither a record nor a reader answers for."""
+
+    def __init__(self, ledger: Ledger, course: Course) -> None:
+        self._ledger = ledger
+        self._saves = ledger.saves
+        self._running = ledger.running
+        self._course = course
+        self._taps = course.taps
+
+    def before(self, backward: Backward) -> None:
+        """While the graph still holds its slots."""
+        self._ledger.before_backward()
+        if backward.creates_graph and self._course.can.stock_slots and self._saves.has_changed_flags():
+            follow = functools.partial(self._taps.slots.follow_changed_flags, roots_of(backward.outputs))
+            self._taps.hooks.without_ours(follow)
+        if self._saves.damaged.references:
+            self._check_unhooked_slots(backward)
+
+    def after(self, backward: Backward) -> None:
+        if not backward.faulty_reads:
+            return
+        if in_forward_mode():
+            self._running.doubt(_TANGENTS)
+        if any(0 < read.serial < self._ledger.history.unlogged_step for read in backward.reads):
+            self._running.doubt(_UNWATCHED_STEP)
+        if self._course.phase is Phase.WATCHING:
+            self._taps.readers.note_leaves(gradient.parameter for gradient in self._ledger.gradients.refresh())
+        self._taps.readers.doubt_leaf_hooks()
+        backward.refuse_doubtful_repairs()
+
+    def _check_unhooked_slots(self, backward: Backward) -> None:
+        silent, faulty = self._saves.silently_overwritten(), self._ledger.history.faulty
+        if not silent and not faulty:
+            return
+        keys = silent | faulty.keys()
+        blind = self._taps.hooks.is_blocked
+        unhooked = keys if blind else self._course.adoption.unhooked_among(roots_of(backward.outputs), keys)
+        for key in unhooked & silent:
+            self._running.doubt(_UNHOOKED, key)
+        self._ledger.readings.rewinder.let_linger(not unhooked and len(self._running.backwards) == 1)

@@ -1,0 +1,268 @@
+"""Turns alarms into findings: one for each rule and culprit line, each told once."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass, field
+from typing import Sequence
+
+from gradsafe_plugins._torch.compilers import has_compiled_code
+from gradsafe_plugins.errors import GradSafeError, bug_count
+from gradsafe_plugins.ledger.events import Write
+from gradsafe_plugins.ledger.places import Place, frames_of, line_of, module_of
+from gradsafe_plugins.report.model import MAX_FINDINGS, MAX_VICTIMS, SEVERITIES, Finding, Report
+from gradsafe_plugins.report.text import render_finding, summary_line
+from gradsafe_plugins.rules.rule import Alarm
+from gradsafe_plugins.rules.saved_tensor_mutated import SavedTensorMutated
+from gradsafe_plugins.rules.step_before_backward import StepBeforeBackward
+from gradsafe_plugins.session.names import Names
+from gradsafe_plugins.session.output import Output
+from gradsafe_plugins.session.timeline import Timeline
+from gradsafe_plugins.settings import Settings
+
+_COMPILED = "writes inside torch.compile regions and CUDA graphs pass no tap"
+_BUG = "gradsafe met a bug of its own, so it vouches for nothing after that"
+_ITERATIONS_TO_FIND_WRITER = 2
+
+
+@dataclass
+class _Entry:
+    """A finding, and what is needed to add to it."""
+
+    finding: Finding
+    alarm: Alarm | None  # until the finding is told
+    victims: set[object] = field(default_factory=set)
+
+
+class Reporter:
+    """Keeps the report of a run, and says what is new in it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.report = Report()
+        self.output = Output()
+        self.names = Names()
+        self.timeline = Timeline()
+        self.settings = settings
+        self._summarised = ""
+        self._entries: dict[object, _Entry] = {}
+        self._untold: list[object] = []
+        self._lock = threading.RLock()
+        self.has_stopped = False  # the program may have caught it
+        self._raised: list[Finding] = []  # told only by an error so far
+        self._bugs_before = bug_count()
+        self._counted_iteration: int | None = None
+        self._saves_before = 0
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._untold or self._raised)
+
+    def use(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def begin(self) -> None:
+        """A session starts, perhaps not the first."""
+        self._counted_iteration, self._saves_before = None, self.report.checked.saved_tensors
+        self.names.begin()
+
+    def count_backward(self, iteration: int, saves: int) -> None:
+        checked = self.report.checked
+        checked.backwards += 1
+        checked.saved_tensors = self._saves_before + saves
+        if self._counted_iteration != iteration:
+            self._counted_iteration = iteration
+            checked.iterations += 1
+
+    def count_step(self) -> None:
+        self.report.checked.steps += 1
+
+    def ignores_write(self, write: Write) -> bool:
+        rule = SavedTensorMutated if write.step is None else StepBeforeBackward
+        return bool(self.settings.ignore) and self.ignores(rule.name, write.place)
+
+    def ignores_some_write(self) -> bool:
+        return any(
+            entry.startswith((SavedTensorMutated.name, StepBeforeBackward.name)) for entry in self.settings.ignore
+        )
+
+    def ignores(self, rule: str, culprit: Place | None) -> bool:
+        settings = self.settings
+        if not settings.ignore:
+            return False
+        return settings.ignores(rule, frames_of(culprit)[-1] if culprit and culprit[0] else None)
+
+    def note_blind_spot(self, text: str) -> None:
+        if text not in self.report.blind_spots:
+            self.report.blind_spots.append(text)
+
+    def knows(self, alarm: Alarm) -> bool:
+        return _key(alarm) in self._entries
+
+    def record(self, alarm: Alarm, iteration: int) -> Finding:
+        with self._lock:
+            key = _key(alarm)
+            entry = self._entries.get(key)
+            is_new = entry is None
+            if entry is None:
+                entry = _Entry(self._finding(alarm, iteration), alarm)
+                if len(self._entries) >= MAX_FINDINGS and not alarm.stops:
+                    self.note_blind_spot(f"only the first {MAX_FINDINGS} findings are listed")
+                    return entry.finding
+                self._entries[key] = entry
+                self._untold.append(key)
+                self.report.findings.append(entry.finding)
+                self._absorb_nameless(alarm, entry.finding)
+            else:
+                entry.finding.count += 1
+                if alarm.stops or alarm.forward_traceback:
+                    renewed = self._finding(alarm, iteration)
+                    entry.finding.message, entry.finding.advice = renewed.message, renewed.advice
+            self._add_details(entry, alarm)
+            if is_new:
+                self._save()
+            return entry.finding
+
+    def withdraw(self, key: object) -> None:
+        self._remove(key)
+
+    def hint(self, alarm: Alarm) -> None:
+        """Of what will be a finding at exit, unless the program mends its ways."""
+        for info in alarm.optimizers.values():
+            self.output.note(f"gradsafe: {self.names.optimizer(info)} gets gradient but has not stepped yet")
+
+    def tell_swallowed(self) -> None:
+        """The program goes on after a stop, so it has caught the error that carried the finding."""
+        while self._raised:
+            finding = self._raised.pop(0)
+            self.output.tell(render_finding(finding), (finding.rule, finding.message))
+
+    def end_inner_run(self) -> None:
+        self.output.log_to(None)
+        self.tell_pending()
+        self._save()
+
+    def finish(self, error: BaseException | None) -> None:
+        """`error` ended the run."""
+        if not self._is_carried_by(error):
+            self.tell_swallowed()
+        self.tell_pending()
+        if error is not None and not self.report.findings and bug_count() == self._bugs_before:
+            self.note_blind_spot(f"the run ended early, with {type(error).__name__}")
+        self.tell_summary()
+        self._save()
+        self.timeline.clear()  # its events lead to the optimizers' parameters
+
+    def _is_carried_by(self, error: BaseException | None) -> bool:
+        while error is not None and not isinstance(error, GradSafeError):
+            error = error.__cause__ or error.__context__
+        return error is not None
+
+    def _save(self) -> None:
+        self.report.rank = self.output.rank
+        self.output.save(self.report)
+
+    def tell_pending(self, iteration: int | None = None, mid_iteration: bool = False) -> None:
+        """An ordering finding waits for the rest of its iteration, and one with no culprit for its writer."""
+        for key in list(self._untold):
+            entry = self._entries[key]
+            if entry.alarm is None or (mid_iteration and entry.alarm.since is not None):
+                continue
+            nameless = entry.finding.culprit is None
+            if nameless and iteration is not None and iteration < entry.finding.iteration + _ITERATIONS_TO_FIND_WRITER:
+                continue
+            self._complete(key)
+            self.output.tell(render_finding(entry.finding), key)
+            self._save()
+
+    def tell_summary(self) -> None:
+        """Once, and again only if there is news."""
+        if has_compiled_code():
+            self.note_blind_spot(_COMPILED)
+        if bug_count() > self._bugs_before:
+            self.note_blind_spot(_BUG)
+        outcome = repr([len(self.report.blind_spots), *(finding.outcome for finding in self.report.findings)])
+        if outcome != self._summarised:
+            self._summarised = outcome
+            self.output.note(summary_line(self.report))
+
+    def stop(self, findings: Sequence[Finding], preface: str) -> GradSafeError:
+        """The error to raise. It carries the findings' text, so they are told only if the program catches it."""
+        self.has_stopped = True
+        for finding in findings:
+            if finding.outcome != "stopped":
+                self._raised.append(finding)
+            finding.outcome = "stopped"
+        for key in list(self._untold):
+            if any(self._entries[key].finding is finding for finding in findings):
+                self._complete(key)
+        self._save()
+        texts = [preface, *(render_finding(finding) for finding in findings)]
+        return GradSafeError("\n\n".join(texts), self.report)
+
+    def _finding(self, alarm: Alarm, iteration: int) -> Finding:
+        names = {role: self.names.optimizer(info) for role, info in alarm.optimizers.items()}
+        message, advice = alarm.message, alarm.advice
+        for role, name in names.items():
+            message, advice = (text.replace(f"{{{role}}}", name) for text in (message, advice))
+        return Finding(
+            alarm.rule.name,
+            "error" if self.settings.strict else SEVERITIES[alarm.rule.name],
+            "repaired" if alarm.victims and not alarm.stops else "flagged",
+            message,
+            advice,
+            iteration,
+            culprit=self.names.site(alarm.culprit, alarm.operation),
+            backward=self.names.site(alarm.backward.place if alarm.backward else None),
+            optimizers=names,
+        )
+
+    def _add_details(self, entry: _Entry, alarm: Alarm) -> None:
+        finding = entry.finding
+        if alarm.stock_raises:
+            finding.stock_pytorch = "raises"
+        copies = {victim.copy: victim.copied_bytes for victim in alarm.victims}
+        finding.copied_bytes = max(finding.copied_bytes, sum(copies.values()))
+        tracebacks = (victim.forward_traceback for victim in alarm.victims if victim.forward_traceback)
+        finding.forward_traceback = alarm.forward_traceback or next(tracebacks, finding.forward_traceback)
+        for victim in alarm.victims:
+            identity = line_of(victim.place), id(module_of(victim.place))
+            if len(entry.victims) < MAX_VICTIMS and identity not in entry.victims:
+                site = self.names.site(victim.place, victim.operation, victim.tensor)
+                if site is not None:
+                    entry.victims.add(identity)
+                    if site not in finding.victims:  # a module made anew for each call has a new id each time
+                        finding.victims.append(site)
+
+    def _complete(self, key: object) -> None:
+        entry = self._entries[key]
+        alarm, entry.alarm = entry.alarm, None
+        self._untold.remove(key)
+        if alarm is None or alarm.since is None:
+            return
+        finding = entry.finding
+        finding.timeline = self.timeline.around(alarm, self.names.optimizer)
+        finding.corrected = alarm.rule.corrected(alarm, finding.timeline, finding.optimizers)
+
+    def _absorb_nameless(self, alarm: Alarm, finding: Finding) -> None:
+        """Its writer is known now, so the finding that had no culprit becomes this one."""
+        for victim in alarm.victims if finding.culprit else ():
+            nameless = self._remove((alarm.rule.name, None, line_of(victim.place)))
+            if nameless is not None:
+                finding.iteration = nameless.iteration
+                finding.count += nameless.count
+
+    def _remove(self, key: object) -> Finding | None:
+        entry = self._entries.pop(key, None)
+        if entry is None:
+            return None
+        self.report.findings[:] = [finding for finding in self.report.findings if finding is not entry.finding]
+        if key in self._untold:
+            self._untold.remove(key)
+        return entry.finding
+
+
+def _key(alarm: Alarm) -> object:
+    line = line_of(alarm.culprit)
+    if line is None and alarm.victims:
+        return alarm.rule.name, None, line_of(alarm.victims[0].place)
+    return alarm.rule.name, line

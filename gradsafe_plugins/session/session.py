@@ -1,0 +1,90 @@
+"""One checked run, put together from its parts. `Checker` and `gradsafe fix` use this, and nothing beneath it."""
+
+from __future__ import annotations
+
+from torch.optim import Optimizer
+
+from gradsafe_plugins._torch import optimizers, self_test
+from gradsafe_plugins._torch.engine import tap_engine
+from gradsafe_plugins.errors import our_code
+from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins.session.backwards import Backwards
+from gradsafe_plugins.session.course import Course
+from gradsafe_plugins.session.plan import Phase
+from gradsafe_plugins.session.policy import Policy
+from gradsafe_plugins.session.reporter import Reporter
+from gradsafe_plugins.session.steps import Steps
+from gradsafe_plugins.session.window import Window
+
+
+class Session:
+    """Lives from `start` to `stop`. The reporter may outlive it, for a run that is resumed."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.reporter = reporter
+        self._window = window = Window(lambda: reporter.settings)
+        self._ledger = ledger = Ledger(
+            lambda: reporter.settings.max_copy_mb, reporter.ignores_write, reporter.note_blind_spot
+        )
+        self._policy = policy = Policy(ledger.gradients, reporter, window)
+        self._course = course = Course(ledger, window, policy, reporter, self_test.capabilities(), self._tap)
+        self._steps = Steps(ledger, window, course, policy, reporter)
+        self._backwards = Backwards(ledger, window, course, policy, reporter, self._steps)
+
+    @property
+    def phase(self) -> Phase:
+        return self._course.phase
+
+    def start(self) -> None:
+        self.reporter.begin()
+        for result in self_test.results():
+            if result.failure:
+                self.reporter.note_blind_spot(self_test.consequence_of(result))
+        self._course.start()
+
+    def restart(self) -> None:
+        """A full window from now, for a new training run inside this one."""
+        with self._course.lock:
+            self._course.restart()
+
+    def end_inner_run(self) -> None:
+        self._window.unmark()
+        self.reporter.end_inner_run()
+
+    def abandon(self) -> None:
+        """Leave torch as it was found."""
+        self._course.stop()
+
+    def stop(self, error: BaseException | None) -> None:
+        """Also give the last verdicts. `error` ended the training."""
+        self.abandon()
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
+        with our_code():
+            try:
+                if error is None:
+                    self._policy.at_exit(self._course.moment())
+            finally:
+                self.reporter.finish(error)
+
+    def mark_iteration(self, index: int | None, accumulating: bool) -> None:
+        with our_code(), self._course.lock:
+            self._window.mark(index, accumulating)
+            self.reporter.tell_pending(self._window.iteration)
+            self._course.settle()
+
+    def name_optimizer(self, optimizer: Optimizer, name: str) -> None:
+        gradients = self._ledger.gradients
+        self.reporter.names.name_optimizer(gradients.meet(optimizer) or gradients.info(optimizer), name)
+
+    def name_of(self, optimizer: Optimizer) -> str:
+        """As findings call it."""
+        return self.reporter.names.optimizer(self._ledger.gradients.info(optimizer))
+
+    def _tap(self, replacements: Replacements) -> None:
+        tap_engine(replacements, self._backwards.run)
+        optimizers.tap_steps(replacements, self._steps.run, self._steps.on_created)
+        optimizers.tap_clears(replacements, self._steps.on_clear)
+        optimizers.tap_scaler(replacements, self._steps.run_scaled)
+        optimizers.tap_swaps(replacements, self._ledger.gradients.forget_tensor)

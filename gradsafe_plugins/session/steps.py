@@ -1,0 +1,256 @@
+"""What happens around each optimizer step and each clear."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any, Callable
+
+from torch import nn
+from torch.optim import Optimizer
+
+from gradsafe_plugins._torch.compilers import is_compiling
+from gradsafe_plugins.errors import our_code, raise_as_ours
+from gradsafe_plugins.ledger.events import Step, Write, next_serial
+from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.ledger.places import Place, call_site, here
+from gradsafe_plugins.session.course import Course
+from gradsafe_plugins.session.plan import Phase
+from gradsafe_plugins.session.policy import Policy
+from gradsafe_plugins.session.reporter import Reporter
+from gradsafe_plugins.session.window import Window
+from gradsafe_plugins.taps.closures import Closure
+
+
+class _SkipStep(BaseException):
+    """Leaves an optimizer's step from inside its closure."""
+
+    def __init__(self, loss: Any) -> None:
+        self.loss = loss
+
+
+class _Thread(threading.local):
+    step: Step | None = None  # that is updating
+    write: Write | None = None  # of that step, unless it is unchecked
+    ran_inner_step = False
+    scaled = False  # inside GradScaler.step
+
+
+class Steps:
+    """The handlers of the taps on optimizers."""
+
+    def __init__(self, ledger: Ledger, window: Window, course: Course, policy: Policy, reporter: Reporter) -> None:
+        self._ledger = ledger
+        self._gradients = ledger.gradients
+        self._running = ledger.running
+        self._window = window
+        self._course = course
+        self._writes = course.taps.writes
+        self._policy = policy
+        self._reporter = reporter
+        self._thread = _Thread()
+
+    def on_created(self, optimizer: Optimizer) -> None:
+        with our_code(), self._course.lock:
+            if id(optimizer) not in self._gradients.optimizers:
+                self._gradients.info(optimizer, here())
+                if self._running.current() is None:
+                    self._course.reopen()
+
+    def on_clear(self, cleared: Any) -> None:
+        window = self._window
+        if self._thread.step is not None or self._running.current() is not None:
+            return
+        if window.marked and not window.open:
+            return  # a resting loop's clears serve only to count iterations
+        try:
+            place, identity = call_site(window.open)
+            window.before_clear(identity)
+            if window.open:
+                with self._course.lock:
+                    self._note_clear(cleared, place)
+        except Exception as error:
+            raise_as_ours(error)
+
+    def _note_clear(self, cleared: Any, place: Place) -> None:
+        if isinstance(cleared, nn.Module):
+            gradients = filter(None, map(self._gradients.of, cleared.parameters()))
+            optimizers = list({owner: None for gradient in gradients for owner in gradient.owners})
+        else:
+            optimizers = list(filter(None, [self._gradients.meet(cleared)]))
+        for info in optimizers:
+            info.note_clear(place)
+        self._reporter.timeline.add("clear", place, self._course.new_event(), optimizers)
+
+    def run_scaled(self, optimizer: Any, scaler_step: Callable[[], Any]) -> Any:
+        info = self._gradients.meet(optimizer)
+        before = info and info.last_step
+        self._thread.scaled = True
+        try:
+            result = scaler_step()
+        finally:
+            self._thread.scaled = False
+        if info is not None and info.last_step is before:
+            with our_code():
+                info.note_skipped(Step(info, here(), self._window.iteration))
+        return result
+
+    def run(self, optimizer: Optimizer, real_step: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if is_compiling():
+            return real_step(*args, **kwargs)
+        if self._thread.step is not None:
+            with our_code(), self._course.lock:
+                self._nest(self._thread.step, self._gradients.info(optimizer))
+            return real_step(*args, **kwargs)
+        try:
+            with self._course.lock:
+                has_arguments = (len(args) > 1 or bool(kwargs)) and any(
+                    value is not None for value in (*args[1:], *kwargs.values())
+                )
+                closure = Closure.among(real_step, args, kwargs) if has_arguments else None
+                step, shape = self._begin(self._gradients.info(optimizer), closure is not None, has_arguments)
+        except Exception as error:
+            raise_as_ours(error)
+        plan = self._course.plan
+        if plan.phase is Phase.IDLE and not (plan.anomaly or self._reporter.has_news or closure or shape is None):
+            return self._run_unchecked(step, shape, real_step, args, kwargs)
+        if closure is not None:
+            args, kwargs = closure.run_through(functools.partial(self._run_closure, step))
+        return self._run_checked(step, shape, functools.partial(real_step, *args, **kwargs))
+
+    def after_backward(self) -> None:
+        """An optimizer that runs its own backward may write its parameters next."""
+        step = self._thread.step
+        if step is not None:
+            step.optimizer.note_own_backward()
+            if self._thread.write is not None:
+                self._guard(step.optimizer, self._thread.write, imminent=False)
+
+    def _run_unchecked(
+        self, step: Step, shape: object, real_step: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """The way of nearly every step of a long run, so it makes few calls."""
+        try:
+            self._thread.step = step
+            step.begin_update()
+            result = real_step(*args, **kwargs)
+        finally:
+            self._thread.step = None
+        self._ledger.after_step(step, logged=False)
+        self._window.after_step(step.optimizer, shape)
+        return result
+
+    def _run_checked(self, step: Step, shape: object, real_step: Callable[[], Any]) -> Any:
+        result = None
+        self._thread.ran_inner_step = False
+        try:
+            with our_code(), self._course.lock:
+                proceeds = step.has_closure or self._may_update(step)
+                if proceeds:
+                    self._enter_update(step, imminent=not step.has_closure)
+            if proceeds:
+                result = real_step()
+        except _SkipStep as skipped:
+            result = skipped.loss
+        finally:
+            self._leave_update()
+        with our_code(), self._course.lock:
+            self._end(step, shape)
+        return result
+
+    def _run_closure(self, step: Step, closure: Callable[[], Any]) -> Any:
+        if self._thread.step is not step:  # the optimizer kept it, and calls it outside this step
+            return closure()
+        self._leave_update()
+        with our_code():
+            self._course.new_event()
+        loss = closure()
+        with our_code(), self._course.lock:
+            if not self._may_update(step):
+                raise _SkipStep(loss)
+            self._enter_update(step, imminent=True)
+        return loss
+
+    def _begin(self, info: OptimizerInfo, has_closure: bool, has_arguments: bool) -> tuple[Step, object]:
+        """Also return what tells this kind of step from others; None inside a backward."""
+        course, window = self._course, self._window
+        place, identity = call_site(window.open)
+        if self._running.current() is not None:
+            return Step(info, place, window.iteration, has_closure, has_arguments), None
+        window.before_step(info)
+        if course.phase is not Phase.IDLE:
+            course.taps.numpy_writes.stop()
+            course.settle()
+        # Counting the trainable parameters notices an unfrozen backbone or an added group.
+        shape = identity, info.number, info.count_trainable()
+        was_resting = not window.open or (window.reopenings and window.iteration <= window.opened_at)
+        if window.is_new(shape) and course.reopen() and was_resting and self._hooks_later_saves():
+            course.adoption.expect_unhooked_graph(info.parameters())
+        return Step(info, place, window.iteration, has_closure, has_arguments, self._thread.scaled), shape
+
+    def _hooks_later_saves(self) -> bool:
+        """Only then does an unhooked slot show that it predates a step."""
+        return self._course.taps.hooks.is_on and self._ledger.saves.count > 0
+
+    def _may_update(self, step: Step) -> bool:
+        """Check the gradient that is about to be applied."""
+        gradients, info = self._gradients, step.optimizer
+        if not gradients.tracking:
+            return True
+        backward = self._running.current()
+        if backward is not None:
+            gradients.credit(backward, gradients.refresh([info]))
+        else:
+            gradients.note_changes_by_hand(gradients.refresh([info]))
+            if self._course.phase is Phase.WATCHING:
+                self._reporter.timeline.add("step", step.place, next_serial(), [info])
+        info.mark_applied()
+        proceeds = self._policy.before_step(step, self._course.moment(self._thread.scaled))
+        info.mark_used()
+        return proceeds
+
+    def _enter_update(self, step: Step, imminent: bool) -> None:
+        """From here on the optimizer may write its parameters, by any means; before its closure, few do."""
+        self._thread.step = step
+        step.begin_update()
+        if self._course.phase is Phase.IDLE:
+            return
+        if self._running.current() is None:
+            self._ledger.sweep()
+        self._thread.write = Write("step", step.place, step)
+        self._guard(step.optimizer, self._thread.write, imminent)
+        if self._course.phase is Phase.WATCHING:
+            step.optimizer.sample_versions()
+
+    def _guard(self, info: OptimizerInfo, write: Write, imminent: bool) -> None:
+        self._writes.enter_step(write, quiet=not self._ledger.before_step(info, write, imminent))
+
+    def _nest(self, outer: Step, info: OptimizerInfo) -> None:
+        self._thread.ran_inner_step = True
+        if info is not outer.optimizer:
+            info.note_step(outer, self._running.training_thread())
+            if self._thread.write is not None and not self._writes.is_quiet:
+                self._guard(info, self._thread.write, imminent=False)
+
+    def _leave_update(self) -> None:
+        self._thread.step = self._thread.write = None
+        self._writes.leave_step()
+
+    def _end(self, step: Step, shape: object) -> None:
+        course, info = self._course, step.optimizer
+        if course.phase is Phase.OFF:
+            return
+        self._ledger.after_step(step, logged=course.phase is not Phase.IDLE)
+        if self._gradients.tracking:
+            self._gradients.accept_versions(info.gradients)
+            if not self._thread.ran_inner_step and info.wraps_another:
+                info.keep_accumulating()
+        if course.phase is Phase.WATCHING:
+            self._reporter.count_step()
+        self._window.after_step(info, shape)
+        if shape is not None:
+            course.new_event()
+            self._reporter.tell_swallowed()
+            self._reporter.tell_pending(self._window.iteration)
+            course.settle(after_event=True)

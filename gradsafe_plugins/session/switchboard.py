@@ -1,0 +1,100 @@
+"""Makes the taps, and switches them on and off as a plan says."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+from gradsafe_plugins._torch.anomaly import switch_on_anomaly_mode
+from gradsafe_plugins._torch.modules import tap_data_parallel
+from gradsafe_plugins._torch.self_test import Capabilities
+from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins.session.plan import Plan
+from gradsafe_plugins.taps.hook_stack import HookStack
+from gradsafe_plugins.taps.layers import Layers
+from gradsafe_plugins.taps.numpy_writes import NumpyWrites
+from gradsafe_plugins.taps.readers import ReaderTaps
+from gradsafe_plugins.taps.saves import SaveTap
+from gradsafe_plugins.taps.scopes import scope_modules
+from gradsafe_plugins.taps.scripts import ScriptTaps
+from gradsafe_plugins.taps.slots import SlotTaps
+from gradsafe_plugins.taps.writes import WriteTaps
+
+
+class Switchboard:
+    """`apply` is the only way in which anything is switched."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        can: Capabilities,
+        install_sentinel: Callable[[Replacements], None],
+        on_forward: Callable[[], bool],
+        on_blind: Callable[[str], None],
+    ) -> None:
+        self.plan = Plan()
+        self.numpy_writes = NumpyWrites()
+        self.saves = SaveTap(ledger, self.numpy_writes, on_forward)
+        layers = Layers(ledger, self.saves, self._records, can.checkpoints)
+        self.hooks = HookStack(self.saves.pair, layers, on_blind)
+        self.readers = ReaderTaps(ledger, self.hooks, self._records, can.checkpoints)
+        self.slots = SlotTaps(ledger, layers)
+        self.writes = WriteTaps(ledger, self.saves, self.numpy_writes, on_blind)
+        self._scripts = ScriptTaps(ledger, self.saves)
+        self._gradients = ledger.gradients
+        self._installed: dict[str, Replacements] = {}
+        # By the field of the plan that asks for it.
+        self._installers: dict[str, Callable[[Replacements], None]] = {
+            "sentinel": install_sentinel,
+            "readers": self._install_readers,
+            "hooks_everywhere": self._hook_everywhere,
+            "scopes": self._install_scopes,
+            "writes": self._install_writes,
+            "gradients": self._follow_gradients,
+            "anomaly": switch_on_anomaly_mode,
+        }
+
+    def apply(self, plan: Plan) -> None:
+        before, self.plan = self.plan, plan
+        for name in reversed(self._installers):
+            if name in self._installed and getattr(plan, name) != getattr(before, name):
+                self._installed[name].restore()
+                del self._installed[name]
+        for name, install in self._installers.items():
+            if getattr(plan, name) and name not in self._installed:
+                install(self._installed.setdefault(name, Replacements()))
+
+    def remove_all(self) -> None:
+        """Also after an `apply` that was cut short."""
+        self.plan = Plan()
+        while self._installed:
+            self._installed.popitem()[1].restore()
+        self.numpy_writes.stop()
+
+    def _records(self) -> bool:
+        return self.plan.records
+
+    def _install_readers(self, replacements: Replacements) -> None:
+        replacements.after_restoring(self.hooks.remove)
+        self.hooks.install()
+        self.readers.install(replacements)
+        self.slots.install(replacements)
+
+    def _hook_everywhere(self, replacements: Replacements) -> None:
+        replacements.after_restoring(lambda: self.hooks.set_everywhere(False))
+        tap_data_parallel(replacements, self.hooks.call)
+        self.hooks.set_everywhere(True)
+
+    def _install_scopes(self, replacements: Replacements) -> None:
+        assert self.plan.scopes is not None
+        scope_modules(replacements, self.hooks, self.plan.scopes.kinds, self.plan.scopes.modules)
+
+    def _install_writes(self, replacements: Replacements) -> None:
+        self.writes.install(replacements)
+        if self.plan.records:
+            self._scripts.install(replacements)
+            self.slots.install_while_recording(replacements)
+
+    def _follow_gradients(self, replacements: Replacements) -> None:
+        replacements.after_restoring(lambda: self._gradients.track(False))
+        self._gradients.track(True)

@@ -1,0 +1,137 @@
+"""Counts iterations, and decides when the window closes and when a change of shape opens it again."""
+
+from __future__ import annotations
+
+import math
+from typing import Callable
+
+from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.settings import Settings
+
+FREE_REOPENINGS = 8  # later ones must each be earned by a long enough rest
+REST_PER_WATCHED_ITERATION = 50
+MIN_UPDATES = 2
+_LONGEST_WAIT = 8  # times the window's length, for an optimizer's first step
+_LONGEST_ITERATION = 512  # backwards; ends the window of a loop whose optimizer never steps
+_MAX_SHAPES = 4096
+
+
+class Window:
+    """The iterations that are watched."""
+
+    def __init__(self, settings: Callable[[], Settings]) -> None:
+        self.open = True
+        self.iteration = 0
+        self.accumulation_start = 0
+        self.updates = 0  # iterations with a step, in this window
+        self.reopenings = 0
+        self.expects_steps = False
+        self.opened_at = 0
+        self.marked = False  # iterations are declared, not inferred
+        self._settings = settings
+        self._closed_at = 0
+        self._held_until = 0
+        self._shapes: set[object] = set()
+        self._backwards: set[object] = set()  # these four: in this iteration
+        self._backward_count = 0
+        self._clears: set[object] = set()
+        self._stepped: set[OptimizerInfo] = set()
+        self._last_event: object = None
+        self._closing_event: object = None  # the one that ended the previous iteration
+        self._accumulates = False
+
+    @property
+    def length(self) -> float:
+        iterations = self._settings().check_iters
+        return math.inf if isinstance(iterations, str) else iterations
+
+    def mark(self, index: int | None, accumulating: bool) -> None:
+        first = not self.marked and not self._backwards and not self._stepped
+        self.marked = True
+        self._accumulates |= accumulating
+        expected = self.iteration + (not first)
+        self._advance()
+        self.iteration = expected if index is None else index
+        # A resumed run, or a count that restarts, leaves the window as long as it was.
+        jump = self.iteration - expected
+        self.opened_at += jump
+        self._closed_at += jump
+        self._held_until += jump
+        self.accumulation_start = self.accumulation_start + jump if accumulating else self.iteration
+
+    def expect_steps(self) -> None:
+        self.expects_steps = True
+
+    def unmark(self) -> None:
+        self.marked = False
+
+    def before_backward(self, identity: object) -> None:
+        repeats = identity in self._backwards and (self._stepped or not self.expects_steps)
+        if not self.marked and (repeats or self._backward_count >= _LONGEST_ITERATION):
+            self._advance()
+        self._accumulates |= self.expects_steps and identity in self._backwards
+        self._backwards.add(identity)
+        self._backward_count += 1
+        self._last_event = identity
+
+    def before_clear(self, identity: object) -> None:
+        if not self.marked and identity in self._clears and self._stepped:
+            self._advance()
+        self._clears.add(identity)
+
+    def before_step(self, optimizer: OptimizerInfo) -> None:
+        if not self.marked and optimizer in self._stepped:
+            self._advance()
+
+    def after_step(self, optimizer: OptimizerInfo, identity: object) -> None:
+        self.updates += not self._stepped
+        self._stepped.add(optimizer)
+        self.expects_steps = True
+        self._last_event = identity
+
+    def _advance(self) -> None:
+        self.iteration += 1
+        self.accumulation_start = self.accumulation_start if self.marked else self.iteration
+        self._closing_event = self._last_event
+        self._backwards, self._clears, self._stepped, self._backward_count = set(), set(), set(), 0
+
+    def is_new(self, shape: object) -> bool:
+        if shape in self._shapes:
+            return False
+        if len(self._shapes) < _MAX_SHAPES:
+            self._shapes.add(shape)
+        return True
+
+    def is_over(self, after_event: bool = False) -> bool:
+        complete = after_event and not self.marked and self._last_event == self._closing_event
+        done = self.iteration + complete
+        if done < max(self.opened_at + self.length, self._held_until):
+            return False
+        waits_for_updates = self._accumulates and self.updates < MIN_UPDATES
+        return not waits_for_updates or done >= self.opened_at + self.length + 2 * _LONGEST_ITERATION
+
+    def may_wait(self) -> bool:
+        """An inner loop, such as a critic's, passes for iterations; the optimizer outside it gets some extra time."""
+        return not self.marked and not self.reopenings and self.iteration < self.opened_at + _LONGEST_WAIT * self.length
+
+    def hold(self, iterations: int) -> None:
+        self._held_until = max(self._held_until, self.iteration + 1 + iterations)
+
+    def close(self) -> None:
+        self.open = False
+        self._closed_at = self.iteration
+
+    def restart(self) -> None:
+        self.open, self.updates = True, 0
+        self.opened_at = self.iteration + bool(self._backwards or self._stepped)
+
+    def reopen(self) -> bool:
+        rested = self.iteration - self._closed_at >= REST_PER_WATCHED_ITERATION * self.length
+        if self.reopenings >= FREE_REOPENINGS and not rested:
+            return False
+        self.open = True
+        self.reopenings += 1
+        self.updates = 0
+        # The iteration under way began unwatched, so it does not count.
+        self.opened_at = self.iteration + 1
+        return True

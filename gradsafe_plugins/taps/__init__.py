@@ -1,0 +1,1 @@
+"""What hooks torch and tells the ledger: saves, writes, readers and the scopes of a patch."""

@@ -1,0 +1,114 @@
+"""Tells from a frame's bytecode whether the value that it is loading is about to be called."""
+
+from __future__ import annotations
+
+import dis
+import enum
+import sys
+from types import CodeType
+
+_CALLS = ("PRECALL", "CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD", "CALL_FUNCTION_EX")
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW")
+_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+_LONGEST_CALL = 2000  # instructions
+
+
+class Use(enum.Enum):
+    """What a loaded value is for."""
+
+    OTHER = enum.auto()
+    CALL = enum.auto()
+    CALL_WITH_OUT = enum.auto()  # or with `**options`, which may hold it
+
+
+class Bytecode:
+    """The instructions of one function."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._code = code  # also keeps its id, by which it is cached, from being reused
+        self._steps = list(dis.get_instructions(code))
+        self._positions = {step.offset: position for position, step in enumerate(self._steps)}
+        self._uses_getattr = "getattr" in code.co_names
+        self._uses: dict[int, Use] = {}
+
+    def use_at(self, offset: int) -> Use:
+        use = self._uses.get(offset)
+        if use is None:
+            self._uses[offset] = Use.OTHER  # variables may be assigned to each other in a ring
+            use = self._uses[offset] = self._follow(offset)
+        return use
+
+    def uses_of(self, name: str) -> list[Use]:
+        """Of a global, also in nested functions."""
+        loads = [step for step in self._steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval == name]
+        nested = [item for item in self._code.co_consts if isinstance(item, CodeType)]
+        inner = [use for code in nested for use in bytecode_of(code).uses_of(name)]
+        return [*(self.use_at(step.offset) for step in loads), *inner]
+
+    def _follow(self, offset: int) -> Use:
+        """Count the values above the loaded one, until a call takes exactly those or something takes the value."""
+        steps, position = self._steps, self._positions.get(offset)
+        while position is not None and steps[position].opname == "EXTENDED_ARG":
+            position += 1
+        if position is None:
+            return Use.OTHER
+        if steps[position].opname not in _LOADS and not (steps[position].opname in _CALLS and self._uses_getattr):
+            return Use.OTHER
+        position += 2 if steps[position].opname == "PRECALL" else 1
+        if sys.version_info >= (3, 13) and steps[position].opname == "PUSH_NULL":
+            position += 1
+        above = 0
+        for _ in range(_LONGEST_CALL):
+            step = steps[position]
+            if step.opname in _CALLS and not (step.opname == "CALL" and sys.version_info[:2] == (3, 11)):
+                if above <= _slots_taken(step):
+                    return self._kind_of_call(position) if 0 < above == _slots_taken(step) else Use.OTHER
+            elif step.opname == "STORE_FAST" and not above:
+                return self._use_of_variable(step.argval)
+            elif step.opname in _ENDS or (not above and step.opname in ("LOAD_ATTR", "LOAD_METHOD")):
+                return Use.OTHER
+            jumps = step.opname in ("JUMP_FORWARD", "JUMP_ABSOLUTE") or step.opname == "FOR_ITER"
+            above += dis.stack_effect(step.opcode, step.arg, jump=jumps)
+            if above < 0 or position + 1 == len(steps):
+                return Use.OTHER
+            position = self._positions[step.argval] if jumps else position + 1
+        return Use.OTHER
+
+    def _use_of_variable(self, name: str) -> Use:
+        # Python 3.13 loads two variables with one instruction, which then counts as another use.
+        loads = [step for step in self._steps if "LOAD_FAST" in step.opname and name in _names_loaded(step)]
+        uses = {self.use_at(step.offset) for step in loads}
+        return Use.OTHER if not uses or Use.OTHER in uses else max(uses, key=lambda use: use.value)
+
+    def _kind_of_call(self, position: int) -> Use:
+        call, before = self._steps[position], self._steps[position - 1]
+        if call.opname == "CALL_FUNCTION_EX":
+            return Use.CALL_WITH_OUT
+        if before.opname == "KW_NAMES":
+            names = self._code.co_consts[before.arg or 0]
+        else:
+            names = before.argval if call.opname.endswith("_KW") else ()
+        return Use.CALL_WITH_OUT if isinstance(names, tuple) and "out" in names else Use.CALL
+
+
+def _names_loaded(step: dis.Instruction) -> tuple[str, ...]:
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
+
+
+def _slots_taken(call: dis.Instruction) -> int:
+    if call.opname == "CALL_FUNCTION_EX":
+        return 2 if call.arg is None else 1 + (call.arg & 1)
+    return (call.arg or 0) + call.opname.endswith("_KW")
+
+
+_known: dict[int, Bytecode] = {}
+_MAX_KNOWN = 4096
+
+
+def bytecode_of(code: CodeType) -> Bytecode:
+    found = _known.get(id(code))
+    if found is None:
+        if len(_known) > _MAX_KNOWN:
+            _known.clear()
+        found = _known[id(code)] = Bytecode(code)
+    return found

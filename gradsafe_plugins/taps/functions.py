@@ -1,0 +1,144 @@
+"""Taps on torch's functions that leave the functions themselves alone.
+
+Programs compare, pickle and compile `torch.tanh` and `F.leaky_relu_`. So a tap is handed only to code that looks the
+function up in order to call it, and everyone else gets torch's own.
+"""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import sys
+import types
+from typing import Any, Callable, Iterator
+
+from gradsafe_plugins._torch import entry_points
+from gradsafe_plugins._torch.compilers import script_as
+from gradsafe_plugins._torch.entry_points import OUT, EntryPoint
+from gradsafe_plugins.ledger.places import is_user_file, user_frames
+from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins.taps.callees import Use, bytecode_of
+
+MakeTap = Callable[[Callable[..., Any], EntryPoint], Callable[..., Any]]
+
+_NESTING = 4
+_LONGEST_TABLE = 1000  # a longer list or dict is data
+_modules_with_imports: dict[str, bool] = {}  # whether each module that was looked at holds one of torch's functions
+
+
+class _Attribute:
+    """An attribute of one of torch's modules. The value stays in the module's dictionary."""
+
+    def __init__(self, name: str, function: Any, entry: EntryPoint, make_tap: MakeTap) -> None:
+        self._name = name
+        self._function = function
+        self._entry = entry
+        self._make_tap = make_tap
+        self._tap: Callable[..., Any] | None = None
+        self._uses = (Use.CALL_WITH_OUT,) if entry.operation == OUT else (Use.CALL, Use.CALL_WITH_OUT)
+
+    def __get__(self, module: Any, kind: object = None) -> Any:
+        if module is None:
+            return self
+        value = module.__dict__.get(self._name, self._function)
+        caller = sys._getframe().f_back
+        if caller is None or value is not self._function:
+            return value
+        if bytecode_of(caller.f_code).use_at(caller.f_lasti) not in self._uses:
+            return value
+        if self._tap is None:
+            self._tap = self._make_tap(value, self._entry)
+        return self._tap
+
+    def __set__(self, module: Any, value: Any) -> None:
+        module.__dict__[self._name] = value
+
+    def __delete__(self, module: Any) -> None:
+        module.__dict__.pop(self._name, None)
+
+
+def tap_functions(replacements: Replacements, make_tap: MakeTap) -> None:
+    """Give each of torch's modules a class of its own, whose attributes see who is asking."""
+    for module, functions in entry_points.functions().items():
+        attributes: dict[str, Any] = {
+            name: _Attribute(name, function, entry, make_tap) for name, (function, entry) in functions.items()
+        }
+        kind = type(module)
+        attributes.update(__slots__=(), __module__=kind.__module__, __reduce__=_by_name)
+        replacements.replace(module, "__class__", type(kind.__name__, (kind,), attributes))
+
+
+def _by_name(module: types.ModuleType) -> tuple[Any, ...]:
+    """cloudpickle knows modules by their exact class."""
+    return importlib.import_module, (module.__name__,)
+
+
+class ImportedNames:
+    """Taps on the names that `from torch import relu_` made, where the code only ever calls them."""
+
+    def __init__(self, replacements: Replacements, make_tap: MakeTap) -> None:
+        self._replacements = replacements
+        self._make_tap = make_tap
+        self._modules_seen = 0
+        self._entries = {
+            id(function): entry
+            for functions in entry_points.functions().values()
+            for function, entry in functions.values()
+        }
+
+    def follow_imports(self) -> None:
+        if self._modules_seen == len(sys.modules):
+            return
+        self._modules_seen = len(sys.modules)
+        for name in sys.modules.keys() - _modules_with_imports.keys():
+            _modules_with_imports[name] = self._imports_functions(name)
+        modules = (sys.modules.get(name) for name, imports in list(_modules_with_imports.items()) if imports)
+        running = [(frame.f_globals, frame.f_code) for frame in user_frames()]
+        namespaces = [*(vars(module) for module in modules if module), *(namespace for namespace, _ in running)]
+        for namespace in {id(namespace): namespace for namespace in namespaces}.values():
+            self._tap(namespace, [code for owner, code in running if owner is namespace])
+
+    def _imports_functions(self, name: str) -> bool:
+        module = sys.modules.get(name)
+        namespace = vars(module) if type(module) is types.ModuleType else {}
+        file = namespace.get("__file__")
+        if not isinstance(file, str) or not is_user_file(file, name):
+            return False
+        return not self._entries.keys().isdisjoint(map(id, list(namespace.values())))
+
+    def _tap(self, namespace: dict[str, Any], running: list[types.CodeType]) -> None:
+        imported = [(name, value) for name, value in list(namespace.items()) if id(value) in self._entries]
+        codes = [*running, *(function.__code__ for function in _functions_of(namespace))] if imported else []
+        for name, function in imported:
+            entry = self._entries[id(function)]
+            uses = {use for code in codes if _mentions(code, name) for use in bytecode_of(code).uses_of(name)}
+            if uses and Use.OTHER not in uses and (entry.operation != OUT or Use.CALL_WITH_OUT in uses):
+                tap = self._make_tap(function, entry)
+                script_as(self._replacements, tap, function)
+                self._replacements.replace(namespace, name, tap)
+
+
+def _mentions(code: types.CodeType, name: str) -> bool:
+    nested = (item for item in code.co_consts if isinstance(item, types.CodeType))
+    return name in code.co_names or any(_mentions(item, name) for item in nested)
+
+
+def _functions_of(namespace: dict[str, Any]) -> Iterator[types.FunctionType]:
+    """Those that a module defines and holds, also in classes, tables and decorators."""
+    level = list(namespace.values())
+    for _ in range(_NESTING):
+        inner: list[Any] = []
+        for item in level:
+            kind = type(item)
+            if kind is types.FunctionType:
+                if item.__globals__ is namespace:
+                    yield item
+                inner += gc.get_referents(*item.__closure__ or ())
+            elif issubclass(kind, type):
+                if vars(item).get("__module__") == namespace.get("__name__"):
+                    inner += vars(item).values()
+            elif issubclass(kind, (staticmethod, classmethod, property)) or (
+                (kind is dict or kind is list or kind is tuple) and len(item) <= _LONGEST_TABLE
+            ):
+                inner += gc.get_referents(item)
+        level = inner

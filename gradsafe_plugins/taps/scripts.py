@@ -1,0 +1,72 @@
+"""TorchScript's interpreter passes no tap, so what a scripted call could overwrite is copied until it returns."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from typing import Any, Callable
+
+from torch import Tensor
+
+from gradsafe_plugins._torch.compilers import is_compiling, is_traced, script_classes
+from gradsafe_plugins._torch.tensors import storage_key
+from gradsafe_plugins.errors import our_code
+from gradsafe_plugins.ledger.events import Write
+from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.records import Saved
+from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins.taps.saves import SaveTap
+
+SCRIPT = "TorchScript"
+_IN_PLACE_IN_GRAPH = re.compile(r"\w::\w*[^\W_]_\(")
+
+
+class ScriptTaps:
+    """Taps on the calls of scripted functions and methods that hold an in-place operation."""
+
+    def __init__(self, ledger: Ledger, save_tap: SaveTap) -> None:
+        self._ledger = ledger
+        self._save_tap = save_tap
+        self._writes: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+    def install(self, replacements: Replacements) -> None:
+        def tap(owner: Any) -> None:
+            original = owner.__call__
+
+            def call(script: Any, *args: Any, **kwargs: Any) -> Any:
+                if is_traced() or not replacements.live or is_compiling() or not self._writes_in_place(script):
+                    return original(script, *args, **kwargs)
+                return self._run(lambda: original(script, *args, **kwargs), [*args, *kwargs.values()])
+
+            replacements.replace(owner, "__call__", call)
+
+        for owner in script_classes():
+            tap(owner)
+
+    def _writes_in_place(self, script: Any) -> bool:
+        if script not in self._writes:
+            self._writes[script] = bool(_IN_PLACE_IN_GRAPH.search(str(script.inlined_graph)))
+        return self._writes[script]
+
+    def _run(self, run: Callable[[], Any], arguments: list[Any]) -> Any:
+        saves = self._ledger.saves
+        copied: list[Saved] = []
+        write = Write(SCRIPT, self._ledger.readings.place(), certain=False)
+
+        def copy(saved: Saved) -> None:
+            if saved.damage is None:
+                copied.extend(saves.protect([saved], write, saved.key))
+
+        with our_code():
+            items = (item for given in arguments for item in (given if isinstance(given, (list, tuple)) else (given,)))
+            for key in {storage_key(item) for item in items if isinstance(item, Tensor)}:
+                for saved in saves.records_in(key):
+                    copy(saved)
+        try:
+            self._save_tap.watch(copy)
+            return run()
+        finally:
+            self._save_tap.unwatch(copy)
+            for saved in copied:
+                if not saved.has_moved:
+                    saves.undo_copy(saved)

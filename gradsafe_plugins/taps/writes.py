@@ -1,0 +1,233 @@
+"""Taps on in-place writes: each tells the ledger just before the write happens."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.overrides import has_torch_function
+
+from gradsafe_plugins._torch import entry_points
+from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.entry_points import EXPOSURE, EntryPoint
+from gradsafe_plugins._torch.tensors import (
+    DATA,
+    PLAIN_TYPES,
+    geometry,
+    identity_of,
+    parts_of,
+    set_data,
+    storage_classes,
+    storage_key,
+    storage_of,
+    version_of,
+    without_overrides,
+)
+from gradsafe_plugins.errors import our_code, raise_as_ours
+from gradsafe_plugins.ledger.events import Write
+from gradsafe_plugins.ledger.gradients import CLEARING_OPERATIONS
+from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.records import Saved
+from gradsafe_plugins.ledger.saved import EXPOSED
+from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins.taps.functions import ImportedNames, tap_functions
+from gradsafe_plugins.taps.numpy_writes import NumpyWrites
+from gradsafe_plugins.taps.saves import SaveTap
+from gradsafe_plugins.taps.slots import own_outputs
+
+_SHARDED = (
+    "sharded weights (FSDP, ZeRO) are freed after forward and gathered again, "
+    "so a step between their forward and backward is stopped or missed, not repaired"
+)
+
+
+class _Thread(threading.local):
+    step: Write | None = None  # of the optimizer that is updating
+    quiet_at = -1  # the count of saves when it began, if no graph was waiting
+
+
+class WriteTaps:
+    """Every way to write that Python can see."""
+
+    def __init__(
+        self, ledger: Ledger, save_tap: SaveTap, numpy_writes: NumpyWrites, on_blind: Callable[[str], None]
+    ) -> None:
+        self._ledger = ledger
+        self._saves = ledger.saves
+        self._gradients = ledger.gradients
+        self._save_tap = save_tap
+        self._numpy_writes = numpy_writes
+        self._on_blind = on_blind
+        self._thread = _Thread()
+        self._imported: ImportedNames | None = None
+
+    def install(self, replacements: Replacements) -> None:
+        for owner, name, entry in entry_points.methods():
+            tap = self._tap(replacements, getattr(owner, name), entry, (owner, name))
+            tap.__module__, tap.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"  # where pickle finds it
+            replacements.replace(owner, name, tap)
+        make_tap = functools.partial(self._tap, replacements)
+        tap_functions(replacements, make_tap)
+        self._imported = ImportedNames(replacements, make_tap)
+        replacements.after_restoring(self._forget_imports)
+        self.follow_imports()
+        self._tap_data(replacements)
+        for owner in storage_classes():
+            self._tap_resize(replacements, owner)
+
+    def follow_imports(self) -> None:
+        if self._imported is not None:
+            self._imported.follow_imports()
+
+    def _forget_imports(self) -> None:
+        self._imported = None
+
+    def enter_step(self, write: Write, quiet: bool) -> None:
+        """`quiet`: no graph is waiting, so until the next save the step's writes concern nobody."""
+        self._thread.step, self._thread.quiet_at = write, self._saves.count if quiet else -1
+
+    def leave_step(self) -> None:
+        self._thread.step, self._thread.quiet_at = None, -1
+
+    @property
+    def is_quiet(self) -> bool:
+        return self._thread.quiet_at == self._saves.count
+
+    def _tap(
+        self,
+        replacements: Replacements,
+        original: Callable[..., Any],
+        entry: EntryPoint,
+        method: tuple[type, str] | None = None,
+    ) -> Any:
+        thread, saves, announce = self._thread, self._saves, self._announce
+        may_clear = entry.operation in CLEARING_OPERATIONS
+
+        def tap(*args: Any, **kwargs: Any) -> Any:
+            if is_traced() or not replacements.live:
+                return original(*args, **kwargs)
+            watcher = None if thread.quiet_at == saves.count and not may_clear else announce(entry, args, kwargs)
+            undo = None
+            try:
+                if watcher is not None:
+                    self._save_tap.watch(watcher)
+                if method and has_torch_function(args):
+                    # A `__torch_function__` compares the function that it is given with torch's own.
+                    undo = Replacements()
+                    undo.replace(*method, original)
+                return original(*args, **kwargs)  # one line for all cases: jit.trace compares source lines
+            finally:
+                if undo is not None:
+                    undo.restore()
+                if watcher is not None:
+                    self._save_tap.unwatch(watcher)
+
+        return functools.update_wrapper(tap, original)
+
+    def _announce(
+        self, entry: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Callable[[Saved], None] | None:
+        """Return a watcher if the operation may itself save what it is about to overwrite."""
+        try:
+            versions = {}
+            for target in entry.targets(args, kwargs):
+                if type(target) in PLAIN_TYPES:
+                    try:
+                        key = identity_of(storage_of(target))
+                    except RuntimeError:
+                        key = self._announce_parts(target, entry, args)
+                elif isinstance(target, Tensor):
+                    key = self._announce_parts(target, entry, args)
+                else:
+                    continue
+                if self._ledger.concerns(key):
+                    self._before_write(target, key, entry, args)
+                if self._gradients.tracking and not target.requires_grad:
+                    self._gradients.on_write(target, key, entry.operation, args)
+                if (len(args) > 1 or kwargs) and torch.is_grad_enabled() and not target.is_inference():
+                    versions[key] = version_of(target)
+            return functools.partial(self._saved_by_writer, entry, versions) if versions else None
+        except Exception as error:
+            raise_as_ours(error)
+
+    def _announce_parts(self, target: Tensor, entry: EntryPoint, args: Sequence[Any]) -> int:
+        """Return the key of `target` itself."""
+        for part in parts_of(target):
+            if self._ledger.concerns(storage_key(part)):
+                self._before_write(part, storage_key(part), entry, args)
+        return storage_key(target)
+
+    def _before_write(self, target: Tensor, key: int, entry: EntryPoint, args: Sequence[Any]) -> None:
+        if self._thread.step is not None and not self._saves.holds(key) and not self._ledger.readings.active:
+            return  # an optimizer's own state, or a weight that is guarded already
+        with without_overrides():
+            rebases = torch.is_grad_enabled() and any(isinstance(item, Tensor) and item.requires_grad for item in args)
+            describe = functools.partial(self._describe, entry.operation, key)
+            victims = self._ledger.before_write(target, key, describe, entry.statistics, entry.rebinds, rebases)
+        for saved in victims if entry.operation == EXPOSURE else ():
+            self._numpy_writes.watch(saved)
+
+    def _describe(self, operation: str, key: int) -> Write:
+        if operation == EXPOSURE:
+            return EXPOSED
+        step = self._thread.step
+        if step is not None and step.step is not None and key in step.step.storages:
+            return step
+        return Write(operation, self._ledger.readings.place())
+
+    def _saved_by_writer(self, entry: EntryPoint, versions: dict[int, int], saved: Saved) -> None:
+        if saved.key not in versions:
+            return
+        if entry.statistics:
+            self._saves.mark_statistics(saved)
+        elif saved.version == versions[saved.key]:  # an input, as in `x *= x`; the result is saved after the bump
+            self._saves.protect([saved], self._describe(entry.operation, saved.key), saved.key)
+
+    def _tap_data(self, replacements: Replacements) -> None:
+        def assign(tensor: Tensor, value: Tensor) -> None:
+            if not is_traced() and replacements.live and isinstance(value, Tensor):
+                with our_code(), without_overrides():
+                    self._before_rebind(tensor, value)
+            set_data(tensor, value)
+
+        replacements.replace(Tensor, "data", _DataProperty(assign))
+
+    def _before_rebind(self, tensor: Tensor, value: Tensor) -> None:
+        """`tensor.data = value` reaches a slot only where autograd kept this very tensor as an input."""
+        key, ledger = storage_key(tensor), self._ledger
+        if key == storage_key(value) and geometry(tensor) == geometry(value):
+            return  # the tail of `tensor.data += ...`
+        if self._gradients.tracking and not tensor.requires_grad:
+            self._gradients.on_write(tensor, key, "data", (tensor, value))
+        if not ledger.concerns(key):
+            return
+        records = [saved for saved in self._saves.records_in(key) if saved.identity == identity_of(tensor)]
+        outputs = own_outputs(tensor, self._saves) if records else []
+        records = [saved for saved in records if saved not in outputs and not saved.ignored_by_backward]
+        if value.numel():
+            ledger.before_rebind(tensor, value, records, functools.partial(self._describe, "data", key))
+        elif ledger.forget_storage(key, follow=tensor) and records:  # gathered again before backward, as in ZeRO-3
+            self._on_blind(_SHARDED)
+
+    def _tap_resize(self, replacements: Replacements, owner: Any) -> None:
+        original = owner.resize_
+
+        def resize_(storage: Any, size: int) -> Any:
+            is_freed = not is_traced() and replacements.live and size == 0
+            if is_freed and self._ledger.forget_storage(identity_of(storage)):
+                self._on_blind(_SHARDED)
+            return original(storage, size)
+
+        replacements.replace(owner, "resize_", resize_)
+
+
+class _DataProperty(property):
+    """`Tensor.data` with a tapped setter. Torch names `Tensor.data.__get__` to `__torch_function__` handlers."""
+
+    def __init__(self, assign: Callable[[Tensor, Tensor], None]) -> None:
+        super().__init__(DATA.__get__, assign)
+        self.__name__ = "data"
+        self.__dict__.update(__get__=DATA.__get__, __set__=DATA.__set__)

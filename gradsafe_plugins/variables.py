@@ -1,0 +1,18 @@
+"""Walks from the variables of running frames to the objects that they lead to, with an expression for each."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, Iterator, Tuple
+
+Named = Tuple[str, Any]
+
+_DEPTH = 2  # reaches `self.model.generator`
+
+
+def reachable(variables: Iterable[Named], members: Callable[[str, Any], Iterable[Named]]) -> Iterator[Named]:
+    """Shortest expressions first. `members` gives those one step beyond an expression and its value."""
+    level = [(name, value) for name, value in variables if isinstance(name, str) and not name.startswith("__")]
+    for depth in range(_DEPTH + 1):
+        yield from level
+        if depth < _DEPTH:
+            level = [member for name, value in level for member in members(name, value)]
