@@ -134,6 +134,11 @@ def storage_holders(tensor: Tensor) -> int:
         return 0
 
 
+def has_storage_to_itself(tensor: Tensor) -> bool:
+    """False also where torch does not tell. The Python object of the storage is one holder, and a view's base another."""
+    return 0 < storage_holders(tensor) <= 2 + (tensor._base is not None)
+
+
 def storage_classes() -> list[Any]:
     """Those whose `resize_` sharded training calls."""
     untyped = type(storage_of(torch.empty(0, device="cpu")))

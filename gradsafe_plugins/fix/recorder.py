@@ -32,7 +32,7 @@ _BY_HAND = Series("gradient", "the gradient that backward returns")
 
 
 class Recorder:
-    """Listens to a trial. `deliver` ends the process, so that no `finally` of the program saves a half-trained model."""
+    """Listens to a trial. `deliver` ends the process, so that no `finally` saves a half-trained model."""
 
     def __init__(self, trial: Trial, session: Session | None, deliver: Callable[[Outcome], NoReturn]) -> None:
         self._trial = trial

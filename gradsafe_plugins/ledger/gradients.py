@@ -222,7 +222,7 @@ class Gradients:
     def forget_tensor(self, tensor: Tensor) -> None:
         """Drop our weak reference to a `.grad` that is about to be swapped, which torch refuses under one."""
         for gradient in self.refresh() if weakref.getweakrefcount(tensor) else ():
-            if gradient.seen is not None and gradient.parameter.grad is tensor:
+            if gradient.seen is weakref.ref(tensor):
                 gradient.seen, gradient.shares = None, ()
         self._by_storage = self._parameter_storages = None
 

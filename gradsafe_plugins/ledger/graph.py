@@ -6,7 +6,7 @@ from typing import Any, Callable, Iterable, Iterator
 
 from torch import Tensor
 
-from gradsafe_plugins._torch.engine import Node, is_accumulator
+from gradsafe_plugins._torch.engine import Node, is_accumulator, sequence_number_of
 
 # Nodes that only prepare a weight for use: views, casts and normalisations.
 _WEIGHT_PREPARATION = (
@@ -44,13 +44,20 @@ def walk(roots: Iterable[Node], seen: set[Node] | None = None) -> Iterator[Node]
             pending += [(child, False) for child in children(node)]
 
 
-def leaves_behind(tensor: Tensor) -> list[Tensor]:
-    """The leaf of which `tensor` is just a cast or a view, if any."""
-    node = tensor.grad_fn
-    while node is not None and _kind(node) in _PREPARES_WEIGHT and len(children(node)) == 1:
-        (node,) = children(node)
-    leaf = None if node is None else leaf_of(node)
-    return [] if leaf is None else [leaf]
+def leaves_behind(tensor: Tensor, first_node: int, seen: set[Node]) -> list[Tensor]:
+    """Those from which nodes numbered `first_node` or higher computed it. Nodes in `seen` are skipped, and added."""
+    leaves, pending = [], [tensor.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        leaf, number = leaf_of(node), sequence_number_of(node)
+        if leaf is not None:
+            leaves.append(leaf)
+        elif number is None or number >= first_node:
+            pending += children(node)
+    return leaves
 
 
 def _kind(node: Node) -> str:

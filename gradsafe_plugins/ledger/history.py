@@ -1,4 +1,4 @@
-"""The undo log: who will read tensors from Python during backward, and what has been written since they began to wait."""
+"""The undo log: the readers that wait for a backward, and what has been written since each began to."""
 
 from __future__ import annotations
 

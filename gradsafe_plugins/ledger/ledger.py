@@ -13,6 +13,7 @@ from gradsafe_plugins._torch.tensors import (
     DATA,
     WeakStorage,
     base_of,
+    has_storage_to_itself,
     identity_of,
     is_ordinary,
     parameter_behind,
@@ -46,11 +47,15 @@ class Ledger:
         self.saves = SavedTensors(self._copies, self.running, is_ignored)
         self.readings = Readings(self.history, self.saves, self.running, is_ignored)
         self.graph_outlived_step = False
+        self.written_through_alias: dict[int, WeakStorage] = {}  # while a graph waited; perhaps moving no version
         self._is_ignored = is_ignored
 
     def sweep(self) -> None:
         self.saves.sweep()
         self.history.sweep()
+        if self.written_through_alias:
+            kept = list(self.written_through_alias.items()) if self.saves.any_alive() else []
+            self.written_through_alias = {key: storage for key, storage in kept if not storage.is_gone()}
 
     def before_backward(self) -> None:
         """Settle what is at fault, before the backward frees the records that show it."""
@@ -58,6 +63,15 @@ class Ledger:
             self.history.find_faults(self.saves.is_damaged, self._is_ignored)
         if self.history.waiting or self.saves.damaged.references:
             self.readings.before_backward()
+
+    def note_write_without_grad(self, target: Tensor, key: int) -> None:
+        """It may be a `.data` alias of a tensor that an unhooked slot holds."""
+        if key not in self.written_through_alias and not has_storage_to_itself(target) and _has_memory(target):
+            self.written_through_alias[key] = WeakStorage(target)
+
+    def note_rebound_to(self, value: Tensor) -> None:
+        if _has_memory(value):
+            self.written_through_alias[storage_key(value)] = WeakStorage(value)
 
     def concerns(self, key: int) -> bool:
         """A quick test of whether a write to this storage may matter."""
@@ -144,6 +158,10 @@ class Ledger:
         if self.readings.active or self.readings.rewinder.shown:
             for key in (*targets, *identities):
                 self.readings.before_write(key)
+        if write.step.optimizer.may_hide_writes and write.certain:
+            self.written_through_alias.update(
+                (key, WeakStorage(item)) for key, item in targets.items() if _has_memory(item)
+            )
         copies = self._log_step(targets, identities, former, write) if history.waiting else {}
         for key in (*targets, *former):
             saves.before_write(key, write, copies.get(key))

@@ -84,6 +84,13 @@ class OptimizerInfo:
         return not type(self.optimizer()).__module__.startswith("torch.optim.")
 
     @property
+    def may_hide_writes(self) -> bool:
+        groups = getattr(self.optimizer(), "param_groups", ())
+        return self.hides_writes or (
+            self.last_step is None and (self.is_home_made or any(group.get("fused") for group in groups))
+        )
+
+    @property
     def wraps_another(self) -> bool:
         return any(isinstance(value, Optimizer) for value in vars(self.optimizer()).values())
 

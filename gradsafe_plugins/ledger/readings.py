@@ -12,6 +12,7 @@ from typing import Any, Callable, Dict, Iterable
 from torch import Tensor
 
 from gradsafe_plugins._torch.devices import autocast_keeps_casts, is_capturing
+from gradsafe_plugins._torch.engine import Node, sequence_number
 from gradsafe_plugins._torch.modules import own_parameters
 from gradsafe_plugins._torch.tensors import (
     describe,
@@ -62,6 +63,9 @@ class Reading:
         self.written: set[int] = set()
         self.reported: set[int] = set()
         self.builds_graph = False
+        self.has_rewritten_input = False  # its forward overwrote a tensor before autograd saved it
+        self.nodes_seen: set[Node] = set()
+        self.first_node = sequence_number()
         self.outer_view: View | None = None
         self.took_turn = False
 
@@ -188,8 +192,11 @@ class Readings:
             if reading.view or reading.missed or reading.own:
                 result = self._detached_from_past(reading, result)
                 self._doubt_what_was_missed(reading)
+            if reading.has_rewritten_input and reading.builds_graph and reading.written:
+                self._doubt(_WRITES_AGAIN, reading, None)
             return result
         finally:
+            reading.nodes_seen.clear()
             self._running.count_reader(-1)
             self.active.remove(reading)
             self._thread.stack.remove(reading)
@@ -261,6 +268,13 @@ class Readings:
             return result
         return result.clone() if result.requires_grad else clone_with_strides(result)
 
+    def note_unpacked(self, records: list[Saved]) -> None:
+        """A Function's slots are filled after its forward, so a recomputation would repeat that forward's writes."""
+        reading = self.current
+        if reading is not None and reading.reader.time < self._history.latest:
+            keys = (key for saved in records for key in (saved.key, saved.identity))
+            reading.has_rewritten_input |= any(self._history.since(key, reading.reader)[0] for key in keys)
+
     def note_nested_backward(self) -> None:
         reading = self.current
         if reading is not None:
@@ -276,10 +290,18 @@ class Readings:
             saved.date_back(saved.place, reading.reader.serial)
         if not reading.view and self._history.latest < reading.reader.time:
             return
-        # A module's bias, and under autocast its weight, is read but not saved.
-        module = module_of(saved.place)
-        for used in (tensor, *leaves_behind(tensor), *(own_parameters(module) if module is not None else ())):
-            self.note_use(reading, used, saved.place, certain=used is tensor)
+        self.note_use(reading, tensor, saved.place, certain=True)
+        if reading.view:
+            # A bias, and under autocast a weight, is read but not saved. A frozen one is in no graph either.
+            module = module_of(saved.place)
+            is_torchs = type(module).__module__.startswith("torch.")
+            frozen = (
+                [item for item in own_parameters(module) if not item.requires_grad]
+                if module is not None and is_torchs
+                else []
+            )
+            for used in (*leaves_behind(tensor, reading.first_node, reading.nodes_seen), *frozen):
+                self.note_use(reading, used, saved.place)
         for key in memory_keys(saved.tensor):
             if key in reading.view:
                 self._saves.shelter(saved, reading.view[key].copy if key == saved.key else None)

@@ -54,7 +54,7 @@ class _RewoundStorage:
 
 
 class _RewoundTensor:
-    """A tensor that stands for its old data. It gets its present data back even if the reader moves it, as cuDNN does."""
+    """A tensor that stands for its old data. It gets the present back even if the reader moves it, as cuDNN does."""
 
     def __init__(self, change: Change, saves: SavedTensors) -> None:
         assert change.binding is not None

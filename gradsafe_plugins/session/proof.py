@@ -13,8 +13,8 @@ from gradsafe_plugins.session.plan import Phase
 
 _TANGENTS = "forward-mode AD is on, and its tangents are saved where gradsafe cannot copy them"
 _UNHOOKED = (
-    "part of the graph that reads it was built where gradsafe has no hooks, such as on another thread, "
-    "and PyTorch does not notice this write"
+    "part of the graph was built where gradsafe has no hooks, such as on another thread, "
+    "and reads a tensor that was written in a way that PyTorch may not notice"
 )
 _UNWATCHED_STEP = "the graph is older than a step that was taken while gradsafe was not watching"
 
@@ -52,11 +52,15 @@ class Proof:
 
     def _check_unhooked_slots(self, backward: Backward) -> None:
         silent, faulty = self._saves.silently_overwritten(), self._ledger.history.faulty
-        if not silent and not faulty:
+        # Under a scoped patch most slots are unhooked, and nothing is promised for what they alone hold.
+        others = set(self._ledger.written_through_alias) if self._course.plan.hooks_everywhere else set()
+        keys = silent | faulty.keys() | others
+        if not keys:
             return
-        keys = silent | faulty.keys()
         blind = self._taps.hooks.is_blocked
         unhooked = keys if blind else self._course.adoption.unhooked_among(roots_of(backward.outputs), keys)
         for key in unhooked & silent:
             self._running.doubt(_UNHOOKED, key)
-        self._ledger.readings.rewinder.let_linger(not unhooked and len(self._running.backwards) == 1)
+        if unhooked & others and not blind:
+            self._running.doubt(_UNHOOKED)
+        self._ledger.readings.rewinder.let_linger(unhooked.isdisjoint(faulty) and len(self._running.backwards) == 1)

@@ -218,7 +218,7 @@ class Steps:
             return
         if self._running.current() is None:
             self._ledger.sweep()
-        self._thread.write = Write("step", step.place, step)
+        self._thread.write = Write("step", step.place, step, certain=imminent)
         self._guard(step.optimizer, self._thread.write, imminent)
         if self._course.phase is Phase.WATCHING:
             step.optimizer.sample_versions()

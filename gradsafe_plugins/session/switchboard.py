@@ -37,7 +37,7 @@ class Switchboard:
         self.saves = SaveTap(ledger, self.numpy_writes, on_forward)
         layers = Layers(ledger, self.saves, self._records, can.checkpoints)
         self.hooks = HookStack(self.saves.pair, layers, on_blind)
-        self.readers = ReaderTaps(ledger, self.hooks, self._records, can.checkpoints)
+        self.readers = ReaderTaps(ledger, self.hooks, layers)
         self.slots = SlotTaps(ledger, layers)
         self.writes = WriteTaps(ledger, self.saves, self.numpy_writes, on_blind)
         self._scripts = ScriptTaps(ledger, self.saves)

@@ -1,4 +1,4 @@
-"""Looks after the slots that our hooks did not fill: saved while idle, outside a patch's scope, or on another thread."""
+"""The slots that our hooks did not fill: saved while idle, outside a patch's scope, or on another thread."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class Adoption:
             saved = self._saves.record(tensor, serial=0)
             # PyTorch names only the first stale tensor of a list, so any that was ever written is suspect.
             if (expected is not None and saved.version > 0) or self._is_silently_stale(field.node, saved.key, steps):
-                self._mark(saved, expected, len(field.slots) == 1, steps)
+                self._mark(saved, expected, field, steps)
                 records.append(saved)
             return saved
 
@@ -109,17 +109,19 @@ class Adoption:
             return False
         return number in range(*steps[key].optimizer.sequence_numbers)
 
-    def _mark(self, saved: Saved, expected: int | None, alone: bool, steps: dict[int, Step]) -> None:
+    def _mark(self, saved: Saved, expected: int | None, field: Field, steps: dict[int, Step]) -> None:
         kept = self._kept(saved.key)
         if kept is None:
-            step = steps.get(saved.key)
+            step, number = steps.get(saved.key), sequence_number_of(field.node)
+            if step is not None and number is not None and 0 < step.optimizer.sequence_numbers[1] <= number:
+                step = None  # the node is younger
             write = UNKNOWN_WRITE if step is None else Write("step", step.place, step)
             self._saves.adopt(
                 saved, saved.version if expected is None else expected, Damage(write, None, LOST_WHILE_IDLE)
             )
             return
         before_step = self._versions[saved.key][1]
-        version = before_step if expected is None or not alone else expected
+        version = before_step if expected is None or len(field.slots) > 1 else expected
         copy = kept.copy.part(saved.tensor) if kept.copy is not None and version == before_step else None
         self._saves.adopt(saved, version, Damage(kept.write, copy, LOST_WHILE_IDLE if kept.copy else LOST_NO_ROOM))
         self._ledger.history.note_saved(kept)

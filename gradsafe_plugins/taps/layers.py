@@ -17,7 +17,7 @@ from gradsafe_plugins._torch.tensors import is_ordinary, same_values, storage_ho
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.ledger.history import Kind, Reader
 from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.places import NOWHERE, SAVE_DEPTH
+from gradsafe_plugins.ledger.places import NOWHERE
 from gradsafe_plugins.ledger.records import Saved
 from gradsafe_plugins.taps.saves import SaveTap
 
@@ -35,11 +35,11 @@ class Layers:
         self.ledger = ledger
         self.save_tap = save_tap
         self.records = records
-        self._knows_checkpoints = knows_checkpoints
+        self.knows_checkpoints = knows_checkpoints
         self._thread = _Thread()
 
     def over(self, theirs: Pair) -> Layer:
-        if not (self._knows_checkpoints and is_checkpoints(theirs[0])):
+        if not (self.knows_checkpoints and is_checkpoints(theirs[0])):
             return _UsersHooks(self, theirs)
         region = self.swap_unpacking(None)
         return _Region(self, theirs) if region is None else _Recomputation(self, theirs, region)
@@ -123,7 +123,7 @@ class _Region(Layer):
     def __init__(self, layers: Layers, theirs: Pair) -> None:
         super().__init__(layers, theirs)
         readings = self._ledger.readings
-        place = readings.place(SAVE_DEPTH) if layers.records() else NOWHERE
+        place = layers.save_tap.place_of_reader() if layers.records() else NOWHERE
         self.reader = readings.new_reader(Kind.CHECKPOINT, place, lambda: theirs)
         self.recomputed: dict[int, Saved] = {}  # by position among the saves
         self._size = 0

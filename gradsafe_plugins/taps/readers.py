@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import sys
 import weakref
 from types import FrameType
@@ -19,22 +20,24 @@ from gradsafe_plugins._torch.tensors import hooks_of
 from gradsafe_plugins.errors import our_code, raise_as_ours
 from gradsafe_plugins.ledger.history import Kind, Reader
 from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.places import NOWHERE, SAVE_DEPTH, Place
+from gradsafe_plugins.ledger.places import NOWHERE, Place
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.taps.hook_stack import HookStack
+from gradsafe_plugins.taps.layers import Layers
 
 _READER = "_gradsafe_reader"  # on a ctx
 
 
 class ReaderTaps:
-    """Notes when each reader is made, and runs it through the ledger. `records()`: saves are being recorded."""
+    """Notes when each reader is made, and runs it through the ledger."""
 
-    def __init__(self, ledger: Ledger, hooks: HookStack, records: Callable[[], bool], knows_checkpoints: bool) -> None:
+    def __init__(self, ledger: Ledger, hooks: HookStack, layers: Layers) -> None:
         self._history = ledger.history
         self._readings = ledger.readings
         self._hooks = hooks
-        self._records = records
-        self._knows_checkpoints = knows_checkpoints
+        self._save_tap = layers.save_tap
+        self._records = layers.records
+        self._knows_checkpoints = layers.knows_checkpoints
         self._leaf_hooks: weakref.WeakValueDictionary[int, dict[int, Any]] = weakref.WeakValueDictionary()
 
     def install(self, replacements: Replacements) -> None:
@@ -65,7 +68,7 @@ class ReaderTaps:
             self._readings.doubt_if_overwritten(Kind.HOOK, NOWHERE, hooks)
 
     def _place(self) -> Place:
-        return self._readings.place(SAVE_DEPTH) if self._records() else NOWHERE
+        return self._save_tap.place_of_reader() if self._records() else NOWHERE
 
     def _on_function(self, ctx: Any, caller: FrameType | None) -> None:
         try:
@@ -102,7 +105,7 @@ class ReaderTaps:
                 return hook(*gradients)
             if engine.is_accumulating(gradients):
                 self._history.retire(reader)
-            return self._run(reader, hook, gradients, True, [])
+            return self._run(reader, hook, gradients, True, _closed_over(hook) if self._history.has_copies else [])
 
         with contextlib.suppress(AttributeError):
             functools.update_wrapper(run, hook)
@@ -124,8 +127,19 @@ def _roots_of(reference: Callable[[], Any]) -> list[Any]:
     return [*vars(ctx).values(), function.backward, getattr(function, "vjp", None)]
 
 
+def _closed_over(hook: Any) -> list[Tensor]:
+    if type(hook) is functools.partial:
+        return _tensors_among([*hook.args, *hook.keywords.values()])
+    cells = getattr(hook, "__closure__", None) or ()
+    return _tensors_among([*gc.get_referents(*cells), *(getattr(hook, "__defaults__", None) or ())])
+
+
 def _tensors_among(values: Iterable[Any]) -> list[Tensor]:
-    items = (item for value in values for item in (value if type(value) in (list, tuple) else (value,)))
+    groups = (
+        value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,)
+        for value in values
+    )
+    items = (item for group in groups for item in group)
     return [item for item in items if issubclass(type(item), Tensor)]
 
 

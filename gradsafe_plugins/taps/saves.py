@@ -75,11 +75,20 @@ class SaveTap:
             self._interrupted = True  # many loops catch a RuntimeError to skip a batch
             return self.pack(tensor, keep)
 
-    def _announce(self, tensor: Tensor, saved: Saved) -> None:
+    def place_of_reader(self) -> Place:
+        """Also has the writes tapped, since a reader may come before the first save."""
+        self._note_forward()
+        return self._readings.place(SAVE_DEPTH)
+
+    def _note_forward(self) -> None:
+        """A graph is being built."""
         if self._expects_forward:
             with self._first_save:  # DataParallel's other threads wait here until every write is tapped
                 if self._expects_forward and self._on_forward():
                     self._expects_forward = False
+
+    def _announce(self, tensor: Tensor, saved: Saved) -> None:
+        self._note_forward()
         for watcher, thread in list(self._watchers.items()):
             if thread == threading.get_ident():
                 watcher(saved)

@@ -145,13 +145,19 @@ class WriteTaps:
                     continue
                 if self._ledger.concerns(key):
                     self._before_write(target, key, entry, args)
-                if self._gradients.tracking and not target.requires_grad:
-                    self._gradients.on_write(target, key, entry.operation, args)
+                if not target.requires_grad:
+                    self._announce_without_grad(target, key, entry, args)
                 if (len(args) > 1 or kwargs) and torch.is_grad_enabled() and not target.is_inference():
                     versions[key] = version_of(target)
             return functools.partial(self._saved_by_writer, entry, versions) if versions else None
         except Exception as error:
             raise_as_ours(error)
+
+    def _announce_without_grad(self, target: Tensor, key: int, entry: EntryPoint, args: Sequence[Any]) -> None:
+        if self._gradients.tracking:
+            self._gradients.on_write(target, key, entry.operation, args)
+        if self._thread.step is None and entry.operation != EXPOSURE and self._saves.any_alive():
+            self._ledger.note_write_without_grad(target, key)
 
     def _announce_parts(self, target: Tensor, entry: EntryPoint, args: Sequence[Any]) -> int:
         """Return the key of `target` itself."""
@@ -202,6 +208,8 @@ class WriteTaps:
             return  # the tail of `tensor.data += ...`
         if self._gradients.tracking and not tensor.requires_grad:
             self._gradients.on_write(tensor, key, "data", (tensor, value))
+        if self._saves.any_alive():
+            ledger.note_rebound_to(value)
         if not ledger.concerns(key):
             return
         records = [saved for saved in self._saves.records_in(key) if saved.identity == identity_of(tensor)]

@@ -91,11 +91,8 @@ def test_an_undetached_state_is_stopped_with_one_finding(retain_graph, policy, d
     with pytest.raises(GradSafeError, match="detach") as raised:
         checked(recurrent, device, retain_graph, on_violation=policy)
     (finding,) = raised.value.report.findings
-    assert (finding.rule, finding.outcome, finding.iteration) == (
-        "stale-graph",
-        "stopped",
-        2 if retain_graph else 1,
-    )  # the first to read a weight
+    # The first iteration's graph saved no weight, since its inputs need no gradient.
+    assert (finding.rule, finding.outcome, finding.iteration) == ("stale-graph", "stopped", 1 + retain_graph)
     assert finding.culprit.line == line_of(recurrent, "# culprit")
 
 
