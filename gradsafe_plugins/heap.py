@@ -23,19 +23,12 @@ def family(base: type[T]) -> Iterator[type[T]]:
 def instances_of(base: type[T]) -> list[T]:
     """Searches the whole heap, so it is kept for findings."""
     kinds = set(map(id, family(base)))  # by id, since a metaclass may forbid hashing
-    # The list of all objects holds other threads' half-built ones. It must be gone before they run again,
-    # so it is made, filtered and dropped within one call into C, with no collection to run a finalizer.
-    everything, twin = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
-    wanted = itertools.compress(everything, map(kinds.__contains__, map(id, map(type, twin))))
-    last_link_cutter = [everything, twin, wanted]
-    del everything, twin, wanted
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return list(itertools.chain(last_link_cutter.pop(), iter(last_link_cutter.clear, None)))
-    finally:
-        if collecting:
-            gc.enable()
+    # The list of all objects holds other threads' half-built ones, and must be gone before those threads run again.
+    # So it is filled, filtered and emptied by lazy iterators, within one call into C.
+    everything: list[Any] = []
+    fill = filter(None, map(everything.extend, itertools.starmap(gc.get_objects, [()])))
+    wanted = itertools.compress(everything, map(kinds.__contains__, map(id, map(type, everything))))
+    return list(itertools.chain(fill, wanted, iter(everything.clear, None)))
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import operator
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -183,6 +183,22 @@ def parameter_behind(tensor: Tensor) -> Tensor | None:
     if isinstance(tensor, torch.nn.Parameter):
         return tensor
     return tensor._base if isinstance(tensor._base, torch.nn.Parameter) else None
+
+
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from the first to the last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether they may share an element."""
+    if not (is_ordinary(first) and is_ordinary(second)):
+        return True
+    with without_overrides():
+        starts = [int(item.storage_offset()) * item.element_size() for item in (first, second)]
+        lengths = [span_of(item.shape, item.stride()) * item.element_size() for item in (first, second)]
+    ends = map(operator.add, starts, lengths)
+    return storage_key(first) == storage_key(second) and max(starts) < min(ends)
 
 
 def geometry(tensor: Tensor) -> object:

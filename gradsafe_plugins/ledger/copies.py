@@ -5,11 +5,10 @@ from __future__ import annotations
 import copy as shallow
 from typing import Callable
 
-import torch
 from torch import Tensor
 
 from gradsafe_plugins._torch.devices import Origin, is_out_of_memory
-from gradsafe_plugins._torch.tensors import PLAIN_TYPES, copy_untapped, is_ordinary, parts_of, unobserved
+from gradsafe_plugins._torch.tensors import PLAIN_TYPES, copy_untapped, is_ordinary, parts_of, span_of, unobserved
 
 NO_ROOM = "some saved tensors were not copied, for lack of room (see max_copy_mb)"
 _SPARE_SHARE = 0.5  # of the cap, for copies that nothing is known to need
@@ -50,7 +49,7 @@ class Copy:
         with unobserved():
             if self._strides is None:
                 return clone_with_strides(values)
-            spread = values.new_empty(_span(values.shape, self._strides)).as_strided(values.shape, self._strides)
+            spread = values.new_empty(span_of(values.shape, self._strides)).as_strided(values.shape, self._strides)
             copy_untapped(_without_repeats(spread), _without_repeats(values))
             return spread
 
@@ -58,7 +57,7 @@ class Copy:
         """Of a copy of a whole storage: the elements that `tensor` picks. It takes no more memory."""
         if type(tensor) not in PLAIN_TYPES or not is_ordinary(tensor) or tensor.is_neg():
             return None
-        start, length = int(tensor.storage_offset()), _span(tensor.shape, tensor.stride())
+        start, length = int(tensor.storage_offset()), span_of(tensor.shape, tensor.stride())
         if tensor.dtype != self._values.dtype or start + length > len(self._values):
             return None
         part = shallow.copy(self)
@@ -96,7 +95,7 @@ class Copies:
         ordinary = is_ordinary(tensor)
         if ordinary:
             distinct = _without_repeats(tensor)
-            span = _span(tensor.shape, tensor.stride())
+            span = span_of(tensor.shape, tensor.stride())
             size = min(span, distinct.numel()) * tensor.element_size()
         else:
             size = sum(part.numel() * part.element_size() for part in parts_of(tensor) or [tensor])
@@ -111,13 +110,8 @@ class Copies:
 def clone_with_strides(tensor: Tensor) -> Tensor:
     if not is_ordinary(tensor) or tensor.is_contiguous():
         return tensor.clone()
-    span = tensor.as_strided((_span(tensor.shape, tensor.stride()),), (1,))
+    span = tensor.as_strided((span_of(tensor.shape, tensor.stride()),), (1,))
     return span.clone().as_strided(tensor.shape, tensor.stride())
-
-
-def _span(shape: torch.Size, strides: tuple[int, ...]) -> int:
-    """How many elements lie from the first to the last."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
 
 
 def _without_repeats(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Callable
 
 import torch
@@ -16,6 +17,7 @@ from gradsafe_plugins._torch.tensors import (
     has_storage_to_itself,
     identity_of,
     is_ordinary,
+    overlap,
     parameter_behind,
     parts_of,
     storage_key,
@@ -87,7 +89,7 @@ class Ledger:
         """`tensor.data = value` is about to run, and stock PyTorch would read the new data for `records`."""
         key = storage_key(tensor)
         if self.readings.active or self.readings.rewinder.shown:
-            self.readings.before_write(identity_of(tensor))
+            self.readings.note_rebind(tensor)
         is_moved = (tensor.device, tensor.dtype) != (value.device, value.dtype)  # offloaded or cast, not overwritten
         logs = self.history.waiting and (records or (not is_moved and self._may_be_an_input(tensor, key)))
         if logs or records:
@@ -164,7 +166,15 @@ class Ledger:
             )
         copies = self._log_step(targets, identities, former, write) if history.waiting else {}
         for key in (*targets, *former):
-            saves.before_write(key, write, copies.get(key))
+            for saved in saves.before_write(key, write, copies.get(key)):
+                # With no copy to compare, only its place shows that a neighbour in a flat buffer is untouched.
+                if (
+                    saved.damage
+                    and not saved.damage.copy
+                    and key in targets
+                    and not _is_among(saved.tensor, parameters)
+                ):
+                    saved.blame(replace(write, certain=False))
 
     def _log_step(
         self, targets: dict[int, Tensor], identities: dict[int, Tensor], former: set[int], write: Write
@@ -274,6 +284,10 @@ class Ledger:
             self.readings.before_write(key)
         self.history.forget(key)
         return self.saves.forget_storage(key, follow)
+
+
+def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
+    return any(overlap(tensor, other) for other in others)
 
 
 def _has_memory(tensor: Tensor) -> bool:

@@ -18,6 +18,7 @@ from gradsafe_plugins._torch.tensors import (
     describe,
     identity_of,
     memory_keys,
+    overlap,
     same_values,
     storage_key,
     unobserved,
@@ -55,7 +56,7 @@ class Reading:
         self.caller = caller  # the frame that started it
         self.differentiates = differentiates  # the graph that it builds is used
         self.view: View = dict(reader.inherited)
-        self.rebound_from: dict[int, list[int]] = {}  # by storage: the tensors in the view that stood for it
+        self.rebound_from: dict[int, list[tuple[int, Tensor]]] = {}  # by storage: who stood for which part of it
         self.missed: View = {}  # changes that it is not spared
         self.own: dict[int, list[Change]] = {}  # made by its own forward
         self.held: set[int] = set()
@@ -63,7 +64,7 @@ class Reading:
         self.written: set[int] = set()
         self.reported: set[int] = set()
         self.builds_graph = False
-        self.has_rewritten_input = False  # its forward overwrote a tensor before autograd saved it
+        self.inputs: set[int] = set()  # storages that it took from its slots
         self.nodes_seen: set[Node] = set()
         self.first_node = sequence_number()
         self.outer_view: View | None = None
@@ -175,7 +176,7 @@ class Readings:
                 self._choose_view(reading, reads_anything, spared)
             for key, change in reading.view.items():
                 if change.binding is not None and change.write.step is None:
-                    reading.rebound_from.setdefault(change.storage_key, []).append(key)
+                    reading.rebound_from.setdefault(change.storage_key, []).append((key, change.binding[1]))
             if self._undated:
                 undated = dict.fromkeys(self._undated.keys() - {spared, *reading.view})
                 self.doubt_if_overwritten(reader.kind, reader.place, reader.roots(), undated)
@@ -192,7 +193,7 @@ class Readings:
             if reading.view or reading.missed or reading.own:
                 result = self._detached_from_past(reading, result)
                 self._doubt_what_was_missed(reading)
-            if reading.has_rewritten_input and reading.builds_graph and reading.written:
+            if reading.builds_graph and not reading.written.isdisjoint(reading.inputs):
                 self._doubt(_WRITES_AGAIN, reading, None)
             return result
         finally:
@@ -268,12 +269,23 @@ class Readings:
             return result
         return result.clone() if result.requires_grad else clone_with_strides(result)
 
-    def note_unpacked(self, records: list[Saved]) -> None:
-        """A Function's slots are filled after its forward, so a recomputation would repeat that forward's writes."""
+    def note_unpacked(self, tensors: Iterable[Tensor | None]) -> None:
+        """A Function's slots are filled after its forward, so a recomputation that writes them does so twice."""
         reading = self.current
-        if reading is not None and reading.reader.time < self._history.latest:
-            keys = (key for saved in records for key in (saved.key, saved.identity))
-            reading.has_rewritten_input |= any(self._history.since(key, reading.reader)[0] for key in keys)
+        if reading is not None:
+            reading.inputs.update(storage_key(tensor) for tensor in tensors if tensor is not None)
+
+    def note_copied_inputs(self, reading: Reading, reads: list[Read]) -> None:
+        """Each has a copy of its own, so a write to one would no longer show in another that shared its memory."""
+        keys = [read.key for read in reads if read.write is not None]
+        if any(keys.count(key) > 1 and self._history.since(key, reading.reader)[0] for key in keys):
+            self._doubt(_WRITES_AGAIN, reading, None)
+
+    def note_rebind(self, tensor: Tensor) -> None:
+        reading = self.current
+        if reading is not None:
+            reading.written.add(storage_key(tensor))
+        self.before_write(identity_of(tensor))
 
     def note_nested_backward(self) -> None:
         reading = self.current
@@ -311,7 +323,7 @@ class Readings:
         keys = [identity_of(tensor), *memory_keys(tensor)]
         if keys[0] in reading.view:  # the recomputation may have moved it since
             keys.append(reading.view[keys[0]].storage_key)
-        keys += reading.rebound_from.get(keys[1], ())
+        keys += [key for key, old in reading.rebound_from.get(keys[1], ()) if overlap(old, tensor)]
         for key in keys:
             if key in reading.reported:
                 continue
@@ -375,7 +387,11 @@ class Readings:
         """Whether the user's own tensor holds just now the values that it was saved with."""
         reading, damage = self.current, saved.damage
         changes = [reading.view.get(saved.key), reading.view.get(saved.identity)] if reading else []
-        return damage is not None and any(change is not None and change.write is damage.write for change in changes)
+        if reading is None or damage is None:
+            return False
+        if damage.write is REWIND:  # saved under the view that this reader has inherited
+            return saved.key in reading.reader.inherited and saved.key in reading.view
+        return any(change is not None and change.write is damage.write for change in changes)
 
     def _doubt(self, template: str, reading: Reading, write: Write | None) -> None:
         self._running.doubt(self._words(template, reading, write))

@@ -126,6 +126,7 @@ class _Region(Layer):
         place = layers.save_tap.place_of_reader() if layers.records() else NOWHERE
         self.reader = readings.new_reader(Kind.CHECKPOINT, place, lambda: theirs)
         self.recomputed: dict[int, Saved] = {}  # by position among the saves
+        self.reads_before = 0  # of the backward, when the last unpack began
         self._size = 0
         self._ledger.history.open_region(self.reader)
 
@@ -146,6 +147,8 @@ class _Region(Layer):
     def _unpack(self, entry: tuple[Any, Saved | None, int]) -> Any:
         packed, first, position = entry
         running, outer = self._ledger.running, self._layers.swap_unpacking(self)
+        backward = running.current()
+        self.reads_before = len(backward.reads) if backward else 0
         running.count_reader(1)  # the recomputation may write to its inputs
         try:
             result = self.theirs[1](packed)
@@ -172,6 +175,9 @@ class _Recomputation(Layer):
         while caller.f_back is not None and caller.f_code is not _Region._unpack.__code__:
             caller = caller.f_back
         self._reading = self._ledger.readings.begin(region.reader, caller, differentiates=False)
+        backward = self._ledger.running.current()
+        if backward is not None:
+            self._ledger.readings.note_copied_inputs(self._reading, backward.reads[region.reads_before :])
 
     def close(self) -> None:
         super().close()

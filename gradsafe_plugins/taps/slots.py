@@ -120,8 +120,8 @@ class SlotTaps:
             return getter(node)
         with self._saves.collecting() as records:
             found = getter(node)
-        self._ledger.readings.note_unpacked(records)
         tensors = found if isinstance(found, tuple) else (found,)
+        self._ledger.readings.note_unpacked(tensors)
         # Torch 2 skips the hooks for Python numbers, and other hooks hand out what they would without us.
         if len(records) != sum(item is not None for item in tensors) or any(saved.by_value for saved in records):
             return found

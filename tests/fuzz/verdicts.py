@@ -91,8 +91,17 @@ def _is_a_stop(error, stock):
 def _is_documented_miss(program, oracle, stock, checked):
     claims = [finding for finding in checked.findings if finding.outcome != "stopped"]
     ends_like_stock = checked.error is not None or stock.error is None
-    return bool(
-        not claims and ends_like_stock and _identical_so_far(checked, stock) and _excuse(program, oracle, checked)
+    # A recomputation is given its old values even where nothing shows that it needed them, but only in the window.
+    like_stock = _identical_so_far(checked, stock) or (
+        "recomputation" in oracle.overwritten and _agrees_in_window(program, checked, oracle)
+    )
+    return bool(not claims and ends_like_stock and like_stock and _excuse(program, oracle, checked))
+
+
+def _agrees_in_window(program, run, oracle):
+    window = program.settings["check_iters"]
+    return window != "all" and _agrees_so_far(
+        program, replace(run, values=run.values[: window * VALUES_PER_ITERATION]), oracle
     )
 
 
