@@ -91,7 +91,8 @@ class Gradients:
         return key in self._parameter_storages
 
     def is_gradient(self, key: int) -> bool:
-        return key in self._grads_by_storage()
+        group = next(iter(self._grads_by_storage().get(key, {}).values()), [])
+        return any(_lies_in(gradient, key) for gradient in group[:1])
 
     def mine(self) -> list[OptimizerInfo]:
         """Those of this thread's training loop. Reading a `.grad` that another thread's backward assigns can crash."""
@@ -244,7 +245,7 @@ class Gradients:
             hit = [gradient for offset, group in by_offset.items() if offset < start + size for gradient in group]
         for gradient in hit:
             grad = gradient.parameter.grad
-            if grad is None:
+            if grad is None or storage_key(grad) != key:
                 continue
             first, length = _extent(grad)
             if first + length <= start:
@@ -278,6 +279,12 @@ class Gradients:
             group = index.setdefault(storage_key(grad), {}).setdefault(_extent(grad)[0], [])
             if gradient not in group:
                 group.append(gradient)
+
+
+def _lies_in(gradient: Gradient, key: int) -> bool:
+    """The index outlives a `.grad` that is set to None, and its key may be given out again."""
+    grad = gradient.parameter.grad
+    return grad is not None and storage_key(grad) == key
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:

@@ -22,7 +22,10 @@ def roots_of(outputs: Iterable[Any]) -> list[Node]:
 
 
 def children(node: Node) -> list[Node]:
-    return [child for child, _ in node.next_functions if child is not None]
+    try:
+        return [child for child, _ in node.next_functions if child is not None]
+    except RuntimeError:  # a Function's ctx outlives its node
+        return []
 
 
 def leaf_of(node: Node) -> Tensor | None:

@@ -18,6 +18,7 @@ from gradsafe_plugins._torch.tensors import WeakStorage
 from gradsafe_plugins.ledger.copies import Copy
 from gradsafe_plugins.ledger.events import Write, next_serial
 from gradsafe_plugins.ledger.places import Place, line_of
+from gradsafe_plugins.ledger.reach import versions_near
 
 _MAX_OPEN_CALLS = 64
 _SWEEP_BYTES = 2**24
@@ -70,7 +71,12 @@ class Reader:
         self.inherited = inherited  # from the reader that was running when it was made
         self.time = next_serial()
         self.sequence_number = sequence_number()
+        self.versions: dict[int, tuple[int, int]] = {}  # as `versions_near` gave them during its forward
         self.asked: dict[int, WeakStorage] = {}  # storages that a checkpoint's operations asked to save
+
+    def note_kept(self, objects: Iterable[Any]) -> None:
+        """So that a write which passes no tap, but moves a version, is noticed."""
+        self.versions.update(versions_near(objects))
 
 
 class _Thread(threading.local):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Callable
 
 import torch
@@ -174,7 +173,7 @@ class Ledger:
                     and key in targets
                     and not _is_among(saved.tensor, parameters)
                 ):
-                    saved.blame(replace(write, certain=False))
+                    saved.note_write_is_beside()
 
     def _log_step(
         self, targets: dict[int, Tensor], identities: dict[int, Tensor], former: set[int], write: Write

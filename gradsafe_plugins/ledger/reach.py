@@ -9,19 +9,21 @@ import logging
 import sys
 import types
 import weakref
+from collections import deque
 from typing import Any, Dict, Iterable
 
 import torch
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.engine import FUNCTION_NODE
-from gradsafe_plugins._torch.tensors import identity_of, memory_keys, without_overrides
+from gradsafe_plugins._torch.tensors import identity_of, memory_keys, storage_key, version_of, without_overrides
 from gradsafe_plugins.ledger.places import is_user_file
 
 # By the key of a storage and the identity of a tensor: whether such a tensor requires gradient.
 Holdings = Dict[int, bool]
 
 _MAX_OBJECTS = 50_000  # past this, the code counts as holding everything
+_NEAR = 96  # objects
 _LONGEST_CONTAINER = 10_000  # a longer one is a data set
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), range, slice, torch.dtype, torch.device})
 _DEAD_ENDS = (types.CodeType, types.FrameType, types.TracebackType, logging.Logger)
@@ -60,21 +62,36 @@ class Explorer:
         return Reach(known if len(known) == len(parts) else None)
 
 
-def _explore(roots: Iterable[Any], modules: list[nn.Module] | None) -> Holdings | None:
-    """With a list for `modules`, they are put there and not entered."""
+def versions_near(roots: Iterable[Any]) -> dict[int, tuple[int, int]]:
+    """By identity, the storage key and version of the few tensors that code holds closely and outside any module."""
+    tensors: list[Tensor] = []
+    _explore(roots, [], tensors, _NEAR)
+    with without_overrides():
+        return {identity_of(item): (storage_key(item), version_of(item)) for item in tensors if not item.is_inference()}
+
+
+def _explore(
+    roots: Iterable[Any],
+    modules: list[nn.Module] | None,
+    tensors: list[Tensor] | None = None,
+    limit: int = _MAX_OBJECTS,
+) -> Holdings | None:
+    """With a list for `modules`, they are put there and not entered; likewise `tensors`."""
     held: Holdings = {}
     seen: dict[int, Any] = {}
-    pending = list(roots)
+    pending = deque(roots)
     with without_overrides():
         while pending:
-            item = pending.pop()
+            item = pending.popleft()
             kind = type(item)  # isinstance() would wake a lazy proxy
             if (type(kind) is type and kind in _ATOMS) or id(item) in seen:
                 continue
-            if len(seen) > _MAX_OBJECTS:
+            if len(seen) > limit:
                 return None
             seen[id(item)] = item
-            if issubclass(kind, Tensor):
+            if issubclass(kind, Tensor) and tensors is not None:
+                tensors.append(item)
+            elif issubclass(kind, Tensor):
                 for key in (identity_of(item), *memory_keys(item)):
                     held[key] = held.get(key, False) or item.requires_grad
                 pending += vars(item).values()

@@ -28,6 +28,7 @@ class Damage:
         self.write = write
         self.copy = copy
         self.loss = "" if copy else loss
+        self.is_beside = False  # the write is known to hit only other parts of the storage
         self.rebound: Tensor | None = None  # the tensor whose `.data` was assigned
         self.changed: bool | None = None  # whether the values differ, while a rewind hides the answer
 
@@ -68,7 +69,7 @@ class Saved:
         if self.ignored_by_backward or damage is None:
             return moved and not self.ignored_by_backward
         if damage.copy is None:
-            return moved or damage.write.certain
+            return moved or (damage.write.certain and not damage.is_beside)
         if damage.changed is not None:
             return damage.changed
         if is_capturing():
@@ -82,6 +83,10 @@ class Saved:
     def blame(self, write: Write) -> None:
         assert self.damage is not None
         self.damage.write = write
+
+    def note_write_is_beside(self) -> None:
+        assert self.damage is not None
+        self.damage.is_beside = True
 
     def redirect_to(self, unpack: Callable[[], Tensor], stand_in: Tensor) -> None:
         self.redirect, self.is_simple, self.ignored_by_backward = unpack, False, True

@@ -257,11 +257,12 @@ class SavedTensors:
                 continue
             if damage is None:
                 self._set_damage(saved, self._damage_by(write, saved, key, whole, copies))
-            elif damage.write is write:
-                pass  # guarded again within one step; comparing values would wait for the device
+            elif write.step is not None and damage.write.step is write.step:
+                # Guarded again within one step; comparing values would wait for the device.
+                damage.write = write
             elif damage.copy is None or saved.has_changed():
-                if write.certain and not damage.write.certain and damage.copy is None:
-                    damage.write = write
+                if write.certain and damage.copy is None and (damage.is_beside or not damage.write.certain):
+                    damage.write, damage.is_beside = write, False
                 continue
             elif write.certain or not damage.write.certain:
                 damage.write = write  # the earlier write changed nothing

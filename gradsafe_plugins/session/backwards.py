@@ -120,6 +120,7 @@ class Backwards:
             reporter.note_blind_spot(_CAPTURED)
         if not self._course.can.repair:
             return
+        self._course.adoption.follow(window.iteration)
         if window.reopenings and window.iteration <= window.opened_at:
             self._adopt(backward)
         elif not self._saves.count and threading.active_count() > 1 and roots_of(backward.outputs):

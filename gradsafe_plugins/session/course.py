@@ -138,8 +138,8 @@ class Course:
             window.close()
             self.taps.numpy_writes.stop()
             self.taps.saves.expect_forward(False)
-        if closes or window.iteration > window.opened_at:
             self.adoption.release()
+        self.adoption.follow(window.iteration)
         if closes or self.plan.anomaly != self._policy.wants_anomaly:
             self._replan()
         if closes:

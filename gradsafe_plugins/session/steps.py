@@ -186,7 +186,7 @@ class Steps:
         shape = identity, info.number, info.count_trainable()
         was_resting = not window.open or (window.reopenings and window.iteration <= window.opened_at)
         if window.is_new(shape) and course.reopen() and was_resting and self._hooks_later_saves():
-            course.adoption.expect_unhooked_graph(info.parameters())
+            course.adoption.expect_unhooked_graph(info.parameters(), window.iteration)
         return Step(info, place, window.iteration, has_closure, has_arguments, self._thread.scaled), shape
 
     def _hooks_later_saves(self) -> bool:

@@ -94,6 +94,7 @@ class Switchboard:
         if self.plan.records:
             self._scripts.install(replacements)
             self.slots.install_while_recording(replacements)
+            self.readers.install_while_recording(replacements)
 
     def _follow_gradients(self, replacements: Replacements) -> None:
         replacements.after_restoring(lambda: self._gradients.track(False))

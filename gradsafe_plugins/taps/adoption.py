@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from typing import Collection, Iterable
 
 from torch import Tensor
@@ -27,11 +28,13 @@ class Adoption:
         self._saves = ledger.saves
         self._anchor: Reader | None = None  # stands for the graph that was built while idle
         self._versions: dict[int, tuple[Tensor, int]] = {}  # by storage: a weight, and its version at that time
+        self._iteration = 0
         self._nodes = range(0)  # that graph's sequence numbers
 
-    def expect_unhooked_graph(self, parameters: list[Tensor]) -> None:
+    def expect_unhooked_graph(self, parameters: list[Tensor], iteration: int) -> None:
         """A step is new. Have the weights copied before it, for a graph that was built while no hooks were on."""
         if self._anchor is None:
+            self._iteration = iteration
             steps = (info.sequence_numbers[0] for info in self._ledger.gradients.mine())
             self._nodes = range(max(steps, default=0), sequence_number())
             self._anchor = self._ledger.readings.new_reader(Kind.FUNCTION, NOWHERE, self._weights)
@@ -40,6 +43,11 @@ class Adoption:
 
     def _weights(self) -> list[Tensor]:
         return [parameter for parameter, _ in self._versions.values()]
+
+    def follow(self, iteration: int) -> None:
+        """A later iteration's unhooked slots are another thread's, and younger than the step."""
+        if iteration != self._iteration:
+            self.release()
 
     def release(self) -> None:
         self._anchor, self._versions = None, {}
@@ -104,7 +112,9 @@ class Adoption:
         if self._kept(key) is not None:
             parameter, version = self._versions[key]
             # After a step that moved the version, a slot that PyTorch accepts was saved later than the step.
-            return version_of(parameter) == version and (number is None or number in self._nodes)
+            return version_of(parameter) == version and (
+                threading.active_count() == 1 if number is None else number in self._nodes
+            )
         if key not in steps or not steps[key].optimizer.hides_writes or number is None:
             return False
         return number in range(*steps[key].optimizer.sequence_numbers)

@@ -129,6 +129,8 @@ class _Region(Layer):
         self.reads_before = 0  # of the backward, when the last unpack began
         self._size = 0
         self._ledger.history.open_region(self.reader)
+        if layers.records():
+            self.reader.note_kept(theirs)
 
     def close(self) -> None:
         super().close()

@@ -57,6 +57,16 @@ class ReaderTaps:
 
         replacements.replace(Tensor, "register_hook", register_hook)
 
+    def install_while_recording(self, replacements: Replacements) -> None:
+        def __setattr__(ctx: Any, name: str, value: Any) -> None:
+            super(engine.FUNCTION_NODE, ctx).__setattr__(name, value)
+            reader = vars(ctx).get(_READER)
+            if reader is not None and replacements.live:
+                with our_code():
+                    reader.note_kept([value])
+
+        replacements.replace(engine.FUNCTION_NODE, "__setattr__", __setattr__)
+
     def note_leaves(self, leaves: Iterable[Tensor]) -> None:
         """Their hooks outlive any forward, so they are left as they are."""
         for hooks in filter(None, map(hooks_of, leaves)):
@@ -99,6 +109,8 @@ class ReaderTaps:
             return hook
         with our_code():
             reader = self._readings.new_reader(Kind.HOOK, self._place(), lambda: (hook,))
+            if self._records():
+                reader.note_kept([hook])
 
         def run(*gradients: Any) -> Any:
             if is_traced() or not replacements.live:

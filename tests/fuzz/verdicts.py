@@ -90,12 +90,25 @@ def _is_a_stop(error, stock):
 
 def _is_documented_miss(program, oracle, stock, checked):
     claims = [finding for finding in checked.findings if finding.outcome != "stopped"]
+    if claims and _is_found_one_iteration_late(program, oracle, stock, checked):
+        return True
     ends_like_stock = checked.error is not None or stock.error is None
     # A recomputation is given its old values even where nothing shows that it needed them, but only in the window.
     like_stock = _identical_so_far(checked, stock) or (
         "recomputation" in oracle.overwritten and _agrees_in_window(program, checked, oracle)
     )
     return bool(not claims and ends_like_stock and like_stock and _excuse(program, oracle, checked))
+
+
+def _is_found_one_iteration_late(program, oracle, stock, checked):
+    """A silent fault that starts after the window, along with a new backward that reopens it."""
+    first = replace(checked, values=checked.values[: (LATE + 1) * VALUES_PER_ITERATION])
+    return (
+        program.has_fault_after_window
+        and _agrees_so_far(program, replace(checked, values=checked.values[: LATE * VALUES_PER_ITERATION]), oracle)
+        and _identical_so_far(first, stock)
+        and all(finding.iteration > LATE for finding in checked.findings)
+    )
 
 
 def _agrees_in_window(program, run, oracle):
