@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import inspect
 import threading
 import warnings
@@ -286,6 +287,7 @@ def results() -> list[Result]:
             thread = threading.Thread(target=_probe_all, args=(found,))
             thread.start()
             thread.join()
+    gc.collect()  # else the imports above would bring on a full collection in the first iterations
     return found
 
 

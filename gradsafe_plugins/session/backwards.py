@@ -150,10 +150,11 @@ class Backwards:
         may_read = self._ledger.graph_outlived_step or (plan.phase is Phase.WATCHING and saves.damaged.references)
         if not plan.anomaly and (engine.current_node is not None or not may_read):
             return call.run()
+        # Held only by its own hook, a node would look like garbage, and the collector would drop the user's hooks too.
+        nodes = [node for node in walk(roots_of(call.outputs)) if leaf_of(node) is None]
         with contextlib.ExitStack() as handles:
-            for node in walk(roots_of(call.outputs)):
-                if leaf_of(node) is None:
-                    handles.callback(node.register_hook(functools.partial(self._after_node, node)).remove)
+            for node in nodes:
+                handles.callback(node.register_hook(functools.partial(self._after_node, node)).remove)
             return call.run()
 
     def _after_node(self, node: Node, produced: Sequence[Any], received: Sequence[Any]) -> None:

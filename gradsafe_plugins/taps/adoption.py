@@ -79,8 +79,10 @@ class Adoption:
 
     def _adopt(self, field: Field, steps: dict[int, Step]) -> list[Saved]:
         tensors, expected = self._look(field)
+        # The slots keep `pack`, which must not keep their node.
+        number, alone = sequence_number_of(field.node) if sequence_number() else None, len(field.slots) == 1
         if expected is None and not any(
-            self._is_silently_stale(field.node, storage_key(item), steps) for item in tensors
+            self._is_silently_stale(number, storage_key(item), steps) for item in tensors
         ):
             return []
         records = []
@@ -88,8 +90,8 @@ class Adoption:
         def pack(tensor: Tensor) -> Saved:
             saved = self._saves.record(tensor, serial=0)
             # PyTorch names only the first stale tensor of a list, so any that was ever written is suspect.
-            if (expected is not None and saved.version > 0) or self._is_silently_stale(field.node, saved.key, steps):
-                self._mark(saved, expected, field, steps)
+            if (expected is not None and saved.version > 0) or self._is_silently_stale(number, saved.key, steps):
+                self._mark(saved, expected, number, alone, steps)
                 records.append(saved)
             return saved
 
@@ -106,9 +108,8 @@ class Adoption:
         change = self._ledger.history.since(key, self._anchor)[1]
         return change if change is not None and change.write.step is not None else None
 
-    def _is_silently_stale(self, node: Node, key: int, steps: dict[int, Step]) -> bool:
+    def _is_silently_stale(self, number: int | None, key: int, steps: dict[int, Step]) -> bool:
         # The counter is per thread. The lower bounds keep out the small numbers of other threads' nodes.
-        number = sequence_number_of(node) if sequence_number() else None
         if self._kept(key) is not None:
             parameter, version = self._versions[key]
             # After a step that moved the version, a slot that PyTorch accepts was saved later than the step.
@@ -119,10 +120,10 @@ class Adoption:
             return False
         return number in range(*steps[key].optimizer.sequence_numbers)
 
-    def _mark(self, saved: Saved, expected: int | None, field: Field, steps: dict[int, Step]) -> None:
+    def _mark(self, saved: Saved, expected: int | None, number: int | None, alone: bool, steps: dict[int, Step]) -> None:
         kept = self._kept(saved.key)
         if kept is None:
-            step, number = steps.get(saved.key), sequence_number_of(field.node)
+            step = steps.get(saved.key)
             if step is not None and number is not None and 0 < step.optimizer.sequence_numbers[1] <= number:
                 step = None  # the node is younger
             write = UNKNOWN_WRITE if step is None else Write("step", step.place, step)
@@ -131,7 +132,7 @@ class Adoption:
             )
             return
         before_step = self._versions[saved.key][1]
-        version = before_step if expected is None or len(field.slots) > 1 else expected
+        version = before_step if expected is None or not alone else expected
         copy = kept.copy.part(saved.tensor) if kept.copy is not None and version == before_step else None
         self._saves.adopt(saved, version, Damage(kept.write, copy, LOST_WHILE_IDLE if kept.copy else LOST_NO_ROOM))
         self._ledger.history.note_saved(kept)
