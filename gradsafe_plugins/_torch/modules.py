@@ -38,14 +38,16 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return inner
 
 
-def tap_data_parallel(replacements: Replacements, run: Callable[..., Any]) -> None:
-    """DataParallel runs each replica in a new thread. `run` is given that thread's function and its arguments."""
+def tap_threads(replacements: Replacements, run: Callable[..., Any], on_start: Callable[[], None]) -> None:
+    """DataParallel runs each replica in a new thread, whose function goes through `run`. Others call `on_start`."""
     start = threading.Thread.start
 
     def tapped_start(thread: Any) -> None:
         worker = getattr(thread, "_target", None)
         if replacements.live and getattr(worker, "__module__", "") == "torch.nn.parallel.parallel_apply":
             thread._target = functools.partial(run, worker)
+        else:
+            on_start()
         start(thread)
 
     replacements.replace(threading.Thread, "start", tapped_start)

@@ -14,11 +14,11 @@ from typing import Any, Callable, Dict, Iterable
 from torch import Tensor
 
 from gradsafe_plugins._torch.engine import sequence_number
-from gradsafe_plugins._torch.tensors import WeakStorage
+from gradsafe_plugins._torch.tensors import WeakStorage, storage_key, version_of, without_overrides
 from gradsafe_plugins.ledger.copies import Copy
 from gradsafe_plugins.ledger.events import Write, next_serial
 from gradsafe_plugins.ledger.places import Place, line_of
-from gradsafe_plugins.ledger.reach import versions_near
+from gradsafe_plugins.ledger.reach import tensors_near
 
 _MAX_OPEN_CALLS = 64
 _SWEEP_BYTES = 2**24
@@ -71,12 +71,12 @@ class Reader:
         self.inherited = inherited  # from the reader that was running when it was made
         self.time = next_serial()
         self.sequence_number = sequence_number()
-        self.versions: dict[int, tuple[int, int]] = {}  # as `versions_near` gave them during its forward
+        self.kept: dict[int, list[tuple[Tensor, int]]] = {}  # by storage: what it holds closely, with the versions
+        self.missed_a_write = False  # to one of those, which passed no tap
         self.asked: dict[int, WeakStorage] = {}  # storages that a checkpoint's operations asked to save
 
-    def note_kept(self, objects: Iterable[Any]) -> None:
-        """So that a write which passes no tap, but moves a version, is noticed."""
-        self.versions.update(versions_near(objects))
+    def check_versions(self, kept: Iterable[tuple[Tensor, int]]) -> None:
+        self.missed_a_write |= any(version_of(tensor) != version for tensor, version in kept)
 
 
 class _Thread(threading.local):
@@ -99,6 +99,7 @@ class History:
         self._newest_reader = 0
         self._rebased: dict[int, int] = {}  # by key: when a write last gave its tensor a new place in the graph
         self._asked: weakref.WeakValueDictionary[int, WeakStorage] = weakref.WeakValueDictionary()
+        self._keepers: dict[int, list[weakref.ref[Reader]]] = {}  # by storage
         self._copied = self._sweep_above = 0
         self._thread = _Thread()
 
@@ -112,6 +113,7 @@ class History:
     def retire(self, reader: Reader) -> None:
         """Its graph is used up, although the node may live on."""
         self.waiting.pop(reader.time, None)
+        reader.kept.clear()
 
     def readers(self) -> list[Reader]:
         return [reader for reader in (reference() for reference in list(self.waiting.values())) if reader is not None]
@@ -144,6 +146,21 @@ class History:
             thread.calls.clear()
             thread.calls.update(running)
         return frozenset((*thread.regions, *thread.calls.values()))
+
+    def note_kept(self, reader: Reader, objects: Iterable[Any]) -> None:
+        """So that a write which passes no tap, but moves a version, is noticed."""
+        with without_overrides():
+            for tensor in tensors_near(objects):
+                if not tensor.is_inference():
+                    reader.kept.setdefault(storage_key(tensor), []).append((tensor, version_of(tensor)))
+                    self._keepers.setdefault(storage_key(tensor), []).append(weakref.ref(reader))
+
+    def check_kept(self, key: int) -> None:
+        """A tapped write is about to explain every later move of these versions."""
+        for reference in self._keepers.pop(key, ()):
+            reader = reference()
+            if reader is not None:
+                reader.check_versions(reader.kept.pop(key, []))
 
     def note_asked(self, reader: Reader, key: int, tensor: Tensor) -> None:
         if key not in reader.asked:
@@ -221,6 +238,11 @@ class History:
 
     def sweep(self) -> None:
         """Keep, for each waiting reader, its own changes and the first foreign one."""
+        if self._keepers:
+            self._keepers = {}
+            for reader in self.readers():
+                for key in list(reader.kept):
+                    self._keepers.setdefault(key, []).append(weakref.ref(reader))
         if not self.changes:
             return
         times = sorted(self.waiting)

@@ -108,6 +108,7 @@ class Ledger:
     ) -> list[Saved]:
         """Return the records that it reaches. `rebinds`: it changes shape or storage. `rebases`: autograd notes it."""
         saves, readings = self.saves, self.readings
+        self.history.check_kept(key)
         if readings.active or readings.rewinder.shown:
             readings.before_write(key)
             readings.before_write(identity_of(target))
@@ -178,6 +179,8 @@ class Ledger:
     def _log_step(
         self, targets: dict[int, Tensor], identities: dict[int, Tensor], former: set[int], write: Write
     ) -> dict[int, Copy | None]:
+        for key in (*targets, *former):
+            self.history.check_kept(key)
         hits_saved = any(map(self.saves.holds, (*targets, *former)))
         if self.running.current() is not None and not hits_saved:
             wanted: set[int] = set()  # a step inside backward follows the last use

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.engine import FUNCTION_NODE
-from gradsafe_plugins._torch.tensors import identity_of, memory_keys, storage_key, version_of, without_overrides
+from gradsafe_plugins._torch.tensors import identity_of, memory_keys, without_overrides
 from gradsafe_plugins.ledger.places import is_user_file
 
 # By the key of a storage and the identity of a tensor: whether such a tensor requires gradient.
@@ -62,12 +62,11 @@ class Explorer:
         return Reach(known if len(known) == len(parts) else None)
 
 
-def versions_near(roots: Iterable[Any]) -> dict[int, tuple[int, int]]:
-    """By identity, the storage key and version of the few tensors that code holds closely and outside any module."""
+def tensors_near(roots: Iterable[Any]) -> list[Tensor]:
+    """The few that code holds closely, and outside any module."""
     tensors: list[Tensor] = []
     _explore(roots, [], tensors, _NEAR)
-    with without_overrides():
-        return {identity_of(item): (storage_key(item), version_of(item)) for item in tensors if not item.is_inference()}
+    return tensors
 
 
 def _explore(

@@ -29,7 +29,7 @@ from gradsafe_plugins.ledger.events import Read, Write, next_serial
 from gradsafe_plugins.ledger.graph import leaves_behind
 from gradsafe_plugins.ledger.history import Change, History, Kind, Reader, View
 from gradsafe_plugins.ledger.places import Place, here, line_of, module_of
-from gradsafe_plugins.ledger.reach import Explorer, Reach, versions_near
+from gradsafe_plugins.ledger.reach import Explorer, Reach
 from gradsafe_plugins.ledger.records import REWIND, Saved
 from gradsafe_plugins.ledger.rewind import Rewinder
 from gradsafe_plugins.ledger.running import Running
@@ -62,7 +62,6 @@ class Reading:
         self.held: set[int] = set()
         self.reach = Reach([])
         self.written: set[int] = set()
-        self.moved: set[int] = set()  # storages that it holds, and that were written past every tap
         self.reported: set[int] = set()
         self.builds_graph = False
         self.inputs: set[int] = set()  # storages that it took from its slots
@@ -178,8 +177,9 @@ class Readings:
             for key, change in reading.view.items():
                 if change.binding is not None and change.write.step is None:
                     reading.rebound_from.setdefault(change.storage_key, []).append((key, change.binding[1]))
-            if self._overwritten and reader.versions:
-                reading.moved = self._moved_unseen(reader)
+            reader.check_versions(item for kept in list(reader.kept.values()) for item in kept)
+            if reader.missed_a_write:
+                self._doubt(_NOT_REWOUND, reading, None)
             if self._undated:
                 undated = dict.fromkeys(self._undated.keys() - {spared, *reading.view})
                 self.doubt_if_overwritten(reader.kind, reader.place, reader.roots(), undated)
@@ -196,8 +196,6 @@ class Readings:
             if reading.view or reading.missed or reading.own:
                 result = self._detached_from_past(reading, result)
                 self._doubt_what_was_missed(reading)
-            if not reading.moved <= reading.written:
-                self._doubt(_NOT_REWOUND, reading, None)
             if reading.builds_graph and not reading.written.isdisjoint(reading.inputs):
                 self._doubt(_WRITES_AGAIN, reading, None)
             return result
@@ -221,13 +219,6 @@ class Readings:
             self._running.doubt(_NO_HISTORY.format(reader=_describe(reader.kind, reader.place)))
         else:
             self.doubt_if_overwritten(reader.kind, reader.place, reader.roots())
-
-    def _moved_unseen(self, reader: Reader) -> set[int]:
-        now, before = versions_near(reader.roots()), reader.versions
-        moved = {
-            (identity, now[identity][0]) for identity in now.keys() & before.keys() if now[identity] != before[identity]
-        }
-        return {key for identity, key in moved if not any(map(self._history.changes.get, (identity, key)))}
 
     def _choose_view(self, reading: Reading, reads_anything: bool, spared: int | None) -> None:
         history, reader = self._history, reading.reader

@@ -18,7 +18,6 @@ from gradsafe_plugins.session.policy import Policy
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.switchboard import Switchboard
 from gradsafe_plugins.session.window import FREE_REOPENINGS, Window
-from gradsafe_plugins.taps.adoption import Adoption
 
 
 class Course:
@@ -35,7 +34,7 @@ class Course:
     ) -> None:
         self.lock = threading.RLock()  # for programs that train on several threads
         self.taps = Switchboard(ledger, can, install_sentinel, self._on_forward, reporter.note_blind_spot)
-        self.adoption = Adoption(ledger)
+        self.adoption = self.taps.adoption
         self.can = can
         self._ledger = ledger
         self._window = window

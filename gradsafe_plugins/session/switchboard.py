@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Callable
 
 from gradsafe_plugins._torch.anomaly import switch_on_anomaly_mode
-from gradsafe_plugins._torch.modules import tap_data_parallel
+from gradsafe_plugins._torch.modules import tap_threads
 from gradsafe_plugins._torch.self_test import Capabilities
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.session.plan import Plan
+from gradsafe_plugins.taps.adoption import Adoption
 from gradsafe_plugins.taps.hook_stack import HookStack
 from gradsafe_plugins.taps.layers import Layers
 from gradsafe_plugins.taps.numpy_writes import NumpyWrites
@@ -40,6 +41,7 @@ class Switchboard:
         self.readers = ReaderTaps(ledger, self.hooks, layers)
         self.slots = SlotTaps(ledger, layers)
         self.writes = WriteTaps(ledger, self.saves, self.numpy_writes, on_blind)
+        self.adoption = Adoption(ledger)
         self._scripts = ScriptTaps(ledger, self.saves)
         self._gradients = ledger.gradients
         self._installed: dict[str, Replacements] = {}
@@ -82,7 +84,7 @@ class Switchboard:
 
     def _hook_everywhere(self, replacements: Replacements) -> None:
         replacements.after_restoring(lambda: self.hooks.set_everywhere(False))
-        tap_data_parallel(replacements, self.hooks.call)
+        tap_threads(replacements, self.hooks.call, self.adoption.note_unhooked_thread)
         self.hooks.set_everywhere(True)
 
     def _install_scopes(self, replacements: Replacements) -> None:

@@ -29,12 +29,13 @@ class Adoption:
         self._anchor: Reader | None = None  # stands for the graph that was built while idle
         self._versions: dict[int, tuple[Tensor, int]] = {}  # by storage: a weight, and its version at that time
         self._iteration = 0
+        self._is_alone = False  # no other thread can have built part of a graph since
         self._nodes = range(0)  # that graph's sequence numbers
 
     def expect_unhooked_graph(self, parameters: list[Tensor], iteration: int) -> None:
         """A step is new. Have the weights copied before it, for a graph that was built while no hooks were on."""
         if self._anchor is None:
-            self._iteration = iteration
+            self._iteration, self._is_alone = iteration, threading.active_count() == 1
             steps = (info.sequence_numbers[0] for info in self._ledger.gradients.mine())
             self._nodes = range(max(steps, default=0), sequence_number())
             self._anchor = self._ledger.readings.new_reader(Kind.FUNCTION, NOWHERE, self._weights)
@@ -43,6 +44,9 @@ class Adoption:
 
     def _weights(self) -> list[Tensor]:
         return [parameter for parameter, _ in self._versions.values()]
+
+    def note_unhooked_thread(self) -> None:
+        self._is_alone = False
 
     def follow(self, iteration: int) -> None:
         """A later iteration's unhooked slots are another thread's, and younger than the step."""
@@ -81,9 +85,7 @@ class Adoption:
         tensors, expected = self._look(field)
         # The slots keep `pack`, which must not keep their node.
         number, alone = sequence_number_of(field.node) if sequence_number() else None, len(field.slots) == 1
-        if expected is None and not any(
-            self._is_silently_stale(number, storage_key(item), steps) for item in tensors
-        ):
+        if expected is None and not any(self._is_silently_stale(number, storage_key(item), steps) for item in tensors):
             return []
         records = []
 
@@ -113,14 +115,14 @@ class Adoption:
         if self._kept(key) is not None:
             parameter, version = self._versions[key]
             # After a step that moved the version, a slot that PyTorch accepts was saved later than the step.
-            return version_of(parameter) == version and (
-                threading.active_count() == 1 if number is None else number in self._nodes
-            )
+            return version_of(parameter) == version and (self._is_alone if number is None else number in self._nodes)
         if key not in steps or not steps[key].optimizer.hides_writes or number is None:
             return False
         return number in range(*steps[key].optimizer.sequence_numbers)
 
-    def _mark(self, saved: Saved, expected: int | None, number: int | None, alone: bool, steps: dict[int, Step]) -> None:
+    def _mark(
+        self, saved: Saved, expected: int | None, number: int | None, alone: bool, steps: dict[int, Step]
+    ) -> None:
         kept = self._kept(saved.key)
         if kept is None:
             step = steps.get(saved.key)

@@ -130,7 +130,7 @@ class _Region(Layer):
         self._size = 0
         self._ledger.history.open_region(self.reader)
         if layers.records():
-            self.reader.note_kept(theirs)
+            self._ledger.history.note_kept(self.reader, theirs)
 
     def close(self) -> None:
         super().close()

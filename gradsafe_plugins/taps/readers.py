@@ -63,7 +63,7 @@ class ReaderTaps:
             reader = vars(ctx).get(_READER)
             if reader is not None and replacements.live:
                 with our_code():
-                    reader.note_kept([value])
+                    self._history.note_kept(reader, [value])
 
         replacements.replace(engine.FUNCTION_NODE, "__setattr__", __setattr__)
 
@@ -110,7 +110,7 @@ class ReaderTaps:
         with our_code():
             reader = self._readings.new_reader(Kind.HOOK, self._place(), lambda: (hook,))
             if self._records():
-                reader.note_kept([hook])
+                self._history.note_kept(reader, [hook])
 
         def run(*gradients: Any) -> Any:
             if is_traced() or not replacements.live:

@@ -168,6 +168,7 @@ class WriteTaps:
 
     def _before_write(self, target: Tensor, key: int, entry: EntryPoint, args: Sequence[Any]) -> None:
         if self._thread.step is not None and not self._saves.holds(key) and not self._ledger.readings.active:
+            self._ledger.history.check_kept(key)
             return  # an optimizer's own state, or a weight that is guarded already
         with without_overrides():
             rebases = torch.is_grad_enabled() and any(isinstance(item, Tensor) and item.requires_grad for item in args)

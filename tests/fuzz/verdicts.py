@@ -107,7 +107,7 @@ def _is_found_one_iteration_late(program, oracle, stock, checked):
         program.has_fault_after_window
         and _agrees_so_far(program, replace(checked, values=checked.values[: LATE * VALUES_PER_ITERATION]), oracle)
         and _identical_so_far(first, stock)
-        and all(finding.iteration > LATE for finding in checked.findings)
+        and all(finding.count == 1 for finding in checked.findings)
     )
 
 
