@@ -26,7 +26,7 @@ def instances_of(base: type[T]) -> list[T]:
     # The list of all objects holds other threads' half-built ones, and must be gone before those threads run again.
     # So it is filled, filtered and emptied by lazy iterators, within one call into C.
     everything: list[Any] = []
-    fill = filter(None, map(everything.extend, itertools.starmap(gc.get_objects, [()])))
+    fill: Iterator[Any] = filter(None, map(everything.extend, itertools.starmap(gc.get_objects, [()])))
     wanted = itertools.compress(everything, map(kinds.__contains__, map(id, map(type, everything))))
     return list(itertools.chain(fill, wanted, iter(everything.clear, None)))
 

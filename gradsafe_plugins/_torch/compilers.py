@@ -77,7 +77,7 @@ def _our_code() -> Iterator[types.CodeType]:
 
 def script_as(replacements: Replacements, wrapper: Callable[..., Any], original: Callable[..., Any]) -> None:
     """Have TorchScript compile `wrapper` to the operator that `original` stands for."""
-    table = (find("torch.jit._builtins", "_get_builtin_table") or dict)()
+    table: dict[int, str] = (find("torch.jit._builtins", "_get_builtin_table") or dict)()
     if id(original) in table:
         replacements.replace(table, id(wrapper), table[id(original)])
         replacements.after_restoring(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradsafe_plugins._torch import RELEASE, find
 from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.slots import SLOT
 from gradsafe_plugins._torch.tensors import unobserved
 from gradsafe_plugins.replacements import Replacements
 
@@ -46,6 +47,7 @@ class Stack:
     def __init__(self) -> None:
         self.push: Callable[..., None] = getattr(_autograd, _NAMES["push"])
         self.pop: Callable[[], None] = getattr(_autograd, _NAMES["pop"])
+        self._register = SLOT.register_hooks
         self._top = getattr(_autograd, _NAMES["top"], None)
 
     def top(self) -> Pair | None:
@@ -58,7 +60,7 @@ class Stack:
             node: Any = torch.ones(1, device="cpu", requires_grad=True).mul(probe).grad_fn
         if probe.pair is None:
             try:
-                node._raw_saved_other.register_hooks(id, id)
+                self._register(node._raw_saved_other, id, id)
             except RuntimeError:
                 return UNKNOWN_PAIR
         return probe.pair

@@ -50,7 +50,7 @@ class Result:
 
 
 class _Broken(Exception):
-    pass
+    """A seam is there, but does not behave as it did."""
 
 
 def _require(holds: object, what: str) -> None:
@@ -121,7 +121,7 @@ def _hook_stack() -> None:
     _require(next(slots.fields_of(node)).unpack()[0].tolist() == [7, 7], "a pushed pair to be used")
     with _tapping() as replacements:
         hooks.tap_stack(replacements, **{role: noting(role) for role in ("push", "pop", "disable", "enable")})
-        with torch.autograd.graph.saved_tensors_hooks(id, id):
+        with torch.autograd.graph.saved_tensors_hooks(*hooks.UNKNOWN_PAIR):
             _require("push" in seen, "saved_tensors_hooks to pass the tap on push")
         _require("pop" in seen, "saved_tensors_hooks to pass the tap on pop")
         if hasattr(torch.autograd.graph, "disable_saved_tensors_hooks"):

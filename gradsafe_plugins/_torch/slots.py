@@ -71,7 +71,7 @@ def expected_version(error: RuntimeError) -> int | None:
 
 @functools.lru_cache(maxsize=None)
 def _builtin_getters() -> list[tuple[type, dict[str, Any], list[str]]]:
-    kinds = [kind for kind in object.__subclasses__() if not kind.__flags__ & _HEAP_TYPE]
+    kinds: list[type] = [kind for kind in object.__subclasses__() if not kind.__flags__ & _HEAP_TYPE]
     nodes = [kind for kind in kinds if "next_functions" in vars(kind) and kind is not torch._C._FunctionBase]
     # These classes refuse `setattr`, so their dictionaries are changed directly.
     found = [(kind, gc.get_referents(vars(kind))[0], [name for _, name in _names(kind)]) for kind in nodes]

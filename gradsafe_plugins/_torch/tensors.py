@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from gradsafe_plugins._torch import find
+from gradsafe_plugins._torch import RELEASE, find
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 DATA: Any = vars(Tensor.__base__)["data"]  # the descriptor beneath our tap
@@ -135,7 +135,7 @@ def storage_holders(tensor: Tensor) -> int:
 
 
 def has_storage_to_itself(tensor: Tensor) -> bool:
-    """False also where torch does not tell. The Python object of the storage is one holder, and a view's base another."""
+    """False also where torch does not tell. The storage's Python object is one holder, a view's base another."""
     return 0 < storage_holders(tensor) <= 2 + (tensor._base is not None)
 
 
@@ -175,7 +175,8 @@ def may_be_numpy(tensor: Tensor) -> bool:
     """Of an unresizable tensor. Memory-mapped weights, pinned memory and DataLoader batches are unresizable too."""
     if tensor.device.type != "cpu" or parameter_behind(tensor) is not None or tensor.is_shared():
         return False
-    return not (torch.cuda.is_initialized() and tensor.is_pinned())
+    can_ask = RELEASE >= (2, 6) or torch.cuda.is_initialized()  # older torch would initialise CUDA to answer
+    return not (can_ask and tensor.is_pinned())
 
 
 def parameter_behind(tensor: Tensor) -> Tensor | None:

@@ -27,6 +27,8 @@ def after_import(name: str, callback: Callable[[], None]) -> Iterator[None]:
 
 
 class _Finder:
+    """Sits on `sys.meta_path`, and wraps the loaders of the awaited module and of ours."""
+
     def __init__(self, awaited: str, callback: Callable[[], None]) -> None:
         self._awaited = awaited
         self._callback = callback

@@ -21,6 +21,8 @@ class Digest(NamedTuple):
 
 
 class Series(NamedTuple):
+    """One quantity that is followed through a run."""
+
     kind: str  # "loss", "gradient", "state" or "readout"
     label: str
 

@@ -15,6 +15,8 @@ _ITERATIONS_AFTER_FINDING = 3
 
 
 class Horizon:
+    """Decides when a trial has run far enough."""
+
     def __init__(self, trial: Trial) -> None:
         self.iterations = 0  # complete ones; an iteration ends when a place calls backward again
         self.extent = Extent()

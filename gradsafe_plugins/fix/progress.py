@@ -13,6 +13,8 @@ LineMaps = Mapping[str, Mapping[int, int]]  # real path -> line after an edit ->
 
 
 class Fault(NamedTuple):
+    """A finding, in a form that can be compared between runs."""
+
     rule: str
     culprit: Line | None
     victim: Line | None

@@ -20,6 +20,8 @@ from gradsafe_plugins.settings import Settings
 
 @dataclass(frozen=True)
 class Limits:
+    """How much a search may try."""
+
     iterations: int | None = None  # None: the checker's window, or longer until something is found
     runs: int = 40
     seconds: float = 300  # for each run
@@ -27,6 +29,8 @@ class Limits:
 
 @dataclass
 class Result:
+    """What a search found and proved."""
+
     findings: list[Finding] = field(default_factory=list)  # of the unedited program
     blind_spots: list[str] = field(default_factory=list)
     files: dict[str, tuple[bytes, bytes]] = field(default_factory=dict)  # the proven edit: path -> before, after
@@ -37,10 +41,12 @@ class Result:
 
 
 class _NoProof(Exception):
-    pass
+    """No edit can be proved. The message says why."""
 
 
 class Search:
+    """Tries edits, one fault after another, until the program is clean."""
+
     def __init__(
         self, runner: Runner, program: Program, limits: Limits, ignore: Sequence[str], tell: Callable[[str], None]
     ) -> None:

@@ -97,6 +97,8 @@ class Change:
 
 @dataclass
 class Edit:
+    """Changes that are tried together."""
+
     summary: str
     changes: list[Change]
     partial: bool = False  # it may cure only some victims of its finding
@@ -154,6 +156,8 @@ class Workspace:
 
 
 class _Rewriter(cst.CSTTransformer):
+    """Applies changes to a syntax tree."""
+
     def __init__(self, changes: Sequence[Change]) -> None:
         super().__init__()
         self._changes = changes

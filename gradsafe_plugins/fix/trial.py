@@ -27,6 +27,8 @@ class Extent:
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of the program, as it is asked of a worker."""
+
     program: Program
     folder: str  # the working directory
     seconds: float  # after which it is killed
@@ -73,6 +75,8 @@ class Facts:
 
 @dataclass
 class Outcome:
+    """What a trial measured."""
+
     report: Report = field(default_factory=Report)
     facts: Facts = field(default_factory=Facts)
     measured: Measurements = field(default_factory=dict)

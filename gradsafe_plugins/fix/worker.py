@@ -77,7 +77,7 @@ def _run_trial(folder: Path) -> NoReturn:
         _seed()
         settings = _AlwaysRepairing(check_iters="all", ignore=trial.ignore)
         member = members.prepare(trial, settings) if trial.checked else None
-        recorder = Recorder(trial, member and member.session, deliver)
+        recorder = Recorder(trial, member.session if member else None, deliver)
         if member:
             member.join()
         else:

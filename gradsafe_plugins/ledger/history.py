@@ -209,7 +209,7 @@ class History:
     def since(self, key: int, reader: Reader) -> tuple[list[Change], Change | None]:
         """What the reader's own forward wrote there, and the first change that anyone else made after it began."""
         changes = self.changes.get(key, [])
-        own = []
+        own: list[Change] = []
         for position in range(bisect.bisect(_Times(changes), reader.time), len(changes)):
             if reader.time not in changes[position].inside:
                 return own, changes[position]
@@ -247,7 +247,8 @@ class History:
             return
         times = sorted(self.waiting)
         for key, changes in list(self.changes.items()):
-            kept, earlier = [], 0
+            kept: list[Change] = []
+            earlier = 0
             for change in changes if times and not changes[-1].storage.is_gone() else ():
                 after = bisect.bisect(times, earlier)
                 if (after < len(times) and times[after] < change.time) or (change is changes[-1] and kept):

@@ -277,7 +277,7 @@ class Ledger:
         node = (target if base is None else base).grad_fn
         if node is None:
             return not target.is_inference()
-        checkpoint = history.newest_checkpoint and history.newest_checkpoint()
+        checkpoint = history.newest_checkpoint() if history.newest_checkpoint else None
         number = sequence_number_of(node)
         return checkpoint is not None and number is not None and number + 1 < checkpoint.sequence_number
 

@@ -97,7 +97,8 @@ class OptimizerInfo:
     @property
     def may_need_no_gradient(self) -> bool:
         """As a moving average or a search by trial does, whose code never reads a `.grad` that it was given."""
-        return self.is_home_made and not self.got_gradient and not _takes_gradients(type(self.optimizer()))
+        kind: type = type(self.optimizer())
+        return self.is_home_made and not self.got_gradient and not _takes_gradients(kind)
 
     def fresh(self, shares: tuple[Backward, ...]) -> tuple[Backward, ...]:
         if not shares or shares[0].serial > self.used_at:

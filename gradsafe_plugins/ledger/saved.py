@@ -170,7 +170,7 @@ class SavedTensors:
                 self._running.report(read)
             live = saved.tensor if damage is None or damage.rebound is None else damage.rebound.detach()
             return None if stock_raises else live
-        copy = damage and damage.copy
+        copy = damage.copy if damage else None
         if (copy and self._is_guilty_step(write)) or saved.has_changed():
             read.write, read.stock_raises, read.versionless = write, stock_raises, not moved
             if copy is None:

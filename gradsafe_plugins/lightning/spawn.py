@@ -38,6 +38,8 @@ class Mailbox:
 
 
 class _Parcel:
+    """A report on its way from a worker, which delivers itself when it is unpickled."""
+
     def __init__(self, address: str, report: Report) -> None:
         self.address = address
         self.report = report

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from typing import TextIO
+from typing import Any, TextIO
 
 _STYLES = (
     (r"^(?:error|warning)\[[\w-]+\]:.*", "bold"),
@@ -38,8 +38,8 @@ def show(text: str, stream: TextIO | None = None) -> None:
 def show_if_possible(text: str) -> None:
     """As `show`, for a running program: a standard error that has closed is no reason to end its training."""
     with contextlib.suppress(OSError, ValueError):
-        stream = sys.stderr
-        if stream is None or stream is not sys.__stderr__:
+        stream: Any = sys.stderr
+        if stream is not sys.__stderr__ or not stream:
             show(text)
             return
         # Text left in Python's own buffer would fail again at exit, and change the exit status.

@@ -141,10 +141,9 @@ class Backwards:
         plan = self._course.plan
         if not plan.readers:
             return self._run_engine(call)
-        hooked = plan.records and call.creates_graph
-        return self._taps.hooks.launch(functools.partial(self._run_engine, call, hooked), hooked)
+        return self._taps.hooks.launch(functools.partial(self._run_engine, call), plan.records and call.creates_graph)
 
-    def _run_engine(self, call: EngineCall, hooked: bool = False) -> Any:
+    def _run_engine(self, call: EngineCall) -> Any:
         plan, saves = self._course.plan, self._saves
         # Old torch cannot say which node is running, and none says which one made a NaN.
         may_read = self._ledger.graph_outlived_step or (plan.phase is Phase.WATCHING and saves.damaged.references)

@@ -91,7 +91,7 @@ class Adoption:
 
         def pack(tensor: Tensor) -> Saved:
             saved = self._saves.record(tensor, serial=0)
-            # PyTorch names only the first stale tensor of a list, so any that was ever written is suspect.
+            # PyTorch names only the first stale tensor of a list, so any written one is suspect.
             if (expected is not None and saved.version > 0) or self._is_silently_stale(number, saved.key, steps):
                 self._mark(saved, expected, number, alone, steps)
                 records.append(saved)

@@ -103,7 +103,7 @@ class _UsersHooks(Layer):
     def _unpack(self, entry: tuple[Any, Saved | None, Reader]) -> Any:
         packed, saved, reader = entry
         (their_pack, their_unpack), readings = self.theirs, self._ledger.readings
-        result = readings.run(reader, their_unpack, packed, reads_anything=False, spared=saved and saved.key)
+        result = readings.run(reader, their_unpack, packed, reads_anything=False, spared=saved.key if saved else None)
         if saved is None:
             return result
         with our_code():
@@ -200,7 +200,7 @@ class _Recomputation(Layer):
 
 def _has_coped(saved: Saved, result: Any) -> bool:
     """Whether their hooks have kept the old values by themselves, as `allow_mutation_on_saved_tensors` does."""
-    copy = saved.damage and saved.damage.copy
+    copy = saved.damage.copy if saved.damage else None
     if copy is None or not isinstance(result, Tensor) or storage_key(result) == saved.key:
         return False
     return same_values(result, copy.values)

@@ -117,7 +117,7 @@ def test_a_step_that_joins_late_is_repaired_at_once(options, device):
     expected = Gan(device=device, **options).run(("generator_alone", 10), ("correct", 8))
     got, report = checked(Gan(device=device, **options).run, ("generator_alone", 10), ("early_step", 8), check_iters=2)
     assert close(got, expected)
-    assert [(f.rule, f.count) for f in report.findings] == [("step-before-backward", 7 if "judge" in options else 8)]
+    assert [(f.rule, f.count) for f in report.findings] == [("step-before-backward", 8)]
 
 
 @pytest.mark.parametrize("options", [{}, FUSED])

@@ -7,7 +7,7 @@ import pytest
 from gradsafe_plugins.fix import at_save, at_write, reorder, restrict, syntax
 from gradsafe_plugins.fix.progress import line_origins
 from gradsafe_plugins.fix.source import MAX_SOURCE_BYTES, Change, Source, UneditableError, Workspace
-from gradsafe_plugins.fix.trial import BackwardCall, Facts, Names
+from gradsafe_plugins.fix.trial import BackwardCall, Expressions, Facts
 
 IMPORTS = "import torch\nimport torch.nn.functional as F\n"
 
@@ -132,7 +132,9 @@ def moves(tmp_path, text):
     path = tmp_path.resolve() / "a.py"
     path.write_text(text)
     step, backward = (((str(path), text[: text.index(word)].count("\n") + 1),) for word in ("d.step", "g.backward"))
-    call = BackwardCall(True, {0: Names(module="dis"), 1: Names(module="gen")}, reaches={0, 1}, last_before={1})
+    call = BackwardCall(
+        True, {0: Expressions(module="dis"), 1: Expressions(module="gen")}, reaches={0, 1}, last_before={1}
+    )
     found = reorder.move_step(Workspace(), Facts({backward: call}, {step: {0}}), step, backward)
     return [edit.render()[str(path)].decode() for edit in found]
 
@@ -176,7 +178,7 @@ def test_a_step_stays_where_an_untried_path_could_lose_it(tmp_path, text):
 
 
 def test_inputs_leaves_out_frozen_parameters_and_joins_several_optimizers():
-    names = {0: Names(module="a", has_frozen=True), 1: Names(module="b"), 2: Names(sequence="c")}
+    names = {0: Expressions(module="a", has_frozen=True), 1: Expressions(module="b"), 2: Expressions(sequence="c")}
     call = BackwardCall(True, names, reaches={0, 1, 2}, last_before={0, 1, 2})
     assert restrict.parameter_lists(call, {2}) == ["[*[p for p in a.parameters() if p.requires_grad], *b.parameters()]"]
 
