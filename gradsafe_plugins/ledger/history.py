@@ -166,12 +166,15 @@ class History:
         if key not in reader.asked:
             reader.asked[key] = self._asked.setdefault(key, self._asked.get(key) or WeakStorage(tensor))
 
-    def was_asked_for(self, key: int, inside: frozenset[int]) -> bool:
-        """By a checkpoint that is complete."""
+    def was_asked_for(self, key: int) -> bool:
+        return key in self._asked
+
+    def yet_to_use(self, key: int, inside: frozenset[int]) -> frozenset[int]:
+        """A checkpoint that overwrites what it has used already is as much at fault as any later line."""
         if key not in self._asked:
-            return False
-        running = [reference() for reference in map(self.waiting.get, inside) if reference is not None]
-        return not any(key in reader.asked for reader in running if reader is not None)
+            return inside
+        running = (reference() for reference in map(self.waiting.get, inside) if reference is not None)
+        return inside - {reader.time for reader in running if reader is not None and key in reader.asked}
 
     def is_news(self, key: int, inside: frozenset[int], hits_saved: bool, write: Write) -> bool:
         """Whether a write would be the first to this key for some reader."""

@@ -219,11 +219,17 @@ class Ledger:
         """Return the copy of the whole storage, if one was made."""
         history = self.history
         inside = history.open_readers()
+        if inside and not statistics:
+            inside = history.yet_to_use(key, inside)
         if not history.is_news(key, inside, hit_saved, write) or not _has_memory(target):
             return None
         of_parameter = write.step is not None or self._is_parameter(target, key)
         if copied is None:
-            copied = hit_saved or of_parameter or self._is_worth_copying(target, key, inside)
+            copied = (
+                hit_saved
+                or of_parameter
+                or (not (statistics and inside) and self._is_worth_copying(target, key, inside))
+            )
         with unobserved():
             copy = self._copies.take(whole_storage(target), spare=True) if copied else None
         change = self._change(target, write, inside, hit_saved, of_parameter)
@@ -269,7 +275,7 @@ class Ledger:
     def _is_worth_copying(self, target: Tensor, key: int, inside: frozenset[int]) -> bool:
         """Of a tensor that nothing has saved. Copying every activation would undo what a checkpoint is for."""
         history = self.history
-        if history.was_asked_for(key, inside):
+        if history.was_asked_for(key):
             return True
         if inside:
             return False
