@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import operator
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -40,16 +39,24 @@ storage_of: Callable[[Tensor], Any] = (
 )
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
+class unobserved:
     """For our own work on tensors, which must show in no graph, subclass or mode of the program's."""
-    with contextlib.ExitStack() as stack:
+
+    def __enter__(self) -> None:
+        self._contexts = [without_overrides()]
         if torch.is_inference_mode_enabled():  # a copy made there could not be saved by a backward that builds a graph
-            stack.enter_context(torch.inference_mode(False))
+            self._contexts.append(torch.inference_mode(False))
         if _without_dispatch_modes and _count_dispatch_modes and _count_dispatch_modes():
-            stack.enter_context(_without_dispatch_modes())
-        with without_overrides(), torch.set_grad_enabled(False):
-            yield
+            self._contexts.append(_without_dispatch_modes())
+        for context in self._contexts:
+            context.__enter__()
+        self._had_grad = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._set_grad_enabled(self._had_grad)
+        while self._contexts:
+            self._contexts.pop().__exit__(None, None, None)
 
 
 def storage_key(tensor: Tensor) -> int:

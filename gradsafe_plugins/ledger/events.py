@@ -47,6 +47,7 @@ class Write:
     place: Place | None  # None while the writer is unknown
     step: Step | None = None
     certain: bool = True  # False where the memory only became writable: a NumPy alias, a scripted call
+    to_activation: bool = False  # its target was computed in this graph
 
 
 UNKNOWN_WRITE = Write("", None)

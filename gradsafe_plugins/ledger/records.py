@@ -140,7 +140,7 @@ class Index:
     def sweep(self) -> None:
         """Drop the entries of freed records; where many live on, only as often as their number doubles."""
         index = self.references
-        if not index or _ALWAYS_SWEEP_BELOW < len(index) < self._sweep_above:
+        if _ALWAYS_SWEEP_BELOW < len(index) < self._sweep_above:
             return
         for key, references in list(index.items()):
             while references and references[-1]() is None:

@@ -88,16 +88,14 @@ class SavedTensors:
         """No values are compared for it any more, since that waits for the device."""
         self._guilty_steps.add(line_of(place))
 
-    def record(self, tensor: Tensor, place: Place = NOWHERE, serial: int | None = None) -> Saved:
-        if type(tensor) in PLAIN_TYPES:
-            return self._record(tensor, place, serial)
-        with without_overrides():
-            saved = self._record(tensor, place, serial)
-            saved.kind = type(tensor)
-            self._index_parts(saved)
-        return saved
-
-    def _record(self, tensor: Tensor, place: Place, serial: int | None) -> Saved:
+    def record(self, tensor: Tensor, place: Place = NOWHERE, serial: int | None = None, plain: bool = False) -> Saved:
+        """`plain`: its class, if it has one of its own, is kept from overriding anything just now."""
+        if type(tensor) not in PLAIN_TYPES and not plain:
+            with without_overrides():
+                saved = self.record(tensor, place, serial, plain=True)
+                saved.kind = type(tensor)
+                self._index_parts(saved)
+            return saved
         self.count += 1
         saved = Saved()
         saved.tensor = alias = tensor.detach()
@@ -345,7 +343,8 @@ class SavedTensors:
 
     def sweep(self) -> None:
         for index in (self.intact, self.damaged, self.statistics, self._unblamed):
-            index.sweep()
+            if index.references:
+                index.sweep()
         if not self.any_alive():
             self.parameters.clear()
             self._lines_that_wrote.clear()

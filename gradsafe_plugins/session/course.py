@@ -33,7 +33,9 @@ class Course:
         install_sentinel: Callable[[Replacements], None],
     ) -> None:
         self.lock = threading.RLock()  # for programs that train on several threads
-        self.taps = Switchboard(ledger, can, install_sentinel, self._on_forward, reporter.note_blind_spot)
+        self.taps = Switchboard(
+            ledger, can, install_sentinel, self._on_forward, self._on_side_door, reporter.note_blind_spot
+        )
         self.adoption = self.taps.adoption
         self.can = can
         self._ledger = ledger
@@ -43,6 +45,7 @@ class Course:
         self._lasting = LastingPatch()
         self._running = False
         self._saw_forward = False
+        self._has_side_doors = False
 
     @property
     def plan(self) -> Plan:
@@ -91,6 +94,13 @@ class Course:
             self._reporter.timeline.add("forward", outside_modules(), self._ledger.saves.serial)
         return True
 
+    def _on_side_door(self) -> None:
+        if not self._has_side_doors:
+            with self.lock:
+                self._has_side_doors = True
+                if self.plan.operations is not None:
+                    self._replan()
+
     def arm(self) -> None:
         """The program has begun to train."""
         if not self._saw_forward:
@@ -100,7 +110,7 @@ class Course:
 
     def cover(self, repaired: list[Read], iteration: int) -> None:
         self._lasting.cover(repaired, iteration)
-        if self.phase is not Phase.WATCHING:
+        if self.phase is not Phase.WATCHING and self._lasting.patch is not self.plan.scopes:
             self._replan()
 
     def reopen(self) -> bool:
@@ -150,7 +160,12 @@ class Course:
 
     def _replan(self) -> None:
         situation = Situation(
-            self._running, self._window.open, self._saw_forward, self._lasting.patch, self._policy.wants_anomaly
+            self._running,
+            self._window.open,
+            self._saw_forward,
+            self._lasting.patch,
+            self._policy.wants_anomaly,
+            self._has_side_doors,
         )
         plan = plan_for(situation, self.can)
         if plan != self.plan:

@@ -25,6 +25,7 @@ class Patch:
     guards_steps: bool = False
     kinds: frozenset[type] = frozenset()  # the classes of those modules
     modules: frozenset[int] | None = None  # their ids; None for every instance
+    operations: frozenset[str] | None = None  # the guilty ones, if all victims are activations
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Situation:
     saw_forward: bool = False  # in this window
     patch: Patch | None = None
     wants_anomaly: bool = False
+    has_side_doors: bool = False  # the program uses `.data`, or has readers
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Plan:
     writes: bool = False
     gradients: bool = False  # whose gradient lies in each `.grad` is followed
     anomaly: bool = False
+    operations: frozenset[str] | None = None  # the only writes that are tapped; None for all
 
 
 def plan_for(situation: Situation, can: Capabilities) -> Plan:
@@ -63,5 +66,8 @@ def plan_for(situation: Situation, can: Capabilities) -> Plan:
         return Plan(Phase.WATCHING, sentinel, can.repair, can.repair, can.repair, None, writes, can.order, anomaly)
     if patch is None:
         return Plan(Phase.IDLE, sentinel, readers=can.repair, anomaly=anomaly)
-    # Every write stays tapped: one that moved no version could spoil a copy without a sign.
-    return Plan(Phase.PATCHED, sentinel, True, True, patch.everywhere, patch, True, patch.guards_steps, anomaly)
+    # A write that moves no version, or one that only a reader meets, could spoil a repair without a sign.
+    operations = None if situation.has_side_doors or patch.everywhere else patch.operations
+    return Plan(
+        Phase.PATCHED, sentinel, True, True, patch.everywhere, patch, True, patch.guards_steps, anomaly, operations
+    )

@@ -31,11 +31,12 @@ class Switchboard:
         can: Capabilities,
         install_sentinel: Callable[[Replacements], None],
         on_forward: Callable[[], bool],
+        on_side_door: Callable[[], None],
         on_blind: Callable[[str], None],
     ) -> None:
         self.plan = Plan()
         self.numpy_writes = NumpyWrites()
-        self.saves = SaveTap(ledger, self.numpy_writes, on_forward)
+        self.saves = SaveTap(ledger, self.numpy_writes, on_forward, on_side_door)
         layers = Layers(ledger, self.saves, self._records, can.checkpoints)
         self.hooks = HookStack(self.saves.pair, layers, on_blind)
         self.readers = ReaderTaps(ledger, self.hooks, layers)
@@ -59,7 +60,10 @@ class Switchboard:
     def apply(self, plan: Plan) -> None:
         before, self.plan = self.plan, plan
         for name in reversed(self._installers):
-            if name in self._installed and getattr(plan, name) != getattr(before, name):
+            has_changed = getattr(plan, name) != getattr(before, name) or (
+                name == "writes" and plan.operations != before.operations
+            )
+            if name in self._installed and has_changed:
                 self._installed[name].restore()
                 del self._installed[name]
         for name, install in self._installers.items():
@@ -92,7 +96,7 @@ class Switchboard:
         scope_modules(replacements, self.hooks, self.plan.scopes.kinds, self.plan.scopes.modules)
 
     def _install_writes(self, replacements: Replacements) -> None:
-        self.writes.install(replacements)
+        self.writes.install(replacements, self.plan.operations)
         if self.plan.records:
             self._scripts.install(replacements)
             self.slots.install_while_recording(replacements)

@@ -21,6 +21,7 @@ from gradsafe_plugins.taps.callees import Use, bytecode_of
 
 MakeTap = Callable[[Callable[..., Any], EntryPoint], Callable[..., Any]]
 
+_MAX_CALL_SITES = 1024
 _NESTING = 4
 _LONGEST_TABLE = 1000  # a longer list or dict is data
 _modules_with_imports: dict[str, bool] = {}  # whether each module that was looked at holds one of torch's functions
@@ -35,20 +36,31 @@ class _Attribute:
         self._entry = entry
         self._make_tap = make_tap
         self._tap: Callable[..., Any] | None = None
+        self._verdicts: dict[tuple[int, int], tuple[Any, types.CodeType]] = {}  # the code keeps its id from reuse
         self._uses = (Use.CALL_WITH_OUT,) if entry.operation == OUT else (Use.CALL, Use.CALL_WITH_OUT)
 
     def __get__(self, module: Any, kind: object = None) -> Any:
         if module is None:
             return self
         value = module.__dict__.get(self._name, self._function)
-        caller = sys._getframe().f_back
-        if caller is None or value is not self._function:
+        try:
+            caller = sys._getframe(1)
+        except ValueError:  # asked by C code on a thread of its own
             return value
-        if bytecode_of(caller.f_code).use_at(caller.f_lasti) not in self._uses:
-            return value
-        if self._tap is None:
-            self._tap = self._make_tap(value, self._entry)
-        return self._tap
+        code = caller.f_code
+        known = self._verdicts.get((id(code), caller.f_lasti))
+        if known is None:
+            known = self._decide(code, caller.f_lasti)
+        return known[0] if value is self._function else value
+
+    def _decide(self, code: types.CodeType, offset: int) -> tuple[Any, types.CodeType]:
+        is_write = bytecode_of(code).use_at(offset) in self._uses
+        if is_write and self._tap is None:
+            self._tap = self._make_tap(self._function, self._entry)
+        if len(self._verdicts) > _MAX_CALL_SITES:
+            self._verdicts.clear()
+        verdict = self._verdicts[id(code), offset] = self._tap if is_write else self._function, code
+        return verdict
 
     def __set__(self, module: Any, value: Any) -> None:
         module.__dict__[self._name] = value
@@ -57,12 +69,16 @@ class _Attribute:
         module.__dict__.pop(self._name, None)
 
 
-def tap_functions(replacements: Replacements, make_tap: MakeTap) -> None:
+def tap_functions(replacements: Replacements, make_tap: MakeTap, is_wanted: Callable[[EntryPoint], bool]) -> None:
     """Give each of torch's modules a class of its own, whose attributes see who is asking."""
     for module, functions in entry_points.functions().items():
         attributes: dict[str, Any] = {
-            name: _Attribute(name, function, entry, make_tap) for name, (function, entry) in functions.items()
+            name: _Attribute(name, function, entry, make_tap)
+            for name, (function, entry) in functions.items()
+            if is_wanted(entry)
         }
+        if not attributes:
+            continue
         kind = type(module)
         attributes.update(__slots__=(), __module__=kind.__module__, __reduce__=_by_name)
         replacements.replace(module, "__class__", type(kind.__name__, (kind,), attributes))
@@ -76,7 +92,8 @@ def _by_name(module: types.ModuleType) -> tuple[Any, ...]:
 class ImportedNames:
     """Taps on the names that `from torch import relu_` made, where the code only ever calls them."""
 
-    def __init__(self, replacements: Replacements, make_tap: MakeTap) -> None:
+    def __init__(self, replacements: Replacements, make_tap: MakeTap, is_wanted: Callable[[EntryPoint], bool]) -> None:
+        self._is_wanted = is_wanted
         self._replacements = replacements
         self._make_tap = make_tap
         self._modules_seen = 0
@@ -112,7 +129,12 @@ class ImportedNames:
         for name, function in imported:
             entry = self._entries[id(function)]
             uses = {use for code in codes if _mentions(code, name) for use in bytecode_of(code).uses_of(name)}
-            if uses and Use.OTHER not in uses and (entry.operation != OUT or Use.CALL_WITH_OUT in uses):
+            if (
+                uses
+                and self._is_wanted(entry)
+                and Use.OTHER not in uses
+                and (entry.operation != OUT or Use.CALL_WITH_OUT in uses)
+            ):
                 tap = self._make_tap(function, entry)
                 script_as(self._replacements, tap, function)
                 self._replacements.replace(namespace, name, tap)

@@ -20,15 +20,26 @@ from gradsafe_plugins.taps.numpy_writes import NumpyWrites
 
 
 class SaveTap:
-    """`on_forward` is called at the first save after `expect_forward`, and returns whether it is satisfied."""
+    """Our own pair of hooks.
 
-    def __init__(self, ledger: Ledger, numpy_writes: NumpyWrites, on_forward: Callable[[], bool]) -> None:
+    `on_forward` is called at the first save after `expect_forward`, and returns whether it is satisfied.
+    `on_side_door` is called whenever the program reads `.data` or makes a reader.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        numpy_writes: NumpyWrites,
+        on_forward: Callable[[], bool],
+        on_side_door: Callable[[], None],
+    ) -> None:
         self.pair: Pair = self.pack, ledger.saves.unpack
         self._record = ledger.saves.record
         self._backwards = ledger.running.backwards
         self._readings = ledger.readings
         self._numpy_writes = numpy_writes
         self._on_forward = on_forward
+        self.note_side_door = on_side_door
         self._expects_forward = False
         self._first_save = threading.RLock()
         self._watchers: dict[Callable[[Saved], None], int] = {}  # each with its thread
@@ -78,6 +89,7 @@ class SaveTap:
     def place_of_reader(self) -> Place:
         """Also has the writes tapped, since a reader may come before the first save."""
         self._note_forward()
+        self.note_side_door()
         return self._readings.place(SAVE_DEPTH)
 
     def _note_forward(self) -> None:

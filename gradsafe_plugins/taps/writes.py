@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from gradsafe_plugins._torch.entry_points import EXPOSURE, EntryPoint
 from gradsafe_plugins._torch.tensors import (
     DATA,
     PLAIN_TYPES,
+    base_of,
     geometry,
     identity_of,
     parts_of,
@@ -64,14 +65,19 @@ class WriteTaps:
         self._thread = _Thread()
         self._imported: ImportedNames | None = None
 
-    def install(self, replacements: Replacements) -> None:
-        for owner, name, entry in entry_points.methods():
+    def install(self, replacements: Replacements, operations: Collection[str] | None) -> None:
+        """Tap every way to write; or these operations, and the ways to an alias that has its own version counter."""
+
+        def is_wanted(entry: EntryPoint) -> bool:
+            return operations is None or entry.operation in (*operations, EXPOSURE)
+
+        for owner, name, entry in (method for method in entry_points.methods() if is_wanted(method[2])):
             tap = self._tap(replacements, getattr(owner, name), entry, (owner, name))
             tap.__module__, tap.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"  # where pickle finds it
             replacements.replace(owner, name, tap)
         make_tap = functools.partial(self._tap, replacements)
-        tap_functions(replacements, make_tap)
-        self._imported = ImportedNames(replacements, make_tap)
+        tap_functions(replacements, make_tap, is_wanted)
+        self._imported = ImportedNames(replacements, make_tap, is_wanted)
         replacements.after_restoring(self._forget_imports)
         self.follow_imports()
         self._tap_data(replacements)
@@ -132,6 +138,9 @@ class WriteTaps:
     ) -> Callable[[Saved], None] | None:
         """Return a watcher if the operation may itself save what it is about to overwrite."""
         try:
+            # The commonest write by far: an activation function, on a tensor that nothing holds yet.
+            if len(args) == 1 and not kwargs and type(args[0]) is Tensor and self._is_unheld(args[0]):
+                return None
             versions = {}
             for target in entry.targets(args, kwargs):
                 if type(target) in PLAIN_TYPES:
@@ -153,6 +162,12 @@ class WriteTaps:
         except Exception as error:
             raise_as_ours(error)
 
+    def _is_unheld(self, target: Tensor) -> bool:
+        try:
+            return target.requires_grad and not self._ledger.concerns(identity_of(storage_of(target)))
+        except RuntimeError:
+            return False
+
     def _announce_without_grad(self, target: Tensor, key: int, entry: EntryPoint, args: Sequence[Any]) -> None:
         if self._gradients.tracking:
             self._gradients.on_write(target, key, entry.operation, args)
@@ -172,18 +187,19 @@ class WriteTaps:
             return  # an optimizer's own state, or a weight that is guarded already
         with without_overrides():
             rebases = torch.is_grad_enabled() and any(isinstance(item, Tensor) and item.requires_grad for item in args)
-            describe = functools.partial(self._describe, entry.operation, key)
+            describe = functools.partial(self._describe, entry.operation, key, target)
             victims = self._ledger.before_write(target, key, describe, entry.statistics, entry.rebinds, rebases)
         for saved in victims if entry.operation == EXPOSURE else ():
             self._numpy_writes.watch(saved)
 
-    def _describe(self, operation: str, key: int) -> Write:
+    def _describe(self, operation: str, key: int, target: Tensor | None = None) -> Write:
         if operation == EXPOSURE:
             return EXPOSED
         step = self._thread.step
         if step is not None and step.step is not None and key in step.step.storages:
             return step
-        return Write(operation, self._ledger.readings.place())
+        owner = None if target is None else target if base_of(target) is None else base_of(target)
+        return Write(operation, self._ledger.readings.place(), to_activation=owner is not None and not owner.is_leaf)
 
     def _saved_by_writer(self, entry: EntryPoint, versions: dict[int, int], saved: Saved) -> None:
         if saved.key not in versions:
@@ -200,7 +216,12 @@ class WriteTaps:
                     self._before_rebind(tensor, value)
             set_data(tensor, value)
 
-        replacements.replace(Tensor, "data", _DataProperty(assign))
+        def read(tensor: Tensor) -> Any:
+            if not is_traced() and replacements.live:
+                self._save_tap.note_side_door()
+            return DATA.__get__(tensor)
+
+        replacements.replace(Tensor, "data", _DataProperty(read, assign))
 
     def _before_rebind(self, tensor: Tensor, value: Tensor) -> None:
         """`tensor.data = value` reaches a slot only where autograd kept this very tensor as an input."""
@@ -234,9 +255,9 @@ class WriteTaps:
 
 
 class _DataProperty(property):
-    """`Tensor.data` with a tapped setter. Torch names `Tensor.data.__get__` to `__torch_function__` handlers."""
+    """`Tensor.data` with taps. Torch names `Tensor.data.__get__` to `__torch_function__` handlers."""
 
-    def __init__(self, assign: Callable[[Tensor, Tensor], None]) -> None:
-        super().__init__(DATA.__get__, assign)
+    def __init__(self, read: Callable[[Tensor], Any], assign: Callable[[Tensor, Tensor], None]) -> None:
+        super().__init__(read, assign)
         self.__name__ = "data"
         self.__dict__.update(__get__=DATA.__get__, __set__=DATA.__set__)

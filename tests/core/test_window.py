@@ -14,6 +14,9 @@ from gradsafe_plugins import Checker, GradSafeError
 FUSED = pytest.param({"fused": True}, marks=pytest.mark.skipif(TORCH < (2, 4), reason="no fused CPU step"))
 
 
+NO_WRITES = {f"Tensor.{name}" for name in ("register_hook", "data", "detach_", "numpy", "__dlpack__")}
+
+
 def faulty(net, h):
     y = h.tanh()  # saved
     y *= 2
@@ -25,7 +28,7 @@ def correct(net, h):
 
 
 def tensor_taps():
-    return [name for name in torch_state()["taps"] if name.startswith("Tensor.") and name.endswith("_")]
+    return [name for name in torch_state()["taps"] if name.startswith("Tensor.") and name not in NO_WRITES]
 
 
 def test_a_healthy_run_goes_idle_after_exactly_the_window(device):
@@ -37,11 +40,11 @@ def test_a_healthy_run_goes_idle_after_exactly_the_window(device):
     assert checker.report.checked.iterations == 3
 
 
-def test_a_patch_keeps_hooks_only_inside_its_modules(device):
+def test_a_patch_keeps_only_its_own_hooks(device):
     with Checker(check_iters=2) as checker:
         train(faulty, device)
         assert checker.phase == "patched"
-        assert not hooks_are_on() and "Tensor.__imul__" in tensor_taps()
+        assert not hooks_are_on() and tensor_taps() == ["Tensor.__imul__"]
 
 
 def test_a_patch_holds_through_changes_of_shape_mode_and_model(device):
