@@ -1,0 +1,261 @@
+"""Python code in a graph reads the values that its forward used, or the run stops."""
+
+import sys
+import threading
+
+import pytest
+import torch
+from loops import Gan, checked, close, identical, rules, train
+from support import TORCH, needs_torch2
+from torch.utils.checkpoint import checkpoint
+
+from gradsafe_plugins import Checker, GradSafeError
+
+REENTRANT = {"use_reentrant": True} if TORCH >= (1, 11) else {}
+REGISTRY = {}
+
+
+class Scaled(torch.autograd.Function):
+    """Multiplies by a factor that it gets again, in backward, from `look_up`."""
+
+    @staticmethod
+    def forward(ctx, x, look_up):
+        ctx.look_up = look_up
+        return x * look_up()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.look_up(), None
+
+
+def by_function(h, factor):
+    return Scaled.apply(h, lambda: factor)
+
+
+def by_hook(h, factor):
+    y = h + 0
+    y.register_hook(lambda grad: grad * factor)
+    return y + 0
+
+
+def by_address(h, factor):
+    """Nothing that can be followed leads from this Function to the factor."""
+    REGISTRY["factor"] = factor
+    return Scaled.apply(h, lambda: sys._getframe().f_globals["REGISTRY"]["factor"])
+
+
+def by_checkpoint(h, factor):
+    return checkpoint(lambda x: (x + factor).sin(), h, **REENTRANT)
+
+
+def overwriting(read, copy):
+    def body(net, h):
+        factor = net.scale * 1
+        used = copy(factor)
+        y = read(h, used) * used
+        factor.mul_(3)
+        return y
+
+    return body
+
+
+@pytest.mark.parametrize("check_iters", [2, "all"])
+@pytest.mark.parametrize("read", [by_function, by_hook, by_address, by_checkpoint])
+def test_a_reader_sees_the_old_values(read, check_iters, device):
+    got, report = checked(train, overwriting(read, lambda factor: factor), device, check_iters=check_iters)
+    assert close(got, train(overwriting(read, torch.clone), device))
+    assert [finding.outcome for finding in report.findings] == ["repaired"]
+
+
+def test_the_present_comes_back_after_a_rewind(device):
+    x, factor = torch.ones(2, device=device, requires_grad=True), torch.full((2,), 2.0, device=device)
+    with Checker():
+        loss = (by_function(x, factor) * factor).sum()
+        factor.add_(5)
+        loss.backward()
+    assert (x.grad.tolist(), factor.tolist()) == ([4.0, 4.0], [7.0, 7.0])
+
+
+def test_a_gradient_that_aliases_a_rewound_tensor_keeps_the_old_values(device):
+    x, slope = torch.ones(2, device=device, requires_grad=True), torch.full((2,), 2.0, device=device)
+    with Checker():
+        y = x + 0
+        y.register_hook(lambda grad: slope)
+        hooked, other = y.sum(), (x * slope).sum()
+        slope.add_(5)
+        x.register_hook(lambda grad: grad + 0)
+        (other + hooked).backward()
+    assert x.grad.tolist() == [4.0, 4.0]
+
+
+def filled_late(fault):
+    def body(net, h):
+        scale = torch.zeros_like(h)
+        y = by_hook(h, scale).tanh()
+        scale.fill_(2)
+        return y.mul_(2) if fault else y * 2
+
+    return body
+
+
+def test_a_hook_may_be_meant_to_see_a_late_value(device):
+    got, report = checked(train, filled_late(fault=False), device)
+    assert identical(got, train(filled_late(fault=False), device)) and rules(report) == []
+
+
+def test_a_repair_beside_such_a_hook_is_refused(device):
+    with pytest.raises(GradSafeError, match=r"a gradient hook .* may read a tensor that"):
+        checked(train, filled_late(fault=True), device)
+
+
+def test_a_running_total_in_a_hook_is_no_doubt(device):
+    def body(copy):
+        total = torch.zeros((), device=device)
+
+        def run(net, h):
+            h.register_hook(lambda grad: grad + 0 * total.add_(grad.sum()))
+            total.zero_()
+            return copy(h.tanh()).mul_(2)
+
+        return run
+
+    assert close(checked(train, body(lambda y: y), device)[0], train(body(torch.clone), device))
+
+
+def test_a_write_that_passes_no_tap_to_what_a_reader_holds_stops_a_repair(device):
+    def body(net, h):
+        factor = net.scale * 1
+        y = by_function(h, factor).tanh()
+        torch.Tensor.__base__.mul_(factor, 3)
+        return y.mul_(2)
+
+    with pytest.raises(GradSafeError, match="may read a tensor"):
+        checked(train, body, device)
+
+
+def test_a_recomputation_that_repeats_a_write_to_its_input_is_stopped(device):
+    def block(x):
+        y = x.sin()
+        x.data.mul_(0.5)
+        return y
+
+    with pytest.raises(GradSafeError, match="writes to it again"):
+        checked(train, lambda net, h: checkpoint(block, h, **REENTRANT).tanh().mul_(2), device)
+
+
+def test_a_recomputation_through_a_tensor_that_moved_in_the_graph_is_stopped(device):
+    def body(net, h):
+        side = net.table.tanh()
+        y = checkpoint(lambda x: x * side, h, **REENTRANT)
+        side *= 2
+        return y
+
+    with pytest.raises(GradSafeError, match="new place in the graph"):
+        checked(train, body, device)
+
+
+@needs_torch2
+def test_a_checkpoint_that_updates_a_buffer_after_using_it_is_repaired(device):
+    def body(copy):
+        def run(net, h):
+            used = copy(net.scale)
+
+            def block(x):
+                y = (x @ used).tanh()
+                if torch._C._current_graph_task_id() == -1:  # not in the recomputation
+                    net.scale.mul_(0.5)
+                return y
+
+            return checkpoint(block, h, use_reentrant=False)
+
+        return run
+
+    got, report = checked(train, body(lambda scale: scale), device)
+    assert close(got, train(body(torch.clone), device)) and rules(report) == ["saved-tensor-mutated"]
+
+
+def test_a_function_accumulates_into_the_real_weight(device):
+    class Accumulating(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x * weight
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, weight = ctx.saved_tensors
+            weight.grad = grad * x
+            return grad * weight, None
+
+    x, weight = (torch.full((2,), value, device=device, requires_grad=True) for value in (3.0, 2.0))
+    with Checker():
+        loss = Accumulating.apply(x, weight).sum()
+        weight.detach().add_(5)
+        loss.backward()
+    assert (x.grad.tolist(), weight.grad.tolist()) == ([2.0, 2.0], [3.0, 3.0])
+
+
+def test_a_hook_on_a_leaf_that_holds_the_overwritten_tensor_stops_the_repair(device):
+    weight = torch.ones(2, device=device, requires_grad=True)
+    with pytest.raises(GradSafeError, match="does not know what it held"), Checker():
+        weight.register_hook(lambda grad: grad + weight.detach())
+        loss = (weight * weight).sum()
+        weight.detach().mul_(2)
+        loss.backward()
+
+
+def test_a_silent_write_to_what_another_thread_saved_stops_the_repair(device):
+    def judge(critic, fake):
+        hidden = []
+        worker = threading.Thread(target=lambda: hidden.append(critic[:2](fake)))
+        worker.start()
+        worker.join()
+        return critic[2](hidden[0])
+
+    class ThroughData(torch.optim.SGD):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.data.sub_(0.2 * weight.grad)
+
+    with pytest.raises(GradSafeError, match="another thread"):
+        checked(Gan(ThroughData, device, judge).run, ("early_step", 2))
+
+
+@needs_torch2
+def test_a_repair_under_forward_mode_is_refused():
+    dual = torch.autograd.forward_ad
+    weight = torch.ones(2, requires_grad=True)
+    with pytest.raises(GradSafeError, match="tangents"), Checker(), dual.dual_level():
+        dual.make_dual(weight, torch.ones(2)).tanh().mul_(3).sum().backward()
+
+
+def test_a_sparse_tensor_is_copied_when_its_values_are_overwritten():
+    x, values = torch.ones(2, 1, requires_grad=True), torch.tensor([2.0, 3.0])
+    with Checker():
+        diagonal = torch.sparse_coo_tensor([[0, 1], [0, 1]], values, (2, 2))
+        loss = torch.sparse.mm(diagonal, x * values[:, None]).sum()
+        values.mul_(10)
+        loss.backward()
+    assert x.grad.tolist() == [[4.0], [9.0]]
+
+
+def test_a_graph_that_outlives_the_checker_gets_pytorchs_error(device):
+    with Checker():
+        loss = torch.ones(2, device=device, requires_grad=True).exp().mul_(2).sum()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_late_write_through_data_does_not_spoil_a_patch(device):
+    def body(copy):
+        iterations = iter(range(6))
+
+        def run(net, h):
+            y = copy(h.tanh())
+            if next(iterations) >= 4:
+                y.data.clamp_(max=0.1)
+            return y.mul_(2)
+
+        return run
+
+    assert close(checked(train, body(lambda y: y), device, check_iters=2)[0], train(body(torch.clone), device))
