@@ -59,6 +59,10 @@ class unobserved:
             self._contexts.pop().__exit__(None, None, None)
 
 
+def post_accumulate_hooks_of(leaf: Tensor) -> dict[int, Any] | None:
+    return getattr(leaf, "_post_accumulate_grad_hooks", None)
+
+
 def storage_key(tensor: Tensor) -> int:
     """Equal for tensors that share memory. One with no ordinary storage, such as a sparse one, stands for itself."""
     try:

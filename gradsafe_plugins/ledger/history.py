@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import bisect
 import enum
+import itertools
+import operator
 import sys
 import threading
 import weakref
@@ -62,16 +64,24 @@ class Reader:
     """Python code that a backward will run. It may read any tensor, past autograd's slots."""
 
     def __init__(
-        self, kind: Kind, place: Place, serial: int, roots: Callable[[], Iterable[Any]], inherited: View
+        self,
+        kind: Kind,
+        place: Place,
+        serial: int,
+        roots: Callable[[], Iterable[Any]],
+        inherited: View,
+        recomputes: bool,
     ) -> None:
         self.kind = kind
         self.place = place
         self.serial = serial  # of the last event before it
         self.roots = roots  # the objects that it starts with
         self.inherited = inherited  # from the reader that was running when it was made
+        self.recomputes = recomputes or kind is Kind.CHECKPOINT
         self.time = next_serial()
         self.sequence_number = sequence_number()
         self.kept: dict[int, list[tuple[Tensor, int]]] = {}  # by storage: what it holds closely, with the versions
+        self.dirty: set[int] = set()  # storages whose version autograd itself moves after the forward
         self.missed_a_write = False  # to one of those, which passed no tap
         self.asked: dict[int, WeakStorage] = {}  # storages that a checkpoint's operations asked to save
 
@@ -91,7 +101,7 @@ class History:
     def __init__(self) -> None:
         self.waiting: dict[int, weakref.ref[Reader]] = {}  # by time
         self.changes: dict[int, list[Change]] = {}
-        self.faulty: dict[int, None] = {}  # keys with a change that is at fault
+        self.faulty: dict[int, int] = {}  # keys with a change at fault, ordered by the time of their last change
         self.latest = 0  # time of the last change
         self.unlogged_step = 0  # time of the last step that was not logged
         self.has_copies = False
@@ -151,9 +161,14 @@ class History:
         """So that a write which passes no tap, but moves a version, is noticed."""
         with without_overrides():
             for tensor in tensors_near(objects):
-                if not tensor.is_inference():
+                if not tensor.is_inference() and storage_key(tensor) not in reader.dirty:
                     reader.kept.setdefault(storage_key(tensor), []).append((tensor, version_of(tensor)))
                     self._keepers.setdefault(storage_key(tensor), []).append(weakref.ref(reader))
+
+    def note_dirty(self, reader: Reader, tensors: Iterable[Tensor]) -> None:
+        for key in map(storage_key, tensors):
+            reader.dirty.add(key)
+            reader.kept.pop(key, None)
 
     def check_kept(self, key: int) -> None:
         """A tapped write is about to explain every later move of these versions."""
@@ -190,8 +205,8 @@ class History:
         self.changes.setdefault(key, []).append(change)
         self.latest = change.time
         self.has_copies |= change.can_be_undone
-        if change.at_fault:
-            self.faulty[key] = None
+        if self.faulty.pop(key, 0) or change.at_fault:
+            self.faulty[key] = change.time
         self._copied += change.copy.size if change.copy else 0
         if self._copied > self._sweep_above + _SWEEP_BYTES:
             self.sweep()
@@ -233,7 +248,21 @@ class History:
                 change.of_parameter and (change.write.step or line_of(change.write.place)) in culprits
             ):
                 change.at_fault = True
-                self.faulty[key] = None
+                self.faulty[key] = self.changes[key][-1].time
+        self.faulty = dict(sorted(self.faulty.items(), key=operator.itemgetter(1)))
+
+    def faulty_since(self, reader: Reader) -> Iterable[int]:
+        return itertools.takewhile(
+            lambda key: self.faulty.get(key, reader.time) >= reader.time, reversed(list(self.faulty))
+        )
+
+    def retract(self, key: int, change: Change) -> None:
+        """The write that it announced did not happen."""
+        changes = self.changes.get(key, [])
+        if change in changes:
+            changes.remove(change)
+        if not changes:
+            self.forget(key)
 
     def forget(self, key: int) -> None:
         self.changes.pop(key, None)

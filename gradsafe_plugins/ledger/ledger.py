@@ -21,6 +21,7 @@ from gradsafe_plugins._torch.tensors import (
     parts_of,
     storage_key,
     unobserved,
+    version_of,
     whole_storage,
 )
 from gradsafe_plugins.ledger.copies import Copies, Copy
@@ -130,6 +131,25 @@ class Ledger:
         if readings.active:
             readings.after_protecting(key, write, victims)
         return victims
+
+    def before_unsure_writes(self, targets: list[Tensor], write: Write) -> Callable[[], None]:
+        """Log a write to each. The function that is returned takes back those whose version has not moved."""
+        logged = []
+        for target in targets if self.history.waiting else ():
+            key = storage_key(target)
+            self.history.check_kept(key)
+            if not target.is_inference() and (self.saves.holds(key) or self._may_be_an_input(target, key)):
+                earlier = self.history.latest
+                self._log_write(target, key, write, self.saves.holds(key))
+                if self.history.latest != earlier:
+                    logged.append((target, version_of(target), key, self.history.changes[key][-1]))
+
+        def retract() -> None:
+            for target, version, key, change in logged:
+                if version_of(target) == version:
+                    self.history.retract(key, change)
+
+        return retract
 
     def before_step(self, info: OptimizerInfo, write: Write, imminent: bool) -> bool:
         """The optimizer may write its parameters by any means, tapped or not. Return whether a graph is waiting."""

@@ -5,17 +5,19 @@ from __future__ import annotations
 import dis
 import functools
 import gc
+import itertools
 import logging
 import sys
 import types
 import weakref
 from collections import deque
-from typing import Any, Dict, Iterable
+from typing import Any, Dict, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.engine import FUNCTION_NODE
+from gradsafe_plugins._torch.modules import children_of, own_state
 from gradsafe_plugins._torch.tensors import identity_of, memory_keys, without_overrides
 from gradsafe_plugins.ledger.places import is_user_file
 
@@ -27,6 +29,7 @@ _NEAR = 96  # objects
 _LONGEST_CONTAINER = 10_000  # a longer one is a data set
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), range, slice, torch.dtype, torch.device})
 _DEAD_ENDS = (types.CodeType, types.FrameType, types.TracebackType, logging.Logger)
+_LOOKUPS_BY_FRAME = frozenset({"super", "locals", "vars", "eval", "exec"})
 _LOOKUPS_BY_NAME = frozenset({"globals", "eval", "exec"})
 
 
@@ -46,65 +49,76 @@ class Reach:
 
 
 class Explorer:
-    """Follows attributes, containers, closures, and the globals that code names. Each module is explored once."""
+    """Follows attributes, containers, closures, and the globals that code names.
+
+    Modules and long containers, which many readers share, are explored once.
+    """
 
     def __init__(self) -> None:
-        self._modules: dict[int, tuple[nn.Module, Holdings | None]] = {}
+        self._shared: dict[int, tuple[Any, Holdings | None]] = {}
 
     def reach(self, roots: Iterable[Any]) -> Reach:
-        modules: list[nn.Module] = []
-        parts = [_explore(roots, modules)]
-        for module in modules:
-            if id(module) not in self._modules:
-                self._modules[id(module)] = module, _explore([module], None)
-            parts.append(self._modules[id(module)][1])
+        shared: list[Any] = []
+        parts = [_holdings(roots, shared)]
+        for item in shared:
+            if id(item) not in self._shared:
+                self._shared[id(item)] = item, _holdings([item], None)
+            parts.append(self._shared[id(item)][1])
         known = [part for part in parts if part is not None]
         return Reach(known if len(known) == len(parts) else None)
 
 
 def tensors_near(roots: Iterable[Any]) -> list[Tensor]:
-    """The few that code holds closely, and outside any module."""
-    tensors: list[Tensor] = []
-    _explore(roots, [], tensors, _NEAR)
-    return tensors
+    """The few that code holds closely, and the first parameters of the modules that it holds so."""
+    shared: list[Any] = []
+    near = [item for item in itertools.islice(_objects(roots, shared), _NEAR) if issubclass(type(item), Tensor)]
+    modules = (item for item in shared if issubclass(type(item), nn.Module))
+    return [*near, *itertools.islice((weight for module in modules for weight in nn.Module.parameters(module)), _NEAR)]
 
 
-def _explore(
-    roots: Iterable[Any],
-    modules: list[nn.Module] | None,
-    tensors: list[Tensor] | None = None,
-    limit: int = _MAX_OBJECTS,
-) -> Holdings | None:
-    """With a list for `modules`, they are put there and not entered; likewise `tensors`."""
+def _holdings(roots: Iterable[Any], shared: list[Any] | None) -> Holdings | None:
     held: Holdings = {}
-    seen: dict[int, Any] = {}
-    pending = deque(roots)
     with without_overrides():
-        while pending:
-            item = pending.popleft()
-            kind = type(item)  # isinstance() would wake a lazy proxy
-            if (type(kind) is type and kind in _ATOMS) or id(item) in seen:
-                continue
-            if len(seen) > limit:
+        for count, item in enumerate(_objects(roots, shared)):
+            if count > _MAX_OBJECTS:
                 return None
-            seen[id(item)] = item
-            if issubclass(kind, Tensor) and tensors is not None:
-                tensors.append(item)
-            elif issubclass(kind, Tensor):
+            if issubclass(type(item), Tensor):
                 for key in (identity_of(item), *memory_keys(item)):
                     held[key] = held.get(key, False) or item.requires_grad
-                pending += vars(item).values()
-                # Some releases keep a checkpoint's arguments on the node of an empty tensor.
-                if isinstance(item.grad_fn, FUNCTION_NODE) and not item.numel():
-                    pending += vars(item.grad_fn).values()
-            elif modules is not None and issubclass(kind, nn.Module):
-                modules.append(item)
-            else:
-                pending += _members(item, kind)
     return held
 
 
+def _objects(roots: Iterable[Any], shared: list[Any] | None) -> Iterator[Any]:
+    """Nearest first. With a list for `shared`, modules and long containers are put there and not entered."""
+    seen: dict[int, Any] = {}
+    pending = deque(roots)
+    while pending:
+        item = pending.popleft()
+        kind = type(item)  # isinstance() would wake a lazy proxy
+        if (type(kind) is type and kind in _ATOMS) or id(item) in seen:
+            continue
+        seen[id(item)] = item
+        yield item
+        is_long = (kind is list or kind is dict) and len(item) > _NEAR
+        if shared is not None and (is_long or issubclass(kind, nn.Module)):
+            shared.append(item)
+        else:
+            pending += _members(item, kind)
+
+
 def _members(item: Any, kind: type) -> Iterable[Any]:
+    if issubclass(kind, Tensor):
+        # Some releases keep a checkpoint's arguments on the node of an empty tensor.
+        keeps_arguments = kind is Tensor and not item.numel() and isinstance(item.grad_fn, FUNCTION_NODE)
+        return [*vars(item).values(), *(vars(item.grad_fn).values() if keeps_arguments else ())]
+    if kind is types.MethodType and type(item.__func__) is types.FunctionType and item.__func__.__code__.co_argcount:
+        code = item.__func__.__code__
+        return [item.__func__, *_parts_used(item.__self__, code, code.co_varnames[0])]
+    if kind is weakref.ProxyType or kind is weakref.CallableProxyType:
+        try:
+            return [getattr(item.__repr__, "__self__", None)]
+        except ReferenceError:
+            return ()
     if kind is list or kind is tuple or kind is set:
         return item if len(item) <= _LONGEST_CONTAINER else ()
     if issubclass(kind, dict):
@@ -125,8 +139,10 @@ def _members(item: Any, kind: type) -> Iterable[Any]:
 
 
 def _used_by(function: types.FunctionType) -> list[Any]:
-    used = [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__, *vars(function).values()]
+    used = [function.__defaults__, function.__kwdefaults__, *vars(function).values()]
     code, namespace = function.__code__, function.__globals__
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        used += [part for value in gc.get_referents(cell) for part in _parts_used(value, code, name)]
     if not is_user_file(code.co_filename, namespace.get("__name__")):
         return used
     global_names, all_names = _names_in(code)
@@ -140,6 +156,43 @@ def _used_by(function: types.FunctionType) -> list[Any]:
             used += members
             modules += [value for value in members if type(value) is types.ModuleType and value not in modules]
     return used
+
+
+def _parts_used(value: Any, code: types.CodeType, variable: str) -> list[Any]:
+    """All of it, unless the code only reads plain attributes, as in `grad * self.mask`, or only appends to a list."""
+    names, kind = _attributes_read(code, variable), type(value)
+    if names is None or issubclass(kind, (Tensor, type, types.ModuleType)):
+        return [value]
+    if kind is list:
+        return [] if names <= {"append"} else [value]
+    if issubclass(kind, nn.Module):
+        members = {**own_state(value), **children_of(value)}
+    else:
+        members = vars(value) if "__dict__" in vars(kind) and kind.__getattribute__ is object.__getattribute__ else {}
+    is_plain = names <= members.keys() and not any(hasattr(kind, name) for name in names)
+    return [members[name] for name in names] if is_plain and (members or issubclass(kind, nn.Module)) else [value]
+
+
+@functools.lru_cache(maxsize=4096)
+def _attributes_read(code: types.CodeType, variable: str) -> frozenset[str] | None:
+    """None if the variable is used in any other way than to read or assign an attribute."""
+    if variable in code.co_cellvars or not _LOOKUPS_BY_FRAME.isdisjoint(code.co_names):
+        return None
+    steps, names = list(dis.get_instructions(code)), set()
+    for step, following in zip(steps, steps[1:]):
+        loaded = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+        if (
+            "LOAD" not in step.opname
+            or step.opcode in dis.hasname
+            or step.opcode in dis.hasconst
+            or variable not in loaded
+        ):
+            continue
+        if variable in loaded[:-1] or following.opname not in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+            return None
+        if following.opname != "STORE_ATTR":
+            names.add(following.argval)
+    return frozenset(names)
 
 
 @functools.lru_cache(maxsize=4096)

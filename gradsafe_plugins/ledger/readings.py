@@ -98,12 +98,14 @@ class Readings:
         stack = self._thread.stack
         return stack[-1] if stack else None
 
-    def new_reader(self, kind: Kind, place: Place, roots: Callable[[], Iterable[Any]]) -> Reader:
+    def new_reader(
+        self, kind: Kind, place: Place, roots: Callable[[], Iterable[Any]], recomputes: bool = False
+    ) -> Reader:
         outer = self.active and self.current
         if outer:
-            reader = Reader(kind, place, outer.reader.serial, roots, dict(outer.view))
+            reader = Reader(kind, place, outer.reader.serial, roots, dict(outer.view), recomputes)
         else:
-            reader = Reader(kind, place, self._saves.serial, roots, {})
+            reader = Reader(kind, place, self._saves.serial, roots, {}, recomputes)
         self._history.add_reader(reader)
         return reader
 
@@ -143,7 +145,7 @@ class Readings:
     ) -> Any:
         """Call the reader's `code`. `kept` are tensors that its forward put aside for it."""
         with our_code():
-            reading = self.begin(reader, caller, reads_anything=reads_anything, spared=spared)
+            reading = self.begin(reader, caller, reads_anything=reads_anything, spared=spared, kept=kept)
         result = None
         try:
             with our_code():
@@ -163,6 +165,7 @@ class Readings:
         reads_anything: bool = True,
         differentiates: bool = True,
         spared: int | None = None,
+        kept: Iterable[Tensor] = (),
     ) -> Reading:
         """`reads_anything`: rewind every fault, in reach or not. `spared` is a key that a slot answers for."""
         history, reading = self._history, Reading(reader, caller, differentiates)
@@ -173,7 +176,13 @@ class Readings:
             if reader.time not in history.waiting or reader.time < history.unlogged_step:
                 self._doubt_unknown_past(reading)
             if reader.time in history.waiting and reader.time < history.latest:
-                self._choose_view(reading, reads_anything, spared)
+                own = kept if reader.kind is Kind.FUNCTION else ()
+                self._choose_view(
+                    reading,
+                    reads_anything,
+                    spared,
+                    {key for item in own for key in (identity_of(item), storage_key(item))},
+                )
             for key, change in reading.view.items():
                 if change.binding is not None and change.write.step is None:
                     reading.rebound_from.setdefault(change.storage_key, []).append((key, change.binding[1]))
@@ -207,10 +216,12 @@ class Readings:
             if reading.took_turn:
                 self.rewinder.leave(reading.outer_view)
 
-    def doubt_if_overwritten(self, kind: Kind, place: Place, roots: Iterable[Any], keys: Keys | None = None) -> None:
-        """For code of which nothing says which values it should see. By default, of all that is overwritten."""
+    def doubt_if_overwritten(
+        self, kind: Kind, place: Place, roots: Iterable[Any], keys: Keys | None = None, handed: Iterable[int] = ()
+    ) -> None:
+        """For code of which nothing says which values it should see. `handed` are storages of its arguments."""
         keys = self._overwritten if keys is None else keys
-        for key in self._explorer.reach(roots).among(keys) if keys else ():
+        for key in self._explorer.reach(roots).among(keys) | (keys.keys() & handed) if keys else ():
             self._running.doubt(_NO_HISTORY.format(reader=_describe(kind, place)), key)
 
     def _doubt_unknown_past(self, reading: Reading) -> None:
@@ -220,13 +231,13 @@ class Readings:
         else:
             self.doubt_if_overwritten(reader.kind, reader.place, reader.roots())
 
-    def _choose_view(self, reading: Reading, reads_anything: bool, spared: int | None) -> None:
+    def _choose_view(self, reading: Reading, reads_anything: bool, spared: int | None, kept: set[int]) -> None:
         history, reader = self._history, reading.reader
         reading.reach = self._explorer.reach(reader.roots())
         held = reading.held = reading.reach.among(history.changes)
         # The data that a tensor stood for may have been written as well.
         held.update([changes[0].storage_key for changes in map(history.changes.get, held) if changes])
-        for key in {*held, *(history.faulty if reads_anything else ())} - {spared, *reading.view}:
+        for key in {*held, *(history.faulty_since(reader) if reads_anything else ())} - {spared, *reading.view}:
             own, change = history.since(key, reader)
             if own:
                 reading.own[key] = own
@@ -236,7 +247,7 @@ class Readings:
                 history.forget(key)
                 continue
             # A hook or a Function may be meant to see a later value, such as a scale, unless that is a known fault.
-            by_step = change.write.step is not None and reader.kind is not Kind.HOOK
+            by_step = change.write.step is not None and (reader.recomputes or reader.kind is Kind.UNPACK or key in kept)
             wants_past = change.at_fault or by_step or (reader.kind is Kind.CHECKPOINT and not own)
             if change.can_be_undone and (wants_past or key not in held):
                 reading.view[key] = change

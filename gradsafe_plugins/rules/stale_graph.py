@@ -32,9 +32,10 @@ class StaleGraph(Rule):
         self._saw_stale_gradient |= bool(backward.stale)
         if _FREED_ERROR in backward.failure:
             return [self._freed(backward)]
-        if any(read.loss for read in backward.reads):
+        is_lost = any(read.loss for read in backward.reads)
+        if is_lost and not backward.doubts:  # it could not finish
             return self._behind_lost_weights(backward)
-        return self._foregone(backward) if now.policy == "raise" or now.anomaly_on else ()
+        return self._foregone(backward) if is_lost or now.policy == "raise" or now.anomaly_on else ()
 
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
         optimizer = step.optimizer

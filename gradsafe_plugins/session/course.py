@@ -46,6 +46,7 @@ class Course:
         self._running = False
         self._saw_forward = False
         self._has_side_doors = False
+        self._writes_through_aliases = False
 
     @property
     def plan(self) -> Plan:
@@ -100,6 +101,11 @@ class Course:
                 self._has_side_doors = True
                 if self.plan.operations is not None:
                     self._replan()
+
+    def note_write_through_alias(self) -> None:
+        if self._has_side_doors and not self._writes_through_aliases:
+            self._writes_through_aliases = True
+            self._replan()
 
     def arm(self) -> None:
         """The program has begun to train."""
@@ -159,14 +165,8 @@ class Course:
             self.taps.writes.follow_imports()
 
     def _replan(self) -> None:
-        situation = Situation(
-            self._running,
-            self._window.open,
-            self._saw_forward,
-            self._lasting.patch,
-            self._policy.wants_anomaly,
-            self._has_side_doors,
-        )
+        flags = self._policy.wants_anomaly, self._has_side_doors, self._writes_through_aliases
+        situation = Situation(self._running, self._window.open, self._saw_forward, self._lasting.patch, *flags)
         plan = plan_for(situation, self.can)
         if plan != self.plan:
             self.taps.apply(plan)

@@ -38,6 +38,7 @@ class Situation:
     patch: Patch | None = None
     wants_anomaly: bool = False
     has_side_doors: bool = False  # the program uses `.data`, or has readers
+    writes_through_aliases: bool = False  # while a graph waits, so that a write may move no version
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,6 @@ def plan_for(situation: Situation, can: Capabilities) -> Plan:
     if patch is None:
         return Plan(Phase.IDLE, sentinel, readers=can.repair, anomaly=anomaly)
     # A write that moves no version, or one that only a reader meets, could spoil a repair without a sign.
-    operations = None if situation.has_side_doors or patch.everywhere else patch.operations
-    return Plan(
-        Phase.PATCHED, sentinel, True, True, patch.everywhere, patch, True, patch.guards_steps, anomaly, operations
-    )
+    everywhere = patch.everywhere or situation.writes_through_aliases
+    operations = None if situation.has_side_doors or everywhere else patch.operations
+    return Plan(Phase.PATCHED, sentinel, True, True, everywhere, patch, True, patch.guards_steps, anomaly, operations)

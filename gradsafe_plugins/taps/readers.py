@@ -16,7 +16,7 @@ from torch import Tensor
 from gradsafe_plugins._torch import engine
 from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins._torch.hooks import is_checkpoints
-from gradsafe_plugins._torch.tensors import hooks_of
+from gradsafe_plugins._torch.tensors import hooks_of, post_accumulate_hooks_of, storage_key
 from gradsafe_plugins.errors import our_code, raise_as_ours
 from gradsafe_plugins.ledger.history import Kind, Reader
 from gradsafe_plugins.ledger.ledger import Ledger
@@ -25,7 +25,7 @@ from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.taps.hook_stack import HookStack
 from gradsafe_plugins.taps.layers import Layers
 
-_READER = "_gradsafe_reader"  # on a ctx
+_BUILDS_A_GRAPH = frozenset({"enable_grad", "set_grad_enabled"})
 
 
 class ReaderTaps:
@@ -38,6 +38,8 @@ class ReaderTaps:
         self._save_tap = layers.save_tap
         self._records = layers.records
         self._knows_checkpoints = layers.knows_checkpoints
+        self._of_contexts: dict[int, Reader] = {}  # by id: a Function may go through the attributes of its ctx
+        self._handed_to: dict[int, int] = {}  # by id of a leaf's post-accumulate hooks: its storage
         self._leaf_hooks: weakref.WeakValueDictionary[int, dict[int, Any]] = weakref.WeakValueDictionary()
 
     def install(self, replacements: Replacements) -> None:
@@ -56,26 +58,53 @@ class ReaderTaps:
             return handle
 
         replacements.replace(Tensor, "register_hook", register_hook)
+        replacements.after_restoring(self._of_contexts.clear)
+        if hasattr(Tensor, "register_post_accumulate_grad_hook"):
+            self._tap_post_accumulate(replacements)
+
+    def _tap_post_accumulate(self, replacements: Replacements) -> None:
+        original: Callable[..., Any] = Tensor.register_post_accumulate_grad_hook
+
+        @functools.wraps(original)
+        def register(tensor: Tensor, hook: Any) -> Any:
+            handle = original(tensor, hook)
+            if not is_traced() and replacements.live:
+                self.note_leaves([tensor])
+            return handle
+
+        replacements.replace(Tensor, "register_post_accumulate_grad_hook", register)
 
     def install_while_recording(self, replacements: Replacements) -> None:
         def __setattr__(ctx: Any, name: str, value: Any) -> None:
             super(engine.FUNCTION_NODE, ctx).__setattr__(name, value)
-            reader = vars(ctx).get(_READER)
+            reader = self._of_contexts.get(id(ctx))
             if reader is not None and replacements.live:
                 with our_code():
-                    self._history.note_kept(reader, [value])
+                    if name == engine.MARKED_DIRTY:
+                        self._history.note_dirty(reader, _tensors_among([value]))
+                    elif name not in engine.AUTOGRADS_OWN:
+                        self._history.note_kept(reader, [value])
 
         replacements.replace(engine.FUNCTION_NODE, "__setattr__", __setattr__)
 
     def note_leaves(self, leaves: Iterable[Tensor]) -> None:
         """Their hooks outlive any forward, so they are left as they are."""
-        for hooks in filter(None, map(hooks_of, leaves)):
-            self._leaf_hooks[id(hooks)] = hooks
+        for leaf in leaves:
+            for hooks in filter(None, (hooks_of(leaf), post_accumulate_hooks_of(leaf))):
+                self._leaf_hooks[id(hooks)] = hooks
+            if hooks := post_accumulate_hooks_of(leaf):
+                self._handed_to[id(hooks)] = storage_key(leaf)
 
     def doubt_leaf_hooks(self) -> None:
-        hooks = [hook for known in list(self._leaf_hooks.values()) for hook in known.values() if not _is_trusted(hook)]
+        groups = {
+            key: [hook for hook in known.values() if not _is_trusted(hook)]
+            for key, known in list(self._leaf_hooks.items())
+        }
+        self._handed_to = {key: storage for key, storage in self._handed_to.items() if key in groups}
+        hooks = [hook for group in groups.values() for hook in group]
         if hooks:
-            self._readings.doubt_if_overwritten(Kind.HOOK, NOWHERE, hooks)
+            handed = [storage for key, storage in self._handed_to.items() if groups[key]]
+            self._readings.doubt_if_overwritten(Kind.HOOK, NOWHERE, hooks, handed=handed)
 
     def _place(self) -> Place:
         return self._save_tap.place_of_reader() if self._records() else NOWHERE
@@ -85,15 +114,16 @@ class ReaderTaps:
             function, reader = engine.function_of(ctx), None
             if torch.is_grad_enabled() and not _is_trusted(function):
                 kind = Kind.CHECKPOINT if self._knows_checkpoints and is_checkpoints(function) else Kind.FUNCTION
-                roots = functools.partial(_roots_of, weakref.ref(ctx))
-                reader = vars(ctx)[_READER] = self._readings.new_reader(kind, self._place(), roots)
+                readers, key = self._of_contexts, id(ctx)
+                roots = functools.partial(_roots_of, weakref.ref(ctx, lambda _: readers.pop(key, None)))
+                reader = readers[key] = self._readings.new_reader(kind, self._place(), roots, _recomputes(function))
             if caller is not None and self._records():
                 self._history.open_call(reader, caller)
         except Exception as error:
             raise_as_ours(error)
 
     def _run_function(self, apply: Callable[..., Any], ctx: Any, gradients: tuple[Any, ...]) -> Any:
-        function, reader = engine.function_of(ctx), vars(ctx).get(_READER)
+        function, reader = engine.function_of(ctx), self._of_contexts.get(id(ctx))
         if reader is None:
             if not _is_trusted(function):  # it is older than the checker
                 with our_code():
@@ -137,6 +167,14 @@ def _roots_of(reference: Callable[[], Any]) -> list[Any]:
         return []
     function = engine.function_of(ctx)
     return [*vars(ctx).values(), function.backward, getattr(function, "vjp", None)]
+
+
+def _recomputes(function: Any) -> bool:
+    """Whether its backward looks like a checkpoint's."""
+    backward = function.backward
+    while hasattr(backward, "__wrapped__"):
+        backward = backward.__wrapped__
+    return not _BUILDS_A_GRAPH.isdisjoint(getattr(getattr(backward, "__code__", None), "co_names", ()))
 
 
 def _closed_over(hook: Any) -> list[Tensor]:

@@ -59,7 +59,9 @@ class ScriptTaps:
 
         with our_code():
             items = (item for given in arguments for item in (given if isinstance(given, (list, tuple)) else (given,)))
-            for key in {storage_key(item) for item in items if isinstance(item, Tensor)}:
+            tensors = [item for item in items if isinstance(item, Tensor)]
+            retract = self._ledger.before_unsure_writes(tensors, write)
+            for key in set(map(storage_key, tensors)):
                 for saved in saves.records_in(key):
                     copy(saved)
         try:
@@ -67,6 +69,7 @@ class ScriptTaps:
             return run()
         finally:
             self._save_tap.unwatch(copy)
+            retract()
             for saved in copied:
                 if not saved.has_moved:
                     saves.undo_copy(saved)

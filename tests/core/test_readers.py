@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 from loops import Gan, checked, close, identical, rules, train
-from support import TORCH, needs_torch2
+from support import TORCH, needs_script, needs_torch2
 from torch.utils.checkpoint import checkpoint
 
 from gradsafe_plugins import Checker, GradSafeError
@@ -259,3 +259,91 @@ def test_a_late_write_through_data_does_not_spoil_a_patch(device):
         return run
 
     assert close(checked(train, body(lambda y: y), device, check_iters=2)[0], train(body(torch.clone), device))
+
+
+def test_a_late_silent_write_outside_a_patchs_scope_stops_the_repair(device):
+    squash, iterations = torch.nn.Sigmoid(), iter(range(6))
+
+    def body(net, h):
+        y = squash(h).mul_(2).tanh()
+        if next(iterations) >= 4:
+            y.data.mul_(3)
+        return y
+
+    with pytest.raises(GradSafeError, match="has no hooks"):
+        checked(train, body, device, check_iters=2)
+
+
+@pytest.mark.skipif(TORCH < (2, 1), reason="no such hooks")
+def test_a_hook_that_is_handed_an_overwritten_weight_stops_the_repair(device):
+    def decay(leaf):
+        leaf.grad += leaf.detach()
+
+    weight = torch.ones(2, device=device, requires_grad=True)
+    with pytest.raises(GradSafeError, match="does not know what it held"), Checker():
+        weight.register_post_accumulate_grad_hook(decay)
+        loss = (weight * weight).sum()
+        weight.detach().mul_(2)
+        loss.backward()
+
+
+def halve(tensor: torch.Tensor) -> None:
+    tensor.mul_(0.5)
+
+
+@needs_script
+def test_a_scripted_write_to_what_a_checkpoint_reads_is_rewound(device):
+    scripted = torch.jit.script(halve)
+
+    def body(copy):
+        def run(net, h):
+            used = copy(net.scale)
+            y = by_checkpoint(h, used) * used
+            scripted(net.scale)
+            return y
+
+        return run
+
+    assert close(checked(train, body(lambda scale: scale), device)[0], train(body(torch.clone), device))
+
+
+def test_a_function_that_works_in_place_does_not_block_a_repair(device):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x.mul_(2))
+            return x
+
+        @staticmethod
+        def backward(ctx, grad):
+            assert not vars(ctx)
+            return 2 * grad
+
+    got = checked(train, lambda net, h: Double.apply(h).tanh().mul_(2), device)[0]
+    assert close(got, train(lambda net, h: (2 * h).tanh() * 2, device))
+
+
+def test_a_hook_holds_only_the_attributes_that_it_reads(device):
+    def body(copy):
+        def run(net, h):
+            h.register_hook(lambda grad: grad * net.scale)
+            net.norm.running_mean.add_(1)
+            return copy(h.tanh()).mul_(2)
+
+        return run
+
+    assert close(checked(train, body(lambda y: y), device)[0], train(body(torch.clone), device))
+
+
+def test_a_function_may_read_the_present_value_of_a_stepped_weight(device):
+    def run():
+        x, feedback = (torch.ones(2, device=device, requires_grad=True) for _ in range(2))
+        optimizer = torch.optim.SGD([feedback], lr=0.5)
+        loss = Scaled.apply(x, lambda: feedback.detach()).sum()
+        feedback.sum().backward()
+        optimizer.step()
+        loss.backward()
+        return [x.grad]
+
+    got, report = checked(run)
+    assert identical(got, run()) and rules(report) == []
