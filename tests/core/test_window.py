@@ -14,7 +14,10 @@ from gradsafe_plugins import Checker, GradSafeError
 FUSED = pytest.param({"fused": True}, marks=pytest.mark.skipif(TORCH < (2, 4), reason="no fused CPU step"))
 
 
-NO_WRITES = {f"Tensor.{name}" for name in ("register_hook", "data", "detach_", "numpy", "__dlpack__")}
+NO_WRITES = {
+    f"Tensor.{name}"
+    for name in ("register_hook", "register_post_accumulate_grad_hook", "data", "detach_", "numpy", "__dlpack__")
+}
 
 
 def faulty(net, h):
