@@ -1,5 +1,6 @@
 """Helpers shared by the test suites."""
 
+import functools
 import inspect
 import os
 import sys
@@ -36,6 +37,10 @@ def hooks_are_on():
 
 
 def _is_ours(value):
+    if isinstance(value, functools.partial):
+        return _is_ours(value.func)
+    if inspect.ismethod(value):
+        return _is_ours(value.__func__)
     if isinstance(value, property):
         return _is_ours(value.fget) or _is_ours(value.fset)
     if isinstance(value, staticmethod):
@@ -47,6 +52,15 @@ def _is_ours(value):
 
 def _family(kind):
     return [kind, *(member for child in kind.__subclasses__() for member in _family(child))]
+
+
+def _has_our_class(owner):
+    return inspect.ismodule(owner) and any(
+        type(value).__module__.startswith("gradsafe_plugins.") for value in vars(type(owner)).values()
+    )
+
+
+_NODE_CLASS = type(torch.ones(1, requires_grad=True).exp().grad_fn)
 
 
 def torch_state():
@@ -70,10 +84,12 @@ def torch_state():
         *(getattr(torch._ops, name, object) for name in ("OpOverload", "OpOverloadPacket")),
         *optimizers,
         torch.nn.Module,
+        *(_NODE_CLASS, torch._C._autograd.SavedTensor, torch.autograd.function._HookMixin, torch.utils),
     ]
     taps = [
         f"{owner.__name__}.{name}" for owner in owners for name, value in list(vars(owner).items()) if _is_ours(value)
     ]
+    taps += [f"{owner.__name__}.__class__" for owner in owners if _has_our_class(owner)]
     taps += [f"{kind.__name__}.__call__" for kind in _family(torch.nn.Module) if _is_ours(vars(kind).get("__call__"))]
     for kind in optimizers:
         function = kind.step

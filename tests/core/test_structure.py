@@ -1,0 +1,146 @@
+"""Rules about the source that import-linter cannot express."""
+
+import ast
+import importlib
+from pathlib import Path
+
+import pytest
+
+import gradsafe_plugins
+from gradsafe_plugins.explanations import CATALOGUE
+from gradsafe_plugins.rules import RULES
+from gradsafe_plugins.rules.rule import Rule
+
+PACKAGE = Path(gradsafe_plugins.__file__).parent
+SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
+
+# Private names that are not torch's, and the part of the package that may use each.
+NOT_TORCHS = {
+    "_getframe": "",  # sys
+    "_exit": "fix/worker.py",  # os
+    **dict.fromkeys(["_run_module_as_main", "_shutdown"], "launch.py"),  # runpy, threading
+    **dict.fromkeys(["_models", "_optimizers"], "accelerate/"),
+    **dict.fromkeys(["_train_loop", "_inner_count", "_accumulative_counts"], "mmcv_hooks/"),
+    # Our own, used by their class or its neighbour.
+    "_check_prepared": "accelerate/accelerator.py",
+    "_may_leave_early": "fix/reorder.py",
+    "_unpack": "taps/layers.py",
+    "_values": "ledger/copies.py",
+}
+_BY_NAME = ("getattr", "hasattr", "setattr", "delattr", "attrgetter", "methodcaller", "replace")
+
+
+def is_private(name):
+    return isinstance(name, str) and name.startswith("_") and not name.startswith("__")
+
+
+def is_private_torch_path(path):
+    return path.split(".")[0] == "torch" and any(map(is_private, path.split(".")))
+
+
+def is_own(node):
+    return isinstance(node, ast.Name) and node.id in ("self", "cls")
+
+
+def strings_among(nodes):
+    return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+
+
+def private_names_in(node):
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names if is_private_torch_path(alias.name)]
+    if isinstance(node, ast.ImportFrom):
+        paths = [f"{node.module}.{alias.name}" for alias in node.names]
+        versions = ("torch.__version__", "gradsafe_plugins._torch.RELEASE")
+        return [path for path in paths if is_private_torch_path(path) or path in versions]
+    if isinstance(node, ast.Attribute):
+        return [node.attr] if is_private(node.attr) and not is_own(node.value) else []
+    if isinstance(node, ast.Call) and node.args and not is_own(node.args[0]):
+        called = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
+        strings = strings_among(node.args[:2])
+        if called in _BY_NAME:
+            return [text for text in strings if is_private(text) and len(text) > 1]
+        return [text for text in strings if is_private_torch_path(text)]
+    return []
+
+
+def reads_of_the_version(tree):
+    """Other than to print it."""
+    printed = {node.value for node in ast.walk(tree) if isinstance(node, ast.FormattedValue)}
+    reads = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and node.attr == "__version__"]
+    return [node for node in reads if getattr(node.value, "id", None) == "torch" and node not in printed]
+
+
+def private_uses(source):
+    tree = ast.parse(source)
+    uses = [(node.lineno, name) for node in ast.walk(tree) for name in private_names_in(node)]
+    return uses + [(node.lineno, "torch.__version__") for node in reads_of_the_version(tree)]
+
+
+def is_allowed(file, name):
+    return file.startswith("_torch/") or (name in NOT_TORCHS and file.startswith(NOT_TORCHS[name]))
+
+
+def test_private_torch_names_stay_in_one_package():
+    uses = [(file, line, name) for file, source in SOURCES.items() for line, name in private_uses(source)]
+    assert [f"{file}:{line} {name}" for file, line, name in uses if not is_allowed(file, name)] == []
+    assert any(file.startswith("_torch/") for file, _, _ in uses)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch._dynamo",
+        "from torch._C import Graph",
+        "from torch import _VF",
+        "from torch.utils._pytree import tree_map",
+        "importlib.import_module('torch._dynamo')",
+        "tensor._version",
+        "self.tensor._base",
+        "getattr(node, '_saved_self', None)",
+        "hasattr(optimizer, '_patch_step_function')",
+        "operator.attrgetter('_cdata')",
+        "if torch.__version__ < '2': pass",
+        "from gradsafe_plugins._torch import RELEASE",
+    ],
+)
+def test_a_private_name_is_noticed(source):
+    ((_, name),) = private_uses(source)
+    assert not is_allowed("ledger/saved.py", name)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "self._ledger, cls._known, function.__code__",
+        "getattr(self, '_ledger')",
+        "from gradsafe_plugins._torch import slots",
+        "print(f'torch {torch.__version__}')",
+    ],
+)
+def test_own_names_are_not_taken_for_torchs(source):
+    assert private_uses(source) == []
+
+
+def test_every_class_says_what_it_is_for():
+    undocumented = [
+        f"{file}:{node.lineno} {node.name}"
+        for file, source in SOURCES.items()
+        for node in ast.parse(source).body
+        if isinstance(node, ast.ClassDef) and node.name != "_Thread" and not ast.get_docstring(node)
+    ]
+    assert undocumented == []
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_every_explanation_has_its_rule(name):
+    rule = importlib.import_module(f"gradsafe_plugins.rules.{name.replace('-', '_')}").RULE
+    assert issubclass(rule, Rule)
+    assert rule.name == name
+
+
+def test_every_rule_has_its_explanation():
+    modules = [
+        importlib.import_module(f"gradsafe_plugins.rules.{path.stem}") for path in PACKAGE.glob("rules/[!_]*.py")
+    ]
+    assert {module.RULE for module in modules if hasattr(module, "RULE")} == set(RULES)
