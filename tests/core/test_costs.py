@@ -67,7 +67,8 @@ def writes_between_checkpoints(size):
 )
 def test_calls_grow_linearly(program):
     with Checker() as checker:
-        program(4)
+        for _ in range(3):  # the first iterations have costs of their own
+            program(4)
         small, medium, large = (calls_made_by(program, size) for size in (50, 100, 200))
         assert checker.phase == "watching"
     assert outcomes(checker.report) == []
