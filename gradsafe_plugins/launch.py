@@ -36,6 +36,8 @@ class Ending:
 
 @dataclass(frozen=True)
 class Program:
+    """What to run, and its arguments."""
+
     target: str  # a path, or the name of a module
     arguments: tuple[str, ...] = ()
     is_module: bool = False

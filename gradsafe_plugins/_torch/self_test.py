@@ -263,21 +263,22 @@ _PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
 }
 
 
+def _try(seam: str, probe: Callable[[], None], needed_for: tuple[str, ...]) -> Result:
+    try:
+        probe()
+    except Exception as error:
+        cause = str(error) if isinstance(error, _Broken) else f"{type(error).__name__}: {error}"
+        return Result(seam, needed_for, cause.splitlines()[0][:200])
+    return Result(seam, needed_for)
+
+
 def _probe_all(results: list[Result]) -> None:
-    for seam, (probe, needed_for) in _PROBES.items():
-        try:
-            probe()
-        except Exception as error:
-            cause = str(error) if isinstance(error, _Broken) else f"{type(error).__name__}: {error}"
-            results.append(Result(seam, needed_for, cause.splitlines()[0][:200]))
-        else:
-            results.append(Result(seam, needed_for))
+    results.extend(_try(seam, *probe) for seam, probe in _PROBES.items())
 
 
 @functools.lru_cache(maxsize=None)
 def results() -> list[Result]:
-    compilers.prepare()
-    found: list[Result] = []
+    found = [_try("compiler tables", compilers.prepare, _EVERYTHING)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if getattr(torch.__spec__, "_initializing", False):

@@ -168,7 +168,7 @@ def _parts_used(value: Any, code: types.CodeType, variable: str) -> list[Any]:
     if issubclass(kind, nn.Module):
         members = {**own_state(value), **children_of(value)}
     else:
-        members = vars(value) if "__dict__" in vars(kind) and kind.__getattribute__ is object.__getattribute__ else {}
+        members = vars(value) if "__dict__" in vars(kind) and "__getattribute__" not in vars(kind) else {}
     is_plain = names <= members.keys() and not any(hasattr(kind, name) for name in names)
     return [members[name] for name in names] if is_plain and (members or issubclass(kind, nn.Module)) else [value]
 

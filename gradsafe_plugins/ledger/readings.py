@@ -1,7 +1,4 @@
-"""Runs each reader on the values that its forward used, or notes why that cannot be vouched for.
-
-Every storage that was written since a reader began to wait is rewound, or is out of the reader's reach, or is a doubt.
-"""
+"""Runs each reader on the values that its forward used, and notes what it reads and writes meanwhile."""
 
 from __future__ import annotations
 
@@ -12,7 +9,6 @@ from typing import Any, Callable, Dict, Iterable
 from torch import Tensor
 
 from gradsafe_plugins._torch.devices import autocast_keeps_casts, is_capturing
-from gradsafe_plugins._torch.engine import Node, sequence_number
 from gradsafe_plugins._torch.modules import own_parameters
 from gradsafe_plugins._torch.tensors import (
     describe,
@@ -25,11 +21,20 @@ from gradsafe_plugins._torch.tensors import (
 )
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.ledger.copies import clone_with_strides
-from gradsafe_plugins.ledger.events import Read, Write, next_serial
+from gradsafe_plugins.ledger.events import Read, Write
 from gradsafe_plugins.ledger.graph import leaves_behind
-from gradsafe_plugins.ledger.history import Change, History, Kind, Reader, View
-from gradsafe_plugins.ledger.places import Place, here, line_of, module_of
-from gradsafe_plugins.ledger.reach import Explorer, Reach
+from gradsafe_plugins.ledger.history import Change, History, Kind, Reader
+from gradsafe_plugins.ledger.places import Place, here, module_of
+from gradsafe_plugins.ledger.reach import Explorer
+from gradsafe_plugins.ledger.reading import (
+    HIDDEN_WRITE,
+    NO_HISTORY,
+    NOT_REWOUND,
+    RECOMPUTED,
+    WRITES_AGAIN,
+    Reading,
+    describe_reader,
+)
 from gradsafe_plugins.ledger.records import REWIND, Saved
 from gradsafe_plugins.ledger.rewind import Rewinder
 from gradsafe_plugins.ledger.running import Running
@@ -37,38 +42,6 @@ from gradsafe_plugins.ledger.saved import SavedTensors
 from gradsafe_plugins.report.model import MAX_STACK
 
 Keys = Dict[int, None]
-
-_NOT_REWOUND = "{reader} may read a tensor that {writer} overwrote, and cannot be given its old values"
-_RECOMPUTED = "{reader} recomputes part of the graph from it, and cannot be given its old values"
-_WRITES_AGAIN = "{reader} writes to it again during backward, so no copy holds what forward used"
-_REBASED = "{reader} differentiates through a tensor to which {writer} gave a new place in the graph"
-_NO_HISTORY = "{reader} may read a tensor that was overwritten, and gradsafe does not know what it held for its forward"
-_CASTS_KEPT = "{reader} recomputes inside an autocast block, which may hold casts of the new weights"
-_HIDDEN_WRITE = "{reader} recomputes part of the graph, and {writer} overwrites a tensor that it saves"
-
-
-class Reading:
-    """One run of a reader."""
-
-    def __init__(self, reader: Reader, caller: FrameType | None, differentiates: bool) -> None:
-        self.reader = reader
-        self.began = next_serial()
-        self.caller = caller  # the frame that started it
-        self.differentiates = differentiates  # the graph that it builds is used
-        self.view: View = dict(reader.inherited)
-        self.rebound_from: dict[int, list[tuple[int, Tensor]]] = {}  # by storage: who stood for which part of it
-        self.missed: View = {}  # changes that it is not spared
-        self.own: dict[int, list[Change]] = {}  # made by its own forward
-        self.held: set[int] = set()
-        self.reach = Reach([])
-        self.written: set[int] = set()
-        self.reported: set[int] = set()
-        self.builds_graph = False
-        self.inputs: set[int] = set()  # storages that it took from its slots
-        self.nodes_seen: set[Node] = set()
-        self.first_node = sequence_number()
-        self.outer_view: View | None = None
-        self.took_turn = False
 
 
 class _Thread(threading.local):
@@ -177,8 +150,10 @@ class Readings:
                 self._doubt_unknown_past(reading)
             if reader.time in history.waiting and reader.time < history.latest:
                 own = kept if reader.kind is Kind.FUNCTION else ()
-                self._choose_view(
-                    reading,
+                reading.choose_view(
+                    history,
+                    self._explorer.reach(reader.roots()),
+                    self._is_ignored,
                     reads_anything,
                     spared,
                     {key for item in own for key in (identity_of(item), storage_key(item))},
@@ -188,7 +163,7 @@ class Readings:
                     reading.rebound_from.setdefault(change.storage_key, []).append((key, change.binding[1]))
             reader.check_versions(item for kept in list(reader.kept.values()) for item in kept)
             if reader.missed_a_write:
-                self._doubt(_NOT_REWOUND, reading, None)
+                self._doubt(NOT_REWOUND, reading, None)
             if self._undated:
                 undated = dict.fromkeys(self._undated.keys() - {spared, *reading.view})
                 self.doubt_if_overwritten(reader.kind, reader.place, reader.roots(), undated)
@@ -204,9 +179,12 @@ class Readings:
         try:
             if reading.view or reading.missed or reading.own:
                 result = self._detached_from_past(reading, result)
-                self._doubt_what_was_missed(reading)
+                backward = self._running.current()
+                creates_graph = backward is not None and backward.creates_graph
+                for doubt in reading.doubts(self._history, creates_graph, self._casts_are_kept):
+                    self._running.doubt(doubt)
             if reading.builds_graph and not reading.written.isdisjoint(reading.inputs):
-                self._doubt(_WRITES_AGAIN, reading, None)
+                self._doubt(WRITES_AGAIN, reading, None)
             return result
         finally:
             reading.nodes_seen.clear()
@@ -222,55 +200,14 @@ class Readings:
         """For code of which nothing says which values it should see. `handed` are storages of its arguments."""
         keys = self._overwritten if keys is None else keys
         for key in self._explorer.reach(roots).among(keys) | (keys.keys() & handed) if keys else ():
-            self._running.doubt(_NO_HISTORY.format(reader=_describe(kind, place)), key)
+            self._running.doubt(NO_HISTORY.format(reader=describe_reader(kind, place)), key)
 
     def _doubt_unknown_past(self, reading: Reading) -> None:
         reader = reading.reader
         if reader.time in self._history.waiting:
-            self._running.doubt(_NO_HISTORY.format(reader=_describe(reader.kind, reader.place)))
+            self._running.doubt(NO_HISTORY.format(reader=describe_reader(reader.kind, reader.place)))
         else:
             self.doubt_if_overwritten(reader.kind, reader.place, reader.roots())
-
-    def _choose_view(self, reading: Reading, reads_anything: bool, spared: int | None, kept: set[int]) -> None:
-        history, reader = self._history, reading.reader
-        reading.reach = self._explorer.reach(reader.roots())
-        held = reading.held = reading.reach.among(history.changes)
-        # The data that a tensor stood for may have been written as well.
-        held.update([changes[0].storage_key for changes in map(history.changes.get, held) if changes])
-        for key in {*held, *(history.faulty_since(reader) if reads_anything else ())} - {spared, *reading.view}:
-            own, change = history.since(key, reader)
-            if own:
-                reading.own[key] = own
-            if change is None or self._is_ignored(change.write):
-                continue
-            if change.copy is not None and change.storage.is_gone():
-                history.forget(key)
-                continue
-            # A hook or a Function may be meant to see a later value, such as a scale, unless that is a known fault.
-            by_step = change.write.step is not None and (reader.recomputes or reader.kind is Kind.UNPACK or key in kept)
-            wants_past = change.at_fault or by_step or (reader.kind is Kind.CHECKPOINT and not own)
-            if change.can_be_undone and (wants_past or key not in held):
-                reading.view[key] = change
-            else:
-                reading.missed[key] = change
-
-    def _doubt_what_was_missed(self, reading: Reading) -> None:
-        kind, held = reading.reader.kind, reading.held
-        for key, change in reading.missed.items():
-            # What a reader updates by itself, such as a running total, is state and no input of its forward.
-            is_input = key in held and key not in reading.written and not change.statistics
-            if change.at_fault or (is_input and (kind is not Kind.UNPACK or reading.builds_graph)):
-                self._doubt(_NOT_REWOUND, reading, change.write)
-        for key, changes in reading.own.items():
-            if key in held and changes[-1].at_fault:
-                self._doubt(_NOT_REWOUND, reading, changes[-1].write)
-        backward = self._running.current()
-        if reading.differentiates and (reading.builds_graph or (backward is not None and backward.creates_graph)):
-            for key in held.intersection(reading.view):
-                if self._history.was_rebased(key, reading.reader) and reading.reach.with_history(key):
-                    self._doubt(_REBASED, reading, reading.view[key].write)
-        if self._casts_are_kept and reading.builds_graph and any(item.of_parameter for item in reading.view.values()):
-            self._doubt(_CASTS_KEPT, reading, None)
 
     def _detached_from_past(self, reading: Reading, result: Any) -> Any:
         if type(result) in (tuple, list):
@@ -293,7 +230,7 @@ class Readings:
         """Each has a copy of its own, so a write to one would no longer show in another that shared its memory."""
         keys = [read.key for read in reads if read.write is not None]
         if any(keys.count(key) > 1 and self._history.since(key, reading.reader)[0] for key in keys):
-            self._doubt(_WRITES_AGAIN, reading, None)
+            self._doubt(WRITES_AGAIN, reading, None)
 
     def note_rebind(self, tensor: Tensor) -> None:
         reading = self.current
@@ -361,11 +298,18 @@ class Readings:
         old = change.copy and change.copy.part(tensor)
         if old is not None and not is_capturing() and same_values(old.values, tensor):
             return
+        step = change.write.step
+        if (
+            step is not None
+            and key == storage_key(tensor)
+            and not any(overlap(tensor, item) for item in step.optimizer.parameters())
+        ):
+            return  # a neighbour in a flat buffer
         backward = self._running.current()
         if backward is not None and (is_fault or (old is not None and not backward.creates_graph)):
-            self._report(reading, key, change, tensor, place, self._words(_RECOMPUTED, reading, None))
+            self._report(reading, key, change, tensor, place, reading.words(RECOMPUTED, None))
         else:
-            self._doubt(_NOT_REWOUND, reading, change.write)
+            self._doubt(NOT_REWOUND, reading, change.write)
 
     def _report(self, reading: Reading, key: int, change: Change, tensor: Tensor, place: Place, loss: str = "") -> None:
         reading.reported.add(key)
@@ -382,10 +326,10 @@ class Readings:
             reading.written.add(key)
         change = self.rewinder.shown[key].change if key in self.rewinder.shown else None
         if change is not None and self.rewinder.withdraw(key):
-            self._running.doubt(_WRITES_AGAIN.format(reader="Python code in the graph"))
+            self._running.doubt(WRITES_AGAIN.format(reader="Python code in the graph"))
         own = self._history.since(key, reading.reader)[0] if reading is not None else []
         if reading is not None and any(change.at_fault for change in own):
-            self._doubt(_WRITES_AGAIN, reading, None)
+            self._doubt(WRITES_AGAIN, reading, None)
 
     def after_protecting(self, key: int, write: Write, victims: list[Saved]) -> None:
         """A reader is overwriting what it has saved itself."""
@@ -393,9 +337,9 @@ class Readings:
         if reading is None or not victims:
             return
         if self._history.since(key, reading.reader)[0]:  # as its forward did, so it began with other values
-            self._doubt(_WRITES_AGAIN, reading, None)
+            self._doubt(WRITES_AGAIN, reading, None)
         elif reading.reader.kind is Kind.UNPACK:
-            self._doubt(_HIDDEN_WRITE, reading, write)
+            self._doubt(HIDDEN_WRITE, reading, write)
 
     def shows_as_saved(self, saved: Saved) -> bool:
         """Whether the user's own tensor holds just now the values that it was saved with."""
@@ -408,14 +352,4 @@ class Readings:
         return any(change is not None and change.write is damage.write for change in changes)
 
     def _doubt(self, template: str, reading: Reading, write: Write | None) -> None:
-        self._running.doubt(self._words(template, reading, write))
-
-    def _words(self, template: str, reading: Reading, write: Write | None) -> str:
-        line = write and line_of(write.place)
-        writer = f"{line[0]}:{line[1]}" if line else "another line"
-        return template.format(reader=_describe(reading.reader.kind, reading.reader.place), writer=writer)
-
-
-def _describe(kind: Kind, place: Place) -> str:
-    line = line_of(place)
-    return f"{kind.value} ({line[0]}:{line[1]})" if line else kind.value
+        self._running.doubt(reading.words(template, write))

@@ -10,6 +10,8 @@ from gradsafe_plugins.report.model import MAX_VICTIMS, Checked, Finding, Report,
 
 @dataclass
 class Merged:
+    """One report made of several, and where each finding came from."""
+
     report: Report
     sources: list[str]  # "rank 0", or the file's name where ranks do not tell the reports apart
     seen_in: list[list[str]]  # for each finding, the sources that hold it

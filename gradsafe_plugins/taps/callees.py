@@ -9,6 +9,7 @@ from types import CodeType
 
 _CALLS = ("PRECALL", "CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD", "CALL_FUNCTION_EX")
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW")
+_COMBINING = ("BUILD_", "BINARY_", "UNARY_", "COMPARE_OP", "IS_OP", "CONTAINS_OP")
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _LONGEST_CALL = 2000  # instructions
 
@@ -69,7 +70,8 @@ class Bytecode:
                 return Use.OTHER
             jumps = step.opname in ("JUMP_FORWARD", "JUMP_ABSOLUTE") or step.opname == "FOR_ITER"
             above += dis.stack_effect(step.opcode, step.arg, jump=jumps)
-            if above < 0 or position + 1 == len(steps):
+            # What makes one value out of several has taken ours too, if nothing is left above it.
+            if above < step.opname.startswith(_COMBINING) or position + 1 == len(steps):
                 return Use.OTHER
             position = self._positions[step.argval] if jumps else position + 1
         return Use.OTHER

@@ -45,14 +45,16 @@ class _Tapped:
     """A closure that still shows its attributes."""
 
     def __init__(self, closure: Callable[..., Any], around: Callable[[Callable[[], Any]], Any]) -> None:
-        self.__wrapped__ = closure
-        self._around = around
+        vars(self).update(__wrapped__=closure, _around=around)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._around(functools.partial(self.__wrapped__, *args, **kwargs))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
 
 
 def _positional_names(step: Callable[..., Any]) -> tuple[str, ...]:

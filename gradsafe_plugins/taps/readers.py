@@ -92,8 +92,8 @@ class ReaderTaps:
         for leaf in leaves:
             for hooks in filter(None, (hooks_of(leaf), post_accumulate_hooks_of(leaf))):
                 self._leaf_hooks[id(hooks)] = hooks
-            if hooks := post_accumulate_hooks_of(leaf):
-                self._handed_to[id(hooks)] = storage_key(leaf)
+            if handed := post_accumulate_hooks_of(leaf):
+                self._handed_to[id(handed)] = storage_key(leaf)
 
     def doubt_leaf_hooks(self) -> None:
         groups = {

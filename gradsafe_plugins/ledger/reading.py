@@ -1,0 +1,108 @@
+"""One run of a reader: which past it is shown, and what that leaves in doubt.
+
+Every storage that was written since the reader was made is rewound, or is out of its reach, or is a doubt.
+"""
+
+from __future__ import annotations
+
+from types import FrameType
+from typing import Callable, Iterator
+
+from torch import Tensor
+
+from gradsafe_plugins._torch.engine import Node, sequence_number
+from gradsafe_plugins.ledger.events import Write, next_serial
+from gradsafe_plugins.ledger.history import Change, History, Kind, Reader, View
+from gradsafe_plugins.ledger.places import Place, line_of
+from gradsafe_plugins.ledger.reach import Reach
+
+NOT_REWOUND = "{reader} may read a tensor that {writer} overwrote, and cannot be given its old values"
+RECOMPUTED = "{reader} recomputes part of the graph from it, and cannot be given its old values"
+WRITES_AGAIN = "{reader} writes to it again during backward, so no copy holds what forward used"
+_REBASED = "{reader} differentiates through a tensor to which {writer} gave a new place in the graph"
+NO_HISTORY = "{reader} may read a tensor that was overwritten, and gradsafe does not know what it held for its forward"
+_CASTS_KEPT = "{reader} recomputes inside an autocast block, which may hold casts of the new weights"
+HIDDEN_WRITE = "{reader} recomputes part of the graph, and {writer} overwrites a tensor that it saves"
+
+
+class Reading:
+    """One run of a reader."""
+
+    def __init__(self, reader: Reader, caller: FrameType | None, differentiates: bool) -> None:
+        self.reader = reader
+        self.began = next_serial()
+        self.caller = caller  # the frame that started it
+        self.differentiates = differentiates  # the graph that it builds is used
+        self.view: View = dict(reader.inherited)
+        self.rebound_from: dict[int, list[tuple[int, Tensor]]] = {}  # by storage: who stood for which part of it
+        self.missed: View = {}  # changes that it is not spared
+        self.own: dict[int, list[Change]] = {}  # made by its own forward
+        self.held: set[int] = set()
+        self.reach = Reach([])
+        self.written: set[int] = set()
+        self.reported: set[int] = set()
+        self.builds_graph = False
+        self.inputs: set[int] = set()  # storages that it took from its slots
+        self.nodes_seen: set[Node] = set()
+        self.first_node = sequence_number()
+        self.outer_view: View | None = None
+        self.took_turn = False
+
+    def choose_view(
+        self,
+        history: History,
+        reach: Reach,
+        is_ignored: Callable[[Write], bool],
+        reads_anything: bool,
+        spared: int | None,
+        kept: set[int],
+    ) -> None:
+        reader = self.reader
+        self.reach = reach
+        held = self.held = self.reach.among(history.changes)
+        # The data that a tensor stood for may have been written as well.
+        held.update([changes[0].storage_key for changes in map(history.changes.get, held) if changes])
+        for key in {*held, *(history.faulty_since(reader) if reads_anything else ())} - {spared, *self.view}:
+            own, change = history.since(key, reader)
+            if own:
+                self.own[key] = own
+            if change is None or is_ignored(change.write):
+                continue
+            if change.copy is not None and change.storage.is_gone():
+                history.forget(key)
+                continue
+            # A hook or a Function may be meant to see a later value, such as a scale, unless that is a known fault.
+            by_step = change.write.step is not None and (reader.recomputes or reader.kind is Kind.UNPACK or key in kept)
+            wants_past = change.at_fault or by_step or (reader.kind is Kind.CHECKPOINT and not own)
+            if change.can_be_undone and (wants_past or key not in held):
+                self.view[key] = change
+            else:
+                self.missed[key] = change
+
+    def doubts(self, history: History, creates_graph: bool, casts_are_kept: bool) -> Iterator[str]:
+        """Once it has run."""
+        kind, held = self.reader.kind, self.held
+        for key, change in self.missed.items():
+            # What a reader updates by itself, such as a running total, is state and no input of its forward.
+            is_input = key in held and key not in self.written and not change.statistics
+            if change.at_fault or (is_input and (kind is not Kind.UNPACK or self.builds_graph)):
+                yield self.words(NOT_REWOUND, change.write)
+        for key, changes in self.own.items():
+            if key in held and changes[-1].at_fault:
+                yield self.words(NOT_REWOUND, changes[-1].write)
+        if self.differentiates and (self.builds_graph or creates_graph):
+            for key in held.intersection(self.view):
+                if history.was_rebased(key, self.reader) and self.reach.with_history(key):
+                    yield self.words(_REBASED, self.view[key].write)
+        if casts_are_kept and self.builds_graph and any(item.of_parameter for item in self.view.values()):
+            yield self.words(_CASTS_KEPT, None)
+
+    def words(self, template: str, write: Write | None) -> str:
+        line = write and line_of(write.place)
+        writer = f"{line[0]}:{line[1]}" if line else "another line"
+        return template.format(reader=describe_reader(self.reader.kind, self.reader.place), writer=writer)
+
+
+def describe_reader(kind: Kind, place: Place) -> str:
+    line = line_of(place)
+    return f"{kind.value} ({line[0]}:{line[1]})" if line else kind.value
