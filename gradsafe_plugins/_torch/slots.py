@@ -69,34 +69,42 @@ def expected_version(error: RuntimeError) -> int | None:
     return int(match.group(1)) if match else None
 
 
+Handler = Callable[[Callable[[Node], Any], Node], Any]
+_handlers: list[Handler] = []
+
+
+def _get(getter: Callable[[Node], Any], node: Node) -> Any:
+    return _handlers[-1](getter, node) if _handlers else getter(node)
+
+
 @functools.lru_cache(maxsize=None)
-def _builtin_getters() -> list[tuple[type, dict[str, Any], list[str]]]:
+def _builtin_getters() -> list[tuple[Any, dict[str, Any], dict[str, Any], dict[str, Any]]]:
+    """For each of some hundred classes of node: it, its dictionary, torch's getters and ours."""
     kinds: list[type] = [kind for kind in object.__subclasses__() if not kind.__flags__ & _HEAP_TYPE]
-    nodes = [kind for kind in kinds if "next_functions" in vars(kind) and kind is not torch._C._FunctionBase]
-    # These classes refuse `setattr`, so their dictionaries are changed directly.
-    found = [(kind, gc.get_referents(vars(kind))[0], [name for _, name in _names(kind)]) for kind in nodes]
-    return [entry for entry in found if entry[2]]
+    found = []
+    for kind in (kind for kind in kinds if "next_functions" in vars(kind) and kind is not torch._C._FunctionBase):
+        attributes = gc.get_referents(vars(kind))[0]  # the class refuses `setattr`
+        theirs = {name: attributes[name] for _, name in _names(kind)}
+        ours = {name: property(functools.partial(_get, getter.__get__)) for name, getter in theirs.items()}
+        found += [(ctypes.py_object(kind), attributes, theirs, ours)] if ours else []
+    return found
 
 
-def tap_getters(replacements: Replacements, handler: Callable[[Callable[[Node], Any], Node], Any]) -> None:
+def _use_getters(tapped: bool) -> None:
+    for kind, attributes, theirs, ours in _builtin_getters():
+        attributes.update(ours if tapped else theirs)
+        ctypes.pythonapi.PyType_Modified(kind)
+
+
+def tap_getters(replacements: Replacements, handler: Handler) -> None:
     """Tap `node._saved_*`. `handler` is given torch's own getter and the node."""
-
-    def forget_lookups() -> None:
-        for kind, _, _ in _builtin_getters():
-            ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
-
-    getters: list[property] = []
-    # Until they are forgotten, Python's cached lookups point at the getters without keeping them alive.
-    replacements.after_restoring(getters.clear)
-    replacements.after_restoring(forget_lookups)
-    for _, attributes, names in _builtin_getters():
-        for name in names:
-            getters.append(property(functools.partial(handler, attributes[name].__get__)))
-            replacements.replace(attributes, name, getters[-1])
-    forget_lookups()
+    replacements.after_restoring(_handlers.clear)
+    replacements.after_restoring(lambda: _use_getters(tapped=False))
+    _handlers.append(handler)
+    _use_getters(tapped=True)
 
 
-def tap_saved_tensors(replacements: Replacements, handler: Callable[[Callable[[Node], Any], Node], Any]) -> None:
+def tap_saved_tensors(replacements: Replacements, handler: Handler) -> None:
     """As `tap_getters`, for a Function's `ctx.saved_tensors`."""
     getter = vars(torch._C._FunctionBase)["saved_tensors"].__get__
 

@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 
 from gradsafe_plugins._torch import optimizers, self_test
 from gradsafe_plugins._torch.engine import tap_engine
-from gradsafe_plugins.errors import our_code
+from gradsafe_plugins.errors import GradSafeError, our_code
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.session.backwards import Backwards
@@ -65,6 +65,9 @@ class Session:
             try:
                 if error is None:
                     self._policy.at_exit(self._course.moment())
+            except GradSafeError as last_verdict:
+                error = last_verdict
+                raise
             finally:
                 self.reporter.finish(error)
 

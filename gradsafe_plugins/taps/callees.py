@@ -104,7 +104,7 @@ def _slots_taken(call: dis.Instruction) -> int:
 
 
 _known: dict[int, Bytecode] = {}
-_MAX_KNOWN = 4096
+_MAX_KNOWN = 128  # instructions are large, and callers keep their own verdicts
 
 
 def bytecode_of(code: CodeType) -> Bytecode:

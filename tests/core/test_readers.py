@@ -77,15 +77,15 @@ def test_the_present_comes_back_after_a_rewind(device):
 
 
 def test_a_gradient_that_aliases_a_rewound_tensor_keeps_the_old_values(device):
-    x, slope = torch.ones(2, device=device, requires_grad=True), torch.full((2,), 2.0, device=device)
+    x, other = (torch.ones(2, device=device, requires_grad=True) for _ in range(2))
+    slope = torch.full((2,), 2.0, device=device)
     with Checker():
         y = x + 0
         y.register_hook(lambda grad: slope)
-        hooked, other = y.sum(), (x * slope).sum()
+        loss = (y + other * slope).sum()
         slope.add_(5)
-        x.register_hook(lambda grad: grad + 0)
-        (other + hooked).backward()
-    assert x.grad.tolist() == [4.0, 4.0]
+        gradients = torch.autograd.grad(loss, [x, other])
+    assert [gradient.tolist() for gradient in gradients] == [[2.0, 2.0], [2.0, 2.0]]
 
 
 def filled_late(fault):
