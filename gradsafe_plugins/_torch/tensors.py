@@ -10,6 +10,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import has_torch_function
 
 from gradsafe_plugins._torch import RELEASE, find
 
@@ -74,6 +75,18 @@ def storage_key(tensor: Tensor) -> int:
         return tensor._cdata
 
 
+def is_plain_row(tensor: Tensor) -> bool:
+    """A quick test for the commonest tensor: dense, in order, and with nobody to observe what is done to it."""
+    return (
+        type(tensor) is Tensor
+        and not (has_torch_function((tensor,)) or torch.is_inference_mode_enabled())
+        and not (_count_dispatch_modes and _count_dispatch_modes())
+        and tensor.layout is torch.strided
+        and not getattr(tensor, "is_nested", False)
+        and tensor.is_contiguous()
+    )
+
+
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether its values are just the elements of one storage that its shape and strides pick."""
     with without_overrides():
@@ -93,6 +106,8 @@ def _is_wrapper(tensor: Tensor) -> bool:
 
 def parts_of(tensor: Tensor) -> list[Tensor]:
     """The ordinary tensors that hold the values of a sparse tensor or a wrapper subclass."""
+    if type(tensor) is Tensor and tensor.layout is torch.strided:
+        return []
     with without_overrides():
         if type(tensor) not in PLAIN_TYPES and _is_wrapper(tensor):
             inner = [value for value in vars(tensor).values() if isinstance(value, Tensor)]

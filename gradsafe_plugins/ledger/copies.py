@@ -8,7 +8,15 @@ from typing import Callable
 from torch import Tensor
 
 from gradsafe_plugins._torch.devices import Origin, is_out_of_memory
-from gradsafe_plugins._torch.tensors import PLAIN_TYPES, copy_untapped, is_ordinary, parts_of, span_of, unobserved
+from gradsafe_plugins._torch.tensors import (
+    PLAIN_TYPES,
+    copy_untapped,
+    is_ordinary,
+    is_plain_row,
+    parts_of,
+    span_of,
+    unobserved,
+)
 
 NO_ROOM = "some saved tensors were not copied, for lack of room (see max_copy_mb)"
 _SPARE_SHARE = 0.5  # of the cap, for copies that nothing is known to need
@@ -80,8 +88,12 @@ class Copies:
         """`spare`: nothing is known to need it, so it must leave room for others and its lack is no news."""
         room = self._megabytes() * 2**20 * (_SPARE_SHARE if spare else 1) - self._tally[0]
         try:
-            with unobserved():
-                copy = self._copy(tensor.detach() if tensor.requires_grad else tensor, room)
+            if is_plain_row(tensor) and not tensor.requires_grad:
+                size = tensor.numel() * tensor.element_size()
+                copy = Copy(tensor.clone(), size, _Charge(self._tally, size)) if size <= room else None
+            else:
+                with unobserved():
+                    copy = self._copy(tensor.detach() if tensor.requires_grad else tensor, room)
         except RuntimeError as error:
             # A healthy run must not die of a copy that it will never read.
             if not is_out_of_memory(error):

@@ -59,6 +59,11 @@ class Ledger:
             kept = list(self.written_through_alias.items()) if self.saves.any_alive() else []
             self.written_through_alias = {key: storage for key, storage in kept if not storage.is_gone()}
 
+    def is_at_rest(self) -> bool:
+        """Whether no graph is waiting."""
+        self.sweep()
+        return not (self.saves.any_alive() or self.history.waiting)
+
     def before_backward(self) -> None:
         """Settle what is at fault, before the backward frees the records that show it."""
         if self.history.changes:

@@ -81,7 +81,7 @@ class Course:
     def new_event(self) -> int:
         """Number an event. The first save after it marks the start of a forward."""
         self.taps.saves.raise_pending_interrupt()
-        self.taps.saves.expect_forward(self.phase in (Phase.WATCHING, Phase.OFF))
+        self.taps.saves.expect_forward(self._window.open or not self._running)
         return self._ledger.saves.new_event()
 
     def _on_forward(self) -> bool:
@@ -154,7 +154,8 @@ class Course:
             self.taps.numpy_writes.stop()
             self.taps.saves.expect_forward(False)
             self.adoption.release()
-        self.adoption.follow(window.iteration)
+        if window.open:
+            self.adoption.follow(window.iteration)
         if closes or self.plan.anomaly != self._policy.wants_anomaly:
             self._replan()
         if closes:

@@ -16,7 +16,7 @@ from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.ledger.places import Place, call_site, here
 from gradsafe_plugins.session.course import Course
-from gradsafe_plugins.session.plan import Phase
+from gradsafe_plugins.session.plan import Phase, Plan
 from gradsafe_plugins.session.policy import Policy
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.window import Window
@@ -113,7 +113,7 @@ class Steps:
         except Exception as error:
             raise_as_ours(error)
         plan = self._course.plan
-        if plan.phase is Phase.IDLE and not (plan.anomaly or self._reporter.has_news or closure or shape is None):
+        if self._can_rest(plan) and closure is None and shape is not None:
             return self._run_unchecked(step, shape, real_step, args, kwargs)
         if closure is not None:
             args, kwargs = closure.run_through(functools.partial(self._run_closure, step))
@@ -126,6 +126,15 @@ class Steps:
             step.optimizer.note_own_backward()
             if self._thread.write is not None:
                 self._guard(step.optimizer, self._thread.write, imminent=False)
+
+    def _can_rest(self, plan: Plan) -> bool:
+        """Whether nothing is to be checked, guarded or told at a step."""
+        if plan.anomaly or plan.gradients or plan.phase is Phase.WATCHING or self._reporter.has_news:
+            return False
+        if plan.phase is Phase.IDLE:
+            return True
+        # Where only a few writes are tapped, none of the step's needs to be told apart.
+        return plan.operations is not None and self._ledger.is_at_rest()
 
     def _run_unchecked(
         self, step: Step, shape: object, real_step: Callable[..., Any], args: Any, kwargs: dict[str, Any]

@@ -96,6 +96,8 @@ class ReaderTaps:
                 self._handed_to[id(handed)] = storage_key(leaf)
 
     def doubt_leaf_hooks(self) -> None:
+        if not self._leaf_hooks:
+            return
         groups = {
             key: [hook for hook in known.values() if not _is_trusted(hook)]
             for key, known in list(self._leaf_hooks.items())
