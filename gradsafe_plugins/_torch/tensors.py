@@ -202,7 +202,8 @@ def may_be_numpy(tensor: Tensor) -> bool:
     if tensor.device.type != "cpu" or parameter_behind(tensor) is not None or tensor.is_shared():
         return False
     can_ask = RELEASE >= (2, 6) or torch.cuda.is_initialized()  # older torch would initialise CUDA to answer
-    return not (can_ask and tensor.is_pinned())
+    with unobserved():
+        return not (can_ask and tensor.is_pinned())
 
 
 def parameter_behind(tensor: Tensor) -> Tensor | None:

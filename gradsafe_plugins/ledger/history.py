@@ -82,6 +82,8 @@ class Reader:
         self.sequence_number = sequence_number()
         self.kept: dict[int, list[tuple[Tensor, int]]] = {}  # by storage: what it holds closely, with the versions
         self.dirty: set[int] = set()  # storages whose version autograd itself moves after the forward
+        self.is_nested = False  # a checkpoint that holds another, or lies in one
+        self.overwrote_what_it_used = False
         self.missed_a_write = False  # to one of those, which passed no tap
         self.asked: dict[int, WeakStorage] = {}  # storages that a checkpoint's operations asked to save
 
@@ -129,7 +131,19 @@ class History:
         return [reader for reader in (reference() for reference in list(self.waiting.values())) if reader is not None]
 
     def open_region(self, reader: Reader) -> None:
-        self._thread.regions.append(reader.time)
+        regions = self._thread.regions
+        regions.append(reader.time)
+        for region in self._among(regions) if len(regions) > 1 else ():
+            region.is_nested = True
+
+    def note_write_to_used(self) -> None:
+        """A tensor that was saved, or that a checkpoint asked to save, is about to be overwritten."""
+        for region in self._among(self._thread.regions):
+            region.overwrote_what_it_used = True
+
+    def _among(self, times: Iterable[int]) -> list[Reader]:
+        readers = (reference() for reference in map(self.waiting.get, times) if reference is not None)
+        return [reader for reader in readers if reader is not None]
 
     def close_region(self, reader: Reader) -> None:
         if reader.time in self._thread.regions:
@@ -188,8 +202,7 @@ class History:
         """A checkpoint that overwrites what it has used already is as much at fault as any later line."""
         if key not in self._asked:
             return inside
-        running = (reference() for reference in map(self.waiting.get, inside) if reference is not None)
-        return inside - {reader.time for reader in running if reader is not None and key in reader.asked}
+        return inside - {reader.time for reader in self._among(inside) if key in reader.asked}
 
     def is_news(self, key: int, inside: frozenset[int], hits_saved: bool, write: Write) -> bool:
         """Whether a write would be the first to this key for some reader."""

@@ -99,6 +99,8 @@ class Ledger:
         logs = self.history.waiting and (records or (not is_moved and self._may_be_an_input(tensor, key)))
         if logs or records:
             write = describe()
+            if records or self.history.was_asked_for(key):
+                self.history.note_write_to_used()
             if logs:
                 self._log_rebind(tensor, write, bool(records))
             self.saves.before_rebind(records, tensor, write)
@@ -123,8 +125,10 @@ class Ledger:
         if not hits_saved and not logs:
             return []
         write = describe()
+        if write.certain and not statistics and (hits_saved or self.history.was_asked_for(key)):
+            self.history.note_write_to_used()
         whole = None
-        if logs and (write.certain or hits_saved):
+        if logs and (write.certain or hits_saved or self._is_parameter(target, key)):
             # BatchNorm saves its statistics in training too, but does not read them.
             is_suspect = hits_saved and not (statistics and not saves.holds_other_than_statistics(key))
             whole = self._log_write(target, key, write, is_suspect, statistics)

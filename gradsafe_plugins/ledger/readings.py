@@ -227,9 +227,10 @@ class Readings:
             reading.inputs.update(storage_key(tensor) for tensor in tensors if tensor is not None)
 
     def note_copied_inputs(self, reading: Reading, reads: list[Read]) -> None:
-        """Each has a copy of its own, so a write to one would no longer show in another that shared its memory."""
-        keys = [read.key for read in reads if read.write is not None]
-        if any(keys.count(key) > 1 and self._history.since(key, reading.reader)[0] for key in keys):
+        """Each has a copy of its own, so a write to one no longer shows in an alias, or in a nested checkpoint."""
+        keys, reader = [read.key for read in reads if read.write is not None], reading.reader
+        has_alias = len(set(keys)) < len(keys) or not reading.held.isdisjoint(keys)
+        if reader.overwrote_what_it_used and (has_alias or reader.is_nested):
             self._doubt(WRITES_AGAIN, reading, None)
 
     def note_rebind(self, tensor: Tensor) -> None:
@@ -251,9 +252,12 @@ class Readings:
         reading.builds_graph = True
         if reading.reader.kind is Kind.CHECKPOINT:
             saved.date_back(saved.place, reading.reader.serial)
-        if not reading.view and self._history.latest < reading.reader.time:
+        if not reading.view and self._history.latest < min(item.reader.time for item in self._thread.stack):
             return
         self.note_use(reading, tensor, saved.place, certain=True)
+        for outer in self._thread.stack[:-1]:  # it may be recomputing on behalf of one that was not spared a change
+            if reading.reader.time > outer.began and storage_key(tensor) in outer.missed:
+                self.note_use(outer, tensor, saved.place, certain=True)
         if reading.view:
             # A bias, and under autocast a weight, is read but not saved. A frozen one is in no graph either.
             module = module_of(saved.place)

@@ -68,6 +68,7 @@ class SavedTensors:
         self.parameters: dict[tuple[int, int, bool], Tensor] = {}  # by identity, storage and flag at a save
         self._unblamed = Index()  # damaged by a write that may have changed nothing
         self._lines_that_wrote: dict[int, set[Line | None]] = {}
+        self._exposed_victims: set[Line | None] = set()  # that NumPy has been seen to overwrite
         self._guilty_steps: set[Line | None] = set()
         self._numpy_copies: weakref.WeakValueDictionary[object, Copy] = weakref.WeakValueDictionary()
         self._copies = copies
@@ -169,8 +170,15 @@ class SavedTensors:
             live = saved.tensor if damage is None or damage.rebound is None else damage.rebound.detach()
             return None if stock_raises else live
         copy = damage.copy if damage else None
-        if (copy and self._is_guilty_step(write)) or saved.has_changed():
+        is_known = (
+            self._is_guilty_step(write)
+            if copy
+            else write.operation == EXPOSURE and line_of(saved.place) in self._exposed_victims
+        )
+        if is_known or saved.has_changed():
             read.write, read.stock_raises, read.versionless = write, stock_raises, not moved
+            if write.operation == EXPOSURE:
+                self._exposed_victims.add(line_of(saved.place))
             if copy is None:
                 read.loss = damage.loss if damage else LOST_UNSEEN
             else:

@@ -188,7 +188,7 @@ class Backwards:
 
     def _close(self, backward: Backward) -> None:
         """The engine has returned."""
-        if backward.reads:
+        if backward.reads or backward.doubts:
             self._proof.after(backward)
         self._running.leave(backward)
         self._readings.after_backward(backward.retains_graph)

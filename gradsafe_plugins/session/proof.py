@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from gradsafe_plugins._torch.engine import in_forward_mode
-from gradsafe_plugins.ledger.events import Backward
+from gradsafe_plugins.ledger.events import Backward, Read
 from gradsafe_plugins.ledger.graph import roots_of
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.session.course import Course
@@ -28,6 +28,8 @@ class Proof:
         self._running = ledger.running
         self._course = course
         self._taps = course.taps
+        self._doubt = -2, ""  # the last one that concerned any repair, with its iteration
+        self._repairs: tuple[int, list[Read]] = -2, []
 
     def before(self, backward: Backward) -> None:
         """While the graph still holds its slots."""
@@ -41,8 +43,16 @@ class Proof:
             self._check_unhooked_slots(backward)
 
     def after(self, backward: Backward) -> None:
+        """A doubt also counts against the repairs of the iteration's other backwards, which let it get this far."""
+        if None in backward.doubts:
+            self._doubt = backward.iteration, backward.doubts[None]
+            if not backward.faulty_reads and self._repairs[0] == backward.iteration:
+                backward.reads.extend(self._repairs[1])
         if not backward.faulty_reads:
             return
+        self._repairs = backward.iteration, backward.faulty_reads
+        if self._doubt[0] == backward.iteration:
+            self._running.doubt(self._doubt[1])
         if in_forward_mode():
             self._running.doubt(_TANGENTS)
         if any(0 < read.serial < self._ledger.history.unlogged_step for read in backward.reads):

@@ -347,3 +347,24 @@ def test_a_function_may_read_the_present_value_of_a_stepped_weight(device):
 
     got, report = checked(run)
     assert identical(got, run()) and rules(report) == []
+
+
+@needs_torch2
+def test_a_checkpoint_that_overwrites_one_of_two_aliases_is_stopped(device):
+    def block(first, second):
+        y = first.sin()
+        first.detach().mul_(0.5)
+        return y + second.cos()
+
+    with pytest.raises(GradSafeError, match="writes to it again"):
+        checked(train, lambda net, h: checkpoint(block, h, h, use_reentrant=False), device)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_doubt_counts_against_a_repair_in_another_backward_of_the_iteration(order, device):
+    x, scale = torch.ones(2, device=device, requires_grad=True), torch.ones(2, device=device)
+    with pytest.raises(GradSafeError, match="a gradient hook"), Checker():
+        losses = by_hook(x, scale).sum(), x.exp().mul_(2).sum()
+        scale.mul_(3)
+        losses[order[0]].backward()
+        losses[order[1]].backward()

@@ -44,6 +44,10 @@ def judge(program, device):
     stock = run_stock(program, device)
     if stock.error is not None and not _STOCK_CAUGHT_A_WRITE.search(str(stock.error)):
         return Verdict("illegal", _first_line(stock.error), program, oracle, stock)
+    if stock.error is None and not oracle.overwritten and not is_exact(program, stock, oracle):
+        return Verdict(
+            "illegal", "nothing is overwritten, yet a hand-written checkpoint loses gradient", program, oracle, stock
+        )
     checked = run_checked(program, device)
     return Verdict(*outcome_of(program, oracle, stock, checked), program, oracle, stock, checked)
 
@@ -90,6 +94,8 @@ def _is_a_stop(error, stock):
 
 def _is_documented_miss(program, oracle, stock, checked):
     claims = [finding for finding in checked.findings if finding.outcome != "stopped"]
+    if not claims and stock.error is None and _rebinds_what_a_backward_saved(program):
+        return True
     if claims and _is_found_one_iteration_late(program, oracle, stock, checked):
         return True
     ends_like_stock = checked.error is not None or stock.error is None
@@ -111,6 +117,11 @@ def _is_found_one_iteration_late(program, oracle, stock, checked):
     )
 
 
+def _rebinds_what_a_backward_saved(program):
+    """Under hooks such a slot keeps the old data, so the window is exact and sees no fault."""
+    return "create_graph" in program.text and ".data = " in program.text
+
+
 def _agrees_in_window(program, run, oracle):
     window = program.settings["check_iters"]
     return window != "all" and _agrees_so_far(
@@ -123,6 +134,8 @@ def _excuse(program, oracle, checked):
     unsaved = sorted(oracle.overwritten - {"slot"})
     if program.plot == "unseen-write":
         return "a write that moves no version and passes no tap"
+    if not checked.findings and _rebinds_what_a_backward_saved(program):
+        return "`.data =` on a tensor that a backward saved"
     before_late = replace(checked, values=checked.values[: LATE * VALUES_PER_ITERATION])
     if program.has_fault_after_window and _agrees_so_far(program, before_late, oracle):
         return "a silent fault after the window"
