@@ -55,6 +55,10 @@ class Change:
     def can_be_undone(self) -> bool:
         return self.copy is not None or self.binding is not None
 
+    def is_moot(self) -> bool:
+        """Nothing can read the result any more. After `x.data = y`, `x` outlives the storage that it left."""
+        return self.storage.is_gone() and self.write.operation != "data"
+
 
 # The past that a reader is shown: by key of a storage or identity of a tensor, the first change to undo.
 View = Dict[int, Change]
@@ -294,7 +298,7 @@ class History:
         for key, changes in list(self.changes.items()):
             kept: list[Change] = []
             earlier = 0
-            for change in changes if times and not changes[-1].storage.is_gone() else ():
+            for change in changes if times and not changes[-1].is_moot() else ():
                 after = bisect.bisect(times, earlier)
                 if (after < len(times) and times[after] < change.time) or (change is changes[-1] and kept):
                     kept.append(change)

@@ -204,6 +204,19 @@ def test_a_hook_on_a_leaf_that_holds_the_overwritten_tensor_stops_the_repair(dev
         loss.backward()
 
 
+def test_a_function_that_holds_a_rebound_activation_stops_the_repair_of_a_later_backward(device):
+    first, second = (torch.ones(2, device=device, requires_grad=True) for _ in range(2))
+    optimizer = torch.optim.SGD([second], lr=0.5)
+    with pytest.raises(GradSafeError, match="cannot be given its old values"), Checker():
+        factor = (first + 1).detach() + second
+        held = [factor]
+        late = (Scaled.apply(first, lambda: held[0]) * second).sum()
+        factor.data = factor.data * 3
+        (second * second).sum().backward()
+        optimizer.step()
+        late.backward(inputs=[first])
+
+
 def test_a_silent_write_to_what_another_thread_saved_stops_the_repair(device):
     def judge(critic, fake):
         hidden = []
