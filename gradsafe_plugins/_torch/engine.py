@@ -120,8 +120,11 @@ def sequence_number_of(node: Node) -> int | None:
 
 
 def forward_traceback(node: Node) -> str | None:
-    lines = node.metadata.get("traceback_")
-    return "".join(lines) if lines else None
+    """A node made on a device's thread has no Python frames, so the node whose backward made it answers for it."""
+    lines, parent = node.metadata.get("traceback_"), node.metadata.get("parent_")
+    if lines:
+        return "".join(lines)
+    return None if parent is None else forward_traceback(parent)
 
 
 def in_forward_mode() -> bool:
