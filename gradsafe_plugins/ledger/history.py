@@ -46,6 +46,7 @@ class Change:
     inside: frozenset[int]  # times of the readers in whose forward it happened
     copy: Copy | None = None  # of the whole storage
     binding: tuple[Tensor, Tensor] | None = None  # the tensor, and an alias of the data that it had
+    had_no_room: bool = False  # for the copy that it was worth
     hit_saved: bool = False
     of_parameter: bool = False
     statistics: bool = False

@@ -263,6 +263,7 @@ class Ledger:
             copy = self._copies.take(whole_storage(target), spare=True) if copied else None
         change = self._change(target, write, inside, hit_saved, of_parameter)
         change.copy, change.statistics = copy, statistics
+        change.had_no_room = copied and copy is None and not statistics
         history.add(key, change)
         return copy
 

@@ -310,7 +310,8 @@ class Readings:
         ):
             return  # a neighbour in a flat buffer
         backward = self._running.current()
-        if backward is not None and (is_fault or (old is not None and not backward.creates_graph)):
+        has_changed = old is not None or change.had_no_room  # a full store must not turn a finding into silence
+        if backward is not None and (is_fault or (has_changed and not backward.creates_graph)):
             self._report(reading, key, change, tensor, place, reading.words(RECOMPUTED, None))
         else:
             self._doubt(NOT_REWOUND, reading, change.write)

@@ -217,6 +217,14 @@ def test_a_function_that_holds_a_rebound_activation_stops_the_repair_of_a_later_
         late.backward(inputs=[first])
 
 
+def test_a_checkpoint_that_reads_an_overwritten_weight_stops_when_there_is_no_room_for_a_copy(device):
+    x, weight = (torch.ones(2, device=device, requires_grad=True) for _ in range(2))
+    with pytest.raises(GradSafeError, match="cannot be given its old values"), Checker(max_copy_mb=0):
+        loss = checkpoint(lambda h: h * weight, x * 2, **REENTRANT).sum()
+        weight.detach().mul_(0.5)
+        loss.backward()
+
+
 def test_a_silent_write_to_what_another_thread_saved_stops_the_repair(device):
     def judge(critic, fake):
         hidden = []
