@@ -125,12 +125,21 @@ def memory_keys(tensor: Tensor) -> list[int]:
     return [storage_key(tensor), *map(storage_key, parts_of(tensor))]
 
 
+def _elements_in_storage(tensor: Tensor) -> int:
+    storage = storage_of(tensor)
+    return int(storage.nbytes()) // tensor.element_size() if hasattr(storage, "nbytes") else len(storage)
+
+
 def whole_storage(tensor: Tensor) -> Tensor:
     """Every element of an ordinary tensor's storage, in a row. Writing to it moves no version of the program's."""
-    storage = storage_of(tensor)
-    length = storage.nbytes() // tensor.element_size() if hasattr(storage, "nbytes") else len(storage)
-    row: Tensor = DATA.__get__(tensor).as_strided((length,), (1,), 0)
+    row: Tensor = DATA.__get__(tensor).as_strided((_elements_in_storage(tensor),), (1,), 0)
     return row.conj() if row.is_conj() else torch._neg_view(row) if row.is_neg() else row
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor whose storage holds any bytes."""
+    with without_overrides():
+        return is_ordinary(tensor) and not tensor.is_meta and _elements_in_storage(tensor) > 0
 
 
 class WeakStorage:

@@ -133,7 +133,7 @@ class History:
         reader.kept.clear()
 
     def readers(self) -> list[Reader]:
-        return [reader for reader in (reference() for reference in list(self.waiting.values())) if reader is not None]
+        return self._among(list(self.waiting))
 
     def open_region(self, reader: Reader) -> None:
         regions = self._thread.regions

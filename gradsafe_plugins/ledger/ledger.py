@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -13,9 +13,8 @@ from gradsafe_plugins._torch.tensors import (
     DATA,
     WeakStorage,
     base_of,
-    has_storage_to_itself,
+    has_memory,
     identity_of,
-    is_ordinary,
     overlap,
     parameter_behind,
     parts_of,
@@ -24,6 +23,7 @@ from gradsafe_plugins._torch.tensors import (
     version_of,
     whole_storage,
 )
+from gradsafe_plugins.ledger.aliases import AliasWrites
 from gradsafe_plugins.ledger.copies import Copies, Copy
 from gradsafe_plugins.ledger.events import Step, Write, next_serial
 from gradsafe_plugins.ledger.gradients import Gradients
@@ -49,15 +49,13 @@ class Ledger:
         self.saves = SavedTensors(self._copies, self.running, is_ignored)
         self.readings = Readings(self.history, self.saves, self.running, is_ignored)
         self.graph_outlived_step = False
-        self.written_through_alias: dict[int, WeakStorage] = {}  # while a graph waited; perhaps moving no version
+        self.aliases = AliasWrites()
         self._is_ignored = is_ignored
 
     def sweep(self) -> None:
         self.saves.sweep()
         self.history.sweep()
-        if self.written_through_alias:
-            kept = list(self.written_through_alias.items()) if self.saves.any_alive() else []
-            self.written_through_alias = {key: storage for key, storage in kept if not storage.is_gone()}
+        self.aliases.sweep(self.saves.any_alive())
 
     def is_at_rest(self) -> bool:
         """Whether no graph is waiting."""
@@ -70,15 +68,6 @@ class Ledger:
             self.history.find_faults(self.saves.is_damaged, self._is_ignored)
         if self.history.waiting or self.saves.damaged.references:
             self.readings.before_backward()
-
-    def note_write_without_grad(self, target: Tensor, key: int) -> None:
-        """It may be a `.data` alias of a tensor that an unhooked slot holds."""
-        if key not in self.written_through_alias and not has_storage_to_itself(target) and _has_memory(target):
-            self.written_through_alias[key] = WeakStorage(target)
-
-    def note_rebound_to(self, value: Tensor) -> None:
-        if _has_memory(value):
-            self.written_through_alias[storage_key(value)] = WeakStorage(value)
 
     def concerns(self, key: int) -> bool:
         """A quick test of whether a write to this storage may matter."""
@@ -168,6 +157,9 @@ class Ledger:
             self.graph_outlived_step = is_waiting
         if is_waiting:
             self._guard_parameters(self.gradients.note_update(write.step, info, imminent), write)
+        elif self.aliases.expects_threads and info.may_hide_writes:
+            for parameter in info.parameters():
+                self.aliases.note(parameter, graph_waits=False)
         return is_waiting
 
     def after_step(self, step: Step, logged: bool) -> None:
@@ -190,9 +182,8 @@ class Ledger:
             for key in (*targets, *identities):
                 self.readings.before_write(key)
         if write.step.optimizer.may_hide_writes and write.certain:
-            self.written_through_alias.update(
-                (key, WeakStorage(item)) for key, item in targets.items() if _has_memory(item)
-            )
+            for target in targets.values():
+                self.aliases.note(target, graph_waits=True)
         copies = self._log_step(targets, identities, former, write) if history.waiting else {}
         for key in (*targets, *former):
             for saved in saves.before_write(key, write, copies.get(key)):
@@ -250,7 +241,7 @@ class Ledger:
         inside = history.open_readers()
         if inside and not statistics:
             inside = history.yet_to_use(key, inside)
-        if not history.is_news(key, inside, hit_saved, write) or not _has_memory(target):
+        if not history.is_news(key, inside, hit_saved, write) or not has_memory(target):
             return None
         of_parameter = write.step is not None or self._is_parameter(target, key)
         if copied is None:
@@ -261,29 +252,28 @@ class Ledger:
             )
         with unobserved():
             copy = self._copies.take(whole_storage(target), spare=True) if copied else None
-        change = self._change(target, write, inside, hit_saved, of_parameter)
-        change.copy, change.statistics = copy, statistics
-        change.had_no_room = copied and copy is None and not statistics
-        history.add(key, change)
+        had_no_room = copied and copy is None and not statistics
+        details = {"copy": copy, "statistics": statistics, "had_no_room": had_no_room}
+        history.add(key, self._change(target, write, inside, hit_saved, of_parameter, **details))
         return copy
 
     def _log_rebind(self, tensor: Tensor, write: Write, hit_saved: bool) -> None:
         """`tensor` is about to stand for other data."""
         history, key = self.history, identity_of(tensor)
         inside = history.open_readers()
-        if not history.waiting or not history.is_news(key, inside, hit_saved, write) or not _has_memory(tensor):
+        if not history.waiting or not history.is_news(key, inside, hit_saved, write) or not has_memory(tensor):
             return
         of_parameter = write.step is not None or parameter_behind(tensor) is not None
-        change = self._change(tensor, write, inside, hit_saved, of_parameter)
-        if hit_saved or of_parameter or self._is_worth_copying(tensor, change.storage_key, inside):
+        binding = None
+        if hit_saved or of_parameter or self._is_worth_copying(tensor, storage_key(tensor), inside):
             with unobserved():
-                change.binding = tensor, DATA.__get__(tensor)
+                binding = tensor, DATA.__get__(tensor)
         elif write.operation != "data":
             return  # the entry for its storage says enough
-        history.add(key, change)
+        history.add(key, self._change(tensor, write, inside, hit_saved, of_parameter, binding=binding))
 
     def _change(
-        self, tensor: Tensor, write: Write, inside: frozenset[int], hit_saved: bool, of_parameter: bool
+        self, tensor: Tensor, write: Write, inside: frozenset[int], hit_saved: bool, of_parameter: bool, **details: Any
     ) -> Change:
         at_fault = hit_saved and self.running.current() is not None and not self._is_ignored(write)
         return Change(
@@ -295,6 +285,7 @@ class Ledger:
             hit_saved=hit_saved,
             of_parameter=of_parameter,
             at_fault=at_fault,
+            **details,
         )
 
     def _is_parameter(self, target: Tensor, key: int) -> bool:
@@ -326,8 +317,3 @@ class Ledger:
 
 def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
     return any(overlap(tensor, other) for other in others)
-
-
-def _has_memory(tensor: Tensor) -> bool:
-    with unobserved():
-        return is_ordinary(tensor) and not tensor.is_meta and len(whole_storage(tensor)) > 0

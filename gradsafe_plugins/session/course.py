@@ -34,7 +34,13 @@ class Course:
     ) -> None:
         self.lock = threading.RLock()  # for programs that train on several threads
         self.taps = Switchboard(
-            ledger, can, install_sentinel, self._on_forward, self._on_side_door, reporter.note_blind_spot
+            ledger,
+            can,
+            install_sentinel,
+            self._on_forward,
+            self._on_side_door,
+            self._on_thread,
+            reporter.note_blind_spot,
         )
         self.adoption = self.taps.adoption
         self.can = can
@@ -102,6 +108,11 @@ class Course:
                 if self.plan.operations is not None:
                     self._replan()
 
+    def _on_thread(self) -> None:
+        if not self._saw_forward:
+            with self.lock:
+                self._replan()
+
     def note_write_through_alias(self) -> None:
         if self._has_side_doors and not self._writes_through_aliases:
             self._writes_through_aliases = True
@@ -166,7 +177,8 @@ class Course:
             self.taps.writes.follow_imports()
 
     def _replan(self) -> None:
-        flags = self._policy.wants_anomaly, self._has_side_doors, self._writes_through_aliases
+        has_threads = self._ledger.aliases.expects_threads or threading.active_count() > 1
+        flags = self._policy.wants_anomaly, self._has_side_doors, self._writes_through_aliases, has_threads
         situation = Situation(self._running, self._window.open, self._saw_forward, self._lasting.patch, *flags)
         plan = plan_for(situation, self.can)
         if plan != self.plan:

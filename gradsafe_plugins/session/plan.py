@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradsafe_plugins._torch.self_test import Capabilities
 
@@ -39,6 +39,7 @@ class Situation:
     wants_anomaly: bool = False
     has_side_doors: bool = False  # the program uses `.data`, or has readers
     writes_through_aliases: bool = False  # while a graph waits, so that a write may move no version
+    has_threads: bool = False  # without our hooks, which may build a graph before any save is seen
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Plan:
     gradients: bool = False  # whose gradient lies in each `.grad` is followed
     anomaly: bool = False
     operations: frozenset[str] | None = None  # the only writes that are tapped; None for all
+    aliases: bool = False  # `.data` is followed, although no write is tapped yet
 
 
 def plan_for(situation: Situation, can: Capabilities) -> Plan:
@@ -64,7 +66,8 @@ def plan_for(situation: Situation, can: Capabilities) -> Plan:
     if situation.window_open:
         # Write taps wait for the first forward, so that what the program imports meets an untouched torch.
         writes = can.order and situation.saw_forward
-        return Plan(Phase.WATCHING, sentinel, can.repair, can.repair, can.repair, None, writes, can.order, anomaly)
+        plan = Plan(Phase.WATCHING, sentinel, can.repair, can.repair, can.repair, None, writes, can.order, anomaly)
+        return replace(plan, aliases=can.repair and situation.has_threads and not writes)
     if patch is None:
         return Plan(Phase.IDLE, sentinel, readers=can.repair, anomaly=anomaly)
     # A write that moves no version, or one that only a reader meets, could spoil a repair without a sign.

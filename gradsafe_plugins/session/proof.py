@@ -34,7 +34,7 @@ class Proof:
     def before(self, backward: Backward) -> None:
         """While the graph still holds its slots."""
         self._ledger.before_backward()
-        if self._ledger.written_through_alias:
+        if self._ledger.aliases.while_graph_waited:
             self._course.note_write_through_alias()
         if backward.creates_graph and self._course.can.stock_slots and self._saves.has_changed_flags():
             follow = functools.partial(self._taps.slots.follow_changed_flags, roots_of(backward.outputs))
@@ -64,7 +64,7 @@ class Proof:
 
     def _check_unhooked_slots(self, backward: Backward) -> None:
         silent, faulty = self._saves.silently_overwritten(), self._ledger.history.faulty
-        others = set(self._ledger.written_through_alias) if self._course.plan.hooks_everywhere else set()
+        others = self._ledger.aliases.keys() if self._course.plan.hooks_everywhere else set()
         keys = silent | faulty.keys() | others
         if not keys:
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Callable
 
 from gradsafe_plugins._torch.anomaly import switch_on_anomaly_mode
@@ -32,6 +33,7 @@ class Switchboard:
         install_sentinel: Callable[[Replacements], None],
         on_forward: Callable[[], bool],
         on_side_door: Callable[[], None],
+        on_thread: Callable[[], None],
         on_blind: Callable[[str], None],
     ) -> None:
         self.plan = Plan()
@@ -45,6 +47,8 @@ class Switchboard:
         self.adoption = Adoption(ledger)
         self._scripts = ScriptTaps(ledger, self.saves)
         self._gradients = ledger.gradients
+        self._aliases = ledger.aliases
+        self._on_thread = on_thread
         self._installed: dict[str, Replacements] = {}
         # By the field of the plan that asks for it.
         self._installers: dict[str, Callable[[Replacements], None]] = {
@@ -52,6 +56,7 @@ class Switchboard:
             "readers": self._install_readers,
             "hooks_everywhere": self._hook_everywhere,
             "scopes": self._install_scopes,
+            "aliases": self.writes.install_before_forward,
             "writes": self._install_writes,
             "gradients": self._follow_gradients,
             "anomaly": switch_on_anomaly_mode,
@@ -88,8 +93,16 @@ class Switchboard:
 
     def _hook_everywhere(self, replacements: Replacements) -> None:
         replacements.after_restoring(lambda: self.hooks.set_everywhere(False))
-        tap_threads(replacements, self.hooks.call, self.adoption.note_unhooked_thread)
+        replacements.after_restoring(lambda: self._aliases.expect_threads(False))
+        self._aliases.expect_threads(threading.active_count() > 1)
+        tap_threads(replacements, self.hooks.call, self._note_unhooked_thread)
         self.hooks.set_everywhere(True)
+
+    def _note_unhooked_thread(self) -> None:
+        self.adoption.note_unhooked_thread()
+        if self.plan.hooks_everywhere:
+            self._aliases.expect_threads(True)
+            self._on_thread()
 
     def _install_scopes(self, replacements: Replacements) -> None:
         assert self.plan.scopes is not None

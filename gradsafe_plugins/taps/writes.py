@@ -18,6 +18,7 @@ from gradsafe_plugins._torch.tensors import (
     PLAIN_TYPES,
     base_of,
     geometry,
+    has_storage_to_itself,
     identity_of,
     parts_of,
     set_data,
@@ -59,6 +60,7 @@ class WriteTaps:
         self._ledger = ledger
         self._saves = ledger.saves
         self._gradients = ledger.gradients
+        self._aliases = ledger.aliases
         self._save_tap = save_tap
         self._numpy_writes = numpy_writes
         self._on_blind = on_blind
@@ -83,6 +85,24 @@ class WriteTaps:
         self._tap_data(replacements)
         for owner in storage_classes():
             self._tap_resize(replacements, owner)
+
+    def install_before_forward(self, replacements: Replacements) -> None:
+        """Until the writes are tapped, whatever is reached through `.data` counts as written."""
+
+        def note(tensor: Tensor) -> None:
+            if not is_traced() and replacements.live:
+                with our_code():
+                    self._aliases.note(tensor, graph_waits=False)
+
+        def assign(tensor: Tensor, value: Tensor) -> None:
+            set_data(tensor, value)
+            note(tensor)
+
+        def read(tensor: Tensor) -> Any:
+            note(tensor)
+            return DATA.__get__(tensor)
+
+        replacements.replace(Tensor, "data", _DataProperty(read, assign))
 
     def follow_imports(self) -> None:
         if self._imported is not None:
@@ -171,8 +191,10 @@ class WriteTaps:
     def _announce_without_grad(self, target: Tensor, key: int, entry: EntryPoint, args: Sequence[Any]) -> None:
         if self._gradients.tracking:
             self._gradients.on_write(target, key, entry.operation, args)
-        if self._thread.step is None and entry.operation != EXPOSURE and self._saves.any_alive():
-            self._ledger.note_write_without_grad(target, key)
+        if self._thread.step is None and entry.operation != EXPOSURE:
+            graph_waits = self._saves.any_alive()
+            if (graph_waits or self._aliases.expects_threads) and not has_storage_to_itself(target):
+                self._aliases.note(target, graph_waits)
 
     def _announce_parts(self, target: Tensor, entry: EntryPoint, args: Sequence[Any]) -> int:
         """Return the key of `target` itself."""
@@ -230,8 +252,8 @@ class WriteTaps:
             return  # the tail of `tensor.data += ...`
         if self._gradients.tracking and not tensor.requires_grad:
             self._gradients.on_write(tensor, key, "data", (tensor, value))
-        if self._saves.any_alive():
-            ledger.note_rebound_to(value)
+        if self._saves.any_alive() or self._aliases.expects_threads:
+            self._aliases.note(value, self._saves.any_alive())
         if not ledger.concerns(key):
             return
         records = [saved for saved in self._saves.records_in(key) if saved.identity == identity_of(tensor)]

@@ -20,6 +20,8 @@ OF_STEPS = Patch(guards_steps=True, kinds=frozenset([nn.Linear]))
 SITUATIONS = {
     "stopped": (Situation(running=False, saw_forward=True, patch=EVERYWHERE, wants_anomaly=True), Phase.OFF),
     "before a forward": (Situation(), Phase.WATCHING),
+    "threads before a forward": (Situation(has_threads=True), Phase.WATCHING),
+    "watching with threads": (Situation(saw_forward=True, has_threads=True), Phase.WATCHING),
     "watching": (Situation(saw_forward=True), Phase.WATCHING),
     "watching again": (Situation(saw_forward=True, patch=IN_MODULES), Phase.WATCHING),
     "idle": (Situation(window_open=False, saw_forward=True), Phase.IDLE),
@@ -36,6 +38,9 @@ TABLE = [
     ("before a forward", FULL, "sentinel readers records hooks_everywhere gradients"),
     ("before a forward", NO_REPAIR, "sentinel gradients"),
     ("before a forward", NOTHING, ""),
+    ("threads before a forward", FULL, "sentinel readers records hooks_everywhere aliases gradients"),
+    ("threads before a forward", NO_REPAIR, "sentinel gradients"),
+    ("watching with threads", FULL, "sentinel readers records hooks_everywhere writes gradients"),
     ("watching", FULL, "sentinel readers records hooks_everywhere writes gradients"),
     ("watching", NO_REPAIR, "sentinel writes gradients"),
     ("watching", NOTHING, ""),

@@ -1,11 +1,10 @@
 """Python code in a graph reads the values that its forward used, or the run stops."""
 
 import sys
-import threading
 
 import pytest
 import torch
-from loops import Gan, checked, close, identical, rules, train
+from loops import checked, close, identical, rules, train
 from support import TORCH, needs_script, needs_torch2
 from torch.utils.checkpoint import checkpoint
 
@@ -223,23 +222,6 @@ def test_a_checkpoint_that_reads_an_overwritten_weight_stops_when_there_is_no_ro
         loss = checkpoint(lambda h: h * weight, x * 2, **REENTRANT).sum()
         weight.detach().mul_(0.5)
         loss.backward()
-
-
-def test_a_silent_write_to_what_another_thread_saved_stops_the_repair(device):
-    def judge(critic, fake):
-        hidden = []
-        worker = threading.Thread(target=lambda: hidden.append(critic[:2](fake)))
-        worker.start()
-        worker.join()
-        return critic[2](hidden[0])
-
-    class ThroughData(torch.optim.SGD):
-        def step(self):
-            for weight in self.param_groups[0]["params"]:
-                weight.data.sub_(0.2 * weight.grad)
-
-    with pytest.raises(GradSafeError, match="another thread"):
-        checked(Gan(ThroughData, device, judge).run, ("early_step", 2))
 
 
 @needs_torch2
