@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable, Sequence
 import torch
 
 from gradsafe_plugins._torch.engine import Node, forward_traceback
-from gradsafe_plugins.ledger.places import Place, line_of
+from gradsafe_plugins.ledger.places import Line, Place, line_of
 
 if TYPE_CHECKING:
     from gradsafe_plugins.ledger.optimizers import OptimizerInfo
@@ -107,6 +107,7 @@ class Backward:
     reads: list[Read] = field(default_factory=list)
     # Why a repair would not be provably exact: of one storage, by its key, or under None of any.
     doubts: dict[int | None, str] = field(default_factory=dict)
+    doubted_lines: dict[Line, str] = field(default_factory=dict)  # those reasons that name a write, by its line
     failure: str = ""  # the text of the error that ended it
     non_finite_source: Read | None = None  # the first node that produced NaN or infinity, in anomaly mode
     receivers: dict[OptimizerInfo, None] = field(default_factory=dict)  # an ordered set

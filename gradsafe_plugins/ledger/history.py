@@ -113,7 +113,7 @@ class History:
         self.unlogged_step = 0  # time of the last step that was not logged
         self.has_copies = False
         self.newest_checkpoint: weakref.ref[Reader] | None = None
-        self._newest_reader = 0
+        self.newest_reader = 0  # its time
         self._rebased: dict[int, int] = {}  # by key: when a write last gave its tensor a new place in the graph
         self._asked: weakref.WeakValueDictionary[int, WeakStorage] = weakref.WeakValueDictionary()
         self._keepers: dict[int, list[weakref.ref[Reader]]] = {}  # by storage
@@ -123,7 +123,7 @@ class History:
     def add_reader(self, reader: Reader) -> None:
         time, waiting = reader.time, self.waiting
         waiting[time] = weakref.ref(reader, lambda _: waiting.pop(time, None))
-        self._newest_reader = time
+        self.newest_reader = time
         if reader.kind is Kind.CHECKPOINT:
             self.newest_checkpoint = weakref.ref(reader)
 
@@ -215,7 +215,7 @@ class History:
         if not changes:
             return True
         last = changes[-1]
-        if last.time < self._newest_reader or last.inside != inside:
+        if last.time < self.newest_reader or last.inside != inside:
             return True
         return (hits_saved and not last.hit_saved) or (write.step is not None and last.write.step is None)
 

@@ -15,7 +15,6 @@ from gradsafe_plugins._torch.tensors import (
     base_of,
     has_memory,
     identity_of,
-    overlap,
     parameter_behind,
     parts_of,
     storage_key,
@@ -28,6 +27,7 @@ from gradsafe_plugins.ledger.copies import Copies, Copy
 from gradsafe_plugins.ledger.events import Step, Write, next_serial
 from gradsafe_plugins.ledger.gradients import Gradients
 from gradsafe_plugins.ledger.history import Change, History
+from gradsafe_plugins.ledger.neighbours import Neighbours
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.ledger.reach import Explorer
 from gradsafe_plugins.ledger.readings import Readings
@@ -50,17 +50,24 @@ class Ledger:
         self.readings = Readings(self.history, self.saves, self.running, is_ignored)
         self.graph_outlived_step = False
         self.aliases = AliasWrites()
+        self.neighbours = Neighbours()
         self._is_ignored = is_ignored
 
     def sweep(self) -> None:
         self.saves.sweep()
         self.history.sweep()
-        self.aliases.sweep(self.saves.any_alive())
+        if self.neighbours.index.references:
+            self.neighbours.index.sweep()
+        self.aliases.sweep(self.graph_waits())
+
+    def graph_waits(self) -> bool:
+        """As of the last sweep."""
+        return self.saves.any_alive() or bool(self.history.waiting)
 
     def is_at_rest(self) -> bool:
         """Whether no graph is waiting."""
         self.sweep()
-        return not (self.saves.any_alive() or self.history.waiting)
+        return not self.graph_waits()
 
     def before_backward(self) -> None:
         """Settle what is at fault, before the backward frees the records that show it."""
@@ -92,6 +99,7 @@ class Ledger:
                 self.history.note_write_to_used()
             if logs:
                 self._log_rebind(tensor, write, bool(records))
+            self.neighbours.before_write(key, write, None)
             self.saves.before_rebind(records, tensor, write)
 
     def before_write(
@@ -125,7 +133,10 @@ class Ledger:
                 self._log_rebind(target, write, is_suspect)
             if rebases:
                 self.history.note_rebase(key)
+        self.neighbours.before_write(key, write, None)
         victims = saves.before_write(key, write, whole, statistics)
+        if write.step is None and not rebinds:
+            self.neighbours.spare(key, victims, [target])
         if readings.active:
             readings.after_protecting(key, write, victims)
         return victims
@@ -152,12 +163,12 @@ class Ledger:
     def before_step(self, info: OptimizerInfo, write: Write, imminent: bool) -> bool:
         """The optimizer may write its parameters by any means, tapped or not. Return whether a graph is waiting."""
         assert write.step is not None
-        is_waiting = self.saves.any_alive() or bool(self.history.waiting)
+        is_waiting = self.graph_waits()
         if self.running.current() is None:
             self.graph_outlived_step = is_waiting
         if is_waiting:
             self._guard_parameters(self.gradients.note_update(write.step, info, imminent), write)
-        elif self.aliases.expects_threads and info.may_hide_writes:
+        elif self.aliases.expects_unhooked and info.may_hide_writes:
             for parameter in info.parameters():
                 self.aliases.note(parameter, graph_waits=False)
         return is_waiting
@@ -186,15 +197,10 @@ class Ledger:
                 self.aliases.note(target, graph_waits=True)
         copies = self._log_step(targets, identities, former, write) if history.waiting else {}
         for key in (*targets, *former):
-            for saved in saves.before_write(key, write, copies.get(key)):
-                # With no copy to compare, only its place shows that a neighbour in a flat buffer is untouched.
-                if (
-                    saved.damage
-                    and not saved.damage.copy
-                    and key in targets
-                    and not _is_among(saved.tensor, parameters)
-                ):
-                    saved.note_write_is_beside()
+            self.neighbours.before_write(key, write, parameters)
+            victims = saves.before_write(key, write, copies.get(key))
+            if victims and key in targets:
+                self.neighbours.spare(key, victims, parameters)
 
     def _log_step(
         self, targets: dict[int, Tensor], identities: dict[int, Tensor], former: set[int], write: Write
@@ -222,10 +228,13 @@ class Ledger:
         return copies
 
     def _may_be_an_input(self, target: Tensor, key: int) -> bool:
-        """Whether a reader's forward may have used an unsaved tensor. What backward writes is its own business."""
-        if self.running.current() is not None or self.gradients.is_gradient(key):
-            return False
-        return not is_batch_counter(target)
+        """Whether a reader's forward may have used an unsaved tensor."""
+        if self.running.current() is not None:
+            # What backward writes is its own business, unless it is recomputing a forward that has readers.
+            reading = self.readings.current
+            if reading is None or self.history.newest_reader < reading.began:
+                return False
+        return not (self.gradients.is_gradient(key) or is_batch_counter(target))
 
     def _log_write(
         self,
@@ -313,7 +322,3 @@ class Ledger:
             self.readings.before_write(key)
         self.history.forget(key)
         return self.saves.forget_storage(key, follow)
-
-
-def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
-    return any(overlap(tensor, other) for other in others)

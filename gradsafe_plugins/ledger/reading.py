@@ -79,23 +79,29 @@ class Reading:
             else:
                 self.missed[key] = change
 
-    def doubts(self, history: History, creates_graph: bool, casts_are_kept: bool) -> Iterator[str]:
-        """Once it has run."""
+    def doubts(self, history: History, creates_graph: bool, casts_are_kept: bool) -> Iterator[tuple[str, Write | None]]:
+        """Once it has run. Each is a template, and the write that it is about."""
         kind, held = self.reader.kind, self.held
         for key, change in self.missed.items():
             # What a reader updates by itself, such as a running total, is state and no input of its forward.
             is_input = key in held and key not in self.written and not change.statistics
             if change.at_fault or (is_input and (kind is not Kind.UNPACK or self.builds_graph)):
-                yield self.words(NOT_REWOUND, change.write)
+                yield NOT_REWOUND, change.write
         for key, changes in self.own.items():
-            if key in held and changes[-1].at_fault:
-                yield self.words(NOT_REWOUND, changes[-1].write)
+            if key in held and (changes[-1].at_fault or self._began_after(key, changes)):
+                yield NOT_REWOUND, changes[-1].write
         if self.differentiates and (self.builds_graph or creates_graph):
             for key in held.intersection(self.view):
                 if history.was_rebased(key, self.reader) and self.reach.with_history(key):
-                    yield self.words(_REBASED, self.view[key].write)
+                    yield _REBASED, self.view[key].write
         if casts_are_kept and self.builds_graph and any(item.of_parameter for item in self.view.values()):
-            yield self.words(_CASTS_KEPT, None)
+            yield _CASTS_KEPT, None
+
+    def _began_after(self, key: int, own: list[Change]) -> bool:
+        """Whether it recomputed from what its forward left in a tensor, which the forward may have read first."""
+        may_stop_early = self.reader.kind is Kind.CHECKPOINT and not self.differentiates
+        repeats = self.builds_graph and (key in self.written or may_stop_early)
+        return repeats and not all(change.statistics for change in own)
 
     def words(self, template: str, write: Write | None) -> str:
         line = write and line_of(write.place)

@@ -181,8 +181,8 @@ class Readings:
                 result = self._detached_from_past(reading, result)
                 backward = self._running.current()
                 creates_graph = backward is not None and backward.creates_graph
-                for doubt in reading.doubts(self._history, creates_graph, self._casts_are_kept):
-                    self._running.doubt(doubt)
+                for template, write in reading.doubts(self._history, creates_graph, self._casts_are_kept):
+                    self._doubt(template, reading, write)
             if reading.builds_graph and not reading.written.isdisjoint(reading.inputs):
                 self._doubt(WRITES_AGAIN, reading, None)
             return result
@@ -357,4 +357,4 @@ class Readings:
         return any(change is not None and change.write is damage.write for change in changes)
 
     def _doubt(self, template: str, reading: Reading, write: Write | None) -> None:
-        self._running.doubt(reading.words(template, write))
+        self._running.doubt(reading.words(template, write), write=write)

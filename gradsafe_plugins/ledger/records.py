@@ -28,7 +28,7 @@ class Damage:
         self.write = write
         self.copy = copy
         self.loss = "" if copy else loss
-        self.is_beside = False  # the write is known to hit only other parts of the storage
+        self.is_beside: bool | None = None  # whether the writes hit only other parts of the storage
         self.rebound: Tensor | None = None  # the tensor whose `.data` was assigned
         self.changed: bool | None = None  # whether the values differ, while a rewind hides the answer
 
@@ -84,9 +84,9 @@ class Saved:
         assert self.damage is not None
         self.damage.write = write
 
-    def note_write_is_beside(self) -> None:
+    def note_beside(self, is_beside: bool) -> None:
         assert self.damage is not None
-        self.damage.is_beside = True
+        self.damage.is_beside = is_beside
 
     def redirect_to(self, unpack: Callable[[], Tensor], stand_in: Tensor) -> None:
         self.redirect, self.is_simple, self.ignored_by_backward = unpack, False, True

@@ -6,8 +6,8 @@ import threading
 from types import FrameType
 
 from gradsafe_plugins._torch.engine import Node, current_node, on_engine_thread
-from gradsafe_plugins.ledger.events import Backward, Read
-from gradsafe_plugins.ledger.places import Place, here
+from gradsafe_plugins.ledger.events import Backward, Read, Write
+from gradsafe_plugins.ledger.places import Place, here, line_of
 from gradsafe_plugins.report.model import MAX_STACK
 
 
@@ -70,10 +70,12 @@ class Running:
         for read in self._unattributed.pop(threading.get_ident(), ()):
             read.attribute_to(node)
 
-    def doubt(self, reason: str, key: int | None = None) -> None:
+    def doubt(self, reason: str, key: int | None = None, write: Write | None = None) -> None:
         """No repair in this backward can be vouched for; with `key`, none that concerns this storage."""
         for backward in self.candidates():
             backward.doubts.setdefault(key, reason)
+            if write is not None and (line := line_of(write.place)):
+                backward.doubted_lines.setdefault(line, reason)
 
     def here(self, depth: int = MAX_STACK, frame: FrameType | None = None) -> Place:
         """On a thread of the engine's, the stack goes on where the backward was called."""

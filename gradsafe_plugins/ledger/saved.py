@@ -267,8 +267,8 @@ class SavedTensors:
                 # Guarded again within one step; comparing values would wait for the device.
                 damage.write = write
             elif damage.copy is None or saved.has_changed():
-                if write.certain and damage.copy is None and (damage.is_beside or not damage.write.certain):
-                    damage.write, damage.is_beside = write, False
+                if write.certain and damage.copy is None and not damage.write.certain:
+                    damage.write = write
                 continue
             elif write.certain or not damage.write.certain:
                 damage.write = write  # the earlier write changed nothing
@@ -336,7 +336,8 @@ class SavedTensors:
 
     def shelter(self, saved: Saved, whole: Copy | None) -> None:
         """It was saved from a storage that is rewound, and must keep those values."""
-        if saved.damage is None:
+        if saved.damage is None or saved.damage.write is EXPOSED:  # the present's return is no write by NumPy
+            saved.set_damage(None)
             self.protect([saved], REWIND, saved.key, whole)
 
     def forget_storage(self, key: int, follow: Tensor | None = None) -> bool:

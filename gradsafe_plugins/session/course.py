@@ -177,7 +177,7 @@ class Course:
             self.taps.writes.follow_imports()
 
     def _replan(self) -> None:
-        has_threads = self._ledger.aliases.expects_threads or threading.active_count() > 1
+        has_threads = self._ledger.aliases.expects_unhooked or threading.active_count() > 1
         flags = self._policy.wants_anomaly, self._has_side_doors, self._writes_through_aliases, has_threads
         situation = Situation(self._running, self._window.open, self._saw_forward, self._lasting.patch, *flags)
         plan = plan_for(situation, self.can)

@@ -30,6 +30,7 @@ class Proof:
         self._taps = course.taps
         self._doubt = -2, ""  # the last one that concerned any repair, with its iteration
         self._repairs: tuple[int, list[Read]] = -2, []
+        self._doubted_lines: dict[object, str] = {}  # of the whole run
 
     def before(self, backward: Backward) -> None:
         """While the graph still holds its slots."""
@@ -39,11 +40,12 @@ class Proof:
         if backward.creates_graph and self._course.can.stock_slots and self._saves.has_changed_flags():
             follow = functools.partial(self._taps.slots.follow_changed_flags, roots_of(backward.outputs))
             self._taps.hooks.without_ours(follow)
-        if self._saves.damaged.references:
+        if self._saves.damaged.references or self._ledger.history.has_copies:
             self._check_unhooked_slots(backward)
 
     def after(self, backward: Backward) -> None:
         """A doubt also counts against the repairs of the iteration's other backwards, which let it get this far."""
+        self._doubted_lines.update(backward.doubted_lines.items())
         if None in backward.doubts:
             self._doubt = backward.iteration, backward.doubts[None]
             if not backward.faulty_reads and self._repairs[0] == backward.iteration:
@@ -61,6 +63,10 @@ class Proof:
             self._taps.readers.note_leaves(gradient.parameter for gradient in self._ledger.gradients.refresh())
         self._taps.readers.doubt_leaf_hooks()
         backward.refuse_doubtful_repairs()
+        # The line has turned out to be a fault, so the gradients that were let through then cannot be trusted.
+        for read in backward.faulty_reads if self._doubted_lines else ():
+            if read.culprit in self._doubted_lines:
+                read.refuse_repair(f"in an earlier iteration {self._doubted_lines[read.culprit]}")
 
     def _check_unhooked_slots(self, backward: Backward) -> None:
         silent, faulty = self._saves.silently_overwritten(), self._ledger.history.faulty
@@ -68,10 +74,11 @@ class Proof:
         keys = silent | faulty.keys() | others
         if not keys:
             return
-        blind = self._taps.hooks.is_blocked
+        blind, rewindable = self._taps.hooks.is_blocked, self._ledger.history.changes.keys()
+        keys |= rewindable
         unhooked = keys if blind else self._course.adoption.unhooked_among(roots_of(backward.outputs), keys)
         for key in unhooked & silent:
             self._running.doubt(_UNHOOKED, key)
         if unhooked & others and not blind:
             self._running.doubt(_UNHOOKED)
-        self._ledger.readings.rewinder.let_linger(unhooked.isdisjoint(faulty) and len(self._running.backwards) == 1)
+        self._ledger.readings.rewinder.let_linger(unhooked.isdisjoint(rewindable) and len(self._running.backwards) == 1)

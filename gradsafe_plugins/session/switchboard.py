@@ -49,6 +49,7 @@ class Switchboard:
         self._gradients = ledger.gradients
         self._aliases = ledger.aliases
         self._on_thread = on_thread
+        self._has_been_hooked = False
         self._installed: dict[str, Replacements] = {}
         # By the field of the plan that asks for it.
         self._installers: dict[str, Callable[[Replacements], None]] = {
@@ -93,15 +94,16 @@ class Switchboard:
 
     def _hook_everywhere(self, replacements: Replacements) -> None:
         replacements.after_restoring(lambda: self.hooks.set_everywhere(False))
-        replacements.after_restoring(lambda: self._aliases.expect_threads(False))
-        self._aliases.expect_threads(threading.active_count() > 1)
+        replacements.after_restoring(lambda: self._aliases.expect_unhooked(False))
+        self._aliases.expect_unhooked(self._has_been_hooked or threading.active_count() > 1)
+        self._has_been_hooked = True
         tap_threads(replacements, self.hooks.call, self._note_unhooked_thread)
         self.hooks.set_everywhere(True)
 
     def _note_unhooked_thread(self) -> None:
         self.adoption.note_unhooked_thread()
         if self.plan.hooks_everywhere:
-            self._aliases.expect_threads(True)
+            self._aliases.expect_unhooked(True)
             self._on_thread()
 
     def _install_scopes(self, replacements: Replacements) -> None:

@@ -192,8 +192,8 @@ class WriteTaps:
         if self._gradients.tracking:
             self._gradients.on_write(target, key, entry.operation, args)
         if self._thread.step is None and entry.operation != EXPOSURE:
-            graph_waits = self._saves.any_alive()
-            if (graph_waits or self._aliases.expects_threads) and not has_storage_to_itself(target):
+            graph_waits = self._ledger.graph_waits()
+            if (graph_waits or self._aliases.expects_unhooked) and not has_storage_to_itself(target):
                 self._aliases.note(target, graph_waits)
 
     def _announce_parts(self, target: Tensor, entry: EntryPoint, args: Sequence[Any]) -> int:
@@ -252,8 +252,8 @@ class WriteTaps:
             return  # the tail of `tensor.data += ...`
         if self._gradients.tracking and not tensor.requires_grad:
             self._gradients.on_write(tensor, key, "data", (tensor, value))
-        if self._saves.any_alive() or self._aliases.expects_threads:
-            self._aliases.note(value, self._saves.any_alive())
+        if ledger.graph_waits() or self._aliases.expects_unhooked:
+            self._aliases.note(value, ledger.graph_waits())
         if not ledger.concerns(key):
             return
         records = [saved for saved in self._saves.records_in(key) if saved.identity == identity_of(tensor)]

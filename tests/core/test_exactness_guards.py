@@ -10,7 +10,7 @@ from loops import Gan, checked, close, rules, train
 from support import TORCH, needs_torch2
 from torch import nn
 
-from gradsafe_plugins import GradSafeError
+from gradsafe_plugins import Checker, GradSafeError
 
 BOTH_CHECKPOINTS = pytest.mark.parametrize("reentrant", [True, pytest.param(False, marks=needs_torch2)])
 
@@ -138,3 +138,33 @@ def test_a_vendored_checkpoint_recomputes_with_the_weights_from_before_an_early_
 
     assert close(got, Gan(device=device).run(("correct", 4)))
     assert rules(report) == ["step-before-backward"]
+
+
+def flat_weights(device, count):
+    weights = [nn.Parameter(torch.empty(2, device=device)) for _ in range(count)]
+    nn.utils.vector_to_parameters(torch.ones(2 * count, device=device), weights)
+    return weights
+
+
+def test_a_write_beside_a_weight_that_there_is_no_room_to_copy_is_no_fault(device):
+    saved, neighbour = flat_weights(device, 2)
+    with Checker(max_copy_mb=0) as checker:
+        loss = saved.pow(2).sum()
+        neighbour.data.mul_(3)
+        loss.backward()
+    assert saved.grad.tolist() == [2, 2] and rules(checker.report) == []
+
+
+@pytest.mark.parametrize("by_optimizers", [False, True])
+def test_a_loop_that_first_writes_beside_such_a_weight_and_then_hits_it_is_stopped(by_optimizers, device):
+    class ThroughData(torch.optim.Optimizer):
+        def step(self):
+            self.param_groups[0]["params"][0].data.mul_(3)
+
+    weights = flat_weights(device, 12)
+    with pytest.raises(GradSafeError, match="no room"), Checker(max_copy_mb=0):
+        losses = [weight.pow(2).sum() for weight in weights]
+        for weight in weights[:2]:
+            weight.grad = torch.ones_like(weight)
+            ThroughData([weight], {}).step() if by_optimizers else weight.data.mul_(3)
+        losses[1].backward()

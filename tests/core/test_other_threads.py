@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from loops import Gan, checked, close, outcomes
+from loops import Gan, checked, close, non_reentrant, outcomes
+from support import needs_torch2
 
 from gradsafe_plugins import Checker, GradSafeError
 
@@ -73,6 +74,17 @@ def test_a_silent_step_while_only_another_threads_graph_waits_stops_the_repair(r
         wave = run_elsewhere(torch.sin, weight)
         optimizer.step()
         wave.tanh().mul_(2).sum().backward()
+
+
+@needs_torch2
+def test_a_silent_write_to_what_another_thread_saved_stops_the_repair_of_a_recomputation(device):
+    weight, bias = (torch.ones(3, device=device, requires_grad=True) for _ in range(2))
+    with pytest.raises(GradSafeError, match="another thread"), Checker():
+        hidden = weight + 1
+        loss = non_reentrant(lambda x: (x + 1) * bias, on_worker(torch.sin, hidden)).sum()
+        halve(hidden)
+        halve(bias)
+        loss.backward()
 
 
 def test_a_repair_is_made_where_nothing_that_the_other_thread_saved_was_written(run_elsewhere, device):

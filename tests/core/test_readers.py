@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from loops import checked, close, identical, rules, train
+from loops import checked, close, identical, non_reentrant, reentrant, rules, train
 from support import TORCH, needs_script, needs_torch2
 from torch.utils.checkpoint import checkpoint
 
@@ -371,3 +371,74 @@ def test_a_doubt_counts_against_a_repair_in_another_backward_of_the_iteration(or
         scale.mul_(3)
         losses[order[0]].backward()
         losses[order[1]].backward()
+
+
+def test_a_line_that_was_let_through_as_a_late_value_is_not_repaired_when_it_proves_a_fault(device):
+    iterations = iter(range(6))
+
+    def body(net, h):
+        factor = net.scale * 1
+        y = by_function(h, factor)
+        y = y * factor if next(iterations) >= 2 else y
+        factor.mul_(3)
+        return y
+
+    with pytest.raises(GradSafeError, match="in an earlier iteration"):
+        checked(train, body, device)
+
+
+def test_a_hook_inside_a_recomputation_that_holds_an_overwritten_tensor_stops_the_repair(device):
+    def block(x):
+        factor = x.detach() + 1
+        y = by_hook(x, factor) if torch.is_grad_enabled() else x + 0
+        factor += 1
+        return y
+
+    with pytest.raises(GradSafeError, match=r"a gradient hook .* may read a tensor"):
+        checked(train, lambda net, h: checkpoint(block, h, **REENTRANT).tanh().mul_(2), device)
+
+
+@pytest.mark.parametrize("call", [reentrant, pytest.param(non_reentrant, marks=needs_torch2)])
+def test_a_checkpoint_that_reads_a_buffer_and_then_updates_it_stops_the_repair(call, device):
+    def body(net, h):
+        def block(x):
+            y = (x + net.scale).sin()
+            net.scale.add_(1)
+            return y
+
+        return call(block, h).tanh().mul_(2)
+
+    with pytest.raises(GradSafeError, match=r"a checkpoint .*may read a tensor"):
+        checked(train, body, device)
+
+
+@pytest.mark.parametrize("call", [reentrant, pytest.param(non_reentrant, marks=needs_torch2)])
+def test_batch_norm_inside_a_checkpoint_does_not_block_a_repair(call, device):
+    def body(double):
+        return lambda net, h: double(call(lambda x: net.inner(net.norm(x).relu_()), h).tanh())
+
+    got, _ = checked(train, body(lambda y: y.mul_(2)), device)
+    assert close(got, train(body(lambda y: y * 2), device))
+
+
+@needs_torch2
+def test_numpy_is_not_blamed_for_the_end_of_a_rewind():
+    weight, batch = torch.ones(2, requires_grad=True), torch.from_numpy(torch.full((2,), 3.0).numpy().copy())
+    with Checker() as checker:
+        loss = non_reentrant(lambda x: (x + 1) * batch, weight).sum()
+        batch.zero_()
+        loss.backward()
+    assert weight.grad.tolist() == [3, 3]
+    assert [finding.culprit.operation for finding in checker.report.findings] == ["zero_"]
+
+
+@needs_torch2
+def test_a_recomputation_is_not_repaired_beside_an_idle_graphs_overwritten_slot(device):
+    weight, other = (torch.ones(2, device=device, requires_grad=True) for _ in range(2))
+    with pytest.raises(GradSafeError, match="has no hooks"), Checker(check_iters=2):
+        for iteration in range(6):
+            loss = non_reentrant(lambda x: (x + 1) * weight, other * weight).sum()
+            if iteration == 5:
+                weight.sum().backward()  # a new call, which opens the window
+                weight.data = weight.data * 3
+            loss.backward()

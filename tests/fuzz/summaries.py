@@ -51,7 +51,7 @@ class Tally:
         lines = [f"{self.count(*self.seeds)} programs, {faulty} faulty"]
         lines += [f"{self.count(outcome):7} {outcome}" for outcome in self.seeds]
         lines.append(f"faulty programs stopped rather than repaired: {stopped / max(stopped + repaired, 1):.1%}")
-        for outcome in ("stopped", "missed-as-stock", "illegal", *FAILURES):
+        for outcome in ("stopped", "missed-as-stock", "stopped in doubt", "illegal", *FAILURES):
             reasons = sorted(self.seeds[outcome].items(), key=lambda item: -len(item[1]))
             lines += [f"{outcome}:"] if reasons else []
             for reason, seeds in reasons:

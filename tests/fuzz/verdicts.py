@@ -9,7 +9,7 @@ from fuzz.runs import FILE, VALUES_PER_ITERATION, Run, run_checked, run_oracle, 
 
 from gradsafe_plugins import GradSafeError
 
-PASSES = ("untouched", "repaired", "stopped", "missed-as-stock", "illegal")
+PASSES = ("untouched", "repaired", "stopped", "missed-as-stock", "stopped in doubt", "illegal")
 FAILURES = ("WRONG", "false alarm", "wrong culprit", "crash")
 
 _BLAME_A_WRITE = ("saved-tensor-mutated", "step-before-backward")
@@ -63,6 +63,8 @@ def outcome_of(program, oracle, stock, checked):
         claim = "with a finding" if checked.findings else "without a finding"
         return "WRONG", f"{claim}, where stock {'raises' if stock.error else 'is silent'}"
     if _must_be_left_alone(program, oracle, stock):
+        if error is not None and _cannot_be_told_from_a_fault(program, checked):
+            return "stopped in doubt", _stop_reason(checked)
         if error is not None or checked.findings:
             return "false alarm", f"{'stop' if error else 'finding'}: {_rules(checked)}"
         if not _identical_so_far(checked, stock):
@@ -84,6 +86,14 @@ def _must_be_left_alone(program, oracle, stock):
     undecidable = "cap" in program.features and oracle.saw_a_version_move
     # An overwritten value may happen not to move the gradient; it is a fault all the same.
     return is_exact(program, stock, oracle) and not oracle.overwritten and not undecidable
+
+
+def _cannot_be_told_from_a_fault(program, checked):
+    """One of two weights in a flat buffer is written, and neither a copy nor a tap shows which."""
+    reason = _stop_reason(checked)
+    untapped = "passed no tap" in reason and "saved-hooks" in program.features
+    uncopied = "no room" in reason and program.plot == "late-step"
+    return any(feature.startswith("flat_") for feature in program.features) and (untapped or uncopied)
 
 
 def _is_a_stop(error, stock):
