@@ -119,6 +119,11 @@ def sequence_number_of(node: Node) -> int | None:
     return node._sequence_nr() if hasattr(node, "_sequence_nr") else None
 
 
+def may_have_built_a_graph() -> bool:
+    """On this thread, so far. Torch 1 does not tell."""
+    return find("torch._C._autograd", "_get_sequence_nr") is None or sequence_number() > 0
+
+
 def forward_traceback(node: Node) -> str | None:
     """A node made on a device's thread has no Python frames, so the node whose backward made it answers for it."""
     lines, parent = node.metadata.get("traceback_"), node.metadata.get("parent_")

@@ -53,6 +53,10 @@ def _names(kind: type) -> list[tuple[str, str]]:
     return [(name, "saved_tensors" if issubclass(kind, FUNCTION_NODE) else name[len("_raw") :]) for name in names]
 
 
+def has_slots(kind: type) -> bool:
+    return bool(_names(kind))
+
+
 def fields_of(node: Node) -> Iterator[Field]:
     kind: type = type(node)
     for raw_name, name in _names(kind):

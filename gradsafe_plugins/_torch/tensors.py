@@ -28,6 +28,7 @@ without_overrides: Any = find("torch._C", "DisableTorchFunction")
 _storage_use_count = find("torch._C", "_storage_Use_Count")
 _count_dispatch_modes = find("torch._C", "_len_torch_dispatch_stack")
 _without_dispatch_modes = find("torch.utils._python_dispatch", "_disable_current_modes")
+_FAKE_TENSOR = find("torch._subclasses.fake_tensor", "FakeTensor")  # on which torch.export runs a model
 _COMPRESSED_PARTS = {
     "sparse_csr": ("values", "crow_indices", "col_indices"),
     "sparse_bsr": ("values", "crow_indices", "col_indices"),
@@ -252,7 +253,7 @@ def same_values(first: Tensor, second: Tensor) -> bool:
             return all(map(same_values, first.unbind(), second.unbind()))
         if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
             return False
-        if first.is_meta:
+        if first.is_meta or type(first) is _FAKE_TENSOR:
             return True
         # Part by part: a sparse tensor may be huge when dense, and reducing a DTensor would add a collective.
         ours, theirs = parts_of(first), parts_of(second)

@@ -7,6 +7,7 @@ from typing import Any, Callable, Iterable, Iterator
 from torch import Tensor
 
 from gradsafe_plugins._torch.engine import Node, is_accumulator, sequence_number_of
+from gradsafe_plugins._torch.slots import Field, fields_of, has_slots
 
 # Nodes that only prepare a weight for use: views, casts and normalisations.
 _WEIGHT_PREPARATION = (
@@ -45,6 +46,23 @@ def walk(roots: Iterable[Node], seen: set[Node] | None = None) -> Iterator[Node]
             seen.add(node)
             pending.append((node, True))
             pending += [(child, False) for child in children(node)]
+
+
+def fields_in(roots: Iterable[Node]) -> Iterator[Field]:
+    """The slots of a whole graph, in no order. A repair may wait for this, so it is quicker than `walk`."""
+    nodes = list(roots)
+    seen = {None, *nodes}
+    for node in nodes:  # grows while it is read
+        try:
+            edges = node.next_functions
+        except RuntimeError:
+            edges = ()
+        for child, _ in edges:
+            if child not in seen:
+                seen.add(child)
+                nodes.append(child)
+    kinds = set(filter(has_slots, set(map(type, nodes))))
+    return (field for node in nodes if type(node) in kinds for field in fields_of(node))
 
 
 def leaves_behind(tensor: Tensor, first_node: int, seen: set[Node]) -> list[Tensor]:

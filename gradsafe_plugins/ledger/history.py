@@ -11,16 +11,25 @@ import threading
 import weakref
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Callable, Dict, Iterable
+from typing import Any, Callable, Collection, Dict, Iterable
 
 from torch import Tensor
 
 from gradsafe_plugins._torch.engine import sequence_number
-from gradsafe_plugins._torch.tensors import WeakStorage, storage_key, version_of, without_overrides
+from gradsafe_plugins._torch.tensors import (
+    DATA,
+    WeakStorage,
+    same_values,
+    storage_key,
+    unobserved,
+    version_of,
+    without_overrides,
+)
 from gradsafe_plugins.ledger.copies import Copy
 from gradsafe_plugins.ledger.events import Write, next_serial
+from gradsafe_plugins.ledger.held_modules import HeldModules
 from gradsafe_plugins.ledger.places import Place, line_of
-from gradsafe_plugins.ledger.reach import tensors_near
+from gradsafe_plugins.ledger.reach import held_closely
 
 _MAX_OPEN_CALLS = 64
 _SWEEP_BYTES = 2**24
@@ -51,10 +60,19 @@ class Change:
     of_parameter: bool = False
     statistics: bool = False
     at_fault: bool = False  # a graph that is still waiting saved what it, or the same culprit, overwrote
+    is_proven: bool = False  # and that graph has got a backward, so it is not merely kept for a log
 
     @property
     def can_be_undone(self) -> bool:
         return self.copy is not None or self.binding is not None
+
+    def is_undone(self) -> bool:
+        """Whether the values are now known to be those from before it. This waits for the device."""
+        with unobserved():
+            if self.binding is not None:
+                return same_values(self.binding[1], DATA.__get__(self.binding[0]))
+            whole = self.storage.whole()
+            return self.copy is not None and whole is not None and same_values(self.copy.values, whole)
 
     def is_moot(self) -> bool:
         """Nothing can read the result any more. After `x.data = y`, `x` outlives the storage that it left."""
@@ -91,6 +109,12 @@ class Reader:
         self.overwrote_what_it_used = False
         self.missed_a_write = False  # to one of those, which passed no tap
         self.asked: dict[int, WeakStorage] = {}  # storages that a checkpoint's operations asked to save
+        self.modules = HeldModules() if self.recomputes else None
+
+    @property
+    def may_want_late_values(self) -> bool:
+        """As a hook does that scales by a factor which is filled in after the forward."""
+        return not self.recomputes and self.kind is not Kind.UNPACK
 
     def check_versions(self, kept: Iterable[tuple[Tensor, int]]) -> None:
         self.missed_a_write |= any(version_of(tensor) != version for tensor, version in kept)
@@ -143,7 +167,7 @@ class History:
 
     def note_write_to_used(self) -> None:
         """A tensor that was saved, or that a checkpoint asked to save, is about to be overwritten."""
-        for region in self._among(self._thread.regions):
+        for region in self._among(self._thread.regions) if self.waiting else ():
             region.overwrote_what_it_used = True
 
     def _among(self, times: Iterable[int]) -> list[Reader]:
@@ -179,7 +203,10 @@ class History:
     def note_kept(self, reader: Reader, objects: Iterable[Any]) -> None:
         """So that a write which passes no tap, but moves a version, is noticed."""
         with without_overrides():
-            for tensor in tensors_near(objects):
+            tensors, modules = held_closely(objects)
+            if reader.modules is not None:
+                reader.modules.add(modules)
+            for tensor in tensors:
                 if not tensor.is_inference() and storage_key(tensor) not in reader.dirty:
                     reader.kept.setdefault(storage_key(tensor), []).append((tensor, version_of(tensor)))
                     self._keepers.setdefault(storage_key(tensor), []).append(weakref.ref(reader))
@@ -254,20 +281,34 @@ class History:
 
     def find_faults(self, is_damaged: Callable[[int], bool], is_ignored: Callable[[Write], bool]) -> None:
         """Before a backward frees the records that show it."""
-        everything = [(key, change) for key, changes in list(self.changes.items()) for change in changes]
-        guilty = [change for _, change in everything if change.hit_saved and is_damaged(change.storage_key)]
-        guilty = [change for change in guilty if not is_ignored(change.write)]
-        # One step, or one line in a loop over the weights, also overwrites those that happen not to be saved.
-        culprits = {change.write.step or line_of(change.write.place) for change in guilty if change.of_parameter}
-        for change in guilty:
+        for key, change in self._blamed(lambda change: is_damaged(change.storage_key) and not is_ignored(change.write)):
             change.at_fault = True
-        for key, change in everything:
-            if change.at_fault or (
-                change.of_parameter and (change.write.step or line_of(change.write.place)) in culprits
-            ):
-                change.at_fault = True
-                self.faulty[key] = self.changes[key][-1].time
+            self.faulty[key] = self.changes[key][-1].time
         self.faulty = dict(sorted(self.faulty.items(), key=operator.itemgetter(1)))
+
+    def prove_faults(self, known_lines: Collection[object], find_needed: Callable[[], Collection[int]]) -> None:
+        """`find_needed` searches the graph of this backward for the storages of damaged records."""
+        if not any(reader.may_want_late_values for reader in self.readers()):
+            return
+        faults = [change for key in list(self.faulty) for change in self.changes.get(key, ()) if change.at_fault]
+        for change in faults:
+            change.is_proven |= line_of(change.write.place) in known_lines
+        if not all(change.is_proven for change in faults):
+            needed = find_needed()
+            for _, change in self._blamed(lambda change: change.at_fault and change.storage_key in needed):
+                change.is_proven = True
+
+    def _blamed(self, is_guilty: Callable[[Change], bool]) -> list[tuple[int, Change]]:
+        """One step, or one line in a loop over the weights, also overwrites those that happen not to be saved."""
+        everything = [(key, change) for key, changes in list(self.changes.items()) for change in changes]
+        guilty = {change for _, change in everything if change.hit_saved and is_guilty(change)}
+        culprits = {change.write.step or line_of(change.write.place) for change in guilty if change.of_parameter}
+        return [
+            (key, change)
+            for key, change in everything
+            if change in guilty
+            or (change.of_parameter and (change.write.step or line_of(change.write.place)) in culprits)
+        ]
 
     def faulty_since(self, reader: Reader) -> Iterable[int]:
         return itertools.takewhile(

@@ -24,16 +24,17 @@ from gradsafe_plugins._torch.tensors import (
 )
 from gradsafe_plugins.ledger.aliases import AliasWrites
 from gradsafe_plugins.ledger.copies import Copies, Copy
-from gradsafe_plugins.ledger.events import Step, Write, next_serial
+from gradsafe_plugins.ledger.events import Backward, Step, Write, next_serial
 from gradsafe_plugins.ledger.gradients import Gradients
 from gradsafe_plugins.ledger.history import Change, History
+from gradsafe_plugins.ledger.holdings import WaitingHoldings
 from gradsafe_plugins.ledger.neighbours import Neighbours
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.ledger.reach import Explorer
 from gradsafe_plugins.ledger.readings import Readings
 from gradsafe_plugins.ledger.records import Saved
 from gradsafe_plugins.ledger.running import Running
-from gradsafe_plugins.ledger.saved import SavedTensors
+from gradsafe_plugins.ledger.saved import NO_OVERWRITES, Overwrites, SavedTensors
 
 
 class Ledger:
@@ -51,14 +52,17 @@ class Ledger:
         self.graph_outlived_step = False
         self.aliases = AliasWrites()
         self.neighbours = Neighbours()
+        self._holdings = WaitingHoldings(self.history)
         self._is_ignored = is_ignored
 
-    def sweep(self) -> None:
-        self.saves.sweep()
+    def sweep(self) -> bool:
+        """Forget what has been freed, and return whether a graph is waiting."""
+        graph_waits = self.saves.sweep() or bool(self.history.waiting)
         self.history.sweep()
         if self.neighbours.index.references:
             self.neighbours.index.sweep()
-        self.aliases.sweep(self.graph_waits())
+        self.aliases.sweep(graph_waits)
+        return graph_waits
 
     def graph_waits(self) -> bool:
         """As of the last sweep."""
@@ -66,15 +70,16 @@ class Ledger:
 
     def is_at_rest(self) -> bool:
         """Whether no graph is waiting."""
-        self.sweep()
-        return not self.graph_waits()
+        return not (self.graph_waits() and self.sweep())
 
-    def before_backward(self) -> None:
+    def before_backward(self) -> Overwrites:
         """Settle what is at fault, before the backward frees the records that show it."""
         if self.history.changes:
             self.history.find_faults(self.saves.is_damaged, self._is_ignored)
-        if self.history.waiting or self.saves.damaged.references:
-            self.readings.before_backward()
+        overwrites = self.saves.overwritten() if self.saves.damaged.references else NO_OVERWRITES
+        if self.history.waiting or overwrites.all:
+            self.readings.before_backward(overwrites)
+        return overwrites
 
     def concerns(self, key: int) -> bool:
         """A quick test of whether a write to this storage may matter."""
@@ -85,6 +90,14 @@ class Ledger:
             or key in saves.statistics.references
             or self.history.waiting
         )
+
+    def concerns_inside(self, step: Step, target: Tensor, key: int) -> bool:
+        """A step's parameters are guarded already, but it may also write a model whose master weights it lists."""
+        if self.saves.holds(key) or self.readings.active:
+            return True
+        if key in step.storages or not self.history.waiting or self.running.current() is not None:
+            return False
+        return parameter_behind(target) is not None or self._holdings.includes(key, step.serial)
 
     def before_rebind(self, tensor: Tensor, value: Tensor, records: list[Saved], describe: Callable[[], Write]) -> None:
         """`tensor.data = value` is about to run, and stock PyTorch would read the new data for `records`."""
@@ -135,7 +148,7 @@ class Ledger:
                 self.history.note_rebase(key)
         self.neighbours.before_write(key, write, None)
         victims = saves.before_write(key, write, whole, statistics)
-        if write.step is None and not rebinds:
+        if victims and write.step is None and not rebinds:
             self.neighbours.spare(key, victims, [target])
         if readings.active:
             readings.after_protecting(key, write, victims)
@@ -229,12 +242,19 @@ class Ledger:
 
     def _may_be_an_input(self, target: Tensor, key: int) -> bool:
         """Whether a reader's forward may have used an unsaved tensor."""
-        if self.running.current() is not None:
-            # What backward writes is its own business, unless it is recomputing a forward that has readers.
+        backward = self._backward_at_work()
+        if backward is not None:
+            # A hook may update weights by hand. A recomputation only repeats the writes of its forward.
             reading = self.readings.current
-            if reading is None or self.history.newest_reader < reading.began:
+            if (reading is not None and reading.reader.recomputes) or not self._holdings.includes(key, backward.serial):
                 return False
         return not (self.gradients.is_gradient(key) or is_batch_counter(target))
+
+    def _backward_at_work(self) -> Backward | None:
+        """The running one, unless it is recomputing a forward that has readers."""
+        backward = self.running.current()
+        reading = backward and self.readings.current
+        return None if reading and self.history.newest_reader > reading.began else backward
 
     def _log_write(
         self,
@@ -254,11 +274,8 @@ class Ledger:
             return None
         of_parameter = write.step is not None or self._is_parameter(target, key)
         if copied is None:
-            copied = (
-                hit_saved
-                or of_parameter
-                or (not (statistics and inside) and self._is_worth_copying(target, key, inside))
-            )
+            is_worth_it = of_parameter or (not (statistics and inside) and self._is_worth_copying(target, key, inside))
+            copied = hit_saved or (is_worth_it and self._backward_at_work() is None)
         with unobserved():
             copy = self._copies.take(whole_storage(target), spare=True) if copied else None
         had_no_room = copied and copy is None and not statistics
@@ -294,6 +311,7 @@ class Ledger:
             hit_saved=hit_saved,
             of_parameter=of_parameter,
             at_fault=at_fault,
+            is_proven=at_fault,
             **details,
         )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
 import operator
 import threading
 import types
@@ -92,7 +93,7 @@ class OptimizerInfo:
 
     @property
     def wraps_another(self) -> bool:
-        return any(isinstance(value, Optimizer) for value in vars(self.optimizer()).values())
+        return any(map(isinstance, vars(self.optimizer()).values(), itertools.repeat(Optimizer)))
 
     @property
     def may_need_no_gradient(self) -> bool:

@@ -68,12 +68,19 @@ class Explorer:
         return Reach(known if len(known) == len(parts) else None)
 
 
-def tensors_near(roots: Iterable[Any]) -> list[Tensor]:
-    """The few that code holds closely, and the first parameters of the modules that it holds so."""
+def held_closely(roots: Iterable[Any]) -> tuple[list[Tensor], list[nn.Module]]:
+    """A few tensors and modules. The first parameters of those modules are among the tensors."""
     shared: list[Any] = []
     near = [item for item in itertools.islice(_objects(roots, shared), _NEAR) if issubclass(type(item), Tensor)]
-    modules = (item for item in shared if issubclass(type(item), nn.Module))
-    return [*near, *itertools.islice((weight for module in modules for weight in nn.Module.parameters(module)), _NEAR)]
+    modules = [item for item in shared if issubclass(type(item), nn.Module)]
+    weights = (weight for module in modules for weight in nn.Module.parameters(module))
+    return [*near, *itertools.islice(weights, _NEAR)], modules
+
+
+def joint_reach(roots: Iterable[Any]) -> Reach:
+    """Of many readers at once, for many questions."""
+    held = _holdings(roots, None)
+    return Reach(None if held is None else [held])
 
 
 def _holdings(roots: Iterable[Any], shared: list[Any] | None) -> Holdings | None:

@@ -10,8 +10,10 @@ from typing import Callable, Iterator
 
 from torch import Tensor
 
+from gradsafe_plugins._torch.devices import is_capturing
 from gradsafe_plugins._torch.engine import Node, sequence_number
 from gradsafe_plugins.ledger.events import Write, next_serial
+from gradsafe_plugins.ledger.held_modules import Snapshot
 from gradsafe_plugins.ledger.history import Change, History, Kind, Reader, View
 from gradsafe_plugins.ledger.places import Place, line_of
 from gradsafe_plugins.ledger.reach import Reach
@@ -22,6 +24,8 @@ WRITES_AGAIN = "{reader} writes to it again during backward, so no copy holds wh
 _REBASED = "{reader} differentiates through a tensor to which {writer} gave a new place in the graph"
 NO_HISTORY = "{reader} may read a tensor that was overwritten, and gradsafe does not know what it held for its forward"
 _CASTS_KEPT = "{reader} recomputes inside an autocast block, which may hold casts of the new weights"
+OTHER_MODE = "{reader} recomputes with a module that has changed its mode or its parameters since the forward"
+CACHED = "{reader} recomputes with a module that may keep what it made from the old values for a later forward"
 HIDDEN_WRITE = "{reader} recomputes part of the graph, and {writer} overwrites a tensor that it saves"
 
 
@@ -37,6 +41,8 @@ class Reading:
         self.rebound_from: dict[int, list[tuple[int, Tensor]]] = {}  # by storage: who stood for which part of it
         self.missed: View = {}  # changes that it is not spared
         self.own: dict[int, list[Change]] = {}  # made by its own forward
+        self.unchanged: set[int] = set()  # of those keys: it begins with the values that its forward began with
+        self.modules_before: Snapshot = {}  # if it recomputes from the past
         self.held: set[int] = set()
         self.reach = Reach([])
         self.written: set[int] = set()
@@ -73,11 +79,23 @@ class Reading:
                 continue
             # A hook or a Function may be meant to see a later value, such as a scale, unless that is a known fault.
             by_step = change.write.step is not None and (reader.recomputes or reader.kind is Kind.UNPACK or key in kept)
-            wants_past = change.at_fault or by_step or (reader.kind is Kind.CHECKPOINT and not own)
+            is_fault = change.at_fault and (change.is_proven or not reader.may_want_late_values)
+            wants_past = is_fault or by_step or (reader.kind is Kind.CHECKPOINT and not own)
             if change.can_be_undone and (wants_past or key not in held):
                 self.view[key] = change
             else:
                 self.missed[key] = change
+
+    def take_stock(self) -> None:
+        """Its view is in place, and it is about to run."""
+        modules = self.reader.modules
+        if modules is not None and not is_capturing():
+            self.unchanged = {key for key, own in self.own.items() if not own[0].statistics and own[0].is_undone()}
+            self.modules_before = modules.snapshot() if self.view else {}
+
+    def has_filled_a_cache(self) -> bool:
+        modules, before = self.reader.modules, self.modules_before
+        return modules is not None and bool(before) and modules.have_filled_a_cache(before, self.written)
 
     def doubts(self, history: History, creates_graph: bool, casts_are_kept: bool) -> Iterator[tuple[str, Write | None]]:
         """Once it has run. Each is a template, and the write that it is about."""
@@ -101,7 +119,7 @@ class Reading:
         """Whether it recomputed from what its forward left in a tensor, which the forward may have read first."""
         may_stop_early = self.reader.kind is Kind.CHECKPOINT and not self.differentiates
         repeats = self.builds_graph and (key in self.written or may_stop_early)
-        return repeats and not all(change.statistics for change in own)
+        return repeats and key not in self.unchanged and not all(change.statistics for change in own)
 
     def words(self, template: str, write: Write | None) -> str:
         line = write and line_of(write.place)

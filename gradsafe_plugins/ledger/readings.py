@@ -27,9 +27,11 @@ from gradsafe_plugins.ledger.history import Change, History, Kind, Reader
 from gradsafe_plugins.ledger.places import Place, here, module_of
 from gradsafe_plugins.ledger.reach import Explorer
 from gradsafe_plugins.ledger.reading import (
+    CACHED,
     HIDDEN_WRITE,
     NO_HISTORY,
     NOT_REWOUND,
+    OTHER_MODE,
     RECOMPUTED,
     WRITES_AGAIN,
     Reading,
@@ -38,7 +40,7 @@ from gradsafe_plugins.ledger.reading import (
 from gradsafe_plugins.ledger.records import REWIND, Saved
 from gradsafe_plugins.ledger.rewind import Rewinder
 from gradsafe_plugins.ledger.running import Running
-from gradsafe_plugins.ledger.saved import SavedTensors
+from gradsafe_plugins.ledger.saved import NO_OVERWRITES, Overwrites, SavedTensors
 from gradsafe_plugins.report.model import MAX_STACK
 
 Keys = Dict[int, None]
@@ -53,7 +55,7 @@ class Readings:
     """The readers that are running."""
 
     def __init__(self, history: History, saves: SavedTensors, running: Running, is_ignored: Callable[[Write], bool]):
-        self.rewinder = Rewinder(saves)
+        self.rewinder = Rewinder(saves, running)
         self.active: list[Reading] = []  # on all threads
         self._history = history
         self._saves = saves
@@ -63,8 +65,7 @@ class Readings:
         self._explorer = Explorer()
         self._ran: list[Reader] = []
         self._casts_are_kept = False
-        self._overwritten: Keys = {}
-        self._undated: Keys = {}  # storages that may have been written at any time, as by NumPy
+        self._overwrites = NO_OVERWRITES
 
     @property
     def current(self) -> Reading | None:
@@ -90,18 +91,14 @@ class Readings:
         frames, module = here(depth, frame, until=reading.caller)
         return frames + reading.reader.place[0], module or reading.reader.place[1]
 
-    def before_backward(self) -> None:
+    def before_backward(self, overwrites: Overwrites) -> None:
         self._casts_are_kept = self._history.has_copies and autocast_keeps_casts()
-        damaged = [saved for saved in self._saves.damaged if saved.damage and saved.damage.write is not REWIND]
-        steps = {saved.damage.write.step for saved in damaged if saved.damage}
-        self._overwritten = dict.fromkeys(self._saves.damaged.references)
-        self._overwritten.update((key, None) for step in steps if step for key in step.storages)
-        self._undated = {saved.key: None for saved in damaged if saved.damage and not saved.damage.write.certain}
+        self._overwrites = overwrites
 
     def after_backward(self, retains_graph: bool) -> None:
         self.rewinder.finish()
-        if not self._running.backwards and (self._ran or self._overwritten):
-            self._overwritten, self._undated, self._explorer = {}, {}, Explorer()
+        if not self._running.backwards and (self._ran or self._overwrites.all):
+            self._overwrites, self._explorer = NO_OVERWRITES, Explorer()
         ran, self._ran = self._ran, []
         for reader in () if retains_graph else ran:
             self._history.retire(reader)
@@ -164,11 +161,14 @@ class Readings:
             reader.check_versions(item for kept in list(reader.kept.values()) for item in kept)
             if reader.missed_a_write:
                 self._doubt(NOT_REWOUND, reading, None)
-            if self._undated:
-                undated = dict.fromkeys(self._undated.keys() - {spared, *reading.view})
+            if reader.modules is not None and reader.modules.have_changed_mode():
+                self._doubt(OTHER_MODE, reading, None)
+            if self._overwrites.undated:
+                undated = dict.fromkeys(self._overwrites.undated.keys() - {spared, *reading.view})
                 self.doubt_if_overwritten(reader.kind, reader.place, reader.roots(), undated)
             if history.has_copies or reading.view or self.rewinder.shown:
                 reading.outer_view, reading.took_turn = self.rewinder.enter(reading.view), True
+                reading.take_stock()
         self._thread.stack.append(reading)
         self.active.append(reading)
         self._running.count_reader(1)
@@ -183,6 +183,8 @@ class Readings:
                 creates_graph = backward is not None and backward.creates_graph
                 for template, write in reading.doubts(self._history, creates_graph, self._casts_are_kept):
                     self._doubt(template, reading, write)
+                if reading.has_filled_a_cache():
+                    self.rewinder.refuse(reading.held, reading.reader.place, reading.words(CACHED, None))
             if reading.builds_graph and not reading.written.isdisjoint(reading.inputs):
                 self._doubt(WRITES_AGAIN, reading, None)
             return result
@@ -198,7 +200,7 @@ class Readings:
         self, kind: Kind, place: Place, roots: Iterable[Any], keys: Keys | None = None, handed: Iterable[int] = ()
     ) -> None:
         """For code of which nothing says which values it should see. `handed` are storages of its arguments."""
-        keys = self._overwritten if keys is None else keys
+        keys = self._overwrites.all if keys is None else keys
         for key in self._explorer.reach(roots).among(keys) | (keys.keys() & handed) if keys else ():
             self._running.doubt(NO_HISTORY.format(reader=describe_reader(kind, place)), key)
 
@@ -339,7 +341,7 @@ class Readings:
     def after_protecting(self, key: int, write: Write, victims: list[Saved]) -> None:
         """A reader is overwriting what it has saved itself."""
         reading = self.current
-        if reading is None or not victims:
+        if reading is None or not victims or not reading.builds_graph:
             return
         if self._history.since(key, reading.reader)[0]:  # as its forward did, so it began with other values
             self._doubt(WRITES_AGAIN, reading, None)

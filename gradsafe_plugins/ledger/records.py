@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from typing import Any, Callable, Iterable, Iterator
 
@@ -61,7 +62,7 @@ class Saved:
 
     def has_changed(self) -> bool:
         """Whether a backward that read the live tensor would be at fault. It may wait for the device."""
-        damage, moved = self.damage, self.has_moved
+        damage, moved = self.damage, version_of(self.tensor) != self.version
         if damage is not None and damage.write is REWIND:
             return moved and not self.by_value
         if moved and not self.by_value:
@@ -135,7 +136,7 @@ class Index:
         return None
 
     def __iter__(self) -> Iterator[Saved]:
-        return (saved for key in list(self.references) for saved in self.get(key))
+        return iter(_alive(itertools.chain.from_iterable(list(self.references.values()))))
 
     def sweep(self) -> None:
         """Drop the entries of freed records; where many live on, only as often as their number doubles."""
@@ -153,5 +154,4 @@ class Index:
 
 
 def _alive(references: Iterable[weakref.ref[Saved]]) -> list[Saved]:
-    records = (reference() for reference in references)
-    return list({id(saved): saved for saved in records if saved is not None}.values())
+    return list(dict.fromkeys(filter(None, map(weakref.ref.__call__, references))))

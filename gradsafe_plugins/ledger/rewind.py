@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
-from typing import Iterator
+from typing import Iterable, Iterator
 
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from gradsafe_plugins._torch.devices import is_capturing, wait_for
 from gradsafe_plugins._torch.tensors import (
     DATA,
     copy_untapped,
+    describe,
     geometry,
     same_values,
     set_data,
@@ -19,10 +21,14 @@ from gradsafe_plugins._torch.tensors import (
     unobserved,
 )
 from gradsafe_plugins.errors import GradSafeError
+from gradsafe_plugins.ledger.events import Read
 from gradsafe_plugins.ledger.history import Change, View
+from gradsafe_plugins.ledger.places import NOWHERE, Place
+from gradsafe_plugins.ledger.running import Running
 from gradsafe_plugins.ledger.saved import SavedTensors
 
 _PATIENCE = 30.0  # seconds that a reader waits for those on other threads
+_WRITE_LOST = "Python code in the graph writes to it again during backward, in a way that passes no tap"
 
 
 class _RewoundStorage:
@@ -32,7 +38,7 @@ class _RewoundStorage:
         assert change.copy is not None
         old = change.copy.values
         self.change = change
-        self._whole = whole[: len(old)]
+        self._old, self._whole = old, whole[: len(old)]
         self._present = self._whole.clone()
         self._saves = saves
         self._verdicts = saves.before_rewind(change.storage_key)
@@ -48,9 +54,14 @@ class _RewoundStorage:
             elements = tensor.shape, tensor.stride(), tensor.storage_offset()
             return not same_values(self._whole.as_strided(*elements), self._present.as_strided(*elements))
 
-    def restore(self) -> None:
-        copy_untapped(self._whole, self._present)
+    def restore(self) -> bool:
+        """Return False if that undoes an untapped write, as a quantization observer makes."""
         self._saves.after_rewind(self._verdicts)
+        was_written = not is_capturing() and not same_values(self._whole, self._old)
+        if not (was_written and same_values(self._old, self._present)):
+            copy_untapped(self._whole, self._present)
+            return not was_written
+        return True
 
 
 class _RewoundTensor:
@@ -70,10 +81,11 @@ class _RewoundTensor:
     def differs(self, tensor: Tensor | None) -> bool:
         return self._was_rebound and not is_capturing() and not same_values(self._old, self._present)
 
-    def restore(self) -> None:
+    def restore(self) -> bool:
         if not _same_data(DATA.__get__(self._tensor), self._present):
             set_data(self._tensor, self._present)
         self._saves.after_rewind(self._verdicts)
+        return True
 
 
 def _same_data(first: Tensor, second: Tensor) -> bool:
@@ -83,9 +95,10 @@ def _same_data(first: Tensor, second: Tensor) -> bool:
 class Rewinder:
     """Shows one view at a time. Readers on several threads run together only if they want the same one."""
 
-    def __init__(self, saves: SavedTensors) -> None:
+    def __init__(self, saves: SavedTensors, backwards: Running) -> None:
         self.shown: dict[int, _RewoundStorage | _RewoundTensor] = {}
         self._saves = saves
+        self._backwards = backwards
         self._turn = threading.Condition()
         self._running: dict[int, View] = {}  # by thread
         self._paused: list[View] = []  # of readers that wait for a backward of their own
@@ -144,8 +157,23 @@ class Rewinder:
         with self._turn, unobserved():
             rewound = self.shown.pop(key, None)
             if rewound is not None:
-                rewound.restore()
+                self._restore(rewound)
             return any([view.pop(key, None) for view in (*self._running.values(), *self._paused)])  # noqa: C419
+
+    def refuse(self, keys: Iterable[int], place: Place, reason: str) -> None:
+        """Stop the run if the past of one of these differs from its present, even where no use of it was seen."""
+        changed = (rewound for rewound in map(self.shown.get, keys) if rewound is not None and rewound.differs(None))
+        for rewound in itertools.islice(changed, 1):
+            self._stop(rewound.change, place, reason)
+
+    def _restore(self, rewound: _RewoundStorage | _RewoundTensor) -> None:
+        if not rewound.restore():
+            self._stop(rewound.change, NOWHERE, _WRITE_LOST)
+
+    def _stop(self, change: Change, place: Place, reason: str) -> None:
+        old = change.binding[1] if change.binding else change.copy.values if change.copy else None
+        assert old is not None
+        self._backwards.report(Read(place, 0, describe(old), change.write, change.storage_key, loss=reason))
 
     def _take_turn(self, view: View) -> None:
         if not self._turn.wait_for(lambda: all(other == view for other in self._running.values()), _PATIENCE):
@@ -165,7 +193,7 @@ class Rewinder:
             wait_for(device)
         with unobserved():
             for key in outdated:
-                shown[key].restore()
+                self._restore(shown[key])
                 del shown[key]
             for key, change in wanted.items():
                 self._rewind(key, change)

@@ -28,11 +28,14 @@ class Running:
         self.backwards.append(backward)
         self._thread.backward = backward
 
-    def leave(self, backward: Backward) -> None:
+    def leave(self, backward: Backward) -> bool:
+        """Return whether it was still running."""
         self._thread.backward = None
-        if backward in self.backwards:
-            self.backwards.remove(backward)
+        if backward not in self.backwards:
+            return False
+        self.backwards.remove(backward)
         self._unattributed.clear()
+        return True
 
     def candidates(self) -> list[Backward]:
         """Those that this thread may be working for. A thread of the engine's serves them all."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from typing import Callable, Iterable, Iterator
+from typing import Callable, Iterable, Iterator, NamedTuple
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -49,6 +49,17 @@ class Overwritten(RuntimeError):
             f"{OVERWRITTEN_PREFIX}{describe(saved.tensor)}] is at version {version_of(saved.tensor)}; "
             f"expected version {saved.version} instead."
         )
+
+
+class Overwrites(NamedTuple):
+    """The storages of the damaged records, and the others that the same steps wrote."""
+
+    all: dict[int, None]
+    undated: dict[int, None]  # may have been written at any time, as by NumPy
+    silent: set[int]  # may have changed without a move of the version of every tensor in them
+
+
+NO_OVERWRITES = Overwrites({}, {}, set())
 
 
 class _Thread(threading.local):
@@ -216,15 +227,21 @@ class SavedTensors:
         """Whether a saved weight's `requires_grad` is no longer what it was."""
         return any(flag != parameter.requires_grad for (_, _, flag), parameter in list(self.parameters.items()))
 
-    def silently_overwritten(self) -> set[int]:
-        """The storages that a write may have changed without moving the version of every tensor in them."""
-        keys: set[int] = set()
-        for write, key in {
-            (item.damage.write, item.key) for item in self.damaged if item.damage and not item.has_moved
-        }:
-            if write is not REWIND:
-                keys.update([key], write.step.storages if write.step else ())
-        return keys
+    def overwritten(self) -> Overwrites:
+        found, steps = Overwrites(dict.fromkeys(self.damaged.references), {}, set()), set()
+        for saved in self.damaged:
+            if saved.damage is None or saved.damage.write is REWIND:
+                continue
+            write, is_silent = saved.damage.write, version_of(saved.tensor) == saved.version
+            if is_silent:
+                found.silent.add(saved.key)
+            if not write.certain:
+                found.undated[saved.key] = None
+            if write.step is not None and (write.step, is_silent) not in steps:
+                steps.add((write.step, is_silent))
+                found.all.update(dict.fromkeys(write.step.storages))
+                found.silent.update(write.step.storages if is_silent else ())
+        return found
 
     def holds(self, key: int) -> bool:
         """Whether a live record, damaged or not, lies in this storage."""
@@ -350,17 +367,20 @@ class SavedTensors:
                 saved.tensor = follow
         return bool(records)
 
-    def sweep(self) -> None:
+    def sweep(self) -> bool:
+        """Return `any_alive`."""
         for index in (self.intact, self.damaged, self.statistics, self._unblamed):
             if index.references:
                 index.sweep()
         if not self.any_alive():
             self.parameters.clear()
             self._lines_that_wrote.clear()
-        elif len(self.parameters) + len(self._lines_that_wrote) > 0:
+            return False
+        if self.parameters or self._lines_that_wrote:
             self.parameters = {seen: item for seen, item in list(self.parameters.items()) if self.holds(seen[1])}
             for key in self._lines_that_wrote.keys() - self._unblamed.references.keys():
                 self._lines_that_wrote.pop(key, None)
+        return True
 
     def any_alive(self) -> bool:
         """As of the last sweep."""

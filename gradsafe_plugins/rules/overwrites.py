@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import operator
+
 from gradsafe_plugins.ledger.events import Backward, Read, Write
 from gradsafe_plugins.ledger.places import line_of
 from gradsafe_plugins.ledger.records import LOST_WHILE_IDLE
+
+_loss = operator.attrgetter("loss")
 
 
 def by_culprit(backward: Backward, steps: bool) -> list[tuple[Write, list[Read]]]:
@@ -17,15 +21,16 @@ def by_culprit(backward: Backward, steps: bool) -> list[tuple[Write, list[Read]]
 
 
 def loss_among(reads: list[Read]) -> str:
-    return next((read.loss for read in reads if read.loss), "")
+    return next(filter(None, map(_loss, reads)), "")
 
 
 def with_loss(message: str, reads: list[Read]) -> str:
-    return f"{message}; it cannot be repaired: {loss_among(reads)}" if loss_among(reads) else message
+    loss = loss_among(reads)
+    return f"{message}; it cannot be repaired: {loss}" if loss else message
 
 
 def with_hint(advice: str, write: Write, reads: list[Read], backward: Backward) -> str:
-    if not any(read.loss == LOST_WHILE_IDLE for read in reads):
+    if LOST_WHILE_IDLE not in map(_loss, reads):
         return advice
     hint = f'`check_iters={backward.iteration + 2}` or `"all"` would name the write and repair it'
     return f"{hint}. Otherwise: {advice}" if line_of(write.place) else hint

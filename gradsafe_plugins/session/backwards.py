@@ -72,8 +72,7 @@ class Backwards:
             result = self._run_to_end(backward, call)
         finally:
             if backward is not None:
-                self._running.leave(backward)
-                self._readings.after_backward(call.retains_graph)
+                self._leave(backward)
                 backward.let_go_of_graph()
         return result
 
@@ -188,23 +187,31 @@ class Backwards:
 
     def _close(self, backward: Backward) -> None:
         """The engine has returned."""
+        if self._readings.rewinder.shown:
+            self._readings.rewinder.finish()
         if backward.reads or backward.doubts:
             self._proof.after(backward)
-        self._running.leave(backward)
-        self._readings.after_backward(backward.retains_graph)
+        self._leave(backward)
         self._ledger.sweep()
         if self._course.phase is Phase.WATCHING:
             self._reporter.count_backward(backward.iteration, self._saves.count)
 
+    def _leave(self, backward: Backward) -> None:
+        # Called twice, in case Ctrl-C cuts the first short while storages are rewound.
+        if self._running.leave(backward) or self._readings.rewinder.shown:
+            self._readings.after_backward(backward.retains_graph)
+
     def _note_repairs(self, backward: Backward, faulty: list[Read]) -> None:
+        by_step = False
         for read in faulty:
             assert read.write is not None
             if read.write.step is not None:
+                by_step = True
                 self._saves.note_guilty_step(read.write.place)
             elif read.write.operation == EXPOSURE and read.write.place is None:
                 self._taps.numpy_writes.suspect(read.place)
         self._course.cover([read for read in faulty if not read.loss], backward.iteration)
-        if any(read.write and read.write.step for read in faulty):
+        if by_step:
             self._gradients.find_stale(backward)
 
     def _explain(self, text: str, backward: Backward) -> None:

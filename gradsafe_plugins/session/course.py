@@ -44,6 +44,7 @@ class Course:
         )
         self.adoption = self.taps.adoption
         self.can = can
+        self.plan, self.phase = Plan(), Phase.OFF  # attributes, since every event reads them several times
         self._ledger = ledger
         self._window = window
         self._policy = policy
@@ -53,14 +54,6 @@ class Course:
         self._saw_forward = False
         self._has_side_doors = False
         self._writes_through_aliases = False
-
-    @property
-    def plan(self) -> Plan:
-        return self.taps.plan
-
-    @property
-    def phase(self) -> Phase:
-        return self.taps.plan.phase
 
     def moment(self, scaled: bool = False) -> Moment:
         window, plan = self._window, self.plan
@@ -78,7 +71,7 @@ class Course:
 
     def stop(self) -> None:
         """Takes no lock: a forked child calls it too."""
-        self._running = False
+        self._running, self.plan, self.phase = False, Plan(), Phase.OFF
         self.taps.remove_all()
         self.taps.saves.expect_forward(True)  # a thread that still has our hooks takes them off at its next save
         self.adoption.release()
@@ -86,8 +79,7 @@ class Course:
 
     def new_event(self) -> int:
         """Number an event. The first save after it marks the start of a forward."""
-        self.taps.saves.raise_pending_interrupt()
-        self.taps.saves.expect_forward(self._window.open or not self._running)
+        self.taps.saves.after_event(expects_forward=self._window.open or not self._running)
         return self._ledger.saves.new_event()
 
     def _on_forward(self) -> bool:
@@ -158,6 +150,8 @@ class Course:
         if self._ledger.running.backwards or not self._running:
             return
         self._policy.follow(window.iteration)
+        if not window.open and self.plan.anomaly == self._policy.wants_anomaly:
+            return
         closes = window.open and window.is_over(after_event)
         closes = closes and not (window.may_wait() and self._ledger.gradients.awaits_a_step())
         if closes:
@@ -182,6 +176,7 @@ class Course:
         situation = Situation(self._running, self._window.open, self._saw_forward, self._lasting.patch, *flags)
         plan = plan_for(situation, self.can)
         if plan != self.plan:
+            self.plan, self.phase = plan, plan.phase
             self.taps.apply(plan)
 
     def _on_window_closed(self) -> None:

@@ -10,7 +10,7 @@ from gradsafe_plugins.ledger.gradients import Gradients
 from gradsafe_plugins.ledger.places import line_of
 from gradsafe_plugins.report.model import Finding
 from gradsafe_plugins.rules import RULES
-from gradsafe_plugins.rules.rule import Alarm, Moment
+from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.window import Window
 
@@ -23,6 +23,8 @@ class Policy:
     def __init__(self, gradients: Gradients, reporter: Reporter, window: Window) -> None:
         self.wants_anomaly = False
         self._rules = [rule(gradients) for rule in RULES]
+        self._backward_rules = [rule for rule in self._rules if type(rule).after_backward is not Rule.after_backward]
+        self._step_rules = [rule for rule in self._rules if type(rule).before_step is not Rule.before_step]
         self._reporter = reporter
         self._window = window
         self._anomaly_since = 0  # iterations
@@ -30,13 +32,13 @@ class Policy:
         self._awaited: set[int] = set()  # ids of the findings for which anomaly mode is on
 
     def after_backward(self, backward: Backward, now: Moment) -> None:
-        alarms = [alarm for rule in self._rules for alarm in rule.after_backward(backward, now)]
+        alarms = [alarm for rule in self._backward_rules for alarm in rule.after_backward(backward, now)]
         if alarms:
             self._decide(alarms, backward.failure)
 
     def before_step(self, step: Step, now: Moment) -> bool:
         """Return whether the update may go ahead."""
-        alarms = [alarm for rule in self._rules for alarm in rule.before_step(step, now)]
+        alarms = [alarm for rule in self._step_rules for alarm in rule.before_step(step, now)]
         return not alarms or not any(alarm.skips_step for alarm in self._decide(alarms))
 
     def foresee_exit(self, now: Moment) -> list[Alarm]:
@@ -62,15 +64,14 @@ class Policy:
 
     def _decide(self, alarms: list[Alarm], failure: str = "") -> list[Alarm]:
         """Record the alarms, and return those that count."""
-        alarms = self._heard(alarms)
+        alarms = self._heard(alarms) if self._reporter.settings.ignore else alarms
         overruled = {(rule, line_of(culprit)) for alarm in alarms for rule, culprit in alarm.overrules}
         for key in overruled:
             self._reporter.withdraw(key)
-        alarms = [alarm for alarm in alarms if (alarm.rule.name, line_of(alarm.culprit)) not in overruled]
+            alarms = [alarm for alarm in alarms if (alarm.rule.name, line_of(alarm.culprit)) != key]
         stopping: dict[int, Finding] = {}
         for alarm in alarms:
-            is_new = not self._reporter.knows(alarm)
-            finding = self._reporter.record(alarm, self._window.iteration)
+            finding, is_new = self._reporter.record(alarm, self._window.iteration)
             if self._must_stop(alarm, finding, is_new):
                 stopping[id(finding)] = finding
         if stopping:

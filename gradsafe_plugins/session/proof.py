@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from gradsafe_plugins._torch.engine import in_forward_mode
+from gradsafe_plugins._torch.engine import in_forward_mode, may_have_built_a_graph
 from gradsafe_plugins.ledger.events import Backward, Read
 from gradsafe_plugins.ledger.graph import roots_of
 from gradsafe_plugins.ledger.ledger import Ledger
@@ -28,20 +28,25 @@ class Proof:
         self._running = ledger.running
         self._course = course
         self._taps = course.taps
+        self._may_predate = may_have_built_a_graph()
         self._doubt = -2, ""  # the last one that concerned any repair, with its iteration
         self._repairs: tuple[int, list[Read]] = -2, []
-        self._doubted_lines: dict[object, str] = {}  # of the whole run
+        self._doubted_lines: dict[object, str] = {}  # these two: of the whole run
+        self._guilty_lines: set[object] = set()
 
     def before(self, backward: Backward) -> None:
         """While the graph still holds its slots."""
-        self._ledger.before_backward()
+        overwrites = self._ledger.before_backward()
+        if self._ledger.history.faulty and not self._taps.hooks.is_blocked:
+            find_needed = functools.partial(self._course.adoption.damaged_among, roots_of(backward.outputs))
+            self._ledger.history.prove_faults(self._guilty_lines, find_needed)
         if self._ledger.aliases.while_graph_waited:
             self._course.note_write_through_alias()
         if backward.creates_graph and self._course.can.stock_slots and self._saves.has_changed_flags():
             follow = functools.partial(self._taps.slots.follow_changed_flags, roots_of(backward.outputs))
             self._taps.hooks.without_ours(follow)
-        if self._saves.damaged.references or self._ledger.history.has_copies:
-            self._check_unhooked_slots(backward)
+        if overwrites.all or self._ledger.history.has_copies:
+            self._check_unhooked_slots(backward, overwrites.silent)
 
     def after(self, backward: Backward) -> None:
         """A doubt also counts against the repairs of the iteration's other backwards, which let it get this far."""
@@ -50,9 +55,12 @@ class Proof:
             self._doubt = backward.iteration, backward.doubts[None]
             if not backward.faulty_reads and self._repairs[0] == backward.iteration:
                 backward.reads.extend(self._repairs[1])
-        if not backward.faulty_reads:
+        faulty = backward.faulty_reads
+        if not faulty:
             return
-        self._repairs = backward.iteration, backward.faulty_reads
+        self._repairs = backward.iteration, faulty
+        if self._ledger.history.newest_reader:
+            self._guilty_lines.update(read.culprit for read in faulty)
         if self._doubt[0] == backward.iteration:
             self._running.doubt(self._doubt[1])
         if in_forward_mode():
@@ -64,17 +72,18 @@ class Proof:
         self._taps.readers.doubt_leaf_hooks()
         backward.refuse_doubtful_repairs()
         # The line has turned out to be a fault, so the gradients that were let through then cannot be trusted.
-        for read in backward.faulty_reads if self._doubted_lines else ():
+        for read in faulty if self._doubted_lines else ():
             if read.culprit in self._doubted_lines:
                 read.refuse_repair(f"in an earlier iteration {self._doubted_lines[read.culprit]}")
 
-    def _check_unhooked_slots(self, backward: Backward) -> None:
-        silent, faulty = self._saves.silently_overwritten(), self._ledger.history.faulty
-        others = self._ledger.aliases.keys() if self._course.plan.hooks_everywhere else set()
-        keys = silent | faulty.keys() | others
+    def _check_unhooked_slots(self, backward: Backward, silent: set[int]) -> None:
+        aliases, hooks = self._ledger.aliases, self._taps.hooks
+        may_be_unhooked = aliases.expects_unhooked or self._may_predate or hooks.was_disabled
+        others = aliases.keys() if self._course.plan.hooks_everywhere and may_be_unhooked else set()
+        keys = silent | self._ledger.history.faulty.keys() | others
         if not keys:
             return
-        blind, rewindable = self._taps.hooks.is_blocked, self._ledger.history.changes.keys()
+        blind, rewindable = hooks.is_blocked, self._ledger.history.changes.keys()
         keys |= rewindable
         unhooked = keys if blind else self._course.adoption.unhooked_among(roots_of(backward.outputs), keys)
         for key in unhooked & silent:

@@ -95,10 +95,8 @@ class Reporter:
         if text not in self.report.blind_spots:
             self.report.blind_spots.append(text)
 
-    def knows(self, alarm: Alarm) -> bool:
-        return _key(alarm) in self._entries
-
-    def record(self, alarm: Alarm, iteration: int) -> Finding:
+    def record(self, alarm: Alarm, iteration: int) -> tuple[Finding, bool]:
+        """Also return whether the finding is new."""
         with self._lock:
             key = _key(alarm)
             entry = self._entries.get(key)
@@ -107,7 +105,7 @@ class Reporter:
                 entry = _Entry(self._finding(alarm, iteration), alarm)
                 if len(self._entries) >= MAX_FINDINGS and not alarm.stops:
                     self.note_blind_spot(f"only the first {MAX_FINDINGS} findings are listed")
-                    return entry.finding
+                    return entry.finding, True
                 self._entries[key] = entry
                 self._untold.append(key)
                 self.report.findings.append(entry.finding)
@@ -120,7 +118,7 @@ class Reporter:
             self._add_details(entry, alarm)
             if is_new:
                 self._save()
-            return entry.finding
+            return entry.finding, is_new
 
     def withdraw(self, key: object) -> None:
         self._remove(key)

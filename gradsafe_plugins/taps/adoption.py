@@ -12,12 +12,13 @@ from gradsafe_plugins._torch.engine import Node, sequence_number, sequence_numbe
 from gradsafe_plugins._torch.slots import Field, expected_version, fields_of
 from gradsafe_plugins._torch.tensors import memory_keys, storage_key, version_of
 from gradsafe_plugins.ledger.events import UNKNOWN_WRITE, Step, Write
-from gradsafe_plugins.ledger.graph import walk
+from gradsafe_plugins.ledger.graph import fields_in, walk
 from gradsafe_plugins.ledger.history import Change, Kind, Reader
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.ledger.places import NOWHERE
 from gradsafe_plugins.ledger.records import LOST_NO_ROOM, LOST_WHILE_IDLE, Damage, Saved
+from gradsafe_plugins.taps.slots import records_in
 
 
 class Adoption:
@@ -50,7 +51,7 @@ class Adoption:
 
     def follow(self, iteration: int) -> None:
         """A later iteration's unhooked slots are another thread's, and younger than the step."""
-        if iteration != self._iteration:
+        if self._anchor is not None and iteration != self._iteration:
             self.release()
 
     def release(self) -> None:
@@ -58,11 +59,16 @@ class Adoption:
 
     def unhooked_among(self, roots: list[Node], keys: Collection[int]) -> set[int]:
         """Those of these storages that the graph reads through a slot which neither PyTorch nor we would check."""
-        found = set()
-        for field in (field for node in walk(roots) for field in fields_of(node)):
-            tensors = self._look(field)[0]
-            found |= {key for tensor in tensors for key in memory_keys(tensor) if key in keys}
+        found: set[int] = set()
+        for field in fields_in(roots):
+            for tensor in self._look(field)[0]:
+                found.update(key for key in memory_keys(tensor) if key in keys)
         return found
+
+    def damaged_among(self, roots: list[Node]) -> set[int]:
+        """The storages of the damaged records that the graph holds."""
+        ours = (field for field in fields_in(roots) if all(hook == self._saves.unpack for hook in field.unpack_hooks()))
+        return {saved.key for field in ours for saved in records_in(field, self._saves) if saved.damage is not None}
 
     def adopt(self, roots: list[Node]) -> list[tuple[Node, Saved]]:
         """Return the records that were made for overwritten slots."""

@@ -31,6 +31,7 @@ class HookStack:
     """Our own pair is on inside scopes, and with `everywhere` also on the thread that started us."""
 
     def __init__(self, ours: Pair, layers: Layers, on_blind: Callable[[str], None]) -> None:
+        self.was_disabled = False  # so that some slots may have been filled without us
         self._ours = ours
         self._layers = layers
         self._on_blind = on_blind
@@ -217,7 +218,7 @@ class HookStack:
         except BaseException:
             self._end_change()
             raise
-        thread.disabled = True
+        thread.disabled = self.was_disabled = True
         self.sync()
 
     def _on_enable(self, enable: Callable[[], None]) -> None:

@@ -49,7 +49,9 @@ class SaveTap:
     def expect_forward(self, expected: bool) -> None:
         self._expects_forward = expected
 
-    def raise_pending_interrupt(self) -> None:
+    def after_event(self, expects_forward: bool) -> None:
+        """Also raises a Ctrl-C that came during a save."""
+        self._expects_forward = expects_forward
         if self._interrupted:
             self._interrupted = False
             raise KeyboardInterrupt

@@ -14,7 +14,7 @@ from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, function_of
 from gradsafe_plugins._torch.tensors import base_of, identity_of, stand_in, storage_key
 from gradsafe_plugins.errors import our_code
-from gradsafe_plugins.ledger.graph import walk
+from gradsafe_plugins.ledger.graph import fields_in
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.records import Saved
 from gradsafe_plugins.ledger.saved import SavedTensors
@@ -75,7 +75,7 @@ class SlotTaps:
 
         Such slots go back to PyTorch. No hooks may be on during this call.
         """
-        for field in (field for node in walk(roots) for field in slots.fields_of(node)):
+        for field in fields_in(roots):
             for slot in field.slots:
                 saved = self._record_in(slot)
                 weight = saved and saved.original

@@ -204,9 +204,10 @@ class WriteTaps:
         return storage_key(target)
 
     def _before_write(self, target: Tensor, key: int, entry: EntryPoint, args: Sequence[Any]) -> None:
-        if self._thread.step is not None and not self._saves.holds(key) and not self._ledger.readings.active:
+        step = None if self._thread.step is None else self._thread.step.step
+        if step is not None and not self._ledger.concerns_inside(step, target, key):
             self._ledger.history.check_kept(key)
-            return  # an optimizer's own state, or a weight that is guarded already
+            return
         with without_overrides():
             rebases = torch.is_grad_enabled() and any(isinstance(item, Tensor) and item.requires_grad for item in args)
             describe = functools.partial(self._describe, entry.operation, key, target)
