@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from torch import Tensor
 
@@ -46,6 +46,21 @@ def walk(roots: Iterable[Node], seen: set[Node] | None = None) -> Iterator[Node]
             seen.add(node)
             pending.append((node, True))
             pending += [(child, False) for child in children(node)]
+
+
+def nodes_toward(roots: Iterable[Node], inputs: Sequence[Any]) -> list[Node]:
+    """Those that a backward runs if it is asked only for the gradients of `inputs`; without any, all."""
+    if not inputs:
+        return list(walk(roots))
+    ends, leaves = set(roots_of(inputs)), set(map(id, inputs))
+    running = []
+    for node in walk(roots):
+        if not ends.isdisjoint(children(node)):
+            running.append(node)
+            ends.add(node)
+        elif id(leaf_of(node)) in leaves:
+            ends.add(node)
+    return running
 
 
 def fields_in(roots: Iterable[Node]) -> Iterator[Field]:

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import weakref
+from types import FunctionType, SimpleNamespace
 from typing import Any, Collection, Dict, Iterable, NamedTuple
 
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.modules import own_parameters, own_state
 from gradsafe_plugins._torch.tensors import identity_of, storage_key
+from gradsafe_plugins.ledger.places import Place, module_of
+from gradsafe_plugins.ledger.reach import is_projects
 
-MAX_MODULES = 128  # for one reader, since each of a model's checkpoints may hold all of it
+_MAX_MODULES = 128  # whose mode one reader notes, since each of a model's checkpoints may hold all of it
 _LONGEST_CONTAINER = 16
 _DEPTH = 3
-_PLAIN = frozenset({bool, int, float, str, type(None)})
+_PLAIN = frozenset({bool, int, float, str})
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 class _Attributes(NamedTuple):
     """Those of one module, at one time."""
 
-    plain: list[object]  # all but the tensors
+    filled: list[object]  # the paths that lead to a value other than None
+    plain: list[object]
     tensors: list[Tensor]
 
 
@@ -32,31 +37,42 @@ class HeldModules:
     """Remembers the mode of each at the forward: its flags, and which parameters it has."""
 
     def __init__(self) -> None:
+        self._roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._modes: dict[int, tuple[weakref.ref[nn.Module], list[object]]] = {}
 
     def add(self, modules: Iterable[nn.Module]) -> None:
-        family = (member for module in modules if id(module) not in self._modes for member in nn.Module.modules(module))
-        for module in itertools.islice(family, MAX_MODULES - len(self._modes)):
+        new = {id(module): module for module in modules if id(module) not in self._roots}
+        self._roots.update(new)
+        for module in itertools.islice(_families(new.values()), _MAX_MODULES - len(self._modes)):
             self._modes.setdefault(id(module), (weakref.ref(module), _mode_of(module)))
 
     def have_changed_mode(self) -> bool:
-        return any(_mode_of(module) != self._modes[id(module)][1] for module in self._alive())
+        now = ((reference(), mode) for reference, mode in self._modes.values())
+        return any(module is not None and _mode_of(module) != mode for module, mode in now)
+
+    def wrote_by_a_method(self, places: list[Place]) -> bool:
+        """Outside their forward, as when an adapter is merged. Such a method changes more than tensors."""
+        family = {id(module): type(module) for module in _families(self._roots.values())}
+        members = (value for kind in set(family.values()) for base in kind.__mro__ for value in vars(base).values())
+        codes = {getattr(inspect.unwrap(item), "__code__", None) for item in members if type(item) is FunctionType}
+        return any(place[0] and place[0][0][0] in codes and id(module_of(place)) not in family for place in places)
 
     def snapshot(self) -> Snapshot:
-        return {id(module): _attributes_of(module) for module in self._alive()}
+        return {id(module): _attributes_of(module) for module in _families(self._roots.values())}
 
     def have_filled_a_cache(self, before: Snapshot, written: Collection[int]) -> bool:
-        """Whether one has stored a tensor along with a key or a flag. A tensor alone is taken for a note."""
+        """Whether one has filled an empty place, or renewed a tensor along with a key. A tensor alone is a note."""
         for key, now in self.snapshot().items():
-            if key in before and now.plain != before[key].plain:
-                old = set(map(identity_of, before[key].tensors))
-                if any(identity_of(item) not in old or storage_key(item) in written for item in now.tensors):
-                    return True
+            then = before.get(key, now)
+            old = set(map(identity_of, then.tensors))
+            renewed = any(identity_of(item) not in old or storage_key(item) in written for item in now.tensors)
+            if now.filled != then.filled or (renewed and now.plain != then.plain):
+                return True
         return False
 
-    def _alive(self) -> list[nn.Module]:
-        modules = (reference() for reference, _ in self._modes.values())
-        return [module for module in modules if module is not None]
+
+def _families(modules: Iterable[nn.Module]) -> Iterable[nn.Module]:
+    return (member for module in modules for member in nn.Module.modules(module))
 
 
 def _mode_of(module: nn.Module) -> list[object]:
@@ -71,19 +87,31 @@ def _mode_of(module: nn.Module) -> list[object]:
 
 
 def _attributes_of(module: nn.Module) -> _Attributes:
-    found = _Attributes([], [])
+    found = _Attributes([], [], [])
     for name, value in own_state(module).items():
         if name not in _TORCHS_OWN:
-            _collect(value, found, _DEPTH)
+            _collect(value, found, (name,))
     return found
 
 
-def _collect(value: Any, found: _Attributes, depth: int) -> None:
+def _collect(value: Any, found: _Attributes, path: tuple[int | str, ...]) -> None:
     kind = type(value)
+    if value is not None and all(step == 0 or type(step) is str for step in path):  # a list may grow, as a log does
+        found.filled.append(path)
     if issubclass(kind, Tensor):
         found.tensors.append(value)
     elif type(kind) is type and kind in _PLAIN:
         found.plain.append(value)
-    elif depth and (kind is tuple or kind is dict) and len(value) <= _LONGEST_CONTAINER:
-        for item in value.items() if kind is dict else value:
-            _collect(item, found, depth - 1)
+    elif len(path) <= _DEPTH:
+        for step, item in itertools.islice(_items(value), _LONGEST_CONTAINER):
+            _collect(item, found, (*path, step))
+
+
+def _items(value: Any) -> Iterable[tuple[int | str, Any]]:
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return enumerate(value)
+    if issubclass(kind, dict):
+        return ((f"{position}", item) for position, item in enumerate(list(dict.items(value))))
+    is_helper = kind is SimpleNamespace or ("__dict__" in vars(kind) and is_projects(kind.__module__))
+    return vars(value).items() if is_helper and not issubclass(kind, nn.Module) else ()

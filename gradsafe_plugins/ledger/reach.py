@@ -133,7 +133,7 @@ def _members(item: Any, kind: type) -> Iterable[Any]:
     if kind is types.FunctionType:
         return _used_by(item)
     if issubclass(kind, type):
-        return [value for base in item.__mro__ if _is_projects(base.__module__) for value in vars(base).values()]
+        return [value for base in item.__mro__ if is_projects(base.__module__) for value in vars(base).values()]
     if issubclass(kind, (*_DEAD_ENDS, types.ModuleType)) or str(kind.__module__).startswith("gradsafe_plugins."):
         return ()
     if issubclass(kind, weakref.ref):
@@ -158,7 +158,7 @@ def _used_by(function: types.FunctionType) -> list[Any]:
     used += [namespace.get(name) for name in global_names]
     modules = [value for value in used if type(value) is types.ModuleType]
     for module in modules:  # grows while it is read, as in `package.state.mask`
-        if _is_projects(module.__name__):
+        if is_projects(module.__name__):
             members = [vars(module).get(name) for name in all_names]
             used += members
             modules += [value for value in members if type(value) is types.ModuleType and value not in modules]
@@ -215,7 +215,7 @@ def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(global_names), frozenset(all_names)
 
 
-def _is_projects(module: object) -> bool:
+def is_projects(module: object) -> bool:
     """An installed library's classes and modules lead to all of it, and seldom to a tensor of the program's."""
     loaded = sys.modules.get(module) if isinstance(module, str) else None
     file = getattr(loaded, "__dict__", {}).get("__file__")

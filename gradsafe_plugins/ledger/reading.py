@@ -25,6 +25,7 @@ _REBASED = "{reader} differentiates through a tensor to which {writer} gave a ne
 NO_HISTORY = "{reader} may read a tensor that was overwritten, and gradsafe does not know what it held for its forward"
 _CASTS_KEPT = "{reader} recomputes inside an autocast block, which may hold casts of the new weights"
 OTHER_MODE = "{reader} recomputes with a module that has changed its mode or its parameters since the forward"
+_BY_A_METHOD = "{reader} recomputes with a module whose own method made the write, and may have changed more"
 CACHED = "{reader} recomputes with a module that may keep what it made from the old values for a later forward"
 HIDDEN_WRITE = "{reader} recomputes part of the graph, and {writer} overwrites a tensor that it saves"
 
@@ -112,6 +113,10 @@ class Reading:
             for key in held.intersection(self.view):
                 if history.was_rebased(key, self.reader) and self.reach.with_history(key):
                     yield _REBASED, self.view[key].write
+        writes = (self.view[key].write for key in held.intersection(self.view))
+        places = [write.place for write in writes if write.place and write.step is None and not write.to_activation]
+        if places and self.reader.modules is not None and self.reader.modules.wrote_by_a_method(places):
+            yield _BY_A_METHOD, None
         if casts_are_kept and self.builds_graph and any(item.of_parameter for item in self.view.values()):
             yield _CASTS_KEPT, None
 

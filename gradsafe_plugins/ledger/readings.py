@@ -75,7 +75,8 @@ class Readings:
     def new_reader(
         self, kind: Kind, place: Place, roots: Callable[[], Iterable[Any]], recomputes: bool = False
     ) -> Reader:
-        outer = self.active and self.current
+        # A recomputation may hand work to a thread, which sees the same past.
+        outer = self.active and (self.current or next((item for item in self.active[::-1] if item.view), None))
         if outer:
             reader = Reader(kind, place, outer.reader.serial, roots, dict(outer.view), recomputes)
         else:

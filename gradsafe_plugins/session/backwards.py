@@ -66,7 +66,7 @@ class Backwards:
                     backward = self._begin(call)
                     self._running.enter(backward)
                     if self._course.plan.records or self._saves.damaged.references:
-                        self._proof.before(backward)
+                        self._proof.before(backward, call.inputs)
             except Exception as error:
                 raise_as_ours(error)
             result = self._run_to_end(backward, call)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any, Sequence
 
 from gradsafe_plugins._torch.engine import in_forward_mode, may_have_built_a_graph
 from gradsafe_plugins.ledger.events import Backward, Read
@@ -34,11 +35,11 @@ class Proof:
         self._doubted_lines: dict[object, str] = {}  # these two: of the whole run
         self._guilty_lines: set[object] = set()
 
-    def before(self, backward: Backward) -> None:
+    def before(self, backward: Backward, inputs: Sequence[Any]) -> None:
         """While the graph still holds its slots."""
         overwrites = self._ledger.before_backward()
         if self._ledger.history.faulty and not self._taps.hooks.is_blocked:
-            find_needed = functools.partial(self._course.adoption.damaged_among, roots_of(backward.outputs))
+            find_needed = functools.partial(self._course.adoption.damaged_among, roots_of(backward.outputs), inputs)
             self._ledger.history.prove_faults(self._guilty_lines, find_needed)
         if self._ledger.aliases.while_graph_waited:
             self._course.note_write_through_alias()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from typing import Collection, Iterable
+from typing import Any, Collection, Iterable, Sequence
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from gradsafe_plugins._torch.engine import Node, sequence_number, sequence_numbe
 from gradsafe_plugins._torch.slots import Field, expected_version, fields_of
 from gradsafe_plugins._torch.tensors import memory_keys, storage_key, version_of
 from gradsafe_plugins.ledger.events import UNKNOWN_WRITE, Step, Write
-from gradsafe_plugins.ledger.graph import fields_in, walk
+from gradsafe_plugins.ledger.graph import fields_in, nodes_toward, walk
 from gradsafe_plugins.ledger.history import Change, Kind, Reader
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
@@ -65,9 +65,10 @@ class Adoption:
                 found.update(key for key in memory_keys(tensor) if key in keys)
         return found
 
-    def damaged_among(self, roots: list[Node]) -> set[int]:
-        """The storages of the damaged records that the graph holds."""
-        ours = (field for field in fields_in(roots) if all(hook == self._saves.unpack for hook in field.unpack_hooks()))
+    def damaged_among(self, roots: list[Node], inputs: Sequence[Any]) -> set[int]:
+        """The storages of the damaged records that a backward will read."""
+        fields = (field for node in nodes_toward(roots, inputs) for field in fields_of(node))
+        ours = (field for field in fields if all(hook == self._saves.unpack for hook in field.unpack_hooks()))
         return {saved.key for field in ours for saved in records_in(field, self._saves) if saved.damage is not None}
 
     def adopt(self, roots: list[Node]) -> list[tuple[Node, Saved]]:

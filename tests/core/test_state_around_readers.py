@@ -1,10 +1,12 @@
 """Writes from unusual places, and Python state that a rewind cannot put back."""
 
 import copy
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from loops import Gan, checked, close, identical, mlp, non_reentrant, outcomes, reentrant, rules, train
+from loops import Gan, OwnCheckpoint, checked, close, identical, mlp, non_reentrant, outcomes, reentrant, rules, train
 from support import TORCH, needs_torch2
 from torch import nn
 
@@ -59,25 +61,39 @@ def test_an_update_by_hand_inside_another_backward_is_not_passed_off_as_repaired
         waiting.backward()
 
 
+def test_a_reader_that_a_recomputation_makes_on_another_thread_sees_the_same_past(device):
+    x, factor = torch.ones(2, device=device, requires_grad=True), torch.full((2,), 2.0, device=device)
+
+    def block(h):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(OwnCheckpoint.apply, lambda inner: inner * factor, h).result()
+
+    with Checker():
+        loss = (reentrant(block, x) * factor).sum()
+        factor.add_(5)
+        loss.backward()
+    assert x.grad.tolist() == [4, 4]
+
+
 class Adapted(nn.Linear):
     """As a LoRA layer: merging moves a term into the weight, and a flag says so."""
 
     def __init__(self):
         super().__init__(4, 4)
         self.register_buffer("delta", torch.randn(4, 4))
-        self.merged = []
+        self.merged = {}
 
     def forward(self, x):
         return (super().forward(x) + (0 if self.merged else x @ self.delta.t())).tanh()
 
     def merge(self):
         self.weight.data += self.delta
-        self.merged.append("default")
+        self.merged["default"] = 1
 
 
 def test_weights_are_not_rewound_under_a_flag_that_changed_with_them(device):
     layer, x = Adapted().to(device), torch.randn(4, 4, device=device, requires_grad=True)
-    with pytest.raises(GradSafeError, match="has changed its mode"), Checker():
+    with pytest.raises(GradSafeError, match="own method made the write"), Checker():
         loss = reentrant(layer, x).sum()
         layer.merge()
         loss.backward()
@@ -106,26 +122,42 @@ class Cached(nn.Linear):
         return (super().forward(x) * self.cache).tanh()
 
 
+class CachedUntilCleared(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.helper = types.SimpleNamespace(by_dtype={})
+
+    def forward(self, x):
+        return (super().forward(x) * self.helper.by_dtype.setdefault(x.dtype, self.weight.sum().item())).tanh()
+
+
 @CHECKPOINTS
-def test_old_weights_are_not_left_behind_in_a_cache(call, device):
-    gan = Gan(device=device, judge=partly(call)).with_critic(nn.Sequential(Cached(4, 4), nn.Linear(4, 1)))
+@pytest.mark.parametrize("kind", [Cached, CachedUntilCleared])
+def test_old_weights_are_not_left_behind_in_a_cache(kind, call, device):
+    def judge(critic, fake):
+        score = partly(call)(critic, fake)
+        if kind is CachedUntilCleared:
+            critic[0].helper.by_dtype.clear()
+        return score
+
+    gan = Gan(device=device, judge=judge).with_critic(nn.Sequential(kind(4, 4), nn.Linear(4, 1)))
     with pytest.raises(GradSafeError, match="may keep"):
         checked(gan.run, ("early_step", 2))
 
 
 class Stashing(nn.Linear):
-    calls = 0
-
     def forward(self, x):
         y = super().forward(x).tanh()
         self.last = y.detach()
         return y
 
 
-class Counting(Stashing):
+class Counting(nn.Linear):
+    calls = 0
+
     def forward(self, x):
         self.calls += 1
-        return nn.Linear.forward(self, x).tanh()
+        return super().forward(x).tanh()
 
 
 @CHECKPOINTS
@@ -168,6 +200,17 @@ def test_a_graph_that_gets_no_backward_does_not_make_a_late_value_a_fault(read, 
 
     got, report = checked(train, body, device)
     assert identical(got, train(body, device)) and rules(report) == []
+
+
+@pytest.mark.parametrize("both", [False, True])
+def test_only_a_branch_that_is_run_makes_a_late_value_a_fault(both, device):
+    first, second = (torch.ones(2, device=device, requires_grad=True) for _ in range(2))
+    scale = torch.ones(2, device=device)
+    with Checker() as checker:
+        loss = (by_hook(first, scale) + second * scale).sum()
+        scale.fill_(3)
+        gradients = torch.autograd.grad(loss, [first, second] if both else [first])
+    assert gradients[0].tolist() == ([1, 1] if both else [3, 3]) and len(checker.report.findings) == both
 
 
 def test_an_untapped_write_to_a_rewound_tensor_is_not_lost(device):
