@@ -39,7 +39,7 @@ class Step:
             self.updated = [parameter.grad is not None for parameter in self.optimizer.parameters()]
 
 
-@dataclass(eq=False, frozen=True)
+@dataclass(eq=False)
 class Write:
     """A change to a tensor's memory, or the chance of one."""
 

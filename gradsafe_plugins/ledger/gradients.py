@@ -138,7 +138,7 @@ class Gradients:
 
     def note_changes_by_hand(self, gradients: Iterable[Gradient]) -> None:
         """Account for whatever happened since the last look, outside any backward."""
-        by_hand = (Backward(None, next_serial()),)
+        by_hand: tuple[Backward, ...] = ()  # made on first need, and shared
         for gradient in gradients:
             grad = gradient.parameter.grad
             if grad is None:
@@ -149,13 +149,13 @@ class Gradients:
             if weakref.ref(grad) is not gradient.seen or gradient.replaced:
                 if not self._is_derived(gradient, grad):
                     gradient.clear()
-                    gradient.shares = by_hand
+                    gradient.shares = by_hand = by_hand or (Backward(None, next_serial()),)
                 gradient.seen, gradient.replaced = weakref.ref(grad), False
                 self._by_storage = None
             elif gradient.touched or gradient.version not in (None, version_of(grad)):
                 # Fresh gradient that is edited, as by clipping, is still its backward's.
                 if not gradient.is_unapplied():
-                    gradient.shares = by_hand
+                    gradient.shares = by_hand = by_hand or (Backward(None, next_serial()),)
                 elif any(share.stale for share in gradient.shares) and is_all_zero(grad):
                     gradient.clear()
             gradient.version, gradient.touched = version_of(grad), False

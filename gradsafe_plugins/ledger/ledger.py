@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any, Callable
 
 import torch
@@ -126,7 +127,8 @@ class Ledger:
     ) -> list[Saved]:
         """Return the records that it reaches. `rebinds`: it changes shape or storage. `rebases`: autograd notes it."""
         saves, readings = self.saves, self.readings
-        self.history.check_kept(key)
+        if self.history.waiting:
+            self.history.check_kept(key)
         if readings.active or readings.rewinder.shown:
             readings.before_write(key)
             readings.before_write(identity_of(target))
@@ -146,7 +148,8 @@ class Ledger:
                 self._log_rebind(target, write, is_suspect)
             if rebases:
                 self.history.note_rebase(key)
-        self.neighbours.before_write(key, write, None)
+        if self.neighbours.index.references:
+            self.neighbours.before_write(key, write, None)
         victims = saves.before_write(key, write, whole, statistics)
         if victims and write.step is None and not rebinds:
             self.neighbours.spare(key, victims, [target])
@@ -187,8 +190,9 @@ class Ledger:
         return is_waiting
 
     def after_step(self, step: Step, logged: bool) -> None:
-        step.optimizer.note_step(step, self.running.training_thread())
-        if self.running.current() is None:
+        backward = self.running.current()
+        step.optimizer.note_step(step, threading.get_ident() if backward is None else backward.thread)
+        if backward is None:
             self.saves.note_step(step.serial)
         if not logged:
             self.history.note_unlogged_step(step.serial)

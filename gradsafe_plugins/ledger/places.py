@@ -49,7 +49,12 @@ _FRAMEWORKS = (
     GENERATED_CODE,
 )
 
+_MAX_LINES = 16384
+
 _is_users: dict[str, bool] = {}  # by file
+_passed_over: set[str] = set()  # files
+# By instruction, since a frame finds its line by reading its code from the start. The code keeps its id from reuse.
+_user_lines: dict[tuple[int, int], tuple[CodeType, int]] = {}
 
 
 def is_user_file(file: str, module: object) -> bool:
@@ -86,15 +91,29 @@ def here(depth: int = MAX_STACK, frame: FrameType | None = None, until: FrameTyp
         if code is MODULE_CALL:
             if module is None:
                 module = weakref.ref(frame.f_locals["self"])
-        elif (is_users := _is_users.get(code.co_filename)) or (is_users is None and is_user_frame(frame)):
-            frames.append((code, frame.f_lineno))
-            depth -= 1
-            if not depth:
+        elif code.co_filename not in _passed_over:
+            known = _user_lines.get((id(code), frame.f_lasti)) or _learn(frame)
+            if known is not None:
+                frames.append(known)
+                depth -= 1
+                if not depth:
+                    break
+            elif code is _LAUNCH or code is _PROCESS:
                 break
-        elif code is _LAUNCH or code is _PROCESS:
-            break
         frame = frame.f_back
     return frames, module
+
+
+def _learn(frame: FrameType) -> tuple[CodeType, int] | None:
+    """None if it is not the user's."""
+    code = frame.f_code
+    if not is_user_frame(frame):
+        if code.co_filename not in (_LAUNCH.co_filename, _PROCESS.co_filename):
+            _passed_over.add(code.co_filename)
+        return None
+    if len(_user_lines) > _MAX_LINES:
+        _user_lines.clear()
+    return _user_lines.setdefault((id(code), frame.f_lasti), (code, frame.f_lineno))
 
 
 def call_site(whole_stack: bool) -> tuple[Place, object]:

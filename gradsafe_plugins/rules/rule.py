@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Iterable, Sequence
+from typing import ClassVar, Iterable, NamedTuple, Sequence
 
 from gradsafe_plugins.explanations import SEVERITIES
 from gradsafe_plugins.ledger.events import Backward, Read, Step
@@ -13,8 +13,7 @@ from gradsafe_plugins.ledger.places import Place
 from gradsafe_plugins.report.model import TimelineEntry
 
 
-@dataclass(frozen=True)
-class Moment:
+class Moment(NamedTuple):
     """Where the run stands when a rule is asked."""
 
     checks_order: bool  # the window is open, so every backward, step and clear has been seen
@@ -26,7 +25,7 @@ class Moment:
     scaled: bool = False  # inside GradScaler.step
 
 
-@dataclass(frozen=True)
+@dataclass
 class Alarm:
     """A rule's verdict, before any site is formatted or any name looked up."""
 

@@ -25,6 +25,7 @@ from gradsafe_plugins.session.course import Course
 from gradsafe_plugins.session.plan import Phase
 from gradsafe_plugins.session.policy import Policy
 from gradsafe_plugins.session.proof import Proof
+from gradsafe_plugins.session.repeats import Repeats
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.steps import Steps
 from gradsafe_plugins.session.window import Window
@@ -51,6 +52,7 @@ class Backwards:
         self._reporter = reporter
         self._steps = steps
         self._proof = Proof(ledger, course)
+        self._repeats = Repeats()
 
     def run(self, call: EngineCall) -> Any:
         if not hooks_are_allowed() or is_compiling():
@@ -171,8 +173,9 @@ class Backwards:
         self._close(backward)
         course.new_event()
         faulty = backward.faulty_reads
+        is_repeat = bool(faulty) and self._repeats.is_repeat(backward)
         if faulty:
-            self._note_repairs(backward, faulty)
+            self._note_repairs(backward, faulty, is_repeat)
         if gradients.tracking:
             gradients.credit(backward, gradients.refresh())
             if backward.stale and not call.accumulates:
@@ -181,9 +184,21 @@ class Backwards:
             self._window.expect_steps()
         self._steps.after_backward()
         if faulty or course.phase is Phase.WATCHING or course.plan.anomaly:
-            self._policy.after_backward(backward, course.moment())
-            self._reporter.tell_pending(self._window.iteration, mid_iteration=True)
+            self._judge(backward, is_repeat)
         course.settle(after_event=True)
+
+    def _judge(self, backward: Backward, is_repeat: bool) -> None:
+        course, reporter = self._course, self._reporter
+        # Where gradients are followed or anomaly mode is on, the rules learn from each backward.
+        has_more_to_do = course.plan.gradients or course.plan.anomaly or reporter.has_news
+        is_routine = not has_more_to_do and reporter.settings.on_violation == "patch"
+        known = self._repeats.findings_of(backward) if is_repeat and is_routine else None
+        if known is not None:
+            reporter.count_again(known)
+            return
+        findings = self._policy.after_backward(backward, course.moment())
+        self._repeats.note_findings(backward, findings if is_routine else None)
+        reporter.tell_pending(self._window.iteration, mid_iteration=True)
 
     def _close(self, backward: Backward) -> None:
         """The engine has returned."""
@@ -201,7 +216,7 @@ class Backwards:
         if self._running.leave(backward) or self._readings.rewinder.shown:
             self._readings.after_backward(backward.retains_graph)
 
-    def _note_repairs(self, backward: Backward, faulty: list[Read]) -> None:
+    def _note_repairs(self, backward: Backward, faulty: list[Read], is_repeat: bool) -> None:
         by_step = False
         for read in faulty:
             assert read.write is not None
@@ -210,7 +225,8 @@ class Backwards:
                 self._saves.note_guilty_step(read.write.place)
             elif read.write.operation == EXPOSURE and read.write.place is None:
                 self._taps.numpy_writes.suspect(read.place)
-        self._course.cover([read for read in faulty if not read.loss], backward.iteration)
+        if not is_repeat:
+            self._course.cover([read for read in faulty if not read.loss], backward.iteration)
         if by_step:
             self._gradients.find_stale(backward)
 

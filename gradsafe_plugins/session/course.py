@@ -45,6 +45,7 @@ class Course:
         self.adoption = self.taps.adoption
         self.can = can
         self.plan, self.phase = Plan(), Phase.OFF  # attributes, since every event reads them several times
+        self.settled_at = -1  # an iteration
         self._ledger = ledger
         self._window = window
         self._policy = policy
@@ -149,6 +150,7 @@ class Course:
         window = self._window
         if self._ledger.running.backwards or not self._running:
             return
+        self.settled_at = window.iteration
         self._policy.follow(window.iteration)
         if not window.open and self.plan.anomaly == self._policy.wants_anomaly:
             return

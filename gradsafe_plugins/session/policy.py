@@ -31,15 +31,14 @@ class Policy:
         self._anomaly_until: int | None = None
         self._awaited: set[int] = set()  # ids of the findings for which anomaly mode is on
 
-    def after_backward(self, backward: Backward, now: Moment) -> None:
+    def after_backward(self, backward: Backward, now: Moment) -> list[Finding]:
         alarms = [alarm for rule in self._backward_rules for alarm in rule.after_backward(backward, now)]
-        if alarms:
-            self._decide(alarms, backward.failure)
+        return [finding for _, finding in self._decide(alarms, backward.failure)] if alarms else []
 
     def before_step(self, step: Step, now: Moment) -> bool:
         """Return whether the update may go ahead."""
         alarms = [alarm for rule in self._step_rules for alarm in rule.before_step(step, now)]
-        return not alarms or not any(alarm.skips_step for alarm in self._decide(alarms))
+        return not alarms or not any(alarm.skips_step for alarm, _ in self._decide(alarms))
 
     def foresee_exit(self, now: Moment) -> list[Alarm]:
         """What would be found if the run ended now."""
@@ -62,7 +61,7 @@ class Policy:
     def _heard(self, alarms: Iterable[Alarm]) -> list[Alarm]:
         return [alarm for alarm in alarms if not self._reporter.ignores(alarm.rule.name, alarm.culprit)]
 
-    def _decide(self, alarms: list[Alarm], failure: str = "") -> list[Alarm]:
+    def _decide(self, alarms: list[Alarm], failure: str = "") -> list[tuple[Alarm, Finding]]:
         """Record the alarms, and return those that count."""
         alarms = self._heard(alarms) if self._reporter.settings.ignore else alarms
         overruled = {(rule, line_of(culprit)) for alarm in alarms for rule, culprit in alarm.overrules}
@@ -70,8 +69,10 @@ class Policy:
             self._reporter.withdraw(key)
             alarms = [alarm for alarm in alarms if (alarm.rule.name, line_of(alarm.culprit)) != key]
         stopping: dict[int, Finding] = {}
+        recorded = []
         for alarm in alarms:
             finding, is_new = self._reporter.record(alarm, self._window.iteration)
+            recorded.append((alarm, finding))
             if self._must_stop(alarm, finding, is_new):
                 stopping[id(finding)] = finding
         if stopping:
@@ -79,7 +80,7 @@ class Policy:
             overwritten = any(read.write for alarm in alarms if alarm.backward for read in alarm.backward.reads)
             preface = failure or "gradsafe stopped the run" + (f": {IN_PLACE_ERROR}" if overwritten else "")
             raise self._reporter.stop(list(stopping.values()), preface)
-        return alarms
+        return recorded
 
     def _must_stop(self, alarm: Alarm, finding: Finding, is_new: bool) -> bool:
         settings, window = self._reporter.settings, self._window

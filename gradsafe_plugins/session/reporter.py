@@ -120,6 +120,10 @@ class Reporter:
                 self._save()
             return entry.finding, is_new
 
+    def count_again(self, findings: list[Finding]) -> None:
+        for finding in findings:
+            finding.count += 1
+
     def withdraw(self, key: object) -> None:
         self._remove(key)
 

@@ -190,7 +190,8 @@ class Steps:
         window.before_step(info)
         if course.phase is not Phase.IDLE:
             course.taps.numpy_writes.stop()
-            course.settle()
+            if course.settled_at != window.iteration:
+                course.settle()
         # Counting the trainable parameters notices an unfrozen backbone or an added group.
         shape = identity, info.number, info.count_trainable()
         was_resting = not window.open or (window.reopenings and window.iteration <= window.opened_at)
@@ -225,7 +226,7 @@ class Steps:
         step.begin_update()
         if self._course.phase is Phase.IDLE:
             return
-        if self._running.current() is None:
+        if (self._ledger.graph_waits() or self._ledger.history.changes) and self._running.current() is None:
             self._ledger.sweep()
         self._thread.write = Write("step", step.place, step, certain=imminent)
         self._guard(step.optimizer, self._thread.write, imminent)

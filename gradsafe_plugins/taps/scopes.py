@@ -32,9 +32,10 @@ def scope_modules(
     def tap(kind: Any) -> None:
         own = vars(kind).get("__call__")
         parent: Any = next(base for base in kind.__mro__[1:] if "__call__" in vars(base))
+        plain = kind if own is None else None
 
         def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if own is None and type(module) is kind and (is_traced() or id(module) in others):  # nearly every call
+            if type(module) is plain and (is_traced() or id(module) in others):  # nearly every call
                 return parent.__call__(module, *args, **kwargs)
             call = super(kind, module).__call__ if own is None else own.__get__(module)
             if is_traced() or id(module) in others or not replacements.live:

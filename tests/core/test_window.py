@@ -1,6 +1,7 @@
 """The window closes, patches last, the sentinel reopens it, and anomaly mode comes and goes."""
 
 import copy
+import itertools
 import pickle
 
 import pytest
@@ -77,6 +78,36 @@ class Block(torch.nn.Module):
 
     def forward(self, h):
         return self.body(None, h)
+
+
+class Incomparable(Block):
+    __hash__ = Block.__hash__
+
+    def __eq__(self, other):
+        raise AssertionError("as a dataclass with a tensor among its fields would")
+
+
+def test_a_patch_counts_each_repeat_and_still_hears_of_a_new_fault(device):
+    def looped(first, second):
+        blocks, calls = [Incomparable(first), Incomparable(first)], itertools.count()
+
+        def body(net, h):
+            iteration = next(calls)
+            block = blocks[iteration % 2 if iteration < 4 else 0]
+            block.body = first if iteration < 8 else second
+            return block(h)
+
+        return train(body, device, iterations=12)
+
+    def tripled_in_place(net, h):
+        y = h.sigmoid()
+        y *= 3
+        return y
+
+    with Checker(check_iters=2) as checker:
+        got = looped(faulty, tripled_in_place)
+    assert close(got, looped(correct, lambda net, h: h.sigmoid() * 3))
+    assert [(finding.iteration, finding.count) for finding in checker.report.findings] == [(0, 8), (8, 4)]
 
 
 def with_penalty(block, h):
