@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 from loops import Gan, checked, close, non_reentrant, outcomes
@@ -74,6 +75,15 @@ def test_a_silent_step_while_only_another_threads_graph_waits_stops_the_repair(r
         wave = run_elsewhere(torch.sin, weight)
         optimizer.step()
         wave.tanh().mul_(2).sum().backward()
+
+
+def test_a_numpy_write_to_what_both_threads_saved_stops_the_repair(run_elsewhere):
+    array, weight = numpy.ones(3, dtype="float32"), torch.ones(3, requires_grad=True)
+    with pytest.raises(GradSafeError, match="another thread"), Checker():
+        shared = torch.from_numpy(array)
+        loss = (weight * shared + run_elsewhere(torch.mul, weight, shared)).sum()
+        array += 1
+        loss.backward()
 
 
 @needs_torch2

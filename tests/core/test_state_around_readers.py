@@ -299,3 +299,32 @@ def test_exporting_a_model_that_writes_in_place_is_left_alone():
         copy.deepcopy(model).weight.pow(2).sum().backward()
         exported = torch.export.export(model, (x,), strict=False)
     assert exported.graph is not None and rules(checker.report) == []
+
+
+def test_a_loop_that_updates_weights_by_hand_is_a_fault_for_the_unsaved_ones_too(device):
+    def gradient(updates_early):
+        torch.manual_seed(0)
+        critic, x = mlp(4, 4, 1).to(device), torch.randn(4, 4, device=device, requires_grad=True)
+        loss = partly(OwnCheckpoint.apply if updates_early else lambda layer, h: layer(h))(critic, x).sum()
+        with torch.no_grad():
+            for parameter in critic.parameters() if updates_early else ():
+                parameter.add_(1)
+        return torch.autograd.grad(loss, x)
+
+    got, report = checked(gradient, True)
+
+    assert close(got, gradient(False))
+    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+
+
+@needs_torch2
+def test_a_recomputation_is_not_given_autocasts_casts_of_the_new_weights():
+    with pytest.raises(GradSafeError, match="autocast block"), Checker():
+        gan = Gan(judge=reentrant)
+        with torch.autocast("cpu"):
+            g_loss, d_loss = gan.losses()
+        d_loss.backward()
+        gan.d_opt.step()
+        with torch.autocast("cpu"):
+            gan.critic[0](torch.ones(4))  # leaves casts of the new weights in the block's cache
+            g_loss.backward()
