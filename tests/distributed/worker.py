@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -169,6 +170,8 @@ def main(driver, wrapper, *scenarios):
         Path(f"{scenario}.rank{os.environ['RANK']}.json").write_text(json.dumps(result), encoding="utf-8")
     dist.barrier()
     dist.destroy_process_group()
+    # A gloo thread that frees its last tensor while Python exits aborts the process (pytorch/pytorch#190489).
+    time.sleep(0.5)
 
 
 if __name__ == "__main__":
