@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any, Callable
 
 import torch
@@ -190,9 +189,8 @@ class Ledger:
         return is_waiting
 
     def after_step(self, step: Step, logged: bool) -> None:
-        backward = self.running.current()
-        step.optimizer.note_step(step, threading.get_ident() if backward is None else backward.thread)
-        if backward is None:
+        step.optimizer.note_step(step, self.running.training_thread())
+        if self.running.current() is None:
             self.saves.note_step(step.serial)
         if not logged:
             self.history.note_unlogged_step(step.serial)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
-import itertools
 import operator
 import threading
 import types
@@ -93,7 +92,7 @@ class OptimizerInfo:
 
     @property
     def wraps_another(self) -> bool:
-        return any(map(isinstance, vars(self.optimizer()).values(), itertools.repeat(Optimizer)))
+        return any(isinstance(value, Optimizer) for value in vars(self.optimizer()).values())
 
     @property
     def may_need_no_gradient(self) -> bool:

@@ -62,7 +62,7 @@ class Saved:
 
     def has_changed(self) -> bool:
         """Whether a backward that read the live tensor would be at fault. It may wait for the device."""
-        damage, moved = self.damage, version_of(self.tensor) != self.version
+        damage, moved = self.damage, self.has_moved
         if damage is not None and damage.write is REWIND:
             return moved and not self.by_value
         if moved and not self.by_value:

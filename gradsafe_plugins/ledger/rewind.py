@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import threading
 from typing import Iterable, Iterator
 
@@ -58,10 +57,10 @@ class _RewoundStorage:
         """Return False if that undoes an untapped write, as a quantization observer makes."""
         self._saves.after_rewind(self._verdicts)
         was_written = not is_capturing() and not same_values(self._whole, self._old)
-        if not (was_written and same_values(self._old, self._present)):
-            copy_untapped(self._whole, self._present)
-            return not was_written
-        return True
+        if was_written and same_values(self._old, self._present):
+            return True  # the rewind changed nothing, so the write can stay
+        copy_untapped(self._whole, self._present)
+        return not was_written
 
 
 class _RewoundTensor:
@@ -162,9 +161,10 @@ class Rewinder:
 
     def refuse(self, keys: Iterable[int], place: Place, reason: str) -> None:
         """Stop the run if the past of one of these differs from its present, even where no use of it was seen."""
-        changed = (rewound for rewound in map(self.shown.get, keys) if rewound is not None and rewound.differs(None))
-        for rewound in itertools.islice(changed, 1):
-            self._stop(rewound.change, place, reason)
+        for rewound in map(self.shown.get, keys):
+            if rewound is not None and rewound.differs(None):
+                self._stop(rewound.change, place, reason)
+                return
 
     def _restore(self, rewound: _RewoundStorage | _RewoundTensor) -> None:
         if not rewound.restore():

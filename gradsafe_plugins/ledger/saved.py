@@ -232,7 +232,7 @@ class SavedTensors:
         for saved in self.damaged:
             if saved.damage is None or saved.damage.write is REWIND:
                 continue
-            write, is_silent = saved.damage.write, version_of(saved.tensor) == saved.version
+            write, is_silent = saved.damage.write, not saved.has_moved
             if is_silent:
                 found.silent.add(saved.key)
             if not write.certain:

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import operator
-
 from gradsafe_plugins.ledger.events import Backward, Read, Write
 from gradsafe_plugins.ledger.places import line_of
 from gradsafe_plugins.ledger.records import LOST_WHILE_IDLE
-
-_loss = operator.attrgetter("loss")
 
 
 def by_culprit(backward: Backward, steps: bool) -> list[tuple[Write, list[Read]]]:
@@ -21,7 +17,7 @@ def by_culprit(backward: Backward, steps: bool) -> list[tuple[Write, list[Read]]
 
 
 def loss_among(reads: list[Read]) -> str:
-    return next(filter(None, map(_loss, reads)), "")
+    return next((read.loss for read in reads if read.loss), "")
 
 
 def with_loss(message: str, reads: list[Read]) -> str:
@@ -30,7 +26,7 @@ def with_loss(message: str, reads: list[Read]) -> str:
 
 
 def with_hint(advice: str, write: Write, reads: list[Read], backward: Backward) -> str:
-    if LOST_WHILE_IDLE not in map(_loss, reads):
+    if not any(read.loss == LOST_WHILE_IDLE for read in reads):
         return advice
     hint = f'`check_iters={backward.iteration + 2}` or `"all"` would name the write and repair it'
     return f"{hint}. Otherwise: {advice}" if line_of(write.place) else hint
