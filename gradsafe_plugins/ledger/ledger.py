@@ -48,7 +48,7 @@ class Ledger:
         self.gradients = Gradients(self.running)
         self._copies = Copies(max_copy_mb, on_blind)
         self.saves = SavedTensors(self._copies, self.running, is_ignored)
-        self.readings = Readings(self.history, self.saves, self.running, is_ignored)
+        self.readings = Readings(self.history, self.saves, self._copies, self.running, is_ignored)
         self.graph_outlived_step = False
         self.aliases = AliasWrites()
         self.neighbours = Neighbours()
@@ -103,7 +103,7 @@ class Ledger:
         """`tensor.data = value` is about to run, and stock PyTorch would read the new data for `records`."""
         key = storage_key(tensor)
         if self.readings.active or self.readings.rewinder.shown:
-            self.readings.note_rebind(tensor)
+            self.readings.note_rebind(tensor, describe)
         is_moved = (tensor.device, tensor.dtype) != (value.device, value.dtype)  # offloaded or cast, not overwritten
         logs = self.history.waiting and (records or (not is_moved and self._may_be_an_input(tensor, key)))
         if logs or records:
@@ -129,8 +129,7 @@ class Ledger:
         if self.history.waiting:
             self.history.check_kept(key)
         if readings.active or readings.rewinder.shown:
-            readings.before_write(key)
-            readings.before_write(identity_of(target))
+            readings.note_write(target, key, describe)
         hits_saved = saves.holds(key) or key in saves.statistics.references
         logs = bool(self.history.waiting) and (hits_saved or self._may_be_an_input(target, key))
         if not hits_saved and not logs:

@@ -15,6 +15,7 @@ from gradsafe_plugins._torch.engine import Node, sequence_number
 from gradsafe_plugins.ledger.events import Write, next_serial
 from gradsafe_plugins.ledger.held_modules import Snapshot
 from gradsafe_plugins.ledger.history import Change, History, Kind, Reader, View
+from gradsafe_plugins.ledger.own_inputs import OwnInputs
 from gradsafe_plugins.ledger.places import Place, line_of
 from gradsafe_plugins.ledger.reach import Reach
 
@@ -33,7 +34,7 @@ HIDDEN_WRITE = "{reader} recomputes part of the graph, and {writer} overwrites a
 class Reading:
     """One run of a reader."""
 
-    def __init__(self, reader: Reader, caller: FrameType | None, differentiates: bool) -> None:
+    def __init__(self, reader: Reader, caller: FrameType | None, differentiates: bool, own_inputs: OwnInputs) -> None:
         self.reader = reader
         self.began = next_serial()
         self.caller = caller  # the frame that started it
@@ -50,6 +51,7 @@ class Reading:
         self.reported: set[int] = set()
         self.builds_graph = False
         self.inputs: set[int] = set()  # storages that it took from its slots
+        self.own_inputs = own_inputs  # of a reentrant checkpoint
         self.nodes_seen: set[Node] = set()
         self.first_node = sequence_number()
         self.outer_view: View | None = None

@@ -20,10 +20,11 @@ from gradsafe_plugins._torch.tensors import (
     unobserved,
 )
 from gradsafe_plugins.errors import our_code
-from gradsafe_plugins.ledger.copies import clone_with_strides
+from gradsafe_plugins.ledger.copies import Copies, clone_with_strides
 from gradsafe_plugins.ledger.events import Read, Write
 from gradsafe_plugins.ledger.graph import leaves_behind
 from gradsafe_plugins.ledger.history import Change, History, Kind, Reader
+from gradsafe_plugins.ledger.own_inputs import OwnInputs
 from gradsafe_plugins.ledger.places import Place, here, module_of
 from gradsafe_plugins.ledger.reach import Explorer
 from gradsafe_plugins.ledger.reading import (
@@ -54,11 +55,19 @@ class _Thread(threading.local):
 class Readings:
     """The readers that are running."""
 
-    def __init__(self, history: History, saves: SavedTensors, running: Running, is_ignored: Callable[[Write], bool]):
+    def __init__(
+        self,
+        history: History,
+        saves: SavedTensors,
+        copies: Copies,
+        running: Running,
+        is_ignored: Callable[[Write], bool],
+    ) -> None:
         self.rewinder = Rewinder(saves, running)
         self.active: list[Reading] = []  # on all threads
         self._history = history
         self._saves = saves
+        self._copies = copies
         self._running = running
         self._is_ignored = is_ignored
         self._thread = _Thread()
@@ -139,7 +148,8 @@ class Readings:
         kept: Iterable[Tensor] = (),
     ) -> Reading:
         """`reads_anything`: rewind every fault, in reach or not. `spared` is a key that a slot answers for."""
-        history, reading = self._history, Reading(reader, caller, differentiates)
+        history = self._history
+        reading = Reading(reader, caller, differentiates, OwnInputs(reader, history, self._copies))
         if self._running.current() is None:
             reading.view = {}  # someone is looking at the graph
         else:
@@ -188,6 +198,8 @@ class Readings:
                     self.rewinder.refuse(reading.held, reading.reader.place, reading.words(CACHED, None))
             if reading.builds_graph and not reading.written.isdisjoint(reading.inputs):
                 self._doubt(WRITES_AGAIN, reading, None)
+            for repeat in reading.own_inputs.changed:
+                self._report_repeat(reading, repeat.tensor, repeat.write)
             return result
         finally:
             reading.nodes_seen.clear()
@@ -226,8 +238,12 @@ class Readings:
     def note_unpacked(self, tensors: Iterable[Tensor | None]) -> None:
         """A Function's slots are filled after its forward, so a recomputation that writes them does so twice."""
         reading = self.current
-        if reading is not None:
-            reading.inputs.update(storage_key(tensor) for tensor in tensors if tensor is not None)
+        if reading is None:
+            return
+        for tensor in (item for item in tensors if item is not None):
+            reading.inputs.add(storage_key(tensor))
+            if reading.reader.kind is Kind.CHECKPOINT and reading.differentiates and not reading.builds_graph:
+                reading.own_inputs.add(tensor)
 
     def note_copied_inputs(self, reading: Reading, reads: list[Read]) -> None:
         """Each has a copy of its own, so a write to one no longer shows in an alias, or in a nested checkpoint."""
@@ -236,9 +252,17 @@ class Readings:
         if reader.overwrote_what_it_used and (has_alias or reader.is_nested):
             self._doubt(WRITES_AGAIN, reading, None)
 
-    def note_rebind(self, tensor: Tensor) -> None:
+    def note_write(self, target: Tensor, key: int, describe_write: Callable[[], Write]) -> None:
         reading = self.current
         if reading is not None:
+            reading.own_inputs.before_write(key, describe_write)
+        self.before_write(key)
+        self.before_write(identity_of(target))
+
+    def note_rebind(self, tensor: Tensor, describe_write: Callable[[], Write]) -> None:
+        reading = self.current
+        if reading is not None:
+            reading.own_inputs.before_rebind(tensor, describe_write)
             reading.written.add(storage_key(tensor))
         self.before_write(identity_of(tensor))
 
@@ -246,6 +270,7 @@ class Readings:
         reading = self.current
         if reading is not None:
             reading.builds_graph = True
+            reading.own_inputs.compare()
 
     def note_save(self, tensor: Tensor, saved: Saved) -> None:
         """A reader that saves a tensor is recomputing from it."""
@@ -326,6 +351,13 @@ class Readings:
         if change.copy is not None and not loss:
             read.copy, read.copied_bytes = id(change.copy), change.copy.size
         self._running.report(read)
+
+    def _report_repeat(self, reading: Reading, tensor: Tensor, write: Write) -> None:
+        if not self._is_ignored(write):
+            reader, loss = reading.reader, reading.words(WRITES_AGAIN, None)
+            with unobserved():
+                read = Read(reader.place, reader.serial, describe(tensor), write, storage_key(tensor), loss=loss)
+            self._running.report(read)
 
     def before_write(self, key: int) -> None:
         """A write to a rewound storage would be lost when it returns to the present."""
