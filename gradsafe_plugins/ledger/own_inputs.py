@@ -1,7 +1,7 @@
 """Finds a reentrant checkpoint whose forward overwrote its own input.
 
 The input is saved only after that forward, so no record shows the write. The recomputation does: if the same line
-changes the values once more, the two runs cannot have used the same ones.
+changes the values once more, the recomputation did not start from those that the forward started from.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from gradsafe_plugins.ledger.copies import Copies, Copy
 from gradsafe_plugins.ledger.events import Write
 from gradsafe_plugins.ledger.history import History, Reader
 from gradsafe_plugins.ledger.places import line_of
+
+_FLOAT32_EPS = 2.0**-23
 
 
 class Repeat(NamedTuple):
@@ -36,7 +38,8 @@ class OwnInputs:
         self._history = history
         self._copies = copies
         self._inputs: dict[int, list[Tensor]] = {}  # by storage
-        self._repeats: dict[int, Repeat] = {}  # by identity
+        self._repeats: dict[int, Repeat | None] = {}  # by identity, of the first write
+        self._may_matter = False
 
     def add(self, tensor: Tensor) -> None:
         if tensor.requires_grad and is_ordinary(tensor):
@@ -51,24 +54,27 @@ class OwnInputs:
         if tensor.requires_grad and tensor.is_leaf and storage_key(tensor) in self._inputs:
             self._note(tensor, describe)
 
-    def compare(self) -> None:
+    def note_save(self, tensor: Tensor) -> None:
+        """A graph that saves only constants, such as frozen weights, has the same gradient for any input."""
+        if self._inputs and not self._may_matter:
+            self._may_matter = tensor.requires_grad or storage_key(tensor) in self._inputs
+
+    def compare(self, has_readers: bool) -> None:
         """Before the recomputed graph's backward, whose hooks may update an input on purpose."""
-        self.changed = [repeat for repeat in self._repeats.values() if _differs_beyond_rounding(repeat)]
+        if self._may_matter or has_readers:
+            self.changed = [item for item in self._repeats.values() if item and _differs_beyond_rounding(item)]
 
     def _note(self, tensor: Tensor, describe: Callable[[], Write]) -> None:
         if identity_of(tensor) in self._repeats or is_capturing():
             return
         write = describe()
-        if write.certain and self._was_made_by_forward(write, storage_key(tensor)):
-            before = self._copies.take(tensor)
-            if before is not None:
-                self._repeats[identity_of(tensor)] = Repeat(tensor, write, before)
+        before = self._copies.take(tensor) if write.certain and self._was_made_by_forward(write) else None
+        self._repeats[identity_of(tensor)] = None if before is None else Repeat(tensor, write, before)
 
-    def _was_made_by_forward(self, write: Write, key: int) -> bool:
+    def _was_made_by_forward(self, write: Write) -> bool:
         """A line that only the recomputation runs may be refilling an offloaded input."""
-        # After `.data =`, the input no longer has the storage under which that was logged.
-        keys = list(self._history.changes) if write.operation == "data" else [key]
-        own = (change for item in keys for change in self._history.since(item, self._reader)[0])
+        # In any storage: `.data =` and offloading hooks both give the input a new one.
+        own = (change for key in list(self._history.changes) for change in self._history.since(key, self._reader)[0])
         return any(line_of(change.write.place) == line_of(write.place) for change in own)
 
 
@@ -78,6 +84,7 @@ def _differs_beyond_rounding(repeat: Repeat) -> bool:
         old, new = repeat.before.values, DATA.__get__(repeat.tensor)
         if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device) or old.is_meta or not old.numel():
             return False
-        distance = (new - old).abs()
-        scale = old.abs().nan_to_num(posinf=0).max()
-        return bool((distance > torch.finfo(distance.dtype).eps ** 0.5 * scale).any())
+        tolerance = max(torch.finfo(old.dtype).eps, _FLOAT32_EPS) ** 0.5
+        wide = torch.complex64 if old.is_complex() else torch.float32  # float8 has no arithmetic
+        old, new = old.to(wide), new.to(wide)
+        return bool(((new - old).abs() > tolerance * old.abs().nan_to_num(posinf=0).max()).any())

@@ -270,7 +270,7 @@ class Readings:
         reading = self.current
         if reading is not None:
             reading.builds_graph = True
-            reading.own_inputs.compare()
+            reading.own_inputs.compare(has_readers=self._history.newest_reader > reading.began)
 
     def note_save(self, tensor: Tensor, saved: Saved) -> None:
         """A reader that saves a tensor is recomputing from it."""
@@ -278,6 +278,7 @@ class Readings:
         if reading is None:
             return
         reading.builds_graph = True
+        reading.own_inputs.note_save(tensor)
         if reading.reader.kind is Kind.CHECKPOINT:
             saved.date_back(saved.place, reading.reader.serial)
         if not reading.view and self._history.latest < min(item.reader.time for item in self._thread.stack):

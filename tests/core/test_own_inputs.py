@@ -68,6 +68,58 @@ def test_a_rewind_of_another_tensor_does_not_hide_it(device):
         checked(train, body, device)
 
 
+def test_hooks_that_offload_the_input_do_not_hide_it(device):
+    def body(net, h):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy):
+            return reentrant(before_use(through_data), h)
+
+    with pytest.raises(GradSafeError, match="writes to it again"):
+        checked(train, body, device)
+
+
+def test_a_hook_that_holds_what_was_made_from_the_input_counts_as_a_use(device):
+    def block(x):
+        through_data(x)
+        y, factor = x + 0, x.detach() + 1
+        if y.requires_grad:
+            y.register_hook(lambda grad: grad * factor)
+        return y
+
+    with pytest.raises(GradSafeError, match="writes to it again"):
+        checked(train, lambda net, h: reentrant(block, h), device)
+
+
+def test_a_block_whose_gradient_does_not_depend_on_its_input_is_left_alone(device):
+    def body(net, h):
+        def block(x):
+            through_data(x)
+            return x @ net.scale
+
+        return reentrant(block, h)
+
+    got, report = checked(train, body, device)
+    assert identical(got, train(body, device))
+    assert not rules(report)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "bfloat16", "float64", "complex64"])
+def test_normalizing_is_left_alone_in_any_type(name):
+    if not hasattr(torch, name):
+        pytest.skip(f"this torch has no {name}")
+
+    def block(x):
+        values = x.data.to(torch.complex64 if x.is_complex() else torch.float32)
+        x.data.copy_(values / values.norm())
+        return x.abs().sin() if x.is_complex() else x.float().sin()
+
+    def body(net, h):
+        return reentrant(block, h.to(getattr(torch, name)))
+
+    got, report = checked(train, body)
+    assert identical(got, train(body))
+    assert not rules(report)
+
+
 def clamp(x):
     x.data.clamp_(-0.1, 0.1)
 
