@@ -8,7 +8,7 @@ from fuzz.features import available_on
 from fuzz.programs import PLOTS, draw_program
 from fuzz.runs import run_oracle, run_stock
 from fuzz.summaries import Tally, describe
-from fuzz.verdicts import is_exact, judge, outcome_of
+from fuzz.verdicts import is_exact, is_wrong_before_any_overwrite, judge, outcome_of
 
 PROGRAMS = 300
 BATCH = 50
@@ -64,3 +64,16 @@ def test_a_silently_wrong_gradient_fails_the_property():
 
     assert outcome_of(program, oracle, stock, checked=stock)[0] == "WRONG"
     assert outcome_of(program, oracle, stopped_too_late, checked=stopped_too_late)[0] == "WRONG"
+
+
+def test_a_program_is_set_aside_only_if_stock_pytorch_errs_before_the_overwrite():
+    late = (p for p in programs_for(CPU, range(1000)) if p.plot == "late-write")
+    program, oracle, stock = next(
+        (program, oracle, stock)
+        for program, oracle, stock in ((p, run_oracle(p, CPU), run_stock(p, CPU)) for p in late)
+        if stock.error is None and not is_exact(program, stock, oracle)
+    )
+    wrong_from_the_start = replace(stock, values=[value + 1 for value in stock.values])
+
+    assert not is_wrong_before_any_overwrite(program, stock, oracle)
+    assert is_wrong_before_any_overwrite(program, wrong_from_the_start, oracle)

@@ -21,7 +21,8 @@ class Run:
     values: list = field(default_factory=list)  # after each step: the gradient applied, the weight and the loss
     error: Exception = None
     findings: list = field(default_factory=list)
-    # These two belong to the oracle's run: see `Oracle`.
+    # These three belong to the oracle's run: see `Oracle`.
+    values_before_overwrite: int = 0  # how many were recorded before a backward read anything overwritten
     overwritten: set = field(default_factory=set)
     saw_a_version_move: bool = False
 
@@ -45,7 +46,7 @@ def run_checked(program, device):
     return run
 
 
-def _run(program, text, device, context, **names):
+def _run(program, text, device, context, oracle=None):
     run = Run()
     generator = torch.Generator().manual_seed(program.seed)
     dtype = torch.float32 if "autocast" in program.features else torch.float64  # autocast leaves float64 alone
@@ -55,8 +56,10 @@ def _run(program, text, device, context, **names):
 
     def record(*tensors):
         run.values += [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+        if oracle is not None and not oracle.overwritten:
+            run.values_before_overwrite = len(run.values)
 
-    namespace = {**vars(parts), "__name__": "program", **names}
+    namespace = {**vars(parts), "__name__": "program", "oracle": oracle}
     linecache.cache[FILE] = (len(text), None, text.splitlines(keepends=True), FILE)
     exec(compile(text, FILE, "exec"), namespace)
     try:

@@ -44,10 +44,8 @@ def judge(program, device):
     stock = run_stock(program, device)
     if stock.error is not None and not _STOCK_CAUGHT_A_WRITE.search(str(stock.error)):
         return Verdict("illegal", _first_line(stock.error), program, oracle, stock)
-    if stock.error is None and not oracle.overwritten and not is_exact(program, stock, oracle):
-        return Verdict(
-            "illegal", "nothing is overwritten, yet a hand-written checkpoint loses gradient", program, oracle, stock
-        )
+    if is_wrong_before_any_overwrite(program, stock, oracle):
+        return Verdict("illegal", "stock PyTorch is wrong before anything is overwritten", program, oracle, stock)
     checked = run_checked(program, device)
     return Verdict(*outcome_of(program, oracle, stock, checked), program, oracle, stock, checked)
 
@@ -150,6 +148,11 @@ def _excuse(program, oracle, checked):
     if program.has_fault_after_window and _agrees_so_far(program, before_late, oracle):
         return "a silent fault after the window"
     return f"read only by: {', '.join(unsaved)}" if unsaved else ""
+
+
+def is_wrong_before_any_overwrite(program, stock, oracle):
+    """As when a reentrant backward adds into a `.grad` that shares memory with the gradient it was handed."""
+    return not _agrees_so_far(program, stock, replace(oracle, values=oracle.values[: oracle.values_before_overwrite]))
 
 
 def is_exact(program, run, oracle):
