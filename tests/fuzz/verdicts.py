@@ -116,10 +116,10 @@ def _is_documented_miss(program, oracle, stock, checked):
 
 def _is_found_one_iteration_late(program, oracle, stock, checked):
     """A silent fault that starts after the window, along with a new backward that reopens it."""
-    first = replace(checked, values=checked.values[: (LATE + 1) * VALUES_PER_ITERATION])
+    first = _cut_to(checked, (LATE + 1) * VALUES_PER_ITERATION)
     return (
         program.has_fault_after_window
-        and _agrees_so_far(program, replace(checked, values=checked.values[: LATE * VALUES_PER_ITERATION]), oracle)
+        and _agrees_so_far(program, _cut_to(checked, LATE * VALUES_PER_ITERATION), oracle)
         and _identical_so_far(first, stock)
         and all(finding.count == 1 for finding in checked.findings)
     )
@@ -132,9 +132,7 @@ def _rebinds_what_a_backward_saved(program):
 
 def _agrees_in_window(program, run, oracle):
     window = program.settings["check_iters"]
-    return window != "all" and _agrees_so_far(
-        program, replace(run, values=run.values[: window * VALUES_PER_ITERATION]), oracle
-    )
+    return window != "all" and _agrees_so_far(program, _cut_to(run, window * VALUES_PER_ITERATION), oracle)
 
 
 def _excuse(program, oracle, checked):
@@ -144,7 +142,7 @@ def _excuse(program, oracle, checked):
         return "a write that moves no version and passes no tap"
     if not checked.findings and _rebinds_what_a_backward_saved(program):
         return "`.data =` on a tensor that a backward saved"
-    before_late = replace(checked, values=checked.values[: LATE * VALUES_PER_ITERATION])
+    before_late = _cut_to(checked, LATE * VALUES_PER_ITERATION)
     if program.has_fault_after_window and _agrees_so_far(program, before_late, oracle):
         return "a silent fault after the window"
     return f"read only by: {', '.join(unsaved)}" if unsaved else ""
@@ -152,7 +150,7 @@ def _excuse(program, oracle, checked):
 
 def is_wrong_before_any_overwrite(program, stock, oracle):
     """As when a reentrant backward adds into a `.grad` that shares memory with the gradient it was handed."""
-    return not _agrees_so_far(program, stock, replace(oracle, values=oracle.values[: oracle.values_before_overwrite]))
+    return not _agrees_so_far(program, stock, _cut_to(oracle, oracle.values_before_overwrite))
 
 
 def is_exact(program, run, oracle):
@@ -166,6 +164,11 @@ def _agrees_so_far(program, run, oracle):
         got.shape == expected.shape and (got - expected).abs().max() <= tolerance * (expected.abs().max() + 0.01)
         for got, expected in zip(run.values, oracle.values)
     )
+
+
+def _cut_to(run, count):
+    """The run with only its first `count` values."""
+    return replace(run, values=run.values[:count])
 
 
 def _identical_so_far(run, stock):
