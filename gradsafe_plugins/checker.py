@@ -25,7 +25,7 @@ def active_checker() -> Checker | None:
 
 
 class Checker:
-    """Watches the first iterations of a training loop, then repairs what it found. See docs/settings.md.
+    """Watches the first iterations of a training loop, guards the rest, and repairs what it finds. See docs/settings.md.
 
     A checker started inside another joins it: the run is checked once and both show the same report.
     """
@@ -38,8 +38,9 @@ class Checker:
         ignore: Sequence[str] = Settings.ignore,
         report_path: str | os.PathLike[str] | None = Settings.report_path,
         max_copy_mb: float = Settings.max_copy_mb,
+        always_on: bool = Settings.always_on,
     ) -> None:
-        self.settings = Settings(check_iters, on_violation, strict, ignore, report_path, max_copy_mb)
+        self.settings = Settings(check_iters, on_violation, strict, ignore, report_path, max_copy_mb, always_on)
         self.report = Report()
         self._reporter: Reporter | None = None
         self._member: Member | None = None

@@ -22,14 +22,16 @@ class Settings:
     ignore: Sequence[str] = ()
     report_path: str | os.PathLike[str] | None = None
     max_copy_mb: float = 2048
+    always_on: bool = True
 
     def __post_init__(self) -> None:
         if self.check_iters != "all" and (type(self.check_iters) is not int or self.check_iters < 1):
             raise ValueError(f'check_iters must be a positive whole number or "all", not {self.check_iters!r}')
         if self.on_violation not in POLICIES:
             raise ValueError(f"on_violation must be one of {', '.join(POLICIES)}, not {self.on_violation!r}")
-        if not isinstance(self.strict, bool):
-            raise ValueError(f"strict must be True or False, not {self.strict!r}")
+        for name in ("strict", "always_on"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if not isinstance(self.report_path, (str, os.PathLike, type(None))) or self.report_path == "":
             raise ValueError(f"report_path must be the path of a file or None, not {self.report_path!r}")
         if type(self.max_copy_mb) not in (int, float) or not self.max_copy_mb >= 0:

@@ -46,6 +46,11 @@ def _first(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
     return target if isinstance(target, (list, tuple)) else (target,)
 
 
+def announced(operation: str) -> EntryPoint:
+    """For a write that is known beforehand, and is given its target as the one argument."""
+    return EntryPoint(operation, _first)
+
+
 def _out(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
     target = kwargs.get("out")
     return () if target is None else target if isinstance(target, (list, tuple)) else (target,)

@@ -63,6 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MB",
         help="the most memory that copies of saved tensors may hold at once (default: %(default)s)",
     )
+    parser.add_argument(
+        "--no-always-on",
+        dest="always_on",
+        action="store_false",
+        help="after the watched iterations, only keep repairing the faults that they showed",
+    )
     add_program_arguments(parser)
 
 

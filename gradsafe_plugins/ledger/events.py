@@ -48,6 +48,7 @@ class Write:
     step: Step | None = None
     certain: bool = True  # False where the memory only became writable: a NumPy alias, a scripted call
     to_activation: bool = False  # its target was computed in this graph
+    compiled: bool = False  # made by a torch.compile region
 
 
 UNKNOWN_WRITE = Write("", None)

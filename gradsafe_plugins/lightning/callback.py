@@ -39,6 +39,7 @@ class GradSafeCallback(Callback):
         ignore: Findings to silence, each a rule's name or "rule:path[:line]".
         report_path: Where to write the report as JSON.
         max_copy_mb: The most memory that copies of saved tensors may take.
+        always_on: Whether the tripwire guards the batches after the watched ones.
     """
 
     # LightningCLI builds its options from this signature, so the settings are spelled out.
@@ -51,6 +52,7 @@ class GradSafeCallback(Callback):
         ignore: Sequence[str] | str = (),
         report_path: str | os.PathLike[str] | None = Settings.report_path,
         max_copy_mb: float = Settings.max_copy_mb,
+        always_on: bool = Settings.always_on,
     ) -> None:
         self.checker = Checker(
             check_iters=check_iters,
@@ -59,6 +61,7 @@ class GradSafeCallback(Callback):
             ignore=ignore,
             report_path=report_path,
             max_copy_mb=max_copy_mb,
+            always_on=always_on,
         )
         self._mailbox = Mailbox()
         self._logged_count: int | None = None

@@ -89,6 +89,7 @@ class Backwards:
         if backward.reads or self._course.phase is not Phase.IDLE:
             with our_code(), self._course.lock:
                 self._end(backward, call)
+        self._reporter.keep_current()
         return result
 
     def _begin(self, call: EngineCall) -> Backward:
@@ -101,6 +102,7 @@ class Backwards:
         window.before_backward(identity)
         if window.is_new(identity):
             course.reopen()
+        self._reporter.count_iteration(window.iteration, course.plan)
         serial = course.new_event()
         flags = call.accumulates, call.retains_graph, call.creates_graph
         backward = Backward(place, serial, window.iteration, identity, *flags, call.outputs)

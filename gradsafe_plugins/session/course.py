@@ -7,7 +7,8 @@ from typing import Callable
 
 from gradsafe_plugins._torch.compilers import is_jit_tracing
 from gradsafe_plugins._torch.self_test import Capabilities
-from gradsafe_plugins.ledger.events import Read
+from gradsafe_plugins.errors import our_code
+from gradsafe_plugins.ledger.events import Backward, Read
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.places import outside_modules
 from gradsafe_plugins.replacements import Replacements
@@ -41,6 +42,7 @@ class Course:
             self._on_side_door,
             self._on_thread,
             reporter.note_blind_spot,
+            self._on_unrepairable,
         )
         self.adoption = self.taps.adoption
         self.can = can
@@ -105,6 +107,12 @@ class Course:
         if not self._saw_forward:
             with self.lock:
                 self._replan()
+
+    def _on_unrepairable(self, reads: list[Read]) -> None:
+        """The compiler has found that a backward would make these reads, and cannot build it."""
+        with our_code(), self.lock:
+            backward = Backward(None, self.new_event(), self._window.iteration, reads=reads)
+            self._policy.after_backward(backward, self.moment())
 
     def note_write_through_alias(self) -> None:
         if self._has_side_doors and not self._writes_through_aliases:

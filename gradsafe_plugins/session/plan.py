@@ -57,6 +57,7 @@ class Plan:
     anomaly: bool = False
     operations: frozenset[str] | None = None  # the only writes that are tapped; None for all
     aliases: bool = False  # `.data` is followed, although no write is tapped yet
+    tripwire: bool = False  # writes to tensors that something else holds are copied first
 
 
 def plan_for(situation: Situation, can: Capabilities) -> Plan:

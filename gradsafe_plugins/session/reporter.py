@@ -17,12 +17,13 @@ from gradsafe_plugins.rules.saved_tensor_mutated import SavedTensorMutated
 from gradsafe_plugins.rules.step_before_backward import StepBeforeBackward
 from gradsafe_plugins.session.names import Names
 from gradsafe_plugins.session.output import Output
+from gradsafe_plugins.session.plan import Plan
 from gradsafe_plugins.session.timeline import Timeline
 from gradsafe_plugins.settings import Settings
 
 _COMPILED = "writes inside torch.compile regions and CUDA graphs pass no tap"
 _BUG = "gradsafe met a bug of its own, so it vouches for nothing after that"
-_ITERATIONS_TO_FIND_WRITER = 2
+_ITERATIONS_TO_FIND_LINE = 2
 
 
 @dataclass
@@ -72,6 +73,12 @@ class Reporter:
         if self._counted_iteration != iteration:
             self._counted_iteration = iteration
             checked.iterations += 1
+
+    def count_iteration(self, iteration: int, plan: Plan) -> None:
+        """Called as each backward begins, in every phase."""
+
+    def keep_current(self) -> None:
+        """Called after each backward and each step, in every phase."""
 
     def count_step(self) -> None:
         self.report.checked.steps += 1
@@ -164,13 +171,14 @@ class Reporter:
         self.output.save(self.report)
 
     def tell_pending(self, iteration: int | None = None, mid_iteration: bool = False) -> None:
-        """An ordering finding waits for the rest of its iteration, and one with no culprit for its writer."""
+        """An ordering finding waits for the rest of its iteration, and one that lacks a line for its return."""
         for key in list(self._untold):
             entry = self._entries[key]
             if entry.alarm is None or (mid_iteration and entry.alarm.since is not None):
                 continue
-            nameless = entry.finding.culprit is None
-            if nameless and iteration is not None and iteration < entry.finding.iteration + _ITERATIONS_TO_FIND_WRITER:
+            finding = entry.finding
+            lacks_a_line = finding.culprit is None or (finding.outcome == "repaired" and not finding.victims)
+            if lacks_a_line and iteration is not None and iteration < finding.iteration + _ITERATIONS_TO_FIND_LINE:
                 continue
             self._complete(key)
             self.output.tell(render_finding(entry.finding), key)

@@ -148,6 +148,7 @@ class Steps:
             self._thread.step = None
         self._ledger.after_step(step, logged=False)
         self._window.after_step(step.optimizer, shape)
+        self._reporter.keep_current()
         return result
 
     def _run_checked(self, step: Step, shape: object, real_step: Callable[[], Any]) -> Any:
@@ -166,6 +167,7 @@ class Steps:
             self._leave_update()
         with our_code(), self._course.lock:
             self._end(step, shape)
+        self._reporter.keep_current()
         return result
 
     def _run_closure(self, step: Step, closure: Callable[[], Any]) -> Any:

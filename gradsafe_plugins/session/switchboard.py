@@ -8,6 +8,7 @@ from typing import Callable
 from gradsafe_plugins._torch.anomaly import switch_on_anomaly_mode
 from gradsafe_plugins._torch.modules import tap_threads
 from gradsafe_plugins._torch.self_test import Capabilities
+from gradsafe_plugins.ledger.events import Read
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.session.plan import Plan
@@ -16,6 +17,7 @@ from gradsafe_plugins.taps.hook_stack import HookStack
 from gradsafe_plugins.taps.layers import Layers
 from gradsafe_plugins.taps.numpy_writes import NumpyWrites
 from gradsafe_plugins.taps.readers import ReaderTaps
+from gradsafe_plugins.taps.regions import RegionTaps
 from gradsafe_plugins.taps.saves import SaveTap
 from gradsafe_plugins.taps.scopes import scope_modules
 from gradsafe_plugins.taps.scripts import ScriptTaps
@@ -35,6 +37,7 @@ class Switchboard:
         on_side_door: Callable[[], None],
         on_thread: Callable[[], None],
         on_blind: Callable[[str], None],
+        on_unrepairable: Callable[[list[Read]], None],
     ) -> None:
         self.plan = Plan()
         self.numpy_writes = NumpyWrites()
@@ -46,6 +49,7 @@ class Switchboard:
         self.writes = WriteTaps(ledger, self.saves, self.numpy_writes, on_blind)
         self.adoption = Adoption(ledger)
         self._scripts = ScriptTaps(ledger, self.saves)
+        self._regions = RegionTaps(ledger, self.writes.run_announced, on_blind, on_unrepairable)
         self._gradients = ledger.gradients
         self._aliases = ledger.aliases
         self._on_thread = on_thread
@@ -91,6 +95,7 @@ class Switchboard:
         self.hooks.install()
         self.readers.install(replacements)
         self.slots.install(replacements)
+        self._regions.install(replacements)
 
     def _hook_everywhere(self, replacements: Replacements) -> None:
         replacements.after_restoring(lambda: self.hooks.set_everywhere(False))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from typing import Any, Callable, Collection, Sequence
+from typing import Any, Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -49,6 +49,7 @@ _SHARDED = (
 class _Thread(threading.local):
     step: Write | None = None  # of the optimizer that is updating
     quiet_at = -1  # the count of saves when it began, if no graph was waiting
+    announced: Mapping[int, Write] = {}  # by storage: what the running compiled region writes there
 
 
 class WriteTaps:
@@ -121,6 +122,18 @@ class WriteTaps:
     @property
     def is_quiet(self) -> bool:
         return self._thread.quiet_at == self._saves.count
+
+    def run_announced(self, writes: Sequence[tuple[Tensor, Write]], run: Callable[[], Any]) -> Any:
+        """Call `run`, which makes these writes past the taps. Tapped writes to those tensors are blamed alike."""
+        thread, before = self._thread, self._thread.announced
+        try:
+            with our_code():
+                thread.announced = {storage_key(target): write for target, write in writes}
+                for target, write in writes:
+                    self._announce(entry_points.announced(write.operation), (target,), {})
+            return run()
+        finally:
+            thread.announced = before
 
     def _tap(
         self,
@@ -221,6 +234,8 @@ class WriteTaps:
         step = self._thread.step
         if step is not None and step.step is not None and key in step.step.storages:
             return step
+        if key in self._thread.announced:
+            return self._thread.announced[key]
         owner = None if target is None else target if base_of(target) is None else base_of(target)
         return Write(operation, self._ledger.readings.place(), to_activation=owner is not None and not owner.is_leaf)
 
