@@ -36,6 +36,11 @@ class EntryPoint:
     targets: Targets
     statistics: bool = False  # a hidden update of running statistics
 
+    @functools.cached_property
+    def writes_first(self) -> bool:
+        """Whether its first argument is all that it writes."""
+        return self.targets is _first
+
     @property
     def rebinds(self) -> bool:
         return self.operation in _REBINDING

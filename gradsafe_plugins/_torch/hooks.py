@@ -86,6 +86,16 @@ def tap_stack(replacements: Replacements, **handlers: Callable[..., Any]) -> Non
             tap(_NAMES[role], handler)
 
 
+def checkpoint_inputs(pack: Any) -> list[Any]:
+    """The slots in which a non-reentrant checkpoint keeps its arguments, given its pack hook. No graph leads to them."""
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or ()))
+    frame = cells["frame"].cell_contents if "frame" in cells else None
+    saver = getattr(frame, "input_saver", None)
+    if saver is not None:
+        return list(saver.grad_fn._raw_saved_tensors) if saver.grad_fn else []
+    return [item for item in getattr(frame, "saved_args", ()) if isinstance(item, SLOT)]
+
+
 def is_checkpoints(code: object) -> bool:
     """Whether a hook or a Function is part of `torch.utils.checkpoint`."""
     return getattr(code, "__module__", None) == "torch.utils.checkpoint"

@@ -18,7 +18,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from gradsafe_plugins._torch import compilers, engine, entry_points, hooks, optimizers, slots, tensors
+from gradsafe_plugins._torch import compilers, dates, engine, entry_points, holders, hooks, optimizers, slots, tensors
 from gradsafe_plugins.replacements import Replacements
 
 
@@ -30,6 +30,7 @@ class Capabilities:
     order: bool = True
     checkpoints: bool = True
     stock_slots: bool = True
+    tripwire: bool = True
 
 
 MEANINGS = {
@@ -37,6 +38,7 @@ MEANINGS = {
     "order": "checking the order of backward, step and clear",
     "checkpoints": "naming writes inside torch.utils.checkpoint",
     "stock_slots": "following a requires_grad flag that changes before a double backward",
+    "tripwire": "finding overwritten tensors after the window",
 }
 
 
@@ -165,16 +167,19 @@ def _steps() -> None:
     _require(optimizers.is_set_up(made_before), "to tell an optimizer from a wrapper")
 
 
+class _Identity(torch.autograd.Function):
+    """Something for the probes to apply."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x * 1
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0]
+
+
 def _functions_and_hooks() -> None:
-    class Probed(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, x: Tensor) -> Tensor:
-            return x * 1
-
-        @staticmethod
-        def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-            return gradients[0]
-
     born: list[object] = []
     ran: list[object] = []
 
@@ -189,8 +194,8 @@ def _functions_and_hooks() -> None:
     with _tapping() as replacements:
         engine.tap_functions(replacements, lambda ctx, frame: born.append(ctx), run)
         engine.tap_node_hooks(replacements, wrap)
-        node = Probed.apply(_leaf()).grad_fn
-        _require(node in born and engine.function_of(node) is Probed, "a new ctx to pass the tap")
+        node = _Identity.apply(_leaf()).grad_fn
+        _require(node in born and engine.function_of(node) is _Identity, "a new ctx to pass the tap")
         node.apply(_leaf())
         _require(node in ran, "a Function's backward to pass the tap")
         _leaf().exp().grad_fn.register_hook(id)  # type: ignore[union-attr]
@@ -224,6 +229,33 @@ def _slot_layout() -> None:
     _require(field.unpack()[0] is other, "two slots to trade their contents")
 
 
+def _holders() -> None:
+    def counts(tensor: Tensor) -> tuple[int, int]:
+        storage = tensors.storage_of(tensor)
+        return holders.uses_of(tensor), holders.storage_uses_of(tensors.identity_of(storage))
+
+    leaf, factor = _leaf(), _leaf().detach().clone().neg_()
+    uses, storage_uses = alone = holders.OWN_USES, holders.OWN_STORAGE_USES
+    _require(counts(factor) == alone and not holders.has_accumulator(leaf), "a new tensor to have no other holder")
+    result = (leaf * factor).exp()
+    _require(counts(factor) == (uses + 1, storage_uses), "a slot to hold its input")
+    _require(counts(result) == (uses, storage_uses + 1), "a slot to hold the storage of its output")
+    _require(holders.has_accumulator(leaf), "a graph to hold its leaves")
+    node = result.grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+    (slot,) = [slot for field in slots.fields_of(node) for slot in field.slots if holders.keys_in(slot)[1]]
+    _require(holders.keys_in(slot) == (tensors.identity_of(factor), tensors.storage_key(factor)), "to see into a slot")
+    factor.neg_()
+    _require(holders.tensor_in(slot) is factor and holders.version_in(slot) == 1, "a slot to know its version")
+
+
+def _dates() -> None:
+    _require(dates.HAS_CLOCK, "to be told the number of the next node")
+    _leaf().exp()
+    before = dates.now()
+    nodes = _leaf().exp().grad_fn, _Identity.apply(_leaf()).grad_fn
+    _require([*map(dates.date_of, nodes), dates.now()] == [before, before + 1, before + 2], "nodes to be numbered")
+
+
 def _writes() -> None:
     functions = entry_points.functions()[torch]
     _require(functions["add"][1].operation == entry_points.OUT, "the schemas to show which functions take out=")
@@ -248,7 +280,7 @@ def _checkpoints() -> None:
 
 
 _EVERYTHING = tuple(MEANINGS)
-_REPAIR = ("repair", "checkpoints", "stock_slots")
+_REPAIR = ("repair", "checkpoints", "stock_slots", "tripwire")
 _PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
     "tensor memory": (_tensor_memory, _EVERYTHING),
     "engine": (_engine, _EVERYTHING),
@@ -259,7 +291,9 @@ _PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
     "saved slots": (_slots, _REPAIR),
     "rewinding": (_rewinding, _REPAIR),
     "checkpoints": (_checkpoints, ("checkpoints",)),
-    "slot layout": (_slot_layout, ("stock_slots",)),
+    "slot layout": (_slot_layout, ("stock_slots", "tripwire")),
+    "holders": (_holders, ("tripwire",)),
+    "node dates": (_dates, ("tripwire",)),
 }
 
 

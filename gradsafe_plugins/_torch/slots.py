@@ -38,6 +38,12 @@ class Field(NamedTuple):
     def may_hold_outputs(self) -> bool:
         return self.name.startswith(_OUTPUTS)
 
+    @property
+    def holds_unread_statistics(self) -> bool:
+        """BatchNorm saves its running statistics in training too, but its backward ignores them."""
+        is_statistics = self.name in ("_saved_running_mean", "_saved_running_var")
+        return is_statistics and bool(getattr(self.node, "_saved_training", True))
+
     def unpack(self) -> list[Tensor]:
         found = getattr(self.node, self.name)
         return [item for item in (found if isinstance(found, (tuple, list)) else [found]) if item is not None]
@@ -118,12 +124,12 @@ def tap_saved_tensors(replacements: Replacements, handler: Handler) -> None:
     replacements.replace(FUNCTION_NODE, "saved_tensors", property(saved_tensors))
 
 
-def _address(slot: Any) -> int:
+def address_of(slot: Any) -> int:
     """Of the C++ object, which pybind11 keeps right after the Python header."""
     return ctypes.c_size_t.from_address(id(slot) + object.__basicsize__).value
 
 
-def _node_saving(tensor: Tensor) -> Node:
+def node_saving(tensor: Tensor) -> Node:
     with torch.inference_mode(False), torch.enable_grad():
         return torch.ones((), device="cpu", requires_grad=True).mul(tensor).grad_fn
 
@@ -133,7 +139,7 @@ def slot_size() -> int:
     """In bytes, from two neighbouring slots. Call it first with no hooks on; it raises on a layout that is unknown."""
     first, second = (torch.ones(1, device="cpu", requires_grad=True) for _ in range(2))
     node: Node = torch.atan2(first, second).grad_fn
-    addresses = _address(node._raw_saved_self), _address(node._raw_saved_other)
+    addresses = address_of(node._raw_saved_self), address_of(node._raw_saved_other)
     size = abs(addresses[0] - addresses[1])
     if not 32 <= size <= 256 or [ctypes.c_size_t.from_address(at).value for at in addresses] != [
         first._cdata,
@@ -145,7 +151,7 @@ def slot_size() -> int:
 
 def _exchange(first: Any, second: Any) -> None:
     """A slot holds only pointers and flags, so two can trade their bytes."""
-    size, here, there = slot_size(), _address(first), _address(second)
+    size, here, there = slot_size(), address_of(first), address_of(second)
     kept = ctypes.string_at(here, size)
     ctypes.memmove(here, there, size)
     ctypes.memmove(there, kept, size)
@@ -153,7 +159,7 @@ def _exchange(first: Any, second: Any) -> None:
 
 def unhook(slot: Any, tensor: Tensor) -> None:
     """Make the slot hold the input `tensor` as it would with no hooks. None may be on during this call."""
-    donor = _node_saving(tensor)
+    donor = node_saving(tensor)
     _exchange(slot, donor._raw_saved_other)
 
 
@@ -174,4 +180,4 @@ def unpack_alone(slot: Any) -> None:
 @functools.lru_cache(maxsize=None)
 def _empty_host() -> Node:
     """The self-test makes it, since a save under a checkpoint's hooks would upset their count."""
-    return _node_saving(torch.ones(1, device="cpu"))
+    return node_saving(torch.ones(1, device="cpu"))

@@ -137,6 +137,23 @@ def whole_storage(tensor: Tensor) -> Tensor:
     return row.conj() if row.is_conj() else torch._neg_view(row) if row.is_neg() else row
 
 
+def storage_like(owner: Tensor, kind: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    """Elements of the storage of `owner`, taken to be of the type of `kind`'s."""
+    empty = torch.empty(0, dtype=kind.dtype, device=owner.device)
+    set_untapped: Callable[..., Tensor] = vars(Tensor.__base__)["set_"]
+    return set_untapped(empty, storage_of(owner), offset, shape, strides)
+
+
+def fills_storage(tensor: Tensor) -> bool:
+    """Whether an ordinary tensor stands for every element of its storage, and for each only once."""
+    length = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size != 1 and stride != length:
+            return False
+        length *= size
+    return length == _elements_in_storage(tensor)
+
+
 def has_memory(tensor: Tensor) -> bool:
     """Whether it is an ordinary tensor whose storage holds any bytes."""
     with without_overrides():

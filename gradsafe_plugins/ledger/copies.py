@@ -58,7 +58,7 @@ class Copy:
             if self._strides is None:
                 return clone_with_strides(values)
             spread = values.new_empty(span_of(values.shape, self._strides)).as_strided(values.shape, self._strides)
-            copy_untapped(_without_repeats(spread), _without_repeats(values))
+            copy_untapped(without_repeats(spread), without_repeats(values))
             return spread
 
     def part(self, tensor: Tensor) -> Copy | None:
@@ -106,7 +106,7 @@ class Copies:
     def _copy(self, tensor: Tensor, room: float) -> Copy | None:
         ordinary = is_ordinary(tensor)
         if ordinary:
-            distinct = _without_repeats(tensor)
+            distinct = without_repeats(tensor)
             span = span_of(tensor.shape, tensor.stride())
             size = min(span, distinct.numel()) * tensor.element_size()
         else:
@@ -126,7 +126,7 @@ def clone_with_strides(tensor: Tensor) -> Tensor:
     return span.clone().as_strided(tensor.shape, tensor.stride())
 
 
-def _without_repeats(tensor: Tensor) -> Tensor:
+def without_repeats(tensor: Tensor) -> Tensor:
     strides = tensor.stride()
     if 0 not in strides:
         return tensor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 import threading
 from dataclasses import dataclass, field
@@ -19,6 +20,13 @@ if TYPE_CHECKING:
 next_serial: Callable[[], int] = itertools.count(1).__next__
 
 
+class Missing(enum.Enum):
+    """Why a step has no gradient to apply."""
+
+    ALL = enum.auto()
+    SWAPPED = enum.auto()  # a parameter was replaced after it had got its gradient
+
+
 @dataclass(eq=False)
 class Step:
     """One call of an optimizer's `step`, with any nested in it."""
@@ -29,6 +37,7 @@ class Step:
     has_closure: bool = False
     has_arguments: bool = False
     is_scaled: bool = False  # a fused optimizer is then called also on an overflow, and changes nothing
+    missing: Missing | None = None  # what a quick look found of its gradient
     serial: int = 0  # taken when the update begins
     storages: set[int] = field(default_factory=set)  # of the parameters it updated, if a graph was waiting
     updated: list[bool] = field(default_factory=list)  # for each parameter, if the optimizer moves no version

@@ -38,6 +38,7 @@ class Gradients:
         self._training_threads: set[int] = set()  # that have run a backward
         self._last_returned = 0  # serial of the last autograd.grad, whose result may be assigned by hand
         self.count = 0
+        self.backwards = 0  # how many have begun
         self._by_parameter: weakref.WeakValueDictionary[int, Gradient] = weakref.WeakValueDictionary()
         self._by_storage: dict[int, dict[int, list[Gradient]]] | None = None  # of `.grad`, then by offset
         self._indexed_for = 0  # a thread
@@ -104,7 +105,13 @@ class Gradients:
             info for info in known if info.thread == thread or (alone and info.thread not in self._training_threads)
         ]
 
+    def note_clear(self, cleared: object) -> None:
+        info = self.optimizers.get(id(cleared))
+        if info is not None:
+            info.expect_backward(self.backwards)
+
     def before_backward(self, backward: Backward) -> None:
+        self.backwards += 1
         if backward.thread not in self._training_threads:
             alive = {thread.ident for thread in threading.enumerate()}
             self._training_threads = {backward.thread, *(self._training_threads & alive)}

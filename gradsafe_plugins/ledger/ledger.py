@@ -35,6 +35,8 @@ from gradsafe_plugins.ledger.readings import Readings
 from gradsafe_plugins.ledger.records import Saved
 from gradsafe_plugins.ledger.running import Running
 from gradsafe_plugins.ledger.saved import NO_OVERWRITES, Overwrites, SavedTensors
+from gradsafe_plugins.ledger.suspects import Suspects
+from gradsafe_plugins.ledger.trust import Habits
 
 
 class Ledger:
@@ -46,14 +48,16 @@ class Ledger:
         self.running = Running()
         self.history = History()
         self.gradients = Gradients(self.running)
-        self._copies = Copies(max_copy_mb, on_blind)
-        self.saves = SavedTensors(self._copies, self.running, is_ignored)
-        self.readings = Readings(self.history, self.saves, self._copies, self.running, is_ignored)
+        self.copies = Copies(max_copy_mb, on_blind)
+        self.saves = SavedTensors(self.copies, self.running, is_ignored)
+        self.readings = Readings(self.history, self.saves, self.copies, self.running, is_ignored)
         self.graph_outlived_step = False
         self.aliases = AliasWrites()
         self.neighbours = Neighbours()
+        self.suspects = Suspects(self.copies)
+        self.habits = Habits()
         self._holdings = WaitingHoldings(self.history)
-        self._is_ignored = is_ignored
+        self.is_ignored = is_ignored
 
     def sweep(self) -> bool:
         """Forget what has been freed, and return whether a graph is waiting."""
@@ -68,6 +72,10 @@ class Ledger:
         """As of the last sweep."""
         return self.saves.any_alive() or bool(self.history.waiting)
 
+    def has_work(self) -> bool:
+        """A quick test of whether a sweep, or anything else, could find something."""
+        return self.graph_waits() or bool(self.history.changes or self.suspects.entries)
+
     def is_at_rest(self) -> bool:
         """Whether no graph is waiting."""
         return not (self.graph_waits() and self.sweep())
@@ -75,7 +83,7 @@ class Ledger:
     def before_backward(self) -> Overwrites:
         """Settle what is at fault, before the backward frees the records that show it."""
         if self.history.changes:
-            self.history.find_faults(self.saves.is_damaged, self._is_ignored)
+            self.history.find_faults(self.saves.is_damaged, self.is_ignored)
         overwrites = self.saves.overwritten() if self.saves.damaged.references else NO_OVERWRITES
         if self.history.waiting or overwrites.all:
             self.readings.before_backward(overwrites)
@@ -130,7 +138,7 @@ class Ledger:
             self.history.check_kept(key)
         if readings.active or readings.rewinder.shown:
             readings.note_write(target, key, describe)
-        hits_saved = saves.holds(key) or key in saves.statistics.references
+        hits_saved = self._may_be_saved(key) or key in saves.statistics.references
         logs = bool(self.history.waiting) and (hits_saved or self._may_be_an_input(target, key))
         if not hits_saved and not logs:
             return []
@@ -188,12 +196,13 @@ class Ledger:
         return is_waiting
 
     def after_step(self, step: Step, logged: bool) -> None:
+        """`logged`: in the history, if a reader was waiting."""
         step.optimizer.note_step(step, self.running.training_thread())
         if self.running.current() is None:
             self.saves.note_step(step.serial)
         if not logged:
             self.history.note_unlogged_step(step.serial)
-            self.saves.new_event()
+        self.saves.new_event()
 
     def _guard_parameters(self, parameters: list[Tensor], write: Write) -> None:
         saves, history = self.saves, self.history
@@ -221,7 +230,7 @@ class Ledger:
     ) -> dict[int, Copy | None]:
         for key in (*targets, *former):
             self.history.check_kept(key)
-        hits_saved = any(map(self.saves.holds, (*targets, *former)))
+        hits_saved = any(map(self._may_be_saved, (*targets, *former)))
         if self.running.current() is not None and not hits_saved:
             wanted: set[int] = set()  # a step inside backward follows the last use
         elif hits_saved:
@@ -230,7 +239,7 @@ class Ledger:
             explorer = Explorer()
             wanted = {key for reader in self.history.readers() for key in explorer.reach(reader.roots()).among(targets)}
         copies = {
-            key: self._log_write(target, key, write, self.saves.holds(key), copied=key in wanted)
+            key: self._log_write(target, key, write, self._may_be_saved(key), copied=key in wanted)
             for key, target in targets.items()
         }
         for parameter in identities.values():
@@ -240,6 +249,10 @@ class Ledger:
             for saved in self.saves.records_in(key)[:1]:
                 self._log_write(saved.tensor, key, write, hit_saved=True, copied=False)
         return copies
+
+    def _may_be_saved(self, key: int) -> bool:
+        """In a record, or in an unhooked slot that the tripwire will look for."""
+        return self.saves.holds(key) or key in self.suspects.entries
 
     def _may_be_an_input(self, target: Tensor, key: int) -> bool:
         """Whether a reader's forward may have used an unsaved tensor."""
@@ -278,7 +291,7 @@ class Ledger:
             is_worth_it = of_parameter or (not (statistics and inside) and self._is_worth_copying(target, key, inside))
             copied = hit_saved or (is_worth_it and self._backward_at_work() is None)
         with unobserved():
-            copy = self._copies.take(whole_storage(target), spare=True) if copied else None
+            copy = self.copies.take(whole_storage(target), spare=True) if copied else None
         had_no_room = copied and copy is None and not statistics
         details = {"copy": copy, "statistics": statistics, "had_no_room": had_no_room}
         history.add(key, self._change(target, write, inside, hit_saved, of_parameter, **details))
@@ -302,7 +315,7 @@ class Ledger:
     def _change(
         self, tensor: Tensor, write: Write, inside: frozenset[int], hit_saved: bool, of_parameter: bool, **details: Any
     ) -> Change:
-        at_fault = hit_saved and self.running.current() is not None and not self._is_ignored(write)
+        at_fault = hit_saved and self.running.current() is not None and not self.is_ignored(write)
         return Change(
             next_serial(),
             write,

@@ -14,9 +14,10 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradsafe_plugins._torch.devices import is_all_zero
 from gradsafe_plugins._torch.engine import sequence_number
 from gradsafe_plugins._torch.tensors import version_of
-from gradsafe_plugins.ledger.events import Backward, Step, next_serial
+from gradsafe_plugins.ledger.events import Backward, Missing, Step, next_serial
 from gradsafe_plugins.ledger.places import Place
 
 MAX_SHARES = 32
@@ -76,6 +77,9 @@ class OptimizerInfo:
     hides_writes: bool = False  # its step moves no version counter
     sequence_numbers: tuple[int, int] = (0, 0)  # autograd's node counter at its last two steps
     _used_before: int = 0
+    _last_parameters: list[Tensor] = field(default_factory=list)
+    _backwards_seen: int = 0  # by its last step or clear
+    _assigns_by_hand: bool = False
     _versions: list[tuple[Tensor, int]] = field(default_factory=list)  # of a few parameters, before an update
 
     @property
@@ -121,6 +125,24 @@ class OptimizerInfo:
             parameters += group["params"]
         return parameters
 
+    def expect_backward(self, backwards: int) -> None:
+        self._backwards_seen = backwards
+
+    def look_for_gradient(self, backwards: int) -> Missing | None:
+        """For each step of a long run: a few comparisons, and no value is read unless something is amiss."""
+        before, parameters = self._last_parameters, self.parameters()
+        had_backward = backwards != self._backwards_seen
+        self._last_parameters, self._backwards_seen = parameters, backwards
+        is_same = len(before) != len(parameters) or all(map(operator.is_, before, parameters))
+        if not is_same and _lost_a_gradient(before, parameters):
+            return Missing.SWAPPED
+        for parameter in parameters:
+            grad = parameter.grad
+            if grad is not None and (had_backward or self._assigns_by_hand or not is_all_zero(grad)):
+                self._assigns_by_hand |= not had_backward
+                return None
+        return Missing.ALL
+
     def note_clear(self, place: Place) -> None:
         self.last_clear, self.thread = place, threading.get_ident()
 
@@ -158,6 +180,18 @@ class OptimizerInfo:
         if self._versions:
             self.hides_writes = all(version_of(parameter) == version for parameter, version in self._versions)
             self._versions = []
+
+
+def _lost_a_gradient(before: list[Tensor], parameters: list[Tensor]) -> bool:
+    kept = set(map(id, parameters))
+    return any(
+        id(old) not in kept
+        and new.requires_grad
+        and new.grad is None
+        and old.grad is not None
+        and not is_all_zero(old.grad)
+        for old, new in zip(before, parameters)
+    )
 
 
 @functools.lru_cache(maxsize=64)

@@ -17,6 +17,9 @@ from gradsafe_plugins.ledger.places import Place
 LOST_UNSEEN = "the write passed no tap, so it was noticed too late to copy"
 LOST_NO_ROOM = "there was no room for a copy (see max_copy_mb)"
 LOST_WHILE_IDLE = "it was overwritten while gradsafe was not watching, so the old values are gone"
+LOST_TRUSTED = "the tripwire had stopped copying for this write, which had been harmless until now"
+LOST_PAST_TRIPWIRE = "a write to it passed none of the tripwire's taps"
+LOST_HISTORY = "it was given a new place in the graph, and this backward differentiates through the old one"
 
 REWIND = Write("rewind", None, certain=False)  # our own, and no fault
 _ALWAYS_SWEEP_BELOW = 4096
@@ -53,6 +56,7 @@ class Saved:
     redirect: Callable[[], Tensor] | None = None  # unpacks instead, since the user has put hooks on this one slot
     detached = False  # in place, which PyTorch refuses at the backward
     ignored_by_backward = False  # the running statistics that training-mode BatchNorm saves
+    lost_history = False  # it was adopted after autograd had recorded a write to it
     by_value = False  # under another hook PyTorch checks no version, so only a change of value is a fault
 
     @property
@@ -95,6 +99,9 @@ class Saved:
 
     def mark_detached(self) -> None:
         self.detached, self.is_simple = True, False
+
+    def lose_history(self) -> None:
+        self.lost_history = True
 
     def judge_by_value(self) -> None:
         self.by_value = True

@@ -7,6 +7,7 @@ import threading
 import weakref
 from typing import Callable, Iterable, Iterator, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -32,7 +33,7 @@ from gradsafe_plugins.errors import IN_PLACE_ERROR, raise_as_ours
 from gradsafe_plugins.ledger.copies import Copies, Copy
 from gradsafe_plugins.ledger.events import UNKNOWN_WRITE, Read, Write, next_serial
 from gradsafe_plugins.ledger.places import NOWHERE, Line, Place, line_of
-from gradsafe_plugins.ledger.records import LOST_UNSEEN, REWIND, Damage, Index, Saved
+from gradsafe_plugins.ledger.records import LOST_HISTORY, LOST_UNSEEN, REWIND, Damage, Index, Saved
 from gradsafe_plugins.ledger.running import Running
 
 EXPOSED = Write(EXPOSURE, None, certain=False)
@@ -194,6 +195,8 @@ class SavedTensors:
                 read.loss = damage.loss if damage else LOST_UNSEEN
             else:
                 read.copy, read.copied_bytes = id(copy), copy.size
+            if saved.lost_history and torch.is_grad_enabled():
+                read.refuse_repair(LOST_HISTORY)
         self._running.report(read)
         if read.loss:
             return None
@@ -246,6 +249,10 @@ class SavedTensors:
     def holds(self, key: int) -> bool:
         """Whether a live record, damaged or not, lies in this storage."""
         return self.intact.newest(key, bool) is not None or self.is_damaged(key)
+
+    def count_in(self, key: int) -> int:
+        """A quick measure of the records in this storage, which changes with each new one."""
+        return len(self.intact.references.get(key, ())) + len(self.damaged.references.get(key, ()))
 
     def holds_other_than_statistics(self, key: int) -> bool:
         return self.is_damaged(key) or any(not saved.ignored_by_backward for saved in self.intact.get(key))

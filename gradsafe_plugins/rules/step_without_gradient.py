@@ -5,10 +5,18 @@ from __future__ import annotations
 from typing import Iterable
 
 from gradsafe_plugins._torch.devices import is_all_zero
-from gradsafe_plugins.ledger.events import Step
+from gradsafe_plugins.ledger.events import Missing, Step
 from gradsafe_plugins.ledger.optimizers import Gradient
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
+
+_NOTHING_FRESH = "{stepped}.step() has no fresh gradient"
+_KEEP_ORDER = (
+    "keep the order: clear, backward, step. If the order is right, "
+    "the loss does not depend on {stepped}'s parameters: look for a `detach()` or a replaced layer"
+)
+_SWAPPED = "{stepped}.step() has no gradient for a parameter that was swapped in: the one that it replaced got it"
+_SWAP_LATER = "replace parameters after the step, and in the model as well as in {stepped}"
 
 
 class StepWithoutGradient(Rule):
@@ -19,22 +27,18 @@ class StepWithoutGradient(Rule):
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
         optimizer = step.optimizer
         gradients = optimizer.gradients
-        if not now.checks_order:
-            return
-        if any(share.place is not None for gradient in gradients for share in gradient.fresh_for(optimizer)):
-            return
-        if _may_do_without(step) or any(_is_fresh_by_hand(gradient, step) for gradient in gradients):
-            return
-        cleared = any(gradient.discarded for gradient in gradients)
-        yield Alarm(
-            self,
-            step.place,
-            "{stepped}.step() has no fresh gradient" + (": it was cleared after backward" if cleared else ""),
-            "keep the order: clear, backward, step. If the order is right, "
-            "the loss does not depend on {stepped}'s parameters: look for a `detach()` or a replaced layer",
-            {"stepped": optimizer},
-            since=optimizer.used_at + 1,
+        is_missing = step.missing is Missing.SWAPPED or (
+            _has_nothing_fresh(step) if now.checks_order else step.missing is Missing.ALL
         )
+        if not is_missing or _may_do_without(step):
+            return
+        if step.missing is Missing.SWAPPED:
+            message, advice = _SWAPPED, _SWAP_LATER
+        else:
+            cleared = any(gradient.discarded for gradient in gradients)
+            message, advice = _NOTHING_FRESH + (": it was cleared after backward" if cleared else ""), _KEEP_ORDER
+        since = optimizer.used_at + 1 if now.checks_order else None
+        yield Alarm(self, step.place, message, advice, {"stepped": optimizer}, since=since)
 
     def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
         name = names["stepped"]
@@ -43,10 +47,17 @@ class StepWithoutGradient(Rule):
         return [TimelineEntry(kind, sites.get(kind), [] if kind == "forward" else [name]) for kind in kinds]
 
 
+def _has_nothing_fresh(step: Step) -> bool:
+    gradients = step.optimizer.gradients
+    if any(share.place is not None for gradient in gradients for share in gradient.fresh_for(step.optimizer)):
+        return False
+    return not _may_do_without(step) and not any(_is_fresh_by_hand(gradient, step) for gradient in gradients)
+
+
 def _may_do_without(step: Step) -> bool:
     optimizer = step.optimizer
     # A closure that runs no backward skips its batch, or serves an optimizer that needs no gradient.
-    if step.has_closure or not any(gradient.parameter.requires_grad for gradient in optimizer.gradients):
+    if step.has_closure or not any(parameter.requires_grad for parameter in optimizer.parameters()):
         return True
     if not optimizer.is_home_made:
         return False

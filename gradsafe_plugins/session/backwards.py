@@ -19,7 +19,7 @@ from gradsafe_plugins.ledger.events import UNKNOWN_WRITE, Backward, Read
 from gradsafe_plugins.ledger.graph import leaf_of, roots_of, walk
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.places import NOWHERE, call_site
-from gradsafe_plugins.ledger.records import LOST_WHILE_IDLE
+from gradsafe_plugins.ledger.records import LOST_PAST_TRIPWIRE, LOST_UNSEEN, LOST_WHILE_IDLE
 from gradsafe_plugins.ledger.saved import OVERWRITTEN_PREFIX
 from gradsafe_plugins.session.course import Course
 from gradsafe_plugins.session.plan import Phase
@@ -45,6 +45,7 @@ class Backwards:
         self._gradients = ledger.gradients
         self._readings = ledger.readings
         self._saves = ledger.saves
+        self._suspects = ledger.suspects
         self._window = window
         self._course = course
         self._taps = course.taps
@@ -67,6 +68,10 @@ class Backwards:
                 with self._course.lock:
                     backward = self._begin(call)
                     self._running.enter(backward)
+                    if self._suspects.entries and self._course.plan.tripwire:
+                        self._adopt_stale(backward)
+                    if self._course.phase is Phase.WATCHING:
+                        self._watch(backward)
                     if self._course.plan.records or self._saves.damaged.references:
                         self._proof.before(backward, call.inputs)
             except Exception as error:
@@ -86,7 +91,9 @@ class Backwards:
                 with our_code(), self._course.lock:
                     self._explain(str(error), backward)
             raise
-        if backward.reads or self._course.phase is not Phase.IDLE:
+        plan = self._course.plan
+        has_work = plan.phase is not Phase.IDLE or plan.gradients or self._ledger.has_work()
+        if has_work or backward.reads or backward.doubts:
             with our_code(), self._course.lock:
                 self._end(backward, call)
         self._reporter.keep_current()
@@ -100,6 +107,8 @@ class Backwards:
             if not window.expects_steps and self._gradients.awaits_a_step():
                 window.expect_steps()
         window.before_backward(identity)
+        if course.plan.tripwire:
+            self._suspects.follow(window.iteration)
         if window.is_new(identity):
             course.reopen()
         self._reporter.count_iteration(window.iteration, course.plan)
@@ -108,12 +117,19 @@ class Backwards:
         backward = Backward(place, serial, window.iteration, identity, *flags, call.outputs)
         self._gradients.before_backward(backward)
         self._reporter.tell_swallowed()
-        if course.phase is not Phase.IDLE:
+        if course.phase is not Phase.IDLE or self._saves.damaged.references:
             self._taps.numpy_writes.stop()
             course.arm()
-        if course.phase is Phase.WATCHING:
-            self._watch(backward)
         return backward
+
+    def _adopt_stale(self, backward: Backward) -> None:
+        course = self._course
+        writes = self._taps.stale_slots.adopt(roots_of(backward.outputs))
+        if any(write.step is not None for write in writes) and course.phase is not Phase.WATCHING:
+            assert backward.place is not None
+            course.follow_gradients()
+            self._gradients.before_backward(backward)
+            self._reporter.timeline.add("backward", backward.place, backward.serial, backward.receivers)
 
     def _watch(self, backward: Backward) -> None:
         window, reporter = self._window, self._reporter
@@ -124,6 +140,10 @@ class Backwards:
         if not self._course.can.repair:
             return
         self._course.adoption.follow(window.iteration)
+        tripwire = self._taps.tripwire
+        may_have_threads = tripwire.is_on and not tripwire.is_armed and self._ledger.aliases.expects_unhooked
+        if may_have_threads and window.is_new((backward.identity, "threads")):
+            self._taps.stale_slots.look_for_threads(roots_of(backward.outputs))
         if window.reopenings and window.iteration <= window.opened_at:
             self._adopt(backward)
         elif not self._saves.count and threading.active_count() > 1 and roots_of(backward.outputs):
@@ -135,8 +155,9 @@ class Backwards:
             return []  # looking at a slot could run someone else's hook
         reads = []
         for node, saved in self._course.adoption.adopt(roots_of(backward.outputs)):
-            write = saved.damage.write if saved.damage else UNKNOWN_WRITE
-            reads.append(Read(NOWHERE, 0, describe(saved.tensor), write, stock_raises=True, loss=LOST_WHILE_IDLE))
+            assert saved.damage is not None
+            write, loss = saved.damage.write, saved.damage.loss or LOST_WHILE_IDLE
+            reads.append(Read(NOWHERE, 0, describe(saved.tensor), write, stock_raises=True, loss=loss))
             reads[-1].attribute_to(node)
         return reads
 
@@ -149,7 +170,8 @@ class Backwards:
     def _run_engine(self, call: EngineCall) -> Any:
         plan, saves = self._course.plan, self._saves
         # Old torch cannot say which node is running, and none says which one made a NaN.
-        may_read = self._ledger.graph_outlived_step or (plan.phase is Phase.WATCHING and saves.damaged.references)
+        is_new = plan.phase is Phase.WATCHING or self._taps.stale_slots.adopted
+        may_read = self._ledger.graph_outlived_step or (is_new and saves.damaged.references)
         if not plan.anomaly and (engine.current_node is not None or not may_read):
             return call.run()
         # Held only by its own hook, a node would look like garbage, and the collector would drop the user's hooks too.
@@ -206,6 +228,8 @@ class Backwards:
         """The engine has returned."""
         if self._readings.rewinder.shown:
             self._readings.rewinder.finish()
+        if self._taps.stale_slots.has_vouched():
+            self._taps.stale_slots.after_backward(backward.reads, backward.serial)
         if backward.reads or backward.doubts:
             self._proof.after(backward)
         self._leave(backward)
@@ -227,8 +251,12 @@ class Backwards:
                 self._saves.note_guilty_step(read.write.place)
             elif read.write.operation == EXPOSURE and read.write.place is None:
                 self._taps.numpy_writes.suspect(read.place)
+        repaired, adopted = [read for read in faulty if not read.loss], self._taps.stale_slots.adopted
+        tripped = [read for read in repaired if read.write in adopted and not read.place[0]] if adopted else []
         if not is_repeat:
-            self._course.cover([read for read in faulty if not read.loss], backward.iteration)
+            self._course.cover([read for read in repaired if read not in tripped], backward.iteration)
+        if tripped:
+            self._course.look_for_victims(tripped)
         if by_step:
             self._gradients.find_stale(backward)
 
@@ -237,10 +265,13 @@ class Backwards:
         if self._course.phase is Phase.OFF:
             return
         is_ours = any(read.loss for read in backward.reads)
+        for read in backward.reads if self._course.plan.operations is not None else ():
+            read.loss = LOST_WHILE_IDLE if read.loss == LOST_UNSEEN else read.loss  # most writes are not tapped
         if not is_ours and IN_PLACE_ERROR in text and OVERWRITTEN_PREFIX not in text:
             named = [read for read in self._adopt(backward) if read.tensor[read.tensor.index("[") :] in text]
             if named or not self._reporter.ignores_some_write():
-                unknown = Read(NOWHERE, 0, "", UNKNOWN_WRITE, stock_raises=True, loss=LOST_WHILE_IDLE)
+                loss = LOST_PAST_TRIPWIRE if self._taps.tripwire.is_armed else LOST_WHILE_IDLE
+                unknown = Read(NOWHERE, 0, "", UNKNOWN_WRITE, stock_raises=True, loss=loss)
                 reads = named or [unknown] * self._course.can.repair
                 backward.reads.extend(
                     read for read in reads if read.write and not self._reporter.ignores_write(read.write)

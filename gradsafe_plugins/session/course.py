@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from typing import Callable
 
 from gradsafe_plugins._torch.compilers import is_jit_tracing
@@ -19,6 +20,8 @@ from gradsafe_plugins.session.policy import Policy
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.switchboard import Switchboard
 from gradsafe_plugins.session.window import FREE_REOPENINGS, Window
+
+_SEARCHES_PER_CULPRIT = 2
 
 
 class Course:
@@ -57,6 +60,8 @@ class Course:
         self._saw_forward = False
         self._has_side_doors = False
         self._writes_through_aliases = False
+        self._follows_gradients = False
+        self._searches: Counter[object] = Counter()  # by culprit: windows that were opened to find its victims
 
     def moment(self, scaled: bool = False) -> Moment:
         window, plan = self._window, self.plan
@@ -126,18 +131,33 @@ class Course:
                 self._saw_forward = True
                 self._replan()
 
+    def follow_gradients(self) -> None:
+        """From now on, so that no step applies the gradient of a stale graph that the tripwire has repaired."""
+        if not self._follows_gradients:
+            self._follows_gradients = True
+            self._replan()
+
+    def look_for_victims(self, tripped: list[Read]) -> None:
+        """The tripwire knows only their nodes. A fault too rare for a window to meet is left to it."""
+        culprits = {read.culprit for read in tripped if self._searches[read.culprit] < _SEARCHES_PER_CULPRIT}
+        if culprits and not self._window.open and self._open_window():
+            self._searches.update(culprits)
+
     def cover(self, repaired: list[Read], iteration: int) -> None:
         self._lasting.cover(repaired, iteration)
         if self.phase is not Phase.WATCHING and self._lasting.patch is not self.plan.scopes:
             self._replan()
 
     def reopen(self) -> bool:
-        if self._window.open:
+        if self._window.open or self._open_window():
             return True
+        self._reporter.note_blind_spot(
+            f"the loop changed shape more than {FREE_REOPENINGS} times, and some of its shapes were not watched"
+        )
+        return False
+
+    def _open_window(self) -> bool:
         if not self._window.reopen():
-            self._reporter.note_blind_spot(
-                f"the loop changed shape more than {FREE_REOPENINGS} times, and some of its shapes were not watched"
-            )
             return False
         self._saw_forward = True
         self._replan()
@@ -182,7 +202,14 @@ class Course:
 
     def _replan(self) -> None:
         has_threads = self._ledger.aliases.expects_unhooked or threading.active_count() > 1
-        flags = self._policy.wants_anomaly, self._has_side_doors, self._writes_through_aliases, has_threads
+        flags = (
+            self._policy.wants_anomaly,
+            self._has_side_doors,
+            self._writes_through_aliases,
+            has_threads,
+            self._reporter.settings.always_on,
+            self._follows_gradients,
+        )
         situation = Situation(self._running, self._window.open, self._saw_forward, self._lasting.patch, *flags)
         plan = plan_for(situation, self.can)
         if plan != self.plan:

@@ -40,6 +40,8 @@ class Situation:
     has_side_doors: bool = False  # the program uses `.data`, or has readers
     writes_through_aliases: bool = False  # while a graph waits, so that a write may move no version
     has_threads: bool = False  # without our hooks, which may build a graph before any save is seen
+    always_on: bool = False
+    follows_gradients: bool = False  # the tripwire has met a step between a forward and its backward
 
 
 @dataclass(frozen=True)
@@ -57,21 +59,26 @@ class Plan:
     anomaly: bool = False
     operations: frozenset[str] | None = None  # the only writes that are tapped; None for all
     aliases: bool = False  # `.data` is followed, although no write is tapped yet
-    tripwire: bool = False  # writes to tensors that something else holds are copied first
+    tripwire: bool = False  # writes to tensors that something else holds are copied first; while watching, it learns
 
 
 def plan_for(situation: Situation, can: Capabilities) -> Plan:
     if not situation.running:
         return Plan()
     sentinel, anomaly, patch = can.order, situation.wants_anomaly, situation.patch
+    tripwire = situation.always_on and can.tripwire
     if situation.window_open:
         # Write taps wait for the first forward, so that what the program imports meets an untouched torch.
         writes = can.order and situation.saw_forward
         plan = Plan(Phase.WATCHING, sentinel, can.repair, can.repair, can.repair, None, writes, can.order, anomaly)
-        return replace(plan, aliases=can.repair and situation.has_threads and not writes)
+        return replace(plan, aliases=can.repair and situation.has_threads and not writes, tripwire=tripwire)
     if patch is None:
-        return Plan(Phase.IDLE, sentinel, readers=can.repair, anomaly=anomaly)
+        # The tripwire cannot see into a checkpoint or a reader, so what is saved there is recorded.
+        plan = Plan(Phase.IDLE, sentinel, can.repair, records=tripwire, writes=tripwire, anomaly=anomaly)
+        return replace(plan, gradients=situation.follows_gradients, tripwire=tripwire)
     # A write that moves no version, or one that only a reader meets, could spoil a repair without a sign.
     everywhere = patch.everywhere or situation.writes_through_aliases
-    operations = None if situation.has_side_doors or everywhere else patch.operations
-    return Plan(Phase.PATCHED, sentinel, True, True, everywhere, patch, True, patch.guards_steps, anomaly, operations)
+    operations = None if situation.has_side_doors or everywhere or tripwire else patch.operations
+    gradients = patch.guards_steps or situation.follows_gradients
+    plan = Plan(Phase.PATCHED, sentinel, True, True, everywhere, patch, True, gradients, anomaly, operations)
+    return replace(plan, tripwire=tripwire)

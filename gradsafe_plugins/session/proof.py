@@ -87,7 +87,7 @@ class Proof:
         blind, rewindable = hooks.is_blocked, self._ledger.history.changes.keys()
         keys |= rewindable
         unhooked = keys if blind else self._course.adoption.unhooked_among(roots_of(backward.outputs), keys)
-        for key in unhooked & silent:
+        for key in () if self._taps.stale_slots.has_vouched() else unhooked & silent:
             self._running.doubt(_UNHOOKED, key)
         if unhooked & others and not blind:
             self._running.doubt(_UNHOOKED)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import functools
 import threading
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from torch import nn
 from torch.optim import Optimizer
 
 from gradsafe_plugins._torch.compilers import is_compiling
+from gradsafe_plugins._torch.tensors import storage_key
 from gradsafe_plugins.errors import our_code, raise_as_ours
 from gradsafe_plugins.ledger.events import Step, Write, next_serial
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.ledger.places import Place, call_site, here
+from gradsafe_plugins.ledger.suspects import Suspect, finish_all
 from gradsafe_plugins.session.course import Course
 from gradsafe_plugins.session.plan import Phase, Plan
 from gradsafe_plugins.session.policy import Policy
@@ -33,6 +35,7 @@ class _SkipStep(BaseException):
 class _Thread(threading.local):
     step: Step | None = None  # that is updating
     write: Write | None = None  # of that step, unless it is unchecked
+    suspects: Sequence[Suspect] = ()  # what the tripwire copied for it
     ran_inner_step = False
     scaled = False  # inside GradScaler.step
 
@@ -47,6 +50,7 @@ class Steps:
         self._window = window
         self._course = course
         self._writes = course.taps.writes
+        self._tripwire = course.taps.tripwire
         self._policy = policy
         self._reporter = reporter
         self._thread = _Thread()
@@ -62,6 +66,7 @@ class Steps:
         window = self._window
         if self._thread.step is not None or self._running.current() is not None:
             return
+        self._gradients.note_clear(cleared)
         if window.marked and not window.open:
             return  # a resting loop's clears serve only to count iterations
         try:
@@ -112,8 +117,7 @@ class Steps:
                 step, shape = self._begin(self._gradients.info(optimizer), closure is not None, has_arguments)
         except Exception as error:
             raise_as_ours(error)
-        plan = self._course.plan
-        if self._can_rest(plan) and closure is None and shape is not None:
+        if closure is None and shape is not None and self._can_rest(self._course.plan, step):
             return self._run_unchecked(step, shape, real_step, args, kwargs)
         if closure is not None:
             args, kwargs = closure.run_through(functools.partial(self._run_closure, step))
@@ -127,10 +131,12 @@ class Steps:
             if self._thread.write is not None:
                 self._guard(step.optimizer, self._thread.write, imminent=False)
 
-    def _can_rest(self, plan: Plan) -> bool:
+    def _can_rest(self, plan: Plan, step: Step) -> bool:
         """Whether nothing is to be checked, guarded or told at a step."""
         if plan.anomaly or plan.gradients or plan.phase is Phase.WATCHING or self._reporter.has_news:
             return False
+        if plan.tripwire:  # any other optimizer may write more than its parameters
+            return not (step.missing or step.optimizer.is_home_made) and self._ledger.is_at_rest()
         if plan.phase is Phase.IDLE:
             return True
         # Where only a few writes are tapped, none of the step's needs to be told apart.
@@ -140,13 +146,18 @@ class Steps:
         self, step: Step, shape: object, real_step: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """The way of nearly every step of a long run, so it makes few calls."""
+        is_guarded = self._tripwire.is_on
         try:
             self._thread.step = step
             step.begin_update()
+            if is_guarded:
+                with our_code():
+                    self._trip(step, step.optimizer)
+                self._writes.enter_step(None, quiet=True)
             result = real_step(*args, **kwargs)
         finally:
-            self._thread.step = None
-        self._ledger.after_step(step, logged=False)
+            self._leave_update()
+        self._ledger.after_step(step, logged=is_guarded)
         self._window.after_step(step.optimizer, shape)
         self._reporter.keep_current()
         return result
@@ -196,20 +207,23 @@ class Steps:
                 course.settle()
         # Counting the trainable parameters notices an unfrozen backbone or an added group.
         shape = identity, info.number, info.count_trainable()
+        missing = (
+            info.look_for_gradient(self._gradients.backwards) if course.plan.tripwire and not has_closure else None
+        )
         was_resting = not window.open or (window.reopenings and window.iteration <= window.opened_at)
         if window.is_new(shape) and course.reopen() and was_resting and self._hooks_later_saves():
             course.adoption.expect_unhooked_graph(info.parameters(), window.iteration)
-        return Step(info, place, window.iteration, has_closure, has_arguments, self._thread.scaled), shape
+        return Step(info, place, window.iteration, has_closure, has_arguments, self._thread.scaled, missing), shape
 
     def _hooks_later_saves(self) -> bool:
-        """Only then does an unhooked slot show that it predates a step."""
-        return self._course.taps.hooks.is_on and self._ledger.saves.count > 0
+        """Only then does an unhooked slot show that it predates a step. The tripwire needs no such sign."""
+        return not self._tripwire.is_armed and self._course.taps.hooks.is_on and self._ledger.saves.count > 0
 
     def _may_update(self, step: Step) -> bool:
         """Check the gradient that is about to be applied."""
         gradients, info = self._gradients, step.optimizer
         if not gradients.tracking:
-            return True
+            return not step.missing or self._policy.before_step(step, self._course.moment(self._thread.scaled))
         backward = self._running.current()
         if backward is not None:
             gradients.credit(backward, gradients.refresh([info]))
@@ -226,7 +240,7 @@ class Steps:
         """From here on the optimizer may write its parameters, by any means; before its closure, few do."""
         self._thread.step = step
         step.begin_update()
-        if self._course.phase is Phase.IDLE:
+        if self._course.phase is Phase.IDLE and not self._tripwire.is_on:
             return
         if (self._ledger.graph_waits() or self._ledger.history.changes) and self._running.current() is None:
             self._ledger.sweep()
@@ -236,7 +250,23 @@ class Steps:
             step.optimizer.sample_versions()
 
     def _guard(self, info: OptimizerInfo, write: Write, imminent: bool) -> None:
-        self._writes.enter_step(write, quiet=not self._ledger.before_step(info, write, imminent))
+        assert write.step is not None
+        if self._tripwire.is_on:
+            self._trip(write.step, info, write)
+        graph_waits = self._ledger.before_step(info, write, imminent)
+        # Torch's own optimizers write nothing but their parameters and their state.
+        may_write_more = self._tripwire.is_armed and (info.is_home_made or write.step.optimizer.is_home_made)
+        guarded = (
+            map(storage_key, info.parameters()) if self._tripwire.is_on and (graph_waits or may_write_more) else ()
+        )
+        self._writes.enter_step(write, not (graph_waits or may_write_more), guarded)
+
+    def _trip(self, step: Step, info: OptimizerInfo, write: Write | None = None) -> None:
+        opened = self._tripwire.before_step(step, info, write)
+        if opened:
+            self._thread.suspects = [*self._thread.suspects, *opened]
+            if self._course.phase is not Phase.WATCHING:
+                self._reporter.timeline.add("step", step.place, step.serial, [info])
 
     def _nest(self, outer: Step, info: OptimizerInfo) -> None:
         self._thread.ran_inner_step = True
@@ -246,14 +276,18 @@ class Steps:
                 self._guard(info, self._thread.write, imminent=False)
 
     def _leave_update(self) -> None:
-        self._thread.step = self._thread.write = None
+        thread = self._thread
+        thread.step = thread.write = None
         self._writes.leave_step()
+        if thread.suspects:
+            opened, thread.suspects = thread.suspects, ()
+            finish_all(opened)
 
     def _end(self, step: Step, shape: object) -> None:
         course, info = self._course, step.optimizer
         if course.phase is Phase.OFF:
             return
-        self._ledger.after_step(step, logged=course.phase is not Phase.IDLE)
+        self._ledger.after_step(step, logged=course.phase is not Phase.IDLE or self._tripwire.is_on)
         if self._gradients.tracking:
             self._gradients.accept_versions(info.gradients)
             if not self._thread.ran_inner_step and info.wraps_another:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import threading
-from typing import Callable
+from typing import Any, Callable
 
 from gradsafe_plugins._torch.anomaly import switch_on_anomaly_mode
+from gradsafe_plugins._torch.engine import Node
 from gradsafe_plugins._torch.modules import tap_threads
 from gradsafe_plugins._torch.self_test import Capabilities
-from gradsafe_plugins.ledger.events import Read
+from gradsafe_plugins.ledger.events import Read, Write
 from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.records import Saved
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.session.plan import Plan
 from gradsafe_plugins.taps.adoption import Adoption
@@ -22,6 +24,8 @@ from gradsafe_plugins.taps.saves import SaveTap
 from gradsafe_plugins.taps.scopes import scope_modules
 from gradsafe_plugins.taps.scripts import ScriptTaps
 from gradsafe_plugins.taps.slots import SlotTaps
+from gradsafe_plugins.taps.stale_slots import StaleSlots
+from gradsafe_plugins.taps.tripwire import Tripwire
 from gradsafe_plugins.taps.writes import WriteTaps
 
 
@@ -41,13 +45,17 @@ class Switchboard:
     ) -> None:
         self.plan = Plan()
         self.numpy_writes = NumpyWrites()
+        self.tripwire = Tripwire(ledger)
         self.saves = SaveTap(ledger, self.numpy_writes, on_forward, on_side_door)
-        layers = Layers(ledger, self.saves, self._records, can.checkpoints)
+        layers = Layers(ledger, self.saves, self._records, lambda: self.tripwire.is_armed, can.checkpoints)
         self.hooks = HookStack(self.saves.pair, layers, on_blind)
         self.readers = ReaderTaps(ledger, self.hooks, layers)
         self.slots = SlotTaps(ledger, layers)
-        self.writes = WriteTaps(ledger, self.saves, self.numpy_writes, on_blind)
-        self.adoption = Adoption(ledger)
+        self.writes = WriteTaps(
+            ledger, self.saves, self.numpy_writes, self.tripwire, lambda: self.hooks.may_be_on, on_blind
+        )
+        self.stale_slots = StaleSlots(ledger, self.readers.reader_of, self.hooks.without_ours, on_blind)
+        self.adoption = Adoption(ledger, self._blame)
         self._scripts = ScriptTaps(ledger, self.saves)
         self._regions = RegionTaps(ledger, self.writes.run_announced, on_blind, on_unrepairable)
         self._gradients = ledger.gradients
@@ -69,6 +77,7 @@ class Switchboard:
 
     def apply(self, plan: Plan) -> None:
         before, self.plan = self.plan, plan
+        self.tripwire.switch(plan.tripwire, plan.hooks_everywhere)
         for name in reversed(self._installers):
             has_changed = getattr(plan, name) != getattr(before, name) or (
                 name == "writes" and plan.operations != before.operations
@@ -86,6 +95,11 @@ class Switchboard:
         while self._installed:
             self._installed.popitem()[1].restore()
         self.numpy_writes.stop()
+        self.tripwire.switch(False, False)
+        self.stale_slots.release()
+
+    def _blame(self, node: Node, saved: Saved) -> tuple[Write, str] | None:
+        return self.stale_slots.blame(node, saved.key) if self.tripwire.is_armed else None
 
     def _records(self) -> bool:
         return self.plan.records
@@ -102,8 +116,12 @@ class Switchboard:
         replacements.after_restoring(lambda: self._aliases.expect_unhooked(False))
         self._aliases.expect_unhooked(self._has_been_hooked or threading.active_count() > 1)
         self._has_been_hooked = True
-        tap_threads(replacements, self.hooks.call, self._note_unhooked_thread)
+        tap_threads(replacements, self._run_replica, self._note_unhooked_thread)
         self.hooks.set_everywhere(True)
+
+    def _run_replica(self, worker: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.stale_slots.note_other_threads()
+        return self.hooks.call(worker, *args, **kwargs)
 
     def _note_unhooked_thread(self) -> None:
         self.adoption.note_unhooked_thread()

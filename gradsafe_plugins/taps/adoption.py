@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from typing import Any, Collection, Iterable, Sequence
+from typing import Any, Callable, Collection, Iterable, Sequence
 
 from torch import Tensor
 
@@ -24,7 +24,8 @@ from gradsafe_plugins.taps.slots import records_in
 class Adoption:
     """Hooks the overwritten ones among such slots, so that reading one is repaired or stopped."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, blame: Callable[[Node, Saved], tuple[Write, str] | None]) -> None:
+        self._blame = blame  # gives the write and the loss, if the tripwire was on
         self._ledger = ledger
         self._saves = ledger.saves
         self._anchor: Reader | None = None  # stands for the graph that was built while idle
@@ -95,12 +96,13 @@ class Adoption:
         if expected is None and not any(self._is_silently_stale(number, storage_key(item), steps) for item in tensors):
             return []
         records = []
+        owner = [field.node]
 
         def pack(tensor: Tensor) -> Saved:
             saved = self._saves.record(tensor, serial=0)
             # PyTorch names only the first stale tensor of a list, so any written one is suspect.
             if (expected is not None and saved.version > 0) or self._is_silently_stale(number, saved.key, steps):
-                self._mark(saved, expected, number, alone, steps)
+                self._mark(saved, expected, number, alone, steps, self._blame(owner[0], saved))
                 records.append(saved)
             return saved
 
@@ -108,6 +110,7 @@ class Adoption:
             for slot in field.slots:
                 with contextlib.suppress(RuntimeError):  # a slot that holds None
                     slot.register_hooks(pack, self._saves.unpack)
+        owner.clear()
         return records
 
     def _kept(self, key: int) -> Change | None:
@@ -128,17 +131,23 @@ class Adoption:
         return number in range(*steps[key].optimizer.sequence_numbers)
 
     def _mark(
-        self, saved: Saved, expected: int | None, number: int | None, alone: bool, steps: dict[int, Step]
+        self,
+        saved: Saved,
+        expected: int | None,
+        number: int | None,
+        alone: bool,
+        steps: dict[int, Step],
+        blamed: tuple[Write, str] | None,
     ) -> None:
         kept = self._kept(saved.key)
         if kept is None:
             step = steps.get(saved.key)
             if step is not None and number is not None and 0 < step.optimizer.sequence_numbers[1] <= number:
                 step = None  # the node is younger
-            write = UNKNOWN_WRITE if step is None else Write("step", step.place, step)
-            self._saves.adopt(
-                saved, saved.version if expected is None else expected, Damage(write, None, LOST_WHILE_IDLE)
-            )
+            write, loss = blamed or (UNKNOWN_WRITE, LOST_WHILE_IDLE)
+            if step is not None and (write is UNKNOWN_WRITE or write.step is not None):
+                write = Write("step", step.place, step)
+            self._saves.adopt(saved, saved.version if expected is None else expected, Damage(write, None, loss))
             return
         before_step = self._versions[saved.key][1]
         version = before_step if expected is None or not alone else expected

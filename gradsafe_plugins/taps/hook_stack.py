@@ -48,6 +48,11 @@ class HookStack:
         return self._thread.ours is not None
 
     @property
+    def may_be_on(self) -> bool:
+        """A thread of the engine's is handed its hooks unseen."""
+        return self._thread.ours is not None or self._thread.borrows
+
+    @property
     def is_blocked(self) -> bool:
         return self._thread.blocked
 

@@ -12,7 +12,8 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from gradsafe_plugins._torch.hooks import Pair, Probe, is_checkpoints
+from gradsafe_plugins._torch.holders import keys_in, tensor_in
+from gradsafe_plugins._torch.hooks import Pair, Probe, checkpoint_inputs, is_checkpoints
 from gradsafe_plugins._torch.tensors import is_ordinary, same_values, storage_holders, storage_key
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.ledger.history import Kind, Reader
@@ -31,7 +32,15 @@ class _Thread(threading.local):
 class Layers:
     """Makes the layer for a pair of hooks. While `records()` is false, layers note their readers and nothing else."""
 
-    def __init__(self, ledger: Ledger, save_tap: SaveTap, records: Callable[[], bool], knows_checkpoints: bool) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        save_tap: SaveTap,
+        records: Callable[[], bool],
+        hooks_inputs: Callable[[], bool],
+        knows_checkpoints: bool,
+    ) -> None:
+        self.hooks_inputs = hooks_inputs  # of checkpoints, which the tripwire's search of a graph would not find
         self.ledger = ledger
         self.save_tap = save_tap
         self.records = records
@@ -131,6 +140,16 @@ class _Region(Layer):
         self._ledger.history.open_region(self.reader)
         if layers.records():
             self._ledger.history.note_kept(self.reader, theirs)
+        if layers.hooks_inputs():
+            self._hook_inputs()
+
+    def _hook_inputs(self) -> None:
+        saves = self._ledger.saves
+        for slot in checkpoint_inputs(self.theirs[0]):
+            if keys_in(slot)[1]:
+                saved = self._layers.save_tap.pack(tensor_in(slot))
+                with saves.collecting(probing=True):
+                    slot.register_hooks(lambda _, saved=saved: saved, saves.unpack)
 
     def close(self) -> None:
         super().close()

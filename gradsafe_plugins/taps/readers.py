@@ -87,6 +87,9 @@ class ReaderTaps:
 
         replacements.replace(engine.FUNCTION_NODE, "__setattr__", __setattr__)
 
+    def reader_of(self, ctx: Any) -> Reader | None:
+        return self._of_contexts.get(id(ctx))
+
     def note_leaves(self, leaves: Iterable[Tensor]) -> None:
         """Their hooks outlive any forward, so they are left as they are."""
         for leaf in leaves:

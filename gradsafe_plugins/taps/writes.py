@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from typing import Any, Callable, Collection, Mapping, Sequence
+from typing import Any, Callable, Collection, Iterable, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -34,12 +34,17 @@ from gradsafe_plugins.ledger.gradients import CLEARING_OPERATIONS
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.records import Saved
 from gradsafe_plugins.ledger.saved import EXPOSED
+from gradsafe_plugins.ledger.suspects import Suspect, finish_all
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.taps.functions import ImportedNames, tap_functions
 from gradsafe_plugins.taps.numpy_writes import NumpyWrites
 from gradsafe_plugins.taps.saves import SaveTap
 from gradsafe_plugins.taps.slots import own_outputs
+from gradsafe_plugins.taps.tripwire import Tripwire
 
+Describe = Callable[[Tensor], Write]
+
+_FEW = 2  # a longer list of targets is counted as a whole
 _SHARDED = (
     "sharded weights (FSDP, ZeRO) are freed after forward and gathered again, "
     "so a step between their forward and backward is stopped or missed, not repaired"
@@ -49,14 +54,28 @@ _SHARDED = (
 class _Thread(threading.local):
     step: Write | None = None  # of the optimizer that is updating
     quiet_at = -1  # the count of saves when it began, if no graph was waiting
+    guarded: Collection[int] = ()  # storages that the tripwire has looked at for that step
     announced: Mapping[int, Write] = {}  # by storage: what the running compiled region writes there
+
+
+class _Pending(NamedTuple):
+    """What remains to be done for a write while it runs, and after."""
+
+    watcher: Callable[[Saved], None] | None  # for an operation that may itself save what it is about to overwrite
+    opened: list[Suspect]
 
 
 class WriteTaps:
     """Every way to write that Python can see."""
 
     def __init__(
-        self, ledger: Ledger, save_tap: SaveTap, numpy_writes: NumpyWrites, on_blind: Callable[[str], None]
+        self,
+        ledger: Ledger,
+        save_tap: SaveTap,
+        numpy_writes: NumpyWrites,
+        tripwire: Tripwire,
+        are_hooks_on: Callable[[], bool],
+        on_blind: Callable[[str], None],
     ) -> None:
         self._ledger = ledger
         self._saves = ledger.saves
@@ -64,6 +83,8 @@ class WriteTaps:
         self._aliases = ledger.aliases
         self._save_tap = save_tap
         self._numpy_writes = numpy_writes
+        self._tripwire = tripwire
+        self._are_hooks_on = are_hooks_on
         self._on_blind = on_blind
         self._thread = _Thread()
         self._imported: ImportedNames | None = None
@@ -112,12 +133,16 @@ class WriteTaps:
     def _forget_imports(self) -> None:
         self._imported = None
 
-    def enter_step(self, write: Write, quiet: bool) -> None:
+    def enter_step(self, write: Write | None, quiet: bool, guarded: Iterable[int] = ()) -> None:
         """`quiet`: no graph is waiting, so until the next save the step's writes concern nobody."""
-        self._thread.step, self._thread.quiet_at = write, self._saves.count if quiet else -1
+        thread = self._thread
+        thread.step, thread.quiet_at = write, self._saves.count if quiet else -1
+        if guarded:
+            thread.guarded = {*thread.guarded, *guarded}
 
     def leave_step(self) -> None:
-        self._thread.step, self._thread.quiet_at = None, -1
+        thread = self._thread
+        thread.step, thread.quiet_at, thread.guarded = None, -1, ()
 
     @property
     def is_quiet(self) -> bool:
@@ -126,14 +151,17 @@ class WriteTaps:
     def run_announced(self, writes: Sequence[tuple[Tensor, Write]], run: Callable[[], Any]) -> Any:
         """Call `run`, which makes these writes past the taps. Tapped writes to those tensors are blamed alike."""
         thread, before = self._thread, self._thread.announced
+        opened: list[Suspect] = []
         try:
             with our_code():
                 thread.announced = {storage_key(target): write for target, write in writes}
                 for target, write in writes:
-                    self._announce(entry_points.announced(write.operation), (target,), {})
+                    pending = self._announce(entry_points.announced(write.operation), (target,), {})
+                    opened += pending.opened if pending else ()
             return run()
         finally:
             thread.announced = before
+            finish_all(opened)
 
     def _tap(
         self,
@@ -142,17 +170,18 @@ class WriteTaps:
         entry: EntryPoint,
         method: tuple[type, str] | None = None,
     ) -> Any:
-        thread, saves, announce = self._thread, self._saves, self._announce
+        thread, saves, gradients, announce = self._thread, self._saves, self._gradients, self._announce
         may_clear = entry.operation in CLEARING_OPERATIONS
 
         def tap(*args: Any, **kwargs: Any) -> Any:
             if is_traced() or not replacements.live:
                 return original(*args, **kwargs)
-            watcher = None if thread.quiet_at == saves.count and not may_clear else announce(entry, args, kwargs)
+            is_quiet = thread.quiet_at == saves.count and not (may_clear and gradients.tracking)
+            pending = None if is_quiet else announce(entry, args, kwargs)
             undo = None
             try:
-                if watcher is not None:
-                    self._save_tap.watch(watcher)
+                if pending is not None and pending.watcher is not None:
+                    self._save_tap.watch(pending.watcher)
                 if method and has_torch_function(args):
                     # A `__torch_function__` compares the function that it is given with torch's own.
                     undo = Replacements()
@@ -161,45 +190,81 @@ class WriteTaps:
             finally:
                 if undo is not None:
                     undo.restore()
-                if watcher is not None:
-                    self._save_tap.unwatch(watcher)
+                if pending is not None:
+                    self._finish(pending)
 
         return functools.update_wrapper(tap, original)
 
-    def _announce(
-        self, entry: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Callable[[Saved], None] | None:
-        """Return a watcher if the operation may itself save what it is about to overwrite."""
+    def _finish(self, pending: _Pending) -> None:
+        if pending.watcher is not None:
+            self._save_tap.unwatch(pending.watcher)
+        if pending.opened:
+            finish_all(pending.opened)
+
+    def _announce(self, entry: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]) -> _Pending | None:
         try:
             # The commonest write by far: an activation function, on a tensor that nothing holds yet.
-            if len(args) == 1 and not kwargs and type(args[0]) is Tensor and self._is_unheld(args[0]):
+            if entry.writes_first and args and type(args[0]) in PLAIN_TYPES and self._is_unheld(args, kwargs):
                 return None
+            targets = [target for target in entry.targets(args, kwargs) if isinstance(target, Tensor)]
+            if not targets:
+                return None
+            describe = _once_each(functools.partial(self._describe, entry.operation))
+            opened = self._trip(entry, targets, describe, args, kwargs) if self._tripwire.is_on else []
+            if not (self._gradients.tracking or self._aliases.expects_unhooked or self._saves_may_be_hooked()):
+                return _Pending(None, opened) if opened else None
             versions = {}
-            for target in entry.targets(args, kwargs):
+            for target in targets:
                 if type(target) in PLAIN_TYPES:
                     try:
                         key = identity_of(storage_of(target))
                     except RuntimeError:
-                        key = self._announce_parts(target, entry, args)
-                elif isinstance(target, Tensor):
-                    key = self._announce_parts(target, entry, args)
+                        key = self._announce_parts(target, entry, describe, args)
                 else:
-                    continue
+                    key = self._announce_parts(target, entry, describe, args)
                 if self._ledger.concerns(key):
-                    self._before_write(target, key, entry, args)
+                    self._before_write(target, key, entry, describe, args)
                 if not target.requires_grad:
                     self._announce_without_grad(target, key, entry, args)
                 if (len(args) > 1 or kwargs) and torch.is_grad_enabled() and not target.is_inference():
                     versions[key] = version_of(target)
-            return functools.partial(self._saved_by_writer, entry, versions) if versions else None
+            watcher = functools.partial(self._saved_by_writer, entry, versions) if versions else None
+            return _Pending(watcher, opened) if watcher or opened else None
         except Exception as error:
             raise_as_ours(error)
 
-    def _is_unheld(self, target: Tensor) -> bool:
+    def _saves_may_be_hooked(self) -> bool:
+        return self._ledger.graph_waits() or self._are_hooks_on()
+
+    def _is_unheld(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        target, ledger = args[0], self._ledger
+        if ledger.history.waiting or ((len(args) > 1 or kwargs) and _count_among(target, args, kwargs) > 1):
+            return False
+        if self._tripwire.is_on:
+            return self._tripwire.is_alone(target) and not ledger.readings.active
         try:
-            return target.requires_grad and not self._ledger.concerns(identity_of(storage_of(target)))
+            is_simple = len(args) == 1 and not kwargs and target.requires_grad
+            return is_simple and not ledger.concerns(identity_of(storage_of(target)))
         except RuntimeError:
             return False
+
+    def _trip(
+        self, entry: EntryPoint, targets: list[Tensor], describe: Describe, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> list[Suspect]:
+        tripwire, guarded = self._tripwire, self._thread.guarded
+        if entry.operation == EXPOSURE or self.is_quiet:
+            return []
+        saves_itself = len(targets) == 1 and torch.is_grad_enabled() and _count_among(targets[0], args, kwargs) > 1
+        if guarded:
+            targets = [target for target in targets if storage_key(target) not in guarded]
+        if not saves_itself and len(targets) <= _FEW:
+            targets = [item for item in targets if type(item) not in PLAIN_TYPES or not tripwire.is_alone(item)]
+        if not targets:
+            return []
+        if entry.rebinds:
+            return [*tripwire.before_rebind(targets[0], describe), *tripwire.before_write(targets, describe, None)]
+        is_indexed = entry.operation == "__setitem__" and len(args) > 1 and args[1] is not None
+        return tripwire.before_write(targets, describe, args[1] if is_indexed else ..., saves_itself)
 
     def _announce_without_grad(self, target: Tensor, key: int, entry: EntryPoint, args: Sequence[Any]) -> None:
         if self._gradients.tracking:
@@ -209,35 +274,40 @@ class WriteTaps:
             if (graph_waits or self._aliases.expects_unhooked) and not has_storage_to_itself(target):
                 self._aliases.note(target, graph_waits)
 
-    def _announce_parts(self, target: Tensor, entry: EntryPoint, args: Sequence[Any]) -> int:
+    def _announce_parts(self, target: Tensor, entry: EntryPoint, describe: Describe, args: Sequence[Any]) -> int:
         """Return the key of `target` itself."""
         for part in parts_of(target):
             if self._ledger.concerns(storage_key(part)):
-                self._before_write(part, storage_key(part), entry, args)
+                self._before_write(part, storage_key(part), entry, describe, args)
         return storage_key(target)
 
-    def _before_write(self, target: Tensor, key: int, entry: EntryPoint, args: Sequence[Any]) -> None:
+    def _before_write(
+        self, target: Tensor, key: int, entry: EntryPoint, describe: Describe, args: Sequence[Any]
+    ) -> None:
         step = None if self._thread.step is None else self._thread.step.step
         if step is not None and not self._ledger.concerns_inside(step, target, key):
             self._ledger.history.check_kept(key)
             return
         with without_overrides():
             rebases = torch.is_grad_enabled() and any(isinstance(item, Tensor) and item.requires_grad for item in args)
-            describe = functools.partial(self._describe, entry.operation, key, target)
-            victims = self._ledger.before_write(target, key, describe, entry.statistics, entry.rebinds, rebases)
+            write = functools.partial(describe, target)
+            victims = self._ledger.before_write(target, key, write, entry.statistics, entry.rebinds, rebases)
         for saved in victims if entry.operation == EXPOSURE else ():
             self._numpy_writes.watch(saved)
 
-    def _describe(self, operation: str, key: int, target: Tensor | None = None) -> Write:
+    def _describe(self, operation: str, target: Tensor, is_known: bool = True) -> Write:
+        """Without `is_known`, `target` is only an alias of the tensor that is written."""
         if operation == EXPOSURE:
             return EXPOSED
-        step = self._thread.step
+        step, key = self._thread.step, storage_key(target)
         if step is not None and step.step is not None and key in step.step.storages:
             return step
         if key in self._thread.announced:
             return self._thread.announced[key]
-        owner = None if target is None else target if base_of(target) is None else base_of(target)
-        return Write(operation, self._ledger.readings.place(), to_activation=owner is not None and not owner.is_leaf)
+        with without_overrides():
+            base = base_of(target)
+            to_activation = is_known and not (target if base is None else base).is_leaf
+        return Write(operation, self._ledger.readings.place(), to_activation=to_activation)
 
     def _saved_by_writer(self, entry: EntryPoint, versions: dict[int, int], saved: Saved) -> None:
         if saved.key not in versions:
@@ -245,27 +315,42 @@ class WriteTaps:
         if entry.statistics:
             self._saves.mark_statistics(saved)
         elif saved.version == versions[saved.key]:  # an input, as in `x *= x`; the result is saved after the bump
-            self._saves.protect([saved], self._describe(entry.operation, saved.key), saved.key)
+            self._saves.protect([saved], self._describe(entry.operation, saved.tensor, is_known=False), saved.key)
 
     def _tap_data(self, replacements: Replacements) -> None:
         def assign(tensor: Tensor, value: Tensor) -> None:
+            opened: list[Suspect] = []
             if not is_traced() and replacements.live and isinstance(value, Tensor):
                 with our_code(), without_overrides():
-                    self._before_rebind(tensor, value)
-            set_data(tensor, value)
+                    opened = self._before_rebind(tensor, value)
+            try:
+                set_data(tensor, value)
+            finally:
+                if opened:
+                    finish_all(opened)
 
         def read(tensor: Tensor) -> Any:
             if not is_traced() and replacements.live:
                 self._save_tap.note_side_door()
+                if self._tripwire.is_on:
+                    self._tripwire.note_alias(tensor)
             return DATA.__get__(tensor)
 
         replacements.replace(Tensor, "data", _DataProperty(read, assign))
 
-    def _before_rebind(self, tensor: Tensor, value: Tensor) -> None:
+    def _before_rebind(self, tensor: Tensor, value: Tensor) -> list[Suspect]:
         """`tensor.data = value` reaches a slot only where autograd kept this very tensor as an input."""
+        if storage_key(tensor) == storage_key(value) and geometry(tensor) == geometry(value):
+            return []  # the tail of `tensor.data += ...`
+        describe = _once_each(functools.partial(self._describe, "data", is_known=False))
+        is_moved = (tensor.device, tensor.dtype) != (value.device, value.dtype)
+        is_guarded = self._tripwire.is_on and value.numel() and tensor.numel()
+        opened = self._tripwire.before_rebind(tensor, describe, is_moved) if is_guarded else []
+        self._tell_of_rebind(tensor, value, describe)
+        return opened
+
+    def _tell_of_rebind(self, tensor: Tensor, value: Tensor, describe: Describe) -> None:
         key, ledger = storage_key(tensor), self._ledger
-        if key == storage_key(value) and geometry(tensor) == geometry(value):
-            return  # the tail of `tensor.data += ...`
         if self._gradients.tracking and not tensor.requires_grad:
             self._gradients.on_write(tensor, key, "data", (tensor, value))
         if ledger.graph_waits() or self._aliases.expects_unhooked:
@@ -276,7 +361,7 @@ class WriteTaps:
         outputs = own_outputs(tensor, self._saves) if records else []
         records = [saved for saved in records if saved not in outputs and not saved.ignored_by_backward]
         if value.numel():
-            ledger.before_rebind(tensor, value, records, functools.partial(self._describe, "data", key))
+            ledger.before_rebind(tensor, value, records, functools.partial(describe, tensor))
         elif ledger.forget_storage(key, follow=tensor) and records:  # gathered again before backward, as in ZeRO-3
             self._on_blind(_SHARDED)
 
@@ -290,6 +375,20 @@ class WriteTaps:
             return original(storage, size)
 
         replacements.replace(owner, "resize_", resize_)
+
+
+def _once_each(describe: Describe) -> Describe:
+    """The tripwire and the history must speak of the same write."""
+    known: dict[int, Write] = {}
+    return lambda target: known.get(id(target)) or known.setdefault(id(target), describe(target))
+
+
+def _count_among(target: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+    """More than once in `x *= x`, which saves what it overwrites."""
+    count = 0
+    for item in (*args, *kwargs.values()) if kwargs else args:
+        count += item is target
+    return count
 
 
 class _DataProperty(property):

@@ -1,0 +1,100 @@
+"""Who holds a tensor, and what a slot holds. Where Python is not told, it is read from torch's C++ objects.
+
+Each offset is found by searching objects whose contents are known, and the self-test checks what is read with it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import Any, Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from gradsafe_plugins._torch import find
+from gradsafe_plugins._torch.slots import address_of, node_saving, slot_size
+from gradsafe_plugins._torch.tensors import DATA, identity_of, storage_of, unobserved
+
+_pointer_at = ctypes.c_size_t.from_address
+_count_at = ctypes.c_uint32.from_address
+_WORD = ctypes.sizeof(ctypes.c_size_t)
+_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
+
+# What a tensor that nothing else holds counts: its Python object; and for its storage, itself and the object asked.
+OWN_USES, OWN_STORAGE_USES = 1, 2
+
+
+def _references(address: int) -> int:
+    """Of a reference-counted C++ object, whose count follows its table of methods."""
+    return _count_at(address + _WORD).value
+
+
+uses_of: Callable[[Tensor], int] = getattr(Tensor, "_use_count", lambda tensor: _references(tensor._cdata))
+# Given the key of a storage whose Python object is alive.
+storage_uses_of: Callable[[int], int] = find("torch._C", "_storage_Use_Count") or _references
+
+
+def has_accumulator(leaf: Tensor) -> bool:
+    """Whether one of its holders is the node that adds to its `.grad`, which lives as long as a used-up graph does."""
+    if not (leaf.requires_grad and leaf.is_leaf):
+        return False
+    with unobserved(), torch.enable_grad():
+        before = uses_of(leaf)
+        node = leaf.view_as(leaf).grad_fn  # makes one if there is none
+        return node is not None and uses_of(leaf) == before
+
+
+def _only(offsets: Iterable[int], what: str) -> int:
+    found = list(offsets)
+    if len(found) != 1:
+        raise RuntimeError(f"the place of {what} is unknown")
+    return found[0]
+
+
+@functools.lru_cache(maxsize=None)
+def _offsets() -> tuple[int, int, int]:
+    """Of a tensor's storage and version counter, and of a slot's version. Call it first with no hooks on."""
+    tensor, version = torch.ones(1, device="cpu"), 173
+    for _ in range(version):
+        tensor.neg_()
+    aliases = tensor, tensor.detach(), DATA.__get__(tensor)
+    words = {at: [_pointer_at(item._cdata + at).value for item in aliases] for at in range(2 * _WORD, 96, _WORD)}
+    node = node_saving(tensor)
+    slot = address_of(node._raw_saved_other)
+    return (
+        _only((at for at, found in words.items() if set(found) == {identity_of(storage_of(tensor))}), "a storage"),
+        _only((at for at, found in words.items() if found[0] == found[1] != found[2]), "a version counter"),
+        next(at for at in range(_WORD, slot_size(), 4)[::-1] if _is_version_at(at, slot, version)),
+    )
+
+
+def _is_version_at(offset: int, slot: int, version: int) -> bool:
+    """Padding may hold the number by chance, but hardly two different ones."""
+    other = node_saving(torch.ones(1, device="cpu").neg_().neg_())
+    return (_count_at(slot + offset).value, _count_at(address_of(other._raw_saved_other) + offset).value) == (
+        version,
+        2,
+    )
+
+
+def counter_of(tensor: Tensor) -> int:
+    """Equal for tensors whose versions move together."""
+    return _pointer_at(tensor._cdata + _offsets()[1]).value
+
+
+def keys_in(slot: Any) -> tuple[int, int]:
+    """The identity of the tensor in a slot and the key of its storage. The key is 0 for a hooked or empty slot."""
+    identity = _pointer_at(address_of(slot)).value
+    return identity, _pointer_at(identity + _offsets()[0]).value
+
+
+def tensor_in(slot: Any) -> Tensor:
+    """Of a slot with a key: the input itself, or an alias of the output. Unlike unpacking, it checks no version."""
+    tensor: Tensor = torch._C._wrap_tensor_impl(_capsule(keys_in(slot)[0], None, None))  # type: ignore[attr-defined]
+    return tensor
+
+
+def version_in(slot: Any) -> int:
+    """That its tensor had when it was saved."""
+    return _count_at(address_of(slot) + _offsets()[2]).value

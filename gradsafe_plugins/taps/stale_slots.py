@@ -1,0 +1,261 @@
+"""Before a backward, finds the unhooked slots that the tripwire's writes have reached, and hooks them to the old values."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from gradsafe_plugins._torch.dates import date_of, now
+from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, is_accumulator
+from gradsafe_plugins._torch.holders import counter_of, keys_in, tensor_in, version_in
+from gradsafe_plugins._torch.slots import Field, unhook
+from gradsafe_plugins._torch.tensors import has_memory, same_values, unobserved, without_overrides
+from gradsafe_plugins.ledger.events import UNKNOWN_WRITE, Read, Write
+from gradsafe_plugins.ledger.graph import children, fields_in, walk
+from gradsafe_plugins.ledger.history import Kind, Reader
+from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.past import Past, Save
+from gradsafe_plugins.ledger.places import line_of
+from gradsafe_plugins.ledger.records import LOST_HISTORY, LOST_NO_ROOM, LOST_PAST_TRIPWIRE, LOST_TRUSTED, Damage
+from gradsafe_plugins.ledger.suspects import Skip, Suspect
+from gradsafe_plugins.ledger.trust import Habit
+
+_UNDATED = (
+    "part of a graph was built on another thread or many iterations ago, "
+    "so the tripwire could not tell whether a write that moves no version came before or after its saves"
+)
+_UNCOPIED = (
+    "{writer} wrote to another tensor that this graph saved, and there is no copy to tell whether that changed it"
+)
+_WRITTEN_MEANWHILE = "another tensor that this graph saved was written during the backward"
+_LATE_NODES = 4  # a view's node is made anew when it is next used, just after the node that uses it
+
+
+class _Slot(Save):
+    """A save, with where it lies."""
+
+    def __init__(self, field: Field, slot: Any, date: int | None, reader: Reader | None) -> None:
+        super().__init__(tensor_in(slot), version_in(slot), date, reader.time if reader else 0)
+        self.field, self.slot, self.owner = field, slot, reader
+        self.identity, self.key = keys_in(slot)
+        self.is_rebased = False
+
+
+class StaleSlots:
+    """`reader_of` gives the reader of a Function's node; `unhooked` runs an action with no hooks on, if it can."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        reader_of: Callable[[Node], Reader | None],
+        unhooked: Callable[[Callable[[], None]], None],
+        on_blind: Callable[[str], None],
+    ) -> None:
+        self.adopted: dict[Write, Habit] = {}  # in this iteration
+        self._ledger = ledger
+        self._suspects = ledger.suspects
+        self._saves = ledger.saves
+        self._reader_of = reader_of
+        self._unhooked = unhooked
+        self._on_blind = on_blind
+        self._age = -1
+        self._has_other_threads = False
+        self._doubt = ""  # of this iteration
+        self._keys: set[int] = set()  # of the running backward's unhooked slots
+        self._skips: dict[int, Skip] = {}  # of those, when it began
+
+    def look_for_threads(self, roots: list[Node]) -> None:
+        """While every save of this thread is hooked. Torch hooks no Python number."""
+        slots = (slot for field in fields_in(roots) for slot in field.slots if keys_in(slot)[1])
+        with without_overrides():
+            self._has_other_threads |= any(tensor.dim() or tensor.requires_grad for tensor in map(tensor_in, slots))
+
+    def note_other_threads(self) -> None:
+        self._has_other_threads = True
+
+    def adopt(self, roots: list[Node]) -> list[Write]:
+        """Return the writes that were found. Unless it raises a doubt, it vouches for all other unhooked slots."""
+        if self._age != self._suspects.age:
+            self._age, self._doubt, self.adopted = self._suspects.age, "", {}
+        found: list[Write] = []
+        with without_overrides():
+            for slot in self._examine(roots):
+                write = self._judge(slot)
+                found += [write] if write else []
+        if not self.adopted:
+            self._keys = set()
+        elif self._doubt:
+            self._ledger.running.doubt(self._doubt)
+        return found
+
+    def has_vouched(self) -> bool:
+        return bool(self._keys)
+
+    def after_backward(self, reads: list[Read], began: int) -> None:
+        """`began` is its serial."""
+        keys, self._keys = self._keys, set()
+        written = [key for key in keys if any(entry.serial > began for entry in self._suspects.entries.get(key, ()))]
+        skipped = [key for key in keys if self._suspects.skips.get(key) is not self._skips.get(key)]
+        if written or skipped:
+            self._ledger.running.doubt(_WRITTEN_MEANWHILE)
+        for read in reads:
+            if read.write in self.adopted:
+                self.adopted[read.write].distrust()
+
+    def release(self) -> None:
+        self.adopted, self._keys, self._skips = {}, set(), {}
+
+    def blame(self, node: Node, key: int) -> tuple[Write, str]:
+        """For a slot that PyTorch would refuse: the write that the log knows of, and why it was not repaired."""
+        date, skip = date_of(node), self._suspects.skips.get(key)
+        if skip is not None and skip.habit.write is not None and skip.date > date:
+            skip.habit.distrust()
+            return skip.habit.write, LOST_TRUSTED
+        for entry in self._suspects.entries.get(key, ()):
+            if entry.date > date and any(after > before for before, after in entry.versions.values()):
+                return entry.write, LOST_PAST_TRIPWIRE
+        return UNKNOWN_WRITE, LOST_PAST_TRIPWIRE
+
+    def _examine(self, roots: list[Node]) -> list[_Slot]:
+        """The slots whose storage or tensor the log knows, each with its past."""
+        entries, skips = self._suspects.entries, self._suspects.skips
+        unhooked = [(field, slot, keys_in(slot)) for field in fields_in(roots) for slot in field.slots]
+        unhooked = [found for found in unhooked if found[2][1]]
+        self._keys = {key for _, _, keys in unhooked for key in keys}
+        self._skips = {key: skips[key] for key in self._keys & skips.keys()}
+        if self._keys.isdisjoint(entries) and not self.adopted:
+            return []
+        is_dated = self._is_dated(roots, {field.node for field, _, _ in unhooked})
+        if not is_dated and self._suspects.has_forgotten:
+            self._doubt = _UNDATED
+        slots = [
+            self._slot(field, slot, is_dated)
+            for field, slot, keys in unhooked
+            if any(key in entries or key in skips for key in keys)
+        ]
+        by_storage: dict[int, list[_Slot]] = {}
+        for slot in slots:
+            if not self._follow_rebind(slot) and slot.key in entries and has_memory(slot.tensor):
+                by_storage.setdefault(slot.key, []).append(slot)
+        for key, group in by_storage.items():
+            past = Past(entries[key], self._ledger.copies)
+            for slot in group:
+                past.place(slot)
+                slot.is_rebased = slot.first is not None and past.is_recorded_from[slot.first]
+            placed: list[Save] = [slot for slot in group if slot.first is not None]
+            if placed:
+                past.restore(placed)
+        return slots
+
+    def _is_dated(self, roots: list[Node], saving: set[Node]) -> bool:
+        """Whether the nodes' numbers look like this thread's, and the log goes back as far as the saves."""
+        if self._has_other_threads:
+            return False
+        dates = {node: date_of(node) for node in walk(roots) if not is_accumulator(node)}
+        return (
+            len(set(dates.values())) == len(dates)
+            and max(dates.values(), default=0) < now()
+            and min(map(dates.__getitem__, saving), default=now()) >= self._suspects.oldest_date()
+            and all(
+                dates.get(child, 0) <= date + _LATE_NODES for node, date in dates.items() for child in children(node)
+            )
+        )
+
+    def _slot(self, field: Field, slot: Any, is_dated: bool) -> _Slot:
+        is_function = isinstance(field.node, FUNCTION_NODE)
+        reader = self._reader_of(field.node) if is_function else None
+        logged = [item for key in keys_in(slot) for item in self._suspects.entries.get(key, ())[-1:]]
+        is_dated &= (reader is not None or not is_function) and all(
+            item.thread == threading.get_ident() for item in logged
+        )
+        return _Slot(field, slot, date_of(field.node) if is_dated else None, reader)
+
+    def _follow_rebind(self, slot: _Slot) -> bool:
+        """Return whether its tensor has come to stand for other elements since it was saved."""
+        mark = counter_of(slot.tensor)
+        for entry in self._suspects.entries.get(slot.identity, ()):
+            before, after = entry.versions.get(mark, (-1, -1))
+            is_later = after > before >= slot.version or (before >= slot.version and self._is_later(entry, slot))
+            if not is_later:
+                continue
+            slot.culprit, slot.copy, slot.is_rebased = entry, entry.pieces[0].copy, entry.is_recorded or slot.has_moved
+            earlier = [item for item in self._suspects.entries.get(entry.key, ()) if item.serial < entry.serial]
+            skip = self._suspects.skips.get(entry.key)
+            is_unsure = slot.date is None and any(not self._is_explained(item, slot) for item in earlier)
+            if before != slot.version or is_unsure or any(self._is_later(item, slot) for item in (*earlier, skip)):
+                slot.copy, slot.loss = None, "it was written again before that, in data that it no longer stands for"
+            elif slot.copy is None:
+                slot.loss = LOST_NO_ROOM
+            slot.has_changed = slot.copy is None or not same_values(slot.copy.values, slot.tensor)
+            return True
+        return False
+
+    def _is_later(self, item: Suspect | Skip | None, slot: _Slot) -> bool:
+        if item is None or slot.date is None or item.thread != threading.get_ident():
+            return False
+        return item.date > slot.date and slot.reader not in getattr(item, "inside", ())
+
+    def _is_explained(self, entry: Suspect, slot: _Slot) -> bool:
+        """Whether the slot's version tells on which side of the save the write lies."""
+        before, after = entry.versions.get(counter_of(slot.tensor), (0, 0))
+        return after > before
+
+    def _judge(self, slot: _Slot) -> Write | None:
+        """Hook the slot if it is stale, and return the write to blame."""
+        if slot.field.holds_unread_statistics and not slot.has_moved:
+            return None
+        uncopied = self._uncopied_write(slot)
+        culprit = slot.culprit
+        if culprit is None or not (slot.has_changed or slot.has_moved) or self._ledger.is_ignored(culprit.write):
+            if not slot.has_moved and (uncopied or slot.loss):
+                self._doubt = uncopied or slot.loss
+            return None
+        if slot.has_moved and not culprit.is_rebind and slot.first_loud is None:
+            return None  # the write that moved it was not seen, and PyTorch will refuse it
+        loses_history = slot.is_rebased and slot.tensor.requires_grad
+        if loses_history and not self._give_other_history(slot):
+            return None
+        recomputes = slot.owner is not None and slot.owner.recomputes and slot.owner.kind is not Kind.CHECKPOINT
+        loss = slot.loss or uncopied or (LOST_HISTORY if loses_history and recomputes else "")
+        date = slot.date
+        saved = self._saves.record(
+            slot.tensor, serial=culprit.serial if date is None else self._suspects.step_before(date)
+        )
+        self._saves.adopt(saved, slot.version, Damage(culprit.write, None if loss else slot.copy, loss))
+        if loses_history:
+            saved.lose_history()
+        with self._saves.collecting(probing=True):
+            slot.slot.register_hooks(lambda _: saved, self._saves.unpack)
+        self.adopted[culprit.write] = culprit.habit
+        return culprit.write
+
+    def _uncopied_write(self, slot: _Slot) -> str:
+        """Why the slot may have been changed in a way that the log cannot undo; empty if it has not."""
+        for key in (slot.key, slot.identity):
+            skip = self._suspects.skips.get(key)
+            write = skip and skip.habit.write
+            if skip is None or write is None or self._ledger.is_ignored(write):
+                continue
+            hides = write.step is None or write.step.optimizer.may_hide_writes or write.step.optimizer.is_home_made
+            is_unsure = slot.date is None or skip.thread != threading.get_ident()
+            if hides and (self._is_later(skip, slot) or (is_unsure and not skip.habit.is_harmless)):
+                line = line_of(write.place)
+                return _UNCOPIED.format(writer=f"{line[0]}:{line[1]}" if line else "another line")
+        if slot.date is None:
+            entries = self._suspects.entries.get(slot.key, [])[: slot.first]
+            rebinds = self._suspects.entries.get(slot.identity, [])
+            if not all(self._is_explained(entry, slot) for entry in (*entries, *rebinds)):
+                self._on_blind(_UNDATED)
+                return _UNDATED
+        return ""
+
+    def _give_other_history(self, slot: _Slot) -> bool:
+        """Hooking a slot notes where its tensor stands in the graph now, which may be behind the slot's own node."""
+        with unobserved(), torch.enable_grad():
+            stand_in: Tensor = slot.tensor.detach().requires_grad_().view_as(slot.tensor)
+        self._unhooked(functools.partial(unhook, slot.slot, stand_in))
+        return keys_in(slot.slot)[0] != slot.identity

@@ -1,0 +1,245 @@
+"""Guards a run without saved-tensor hooks: a write is copied first if an unhooked slot may hold its target."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable, Sequence
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from gradsafe_plugins._torch.compilers import is_jit_tracing
+from gradsafe_plugins._torch.dates import now
+from gradsafe_plugins._torch.devices import is_capturing
+from gradsafe_plugins._torch.holders import OWN_STORAGE_USES, OWN_USES, has_accumulator, storage_uses_of, uses_of
+from gradsafe_plugins._torch.tensors import (
+    PLAIN_TYPES,
+    base_of,
+    has_memory,
+    identity_of,
+    storage_key,
+    storage_of,
+    unobserved,
+    without_overrides,
+)
+from gradsafe_plugins.ledger.events import Step, Write
+from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.ledger.places import here
+from gradsafe_plugins.ledger.suspects import LIFE, Suspect
+from gradsafe_plugins.ledger.trust import Habit
+
+_ALONE = OWN_USES, OWN_STORAGE_USES
+_ALONE_WITH_BASE = OWN_USES, OWN_STORAGE_USES + 1, OWN_USES + 1
+_BASIC_INDICES = (int, slice, type(None), type(Ellipsis))
+_MAX_OWNERS = 4096
+_PLAIN = frozenset(PLAIN_TYPES)
+
+
+class Tripwire:
+    """While every save is hooked it only learns: a write that meets no record shows a harmless count of holders."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.is_on = False
+        self._ledger = ledger
+        self._suspects = ledger.suspects
+        self._habits = ledger.habits
+        self._saves = ledger.saves
+        self._armed_until = -math.inf  # an age of the log
+        self._owners: dict[int, tuple[int, object]] = {}  # by storage: when `.data` was read, and of what
+
+    @property
+    def is_armed(self) -> bool:
+        return self._suspects.age <= self._armed_until
+
+    def switch(self, on: bool, hooks_everywhere: bool) -> None:
+        """A graph from before the hooks came on may wait for a while yet."""
+        self.is_on = on
+        if not on:
+            self._armed_until = -math.inf
+            self._suspects.clear()
+        elif not hooks_everywhere:
+            self._armed_until = math.inf
+        else:
+            self._armed_until = min(self._armed_until, self._suspects.age + LIFE)
+
+    def note_alias(self, owner: Tensor) -> None:
+        """`owner.data` is being read. The alias does not lead back to its owner, which a slot may hold directly."""
+        if type(owner) in _PLAIN:
+            try:
+                storage = storage_of(owner)
+            except RuntimeError:
+                return
+            key = identity_of(storage)
+            counts = uses_of(owner), storage_uses_of(key)
+            if len(self._owners) > _MAX_OWNERS:
+                self._owners.clear()
+            self._owners[key] = now(), None if counts == _ALONE else (counts, type(owner) is Parameter and key)
+
+    def is_alone(self, target: Tensor) -> bool:
+        """Whether no slot and no record can hold a plain tensor."""
+        try:
+            storage = storage_of(target)
+        except RuntimeError:
+            return False
+        key = identity_of(storage)
+        counts = uses_of(target), storage_uses_of(key)
+        if counts == _ALONE:
+            return True
+        base = base_of(target)
+        if base is not None and type(base) in _PLAIN and (*counts, uses_of(base)) == _ALONE_WITH_BASE:
+            return True
+        return self._owners.get(key) == (now(), None)  # its owner was alone, and nothing has been saved since
+
+    def before_write(
+        self, targets: list[Tensor], describe: Callable[[Tensor], Write], index: Any = ..., saves_itself: bool = False
+    ) -> list[Suspect]:
+        """`index` picks what is written; None if only shape and version are. The caller must finish the entries."""
+        habit, keys = self._habit(targets, saves_itself)
+        if habit is None:
+            return []
+        if self._needs_no_copy(habit, keys):
+            habit.write = habit.write or describe(targets[0])
+            return []
+        with without_overrides():
+            held = [target for target in targets if saves_itself or self._may_be_in_a_slot(target)]
+            return self._copy(held, habit, describe, index)
+
+    def before_rebind(
+        self, tensor: Tensor, describe: Callable[[Tensor], Write], is_moved: bool = False
+    ) -> list[Suspect]:
+        """`tensor` is about to stand for other elements. `is_moved`: to another device or type, so none is copied."""
+        with without_overrides():
+            if not self.is_armed or uses_of(tensor) == OWN_USES:
+                return []
+            habit = self._habits.of((_site(), uses_of(tensor), type(tensor) is Parameter and identity_of(tensor)))
+            habit.write = habit.write or describe(tensor)
+            if habit.is_trusted or is_moved or not _can_be_copied(tensor):
+                self._suspects.skip([identity_of(tensor)], habit)
+            elif uses_of(tensor) > OWN_USES + has_accumulator(tensor):
+                return [self._suspects.add_rebind(tensor, describe(tensor), habit, self._open_readers())]
+        return []
+
+    def before_step(self, step: Step, info: OptimizerInfo, write: Write | None = None) -> list[Suspect]:
+        """The optimizer may write its parameters by any means. Without a `write`, it is about to."""
+        self._suspects.note_step(step.serial)
+        parameters = info.parameters()
+        keys, counts = _count_all(parameters)
+        habit = self._habits.of((info.number, write is None or write.certain, counts, self._count_records(keys)))
+        if write is None and habit.write is not None and self._needs_no_copy(habit, keys):
+            return []
+        write = habit.write = write or Write("step", step.place, step)
+        if self._needs_no_copy(habit, keys):
+            return []
+        with without_overrides():
+            held = {id(item) for item in parameters if self._may_be_in_a_slot(item)}
+            changing = self._ledger.gradients.note_update(step, info, write.certain) if held else []
+            step.storages.update(map(storage_key, changing))
+            targets = [item for item in changing if id(item) in held]
+            # Parameters that are held but have no gradient may well have one next time.
+            return self._copy(targets, habit, lambda _: write, ...) if targets or not held else []
+
+    def _habit(self, targets: list[Tensor], saves_itself: bool) -> tuple[Habit | None, list[int]]:
+        keys, counts = _count_all(targets)
+        if not self.is_armed and (saves_itself or self._is_recorded(keys)):
+            return None, keys
+        details: object = None
+        if len(targets) == 1:
+            with without_overrides():
+                target, base, owner = targets[0], base_of(targets[0]), self._owners.get(keys[0])
+                weight = keys[0] if type(target if base is None else base) is Parameter else 0
+                details = weight, base is not None and uses_of(base), owner and owner[0] == now() and owner[1]
+        return self._habits.of((_site(), counts, details, saves_itself, self._count_records(keys))), keys
+
+    def _needs_no_copy(self, habit: Habit, keys: list[int]) -> bool:
+        suspects = self._suspects
+        if not self.is_armed:
+            if not habit.is_trusted and not self._is_recorded(keys):
+                habit.acquit()
+            return True
+        if habit.is_trusted and not (suspects.entries and any(map(suspects.is_suspected, keys))):
+            suspects.skip(keys, habit)
+            return True
+        return False
+
+    def _copy(
+        self, targets: list[Tensor], habit: Habit, describe: Callable[[Tensor], Write], index: Any
+    ) -> list[Suspect]:
+        if not targets:
+            habit.acquit()
+            return []
+        opened, inside = [], self._open_readers()
+        for target in targets:
+            write = habit.write = describe(target)
+            if _can_be_copied(target) and not self._ledger.is_ignored(write):
+                opened.append(self._suspects.add(target, _region(target, index), write, habit, inside))
+            else:
+                self._suspects.skip([storage_key(target)], habit)
+        return opened
+
+    def _open_readers(self) -> frozenset[int]:
+        history = self._ledger.history
+        return history.open_readers() if history.waiting else frozenset()
+
+    def _is_recorded(self, keys: list[int]) -> bool:
+        return self._saves.any_alive() and any(map(self._saves.holds, keys))
+
+    def _count_records(self, keys: list[int]) -> int:
+        return sum(map(self._saves.count_in, keys)) if self._saves.any_alive() else 0
+
+    def _may_be_in_a_slot(self, target: Tensor) -> bool:
+        """Whether it has a holder that is neither a record nor the accumulator of its gradient."""
+        if target.is_inference():
+            return False
+        key, base = storage_key(target), base_of(target)
+        if key in self._suspects.entries or not has_memory(target):
+            return True
+        storage = storage_of(target)
+        records = len({*self._saves.intact.get(key), *self._saves.damaged.get(key)})
+        if storage_uses_of(identity_of(storage)) > OWN_STORAGE_USES + (base is not None) + records:
+            return True
+        if base is not None:
+            return uses_of(target) > OWN_USES or uses_of(base) > OWN_USES + 1 + has_accumulator(base)
+        return uses_of(target) > OWN_USES and uses_of(target) > OWN_USES + has_accumulator(target)
+
+
+def _site() -> object:
+    """Layers in a `Sequential` share their line."""
+    frames, module = here(1)
+    return (frames and (id(frames[0][0]), frames[0][1])) or None, module and id(module())
+
+
+def _count_all(tensors: Sequence[Tensor]) -> tuple[list[int], tuple[int, ...]]:
+    """The keys of their storages, and the holders of both. It runs over all parameters at each step."""
+    try:
+        if _PLAIN.issuperset(map(type, tensors)):
+            storages = list(map(storage_of, tensors))
+            keys = list(map(identity_of, storages))
+            return keys, (*map(uses_of, tensors), *map(storage_uses_of, keys))
+    except RuntimeError:
+        pass
+    keys, counts = [], []
+    with without_overrides():
+        for tensor in tensors:
+            storage = storage_of(tensor) if has_memory(tensor) else None
+            keys.append(storage_key(tensor))
+            counts += [uses_of(tensor), 0 if storage is None else storage_uses_of(identity_of(storage))]
+    return keys, tuple(counts)
+
+
+def _can_be_copied(target: Tensor) -> bool:
+    return has_memory(target) and not (target.is_neg() or is_jit_tracing() or is_capturing())
+
+
+def _region(target: Tensor, index: Any) -> Tensor | None:
+    """A loop that fills a buffer row by row copies each row, not the buffer."""
+    if index is None or index is ...:
+        return None if index is None else target
+    parts = index if type(index) is tuple else (index,)
+    if not all(type(part) in _BASIC_INDICES for part in parts):
+        return target
+    with unobserved():
+        try:
+            return target.detach()[index]  # type: ignore[no-any-return]
+        except (IndexError, RuntimeError, TypeError, ValueError):
+            return target  # the write itself is about to raise this
