@@ -63,7 +63,11 @@ def _header(merged: Merged) -> str:
 
 def _verdict(report: Report) -> str:
     if not report.findings:
-        return "No findings" if report.checked.backwards else "Nothing was checked"
+        if report.checked.is_nothing:
+            return "Nothing was checked"
+        if report.ended is False:
+            return "No findings so far"
+        return "No findings in the part that was checked" if report.checked.unchecked_iterations else "No findings"
     outcomes = {finding.outcome for finding in report.findings}
     ending = ", training stopped" if "stopped" in outcomes else ", repaired" if outcomes == {"repaired"} else ""
     return phrases.counted(len(report.findings), "finding") + ending

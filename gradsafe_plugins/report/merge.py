@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Hashable, Mapping
+from typing import Hashable, Iterable, Mapping
 
 from gradsafe_plugins.report.model import MAX_VICTIMS, Checked, Finding, Report, Site
 
@@ -36,9 +36,24 @@ def merge(files: Mapping[str, Report]) -> Merged:
         backwards=sum(report.checked.backwards for report in reports.values()),
         steps=sum(report.checked.steps for report in reports.values()),
         saved_tensors=sum(report.checked.saved_tensors for report in reports.values()),
+        total_iterations=_largest(report.checked.total_iterations for report in reports.values()),
+        tripwire_iterations=_largest(report.checked.tripwire_iterations for report in reports.values()),
+        unchecked_iterations=_largest(report.checked.unchecked_iterations for report in reports.values()),
     )
-    merged = Report(list(findings.values()), _blind_spots(reports), checked)
+    endings = {report.ended for report in reports.values()}
+    ended = False if False in endings else None if None in endings else True
+    merged = Report(list(findings.values()), _blind_spots(reports), checked, ended=ended)
     return Merged(merged, list(reports), [list(sources) for sources in seen_in.values()])
+
+
+def _largest(numbers: Iterable[int | None]) -> int | None:
+    """Unknown if any is."""
+    largest = 0
+    for number in numbers:
+        if number is None:
+            return None
+        largest = max(largest, number)
+    return largest
 
 
 def _by_source(files: Mapping[str, Report]) -> dict[str, Report]:
@@ -72,6 +87,6 @@ def _combined(one: Finding, other: Finding) -> Finding:
 def _blind_spots(reports: Mapping[str, Report]) -> list[str]:
     sources: dict[str, dict[str, None]] = {}
     for source, report in reports.items():
-        for spot in [*report.blind_spots, *([] if report.checked.backwards else ["nothing was checked"])]:
+        for spot in [*report.blind_spots, *(["nothing was checked"] if report.checked.is_nothing else [])]:
             sources.setdefault(spot, {})[source] = None
     return [spot if len(names) == len(reports) else f"{', '.join(names)}: {spot}" for spot, names in sources.items()]

@@ -73,12 +73,19 @@ class Finding:
 
 @dataclass
 class Checked:
-    """How much the checker saw while it was watching."""
+    """How much the checker saw while it was watching, and how long the whole run was."""
 
     iterations: int = 0
     backwards: int = 0
     steps: int = 0
     saved_tensors: int = 0
+    total_iterations: int | None = None  # these three: None in a report that did not record them
+    tripwire_iterations: int | None = None
+    unchecked_iterations: int | None = None
+
+    @property
+    def is_nothing(self) -> bool:
+        return not self.backwards and not self.tripwire_iterations
 
 
 @dataclass
@@ -89,6 +96,7 @@ class Report:
     blind_spots: list[str] = field(default_factory=list)
     checked: Checked = field(default_factory=Checked)
     rank: int | None = None  # in a distributed run
+    ended: bool | None = None  # False while the run goes on, or if it was killed; None if not recorded
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **asdict(self)}

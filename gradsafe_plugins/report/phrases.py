@@ -41,6 +41,8 @@ def excerpts(finding: Finding) -> list[Excerpt]:
 def facts(finding: Finding) -> list[tuple[str, str]]:
     """The labelled lines under the excerpts."""
     found = [(_OPTIMIZER_LABELS.get(role, role), name) for role, name in finding.optimizers.items()]
+    if finding.outcome == "repaired" and not finding.victims:
+        found.append(("saved", "at a line that was not recorded"))
     # A finding is printed when it is new, and "1 time" would read as if it never came again.
     repeats = f" ({counted(finding.count, 'time')} in all)" if finding.count > 1 else ""
     found.append(("first seen", f"iteration {finding.iteration}{repeats}"))

@@ -20,14 +20,14 @@ def write_report(report: Report, path: str | os.PathLike[str]) -> None:
 
 
 def write_atomically(text: str, path: str | os.PathLike[str]) -> None:
-    if _is_stream(path):
+    if is_stream(path):
         with open(path, "a", encoding="utf-8") as stream:
             stream.write(text)
         return
     target = os.path.realpath(path)  # a symbolic link stays one
     draft = _draft_beside(target)
     try:
-        with open(draft, "x", encoding="utf-8") as file:
+        with open(draft, "x", encoding="utf-8", newline="") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
@@ -69,7 +69,7 @@ def _obstacle_to_writing(path: str) -> str | None:
         return "that is a folder; name a file in it"
     if os.path.exists(path) and not os.access(path, os.W_OK):
         return "the file is read-only"
-    if _is_stream(path):
+    if is_stream(path):
         return None
     if not os.path.exists(folder):
         return f"the folder {folder!r} does not exist"
@@ -84,7 +84,7 @@ def _obstacle_to_writing(path: str) -> str | None:
     return None
 
 
-def _is_stream(path: str | os.PathLike[str]) -> bool:
+def is_stream(path: str | os.PathLike[str]) -> bool:
     """A device or pipe, such as /dev/null, has to be written to and not replaced."""
     if os.fspath(path) in ("/dev/stdout", "/dev/stderr"):
         return True  # even when redirected to a file

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Callable, Sequence
 
 from gradsafe_plugins.report import phrases
-from gradsafe_plugins.report.model import Finding, Frame, Report, TimelineEntry
+from gradsafe_plugins.report.model import Checked, Finding, Frame, Report, TimelineEntry
 from gradsafe_plugins.report.phrases import counted, printable, printable_lines
 
 _MAX_SOURCE_WIDTH = 160
@@ -44,22 +44,45 @@ def render_report(report: Report, seen_in: Sequence[Sequence[str]] = ()) -> str:
 
 
 def summary_line(report: Report) -> str:
-    """One line on what was checked and what was found."""
+    """One line on how long the run was, how much of it was checked, and what was found."""
+    ending = "the run had not ended (it was killed, or is still going)" if report.ended is False else ""
+    return _summary(report, ending)
+
+
+def window_line(report: Report) -> str:
+    """As `summary_line`, when the window has closed and the run goes on."""
+    return _summary(report, "the window has closed")
+
+
+def _extent(checked: Checked) -> str:
+    amounts = [
+        counted(checked.backwards, "backward"),
+        counted(checked.steps, "step"),
+        counted(checked.saved_tensors, "saved tensor"),
+    ]
+    later = {"under the tripwire": checked.tripwire_iterations, "unchecked": checked.unchecked_iterations}
+    if checked.total_iterations is None or not any(later.values()):
+        return f"checked {counted(checked.iterations, 'iteration')} ({', '.join(amounts)})"
+    shares = [f"{checked.iterations:,} watched ({', '.join(amounts)})"]
+    shares += [f"{number:,} {label}" for label, number in later.items() if number]
+    return f"{counted(checked.total_iterations, 'iteration')}: {', '.join(shares)}"
+
+
+def _summary(report: Report, unfinished: str) -> str:
+    """`unfinished` says why this is not the whole run's verdict."""
     checked = report.checked
-    if checked.backwards:
-        amounts = [
-            counted(checked.backwards, "backward"),
-            counted(checked.steps, "step"),
-            counted(checked.saved_tensors, "saved tensor"),
-        ]
-        parts = [f"checked {counted(checked.iterations, 'iteration')} ({', '.join(amounts)})"]
-        parts.append(_tally(report.findings) or ("no findings" if report.blind_spots else "clean"))
+    if checked.is_nothing:
+        length = f" ({counted(checked.total_iterations, 'iteration')} in all)" if checked.total_iterations else ""
+        parts = [f"nothing was checked, because no backward ran while it was watching{length}", _tally(report.findings)]
     else:
-        parts = ["nothing was checked, because no backward ran while it was watching", _tally(report.findings)]
+        is_clean = not report.blind_spots and not checked.unchecked_iterations
+        verdict = "no findings so far" if unfinished else "clean" if is_clean else "no findings"
+        parts = [_extent(checked), _tally(report.findings) or verdict]
     if report.blind_spots:
         first = printable(report.blind_spots[0])
         more = ", ..." if len(report.blind_spots) > 1 else ""
         parts.append(f"{counted(len(report.blind_spots), 'blind spot')} ({first}{more})")
+    parts.append(unfinished)
     rank = "" if report.rank is None else f" (rank {report.rank})"
     return f"gradsafe{rank}: {'; '.join(part for part in parts if part)}"
 

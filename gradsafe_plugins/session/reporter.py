@@ -6,22 +6,20 @@ import threading
 from dataclasses import dataclass, field
 from typing import Sequence
 
-from gradsafe_plugins._torch.compilers import has_compiled_code
 from gradsafe_plugins.errors import GradSafeError, bug_count
 from gradsafe_plugins.ledger.events import Write
 from gradsafe_plugins.ledger.places import Place, frames_of, line_of, module_of
 from gradsafe_plugins.report.model import MAX_FINDINGS, MAX_VICTIMS, SEVERITIES, Finding, Report
-from gradsafe_plugins.report.text import render_finding, summary_line
+from gradsafe_plugins.report.text import render_finding, summary_line, window_line
 from gradsafe_plugins.rules.rule import Alarm
 from gradsafe_plugins.rules.saved_tensor_mutated import SavedTensorMutated
 from gradsafe_plugins.rules.step_before_backward import StepBeforeBackward
+from gradsafe_plugins.session.extent import Extent
 from gradsafe_plugins.session.names import Names
 from gradsafe_plugins.session.output import Output
-from gradsafe_plugins.session.plan import Plan
 from gradsafe_plugins.session.timeline import Timeline
 from gradsafe_plugins.settings import Settings
 
-_COMPILED = "writes inside torch.compile regions and CUDA graphs pass no tap"
 _BUG = "gradsafe met a bug of its own, so it vouches for nothing after that"
 _ITERATIONS_TO_FIND_LINE = 2
 
@@ -39,20 +37,23 @@ class Reporter:
     """Keeps the report of a run, and says what is new in it."""
 
     def __init__(self, settings: Settings) -> None:
-        self.report = Report()
+        self.report = Report(ended=False)
         self.output = Output()
         self.names = Names()
         self.timeline = Timeline()
         self.settings = settings
-        self._summarised = ""
+        self._news_at_summary = ""
+        self._last_summary = ""
         self._entries: dict[object, _Entry] = {}
         self._untold: list[object] = []
         self._lock = threading.RLock()
         self.has_stopped = False  # the program may have caught it
         self._raised: list[Finding] = []  # told only by an error so far
         self._bugs_before = bug_count()
-        self._counted_iteration: int | None = None
-        self._saves_before = 0
+        self._extent = Extent(self.report)
+        # Bound here to spare a call in each iteration of a long run.
+        self.count_iteration = self._extent.count_iteration
+        self.count_backward = self._extent.count_backward
 
     @property
     def has_news(self) -> bool:
@@ -63,22 +64,17 @@ class Reporter:
 
     def begin(self) -> None:
         """A session starts, perhaps not the first."""
-        self._counted_iteration, self._saves_before = None, self.report.checked.saved_tensors
+        self.report.ended = False
+        self._extent.begin()
         self.names.begin()
-
-    def count_backward(self, iteration: int, saves: int) -> None:
-        checked = self.report.checked
-        checked.backwards += 1
-        checked.saved_tensors = self._saves_before + saves
-        if self._counted_iteration != iteration:
-            self._counted_iteration = iteration
-            checked.iterations += 1
-
-    def count_iteration(self, iteration: int, plan: Plan) -> None:
-        """Called as each backward begins, in every phase."""
 
     def keep_current(self) -> None:
         """Called after each backward and each step, in every phase."""
+        if self.output.paths:
+            with self._lock:
+                if not self.report.ended:
+                    self._note_bugs()
+                    self.output.update(self.report)
 
     def count_step(self) -> None:
         self.report.checked.steps += 1
@@ -157,7 +153,9 @@ class Reporter:
         self.tell_pending()
         if error is not None and not self.report.findings and bug_count() == self._bugs_before:
             self.note_blind_spot(f"the run ended early, with {type(error).__name__}")
-        self.tell_summary()
+        self._note_bugs()
+        self.report.rank, self.report.ended = self.output.rank, True
+        self._summarise(summary_line(self.report))
         self._save()
         self.timeline.clear()  # its events lead to the optimizers' parameters
 
@@ -167,8 +165,9 @@ class Reporter:
         return error is not None
 
     def _save(self) -> None:
-        self.report.rank = self.output.rank
-        self.output.save(self.report)
+        with self._lock:
+            self.report.rank = self.output.rank
+            self.output.save(self.report)
 
     def tell_pending(self, iteration: int | None = None, mid_iteration: bool = False) -> None:
         """An ordering finding waits for the rest of its iteration, and one that lacks a line for its return."""
@@ -185,15 +184,21 @@ class Reporter:
             self._save()
 
     def tell_summary(self) -> None:
-        """Once, and again only if there is news."""
-        if has_compiled_code():
-            self.note_blind_spot(_COMPILED)
+        """When the window closes: once, and again only if there is news."""
+        self._note_bugs()
+        news = repr([len(self.report.blind_spots), *(finding.outcome for finding in self.report.findings)])
+        if news != self._news_at_summary:
+            self._news_at_summary = news
+            self._summarise(window_line(self.report))
+
+    def _summarise(self, line: str) -> None:
+        if line != self._last_summary:  # a resumed run may have added nothing
+            self._last_summary = line
+            self.output.note(line)
+
+    def _note_bugs(self) -> None:
         if bug_count() > self._bugs_before:
             self.note_blind_spot(_BUG)
-        outcome = repr([len(self.report.blind_spots), *(finding.outcome for finding in self.report.findings)])
-        if outcome != self._summarised:
-            self._summarised = outcome
-            self.output.note(summary_line(self.report))
 
     def stop(self, findings: Sequence[Finding], preface: str) -> GradSafeError:
         """The error to raise. It carries the findings' text, so they are told only if the program catches it."""

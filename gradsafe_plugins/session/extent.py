@@ -1,0 +1,67 @@
+"""Counts the iterations of a run by how closely each was checked."""
+
+from __future__ import annotations
+
+from gradsafe_plugins.report.model import Report
+from gradsafe_plugins.session.plan import Phase, Plan
+
+UNCHECKED = "the tripwire was off after the window, so a fault that began there may have gone unseen"
+
+_WATCHING = Phase.WATCHING  # looking up an enum's member is slow
+
+
+class Extent:
+    """Keeps `report.checked`. It counts changes of the iteration's number, since declared numbers may jump."""
+
+    def __init__(self, report: Report) -> None:
+        self._blind_spots = report.blind_spots
+        self._checked = checked = report.checked
+        checked.total_iterations = checked.tripwire_iterations = checked.unchecked_iterations = 0
+        self._iteration: int | None = None
+        self._unwatched_plan: Plan | None = None  # under which that iteration was counted
+        self._watched_iteration: int | None = None
+        self._saves_before = 0
+
+    def begin(self) -> None:
+        """A session starts, with its own numbers for iterations and saves."""
+        self._iteration = self._unwatched_plan = self._watched_iteration = None
+        self._saves_before = self._checked.saved_tensors
+
+    def count_iteration(self, iteration: int, plan: Plan) -> None:
+        """Called as each backward begins, in every phase."""
+        if iteration == self._iteration:
+            return
+        self._iteration = iteration
+        checked = self._checked
+        checked.total_iterations = (checked.total_iterations or 0) + 1
+        if plan.phase is _WATCHING:
+            self._unwatched_plan = None
+            return
+        self._unwatched_plan, self._watched_iteration = plan, None
+        if plan.tripwire:
+            checked.tripwire_iterations = (checked.tripwire_iterations or 0) + 1
+        else:
+            if not checked.unchecked_iterations:
+                self._blind_spots.append(UNCHECKED)
+            checked.unchecked_iterations = (checked.unchecked_iterations or 0) + 1
+
+    def count_backward(self, iteration: int, saves: int) -> None:
+        """Called as a watched backward ends."""
+        checked = self._checked
+        checked.backwards += 1
+        checked.saved_tensors = self._saves_before + saves
+        if self._watched_iteration != iteration:
+            self._watched_iteration = iteration
+            checked.iterations += 1
+            if iteration == self._iteration and self._unwatched_plan is not None:
+                self._take_back(self._unwatched_plan)
+
+    def _take_back(self, plan: Plan) -> None:
+        """The window has reopened within the iteration, which now counts as watched."""
+        checked, self._unwatched_plan = self._checked, None
+        if plan.tripwire:
+            checked.tripwire_iterations = (checked.tripwire_iterations or 0) - 1
+        else:
+            checked.unchecked_iterations = (checked.unchecked_iterations or 0) - 1
+            if not checked.unchecked_iterations:
+                self._blind_spots[:] = [spot for spot in self._blind_spots if spot != UNCHECKED]

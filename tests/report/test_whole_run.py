@@ -1,0 +1,172 @@
+"""The whole run's length in the report, and a file that is current while the run goes on."""
+
+import errno
+import json
+import logging
+import os
+from pathlib import Path
+
+import pytest
+
+from gradsafe_plugins.report import live
+from gradsafe_plugins.report.html import render_html
+from gradsafe_plugins.report.merge import merge
+from gradsafe_plugins.report.model import Checked, Report
+from gradsafe_plugins.report.storage import read_report
+from gradsafe_plugins.report.text import render_finding, summary_line
+from gradsafe_plugins.session.plan import Phase, Plan
+from gradsafe_plugins.session.reporter import Reporter
+from gradsafe_plugins.settings import Settings
+
+WATCHING, TRIPWIRE, UNCHECKED = Plan(Phase.WATCHING), Plan(Phase.IDLE, tripwire=True), Plan(Phase.PATCHED)
+
+
+def run(reporter, plan, iterations):
+    for iteration in iterations:
+        reporter.count_iteration(iteration, plan)
+        if plan is WATCHING:
+            reporter.count_backward(iteration, 0)
+        reporter.keep_current()
+
+
+def shares(report):
+    checked = report.checked
+    return checked.total_iterations, checked.iterations, checked.tripwire_iterations, checked.unchecked_iterations
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "r.json"
+
+
+@pytest.fixture
+def reporter(file, caplog, monkeypatch):
+    monkeypatch.setattr(live, "FREE_SECONDS", 1e9)
+    caplog.set_level(logging.INFO, "gradsafe")
+    reporter = Reporter(Settings())
+    reporter.output.add_path(file)
+    reporter.begin()
+    yield reporter
+    reporter.finish(None)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(live, "monotonic", lambda: now[0])
+    monkeypatch.setattr("gradsafe_plugins.session.output.monotonic", lambda: now[0])
+    return now
+
+
+@pytest.mark.parametrize(
+    ("plan", "ending"), [(TRIPWIRE, "3 under the tripwire; clean"), (UNCHECKED, "3 unchecked; no findings; 1 blind")]
+)
+def test_the_last_line_gives_the_whole_run(plan, ending, reporter, caplog):
+    run(reporter, WATCHING, [0, 1])
+    reporter.tell_summary()
+    run(reporter, plan, [900, 900, 5000, 0])
+    reporter.finish(None)
+    early, last = caplog.messages
+    assert early.endswith("; no findings so far; the window has closed")
+    assert last.startswith(f"gradsafe: 5 iterations: 2 watched (2 backwards, 0 steps, 0 saved tensors), {ending}")
+
+
+@pytest.mark.parametrize("plan", [TRIPWIRE, UNCHECKED])
+def test_an_iteration_in_which_the_window_reopens_or_closes_counts_once(plan, reporter):
+    for each in (plan, WATCHING, WATCHING, plan):
+        run(reporter, each, [7])
+    assert (shares(reporter.report), reporter.report.blind_spots) == ((1, 1, 0, 0), [])
+
+
+def test_a_resumed_run_adds_to_its_length(reporter, file):
+    run(reporter, TRIPWIRE, [0])
+    reporter.finish(None)
+    reporter.begin()
+    run(reporter, WATCHING, [0])
+    assert (shares(read_report(file)), read_report(file).ended) == ((2, 1, 1, 0), False)
+
+
+def test_an_older_report_is_given_no_length():
+    old = read_report(Path(__file__).with_name("schema-1.json"))
+    killed, ended = (Report(checked=Checked(2, 2, 2, 2, n, n - 2, 0), ended=n > 5) for n in (5, 9))
+    for report in (old, merge({"a": old, "b": ended}).report):
+        assert (report.checked.total_iterations, report.ended) == (None, None)
+        assert ": checked " in summary_line(report) and "not ended" not in summary_line(report)
+    both = merge({"a": killed, "b": ended})
+    assert shares(both.report) == (9, 2, 7, 0)
+    assert "had not ended" in render_html(both) and "clean" not in summary_line(both.report)
+
+
+def test_a_repair_without_a_victim_says_so(mutation):
+    mutation.victims = []
+    for shown in (render_finding(mutation), render_html(merge({"a": Report([mutation])}))):
+        assert "a line that was not recorded" in shown and "models/head.py:116" in shown
+
+
+def test_numbers_change_in_place_and_the_final_file_has_no_padding(reporter, file, mutation):
+    other = file.with_name("other.json")
+    reporter.output.add_path(other)
+    reporter.report.findings.append(mutation)
+    reporter.note_blind_spot('é %d\n      "count": 1')
+    run(reporter, WATCHING, [0])
+    with file.open() as first:
+        mutation.count = 10**12
+        run(reporter, TRIPWIRE, range(1, 120))
+        assert json.load(first) == reporter.report.to_dict()
+    reporter.note_blind_spot("another")
+    reporter.keep_current()
+    assert read_report(file) == read_report(other) == reporter.report
+    reporter.finish(None)
+    assert file.read_text() == json.dumps(reporter.report.to_dict(), indent=2) + "\n"
+
+
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 9)], ids=["deleted", "cut"])
+def test_a_damaged_file_is_written_anew(damage, reporter, file):
+    run(reporter, WATCHING, [0])
+    damage(file)
+    run(reporter, WATCHING, [1])
+    assert read_report(file) == reporter.report
+
+
+def test_a_rank_that_is_learnt_late_leaves_only_its_own_file(reporter, file, monkeypatch):
+    run(reporter, WATCHING, [0])
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    run(reporter, UNCHECKED, [1, 2])
+    assert os.listdir(file.parent) == ["r.rank1.json"]
+    assert read_report(file.with_name("r.rank1.json")) == reporter.report
+
+
+def test_a_full_disk_is_told_once_and_tried_again(clock, reporter, file, monkeypatch, caplog):
+    attempts = []
+
+    def full(descriptor):
+        attempts.append(descriptor)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        for clock[0] in range(40):
+            run(reporter, WATCHING, [clock[0]])
+    assert (len(attempts), caplog.text.count("No space left")) == (2, 1)
+    clock[0] = 60
+    reporter.keep_current()
+    assert read_report(file) == reporter.report
+
+
+def test_a_slow_disk_puts_updates_off_for_30_seconds_at_most(clock, reporter, file, monkeypatch):
+    monkeypatch.setattr(live, "FREE_SECONDS", 1.0)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: clock.append(clock.pop() + 5))
+    run(reporter, WATCHING, [0])
+    run(reporter, UNCHECKED, [1, 2, 3])
+    assert read_report(file).checked.total_iterations == 2
+    clock[0] += 30
+    reporter.keep_current()
+    assert read_report(file).checked.total_iterations == 4
+
+
+def test_a_stream_gets_no_updates(reporter, capfd):
+    reporter.output.add_path("/dev/stdout")
+    run(reporter, WATCHING, range(3))
+    reporter.finish(None)
+    assert json.loads(capfd.readouterr().out) == reporter.report.to_dict()
