@@ -14,7 +14,7 @@ from gradsafe_plugins.report.text import render_finding, summary_line, window_li
 from gradsafe_plugins.rules.rule import Alarm
 from gradsafe_plugins.rules.saved_tensor_mutated import SavedTensorMutated
 from gradsafe_plugins.rules.step_before_backward import StepBeforeBackward
-from gradsafe_plugins.session.extent import Extent
+from gradsafe_plugins.session.extent import UNCHECKED, Extent
 from gradsafe_plugins.session.names import Names
 from gradsafe_plugins.session.output import Output
 from gradsafe_plugins.session.timeline import Timeline
@@ -95,8 +95,10 @@ class Reporter:
         return settings.ignores(rule, frames_of(culprit)[-1] if culprit and culprit[0] else None)
 
     def note_blind_spot(self, text: str) -> None:
-        if text not in self.report.blind_spots:
-            self.report.blind_spots.append(text)
+        spots = self.report.blind_spots
+        if text not in spots:
+            # The last line quotes the first one, and counts the unchecked iterations anyway.
+            spots.insert(spots.index(UNCHECKED) if UNCHECKED in spots else len(spots), text)
 
     def record(self, alarm: Alarm, iteration: int) -> tuple[Finding, bool]:
         """Also return whether the finding is new."""

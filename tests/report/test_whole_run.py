@@ -78,6 +78,13 @@ def test_an_iteration_in_which_the_window_reopens_or_closes_counts_once(plan, re
     assert (shares(reporter.report), reporter.report.blind_spots) == ((1, 1, 0, 0), [])
 
 
+def test_unchecked_iterations_do_not_hide_a_crash(reporter, caplog):
+    run(reporter, WATCHING, [0])
+    run(reporter, UNCHECKED, [1])
+    reporter.finish(KeyError())
+    assert "2 blind spots (the run ended early, with KeyError" in caplog.messages[-1]
+
+
 def test_a_resumed_run_adds_to_its_length(reporter, file):
     run(reporter, TRIPWIRE, [0])
     reporter.finish(None)
