@@ -3,11 +3,22 @@
 With `fault`, a workload overwrites a saved tensor or steps too early; without, it is the same program fixed by hand.
 """
 
+import copy
 import functools
+import importlib
+from typing import Callable, NamedTuple, Optional
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+class Workload(NamedTuple):
+    label: str
+    build: Callable
+    has_fault: bool = True
+    preload: Optional[Callable] = None  # slow imports, done once before the modes' processes are forked
 
 
 class Halve(nn.Module):
@@ -50,10 +61,48 @@ def transformer(device, fault):
     return _supervised(nn.Sequential(*blocks, nn.Tanh(), Halve(fault)), torch.randn(8, 64, 256), device)
 
 
-def deep_mlp(device, fault, layers=50):
+def _mlp(fault, layers):
     stack = [layer for _ in range(layers) for layer in (nn.Linear(32, 32), nn.ReLU(inplace=True))]
     stack.insert(2, Halve(fault))
-    return _supervised(nn.Sequential(*stack), torch.randn(16, 32), device)
+    return nn.Sequential(*stack)
+
+
+def deep_mlp(device, fault, layers=50):
+    return _supervised(_mlp(fault, layers), torch.randn(16, 32), device)
+
+
+def ema(device, fault):
+    """The deep MLP, with a moving average of its weights kept through `.data`."""
+    model = _mlp(fault, 50).to(device)
+    pairs = list(zip(copy.deepcopy(model).requires_grad_(False).parameters(), model.parameters()))
+    train = _supervised(model, torch.randn(16, 32), device)
+
+    def iterate():
+        train()
+        for average, weight in pairs:
+            average.data.mul_(0.999).add_(weight.data, alpha=0.001)
+
+    return iterate
+
+
+def compiled(device, fault):
+    torch.compiler.reset()  # or a second model in this process would reuse what the first compiled
+    return _supervised(torch.compile(_mlp(False, 8)), torch.randn(16, 32), device)
+
+
+def _load_inductor():
+    torch.compile(lambda x: x.relu() + 1)(torch.zeros(32))
+
+
+class _Checkpointed(nn.Sequential):
+    def forward(self, x):
+        for block in self:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+
+def checkpoints(device, fault):
+    return _supervised(_Checkpointed(*(_mlp(False, 5) for _ in range(10))), torch.randn(16, 32), device)
 
 
 def gan(device, fault, restricted=False):
@@ -123,9 +172,13 @@ def buffer_loop(device, fault, steps):
 
 
 WORKLOADS = {
-    "ResNet-18": resnet18,
-    "transformer": transformer,
-    "GAN": gan,
-    "GAN, `inputs=`": functools.partial(gan, restricted=True),
-    "deep MLP": deep_mlp,
+    "resnet": Workload("ResNet-18", resnet18, preload=functools.partial(importlib.import_module, "torchvision")),
+    "transformer": Workload("transformer", transformer),
+    "gan": Workload("GAN", gan),
+    "gan-inputs": Workload("GAN, `inputs=`", functools.partial(gan, restricted=True)),
+    "mlp": Workload("deep MLP", deep_mlp),
+    "ema": Workload("deep MLP, EMA", ema),
+    "writes": Workload("write loop", functools.partial(buffer_loop, steps=200)),
+    "checkpoints": Workload("checkpoints", checkpoints, has_fault=False),
+    "compiled": Workload("compiled", compiled, has_fault=False, preload=_load_inductor),
 }
