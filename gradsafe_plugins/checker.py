@@ -25,7 +25,7 @@ def active_checker() -> Checker | None:
 
 
 class Checker:
-    """Watches the first iterations of a training loop, guards the rest, and repairs what it finds. See docs/settings.md.
+    """Watches the first iterations of a loop, guards the rest, and repairs what it finds. See docs/settings.md.
 
     A checker started inside another joins it: the run is checked once and both show the same report.
     """

@@ -87,7 +87,7 @@ def tap_stack(replacements: Replacements, **handlers: Callable[..., Any]) -> Non
 
 
 def checkpoint_inputs(pack: Any) -> list[Any]:
-    """The slots in which a non-reentrant checkpoint keeps its arguments, given its pack hook. No graph leads to them."""
+    """The slots that keep the arguments of the checkpoint with this pack hook. No graph leads to them."""
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or ()))
     frame = cells["frame"].cell_contents if "frame" in cells else None
     saver = getattr(frame, "input_saver", None)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from typing import Iterable, NamedTuple
+from typing import Any, Iterable, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradsafe_plugins._torch.dates import now
 from gradsafe_plugins._torch.holders import counter_of
@@ -100,6 +101,7 @@ class Suspects:
     def __init__(self, copies: Copies) -> None:
         self.entries: dict[int, list[Suspect]] = {}  # by key of a storage or identity of a tensor, oldest first
         self.skips: dict[int, Skip] = {}
+        self.released: dict[int, StorageWeakRef] = {}  # freed and refilled by their owners, as in sharded training
         self.has_forgotten = False  # skips from before the oldest date
         self.age = 0  # counts iterations
         self._copies = copies
@@ -111,6 +113,13 @@ class Suspects:
 
     def skip(self, keys: Iterable[int], habit: Habit) -> None:
         self.skips.update(dict.fromkeys(keys, Skip(now(), threading.get_ident(), habit)))
+
+    def release(self, storage: Any) -> None:
+        """What is written there from now on may be the refill, which no backward must be spared."""
+        key = identity_of(storage)
+        self.entries.pop(key, None)
+        if key not in self.released:
+            self.released[key] = StorageWeakRef(storage)
 
     def is_suspected(self, key: int) -> bool:
         """Then every write to it needs a copy, since the past is put together from all of them."""
@@ -181,6 +190,8 @@ class Suspects:
             self._iteration = iteration
             self.age += 1
             self._dates.append((threading.get_ident(), now()))
+            if self.released:
+                self.released = {key: item for key, item in list(self.released.items()) if not item.expired()}
             if len(self.skips) > _MAX_SKIPS:
                 oldest = self.oldest_date()
                 self.skips = {key: skip for key, skip in list(self.skips.items()) if skip.date >= oldest}

@@ -228,7 +228,7 @@ class Backwards:
         """The engine has returned."""
         if self._readings.rewinder.shown:
             self._readings.rewinder.finish()
-        if self._taps.stale_slots.has_vouched():
+        if self._taps.stale_slots.follows_backward:
             self._taps.stale_slots.after_backward(backward.reads, backward.serial)
         if backward.reads or backward.doubts:
             self._proof.after(backward)

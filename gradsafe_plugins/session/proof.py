@@ -86,9 +86,12 @@ class Proof:
             return
         blind, rewindable = hooks.is_blocked, self._ledger.history.changes.keys()
         keys |= rewindable
-        unhooked = keys if blind else self._course.adoption.unhooked_among(roots_of(backward.outputs), keys)
-        for key in () if self._taps.stale_slots.has_vouched() else unhooked & silent:
-            self._running.doubt(_UNHOOKED, key)
-        if unhooked & others and not blind:
-            self._running.doubt(_UNHOOKED)
+        roots = roots_of(backward.outputs)
+        unhooked = keys if blind else self._course.adoption.unhooked_among(roots, keys)
+        is_unsure = not unhooked.isdisjoint(silent | others)
+        if is_unsure and not (self._taps.tripwire.is_armed and self._taps.stale_slots.vouch_for(roots)):
+            for key in unhooked & silent:
+                self._running.doubt(_UNHOOKED, key)
+            if unhooked & others and not blind:
+                self._running.doubt(_UNHOOKED)
         self._ledger.readings.rewinder.let_linger(unhooked.isdisjoint(rewindable) and len(self._running.backwards) == 1)

@@ -1,4 +1,4 @@
-"""Before a backward, finds the unhooked slots that the tripwire's writes have reached, and hooks them to the old values."""
+"""Before a backward, finds the unhooked slots that logged writes have reached, and hooks them to their old values."""
 
 from __future__ import annotations
 
@@ -28,9 +28,7 @@ _UNDATED = (
     "part of a graph was built on another thread or many iterations ago, "
     "so the tripwire could not tell whether a write that moves no version came before or after its saves"
 )
-_UNCOPIED = (
-    "{writer} wrote to another tensor that this graph saved, and there is no copy to tell whether that changed it"
-)
+_UNCOPIED = "{writer} wrote to a tensor that this graph saved, and there is no copy to tell whether that changed it"
 _WRITTEN_MEANWHILE = "another tensor that this graph saved was written during the backward"
 _LATE_NODES = 4  # a view's node is made anew when it is next used, just after the node that uses it
 
@@ -63,7 +61,7 @@ class StaleSlots:
         self._unhooked = unhooked
         self._on_blind = on_blind
         self._age = -1
-        self._has_other_threads = False
+        self._has_other_threads = self._was_dated = False
         self._doubt = ""  # of this iteration
         self._keys: set[int] = set()  # of the running backward's unhooked slots
         self._skips: dict[int, Skip] = {}  # of those, when it began
@@ -77,22 +75,28 @@ class StaleSlots:
     def note_other_threads(self) -> None:
         self._has_other_threads = True
 
-    def adopt(self, roots: list[Node]) -> list[Write]:
-        """Return the writes that were found. Unless it raises a doubt, it vouches for all other unhooked slots."""
+    def adopt(self, roots: list[Node], for_a_repair: bool = False) -> list[Write]:
+        """Return the writes that were found. Once there is a repair, each slot that it cannot answer for is a doubt."""
         if self._age != self._suspects.age:
             self._age, self._doubt, self.adopted = self._suspects.age, "", {}
         found: list[Write] = []
         with without_overrides():
-            for slot in self._examine(roots):
+            for slot in self._examine(roots, for_a_repair or bool(self.adopted)):
                 write = self._judge(slot)
                 found += [write] if write else []
-        if not self.adopted:
+        if not (self.adopted or for_a_repair):
             self._keys = set()
         elif self._doubt:
             self._ledger.running.doubt(self._doubt)
         return found
 
-    def has_vouched(self) -> bool:
+    def vouch_for(self, roots: list[Node]) -> bool:
+        """Whether the log tells of every unhooked slot if a write has reached it."""
+        self.adopt(roots, for_a_repair=True)
+        return self._was_dated
+
+    @property
+    def follows_backward(self) -> bool:
         return bool(self._keys)
 
     def after_backward(self, reads: list[Read], began: int) -> None:
@@ -120,16 +124,16 @@ class StaleSlots:
                 return entry.write, LOST_PAST_TRIPWIRE
         return UNKNOWN_WRITE, LOST_PAST_TRIPWIRE
 
-    def _examine(self, roots: list[Node]) -> list[_Slot]:
+    def _examine(self, roots: list[Node], thorough: bool) -> list[_Slot]:
         """The slots whose storage or tensor the log knows, each with its past."""
         entries, skips = self._suspects.entries, self._suspects.skips
         unhooked = [(field, slot, keys_in(slot)) for field in fields_in(roots) for slot in field.slots]
         unhooked = [found for found in unhooked if found[2][1]]
         self._keys = {key for _, _, keys in unhooked for key in keys}
         self._skips = {key: skips[key] for key in self._keys & skips.keys()}
-        if self._keys.isdisjoint(entries) and not self.adopted:
+        if self._keys.isdisjoint(entries) and not thorough:
             return []
-        is_dated = self._is_dated(roots, {field.node for field, _, _ in unhooked})
+        is_dated = self._was_dated = self._is_dated(roots, {field.node for field, _, _ in unhooked})
         if not is_dated and self._suspects.has_forgotten:
             self._doubt = _UNDATED
         slots = [
@@ -225,7 +229,9 @@ class StaleSlots:
         saved = self._saves.record(
             slot.tensor, serial=culprit.serial if date is None else self._suspects.step_before(date)
         )
-        self._saves.adopt(saved, slot.version, Damage(culprit.write, None if loss else slot.copy, loss))
+        damage = Damage(culprit.write, None if loss else slot.copy, loss)
+        damage.rebound = None if slot.has_moved else slot.tensor  # a hook may yet give it its old data back
+        self._saves.adopt(saved, slot.version, damage)
         if loses_history:
             saved.lose_history()
         with self._saves.collecting(probing=True):

@@ -192,6 +192,8 @@ class Tripwire:
         if target.is_inference():
             return False
         key, base = storage_key(target), base_of(target)
+        if key in self._suspects.released:
+            return False
         if key in self._suspects.entries or not has_memory(target):
             return True
         storage = storage_of(target)

@@ -370,6 +370,8 @@ class WriteTaps:
 
         def resize_(storage: Any, size: int) -> Any:
             is_freed = not is_traced() and replacements.live and size == 0
+            if is_freed and self._tripwire.is_on:
+                self._ledger.suspects.release(storage)
             if is_freed and self._ledger.forget_storage(identity_of(storage)):
                 self._on_blind(_SHARDED)
             return original(storage, size)

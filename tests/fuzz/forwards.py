@@ -46,7 +46,8 @@ class Scope:
 class Forward:
     """Adds statements to `source`. `writes` is the weight of a write among them, where the others weigh 7 to 12."""
 
-    def __init__(self, random, source, features, writes):
+    def __init__(self, random, source, features, writes, writes_are_late):
+        self.condition = "if late: " * writes_are_late
         self.random, self.source, self.features, self.writes = random, source, features, writes
         self.used = set()
         self._numbers = itertools.count()
@@ -148,7 +149,7 @@ class Forward:
 
     def overwrite(self, scope, target, templates):
         text = self.random.choice(templates).format(a=target.name, b=self.pick(scope.variables).name)
-        self.source.add(text, writes=True)
+        self.source.add(self.condition + text, writes=True)
         if scope.runners:
             self.used.add("write-in-block")
 

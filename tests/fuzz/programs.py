@@ -10,7 +10,7 @@ from fuzz.source import Source
 
 WINDOW = 2
 ITERATIONS = 4
-LATE = 4  # the first iteration of a late fault, with room for the window to have closed
+STARTS = [2, 3, 3, 4, 4, 5, 6, 9, 23]  # of a late fault: as the window closes, after it, and once the tripwire trusts
 
 # How a program's faults are arranged, and how often. A silent fault that the checker cannot see stands alone.
 PLOTS = {
@@ -23,6 +23,7 @@ PLOTS = {
     "late-joins": 8,  # a late write to the very tensor that a patched write overwrites
     "late-victim": 4,  # a write from the start, whose tensor is saved once more after the window
     "late-and-loud": 3,  # any writes from the start, and a late one that PyTorch would catch
+    "late-mixed": 40,  # any writes and any order of steps, all after the window
 }
 
 
@@ -35,6 +36,7 @@ class Program:
     settings: dict
     plot: str
     features: frozenset  # those that it uses
+    start: int  # the first iteration of a late fault
 
     @property
     def has_fault_after_window(self):
@@ -52,11 +54,14 @@ class _Author:
         self.source = Source()
         (self.plot,) = self.random.choices(list(PLOTS), list(PLOTS.values()))
         self.features = self._draw_features()
-        writes = self.random.choice([2, 3, 5]) if self.plot in ("mixed", "late-and-loud") else 0
-        self.forward = Forward(self.random, self.source, self.features, writes)
+        writes = self.random.choice([2, 3, 5]) if self.plot in ("mixed", "late-and-loud", "late-mixed") else 0
+        self.forward = Forward(self.random, self.source, self.features, writes, self.plot == "late-mixed")
         self.used = self.forward.used
         self.prefers_closures = self.random.random() < 0.2
         self.settings = {"check_iters": self.random.choice([WINDOW] * (5 if self._is_late else 2) + ["all"])}
+        self.settings["always_on"] = self.random.random() < 0.85
+        self.start = self.random.choice(STARTS)
+        self.period = self.random.choice([1, 1, 1, 2, 4])  # a rare fault escapes the window that it opens
 
     @property
     def _is_late(self):
@@ -78,14 +83,16 @@ class _Author:
             updates = self._setup()
             with self.source.suite("def forward(x, buffer, late):"):
                 self._forward()
-            with self.source.suite(f"for iteration in range({LATE + 2 if self._is_late else ITERATIONS}):"):
+            with self.source.suite(
+                f"for iteration in range({self.start + 2 + self.period if self._is_late else ITERATIONS}):"
+            ):
                 self._iteration(updates)
         if self.random.random() < 0.1:
             self.used.add("cap")
             self.settings["max_copy_mb"] = self.random.choice([0, 80, 160, 400]) / 2**20  # a tensor has 72 bytes
         text, oracle = "\n".join(self.source.program), "\n".join(self.source.oracle)
         write_lines = frozenset(self.source.write_lines)
-        return Program(self.seed, text, oracle, write_lines, self.settings, self.plot, frozenset(self.used))
+        return Program(self.seed, text, oracle, write_lines, self.settings, self.plot, frozenset(self.used), self.start)
 
     def _setup(self):
         """Return the statement that updates each weight."""
@@ -116,7 +123,7 @@ class _Author:
         forward = self.forward
         if self.plot in ("early-step", "no-fault", "late-step"):
             return
-        if self.plot == "mixed":
+        if self.plot in ("mixed", "late-mixed"):
             forward.write(scope)
             return
         target = forward.target(scope)
@@ -149,7 +156,7 @@ class _Author:
                 write_late(joining)
 
     def _iteration(self, updates):
-        self.source.add(f"late = iteration >= {LATE}")
+        self.source.add(f"late = iteration in range({self.start}, 99, {self.period})")
         self.source.add("w0.grad = w1.grad = None")
         buffer = "make(6)"
         if "numpy" in self.available and self.random.random() < 0.15:
@@ -157,7 +164,7 @@ class _Author:
         call = self.random.choice(["forward(", "modules[0](forward, "])
         self.source.add(f"losses = {call}make(3), {buffer}, late)")
         steps_early = self.plot == "early-step" or (self.plot == "mixed" and self.random.random() < 0.3)
-        if self.plot == "late-step":
+        if self.plot == "late-step" or (self.plot == "late-mixed" and self.random.random() < 0.3):
             with self.source.suite("if late:"):
                 self._early_step(updates)
             with self.source.suite("else:"):

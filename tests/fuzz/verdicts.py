@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 import torch
-from fuzz.programs import LATE, Program
+from fuzz.programs import Program
 from fuzz.runs import FILE, VALUES_PER_ITERATION, Run, run_checked, run_oracle, run_stock
 
 from gradsafe_plugins import GradSafeError
@@ -116,13 +116,18 @@ def _is_documented_miss(program, oracle, stock, checked):
 
 def _is_found_one_iteration_late(program, oracle, stock, checked):
     """A silent fault that starts after the window, along with a new backward that reopens it."""
-    first = _cut_to(checked, (LATE + 1) * VALUES_PER_ITERATION)
+    first = _cut_to(checked, (program.start + 1) * VALUES_PER_ITERATION)
     return (
-        program.has_fault_after_window
-        and _agrees_so_far(program, _cut_to(checked, LATE * VALUES_PER_ITERATION), oracle)
+        _is_past_the_tripwire(program)
+        and _agrees_so_far(program, _cut_to(checked, program.start * VALUES_PER_ITERATION), oracle)
         and _identical_so_far(first, stock)
         and all(finding.count == 1 for finding in checked.findings)
     )
+
+
+def _is_past_the_tripwire(program):
+    """It cannot tell whether another thread's save came before a silent write."""
+    return program.has_fault_after_window and (not program.settings["always_on"] or "thread" in program.features)
 
 
 def _rebinds_what_a_backward_saved(program):
@@ -142,9 +147,11 @@ def _excuse(program, oracle, checked):
         return "a write that moves no version and passes no tap"
     if not checked.findings and _rebinds_what_a_backward_saved(program):
         return "`.data =` on a tensor that a backward saved"
-    before_late = _cut_to(checked, LATE * VALUES_PER_ITERATION)
-    if program.has_fault_after_window and _agrees_so_far(program, before_late, oracle):
-        return "a silent fault after the window"
+    before_late = _cut_to(checked, program.start * VALUES_PER_ITERATION)
+    if _is_past_the_tripwire(program) and _agrees_so_far(program, before_late, oracle):
+        return "a silent fault after the window, " + (
+            "with threads" if program.settings["always_on"] else "no tripwire"
+        )
     return f"read only by: {', '.join(unsaved)}" if unsaved else ""
 
 
