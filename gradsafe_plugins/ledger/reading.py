@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradsafe_plugins._torch.devices import is_capturing
 from gradsafe_plugins._torch.engine import Node, sequence_number
+from gradsafe_plugins._torch.tensors import version_of
 from gradsafe_plugins.ledger.events import Write, next_serial
 from gradsafe_plugins.ledger.held_modules import Snapshot
 from gradsafe_plugins.ledger.history import Change, History, Kind, Reader, View
@@ -51,6 +52,7 @@ class Reading:
         self.reported: set[int] = set()
         self.builds_graph = False
         self.inputs: set[int] = set()  # storages that it took from its slots
+        self.input_versions: list[tuple[Tensor, int]] = []  # of those tensors, when it took them
         self.own_inputs = own_inputs  # of a reentrant checkpoint
         self.nodes_seen: set[Node] = set()
         self.first_node = sequence_number()
@@ -95,6 +97,11 @@ class Reading:
         if modules is not None and not is_capturing():
             self.unchanged = {key for key, own in self.own.items() if not own[0].statistics and own[0].is_undone()}
             self.modules_before = modules.snapshot() if self.view else {}
+
+    def has_written_its_inputs(self) -> bool:
+        """Through a tap, or past them all but moving a version."""
+        has_moved = any(version_of(tensor) != version for tensor, version in self.input_versions)
+        return has_moved or not self.written.isdisjoint(self.inputs)
 
     def has_filled_a_cache(self) -> bool:
         modules, before = self.reader.modules, self.modules_before

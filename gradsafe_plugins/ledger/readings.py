@@ -18,6 +18,7 @@ from gradsafe_plugins._torch.tensors import (
     same_values,
     storage_key,
     unobserved,
+    version_of,
 )
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.ledger.copies import Copies, clone_with_strides
@@ -196,13 +197,14 @@ class Readings:
                     self._doubt(template, reading, write)
                 if reading.has_filled_a_cache():
                     self.rewinder.refuse(reading.held, reading.reader.place, reading.words(CACHED, None))
-            if reading.builds_graph and not reading.written.isdisjoint(reading.inputs):
+            if reading.builds_graph and reading.has_written_its_inputs():
                 self._doubt(WRITES_AGAIN, reading, None)
             for repeat in reading.own_inputs.changed:
                 self._report_repeat(reading, repeat.tensor, repeat.write)
             return result
         finally:
             reading.nodes_seen.clear()
+            reading.input_versions.clear()
             self._running.count_reader(-1)
             self.active.remove(reading)
             self._thread.stack.remove(reading)
@@ -242,6 +244,7 @@ class Readings:
             return
         for tensor in (item for item in tensors if item is not None):
             reading.inputs.add(storage_key(tensor))
+            reading.input_versions.append((tensor, version_of(tensor)))
             if reading.reader.kind is Kind.CHECKPOINT and reading.differentiates and not reading.builds_graph:
                 reading.own_inputs.add(tensor)
 

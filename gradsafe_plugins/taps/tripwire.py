@@ -74,7 +74,8 @@ class Tripwire:
             counts = uses_of(owner), storage_uses_of(key)
             if len(self._owners) > _MAX_OWNERS:
                 self._owners.clear()
-            self._owners[key] = now(), None if counts == _ALONE else (counts, type(owner) is Parameter and key)
+            is_free = counts == _ALONE and not self._ledger.history.waiting  # a Function saves without a new node
+            self._owners[key] = now(), None if is_free else (counts, type(owner) is Parameter and key)
 
     def is_alone(self, target: Tensor) -> bool:
         """Whether no slot and no record can hold a plain tensor."""

@@ -52,7 +52,7 @@ def test_the_report_is_on_disk_at_once_and_after_a_crash(tmp_path):
     path, failure = tmp_path / "report.json", KeyError("the user's own")
     with pytest.raises(KeyError) as raised, Checker(report_path=path):
         train(faulty, iterations=2)
-        assert json.loads(path.read_text())["findings"][0]["count"] == 1
+        assert json.loads(path.read_text())["findings"][0]["count"] == 2
         raise failure
     assert raised.value is failure
     saved = json.loads(path.read_text())
@@ -66,10 +66,10 @@ def test_a_finding_is_logged_once_and_a_clean_window_in_one_line(caplog):
         assert caplog.text.count("error[saved-tensor-mutated]") == 1 and "\x1b" not in caplog.text
         caplog.clear()
         checked(train, lambda net, h: h, check_iters=2)
-        (clean,) = caplog.messages
+        closed, last = caplog.messages
         checked(lambda: None)
-    assert "2 iterations" in clean
-    assert "nothing" in caplog.messages[1] and "clean" not in caplog.messages[1]
+    assert "2 iterations" in closed and last.endswith("4 under the tripwire; clean")
+    assert "nothing" in caplog.messages[2] and "clean" not in caplog.messages[2]
 
 
 def test_code_without_source_is_still_located():

@@ -10,10 +10,11 @@ from gradsafe_plugins._torch.self_test import Capabilities
 from gradsafe_plugins.session.plan import Patch, Phase, Plan, Situation, plan_for
 
 FULL = Capabilities()
-NO_REPAIR = Capabilities(repair=False, checkpoints=False, stock_slots=False)
-NOTHING = Capabilities(repair=False, order=False, checkpoints=False, stock_slots=False)
+NO_REPAIR = Capabilities(repair=False, checkpoints=False, stock_slots=False, tripwire=False)
+NOTHING = Capabilities(repair=False, order=False, checkpoints=False, stock_slots=False, tripwire=False)
 
 IN_MODULES = Patch(kinds=frozenset([nn.Linear]))
+OF_ONE_OPERATION = Patch(kinds=frozenset([nn.Linear]), operations=frozenset(["add_"]))
 EVERYWHERE = Patch(everywhere=True)
 OF_STEPS = Patch(guards_steps=True, kinds=frozenset([nn.Linear]))
 
@@ -28,6 +29,10 @@ SITUATIONS = {
     "modules patched": (Situation(window_open=False, patch=IN_MODULES), Phase.PATCHED),
     "all patched": (Situation(window_open=False, patch=EVERYWHERE), Phase.PATCHED),
     "steps patched": (Situation(window_open=False, patch=OF_STEPS), Phase.PATCHED),
+    "learning": (Situation(saw_forward=True, always_on=True), Phase.WATCHING),
+    "always on": (Situation(window_open=False, always_on=True), Phase.IDLE),
+    "always on, patched": (Situation(window_open=False, patch=OF_ONE_OPERATION, always_on=True), Phase.PATCHED),
+    "tripped by a step": (Situation(window_open=False, always_on=True, follows_gradients=True), Phase.IDLE),
 }
 
 # Without repair nothing is ever patched.
@@ -51,6 +56,11 @@ TABLE = [
     ("modules patched", FULL, "sentinel readers records scopes writes"),
     ("all patched", FULL, "sentinel readers records hooks_everywhere scopes writes"),
     ("steps patched", FULL, "sentinel readers records scopes writes gradients"),
+    ("learning", FULL, "sentinel readers records hooks_everywhere writes gradients tripwire"),
+    ("always on", FULL, "sentinel readers records writes tripwire"),
+    ("always on", NO_REPAIR, "sentinel"),
+    ("always on, patched", FULL, "sentinel readers records scopes writes tripwire"),
+    ("tripped by a step", FULL, "sentinel readers records writes gradients tripwire"),
 ]
 NAMES = {FULL: "full", NO_REPAIR: "no repair", NOTHING: "nothing"}
 RUNNING = [name for name, (situation, _) in SITUATIONS.items() if situation.running]

@@ -435,7 +435,7 @@ def test_numpy_is_not_blamed_for_the_end_of_a_rewind():
 @needs_torch2
 def test_a_recomputation_is_not_repaired_beside_an_idle_graphs_overwritten_slot(device):
     weight, other = (torch.ones(2, device=device, requires_grad=True) for _ in range(2))
-    with pytest.raises(GradSafeError, match="has no hooks"), Checker(check_iters=2):
+    with pytest.raises(GradSafeError, match="has no hooks"), Checker(check_iters=2, always_on=False):
         for iteration in range(6):
             loss = non_reentrant(lambda x: (x + 1) * weight, other * weight).sum()
             if iteration == 5:

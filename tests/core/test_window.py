@@ -37,7 +37,7 @@ def tensor_taps():
 
 def test_a_healthy_run_goes_idle_after_exactly_the_window(device):
     phases = []
-    with Checker(check_iters=3) as checker:
+    with Checker(check_iters=3, always_on=False) as checker:
         train(lambda net, h: phases.append(checker.phase) or h, device)
         assert not hooks_are_on() and tensor_taps() == []
     assert phases == ["watching"] * 3 + ["idle"] * 3
@@ -45,7 +45,7 @@ def test_a_healthy_run_goes_idle_after_exactly_the_window(device):
 
 
 def test_a_patch_keeps_only_its_own_hooks(device):
-    with Checker(check_iters=2) as checker:
+    with Checker(check_iters=2, always_on=False) as checker:
         train(faulty, device)
         assert checker.phase == "patched"
         assert not hooks_are_on() and tensor_taps() == ["Tensor.__imul__"]
@@ -150,15 +150,17 @@ def in_checkpoint(critic, fake):
 
 
 @pytest.mark.parametrize("options", [{}, FUSED, {"judge": in_checkpoint}])
-def test_a_step_that_joins_late_is_repaired_at_once(options, device):
+@pytest.mark.parametrize("always_on", [True, False])
+def test_a_step_that_joins_late_is_repaired_at_once(options, always_on, device):
     expected = Gan(device=device, **options).run(("generator_alone", 10), ("correct", 8))
-    got, report = checked(Gan(device=device, **options).run, ("generator_alone", 10), ("early_step", 8), check_iters=2)
+    phases = ("generator_alone", 10), ("early_step", 8)
+    got, report = checked(Gan(device=device, **options).run, *phases, check_iters=2, always_on=always_on)
     assert close(got, expected)
     assert [(f.rule, f.count) for f in report.findings] == [("step-before-backward", 8)]
 
 
 @pytest.mark.parametrize("options", [{}, FUSED])
-def test_a_backward_that_joins_late_is_stopped(options, device):
+def test_a_backward_that_joins_late_is_stopped_without_the_tripwire(options, device):
     def run(gan):
         for iteration in range(22):
             g_loss, d_loss = gan.losses()
@@ -168,7 +170,7 @@ def test_a_backward_that_joins_late_is_stopped(options, device):
                 g_loss.backward()
 
     with pytest.raises(GradSafeError, match="old values are gone") as raised:
-        checked(run, Gan(device=device, **options), check_iters=2)
+        checked(run, Gan(device=device, **options), check_iters=2, always_on=False)
     (finding,) = raised.value.report.findings
     assert (finding.rule, finding.culprit.line) == ("step-before-backward", line_of(run, "# culprit"))
 
@@ -179,8 +181,8 @@ def test_pytorchs_own_error_is_explained_and_its_hint_works(device):
         return train(lambda net, h: (faulty if next(calls) >= 5 else correct)(net, h), device)
 
     with pytest.raises(GradSafeError, match=r"(?s)modified by an inplace operation.*check_iters=7"):
-        checked(late, check_iters=2)
-    assert close(checked(late, check_iters=7)[0], train(correct, device))
+        checked(late, check_iters=2, always_on=False)
+    assert close(checked(late, check_iters=7, always_on=False)[0], train(correct, device))
 
 
 def test_a_loop_of_ever_changing_shape_does_not_stay_watched(device):

@@ -106,6 +106,8 @@ def _is_documented_miss(program, oracle, stock, checked):
         return True
     if claims and _is_found_one_iteration_late(program, oracle, stock, checked):
         return True
+    if claims and _misses_a_thread_before_the_late_fault(program, oracle, stock, checked):
+        return True
     ends_like_stock = checked.error is not None or stock.error is None
     # A recomputation is given its old values even where nothing shows that it needed them, but only in the window.
     like_stock = _identical_so_far(checked, stock) or (
@@ -122,6 +124,18 @@ def _is_found_one_iteration_late(program, oracle, stock, checked):
         and _agrees_so_far(program, _cut_to(checked, program.start * VALUES_PER_ITERATION), oracle)
         and _identical_so_far(first, stock)
         and all(finding.count == 1 for finding in checked.findings)
+    )
+
+
+def _misses_a_thread_before_the_late_fault(program, oracle, stock, checked):
+    """The run has left the oracle's path, as stock has, before it claims anything."""
+    before_late = _cut_to(checked, program.start * VALUES_PER_ITERATION)
+    return (
+        oracle.overwritten == {"thread"}
+        and program.plot == "late-joins"
+        and not _agrees_so_far(program, before_late, oracle)
+        and _identical_so_far(before_late, stock)
+        and all(finding.iteration >= program.start for finding in checked.findings)
     )
 
 
