@@ -207,9 +207,8 @@ class Steps:
                 course.settle()
         # Counting the trainable parameters notices an unfrozen backbone or an added group.
         shape = identity, info.number, info.count_trainable()
-        missing = (
-            info.look_for_gradient(self._gradients.backwards) if course.plan.tripwire and not has_closure else None
-        )
+        looks = course.plan.tripwire and not has_closure
+        missing = info.look_for_gradient(self._gradients.backwards) if looks else None
         was_resting = not window.open or (window.reopenings and window.iteration <= window.opened_at)
         if window.is_new(shape) and course.reopen() and was_resting and self._hooks_later_saves():
             course.adoption.expect_unhooked_graph(info.parameters(), window.iteration)

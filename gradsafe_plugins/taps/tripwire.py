@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any, Callable, Sequence
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from gradsafe_plugins._torch.compilers import is_jit_tracing
 from gradsafe_plugins._torch.dates import now
 from gradsafe_plugins._torch.devices import is_capturing
+from gradsafe_plugins._torch.entry_points import EntryPoint
 from gradsafe_plugins._torch.holders import OWN_STORAGE_USES, OWN_USES, has_accumulator, storage_uses_of, uses_of
 from gradsafe_plugins._torch.tensors import (
     PLAIN_TYPES,
@@ -29,6 +31,9 @@ from gradsafe_plugins.ledger.places import here
 from gradsafe_plugins.ledger.suspects import LIFE, Suspect
 from gradsafe_plugins.ledger.trust import Habit
 
+Describe = Callable[[Tensor], Write]
+
+_FEW = 2  # a longer list of targets is counted as a whole
 _ALONE = OWN_USES, OWN_STORAGE_USES
 _ALONE_WITH_BASE = OWN_USES, OWN_STORAGE_USES + 1, OWN_USES + 1
 _BASIC_INDICES = (int, slice, type(None), type(Ellipsis))
@@ -45,6 +50,7 @@ class Tripwire:
         self._suspects = ledger.suspects
         self._habits = ledger.habits
         self._saves = ledger.saves
+        self._waiting_readers, self._running_readers = ledger.history.waiting, ledger.readings.active
         self._armed_until = -math.inf  # an age of the log
         self._owners: dict[int, tuple[int, object]] = {}  # by storage: when `.data` was read, and of what
 
@@ -77,8 +83,24 @@ class Tripwire:
             is_free = counts == _ALONE and not self._ledger.history.waiting  # a Function saves without a new node
             self._owners[key] = now(), None if is_free else (counts, type(owner) is Parameter and key)
 
-    def is_alone(self, target: Tensor) -> bool:
-        """Whether no slot and no record can hold a plain tensor."""
+    def is_unheld(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether nothing that a backward reads can hold the first argument. Nearly every write ends here."""
+        if self._waiting_readers or self._running_readers or not (self.is_on and args):
+            return False
+        target = args[0]
+        if type(target) not in _PLAIN or ((kwargs or len(args) > 1) and _is_given_twice(target, args, kwargs)):
+            return False
+        try:
+            storage = storage_of(target)
+        except RuntimeError:
+            return False
+        is_first_holder = uses_of(target) == OWN_USES and storage_uses_of(identity_of(storage)) == OWN_STORAGE_USES
+        return is_first_holder or self._is_alone(target)
+
+    def _is_alone(self, target: Tensor) -> bool:
+        """Whether no slot and no record can hold it."""
+        if type(target) not in _PLAIN:
+            return False
         try:
             storage = storage_of(target)
         except RuntimeError:
@@ -92,10 +114,22 @@ class Tripwire:
             return True
         return self._owners.get(key) == (now(), None)  # its owner was alone, and nothing has been saved since
 
-    def before_write(
-        self, targets: list[Tensor], describe: Callable[[Tensor], Write], index: Any = ..., saves_itself: bool = False
+    def before_call(
+        self, entry: EntryPoint, targets: list[Tensor], describe: Describe, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> list[Suspect]:
-        """`index` picks what is written; None if only shape and version are. The caller must finish the entries."""
+        """Of an operation that writes `targets`. The caller must finish the entries that are returned."""
+        saves_itself = len(targets) == 1 and torch.is_grad_enabled() and _is_given_twice(targets[0], args, kwargs)
+        if not saves_itself and len(targets) <= _FEW:
+            targets = [target for target in targets if not self._is_alone(target)]
+        if not targets:
+            return []
+        if entry.rebinds:
+            return [*self.before_rebind(targets[0], describe), *self._before_write(targets, describe, None, False)]
+        is_indexed = entry.operation == "__setitem__" and len(args) > 1 and args[1] is not None
+        return self._before_write(targets, describe, args[1] if is_indexed else ..., saves_itself)
+
+    def _before_write(self, targets: list[Tensor], describe: Describe, index: Any, saves_itself: bool) -> list[Suspect]:
+        """`index` picks what is written; None if only shape and version are."""
         habit, keys = self._habit(targets, saves_itself)
         if habit is None:
             return []
@@ -106,9 +140,7 @@ class Tripwire:
             held = [target for target in targets if saves_itself or self._may_be_in_a_slot(target)]
             return self._copy(held, habit, describe, index)
 
-    def before_rebind(
-        self, tensor: Tensor, describe: Callable[[Tensor], Write], is_moved: bool = False
-    ) -> list[Suspect]:
+    def before_rebind(self, tensor: Tensor, describe: Describe, is_moved: bool = False) -> list[Suspect]:
         """`tensor` is about to stand for other elements. `is_moved`: to another device or type, so none is copied."""
         with without_overrides():
             if not self.is_armed or uses_of(tensor) == OWN_USES:
@@ -163,9 +195,7 @@ class Tripwire:
             return True
         return False
 
-    def _copy(
-        self, targets: list[Tensor], habit: Habit, describe: Callable[[Tensor], Write], index: Any
-    ) -> list[Suspect]:
+    def _copy(self, targets: list[Tensor], habit: Habit, describe: Describe, index: Any) -> list[Suspect]:
         if not targets:
             habit.acquit()
             return []
@@ -206,6 +236,14 @@ class Tripwire:
         return uses_of(target) > OWN_USES and uses_of(target) > OWN_USES + has_accumulator(target)
 
 
+def _is_given_twice(target: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """As in `x *= x`, which saves what it overwrites."""
+    count = 0
+    for item in (*args, *kwargs.values()) if kwargs else args:
+        count += item is target
+    return count > 1
+
+
 def _site() -> object:
     """Layers in a `Sequential` share their line."""
     frames, module = here(1)
@@ -243,6 +281,6 @@ def _region(target: Tensor, index: Any) -> Tensor | None:
         return target
     with unobserved():
         try:
-            return target.detach()[index]  # type: ignore[no-any-return]
+            return target.detach()[index]
         except (IndexError, RuntimeError, TypeError, ValueError):
             return target  # the write itself is about to raise this

@@ -40,11 +40,8 @@ from gradsafe_plugins.taps.functions import ImportedNames, tap_functions
 from gradsafe_plugins.taps.numpy_writes import NumpyWrites
 from gradsafe_plugins.taps.saves import SaveTap
 from gradsafe_plugins.taps.slots import own_outputs
-from gradsafe_plugins.taps.tripwire import Tripwire
+from gradsafe_plugins.taps.tripwire import Describe, Tripwire
 
-Describe = Callable[[Tensor], Write]
-
-_FEW = 2  # a longer list of targets is counted as a whole
 _SHARDED = (
     "sharded weights (FSDP, ZeRO) are freed after forward and gathered again, "
     "so a step between their forward and backward is stopped or missed, not repaired"
@@ -171,14 +168,18 @@ class WriteTaps:
         method: tuple[type, str] | None = None,
     ) -> Any:
         thread, saves, gradients, announce = self._thread, self._saves, self._gradients, self._announce
-        may_clear = entry.operation in CLEARING_OPERATIONS
+        may_clear, writes_first = entry.operation in CLEARING_OPERATIONS, entry.writes_first
+        is_unheld = self._tripwire.is_unheld
 
         def tap(*args: Any, **kwargs: Any) -> Any:
             if is_traced() or not replacements.live:
                 return original(*args, **kwargs)
-            is_quiet = thread.quiet_at == saves.count and not (may_clear and gradients.tracking)
-            pending = None if is_quiet else announce(entry, args, kwargs)
-            undo = None
+            pending = undo = None
+            # The commonest writes by far: a step's, and an activation function's on a tensor that nothing holds yet.
+            if (thread.quiet_at != saves.count or (may_clear and gradients.tracking)) and not (
+                writes_first and is_unheld(args, kwargs)
+            ):
+                pending = announce(entry, args, kwargs)
             try:
                 if pending is not None and pending.watcher is not None:
                     self._save_tap.watch(pending.watcher)
@@ -203,14 +204,18 @@ class WriteTaps:
 
     def _announce(self, entry: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]) -> _Pending | None:
         try:
-            # The commonest write by far: an activation function, on a tensor that nothing holds yet.
-            if entry.writes_first and args and type(args[0]) in PLAIN_TYPES and self._is_unheld(args, kwargs):
+            is_simple = len(args) == 1 and not kwargs and type(args[0]) is Tensor and not self._tripwire.is_on
+            if is_simple and self._is_unrecorded(args[0]):
                 return None
             targets = [target for target in entry.targets(args, kwargs) if isinstance(target, Tensor)]
             if not targets:
                 return None
             describe = _once_each(functools.partial(self._describe, entry.operation))
-            opened = self._trip(entry, targets, describe, args, kwargs) if self._tripwire.is_on else []
+            opened = []
+            if self._tripwire.is_on and entry.operation != EXPOSURE and not self.is_quiet:
+                guarded = self._thread.guarded
+                unguarded = [item for item in targets if storage_key(item) not in guarded] if guarded else targets
+                opened = self._tripwire.before_call(entry, unguarded, describe, args, kwargs)
             if not (self._gradients.tracking or self._aliases.expects_unhooked or self._saves_may_be_hooked()):
                 return _Pending(None, opened) if opened else None
             versions = {}
@@ -236,35 +241,11 @@ class WriteTaps:
     def _saves_may_be_hooked(self) -> bool:
         return self._ledger.graph_waits() or self._are_hooks_on()
 
-    def _is_unheld(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        target, ledger = args[0], self._ledger
-        if ledger.history.waiting or ((len(args) > 1 or kwargs) and _count_among(target, args, kwargs) > 1):
-            return False
-        if self._tripwire.is_on:
-            return self._tripwire.is_alone(target) and not ledger.readings.active
+    def _is_unrecorded(self, target: Tensor) -> bool:
         try:
-            is_simple = len(args) == 1 and not kwargs and target.requires_grad
-            return is_simple and not ledger.concerns(identity_of(storage_of(target)))
+            return target.requires_grad and not self._ledger.concerns(identity_of(storage_of(target)))
         except RuntimeError:
             return False
-
-    def _trip(
-        self, entry: EntryPoint, targets: list[Tensor], describe: Describe, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> list[Suspect]:
-        tripwire, guarded = self._tripwire, self._thread.guarded
-        if entry.operation == EXPOSURE or self.is_quiet:
-            return []
-        saves_itself = len(targets) == 1 and torch.is_grad_enabled() and _count_among(targets[0], args, kwargs) > 1
-        if guarded:
-            targets = [target for target in targets if storage_key(target) not in guarded]
-        if not saves_itself and len(targets) <= _FEW:
-            targets = [item for item in targets if type(item) not in PLAIN_TYPES or not tripwire.is_alone(item)]
-        if not targets:
-            return []
-        if entry.rebinds:
-            return [*tripwire.before_rebind(targets[0], describe), *tripwire.before_write(targets, describe, None)]
-        is_indexed = entry.operation == "__setitem__" and len(args) > 1 and args[1] is not None
-        return tripwire.before_write(targets, describe, args[1] if is_indexed else ..., saves_itself)
 
     def _announce_without_grad(self, target: Tensor, key: int, entry: EntryPoint, args: Sequence[Any]) -> None:
         if self._gradients.tracking:
@@ -383,14 +364,6 @@ def _once_each(describe: Describe) -> Describe:
     """The tripwire and the history must speak of the same write."""
     known: dict[int, Write] = {}
     return lambda target: known.get(id(target)) or known.setdefault(id(target), describe(target))
-
-
-def _count_among(target: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
-    """More than once in `x *= x`, which saves what it overwrites."""
-    count = 0
-    for item in (*args, *kwargs.values()) if kwargs else args:
-        count += item is target
-    return count
 
 
 class _DataProperty(property):
