@@ -6,6 +6,7 @@ import functools
 import re
 from typing import Iterable
 
+from gradsafe_plugins._torch.dynamo import COMPILED_NODE
 from gradsafe_plugins.ledger.events import Backward
 from gradsafe_plugins.ledger.places import Line, line_of, source_of
 from gradsafe_plugins.rules.overwrites import by_culprit, loss_among, with_hint, with_loss
@@ -25,6 +26,11 @@ _UNKNOWN_WRITER = (
     "clone the tensor where it is used. The writer is one that gradsafe cannot tap, such as a C++ extension, "
     "compiled code or a function that was put in a variable; look between the two lines above"
 )
+_WITHOUT_CLONE = ("out=", "TorchScript", "buffer broadcast")  # their advice also holds for compiled code
+_NO_COPY = (
+    "A copy made inside compiled code does not protect a saved tensor: "
+    "the compiler may drop it, or make it again in backward from the overwritten values"
+)
 
 
 class SavedTensorMutated(Rule):
@@ -35,7 +41,8 @@ class SavedTensorMutated(Rule):
     def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
         for write, reads in by_culprit(backward, steps=False):
             needer = f"{reads[0].operation} saved" if reads[0].operation else "was saved for backward"
-            advice = _advice(write.operation, reads[0].versionless, line_of(write.place))
+            is_compiled = write.compiled or any(read.operation == COMPILED_NODE for read in reads)
+            advice = _advice(write.operation, reads[0].versionless, line_of(write.place), is_compiled)
             yield Alarm(
                 self,
                 write.place,
@@ -50,28 +57,34 @@ class SavedTensorMutated(Rule):
 
 
 @functools.lru_cache(maxsize=256)
-def _advice(operation: str, versionless: bool, line: Line | None) -> str:
+def _advice(operation: str, versionless: bool, line: Line | None, is_compiled: bool) -> str:
+    if "_norm" in operation and not operation.endswith("_"):
+        return "this call updates running statistics that an eval-mode call saved: run it first, or after backward"
+    if is_compiled and operation not in _WITHOUT_CLONE:
+        has_no_form = versionless or not operation or operation in _ADVICE
+        first = "make the write after backward, or bind the name to a new tensor instead of writing"
+        return f"{first if has_no_form else _out_of_place(operation, line) + ', or write after backward'}. {_NO_COPY}"
     if operation in _ADVICE:
         return _ADVICE[operation]
     if not operation:
         return _UNKNOWN_WRITER
-    if "_norm" in operation and not operation.endswith("_"):
-        return "this call updates running statistics that an eval-mode call saved: run it first, or after backward"
     if versionless:
         return "a write through `.data` is hidden from autograd, not harmless: write to a `.clone()`, or after backward"
-    operator = re.fullmatch(r"__i(\w+)__", operation)
-    if operator and operator.group(1) in _SYMBOLS:
-        symbol = _SYMBOLS[operator.group(1)]
-        source = source_of(*line) if line else ""
-        target = re.match(rf"\s*([\w.]+)\s*{re.escape(symbol)}=", source)
-        name = target.group(1) if target else "x"
-        edit = f"try `{name} = {name} {symbol} ...`"
-    else:
-        edit = f"try the out-of-place form of `{operation}` (for a layer, `inplace=False`)"
     return (
-        f"{edit}. If other code relies on seeing this write, clone the tensor where it is saved instead; "
-        "`gradsafe fix` checks such edits and prints the diff"
+        f"{_out_of_place(operation, line)}. If other code relies on seeing this write, clone the tensor where it is "
+        "saved instead; `gradsafe fix` checks such edits and prints the diff"
     )
+
+
+def _out_of_place(operation: str, line: Line | None) -> str:
+    operator = re.fullmatch(r"__i(\w+)__", operation)
+    if not operator or operator.group(1) not in _SYMBOLS:
+        return f"try the out-of-place form of `{operation}` (for a layer, `inplace=False`)"
+    symbol = _SYMBOLS[operator.group(1)]
+    source = source_of(*line) if line else ""
+    target = re.match(rf"\s*([\w.]+)\s*{re.escape(symbol)}=", source)
+    name = target.group(1) if target else "x"
+    return f"try `{name} = {name} {symbol} ...`"
 
 
 RULE = SavedTensorMutated

@@ -26,6 +26,7 @@ from gradsafe_plugins.taps.hook_stack import HookStack
 from gradsafe_plugins.taps.layers import Layers
 
 _BUILDS_A_GRAPH = frozenset({"enable_grad", "set_grad_enabled"})
+_TRUSTED_MODULES = ("torch.distributed.", "gradsafe_plugins.session.", "gradsafe_plugins.taps.regions")
 
 
 class ReaderTaps:
@@ -198,4 +199,4 @@ def _tensors_among(values: Iterable[Any]) -> list[Tensor]:
 def _is_trusted(code: Any) -> bool:
     """Our own hooks, and those of DDP and FSDP, hold all of a model but compute no gradient from it."""
     inner = code.func if type(code) is functools.partial else code
-    return str(getattr(inner, "__module__", "")).startswith(("torch.distributed.", "gradsafe_plugins.session."))
+    return str(getattr(inner, "__module__", "")).startswith(_TRUSTED_MODULES)

@@ -2,13 +2,47 @@
 
 from __future__ import annotations
 
+import functools
+from types import CodeType
 from typing import Any, Callable, Sequence
 
 from torch import Tensor
 
+from gradsafe_plugins._torch import dynamo, graph_ops
+from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.dynamo import Compilation
+from gradsafe_plugins._torch.engine import sequence_number
+from gradsafe_plugins._torch.graph_ops import Kept
+from gradsafe_plugins._torch.graphs import survey
+from gradsafe_plugins._torch.tensors import storage_key
+from gradsafe_plugins.errors import GradSafeError, our_code
 from gradsafe_plugins.ledger.events import Read, Write
 from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.places import NOWHERE, Place, line_of
 from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins.taps.region_repairs import Compiled, Fault, Repairer
+from gradsafe_plugins.taps.region_sites import Source, outside, source_of_node, source_of_write
+
+_NO_SEAM = "on this torch, writes inside torch.compile regions pass no tap"
+_EARLIER = "writes inside torch.compile regions that were compiled before the checker started pass no tap"
+_UNREAD = "the graph of a torch.compile region could not be read, so its writes pass no tap"
+_KERNELS = "writes by a hand-written Triton kernel inside a torch.compile region pass no tap"
+
+_live: list[RegionTaps] = []  # a region outlives its checker, and serves the next one
+
+
+class Region:
+    """A compiled graph that writes to its inputs, or that was repaired."""
+
+    def __init__(self, code: CodeType, compiled: Compiled) -> None:
+        self.code = code
+        self.compiled = compiled
+        self.inputs: dict[int, Source] = {}  # these two: by position, the first write to it
+        self.statistics: dict[int, Source] = {}
+        self.is_repaired = bool(compiled.faults or compiled.saved_inputs)
+
+    def run(self, *args: Any) -> Any:
+        return _live[-1].run(self, args) if _live else self.compiled.run(*args)
 
 
 class RegionTaps:
@@ -20,11 +54,119 @@ class RegionTaps:
         run_announced: Callable[[Sequence[tuple[Tensor, Write]], Callable[[], Any]], Any],
         on_blind: Callable[[str], None],
         on_unrepairable: Callable[[list[Read]], None],
+        is_ignored: Callable[[Write], bool] = lambda write: False,
     ) -> None:
         self._ledger = ledger
         self._run_announced = run_announced
         self._on_blind = on_blind
         self._on_unrepairable = on_unrepairable
+        self._is_ignored = is_ignored
+        self._repaired: list[CodeType] = []
 
     def install(self, replacements: Replacements) -> None:
-        pass
+        if not dynamo.has_compiler():
+            return
+        try:
+            dynamo.probe()
+        except Exception:
+            self._on_blind(_NO_SEAM)
+            return
+        if dynamo.has_unwatched_regions():
+            self._on_blind(_EARLIER)
+        replacements.after_restoring(self._remove)
+        dynamo.tap_backends(replacements, self._compile)
+        _live.append(self)
+
+    def _remove(self) -> None:
+        if self in _live:
+            _live.remove(self)
+        while self._repaired:
+            dynamo.forget_compiled(self._repaired.pop())
+
+    def _compile(self, compilation: Compilation) -> Callable[..., Any]:
+        try:
+            found = survey(compilation.graph)
+            sources = {write: source_of_write(write, compilation) for write in set(found.inputs.values())}
+        except Exception:
+            self._on_blind(_UNREAD)
+            return compilation.run()
+        if found.has_own_kernels:
+            self._on_blind(_KERNELS)
+        try:
+            stop = functools.partial(self._stop, compilation.code)
+            compiled = Repairer(compilation, self._is_ignored, self._on_blind, stop).compile(found)
+        except GradSafeError as error:
+            return functools.partial(_raise, error)  # raised here, Dynamo would wrap it or fall back to eager
+        region = Region(compilation.code, compiled)
+        for position, write in found.inputs.items():
+            (region.statistics if write.statistics else region.inputs)[position] = sources[write]
+        if region.is_repaired:
+            self._repaired.append(compilation.code)
+        return region.run if found.inputs or region.is_repaired else compiled.run
+
+    def _stop(self, code: CodeType, faults: list[Fault]) -> None:
+        self._repaired.append(code)
+        caller = self._ledger.running.here()
+        self._on_unrepairable([fault.read(caller) for fault in faults])
+
+    def run(self, region: Region, args: Sequence[Any]) -> Any:
+        with our_code():
+            written = [(args[position], source) for position, source in region.inputs.items()]
+            # Only a norm in eval mode reads running statistics in its backward.
+            is_needed = self._ledger.saves.holds_other_than_statistics
+            written += [(args[at], source) for at, source in region.statistics.items() if is_needed(storage_key(args[at]))]
+            if written or region.is_repaired:
+                caller = outside(region.code, self._ledger.running.here())
+                writes = {source: source.write(caller) for source in {source for _, source in written}}
+                announced = [(target, writes[source]) for target, source in written if isinstance(target, Tensor)]
+        run = functools.partial(region.compiled.run, *args)
+        if not region.is_repaired:
+            return self._run_announced(announced, run) if written else run()
+
+        kept: list[Kept] = []
+        since, outer = sequence_number(), graph_ops.collect_kept(kept)
+        try:
+            result = self._run_announced(announced, run)
+        finally:
+            graph_ops.collect_kept(outer)
+        with our_code():
+            faults = [*region.compiled.faults, *_spoiled_inputs(region, args, kept)]
+            changed = graph_ops.take_changed() | {each.number for each in kept}
+            for node in dynamo.nodes_made(since, [result, args]):
+                node.register_hook(functools.partial(_report, faults, changed, caller))
+        return result
+
+    def report(self, read: Read) -> None:
+        needed_by = read.operation
+        self._ledger.running.report(read)
+        read.operation = needed_by or read.operation  # the traced node says more than the compiled one
+
+
+def _spoiled_inputs(region: Region, args: Sequence[Any], kept: list[Kept]) -> list[Fault]:
+    """The faults that are the compiler's doing: it saved an input where the program saves a value made from it."""
+    sources = {**region.inputs, **region.statistics} if kept else {}
+    culprits = {storage_key(args[position]): source for position, source in sources.items()}
+    known = {line_of(fault.culprit.place(NOWHERE)) for fault in region.compiled.faults}
+    faults = []
+    for each in kept:
+        saved, culprit = region.compiled.saved_inputs[each.number], culprits.get(storage_key(each.live))
+        if culprit is not None and line_of(culprit.place(NOWHERE)) not in known:
+            reader = saved.spoiled_reader(each)
+            if reader is not None:
+                faults.append(Fault(culprit, source_of_node(reader), saved.tensor, saved.size, number=each.number))
+    return faults
+
+
+def _report(faults: list[Fault], changed: set[int], caller: Place, *_: Any) -> None:
+    """Runs after the region's backward. The partitioner puts a comparison into the forward or the backward."""
+    if is_traced() or not _live:
+        return
+    with our_code():
+        changed = changed | graph_ops.take_changed()
+        for fault in faults:
+            if fault.number is None or fault.number in changed:
+                _live[-1].report(fault.read(caller))
+
+
+def _raise(error: GradSafeError, *_: Any) -> Any:
+    raise error

@@ -1,0 +1,144 @@
+"""The point at which Dynamo hands a graph to a backend, and the caches around it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import warnings
+import weakref
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from gradsafe_plugins._torch import find, partition, retrace
+from gradsafe_plugins._torch.engine import Node, sequence_number_of
+from gradsafe_plugins._torch.graphs import GraphNode, leaves, module_path_of
+from gradsafe_plugins.replacements import Replacements
+
+COMPILED_NODE = "CompiledFunctionBackward"
+
+_CACHES = ("enable_autograd_cache", "enable_remote_autograd_cache")
+_watched: weakref.WeakSet[CodeType] = weakref.WeakSet()  # what Dynamo wrote while it was tapped
+
+
+@dataclass
+class Compilation:
+    """One graph on its way to the backend."""
+
+    graph: Any
+    run: Callable[[], Callable[..., Any]]  # calls the backend; may be repeated after a failure
+    code: CodeType  # of the frame that is being compiled
+    scope: dict[str, Any]
+
+    def module_of(self, node: GraphNode) -> nn.Module | None:
+        path = module_path_of(node)
+        with contextlib.suppress(Exception):
+            module = eval(path, dict(self.scope)) if path else None  # as Dynamo's guards do
+            return module if isinstance(module, nn.Module) else None
+        return None
+
+
+def has_compiler() -> bool:
+    return hasattr(torch, "compile")
+
+
+def probe() -> None:
+    """Raise if a seam is gone. It compiles nothing."""
+    if has_compiler():
+        assert find("torch._dynamo.output_graph", "OutputGraph").call_user_compiler
+        assert find("torch._dynamo.eval_frame", "reset_code")
+        assert hasattr(find("torch._functorch", "config"), _CACHES[0])
+        _written_code()
+        retrace.probe()
+        partition.probe()
+
+
+def tap_backends(replacements: Replacements, handler: Callable[[Compilation], Callable[..., Any]]) -> None:
+    """`handler` returns what is to run in the graph's place. A graph that is to leave the process is left alone."""
+    owner = find("torch._dynamo.output_graph", "OutputGraph")
+    original = owner.call_user_compiler
+
+    def call_user_compiler(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        def run() -> Any:
+            return original(output, graph, *args, **kwargs)
+
+        frame = getattr(output, "root_tx", None)
+        is_exported = getattr(output, "export", False) or getattr(output, "package", None) is not None
+        is_a_backward = find("torch._dynamo.compiled_autograd", "in_compiled_autograd_region")
+        if not replacements.live or frame is None or is_exported or is_a_backward:
+            return run()
+        scope = {"L": getattr(output, "local_scope", {}), "G": getattr(output, "global_scope", {})}
+        return handler(Compilation(graph, run, frame.f_code, scope))
+
+    unwatched = _written_code() - set(_watched)
+    replacements.replace(owner, "call_user_compiler", call_user_compiler)
+    replacements.after_restoring(lambda: _watched.update(_written_code() - unwatched))
+
+
+def _written_code() -> set[CodeType]:
+    references = find("torch._dynamo.convert_frame", "output_codes").seen
+    return {code for code in (reference() for reference in references) if code is not None}
+
+
+def has_unwatched_regions() -> bool:
+    """Whether something was compiled while no checker ran."""
+    return not _written_code() <= set(_watched)
+
+
+def forget_compiled(code: CodeType) -> None:
+    find("torch._dynamo.eval_frame", "reset_code")(code)
+
+
+def without_cache() -> Any:
+    """AOTAutograd's cache goes by Dynamo's graph, which is the same for a stock result and a repaired one."""
+    config = find("torch._functorch", "config")
+    return config.patch({name: False for name in _CACHES if hasattr(config, name)})
+
+
+@contextlib.contextmanager
+def without_anomaly_warnings() -> Iterator[None]:
+    """AOTAutograd traces in anomaly mode. `catch_warnings` would also drop the filters of what the compiler imports."""
+    warnings.filterwarnings("ignore", r"Error detected in \w+\. ", UserWarning)
+    entry = warnings.filters[0]
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):
+            warnings.filters.remove(entry)  # type: ignore[attr-defined]
+
+
+def nodes_made(since: int, values: Sequence[Any]) -> list[Node]:
+    """The compiled nodes behind these tensors that are no older than this sequence number."""
+    pending = [item.grad_fn for item in leaves(values) if isinstance(item, Tensor)]
+    seen: dict[Node, None] = {}
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and (sequence_number_of(node) or 0) >= since:
+            seen[node] = None
+            pending += [following for following, _ in node.next_functions]
+    return [node for node in seen if type(node).__name__ == COMPILED_NODE]
+
+
+def run_eagerly() -> None:
+    """From here on `torch.compile` does nothing in this process."""
+    set_stance = find("torch.compiler", "set_stance")
+    if set_stance is None:
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    else:
+        set_stance("force_eager")
+
+
+def draw_as_eager() -> None:
+    """Have inductor draw the random numbers that eager code does."""
+    config = sys.modules.get("torch._inductor.config")
+    if config is not None:
+        config.fallback_random = True  # type: ignore[attr-defined]
+
+
+def is_compilers_own(module: nn.Module) -> bool:
+    """How many of these there are depends on the compiler's caches."""
+    return type(module).__module__.startswith(("torch.fx.", "torch._dynamo.", "torch._functorch.", "torch._inductor."))

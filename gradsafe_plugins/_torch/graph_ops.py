@@ -1,0 +1,87 @@
+"""Two operators that a repair puts into a compiled graph. The compiler cannot see through them, as it can a clone."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradsafe_plugins._torch.tensors import same_values, unobserved
+
+
+class Kept(NamedTuple):
+    """A saved input, and the copy that backward gets in its place."""
+
+    number: int
+    live: Tensor
+    copy: Tensor
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.changed: set[int] = set()
+        self.kept: list[Kept] | None = None  # None while nobody collects them
+
+
+_thread = _Thread()
+
+
+def collect_kept(into: list[Kept] | None) -> list[Kept] | None:
+    """Return the list that was being filled until now."""
+    before, _thread.kept = _thread.kept, into
+    return before
+
+
+def take_changed() -> set[int]:
+    """The numbers for which `compare` has met a difference on this thread, since the last call."""
+    changed, _thread.changed = _thread.changed, set()
+    return changed
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """With the same strides, gaps and repeats included, since the backward is compiled for them."""
+    if not tensor.numel():
+        return _allocate(tensor)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def _allocate(tensor: Tensor, *_: Any) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
+def _keep(tensor: Tensor, number: int) -> Tensor:
+    with unobserved():
+        copy = _copy(tensor)
+        if _thread.kept is not None:
+            _thread.kept.append(Kept(number, tensor.detach(), copy.detach()))
+    return copy
+
+
+def _compare(old: Tensor, new: Tensor, number: int) -> Tensor:
+    if not same_values(old, new):
+        _thread.changed.add(number)
+    with unobserved():
+        return _copy(old)
+
+
+@functools.lru_cache(maxsize=None)
+def _library() -> Any:
+    """Defined at the first repair, and for good: a graph that waits for its backward still calls them."""
+    api: Any = torch.library
+    library = api.Library("gradsafe", "FRAGMENT")
+    tags = [getattr(torch.Tag, name) for name in ("needs_exact_strides", "cudagraph_unsafe") if hasattr(torch.Tag, name)]
+    for name, arguments, kernel in (("keep", "Tensor tensor", _keep), ("compare", "Tensor old, Tensor new", _compare)):
+        library.define(f"{name}({arguments}, int number) -> Tensor", tags=tags)
+        library.impl(name, kernel, "CompositeExplicitAutograd")
+        api.register_fake(f"gradsafe::{name}", _allocate, lib=library)
+    return library
+
+
+def operator_named(name: str) -> Any:
+    """`keep(tensor, number)` or `compare(old, new, number)`. Both return a copy of their first argument."""
+    _library()
+    return getattr(torch.ops.gradsafe, name).default

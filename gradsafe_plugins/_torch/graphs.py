@@ -1,0 +1,197 @@
+"""Reads the graph that Dynamo hands to a backend: which nodes write, what they reach, and their source lines."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import re
+from dataclasses import dataclass, field
+from typing import Any, Iterator, List, Tuple
+
+import torch
+from torch import Tensor
+
+from gradsafe_plugins._torch.entry_points import _OPERATORS, OUT, _is_in_place, _written_arguments
+from gradsafe_plugins._torch.tensors import storage_key
+
+GraphNode = Any  # torch.fx.Node
+Stack = List[Tuple[str, int, str]]  # file, line and function, innermost first
+
+_AUGMENTED = {getattr(operator, f"i{name}", None): f"__i{name}__" for name in _OPERATORS.split()}
+_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
+# Where the first running statistic and the flag that updates them lie, in the Python function and in the built-in.
+_NORMS = ("batch_norm", "native_batch_norm", "instance_norm")
+_PYTHON_STATISTICS, _BUILT_IN_STATISTICS, _UPDATES = 1, 3, 5
+_REBINDS = ("set_", "shallow_copy_data_")  # what `.data =` becomes
+_ALIASES = ("_get_data_attr", "detach")
+_METADATA = ("size", "dim", "numel", "stride", "sym_size", "_get_tensor_version", "_tensor_version")
+_KERNEL = "triton_kernel_wrapper_mutation"
+FUNCTION = "autograd_function_apply"
+
+
+@dataclass(eq=False)
+class GraphWrite:
+    """A node that writes."""
+
+    node: GraphNode
+    operation: str
+    targets: list[GraphNode]
+    statistics: bool = False  # a hidden update of running statistics
+
+
+@dataclass
+class Survey:
+    """What a graph writes, and which closer looks that calls for."""
+
+    writes: list[GraphWrite] = field(default_factory=list)
+    inputs: dict[int, GraphWrite] = field(default_factory=dict)  # by position: the first write that reaches it
+    may_hide_a_fault: bool = False  # it overwrites something that it has read, and PyTorch would not notice
+    may_save_a_written_input: bool = False
+    has_own_kernels: bool = False
+
+
+def name_of(node: GraphNode) -> str:
+    target = node.target
+    return target if isinstance(target, str) else str(getattr(target, "__name__", "")).partition(".")[0]
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, (list, tuple, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def write_of(node: GraphNode) -> GraphWrite | None:
+    if node.op not in ("call_function", "call_method"):
+        return None
+    name = name_of(node)
+    operation, written = _written_by(node, name)
+    targets = [item for item in leaves(written) if isinstance(item, type(node))]
+    return GraphWrite(node, operation, targets, operation in _NORMS) if targets else None
+
+
+def _written_by(node: GraphNode, name: str) -> tuple[str, Any]:
+    target, args, kwargs = node.target, node.args, node.kwargs
+
+    def argument(position: int, keyword: str) -> Any:
+        return args[position] if position < len(args) else kwargs.get(keyword)
+
+    if name in _NORMS:
+        first = _PYTHON_STATISTICS if inspect.isfunction(target) else _BUILT_IN_STATISTICS
+        updates = argument(_UPDATES, "use_input_stats" if name == "instance_norm" else "training")
+        return name, (argument(first, "running_mean"), argument(first + 1, "running_var")) if updates else ()
+    if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        return name, [argument(*written) for written in _written_arguments(target)]
+    if kwargs.get("out") is not None:
+        return OUT, kwargs["out"]
+    if getattr(target, "__module__", None) == "_operator":  # `and_` and `or_` only look in-place
+        operation = "__setitem__" if name == "setitem" else _AUGMENTED.get(target)
+        return (operation, args[:1]) if operation else (name, ())
+    if _is_in_place(name) or name == "__setitem__" or name in _AUGMENTED.values():
+        return name, args[:1] or [kwargs.get(keyword) for keyword in ("input", "tensor", "self")]
+    parameters = list(inspect.signature(target).parameters) if inspect.isfunction(target) else []
+    if "inplace" in parameters and argument(parameters.index("inplace"), "inplace"):
+        return f"{name}_", argument(0, parameters[0])
+    if "max_norm" in parameters and "weight" in parameters and argument(parameters.index("max_norm"), "max_norm"):
+        return "embedding_renorm_", argument(parameters.index("weight"), "weight")
+    return name, ()
+
+
+def saved_by_function(node: GraphNode, output: Any) -> list[Any]:
+    """What a traced Function gives to `save_for_backward`, among the output of its forward body."""
+    return [output[1][position] for position in node.kwargs.get("saved_for_backward_idx", ())]
+
+
+def stack_of(node: GraphNode) -> Stack:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return [(file, int(line), _as_written(function)) for file, line, function in reversed(frames)]
+
+
+def _as_written(function: str) -> str:
+    """Dynamo renames the rest of a function after a graph break."""
+    return re.sub(r"^(torch_dynamo_resume_in_)+(.*?)(_at_\d+)+$", r"\2", function)
+
+
+def module_path_of(node: GraphNode) -> str | None:
+    """An expression for the innermost running module, over the frame's locals `L` and globals `G`."""
+    modules = list((node.meta.get("nn_module_stack") or {}).values())
+    return str(modules[-1][0]) if modules else None
+
+
+def survey(graph: Any) -> Survey:
+    """Of a GraphModule, with the bodies of its checkpoints and Functions."""
+    found = Survey()
+    nodes = list(_in_order(graph))
+    found.has_own_kernels = any(name_of(node) == _KERNEL for node in nodes)
+    writes = {node: write for node in nodes for write in [write_of(node)] if write and not _counts_batches(write)}
+    found.writes = list(writes.values())
+    if not writes:
+        return found
+
+    first: dict[int, GraphWrite] = {}  # these four: by storage
+    read: set[int] = set()
+    read_before_write: set[int] = set()
+    unversioned: set[int] = set()
+    for node in nodes:
+        write = writes.get(node)
+        written = {key for target in write.targets for key in _storages(target)} if write else set()
+        if name_of(node) == "_get_data_attr":
+            unversioned.update(_storages(node))
+        elif name_of(node) == FUNCTION:
+            body = getattr(node.graph.owning_module, node.args[0].target).graph
+            saved = {key for item in saved_by_function(node, list(body.nodes)[-1].args[0]) for key in _storages(item)}
+            unversioned.update(saved, _storages(node))
+            read.update(saved)
+        if write is not None:
+            read_before_write.update(written & read)
+            if write.statistics or write.operation in _REBINDS:
+                unversioned.update(written)
+            for key in written:
+                first.setdefault(key, write)
+        if node.op.startswith("call") and name_of(node) not in _METADATA:
+            # A view reads nothing, but an in-place operation may save its own result.
+            passed_on = written if write and not _has_gradient(node) else set() if write else set(_storages(node))
+            if write is not None and write.statistics:
+                passed_on = written
+            read.update(key for item in node.all_input_nodes for key in _storages(item) if key not in passed_on)
+            if _has_gradient(node) and name_of(node) not in _ALIASES:
+                read.update(_storages(node))
+
+    written_inputs = set()
+    for position, node in enumerate(node for node in graph.graph.nodes if node.op == "placeholder"):
+        for key in _storages(node):
+            if key in first:
+                found.inputs[position] = first[key]
+                written_inputs.add(key)
+    if any(map(_has_gradient, nodes)):
+        found.may_hide_a_fault = not unversioned.isdisjoint(read_before_write)
+        found.may_save_a_written_input = not written_inputs.isdisjoint(read)
+    return found
+
+
+def _in_order(graph: Any) -> Iterator[GraphNode]:
+    for node in graph.graph.nodes:
+        for item in node.all_input_nodes:
+            body = getattr(graph, item.target, None) if item.op == "get_attr" else None
+            if hasattr(body, "graph"):
+                yield from _in_order(body)
+        yield node
+
+
+def _tensors(node: GraphNode) -> list[Tensor]:
+    return [item for item in leaves(node.meta.get("example_value")) if isinstance(item, Tensor)]
+
+
+def _storages(node: GraphNode) -> list[int]:
+    return [storage_key(tensor) for tensor in _tensors(node)]
+
+
+def _has_gradient(node: GraphNode) -> bool:
+    return node.op != "placeholder" and any(tensor.requires_grad and not tensor.is_leaf for tensor in _tensors(node))
+
+
+def _counts_batches(write: GraphWrite) -> bool:
+    """No backward reads BatchNorm's counter."""
+    return write.operation == "add_" and "num_batches_tracked" in write.targets[0].name

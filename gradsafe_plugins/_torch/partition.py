@@ -1,0 +1,121 @@
+"""Repairs a compiled backward that would read an input which its own forward overwrites.
+
+In the joint graph an input stands for its old value. The compiler drops clones and recomputes cheap operations from
+their inputs, so it may save an input that the forward then overwrites, and no version check sees that.
+"""
+
+from __future__ import annotations
+
+import copy
+import operator
+import threading
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from gradsafe_plugins._torch import find
+from gradsafe_plugins._torch.graph_ops import Kept, operator_named
+from gradsafe_plugins._torch.graphs import GraphNode, name_of, write_of
+from gradsafe_plugins._torch.retrace import next_number, size_of
+from gradsafe_plugins._torch.tensors import describe, same_values, unobserved
+from gradsafe_plugins.replacements import Replacements
+
+_SEAM = "torch._functorch.partitioners", "_extract_fwd_bwd_modules"
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+_READ_NO_VALUES = ("sym_size", "sym_stride", "sym_numel", "zeros_like", "ones_like", "empty_like", "new_zeros")
+
+
+@dataclass(eq=False)
+class SavedInput:
+    """A written input, or a view of one, that the backward reads."""
+
+    number: int  # under which `keep` hands it over
+    tensor: str
+    size: int
+    readers: list[tuple[GraphNode, Sequence[GraphNode]]]  # in the backward, each with the views that lead to it
+
+    def spoiled_reader(self, kept: Kept) -> GraphNode | None:
+        """After the forward: a node that would have read other values than the forward did."""
+        with unobserved():
+            for reader, views in self.readers:
+                if not same_values(_through(views, kept.live), _through(views, kept.copy)):
+                    return reader
+        return None
+
+
+def probe() -> None:
+    assert find(*_SEAM) and find("torch.library", "register_fake")
+
+
+def tap_partitioner(replacements: Replacements, on_saved_input: Callable[[SavedInput], None]) -> None:
+    """For this thread's compilation. It acts before inductor turns anything back into an in-place operation."""
+    original, thread = find(*_SEAM), threading.get_ident()
+
+    def extract(*args: Any, **kwargs: Any) -> Any:
+        forward, backward = original(*args, **kwargs)
+        if replacements.live and threading.get_ident() == thread:
+            for saved in _copy_saved_inputs(forward, backward, kwargs["num_fwd_outputs"]):
+                on_saved_input(saved)
+        return forward, backward
+
+    replacements.replace(find("torch._functorch", "partitioners"), _SEAM[1], extract)
+
+
+def _copy_saved_inputs(forward: Any, backward: Any, results: int) -> list[SavedInput]:
+    graph, found = forward.graph, []
+    written, written_in_backward = _written_inputs(graph), _written_inputs(backward.graph)
+    received = {node.name: node for node in backward.graph.nodes if node.op == "placeholder"}
+    output = next(node for node in graph.nodes if node.op == "output")
+    values = list(output.args[0])
+    for position, node in list(enumerate(values))[results:]:
+        value, twin = node.meta.get("val"), received.get(node.name)
+        if not isinstance(value, Tensor) or twin is None or twin in written_in_backward or _base(node) not in written:
+            continue
+        saved = SavedInput(next_number(), describe(value), size_of(value), list(_readers(twin, ())))
+        first_call = next(each for each in graph.nodes if each.op != "placeholder")
+        with graph.inserting_before(first_call if node.op == "placeholder" else node.next):
+            values[position] = kept = graph.call_function(operator_named("keep"), (node, saved.number))
+        kept.meta = {key: copy.copy(node.meta[key]) for key in ("stack_trace", "tensor_meta") if key in node.meta}
+        with value.fake_mode:  # type: ignore[attr-defined]
+            kept.meta["val"] = twin.meta["val"] = value.new_empty_strided(value.shape, value.stride())
+        found.append(saved)
+    if found:
+        output.args = (type(output.args[0])(values),)
+        forward.recompile()
+    return found
+
+
+def _written_inputs(graph: Any) -> set[GraphNode]:
+    writes = filter(None, map(write_of, graph.nodes))
+    # A norm is functional here, and `set_` is what `.data =` becomes.
+    bases = {_base(target) for write in writes if not write.statistics for target in write.targets}
+    return {node for node in bases if node.op == "placeholder"}
+
+
+def _is_view(node: GraphNode) -> bool:
+    """By the operator. Once clones have been dropped, the example values no longer show what shares memory."""
+    if node.target is operator.getitem:
+        return _is_view(node.args[0])
+    return isinstance(node.target, torch._ops.OpOverload) and (node.target.is_view or name_of(node) in _UNDECLARED_VIEWS)
+
+
+def _base(node: GraphNode) -> GraphNode:
+    while _is_view(node):
+        node = node.args[0]
+    return node
+
+
+def _readers(node: GraphNode, views: Sequence[GraphNode]) -> Iterator[tuple[GraphNode, Sequence[GraphNode]]]:
+    for user in node.users:
+        if _is_view(user) and user.all_input_nodes == [node] and name_of(user) != "as_strided":
+            yield from _readers(user, (*views, user))
+        elif name_of(user) not in _READ_NO_VALUES:
+            yield user, views
+
+
+def _through(views: Sequence[GraphNode], tensor: Any) -> Any:
+    for view in views:
+        tensor = view.target(tensor, *view.args[1:], **view.kwargs)
+    return tensor

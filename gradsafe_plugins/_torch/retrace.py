@@ -1,0 +1,183 @@
+"""Repairs an overwrite inside one graph while AOTAutograd traces it: the traced backward reads the old value.
+
+The trace is functional, so a clone there only names the value from before the write. It costs nothing if it goes unread.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from dataclasses import dataclass
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from gradsafe_plugins._torch import find
+from gradsafe_plugins._torch.engine import current_node
+from gradsafe_plugins._torch.graph_ops import operator_named
+from gradsafe_plugins._torch.graphs import FUNCTION, GraphNode, GraphWrite, leaves, name_of, saved_by_function, write_of
+from gradsafe_plugins._torch.tensors import describe, storage_key
+from gradsafe_plugins.errors import IN_PLACE_ERROR
+from gradsafe_plugins.replacements import Replacements
+
+# Taken on import, before the checker taps them.
+_push = find("torch._C._autograd", "_push_saved_tensors_default_hooks")
+_pop = find("torch._C._autograd", "_pop_saved_tensors_default_hooks")
+_defer_hooks = find("torch._C._autograd", "_saved_tensors_hooks_set_tracing")
+_hooks_are_allowed = find("torch._C._autograd", "_saved_tensors_hooks_is_enabled")
+
+# Their bodies are traced as part of the graph. A checkpoint only tags its nodes, and the partitioner recomputes them.
+_CHECKPOINT = "tag_activation_checkpoint"
+_INLINED = (_CHECKPOINT, FUNCTION, "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled")
+_OPAQUE_WRITER = "the compiled graph does not show what this call writes"
+
+next_number: Callable[[], int] = itertools.count().__next__
+
+
+@dataclass(eq=False)
+class GraphFault:
+    """The backward of one node needs what another overwrites."""
+
+    write: GraphWrite
+    victim: GraphNode
+    tensor: str
+    needed_by: str | None  # the autograd node
+    size: int = 0  # in bytes, if the shape is fixed
+    number: int | None = None  # for a write that moves no version: under which `compare` tells of a difference
+    loss: str = ""
+    stock_raises: bool = False
+
+
+@dataclass(eq=False)
+class _Saved:
+    """A tensor that the traced forward saved."""
+
+    tensor: Tensor
+    version: int
+    node: GraphNode
+    write: GraphWrite | None = None
+    old: Tensor | None = None
+    is_checked: bool = True  # stock PyTorch would compare its version
+
+
+def probe() -> None:
+    assert _push and _pop and _defer_hooks and _hooks_are_allowed and torch.fx.Interpreter.fetch_args_kwargs_from_env
+    _is_functional()
+
+
+def _is_functional() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
+
+
+def size_of(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size() if all(type(size) is int for size in tensor.shape) else 0
+
+
+class Retrace:
+    """Follows the traces of one compilation."""
+
+    def __init__(self, is_ignored: Callable[[GraphWrite], bool]) -> None:
+        self.faults: list[GraphFault] = []
+        self._is_ignored = is_ignored
+        self._thread = threading.get_ident()
+        self._intact: dict[int, list[_Saved]] = {}  # by storage
+        self._is_inside_operator = False
+        self._last_output: Any = None  # of a body
+        self._of_functions: dict[tuple[Any, int], tuple[Tensor, _Saved]] = {}  # by backward body and id
+
+    def install(self, replacements: Replacements) -> None:
+        original = torch.fx.Interpreter.run_node
+
+        def run_node(interpreter: Any, node: GraphNode) -> Any:
+            is_ours = replacements.live and threading.get_ident() == self._thread and not self._is_inside_operator
+            if not is_ours or not _is_functional():
+                return original(interpreter, node)
+            if node.op.startswith("call"):
+                return self._run(node, interpreter.env, lambda: original(interpreter, node))
+            result = original(interpreter, node)
+            if node.op == "output":
+                self._last_output = result
+            saved = self._of_functions.get((node.graph, id(result))) if node.op == "placeholder" else None
+            return result if saved is None else self._unpack(saved[1])
+
+        replacements.replace(torch.fx.Interpreter, "run_node", run_node)
+
+    def _run(self, node: GraphNode, values: dict[GraphNode, Any], run: Callable[[], Any]) -> Any:
+        def tensors(nodes: list[GraphNode]) -> list[Tensor]:
+            return [item for item in leaves([values[each] for each in nodes]) if isinstance(item, Tensor)]
+
+        name, given, write = name_of(node), tensors(node.all_input_nodes), write_of(node)
+        targets = {storage_key(target): target for target in tensors(write.targets)} if write else {}
+        if write is not None and not self._is_ignored(write):
+            for key in targets:
+                for saved in self._intact.pop(key, ()):
+                    saved.write, saved.old = write, saved.tensor.clone()
+        if name == _CHECKPOINT or not given or not torch.is_grad_enabled() or not _hooks_are_allowed():
+            result = run()
+        else:
+            result = self._run_hooked(node, write, targets, run)
+        for tensor in given:
+            for saved in self._intact.get(storage_key(tensor), ()):
+                if saved.write is None and saved.tensor._version != saved.version:
+                    saved.write = write or GraphWrite(node, name, [])
+        if name == FUNCTION:
+            self._note_function(node, values[node.args[1]].graph)
+        return result
+
+    def _note_function(self, node: GraphNode, backward: Any) -> None:
+        """A traced Function hands what it saved to its backward directly, past hooks and version checks."""
+        for tensor in saved_by_function(node, self._last_output):
+            if isinstance(tensor, Tensor):
+                saved = _Saved(tensor.detach(), tensor._version, node, is_checked=False)
+                self._intact.setdefault(storage_key(tensor), []).append(saved)
+                self._of_functions[backward, id(tensor)] = tensor, saved
+
+    def _run_hooked(
+        self, node: GraphNode, write: GraphWrite | None, targets: dict[int, Tensor], run: Callable[[], Any]
+    ) -> Any:
+        versions = {key: target._version for key, target in targets.items()}
+
+        def pack(tensor: Tensor) -> _Saved:
+            key, saved = storage_key(tensor), _Saved(tensor.detach(), tensor._version, node)
+            if write is not None and key in targets and write.statistics:
+                return saved  # in training, the backward ignores them
+            if write is not None and key in targets and targets[key]._version == versions[key]:
+                if not self._is_ignored(write):  # an operand of the write itself, as in `x *= x`
+                    saved.write, saved.old = write, saved.tensor.clone()
+            else:
+                self._intact.setdefault(key, []).append(saved)
+            return saved
+
+        was_deferred = _defer_hooks(False)
+        _push(pack, self._unpack)
+        self._is_inside_operator = name_of(node) not in _INLINED
+        try:
+            return run()
+        finally:
+            self._is_inside_operator = False
+            _pop()
+            _defer_hooks(was_deferred)
+
+    def _unpack(self, saved: _Saved) -> Tensor:
+        """Hooks switch PyTorch's version check off, so it is made here."""
+        has_moved = saved.tensor._version != saved.version
+        if saved.write is None or saved.old is None:
+            if not has_moved:
+                return saved.tensor
+            if saved.write is not None and not self._is_ignored(saved.write):
+                self._note(saved, saved.write).loss = _OPAQUE_WRITER
+            raise RuntimeError(f"{IN_PLACE_ERROR}: {describe(saved.tensor)}")
+        fault = self._note(saved, saved.write)
+        if has_moved:
+            fault.stock_raises = saved.is_checked
+            return saved.old
+        fault.number = next_number()
+        old: Tensor = operator_named("compare")(saved.old, saved.tensor, fault.number)
+        return old
+
+    def _note(self, saved: _Saved, write: GraphWrite) -> GraphFault:
+        node = current_node() if current_node else None
+        needed_by = None if node is None else type(node).__name__
+        self.faults.append(GraphFault(write, saved.node, describe(saved.tensor), needed_by, size_of(saved.tensor)))
+        return self.faults[-1]
