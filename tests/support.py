@@ -86,6 +86,9 @@ def torch_state():
         torch.nn.Module,
         *(_NODE_CLASS, torch._C._autograd.SavedTensor, torch.autograd.function._HookMixin, torch.utils),
     ]
+    compiler = sys.modules.get("torch._dynamo.output_graph")
+    if compiler is not None:
+        owners += [compiler.OutputGraph, torch.fx.Interpreter, sys.modules.get("torch._functorch.partitioners", object)]
     taps = [
         f"{owner.__name__}.{name}" for owner in owners for name, value in list(vars(owner).items()) if _is_ours(value)
     ]

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import sys
+import threading
 import types
 from typing import Any, Callable, Iterator
 
@@ -32,13 +33,28 @@ def _never() -> bool:
     return False
 
 
-# True only in code that Dynamo traces: a wrapper then calls straight through and leaves no mark on the graph.
-is_traced: Callable[[], bool] = (
+_in_dynamo: Callable[[], bool] = (
     find("torch.compiler", "is_dynamo_compiling") or find("torch._dynamo.external_utils", "is_compiling") or _never
 )
+_in_backend: list[int] = []  # threads
 # Also true while the compiler's later stages run the model on fake tensors.
 is_compiling: Callable[[], bool] = find("torch.compiler", "is_compiling") or _never
 _tracing_state = find("torch._C", "_get_tracing_state")
+
+
+def is_traced() -> bool:
+    """Whether Dynamo or a backend traces this code: a wrapper then calls straight through and leaves no mark."""
+    return _in_dynamo() or (threading.get_ident() in _in_backend if _in_backend else False)
+
+
+@contextlib.contextmanager
+def inside_backend() -> Iterator[None]:
+    """A backend runs the graph on stand-ins, whose writes and hooks are not the program's."""
+    _in_backend.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        _in_backend.remove(threading.get_ident())
 
 
 @functools.lru_cache(maxsize=None)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch import find, partition, retrace
+from gradsafe_plugins._torch.compilers import inside_backend
 from gradsafe_plugins._torch.engine import Node, sequence_number_of
 from gradsafe_plugins._torch.graphs import GraphNode, leaves, module_path_of
 from gradsafe_plugins.replacements import Replacements
@@ -64,7 +65,8 @@ def tap_backends(replacements: Replacements, handler: Callable[[Compilation], Ca
 
     def call_user_compiler(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
         def run() -> Any:
-            return original(output, graph, *args, **kwargs)
+            with inside_backend():
+                return original(output, graph, *args, **kwargs)
 
         frame = getattr(output, "root_tx", None)
         is_exported = getattr(output, "export", False) or getattr(output, "package", None) is not None

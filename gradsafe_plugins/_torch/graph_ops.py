@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradsafe_plugins._torch.tensors import same_values, unobserved
+from gradsafe_plugins._torch.tensors import same_values, span_of, unobserved
 
 
 class Kept(NamedTuple):
@@ -45,7 +45,7 @@ def _copy(tensor: Tensor) -> Tensor:
     """With the same strides, gaps and repeats included, since the backward is compiled for them."""
     if not tensor.numel():
         return _allocate(tensor)
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    span = span_of(tensor.shape, tensor.stride())
     return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
 
@@ -73,7 +73,9 @@ def _library() -> Any:
     """Defined at the first repair, and for good: a graph that waits for its backward still calls them."""
     api: Any = torch.library
     library = api.Library("gradsafe", "FRAGMENT")
-    tags = [getattr(torch.Tag, name) for name in ("needs_exact_strides", "cudagraph_unsafe") if hasattr(torch.Tag, name)]
+    tags = [
+        getattr(torch.Tag, name) for name in ("needs_exact_strides", "cudagraph_unsafe") if hasattr(torch.Tag, name)
+    ]
     for name, arguments, kernel in (("keep", "Tensor tensor", _keep), ("compare", "Tensor old, Tensor new", _compare)):
         library.define(f"{name}({arguments}, int number) -> Tensor", tags=tags)
         library.impl(name, kernel, "CompositeExplicitAutograd")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Any, Iterator, List, Tuple
@@ -107,6 +108,11 @@ def saved_by_function(node: GraphNode, output: Any) -> list[Any]:
 def stack_of(node: GraphNode) -> Stack:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     return [(file, int(line), _as_written(function)) for file, line, function in reversed(frames)]
+
+
+def lines_of(graph: Any) -> set[tuple[str, int]]:
+    """The source lines that a GraphModule was traced from."""
+    return {(os.path.abspath(file), line) for node in _in_order(graph) for file, line, _ in stack_of(node)}
 
 
 def _as_written(function: str) -> str:

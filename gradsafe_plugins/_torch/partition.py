@@ -98,7 +98,9 @@ def _is_view(node: GraphNode) -> bool:
     """By the operator. Once clones have been dropped, the example values no longer show what shares memory."""
     if node.target is operator.getitem:
         return _is_view(node.args[0])
-    return isinstance(node.target, torch._ops.OpOverload) and (node.target.is_view or name_of(node) in _UNDECLARED_VIEWS)
+    return isinstance(node.target, torch._ops.OpOverload) and (
+        node.target.is_view or name_of(node) in _UNDECLARED_VIEWS
+    )
 
 
 def _base(node: GraphNode) -> GraphNode:

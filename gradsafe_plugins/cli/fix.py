@@ -99,7 +99,8 @@ def _present(result: Result, write: bool) -> int:
         _say(f"nothing was changed: {result.refusal}")
         return 1
     if not result.files:
-        _say(f"nothing to fix in {iterations}")
+        later = "; the run was stopped there, and a fault that starts later needs a larger --check-iters"
+        _say(f"nothing to fix in {iterations}{'' if result.has_ended else later}")
         return 0
 
     root = diff_root(result.files)

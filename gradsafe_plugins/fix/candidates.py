@@ -63,7 +63,7 @@ def _for_step(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[
         yield from reorder.gradient_first(workspace, facts, culprit, backward)
     # The user's code can clone a weight only where it names it, which it does not for torch's own layers.
     in_sight = [victim for victim in finding.victims if not (victim.module_class or "").startswith("torch.")]
-    yield from _at_victims(workspace, in_sight, set(), slice(-1, None))
+    yield from _at_victims(workspace, facts, in_sight, set(), slice(-1, None))
 
 
 def _for_write(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Edit]:
@@ -83,9 +83,9 @@ def _for_write(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator
             yield from at_write.clone_before(source, code)
     if not written:
         yield from _in_torchscript(workspace, facts)
-    yield from _at_victims(workspace, finding.victims, written, slice(-1, None))
+    yield from _at_victims(workspace, facts, finding.victims, written, slice(-1, None))
     yield from reorder.move_write(workspace, _stack(culprit), _stack(finding.backward))
-    yield from _at_victims(workspace, finding.victims, written, slice(-_CALLERS, -1))
+    yield from _at_victims(workspace, facts, finding.victims, written, slice(-_CALLERS, -1))
 
 
 def _at_constructor(workspace: Workspace, facts: Facts, culprit: Site) -> Iterator[Edit]:
@@ -108,9 +108,13 @@ def _in_torchscript(workspace: Workspace, facts: Facts) -> Iterator[Edit]:
             yield from at_write.clone_before(source, code)
 
 
-def _at_victims(workspace: Workspace, victims: list[Site], written: set[str], frames: slice) -> Iterator[Edit]:
+def _at_victims(
+    workspace: Workspace, facts: Facts, victims: list[Site], written: set[str], frames: slice
+) -> Iterator[Edit]:
     for victim in victims:
         for place in _stack(victim)[frames][::-1]:
+            if place in facts.compiled:
+                continue  # the compiler may drop the clone, or make it again in backward from the overwritten tensor
             for source, code in workspace.code_at(*place):
                 yield from at_save.clone_saved(source, code, victim.operation or "", written)
 

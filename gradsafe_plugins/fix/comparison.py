@@ -8,6 +8,8 @@ from typing import Dict, List, NamedTuple, Optional
 
 TOLERANCE = 2e-5  # of a tensor's norm; a clone can change the order in which a kernel adds
 _NOISE_FLOOR = 1e-6  # of the largest norm in a sample; a bias before a norm layer gets only rounding error
+_COMPILED_TOLERANCE = 1e-3  # between eager and compiled kernels, which round differently
+_COMPILED_SAMPLES = 3  # training amplifies that rounding, so only the first are compared
 _REORDERING = 8  # how far an edit may move a backward past others
 
 
@@ -85,15 +87,25 @@ def repeatable(first: Measurements, second: Measurements) -> Measurements:
     }
 
 
-def same_sample(got: Sample, wanted: Sample) -> bool:
-    floor = _NOISE_FLOOR * max((digest.norm for digest in wanted if digest), default=0.0)
-    return len(got) == len(wanted) and all(_same(a, b, floor) for a, b in zip(got, wanted))
+def compiled_difference(compiled: Measurements, eager: Measurements) -> str:
+    """How a compiled run's first losses and gradients differ from an eager run's by more than rounding, if they do."""
+    for series, wanted in essential(eager).items():
+        got = compiled.get(series, [])
+        pairs = list(zip(got, wanted))[:_COMPILED_SAMPLES]
+        if len(got) != len(wanted) or not all(same_sample(*pair, _COMPILED_TOLERANCE) for pair in pairs):
+            return f"{series.label} differs"
+    return ""
 
 
-def _same(got: Digest | None, wanted: Digest | None, floor: float) -> bool:
+def same_sample(got: Sample, wanted: Sample, tolerance: float = TOLERANCE) -> bool:
+    floor = _NOISE_FLOOR * (tolerance / TOLERANCE) * max((digest.norm for digest in wanted if digest), default=0.0)
+    return len(got) == len(wanted) and all(_same(a, b, tolerance, floor) for a, b in zip(got, wanted))
+
+
+def _same(got: Digest | None, wanted: Digest | None, tolerance: float, floor: float) -> bool:
     if got is None or wanted is None:
         return got is wanted
     if got.shape != wanted.shape or got.non_finite != wanted.non_finite:
         return False
     distance = math.dist(got.projections, wanted.projections) / math.sqrt(len(wanted.projections))
-    return distance <= TOLERANCE * wanted.norm + floor
+    return distance <= tolerance * wanted.norm + floor

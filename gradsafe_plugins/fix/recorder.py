@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
+from gradsafe_plugins._torch.compilers import has_compiled_code
 from gradsafe_plugins._torch.engine import EngineCall
 from gradsafe_plugins._torch.modules import own_state
 from gradsafe_plugins.fix.comparison import LOSSES, Comparison, Sample, Series
@@ -103,10 +104,10 @@ class Recorder:
                 self._record(series, sample)
             failure = self._comparison.finish() if self._comparison else ""
             outcome.differs = bool(failure)
-        outcome.failure = failure
+        outcome.failure, outcome.has_ended, outcome.has_compiled = failure, has_ended, has_compiled_code()
         outcome.extent = self._horizon.extent
         outcome.iterations = self._horizon.iterations + (has_ended and outcome.extent.backwards > 0)
-        outcome.facts.scripted = list(self._recording.scripted)
+        outcome.facts.scripted, outcome.facts.compiled = list(self._recording.scripted), self._recording.compiled
         if self._session:
             outcome.report = self._session.reporter.report
             self._describe_findings()

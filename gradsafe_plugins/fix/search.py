@@ -35,6 +35,7 @@ class Result:
     blind_spots: list[str] = field(default_factory=list)
     files: dict[str, tuple[bytes, bytes]] = field(default_factory=dict)  # the proven edit: path -> before, after
     iterations: int = 0
+    has_ended: bool = False  # the program did, within those iterations
     runs: int = 0
     refusal: str = ""  # why there is no edit
     output: str = ""  # the end of the program's output, if it failed
@@ -57,6 +58,7 @@ class Search:
         self._result = Result()
         self._left_out: dict[Stack, set[int]] = {}  # without which the checker stops the unedited program
         self._refuted: set[object] = set()  # edits that changed the results, and so would again after other edits
+        self._eager: comparison.Measurements | None = None  # of a compiled program, when nothing is compiled
         self._trial = Trial(program, os.getcwd(), limits.seconds, ignore)
 
     def run(self) -> Result:
@@ -90,7 +92,7 @@ class Search:
 
         findings = self._result.findings = outcome.report.findings
         self._result.blind_spots = outcome.report.blind_spots
-        self._result.iterations = outcome.iterations
+        self._result.iterations, self._result.has_ended = outcome.iterations, outcome.has_ended
         for finding in findings:
             if finding.outcome == "stopped":
                 raise _NoProof(f"{_name(finding)} cannot be repaired, so there is no run to check an edit against")
@@ -122,6 +124,21 @@ class Search:
             )
         self._require_success(again)
         self._trial = replace(self._trial, expected=comparison.repeatable(first.measured, again.measured))
+        if first.has_compiled:
+            self._take_eager_reference(replace(unedited, eager=True), first)
+
+    def _take_eager_reference(self, trial: Trial, compiled: Outcome) -> None:
+        """The compiler may get the unedited and the edited program wrong in the same way."""
+        eager = self._run("recording it with torch.compile off", trial)
+        self._require_success(eager)
+        difference = comparison.compiled_difference(compiled.measured, eager.measured)
+        if difference:
+            raise _NoProof(
+                f"the compiled and the eager run of the unedited program disagree ({difference}), so no edit can be "
+                "checked. Half precision rounds differently when compiled: try float32, or TORCHDYNAMO_DISABLE=1"
+            )
+        repeatable = self._trial.expected or {}
+        self._eager = {series: eager.measured[series] for series in repeatable if series in eager.measured}
 
     def _cure_one(self, current: Outcome) -> Outcome:
         findings = current.report.findings
@@ -158,6 +175,9 @@ class Search:
         if not objection and not outcome.report.findings:
             self._tell("    holds, with no finding left")
             objection = self._run("the edited program in stock PyTorch", replace(trial, checked=False)).failure
+            if not objection and self._eager is not None:
+                eager = replace(trial, checked=False, eager=True, expected=self._eager)
+                objection = self._run("the edited program with torch.compile off", eager).failure
         self._tell(f"    no: {objection}" if objection else "    holds")
         return None if objection else outcome
 

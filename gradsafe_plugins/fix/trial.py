@@ -35,6 +35,7 @@ class Trial:
     ignore: Sequence[str] = ()
     overlay: dict[str, bytes] = field(default_factory=dict)  # real path -> contents
     checked: bool = True  # False: stock PyTorch, with no checker and so no repair
+    eager: bool = False  # torch.compile does nothing
     iterations: int = 0  # at least
     waits_for_finding: bool = False  # go on past `iterations` while nothing has been found
     extent: Extent | None = None  # if set, stop where that earlier run did instead
@@ -71,6 +72,7 @@ class Facts:
     optimizers: dict[str, set[int]] = field(default_factory=dict)  # by the names that findings use
     inplace_set_at: dict[str, list[Stack]] = field(default_factory=dict)  # by the path of a culprit's module
     scripted: list[tuple[str, int, int]] = field(default_factory=list)  # file, first and last line of TorchScript
+    compiled: set[Line] = field(default_factory=set)  # lines that run inside a torch.compile region
 
 
 @dataclass
@@ -84,4 +86,6 @@ class Outcome:
     extent: Extent = field(default_factory=Extent)
     failure: str = ""  # how it crashed, or how it differs from what was expected
     differs: bool = False
+    has_ended: bool = False  # by itself, rather than at the limit
+    has_compiled: bool = False
     output: str = ""  # the end of what it printed

@@ -17,7 +17,7 @@ from typing import NoReturn, Sequence
 
 import torch
 
-from gradsafe_plugins._torch import self_test
+from gradsafe_plugins._torch import dynamo, self_test
 from gradsafe_plugins.fix.overlay import install_overlay
 from gradsafe_plugins.fix.recorder import Recorder
 from gradsafe_plugins.fix.runner import REQUEST, RESULT
@@ -75,6 +75,8 @@ def _run_trial(folder: Path) -> NoReturn:
         os.chdir(trial.folder)
         install_overlay(trial.overlay)
         _seed()
+        if trial.eager:
+            dynamo.run_eagerly()
         settings = _AlwaysRepairing(check_iters="all", ignore=trial.ignore)
         member = members.prepare(trial, settings) if trial.checked else None
         recorder = Recorder(trial, member.session if member else None, deliver)
@@ -95,6 +97,7 @@ def _seed() -> None:
     random.seed(0)
     torch.manual_seed(0)
     torch.backends.cudnn.deterministic = True
+    dynamo.draw_as_eager()
     with contextlib.suppress(ImportError):
         importlib.import_module("numpy").random.seed(0)
 

@@ -113,6 +113,8 @@ class ReaderTaps:
         return self._save_tap.place_of_reader() if self._records() else NOWHERE
 
     def _on_function(self, ctx: Any, caller: FrameType | None) -> None:
+        if is_traced():
+            return
         try:
             function, reader = engine.function_of(ctx), None
             if torch.is_grad_enabled() and not _is_trusted(function):
@@ -128,7 +130,7 @@ class ReaderTaps:
     def _run_function(self, apply: Callable[..., Any], ctx: Any, gradients: tuple[Any, ...]) -> Any:
         function, reader = engine.function_of(ctx), self._of_contexts.get(id(ctx))
         if reader is None:
-            if not _is_trusted(function):  # it is older than the checker
+            if not is_traced() and not _is_trusted(function):  # it is older than the checker
                 with our_code():
                     self._readings.doubt_if_overwritten(Kind.FUNCTION, NOWHERE, _roots_of(weakref.ref(ctx)))
             return apply(ctx, *gradients)
@@ -138,7 +140,7 @@ class ReaderTaps:
         return self._run(reader, functools.partial(apply, ctx), gradients, reads_anything, kept)
 
     def _as_reader(self, replacements: Replacements, hook: Any) -> Any:
-        if not callable(hook) or _is_trusted(hook):
+        if not callable(hook) or is_traced() or _is_trusted(hook):
             return hook
         with our_code():
             reader = self._readings.new_reader(Kind.HOOK, self._place(), lambda: (hook,))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -13,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradsafe_plugins._torch import compilers
+from gradsafe_plugins._torch import compilers, dynamo
 from gradsafe_plugins._torch.engine import EngineCall, in_transform, tap_engine
+from gradsafe_plugins._torch.graphs import lines_of
 from gradsafe_plugins._torch.optimizers import tap_steps
 from gradsafe_plugins.ledger.places import Place, here, is_user_frame
 from gradsafe_plugins.replacements import Replacements
@@ -45,6 +47,7 @@ class Recording:
         self.modules: list[weakref.ref[nn.Module]] = []  # in the order of their creation, copies included
         self.inplace_flags: list[Place] = []  # where a module's `inplace` was set, with that module
         self.scripted: dict[tuple[str, int, int], None] = {}  # file, first and last line
+        self.compiled: set[tuple[str, int]] = set()  # file and line
         self._replacements = replacements
         self._listener = listener
         self._in_backward = False
@@ -52,11 +55,17 @@ class Recording:
         tap_engine(replacements, self._backward)
         tap_steps(replacements, self._step, listener.on_optimizer)
         for name in ("__init__", "__setstate__"):
-            self._after(nn.Module, name, lambda _, module, *args, **kwargs: self.modules.append(weakref.ref(module)))
+            self._after(nn.Module, name, self._module_made)
         self._after(nn.Module, "__setattr__", self._attribute_set)
         for name in ("item", "__float__"):
             self._after(Tensor, name, self._read_out)
         compilers.tap_script_sources(replacements, self._source_read)
+        with contextlib.suppress(Exception):  # the checker reports a missing seam
+            dynamo.tap_backends(replacements, self._compile)
+
+    def _compile(self, compilation: dynamo.Compilation) -> Callable[..., Any]:
+        self.compiled.update(lines_of(compilation.graph))
+        return compilation.run()
 
     def _after(self, owner: Any, name: str, callback: Callable[..., None]) -> None:
         """`callback` is given the result, then the arguments."""
@@ -96,6 +105,10 @@ class Recording:
         result = step(*args, **kwargs)
         self._listener.on_stepped()
         return result
+
+    def _module_made(self, _: None, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        if not dynamo.is_compilers_own(module):
+            self.modules.append(weakref.ref(module))
 
     def _attribute_set(self, _: None, module: nn.Module, name: str, value: object) -> None:
         if name == "inplace" and value is True:

@@ -114,7 +114,9 @@ class RegionTaps:
             written = [(args[position], source) for position, source in region.inputs.items()]
             # Only a norm in eval mode reads running statistics in its backward.
             is_needed = self._ledger.saves.holds_other_than_statistics
-            written += [(args[at], source) for at, source in region.statistics.items() if is_needed(storage_key(args[at]))]
+            written += [
+                (args[at], source) for at, source in region.statistics.items() if is_needed(storage_key(args[at]))
+            ]
             if written or region.is_repaired:
                 caller = outside(region.code, self._ledger.running.here())
                 writes = {source: source.write(caller) for source in {source for _, source in written}}

@@ -54,7 +54,6 @@ def test_a_compiled_model_is_untouched(body):
     (got, graphs_checked), report = checked(run, check_iters=3)
     assert identical(got, expected) and rules(report) == []
     assert graphs_checked == graphs
-    assert any("torch.compile" in spot for spot in report.blind_spots)
 
 
 def test_a_write_after_a_compiled_region_is_repaired():

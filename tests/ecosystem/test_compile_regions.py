@@ -229,3 +229,188 @@ def test_a_fault_inside_one_graph_is_named_and_repaired(body, backend, operation
     assert [frame.function for frame in finding.culprit.stack].count(body.__name__) == 1
     assert counters["stats"]["unique_graphs"] == 1
     assert not [warning for warning in caught if "Error detected" in str(warning.message)]
+
+
+@pytest.mark.parametrize("body", [residual, a_buffer])
+def test_with_dynamic_shapes(body):
+    assert_repaired(body, compiled(body, dynamic=True))
+
+
+def test_a_value_that_the_compiler_would_recompute_from_a_written_input():
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        assert_repaired(derived, compiled(derived))
+
+
+def test_a_cached_compilation_does_not_cross_between_stock_and_repaired():
+    def stock():
+        torch._dynamo.reset()
+        return train(compiled(cloned_queue, "inductor"), iterations=4)
+
+    before = stock()
+    torch._dynamo.reset()
+    assert_repaired(cloned_queue, compiled(cloned_queue, "inductor"))
+    assert identical(stock(), before)
+    assert not agree(before, train(cloned_queue_right, iterations=4))
+
+
+def after_break(net, h):
+    out = h.tanh()
+    torch._dynamo.graph_break()
+    shift = h * 1
+    out += shift  # culprit
+    return out
+
+
+after_break_right = residual_right
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+def test_a_write_after_a_graph_break(backend):
+    finding = assert_repaired(after_break, compiled(after_break, backend, fullgraph=False))
+    assert (finding.culprit.operation, finding.culprit.function) == ("__iadd__", "after_break")
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_region_that_overwrites_an_eager_save_serves_a_later_checker_too(backend):
+    def update(scale, h):
+        scale.lerp_(h, 0.3)  # culprit
+
+    def body(net, h):
+        out = h @ net.scale
+        region(net.scale, h.detach())
+        return out
+
+    region = compiled(update, backend)
+    for _ in range(2):
+        got, report = checked(train, body, check_iters=2)
+        assert agree(got, train(a_buffer_right)) and outcomes(report) == REPAIRED
+        assert report.findings[0].culprit.line == line_of(update, "# culprit")
+        assert not [spot for spot in report.blind_spots if "before the checker" in spot]
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_two_faults_in_nested_modules():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.squash = nn.Sequential(nn.Tanh(), nn.ReLU(inplace=True))
+
+        def forward(self, h):
+            out = self.squash(h)  # first
+            out -= h  # second
+            return out
+
+    block = Block()
+    got, report = checked(train, compiled(lambda net, h: block(h)))
+    assert close(got, train(lambda net, h: h.tanh().relu() - h))
+    culprits = {finding.culprit.line: finding.culprit.module_class for finding in report.findings}
+    assert culprits.keys() == {line_of(Block, "# first"), line_of(Block, "# second")}
+    assert culprits[line_of(Block, "# first")].endswith(".ReLU")
+
+
+def test_a_repair_ends_with_its_checker():
+    region = compiled(residual)
+    assert_repaired(residual, region)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"), pytest.warns(UserWarning):
+        train(region)
+    assert_repaired(residual, region)
+
+
+@pytest.mark.parametrize("policy", ["raise", "anomaly"])
+def test_a_stop_on_request(policy):
+    with pytest.raises(GradSafeError, match="out \\+= h"):
+        checked(train, compiled(residual), on_violation=policy)
+
+
+def test_a_write_that_the_graph_hides_is_named_and_stopped():
+    @torch.compiler.allow_in_graph
+    def double(tensor):
+        return tensor.mul_(2)
+
+    def body(net, h):
+        out = h.tanh()
+        return double(out)  # culprit
+
+    with pytest.raises(GradSafeError) as stop:
+        checked(train, compiled(body))
+    (finding,) = stop.value.report.findings
+    assert (finding.outcome, finding.culprit.line) == ("stopped", line_of(body, "# culprit"))
+
+
+def test_a_compiled_step_that_comes_too_early():
+    gan = Gan()
+    gan.d_opt.step = torch.compile(gan.d_opt.step, backend="aot_eager")
+    got, report = checked(gan.run, ("early_step", 4), check_iters=2)
+    assert close(got, Gan().run(("correct", 4)))
+    assert [finding.culprit.line for finding in report.findings] == [line_of(Gan, "# too early")]
+
+
+def test_a_region_from_before_the_checker_is_a_blind_spot():
+    region = compiled(residual_right)
+    train(region, iterations=1)
+    assert any("before the checker started" in spot for spot in checked(train, region)[1].blind_spots)
+
+
+def test_a_torch_without_a_seam_is_a_blind_spot(monkeypatch):
+    monkeypatch.setattr("gradsafe_plugins._torch.retrace._defer_hooks", None)
+    got, report = checked(train, compiled(residual_right))
+    assert close(got, train(residual_right))
+    assert any("on this torch" in spot for spot in report.blind_spots)
+
+
+def norms_and_averages(net, h):
+    out = torch.relu_(net.norm(h)) + net.norm(h * 2)
+    net.scale.data.mul_(0.9).add_(net.table.data, alpha=0.1)
+    return F.dropout(out @ net.table, 0.2)
+
+
+def beside_the_save(net, h):
+    out = h * net.scale[:1]
+    net.scale.data[1:] += 1
+    return out
+
+
+def the_same_values(net, h):
+    out = h.tanh()
+    out.data.clamp_(-1, 1)
+    return out
+
+
+def cache_then_use(net, h):
+    net.scale[1] = h[0].detach()
+    return h @ net.scale
+
+
+def before_a_break(net, h):
+    out = h.tanh()
+    torch._dynamo.graph_break()
+    net.scale.lerp_(out.detach(), 0.1)
+    return out * 2
+
+
+@pytest.mark.parametrize(
+    "body, backend",
+    [
+        (norms_and_averages, "aot_eager"),
+        (beside_the_save, "aot_eager"),
+        (the_same_values, "aot_eager"),
+        (cache_then_use, "aot_eager"),
+        (before_a_break, "aot_eager"),
+        (cloned_queue, "eager"),
+        (norms_and_averages, "inductor"),
+        (cache_then_use, "inductor"),
+    ],
+)
+def test_a_correct_region_is_left_alone(body, backend):
+    def run():
+        torch._dynamo.reset()
+        counter = CompileCounterWithBackend(backend)
+        region = compiled(body, counter, fullgraph=False)
+        # The second optimizer reopens the window.
+        return train(region, iterations=4) + train(region, iterations=3), counter.frame_count
+
+    expected, graphs = run()
+    with Checker(check_iters=2) as checker:
+        got, graphs_checked = run()
+    assert identical(got, expected) and rules(checker.report) == []
+    assert graphs_checked == graphs

@@ -1,0 +1,45 @@
+"""Edits to compiled code, which must also hold with the compiler off."""
+
+from support import needs_torch2
+
+from gradsafe_plugins.fix.comparison import LOSSES, Digest, compiled_difference
+
+PROGRAM = """\
+import torch
+from torch import nn
+net, queue = nn.Linear(4, 4), torch.randn(4, 4)
+opt = torch.optim.SGD(net.parameters(), lr=0.1)
+
+@torch.compile(backend="aot_eager")
+def forward(x):
+    z = nn.functional.dropout(net(x), 0.1).tanh()
+{}
+
+while True:
+    opt.zero_grad()
+    forward(torch.randn(4, 4)).pow(2).mean().backward()
+    opt.step()
+"""
+
+
+@needs_torch2
+def test_an_edit_inside_a_region_is_proved_against_an_eager_run(project):
+    project.write("train.py", PROGRAM.format("    z += x\n    return z"))
+    assert "z = z + x" in project.edited()["train.py"]
+    assert any("edited program with torch.compile off" in line for line in project.progress)
+
+
+@needs_torch2
+def test_no_clone_is_tried_where_compiled_code_saves(project):
+    project.write("train.py", PROGRAM.format("    out = z @ queue\n    queue[0] = x[0]\n    return out"))
+    result = project.search()
+    assert [finding.outcome for finding in result.findings] == ["repaired"]
+    assert not result.files and not any("where it is saved" in line for line in project.progress)
+
+
+def test_compiled_and_eager_runs_may_differ_only_by_rounding():
+    def losses(value):
+        return {LOSSES: [[Digest((), value, (value,))]]}
+
+    assert compiled_difference(losses(1.0001), losses(1.0)) == ""
+    assert compiled_difference(losses(1.01), losses(1.0)) == "a loss differs"
