@@ -91,6 +91,33 @@ def has_unwatched_regions() -> bool:
     return not _written_code() <= set(_watched)
 
 
+def is_backend_failure(error: Exception) -> bool:
+    """Dynamo also steers itself with exceptions, such as one that restarts its analysis."""
+    return hasattr(error, "inner_exception")
+
+
+def is_uncompiled(compilation: Compilation, result: Any) -> bool:
+    """Whether the backend handed the graph back as it was, as "eager" does."""
+    return getattr(result, "__self__", result) is compilation.graph
+
+
+def run_by_node(
+    graph: Any, around: Callable[[GraphNode, dict[GraphNode, Any], Callable[[], Any]], Any], *args: Any
+) -> Any:
+    """`around` is given each node, the values so far and a function that runs the node."""
+    interpreter: Any = torch.fx.Interpreter(graph)
+    run_node, values = interpreter.run_node, {}
+
+    def step(node: GraphNode) -> Any:
+        return around(node, values, lambda: run_node(node))
+
+    interpreter.extra_traceback, interpreter.run_node = False, step
+    try:
+        return interpreter.run(*args, initial_env=values)
+    finally:
+        values.clear()  # the interpreter is in a cycle, and must not keep a graph alive
+
+
 def forget_compiled(code: CodeType) -> None:
     find("torch._dynamo.eval_frame", "reset_code")(code)
 

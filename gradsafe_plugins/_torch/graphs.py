@@ -27,7 +27,7 @@ _REBINDS = ("set_", "shallow_copy_data_")  # what `.data =` becomes
 _ALIASES = ("_get_data_attr", "detach")
 _METADATA = ("size", "dim", "numel", "stride", "sym_size", "_get_tensor_version", "_tensor_version")
 _KERNEL = "triton_kernel_wrapper_mutation"
-FUNCTION = "autograd_function_apply"
+FUNCTION, CHECKPOINT = "autograd_function_apply", "tag_activation_checkpoint"
 
 
 @dataclass(eq=False)
@@ -123,7 +123,7 @@ def _as_written(function: str) -> str:
 def module_path_of(node: GraphNode) -> str | None:
     """An expression for the innermost running module, over the frame's locals `L` and globals `G`."""
     modules = list((node.meta.get("nn_module_stack") or {}).values())
-    return str(modules[-1][0]) if modules else None
+    return re.sub(r"\.(\d+)", r"._modules['\1']", str(modules[-1][0])) if modules else None
 
 
 def survey(graph: Any) -> Survey:
@@ -156,7 +156,7 @@ def survey(graph: Any) -> Survey:
                 unversioned.update(written)
             for key in written:
                 first.setdefault(key, write)
-        if node.op.startswith("call") and name_of(node) not in _METADATA:
+        if node.op.startswith("call") and name_of(node) not in (*_METADATA, CHECKPOINT):
             # A view reads nothing, but an in-place operation may save its own result.
             passed_on = written if write and not _has_gradient(node) else set() if write else set(_storages(node))
             if write is not None and write.statistics:

@@ -7,6 +7,7 @@ their inputs, so it may save an input that the forward then overwrites, and no v
 from __future__ import annotations
 
 import copy
+import inspect
 import operator
 import threading
 from dataclasses import dataclass
@@ -46,7 +47,8 @@ class SavedInput:
 
 
 def probe() -> None:
-    assert find(*_SEAM) and find("torch.library", "register_fake")
+    assert inspect.signature(find(*_SEAM)).parameters["num_fwd_outputs"].kind is inspect.Parameter.KEYWORD_ONLY
+    assert find("torch.library", "register_fake")
 
 
 def tap_partitioner(replacements: Replacements, on_saved_input: Callable[[SavedInput], None]) -> None:
@@ -74,6 +76,8 @@ def _copy_saved_inputs(forward: Any, backward: Any, results: int) -> list[SavedI
         if not isinstance(value, Tensor) or twin is None or twin in written_in_backward or _base(node) not in written:
             continue
         saved = SavedInput(next_number(), describe(value), size_of(value), list(_readers(twin, ())))
+        if not saved.readers:
+            continue
         first_call = next(each for each in graph.nodes if each.op != "placeholder")
         with graph.inserting_before(first_call if node.op == "placeholder" else node.next):
             values[position] = kept = graph.call_function(operator_named("keep"), (node, saved.number))
@@ -113,8 +117,17 @@ def _readers(node: GraphNode, views: Sequence[GraphNode]) -> Iterator[tuple[Grap
     for user in node.users:
         if _is_view(user) and user.all_input_nodes == [node] and name_of(user) != "as_strided":
             yield from _readers(user, (*views, user))
-        elif name_of(user) not in _READ_NO_VALUES:
+        elif name_of(user) not in _READ_NO_VALUES and not _is_passed_over(node, user):
             yield user, views
+
+
+def _is_passed_over(node: GraphNode, user: GraphNode) -> bool:
+    """A norm in training takes its running statistics, but computes nothing for the backward from them."""
+    if "batch_norm" not in name_of(user) or not isinstance(user.target, torch._ops.OpOverload):
+        return False
+    given = dict(zip((argument.name for argument in user.target._schema.arguments), user.args))
+    trains = given.get("training", given.get("train", "with_update" in name_of(user)))
+    return bool(trains) and all(name.startswith("running_") for name, value in given.items() if value is node)
 
 
 def _through(views: Sequence[GraphNode], tensor: Any) -> Any:

@@ -16,7 +16,16 @@ from torch import Tensor
 from gradsafe_plugins._torch import find
 from gradsafe_plugins._torch.engine import current_node
 from gradsafe_plugins._torch.graph_ops import operator_named
-from gradsafe_plugins._torch.graphs import FUNCTION, GraphNode, GraphWrite, leaves, name_of, saved_by_function, write_of
+from gradsafe_plugins._torch.graphs import (
+    CHECKPOINT,
+    FUNCTION,
+    GraphNode,
+    GraphWrite,
+    leaves,
+    name_of,
+    saved_by_function,
+    write_of,
+)
 from gradsafe_plugins._torch.tensors import describe, storage_key
 from gradsafe_plugins.errors import IN_PLACE_ERROR
 from gradsafe_plugins.replacements import Replacements
@@ -28,8 +37,7 @@ _defer_hooks = find("torch._C._autograd", "_saved_tensors_hooks_set_tracing")
 _hooks_are_allowed = find("torch._C._autograd", "_saved_tensors_hooks_is_enabled")
 
 # Their bodies are traced as part of the graph. A checkpoint only tags its nodes, and the partitioner recomputes them.
-_CHECKPOINT = "tag_activation_checkpoint"
-_INLINED = (_CHECKPOINT, FUNCTION, "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled")
+_INLINED = (CHECKPOINT, FUNCTION, "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled")
 _OPAQUE_WRITER = "the compiled graph does not show what this call writes"
 
 next_number: Callable[[], int] = itertools.count().__next__
@@ -113,7 +121,7 @@ class Retrace:
             for key in targets:
                 for saved in self._intact.pop(key, ()):
                     saved.write, saved.old = write, saved.tensor.clone()
-        if name == _CHECKPOINT or not given or not torch.is_grad_enabled() or not _hooks_are_allowed():
+        if name == CHECKPOINT or not given or not torch.is_grad_enabled() or not _hooks_are_allowed():
             result = run()
         else:
             result = self._run_hooked(node, write, targets, run)

@@ -17,7 +17,7 @@ from gradsafe_plugins.ledger.places import NOWHERE, Place
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.taps.region_sites import Source, source_of_node, source_of_write
 
-_UNCHECKED = "a torch.compile region could not be traced with copies, so its silent overwrites are not checked"
+_UNCHECKED = "a torch.compile region could not be compiled with copies, so its silent overwrites are not checked"
 _FAILED = "the region does not compile with a copy before the write"
 
 
@@ -77,31 +77,35 @@ class Repairer:
 
     def compile(self, survey: Survey) -> Compiled:
         if survey.may_hide_a_fault:
-            try:
-                return self._attempt(retraces=True)
-            except Exception as error:
-                if not _is_backends(error):
-                    raise
-                self._stop_if_at_fault()
-            compiled = Compiled(self._compilation.run())
-            self._on_blind(_UNCHECKED)
-            return compiled
+            return self._retraced() or self._unchecked()
         try:
+            if survey.may_save_a_written_input:
+                return self._attempt(retraces=False)
             with dynamo.without_anomaly_warnings():
-                return self._attempt(False) if survey.may_save_a_written_input else Compiled(self._compilation.run())
+                return Compiled(self._compilation.run())
         except Exception as error:
-            if IN_PLACE_ERROR not in str(error):
+            if IN_PLACE_ERROR in str(error):
+                compiled = self._retraced()
+                if compiled is not None and compiled.faults:  # PyTorch's error goes only if we know what it is about
+                    return compiled
                 raise
-            refusal = error
+            if not survey.may_save_a_written_input or not dynamo.is_backend_failure(error):
+                raise
+        return self._unchecked()
+
+    def _retraced(self) -> Compiled | None:
         try:
-            compiled = self._attempt(retraces=True)
+            return self._attempt(retraces=True)
         except Exception as error:
-            if not _is_backends(error):
+            if not dynamo.is_backend_failure(error):
                 raise
-            self._stop_if_at_fault()
-            raise refusal from None
-        if not compiled.faults:
-            raise refusal  # PyTorch's error goes only where we know what it was about
+        self._stop_if_at_fault()
+        return None
+
+    def _unchecked(self) -> Compiled:
+        """The failure may have been our doing. If it was not, it now comes again."""
+        compiled = Compiled(self._compilation.run())
+        self._on_blind(_UNCHECKED)
         return compiled
 
     def _attempt(self, retraces: bool) -> Compiled:
@@ -143,8 +147,3 @@ class Repairer:
             fault.loss = fault.loss or _FAILED
         if faults:
             self._on_unrepairable(faults)
-
-
-def _is_backends(error: Exception) -> bool:
-    """Dynamo also steers itself with exceptions, such as one that restarts its analysis."""
-    return hasattr(error, "inner_exception")

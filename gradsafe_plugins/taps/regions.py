@@ -13,7 +13,7 @@ from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins._torch.dynamo import Compilation
 from gradsafe_plugins._torch.engine import sequence_number
 from gradsafe_plugins._torch.graph_ops import Kept
-from gradsafe_plugins._torch.graphs import survey
+from gradsafe_plugins._torch.graphs import GraphNode, leaves, survey
 from gradsafe_plugins._torch.tensors import storage_key
 from gradsafe_plugins.errors import GradSafeError, our_code
 from gradsafe_plugins.ledger.events import Read, Write
@@ -86,7 +86,7 @@ class RegionTaps:
     def _compile(self, compilation: Compilation) -> Callable[..., Any]:
         try:
             found = survey(compilation.graph)
-            sources = {write: source_of_write(write, compilation) for write in set(found.inputs.values())}
+            sources = {write: source_of_write(write, compilation) for write in found.writes}
         except Exception:
             self._on_blind(_UNREAD)
             return compilation.run()
@@ -97,6 +97,10 @@ class RegionTaps:
             compiled = Repairer(compilation, self._is_ignored, self._on_blind, stop).compile(found)
         except GradSafeError as error:
             return functools.partial(_raise, error)  # raised here, Dynamo would wrap it or fall back to eager
+        if dynamo.is_uncompiled(compilation, compiled.run) and found.writes:
+            by_node = {write.node: (write.targets, sources[write]) for write in found.writes if not write.statistics}
+            around = functools.partial(_run_node, compilation.code, by_node)
+            return functools.partial(_run_uncompiled, compiled.run, compilation.graph, around)
         region = Region(compilation.code, compiled)
         for position, write in found.inputs.items():
             (region.statistics if write.statistics else region.inputs)[position] = sources[write]
@@ -138,10 +142,33 @@ class RegionTaps:
                 node.register_hook(functools.partial(_report, faults, changed, caller))
         return result
 
+    def run_write(self, code: CodeType, source: Source, targets: list[Any], run: Callable[[], Any]) -> Any:
+        with our_code():
+            write = source.write(outside(code, self._ledger.running.here()))
+        return self._run_announced([(target, write) for target in leaves(targets) if isinstance(target, Tensor)], run)
+
     def report(self, read: Read) -> None:
         needed_by = read.operation
         self._ledger.running.report(read)
         read.operation = needed_by or read.operation  # the traced node says more than the compiled one
+
+
+def _run_uncompiled(run: Callable[..., Any], graph: Any, around: Callable[..., Any], *args: Any) -> Any:
+    """Its writes pass the taps, but from generated code, whose lines are not the user's."""
+    return dynamo.run_by_node(graph, around, *args) if _live else run(*args)
+
+
+def _run_node(
+    code: CodeType,
+    writes: dict[GraphNode, tuple[list[GraphNode], Source]],
+    node: GraphNode,
+    values: dict[GraphNode, Any],
+    run: Callable[[], Any],
+) -> Any:
+    if node not in writes or not _live:
+        return run()
+    targets, source = writes[node]
+    return _live[-1].run_write(code, source, [values[target] for target in targets], run)
 
 
 def _spoiled_inputs(region: Region, args: Sequence[Any], kept: list[Kept]) -> list[Fault]:

@@ -236,6 +236,11 @@ def test_with_dynamic_shapes(body):
     assert_repaired(body, compiled(body, dynamic=True))
 
 
+@pytest.mark.parametrize("body", [residual, through_data, by_itself])
+def test_the_eager_backend_also_names_the_line(body):
+    assert_repaired(body, compiled(body, "eager"))
+
+
 def test_a_value_that_the_compiler_would_recompute_from_a_written_input():
     with torch._functorch.config.patch(activation_memory_budget=0.0):
         assert_repaired(derived, compiled(derived))
@@ -381,6 +386,10 @@ def cache_then_use(net, h):
     return h @ net.scale
 
 
+def norm_in_checkpoint(net, h):
+    return checkpoint(lambda h: net.norm(net.inner(h).relu_()), h, use_reentrant=False) + net.norm.running_var
+
+
 def before_a_break(net, h):
     out = h.tanh()
     torch._dynamo.graph_break()
@@ -395,6 +404,7 @@ def before_a_break(net, h):
         (beside_the_save, "aot_eager"),
         (the_same_values, "aot_eager"),
         (cache_then_use, "aot_eager"),
+        (norm_in_checkpoint, "aot_eager"),
         (before_a_break, "aot_eager"),
         (cloned_queue, "eager"),
         (norms_and_averages, "inductor"),
