@@ -44,7 +44,12 @@ _tracing_state = find("torch._C", "_get_tracing_state")
 
 def is_traced() -> bool:
     """Whether Dynamo or a backend traces this code: a wrapper then calls straight through and leaves no mark."""
-    return _in_dynamo() or (threading.get_ident() in _in_backend if _in_backend else False)
+    if _in_dynamo():
+        return True
+    if not _in_backend or threading.get_ident() not in _in_backend:
+        return False
+    # The stack of saved-tensor hooks is the real one there, so its taps must go on hiding our pair.
+    return bool(sys._getframe(1).f_globals["__name__"] != "gradsafe_plugins._torch.hooks")
 
 
 @contextlib.contextmanager

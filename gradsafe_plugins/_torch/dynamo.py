@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import warnings
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any, Callable, Iterator, Sequence
 
@@ -34,6 +35,8 @@ class Compilation:
     run: Callable[[], Callable[..., Any]]  # calls the backend; may be repeated after a failure
     code: CodeType  # of the frame that is being compiled
     scope: dict[str, Any]
+    is_piece: bool = False  # of a graph that was handled whole, and then split at DDP's buckets
+    is_backward: bool = False  # from compiled autograd
 
     def module_of(self, node: GraphNode) -> nn.Module | None:
         path = module_path_of(node)
@@ -70,15 +73,41 @@ def tap_backends(replacements: Replacements, handler: Callable[[Compilation], Ca
 
         frame = getattr(output, "root_tx", None)
         is_exported = getattr(output, "export", False) or getattr(output, "package", None) is not None
-        is_a_backward = find("torch._dynamo.compiled_autograd", "in_compiled_autograd_region")
-        if not replacements.live or frame is None or is_exported or is_a_backward:
+        if not replacements.live or frame is None or is_exported:
             return run()
         scope = {"L": getattr(output, "local_scope", {}), "G": getattr(output, "global_scope", {})}
-        return handler(Compilation(graph, run, frame.f_code, scope))
+        is_backward = bool(find("torch._dynamo.compiled_autograd", "in_compiled_autograd_region"))
+        whole, pieces = Compilation(graph, run, frame.f_code, scope, is_backward=is_backward), Replacements()
+        try:
+            _tap_pieces(pieces, whole, handler)
+            return handler(whole)
+        finally:
+            pieces.restore()
 
     unwatched = _written_code() - set(_watched)
     replacements.replace(owner, "call_user_compiler", call_user_compiler)
     replacements.after_restoring(lambda: _watched.update(_written_code() - unwatched))
+
+
+def _tap_pieces(replacements: Replacements, whole: Compilation, handler: Callable[[Compilation], Any]) -> None:
+    """Under DDP each piece is compiled alone, so one may overwrite what an earlier one saved."""
+    owner = getattr(sys.modules.get("torch._dynamo.backends.distributed"), "SubmodCompiler", None)
+    if owner is None:
+        return
+    original = owner.__init__
+
+    def __init__(interpreter: Any, *args: Any, **kwargs: Any) -> None:
+        original(interpreter, *args, **kwargs)
+        backend: Any = getattr(interpreter, "compiler", None)
+
+        def compiler(piece: Any, *args: Any, **kwargs: Any) -> Any:
+            run = functools.partial(backend, piece, *args, **kwargs)
+            return handler(replace(whole, graph=piece, run=run, is_piece=True))
+
+        if backend is not None and replacements.live:
+            interpreter.compiler = compiler
+
+    replacements.replace(owner, "__init__", __init__)
 
 
 def _written_code() -> set[CodeType]:
@@ -106,7 +135,8 @@ def run_by_node(
 ) -> Any:
     """`around` is given each node, the values so far and a function that runs the node."""
     interpreter: Any = torch.fx.Interpreter(graph)
-    run_node, values = interpreter.run_node, {}
+    run_node = interpreter.run_node
+    values: dict[GraphNode, Any] = {}
 
     def step(node: GraphNode) -> Any:
         return around(node, values, lambda: run_node(node))

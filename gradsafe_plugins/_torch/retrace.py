@@ -1,6 +1,6 @@
 """Repairs an overwrite inside one graph while AOTAutograd traces it: the traced backward reads the old value.
 
-The trace is functional, so a clone there only names the value from before the write. It costs nothing if it goes unread.
+The trace is functional, so a clone there only names the value from before the write. Unread, it costs nothing.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ class _Saved:
 
 
 def probe() -> None:
-    assert _push and _pop and _defer_hooks and _hooks_are_allowed and torch.fx.Interpreter.fetch_args_kwargs_from_env
+    assert _push and _pop and _defer_hooks and _hooks_are_allowed and hasattr(torch.fx.Interpreter, "run_node")
     _is_functional()
 
 

@@ -26,6 +26,7 @@ from gradsafe_plugins.taps.region_sites import Source, outside, source_of_node, 
 _NO_SEAM = "on this torch, writes inside torch.compile regions pass no tap"
 _EARLIER = "writes inside torch.compile regions that were compiled before the checker started pass no tap"
 _UNREAD = "the graph of a torch.compile region could not be read, so its writes pass no tap"
+_UNREPORTED = "under compiled autograd, an overwrite inside one torch.compile region is repaired but not reported"
 _KERNELS = "writes by a hand-written Triton kernel inside a torch.compile region pass no tap"
 
 _live: list[RegionTaps] = []  # a region outlives its checker, and serves the next one
@@ -42,7 +43,7 @@ class Region:
         self.is_repaired = bool(compiled.faults or compiled.saved_inputs)
 
     def run(self, *args: Any) -> Any:
-        return _live[-1].run(self, args) if _live else self.compiled.run(*args)
+        return _live[-1].run(self, args) if _live and not is_traced() else self.compiled.run(*args)
 
 
 class RegionTaps:
@@ -84,6 +85,10 @@ class RegionTaps:
             dynamo.forget_compiled(self._repaired.pop())
 
     def _compile(self, compilation: Compilation) -> Callable[..., Any]:
+        if compilation.is_backward:
+            if self._repaired:
+                self._on_blind(_UNREPORTED)
+            return compilation.run()
         try:
             found = survey(compilation.graph)
             sources = {write: source_of_write(write, compilation) for write in found.writes}
@@ -94,7 +99,8 @@ class RegionTaps:
             self._on_blind(_KERNELS)
         try:
             stop = functools.partial(self._stop, compilation.code)
-            compiled = Repairer(compilation, self._is_ignored, self._on_blind, stop).compile(found)
+            repairer = Repairer(compilation, self._is_ignored, self._on_blind, stop)
+            compiled = Compiled(compilation.run()) if compilation.is_piece else repairer.compile(found)
         except GradSafeError as error:
             return functools.partial(_raise, error)  # raised here, Dynamo would wrap it or fall back to eager
         if dynamo.is_uncompiled(compilation, compiled.run) and found.writes:
@@ -155,7 +161,7 @@ class RegionTaps:
 
 def _run_uncompiled(run: Callable[..., Any], graph: Any, around: Callable[..., Any], *args: Any) -> Any:
     """Its writes pass the taps, but from generated code, whose lines are not the user's."""
-    return dynamo.run_by_node(graph, around, *args) if _live else run(*args)
+    return dynamo.run_by_node(graph, around, *args) if _live and not is_traced() else run(*args)
 
 
 def _run_node(

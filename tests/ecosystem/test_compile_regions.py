@@ -350,6 +350,50 @@ def test_a_compiled_step_that_comes_too_early():
     assert [finding.culprit.line for finding in report.findings] == [line_of(Gan, "# too early")]
 
 
+class Wide(nn.Module):
+    """Each layer fills one of DDP's buckets, so the graph is split between the save and the write."""
+
+    def __init__(self, is_faulty):
+        super().__init__()
+        self.is_faulty = is_faulty
+        self.layers = nn.ModuleList(nn.Linear(600, 600) for _ in range(3))
+
+    def forward(self, x):
+        out = self.layers[0](x).tanh()
+        shift = self.layers[2](self.layers[1](x))
+        if self.is_faulty:
+            out.data.mul_(3)  # culprit
+        return (out if self.is_faulty else out + 2 * out.detach()) + shift
+
+
+def test_a_graph_that_ddp_splits(tmp_path):
+    def run(is_faulty):
+        torch.manual_seed(0)
+        model = nn.parallel.DistributedDataParallel(Wide(is_faulty), bucket_cap_mb=1)
+        forward = compiled(model, fullgraph=False) if is_faulty else model
+        forward(torch.randn(2, 600)).sin().sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        (got, report), expected = checked(run, True), run(False)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert counters["aot_autograd"]["total"] > 1
+    assert all(torch.allclose(a, b, atol=1e-4) for a, b in zip(got, expected)) and outcomes(report) == REPAIRED
+    assert report.findings[0].culprit.line == line_of(Wide, "# culprit")
+
+
+def test_a_repair_that_compiled_autograd_hides_is_a_blind_spot():
+    def run():
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            return train(compiled(residual), iterations=2)
+
+    got, report = checked(run)
+    assert close(got, train(residual_right, iterations=2))
+    assert any("compiled autograd" in spot for spot in report.blind_spots)
+
+
 def test_a_region_from_before_the_checker_is_a_blind_spot():
     region = compiled(residual_right)
     train(region, iterations=1)

@@ -2,6 +2,7 @@
 
 from support import needs_torch2
 
+from gradsafe_plugins.cli.fix import _present
 from gradsafe_plugins.fix.comparison import LOSSES, Digest, compiled_difference
 
 PROGRAM = """\
@@ -34,7 +35,15 @@ def test_no_clone_is_tried_where_compiled_code_saves(project):
     project.write("train.py", PROGRAM.format("    out = z @ queue\n    queue[0] = x[0]\n    return out"))
     result = project.search()
     assert [finding.outcome for finding in result.findings] == ["repaired"]
-    assert not result.files and not any("where it is saved" in line for line in project.progress)
+    assert not result.files and not any("train.py:9: clone" in line for line in project.progress)
+
+
+def test_a_run_that_was_cut_short_is_not_called_clean(project, capsys):
+    project.write("endless.py", PROGRAM.replace('@torch.compile(backend="aot_eager")', "").format("    return z"))
+    project.write("short.py", (project.folder / "endless.py").read_text().replace("while True", "for _ in range(2)"))
+    for name, is_cut_short in ("endless.py", True), ("short.py", False):
+        assert _present(project.search(name), write=False) == 0
+        assert ("the run was stopped there" in capsys.readouterr().err) == is_cut_short
 
 
 def test_compiled_and_eager_runs_may_differ_only_by_rounding():
