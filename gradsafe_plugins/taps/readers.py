@@ -26,6 +26,7 @@ from gradsafe_plugins.taps.hook_stack import HookStack
 from gradsafe_plugins.taps.layers import Layers
 
 _BUILDS_A_GRAPH = frozenset({"enable_grad", "set_grad_enabled"})
+_TRUSTED_MODULES = ("torch.distributed.", "gradsafe_plugins.session.", "gradsafe_plugins.taps.regions")
 
 
 class ReaderTaps:
@@ -115,6 +116,8 @@ class ReaderTaps:
         return self._save_tap.place_of_reader() if self._records() else NOWHERE
 
     def _on_function(self, ctx: Any, caller: FrameType | None) -> None:
+        if is_traced():
+            return
         try:
             function, reader = engine.function_of(ctx), None
             if torch.is_grad_enabled() and not _is_trusted(function):
@@ -130,7 +133,7 @@ class ReaderTaps:
     def _run_function(self, apply: Callable[..., Any], ctx: Any, gradients: tuple[Any, ...]) -> Any:
         function, reader = engine.function_of(ctx), self._of_contexts.get(id(ctx))
         if reader is None:
-            if not _is_trusted(function):  # it is older than the checker
+            if not is_traced() and not _is_trusted(function):  # it is older than the checker
                 with our_code():
                     self._readings.doubt_if_overwritten(Kind.FUNCTION, NOWHERE, _roots_of(weakref.ref(ctx)))
             return apply(ctx, *gradients)
@@ -140,7 +143,7 @@ class ReaderTaps:
         return self._run(reader, functools.partial(apply, ctx), gradients, reads_anything, kept)
 
     def _as_reader(self, replacements: Replacements, hook: Any) -> Any:
-        if not callable(hook) or _is_trusted(hook):
+        if not callable(hook) or is_traced() or _is_trusted(hook):
             return hook
         with our_code():
             reader = self._readings.new_reader(Kind.HOOK, self._place(), lambda: (hook,))
@@ -201,4 +204,4 @@ def _tensors_among(values: Iterable[Any]) -> list[Tensor]:
 def _is_trusted(code: Any) -> bool:
     """Our own hooks, and those of DDP and FSDP, hold all of a model but compute no gradient from it."""
     inner = code.func if type(code) is functools.partial else code
-    return str(getattr(inner, "__module__", "")).startswith(("torch.distributed.", "gradsafe_plugins.session."))
+    return str(getattr(inner, "__module__", "")).startswith(_TRUSTED_MODULES)
