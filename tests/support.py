@@ -11,6 +11,8 @@ import pytest
 import torch
 import torch.utils.checkpoint
 
+from gradsafe_plugins._torch.holders import keys_in
+
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 needs_torch2 = pytest.mark.skipif(TORCH < (2, 1), reason="needs torch 2.1 or newer")
@@ -27,13 +29,10 @@ def line_of(where, marker):
 
 
 def hooks_are_on():
+    """Trying `register_hooks` would not tell, since a checker makes that succeed under its own."""
     with torch.enable_grad():
         probe = torch.ones(1, requires_grad=True).exp()
-    try:
-        probe.grad_fn._raw_saved_result.register_hooks(lambda tensor: None, lambda packed: None)
-    except RuntimeError:
-        return True
-    return False
+    return not keys_in(probe.grad_fn._raw_saved_result)[1]
 
 
 def _is_ours(value):

@@ -33,10 +33,10 @@ def _never() -> bool:
     return False
 
 
-_in_dynamo: Callable[[], bool] = (
+in_dynamo: Callable[[], bool] = (
     find("torch.compiler", "is_dynamo_compiling") or find("torch._dynamo.external_utils", "is_compiling") or _never
 )
-_in_backend: list[int] = []  # threads
+in_backend: list[int] = []  # threads
 # Also true while the compiler's later stages run the model on fake tensors.
 is_compiling: Callable[[], bool] = find("torch.compiler", "is_compiling") or _never
 _tracing_state = find("torch._C", "_get_tracing_state")
@@ -44,22 +44,17 @@ _tracing_state = find("torch._C", "_get_tracing_state")
 
 def is_traced() -> bool:
     """Whether Dynamo or a backend traces this code: a wrapper then calls straight through and leaves no mark."""
-    if _in_dynamo():
-        return True
-    if not _in_backend or threading.get_ident() not in _in_backend:
-        return False
-    # The stack of saved-tensor hooks is the real one there, so its taps must go on hiding our pair.
-    return bool(sys._getframe(1).f_globals["__name__"] != "gradsafe_plugins._torch.hooks")
+    return in_dynamo() or (bool(in_backend) and threading.get_ident() in in_backend)
 
 
 @contextlib.contextmanager
 def inside_backend() -> Iterator[None]:
     """A backend runs the graph on stand-ins, whose writes and hooks are not the program's."""
-    _in_backend.append(threading.get_ident())
+    in_backend.append(threading.get_ident())
     try:
         yield
     finally:
-        _in_backend.remove(threading.get_ident())
+        in_backend.remove(threading.get_ident())
 
 
 @functools.lru_cache(maxsize=None)

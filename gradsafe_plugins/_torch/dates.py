@@ -26,11 +26,17 @@ def _clock_of_old_torch() -> Callable[[], int] | None:
     return None
 
 
-def _date_on_old_torch(node: Node) -> int:
-    """A built-in node starts with the pointer to its C++ object, and a Function's ends with it."""
+def address_on_old_torch(node: Node) -> int:
+    """Of its C++ object. A built-in node starts with that pointer, and a Function's ends with it."""
+    if RELEASE >= (2, 4):
+        raise RuntimeError("the layout of a node is unknown")
     is_function = isinstance(node, FUNCTION_NODE)
     offset = torch._C._FunctionBase.__basicsize__ - 2 * _WORD if is_function else object.__basicsize__
-    return _word_at(_word_at(id(node) + offset).value + 3 * _WORD).value
+    return _word_at(id(node) + offset).value
+
+
+def _date_on_old_torch(node: Node) -> int:
+    return _word_at(address_on_old_torch(node) + 3 * _WORD).value
 
 
 _clock = find("torch._C._autograd", "_get_sequence_nr") or _clock_of_old_torch()

@@ -115,6 +115,11 @@ def is_accumulator(node: Node) -> bool:
     return type(node).__name__ == "AccumulateGrad"
 
 
+def is_opaque(node: Node) -> bool:
+    """Whether it is of a C++ extension or TorchScript, and shows Python none of its slots."""
+    return type(node).__name__ == "CppFunction"
+
+
 def sequence_number_of(node: Node) -> int | None:
     return node._sequence_nr() if hasattr(node, "_sequence_nr") else None
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradsafe_plugins._torch import RELEASE, find
-from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.compilers import in_dynamo
 from gradsafe_plugins._torch.slots import SLOT
 from gradsafe_plugins._torch.tensors import unobserved
 from gradsafe_plugins.replacements import Replacements
@@ -73,7 +73,7 @@ def tap_stack(replacements: Replacements, **handlers: Callable[..., Any]) -> Non
         original = getattr(_autograd, name)
 
         def tapped(*args: Any, **kwargs: Any) -> Any:
-            if is_traced() or not replacements.live:
+            if in_dynamo() or not replacements.live:  # a backend uses the real stack, where our pair must stay hidden
                 return original(*args, **kwargs)
             return handler(original, *args, **kwargs)
 

@@ -18,7 +18,19 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from gradsafe_plugins._torch import compilers, dates, engine, entry_points, holders, hooks, optimizers, slots, tensors
+from gradsafe_plugins._torch import (
+    compilers,
+    dates,
+    dynamo,
+    engine,
+    entry_points,
+    holders,
+    hooks,
+    optimizers,
+    slots,
+    tensors,
+    wrapped,
+)
 from gradsafe_plugins.replacements import Replacements
 
 
@@ -31,6 +43,7 @@ class Capabilities:
     checkpoints: bool = True
     stock_slots: bool = True
     tripwire: bool = True
+    regions: bool = True
 
 
 MEANINGS = {
@@ -39,6 +52,7 @@ MEANINGS = {
     "checkpoints": "naming writes inside torch.utils.checkpoint",
     "stock_slots": "following a requires_grad flag that changes before a double backward",
     "tripwire": "finding overwritten tensors after the window",
+    "regions": "seeing the writes inside torch.compile regions",
 }
 
 
@@ -256,6 +270,13 @@ def _dates() -> None:
     _require([*map(dates.date_of, nodes), dates.now()] == [before, before + 1, before + 2], "nodes to be numbered")
 
 
+def _wrapped_nodes() -> None:
+    base = _leaf() * 1
+    base[:1].exp_()
+    _require(type(base.grad_fn).__name__ == wrapped.WRAPPER, "a write to a view to be wrapped")
+    _require(slots.has_slots(type(wrapped.node_inside(base.grad_fn))), "to reach the node of a write to a view")
+
+
 def _writes() -> None:
     functions = entry_points.functions()[torch]
     _require(functions["add"][1].operation == entry_points.OUT, "the schemas to show which functions take out=")
@@ -280,7 +301,7 @@ def _checkpoints() -> None:
 
 
 _EVERYTHING = tuple(MEANINGS)
-_REPAIR = ("repair", "checkpoints", "stock_slots", "tripwire")
+_REPAIR = ("repair", "checkpoints", "stock_slots", "tripwire", "regions")
 _PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
     "tensor memory": (_tensor_memory, _EVERYTHING),
     "engine": (_engine, _EVERYTHING),
@@ -294,6 +315,8 @@ _PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
     "slot layout": (_slot_layout, ("stock_slots", "tripwire")),
     "holders": (_holders, ("tripwire",)),
     "node dates": (_dates, ("tripwire",)),
+    "wrapped nodes": (_wrapped_nodes, ("tripwire",)),
+    "compiled regions": (dynamo.probe, ("regions",)),
 }
 
 

@@ -64,8 +64,13 @@ def nodes_toward(roots: Iterable[Node], inputs: Sequence[Any]) -> list[Node]:
 
 
 def fields_in(roots: Iterable[Node]) -> Iterator[Field]:
-    """The slots of a whole graph, in no order. A repair may wait for this, so it is quicker than `walk`."""
-    nodes = list(roots)
+    """The slots of a whole graph, in no order."""
+    return fields_among(nodes_in(roots))
+
+
+def nodes_in(roots: Iterable[Node]) -> list[Node]:
+    """In no order. A repair may wait for this, so it is quicker than `walk`."""
+    nodes = list(dict.fromkeys(roots))
     seen = {None, *nodes}
     for node in nodes:  # grows while it is read
         try:
@@ -76,6 +81,10 @@ def fields_in(roots: Iterable[Node]) -> Iterator[Field]:
             if child not in seen:
                 seen.add(child)
                 nodes.append(child)
+    return nodes
+
+
+def fields_among(nodes: list[Node]) -> Iterator[Field]:
     kinds = set(filter(has_slots, set(map(type, nodes))))
     return (field for node in nodes if type(node) in kinds for field in fields_of(node))
 

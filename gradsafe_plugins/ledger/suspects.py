@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections import deque
 from typing import Any, Iterable, NamedTuple
@@ -66,6 +67,7 @@ class Suspect:
         self.pieces: list[Piece] = []
         self.is_whole = False  # its one piece is all of the storage
         self.is_rebind = False  # its one piece is all of the tensor, which now stands for other elements
+        self.earlier: Skip | None = None  # of a rebind: the last write to the old data, which may now be freed
         self.is_complete = True  # it changed nothing but its pieces
         self.is_recorded = False  # by autograd, so that the tensor has a new place in the graph
         self.versions: dict[int, tuple[int, int]] = {}  # by counter: before it and after
@@ -152,6 +154,9 @@ class Suspects:
     def add_rebind(self, tensor: Tensor, write: Write, habit: Habit, inside: frozenset[int]) -> Suspect:
         suspect = Suspect(write, habit, tensor, inside, self.age)
         suspect.is_rebind = True
+        logged = (Skip(item.date, item.thread, item.habit) for item in self.entries.get(suspect.key, ())[-1:])
+        earlier = filter(None, (*logged, self.skips.get(suspect.key)))
+        suspect.earlier = max(earlier, key=operator.attrgetter("date"), default=None)
         suspect.pieces.append(self._piece(tensor))
         suspect.expect(tensor, may_move=True)
         self._append(identity_of(tensor), suspect)

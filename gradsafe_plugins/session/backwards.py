@@ -251,7 +251,8 @@ class Backwards:
                 self._saves.note_guilty_step(read.write.place)
             elif read.write.operation == EXPOSURE and read.write.place is None:
                 self._taps.numpy_writes.suspect(read.place)
-        repaired, adopted = [read for read in faulty if not read.loss], self._taps.stale_slots.adopted
+        # A read with no storage was repaired by the compiler, and needs no patch.
+        repaired, adopted = [read for read in faulty if read.key and not read.loss], self._taps.stale_slots.adopted
         tripped = [read for read in repaired if read.write in adopted and not read.place[0]] if adopted else []
         if not is_repeat:
             self._course.cover([read for read in repaired if read not in tripped], backward.iteration)

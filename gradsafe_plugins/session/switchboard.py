@@ -44,6 +44,7 @@ class Switchboard:
         on_unrepairable: Callable[[list[Read]], None],
     ) -> None:
         self.plan = Plan()
+        self._can = can
         self.numpy_writes = NumpyWrites()
         self.tripwire = Tripwire(ledger)
         self.saves = SaveTap(ledger, self.numpy_writes, on_forward, on_side_door)
@@ -109,7 +110,8 @@ class Switchboard:
         self.hooks.install()
         self.readers.install(replacements)
         self.slots.install(replacements)
-        self._regions.install(replacements)
+        if self._can.regions:
+            self._regions.install(replacements)
 
     def _hook_everywhere(self, replacements: Replacements) -> None:
         replacements.after_restoring(lambda: self.hooks.set_everywhere(False))

@@ -23,7 +23,6 @@ from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.taps.region_repairs import Compiled, Fault, Repairer
 from gradsafe_plugins.taps.region_sites import Source, outside, source_of_node, source_of_write
 
-_NO_SEAM = "on this torch, writes inside torch.compile regions pass no tap"
 _EARLIER = "writes inside torch.compile regions that were compiled before the checker started pass no tap"
 _UNREAD = "the graph of a torch.compile region could not be read, so its writes pass no tap"
 _UNREPORTED = "under compiled autograd, an overwrite inside one torch.compile region is repaired but not reported"
@@ -55,22 +54,15 @@ class RegionTaps:
         run_announced: Callable[[Sequence[tuple[Tensor, Write]], Callable[[], Any]], Any],
         on_blind: Callable[[str], None],
         on_unrepairable: Callable[[list[Read]], None],
-        is_ignored: Callable[[Write], bool] = lambda write: False,
     ) -> None:
         self._ledger = ledger
         self._run_announced = run_announced
         self._on_blind = on_blind
         self._on_unrepairable = on_unrepairable
-        self._is_ignored = is_ignored
         self._repaired: list[CodeType] = []
 
     def install(self, replacements: Replacements) -> None:
         if not dynamo.has_compiler():
-            return
-        try:
-            dynamo.probe()
-        except Exception:
-            self._on_blind(_NO_SEAM)
             return
         if dynamo.has_unwatched_regions():
             self._on_blind(_EARLIER)
@@ -99,7 +91,7 @@ class RegionTaps:
             self._on_blind(_KERNELS)
         try:
             stop = functools.partial(self._stop, compilation.code)
-            repairer = Repairer(compilation, self._is_ignored, self._on_blind, stop)
+            repairer = Repairer(compilation, self._ledger.is_ignored, self._on_blind, stop)
             compiled = Compiled(compilation.run()) if compilation.is_piece else repairer.compile(found)
         except GradSafeError as error:
             return functools.partial(_raise, error)  # raised here, Dynamo would wrap it or fall back to eager

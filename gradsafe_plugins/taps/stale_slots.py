@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 import threading
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from gradsafe_plugins._torch.dates import date_of, now
-from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, is_accumulator
+from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, is_accumulator, is_opaque
 from gradsafe_plugins._torch.holders import counter_of, keys_in, tensor_in, version_in
 from gradsafe_plugins._torch.slots import Field, unhook
 from gradsafe_plugins._torch.tensors import has_memory, same_values, unobserved, without_overrides
+from gradsafe_plugins._torch.wrapped import WRAPPER, node_inside
 from gradsafe_plugins.ledger.events import UNKNOWN_WRITE, Read, Write
-from gradsafe_plugins.ledger.graph import children, fields_in, walk
+from gradsafe_plugins.ledger.graph import children, fields_among, nodes_in
 from gradsafe_plugins.ledger.history import Kind, Reader
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.past import Past, Save
@@ -30,6 +31,8 @@ _UNDATED = (
 )
 _UNCOPIED = "{writer} wrote to a tensor that this graph saved, and there is no copy to tell whether that changed it"
 _WRITTEN_MEANWHILE = "another tensor that this graph saved was written during the backward"
+_WRITTEN_BEFORE_REBIND = "it had been written to before, in the data that it no longer stands for"
+_OPAQUE = "the graph holds a C++ node whose saved tensors cannot be seen, and a later write may have reached one"
 _LATE_NODES = 4  # a view's node is made anew when it is next used, just after the node that uses it
 
 
@@ -68,7 +71,7 @@ class StaleSlots:
 
     def look_for_threads(self, roots: list[Node]) -> None:
         """While every save of this thread is hooked. Torch hooks no Python number."""
-        slots = (slot for field in fields_in(roots) for slot in field.slots if keys_in(slot)[1])
+        slots = (slot for _, slot in _slots_of(nodes_in(roots)) if keys_in(slot)[1])
         with without_overrides():
             self._has_other_threads |= any(tensor.dim() or tensor.requires_grad for tensor in map(tensor_in, slots))
 
@@ -79,11 +82,14 @@ class StaleSlots:
         """Return the writes that were found. Once there is a repair, each slot that it cannot answer for is a doubt."""
         if self._age != self._suspects.age:
             self._age, self._doubt, self.adopted = self._suspects.age, "", {}
-        found: list[Write] = []
+        nodes, found, loud = nodes_in(roots), [], set()
         with without_overrides():
-            for slot in self._examine(roots, for_a_repair or bool(self.adopted)):
+            for slot in self._examine(nodes, for_a_repair or bool(self.adopted)):
                 write = self._judge(slot)
                 found += [write] if write else []
+                loud |= {(slot.key, counter_of(slot.tensor))} if slot.has_moved else set()
+        if (self.adopted or for_a_repair) and self._may_have_reached_opaque(nodes, loud):
+            self._doubt = _OPAQUE
         if not (self.adopted or for_a_repair):
             self._keys = set()
         elif self._doubt:
@@ -124,16 +130,15 @@ class StaleSlots:
                 return entry.write, LOST_PAST_TRIPWIRE
         return UNKNOWN_WRITE, LOST_PAST_TRIPWIRE
 
-    def _examine(self, roots: list[Node], thorough: bool) -> list[_Slot]:
+    def _examine(self, nodes: list[Node], thorough: bool) -> list[_Slot]:
         """The slots whose storage or tensor the log knows, each with its past."""
         entries, skips = self._suspects.entries, self._suspects.skips
-        unhooked = [(field, slot, keys_in(slot)) for field in fields_in(roots) for slot in field.slots]
-        unhooked = [found for found in unhooked if found[2][1]]
+        unhooked = [(field, slot, keys) for field, slot in _slots_of(nodes) for keys in [keys_in(slot)] if keys[1]]
         self._keys = {key for _, _, keys in unhooked for key in keys}
         self._skips = {key: skips[key] for key in self._keys & skips.keys()}
         if self._keys.isdisjoint(entries) and not thorough:
             return []
-        is_dated = self._was_dated = self._is_dated(roots, {field.node for field, _, _ in unhooked})
+        is_dated = self._was_dated = self._is_dated(nodes, {field.node for field, _, _ in unhooked})
         if not is_dated and self._suspects.has_forgotten:
             self._doubt = _UNDATED
         slots = [
@@ -155,15 +160,26 @@ class StaleSlots:
                 past.restore(placed)
         return slots
 
-    def _is_dated(self, roots: list[Node], saving: set[Node]) -> bool:
+    def _may_have_reached_opaque(self, nodes: list[Node], loud: set[tuple[int, int]]) -> bool:
+        """`loud` are the storages and counters of the writes that PyTorch would notice there too."""
+        oldest = min((date_of(node) for node in nodes if is_opaque(node)), default=None)
+        if oldest is None:
+            return False
+        entries = (entry for entries in list(self._suspects.entries.values()) for entry in entries)
+        return any(
+            entry.date > oldest and not any((entry.key, counter) in loud for counter in entry.versions)
+            for entry in entries
+        ) or any(skip.date > oldest and not skip.habit.is_harmless for skip in list(self._suspects.skips.values()))
+
+    def _is_dated(self, nodes: list[Node], saving: set[Node]) -> bool:
         """Whether the nodes' numbers look like this thread's, and the log goes back as far as the saves."""
         if self._has_other_threads:
             return False
-        dates = {node: date_of(node) for node in walk(roots) if not is_accumulator(node)}
+        dates = {node: date_of(node) for node in nodes if not is_accumulator(node)}
         return (
             len(set(dates.values())) == len(dates)
             and max(dates.values(), default=0) < now()
-            and min(map(dates.__getitem__, saving), default=now()) >= self._suspects.oldest_date()
+            and min(map(date_of, saving), default=now()) >= self._suspects.oldest_date()
             and all(
                 dates.get(child, 0) <= date + _LATE_NODES for node, date in dates.items() for child in children(node)
             )
@@ -187,11 +203,10 @@ class StaleSlots:
             if not is_later:
                 continue
             slot.culprit, slot.copy, slot.is_rebased = entry, entry.pieces[0].copy, entry.is_recorded or slot.has_moved
-            earlier = [item for item in self._suspects.entries.get(entry.key, ()) if item.serial < entry.serial]
-            skip = self._suspects.skips.get(entry.key)
-            is_unsure = slot.date is None and any(not self._is_explained(item, slot) for item in earlier)
-            if before != slot.version or is_unsure or any(self._is_later(item, slot) for item in (*earlier, skip)):
-                slot.copy, slot.loss = None, "it was written again before that, in data that it no longer stands for"
+            earlier = entry.earlier
+            is_unsure = earlier is not None and slot.date is None and not earlier.habit.is_harmless
+            if before != slot.version or is_unsure or self._is_later(earlier, slot):
+                slot.copy, slot.loss = None, _WRITTEN_BEFORE_REBIND
             elif slot.copy is None:
                 slot.loss = LOST_NO_ROOM
             slot.has_changed = slot.copy is None or not same_values(slot.copy.values, slot.tensor)
@@ -265,3 +280,8 @@ class StaleSlots:
             stand_in: Tensor = slot.tensor.detach().requires_grad_().view_as(slot.tensor)
         self._unhooked(functools.partial(unhook, slot.slot, stand_in))
         return keys_in(slot.slot)[0] != slot.identity
+
+
+def _slots_of(nodes: list[Node]) -> Iterator[tuple[Field, Any]]:
+    inner = [node_inside(node) for node in nodes if type(node).__name__ == WRAPPER]
+    return ((field, slot) for field in fields_among([*nodes, *filter(None, inner)]) for slot in field.slots)

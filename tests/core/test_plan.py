@@ -10,8 +10,8 @@ from gradsafe_plugins._torch.self_test import Capabilities
 from gradsafe_plugins.session.plan import Patch, Phase, Plan, Situation, plan_for
 
 FULL = Capabilities()
-NO_REPAIR = Capabilities(repair=False, checkpoints=False, stock_slots=False, tripwire=False)
-NOTHING = Capabilities(repair=False, order=False, checkpoints=False, stock_slots=False, tripwire=False)
+NO_REPAIR = Capabilities(repair=False, checkpoints=False, stock_slots=False, tripwire=False, regions=False)
+NOTHING = Capabilities(repair=False, order=False, checkpoints=False, stock_slots=False, tripwire=False, regions=False)
 
 IN_MODULES = Patch(kinds=frozenset([nn.Linear]))
 OF_ONE_OPERATION = Patch(kinds=frozenset([nn.Linear]), operations=frozenset(["add_"]))

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from loops import Gan, checked, close, identical, mlp, non_reentrant, outcomes, reentrant, rules, train
-from support import TORCH, hooks_are_on, line_of
+from support import TORCH, hooks_are_on, line_of, needs_script
 from torch import nn
 
 from gradsafe_plugins import Checker, GradSafeError
@@ -116,6 +116,55 @@ def test_a_rare_fault_is_left_to_the_tripwire(device):
         assert checker.phase == "idle" and not hooks_are_on()
     assert close(got, run(overwriting_a_copy(write), device, late, iterations=60))
     assert checker.report.findings[0].count == 9 and checker.report.checked.iterations <= 6
+
+
+@pytest.mark.parametrize("name", ["method", "data"])
+def test_what_an_in_place_operation_on_a_view_saved_is_repaired(name, device):
+    def body(in_place, net, h, late):
+        rows = net.inner(h[None])[0]
+        y = rows.tanh_() if in_place else rows.tanh().clone()
+        if late:
+            WRITES[name](y)
+        return h + y
+
+    got, report = checked(run, functools.partial(body, True), device, [START], check_iters=2)
+    assert close(got, run(functools.partial(body, False), device, [START]))
+    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+
+
+def test_assigned_data_is_not_repaired_after_a_write_to_the_old(device):
+    def body(net, h, late):
+        y = h * net.table
+        if late:
+            net.table.data.mul_(2)
+            net.table.data = net.table.data + 1
+        return y
+
+    with pytest.raises(GradSafeError, match="no longer stands for"):
+        checked(run, body, device, [START], check_iters=2)
+
+
+@needs_script
+def test_no_repair_is_made_beside_a_silent_write_that_a_hidden_slot_may_hold():
+    scripted = torch.jit.trace(lambda x, scale: (x * scale + x).sin() * x, (torch.ones(4, 4), torch.ones(4, 4)))
+    kinds = []
+
+    def body(net, h, late):
+        y = scripted(h, net.scale)
+        kinds.append(type(y.grad_fn).__name__)
+        y = y.tanh()
+        if late:
+            y *= 2
+            net.scale.data.mul_(2)
+        return y
+
+    try:
+        checked(run, body, "cpu", [START], check_iters=2)
+    except GradSafeError as error:
+        assert "whose saved tensors cannot be seen" in str(error)
+    else:
+        assert kinds[START] != "CppFunction"
+        pytest.skip("this torch does not fuse the traced function into one node")
 
 
 INPUT_WRITES = {

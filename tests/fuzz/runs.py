@@ -21,6 +21,7 @@ class Run:
     values: list = field(default_factory=list)  # after each step: the gradient applied, the weight and the loss
     error: Exception = None
     findings: list = field(default_factory=list)
+    values_before_finding: int = 0
     # These three belong to the oracle's run: see `Oracle`.
     values_before_overwrite: int = 0  # how many were recorded before a backward read anything overwritten
     overwritten: set = field(default_factory=set)
@@ -58,6 +59,8 @@ def _run(program, text, device, context, oracle=None):
         run.values += [tensor.detach().to("cpu", copy=True) for tensor in tensors]
         if oracle is not None and not oracle.overwritten:
             run.values_before_overwrite = len(run.values)
+        if isinstance(context, Checker) and not context.report.findings:
+            run.values_before_finding = len(run.values)
 
     namespace = {**vars(parts), "__name__": "program", "oracle": oracle}
     linecache.cache[FILE] = (len(text), None, text.splitlines(keepends=True), FILE)

@@ -90,7 +90,9 @@ def _cannot_be_told_from_a_fault(program, checked):
     """One of two weights in a flat buffer is written, and neither a copy nor a tap shows which."""
     reason = _stop_reason(checked)
     untapped = "passed no tap" in reason and "saved-hooks" in program.features
-    uncopied = "no room" in reason and program.plot == "late-step"
+    uncopied = ("no room" in reason and program.plot == "late-step") or (
+        "recomputes part of the graph" in reason and "cap" in program.features
+    )
     return any(feature.startswith("flat_") for feature in program.features) and (untapped or uncopied)
 
 
@@ -104,9 +106,7 @@ def _is_documented_miss(program, oracle, stock, checked):
     claims = [finding for finding in checked.findings if finding.outcome != "stopped"]
     if not claims and stock.error is None and _rebinds_what_a_backward_saved(program):
         return True
-    if claims and _is_found_one_iteration_late(program, oracle, stock, checked):
-        return True
-    if claims and _misses_a_thread_before_the_late_fault(program, oracle, stock, checked):
+    if claims and _is_missed_before_any_finding(program, oracle, stock, checked):
         return True
     ends_like_stock = checked.error is not None or stock.error is None
     # A recomputation is given its old values even where nothing shows that it needed them, but only in the window.
@@ -116,27 +116,14 @@ def _is_documented_miss(program, oracle, stock, checked):
     return bool(not claims and ends_like_stock and like_stock and _excuse(program, oracle, checked))
 
 
-def _is_found_one_iteration_late(program, oracle, stock, checked):
-    """A silent fault that starts after the window, along with a new backward that reopens it."""
-    first = _cut_to(checked, (program.start + 1) * VALUES_PER_ITERATION)
-    return (
-        _is_past_the_tripwire(program)
-        and _agrees_so_far(program, _cut_to(checked, program.start * VALUES_PER_ITERATION), oracle)
-        and _identical_so_far(first, stock)
-        and all(finding.count == 1 for finding in checked.findings)
-    )
-
-
-def _misses_a_thread_before_the_late_fault(program, oracle, stock, checked):
-    """The run has left the oracle's path, as stock has, before it claims anything."""
+def _is_missed_before_any_finding(program, oracle, stock, checked):
+    """The run has left the oracle's path just as stock has, and only a later occurrence is within sight."""
+    unclaimed = _cut_to(checked, checked.values_before_finding)
     before_late = _cut_to(checked, program.start * VALUES_PER_ITERATION)
-    return (
-        oracle.overwritten == {"thread"}
-        and program.plot == "late-joins"
-        and not _agrees_so_far(program, before_late, oracle)
-        and _identical_so_far(before_late, stock)
-        and all(finding.iteration >= program.start for finding in checked.findings)
+    is_out_of_sight = _is_past_the_tripwire(program) and (
+        oracle.overwritten == {"thread"} or _agrees_so_far(program, before_late, oracle)
     )
+    return is_out_of_sight and not _agrees_so_far(program, unclaimed, oracle) and _identical_so_far(unclaimed, stock)
 
 
 def _is_past_the_tripwire(program):
