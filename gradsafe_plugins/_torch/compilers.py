@@ -39,7 +39,7 @@ in_dynamo: Callable[[], bool] = (
 in_backend: list[int] = []  # threads
 # Also true while the compiler's later stages run the model on fake tensors.
 is_compiling: Callable[[], bool] = find("torch.compiler", "is_compiling") or _never
-_tracing_state = find("torch._C", "_get_tracing_state")
+is_jit_tracing: Callable[[], bool] = find("torch._C", "_is_tracing") or _never
 
 
 def is_traced() -> bool:
@@ -104,10 +104,6 @@ def script_as(replacements: Replacements, wrapper: Callable[..., Any], original:
 def script_classes() -> list[Any]:
     """Those whose instances run scripted code when called."""
     return [kind for kind in (find("torch._C", "ScriptFunction"), find("torch._C", "ScriptMethod")) if kind]
-
-
-def is_jit_tracing() -> bool:
-    return bool(_tracing_state and _tracing_state())
 
 
 def tap_script_sources(replacements: Replacements, on_read: Callable[[str | None, int, int], None]) -> None:

@@ -24,7 +24,8 @@ from gradsafe_plugins.replacements import Replacements
 COMPILED_NODE = "CompiledFunctionBackward"
 
 _CACHES = ("enable_autograd_cache", "enable_remote_autograd_cache")
-_watched: weakref.WeakSet[CodeType] = weakref.WeakSet()  # what Dynamo wrote while it was tapped
+# What Dynamo wrote while it was tapped. By id, since its constants may be unhashable.
+_watched: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
 
 
 @dataclass
@@ -84,9 +85,11 @@ def tap_backends(replacements: Replacements, handler: Callable[[Compilation], Ca
         finally:
             pieces.restore()
 
-    unwatched = _written_code() - set(_watched)
+    unwatched = {key: code for key, code in _written_code().items() if key not in _watched}
     replacements.replace(owner, "call_user_compiler", call_user_compiler)
-    replacements.after_restoring(lambda: _watched.update(_written_code() - unwatched))
+    replacements.after_restoring(
+        lambda: _watched.update({key: code for key, code in _written_code().items() if key not in unwatched})
+    )
 
 
 def _tap_pieces(replacements: Replacements, whole: Compilation, handler: Callable[[Compilation], Any]) -> None:
@@ -110,14 +113,14 @@ def _tap_pieces(replacements: Replacements, whole: Compilation, handler: Callabl
     replacements.replace(owner, "__init__", __init__)
 
 
-def _written_code() -> set[CodeType]:
+def _written_code() -> dict[int, CodeType]:
     references = find("torch._dynamo.convert_frame", "output_codes").seen
-    return {code for code in (reference() for reference in references) if code is not None}
+    return {id(code): code for code in (reference() for reference in references) if code is not None}
 
 
 def has_unwatched_regions() -> bool:
     """Whether something was compiled while no checker ran."""
-    return not _written_code() <= set(_watched)
+    return not _written_code().keys() <= set(_watched)
 
 
 def is_backend_failure(error: Exception) -> bool:

@@ -26,6 +26,7 @@ _MODULES = ("torch", "torch._VF", "torch._C._nn", "torch.nn.functional", "torch.
 
 EXPOSURE = "numpy"  # no write, but from here on code outside torch can make one
 OUT = "out="
+_reading_operators: dict[int, Any] = {}  # by id, since their hash is a Python function
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class EntryPoint:
     def writes_first(self) -> bool:
         """Whether its first argument is all that it writes."""
         return self.targets is _first
+
+    def writes_nothing(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """A quick test, for the many operators that only read."""
+        return self.targets is _by_schema and id(args[0]) in _reading_operators
 
     @property
     def rebinds(self) -> bool:
@@ -61,6 +66,9 @@ def _out(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
     return () if target is None else target if isinstance(target, (list, tuple)) else (target,)
 
 
+FUNCTIONAL_OUT = EntryPoint(OUT, _out)
+
+
 def _running_statistics(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
     given = {**dict(zip(("running_mean", "running_var", "training"), args[3:6])), **kwargs}
     updates = given.get("training", given.get("use_input_stats"))
@@ -76,7 +84,10 @@ def _broadcast(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
 
 
 def _by_schema(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
-    for position, name in _written_arguments(args[0]):
+    written = _written_arguments(args[0])
+    if not written:
+        _reading_operators[id(args[0])] = args[0]
+    for position, name in written:
         target = args[position + 1] if position + 1 < len(args) else kwargs.get(name)
         yield from target if isinstance(target, (list, tuple)) else (target,)
 
@@ -114,8 +125,8 @@ def methods() -> list[tuple[type, str, EntryPoint]]:
 def functions() -> dict[types.ModuleType, dict[str, tuple[Any, EntryPoint]]]:
     """For each of torch's modules, by name: the function, and how it writes."""
     found: dict[types.ModuleType, dict[str, tuple[Any, EntryPoint]]] = {}
-    with_out = EntryPoint(OUT, _out)
     for module in filter(None, map(sys.modules.get, _MODULES)):
+        with_out = FUNCTIONAL_OUT if module.__name__ == "torch.nn.functional" else EntryPoint(OUT, _out)
         members = vars(module)
         if module.__name__ == "torch._VF":
             hidden = torch._C._VariableFunctions

@@ -39,6 +39,10 @@ class GraphWrite:
     targets: list[GraphNode]
     statistics: bool = False  # a hidden update of running statistics
 
+    @property
+    def rebinds(self) -> bool:
+        return self.operation in _REBINDS
+
 
 @dataclass
 class Survey:
@@ -152,7 +156,7 @@ def survey(graph: Any) -> Survey:
             read.update(saved)
         if write is not None:
             read_before_write.update(written & read)
-            if write.statistics or write.operation in _REBINDS:
+            if write.statistics or write.rebinds:
                 unversioned.update(written)
             for key in written:
                 first.setdefault(key, write)

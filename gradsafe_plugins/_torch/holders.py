@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
+import sys
 from typing import Any, Callable, Iterable
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor
 
 from gradsafe_plugins._torch import find
 from gradsafe_plugins._torch.slots import address_of, node_saving, slot_size
-from gradsafe_plugins._torch.tensors import DATA, identity_of, storage_of, unobserved
+from gradsafe_plugins._torch.tensors import DATA, identity_of, storage_key, storage_of, unobserved
 
 _pointer_at = ctypes.c_size_t.from_address
 _count_at = ctypes.c_uint32.from_address
@@ -33,6 +35,49 @@ def _references(address: int) -> int:
 uses_of: Callable[[Tensor], int] = getattr(Tensor, "_use_count", lambda tensor: _references(tensor._cdata))
 # Given the key of a storage whose Python object is alive.
 storage_uses_of: Callable[[int], int] = find("torch._C", "_storage_Use_Count") or _references
+
+
+# All of memory from the second word on: indexed by an object's address, they give its count and the word it lies in.
+_memory = memoryview((ctypes.c_char * (sys.maxsize // 64 * _WORD)).from_address(_WORD)).cast("B")
+_words, _counts = _memory.cast("P"), _memory.cast("I")
+
+
+def first_holder_test() -> Callable[[Tensor], bool]:
+    """A test of whether nothing else holds a tensor or its storage. It may say no for a storage that Python has seen.
+
+    Asking torch would give each activation's storage a Python object, which costs more than the rest of the check.
+    """
+    storage_word = _offsets()[0] // _WORD - 1
+
+    def is_first_holder(tensor: Tensor) -> bool:
+        address = tensor._cdata
+        storage = _words[address // _WORD + storage_word]
+        return storage != 0 and _counts[storage >> 2] == _counts[address >> 2] == 1
+
+    return is_first_holder
+
+
+class Census:
+    """Counts the holders of the same tensors again and again, in a few calls however many they are."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._identities = list(map(identity_of, tensors))
+        self._read_keys = _reader([at // _WORD + _offsets()[0] // _WORD - 1 for at in self._identities])
+        self._storages = self._read_keys(_words)
+        self.keys = list(map(storage_key, tensors))
+        self.by_storage = dict(zip(self.keys, tensors))
+        self._read_counts = _reader([at >> 2 for at in (*self._identities, *filter(None, self._storages))])
+
+    def count(self, tensors: list[Tensor]) -> object:
+        """None unless they are the same, with the same storages. So every address that is read is of a live object."""
+        if list(map(identity_of, tensors)) != self._identities or self._read_keys(_words) != self._storages:
+            return None
+        return self._read_counts(_counts)
+
+
+def _reader(indices: list[int]) -> Callable[[Any], tuple[int, ...]]:
+    """`itemgetter` returns a tuple only for two or more."""
+    return operator.itemgetter(*indices, indices[0]) if indices else lambda _: ()
 
 
 def has_accumulator(leaf: Tensor) -> bool:

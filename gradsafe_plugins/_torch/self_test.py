@@ -251,7 +251,11 @@ def _holders() -> None:
     leaf, factor = _leaf(), _leaf().detach().clone().neg_()
     uses, storage_uses = alone = holders.OWN_USES, holders.OWN_STORAGE_USES
     _require(counts(factor) == alone and not holders.has_accumulator(leaf), "a new tensor to have no other holder")
+    census, is_first_holder = holders.Census([factor]), holders.first_holder_test()
+    before, fresh = census.count([factor]), _leaf()
     result = (leaf * factor).exp()
+    _require(is_first_holder(fresh) and not any(map(is_first_holder, (factor, result))), "to read counts in memory")
+    _require(before and census.count([factor]) not in (None, before), "to count the holders of many tensors at once")
     _require(counts(factor) == (uses + 1, storage_uses), "a slot to hold its input")
     _require(counts(result) == (uses, storage_uses + 1), "a slot to hold the storage of its output")
     _require(holders.has_accumulator(leaf), "a graph to hold its leaves")

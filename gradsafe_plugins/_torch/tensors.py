@@ -137,6 +137,9 @@ def whole_storage(tensor: Tensor) -> Tensor:
     return row.conj() if row.is_conj() else torch._neg_view(row) if row.is_neg() else row
 
 
+MIXES_DTYPES = hasattr(Tensor, "untyped_storage")  # whether `storage_like` can change the type
+
+
 def storage_like(owner: Tensor, kind: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
     """Elements of the storage of `owner`, taken to be of the type of `kind`'s."""
     empty = torch.empty(0, dtype=kind.dtype, device=owner.device)

@@ -44,6 +44,6 @@ def _way_on_old_torch() -> tuple[Callable[[int], Node], int]:
     to_python = ctypes.PyDLL(str(library))._ZN5torch8autograd18functionToPyObjectERKSt10shared_ptrINS0_4NodeEE
     to_python.argtypes, to_python.restype = [ctypes.c_void_p], ctypes.py_object
     base, contexts = torch.ones(2, device="cpu", requires_grad=True).clone(), []  # type: ignore[var-annotated]
-    _Dirty.apply(base[:1], contexts)  # type: ignore[no-untyped-call]
+    _Dirty.apply(base[:1], contexts)
     start, inner = address_on_old_torch(base.grad_fn), address_on_old_torch(contexts[0])
     return to_python, next(at for at in range(0, _LARGEST_NODE, _WORD) if _word_at(start + at).value == inner)

@@ -63,6 +63,7 @@ class Gradients:
     def _release(self, key: int) -> None:
         info = self.optimizers.pop(key)
         self._disown(info)
+        info.let_go_of_parameters()
         self._by_storage = None
 
     def _disown(self, info: OptimizerInfo) -> None:

@@ -266,9 +266,6 @@ class History:
     def was_rebased(self, key: int, reader: Reader) -> bool:
         return self._rebased.get(key, 0) > reader.time
 
-    def note_unlogged_step(self, serial: int) -> None:
-        self.unlogged_step = serial
-
     def since(self, key: int, reader: Reader) -> tuple[list[Change], Change | None]:
         """What the reader's own forward wrote there, and the first change that anyone else made after it began."""
         changes = self.changes.get(key, [])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any, Callable
 
 import torch
@@ -74,7 +75,9 @@ class Ledger:
 
     def has_work(self) -> bool:
         """A quick test of whether a sweep, or anything else, could find something."""
-        return self.graph_waits() or bool(self.history.changes or self.suspects.entries)
+        saves, history = self.saves, self.history
+        has_records = saves.intact.references or saves.damaged.references or saves.statistics.references
+        return bool(has_records or history.waiting or history.changes or self.suspects.entries)
 
     def is_at_rest(self) -> bool:
         """Whether no graph is waiting."""
@@ -197,12 +200,12 @@ class Ledger:
 
     def after_step(self, step: Step, logged: bool) -> None:
         """`logged`: in the history, if a reader was waiting."""
-        step.optimizer.note_step(step, self.running.training_thread())
-        if self.running.current() is None:
+        backward = self.running.current() if self.running.backwards else None
+        step.optimizer.note_step(step, threading.get_ident() if backward is None else backward.thread)
+        if backward is None:
             self.saves.note_step(step.serial)
         if not logged:
-            self.history.note_unlogged_step(step.serial)
-        self.saves.new_event()
+            self.history.unlogged_step = step.serial
 
     def _guard_parameters(self, parameters: list[Tensor], write: Write) -> None:
         saves, history = self.saves, self.history

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from gradsafe_plugins._torch.devices import is_all_zero
 from gradsafe_plugins._torch.engine import sequence_number
+from gradsafe_plugins._torch.holders import Census
 from gradsafe_plugins._torch.tensors import version_of
 from gradsafe_plugins.ledger.events import Backward, Missing, Step, next_serial
 from gradsafe_plugins.ledger.places import Place
@@ -76,6 +77,7 @@ class OptimizerInfo:
     runs_backward: bool = False  # inside its step, with no closure
     hides_writes: bool = False  # its step moves no version counter
     sequence_numbers: tuple[int, int] = (0, 0)  # autograd's node counter at its last two steps
+    census: Census | None = None  # of its parameters, at its last step
     _used_before: int = 0
     _last_parameters: list[Tensor] = field(default_factory=list)
     _backwards_seen: int = 0  # by its last step or clear
@@ -124,6 +126,18 @@ class OptimizerInfo:
         for group in getattr(self.optimizer(), "param_groups", ()):
             parameters += group["params"]
         return parameters
+
+    def count_holders(self, parameters: list[Tensor]) -> tuple[list[int], object]:
+        """The keys of its parameters' storages, and who holds both. The list is the same while they are."""
+        counts = self.census and self.census.count(parameters)
+        if self.census is None or counts is None:
+            self.census = Census(parameters)
+            counts = self.census.count(parameters)
+        return self.census.keys, counts
+
+    def let_go_of_parameters(self) -> None:
+        """The optimizer is gone, but events remember this."""
+        self.census, self._last_parameters = None, []
 
     def expect_backward(self, backwards: int) -> None:
         self._backwards_seen = backwards

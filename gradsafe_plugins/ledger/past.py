@@ -6,12 +6,11 @@ import bisect
 from dataclasses import dataclass, field
 from typing import Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from gradsafe_plugins._torch.holders import counter_of
 from gradsafe_plugins._torch.tensors import (
-    DATA,
+    MIXES_DTYPES,
     copy_untapped,
     same_values,
     span_of,
@@ -23,6 +22,9 @@ from gradsafe_plugins._torch.tensors import (
 from gradsafe_plugins.ledger.copies import Copies, Copy, without_repeats
 from gradsafe_plugins.ledger.records import LOST_NO_ROOM, LOST_PAST_TRIPWIRE
 from gradsafe_plugins.ledger.suspects import Piece, Suspect
+
+_OWN_NODES = 8  # that a write makes itself, and that may save its target
+_MIXED = "it was written as another type, which this torch cannot undo"
 
 
 @dataclass(eq=False)
@@ -80,6 +82,12 @@ class Past:
         """Give each save, all of which are placed, its copy or its loss, and its culprit."""
         pending = sorted(saves, key=lambda save: save.first or 0)
         expected = {counter_of(save.tensor): version_of(save.tensor) for save in saves}
+        copies = [piece.copy for entry in self.entries for piece in entry.pieces if piece.copy is not None]
+        kinds = {tensor.dtype for tensor in (*(save.tensor for save in saves), *(copy.values for copy in copies))}
+        if len(kinds) > 1 and not MIXES_DTYPES:
+            for save in saves:
+                self._lose(save, _MIXED)
+            return
         with unobserved():
             state, loss = whole_storage(saves[0].tensor).clone(), ""
             for position in reversed(range(len(self.entries))):
@@ -96,12 +104,15 @@ class Past:
                 if not pending:
                     return
 
+    def _lose(self, save: Save, loss: str) -> None:
+        save.loss = loss
+        save.culprit = next(self._reaching_entries(save), None)
+        save.has_changed = save.culprit is not None and save.culprit.write.certain
+
     def _settle(self, save: Save, state: Tensor, loss: str) -> None:
         tensor = save.tensor
         if loss:
-            save.loss = loss
-            save.culprit = next(self._reaching_entries(save), None)
-            save.has_changed = save.culprit is not None and save.culprit.write.certain
+            self._lose(save, loss)
             return
         old = storage_like(state, tensor, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
         old = old.conj() if tensor.is_conj() else old
@@ -133,9 +144,6 @@ class Past:
         return entries[-1] if entries else None
 
 
-_OWN_NODES = 8  # that a write makes itself, and that may save its target
-
-
 def _reaches(piece: Piece, start: int, stop: int) -> bool:
     first = piece.offset * piece.item_size
     return max(first, start) < min(first + span_of(piece.shape, piece.strides) * piece.item_size, stop)
@@ -157,6 +165,6 @@ def _undo(entry: Suspect, state: Tensor, loss: str) -> str:
             return LOST_PAST_TRIPWIRE  # the storage has shrunk
         values = piece.copy.values
         region = storage_like(state, values, piece.shape, piece.strides, piece.offset)
-        source = DATA.__get__(torch.conj(values) if values.is_conj() else values)
+        source = values.conj() if values.is_conj() else values
         copy_untapped(without_repeats(region), without_repeats(source))
     return "" if entry.is_whole else loss

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from gradsafe_plugins._torch.compilers import GENERATED_CODE
-from gradsafe_plugins._torch.modules import MODULE_CALL
+from gradsafe_plugins._torch.modules import MODULE_CALL, SCOPED_CALL
 from gradsafe_plugins.launch import Program
 from gradsafe_plugins.report.model import MAX_STACK, Frame
 
@@ -88,7 +88,7 @@ def here(depth: int = MAX_STACK, frame: FrameType | None = None, until: FrameTyp
     frame = frame or sys._getframe(1)
     while frame is not None and frame is not until:
         code = frame.f_code
-        if code is MODULE_CALL:
+        if code is MODULE_CALL or code is SCOPED_CALL:
             if module is None:
                 module = weakref.ref(frame.f_locals["self"])
         elif code.co_filename not in _passed_over:
@@ -116,9 +116,12 @@ def _learn(frame: FrameType) -> tuple[CodeType, int] | None:
     return _user_lines.setdefault((id(code), frame.f_lasti), (code, frame.f_lineno))
 
 
-def call_site(whole_stack: bool) -> tuple[Place, object]:
-    """Here, and an identity that tells call sites apart, also where they go through one helper function."""
-    place = here(MAX_STACK if whole_stack else _IDENTITY_DEPTH)
+def call_site(whole_stack: bool, own_frames: int) -> tuple[Place, object]:
+    """Here, and an identity that tells call sites apart, also where they go through one helper function.
+
+    Python makes an object of each frame that is looked at, so the caller's `own_frames` are left out.
+    """
+    place = here(MAX_STACK if whole_stack else _IDENTITY_DEPTH, sys._getframe(own_frames))
     identity: tuple[object, ...] = ()
     for code, line in place[0][:_IDENTITY_DEPTH]:
         identity += code.co_filename, line
@@ -129,7 +132,7 @@ def outside_modules() -> Place:
     """Here, but from the call of the outermost running module."""
     start = frame = sys._getframe(1)
     while frame.f_back is not None:
-        if frame.f_code is MODULE_CALL:
+        if frame.f_code is MODULE_CALL or frame.f_code is SCOPED_CALL:
             start = frame.f_back
         frame = frame.f_back
     return here(1, start)

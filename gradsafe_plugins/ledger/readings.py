@@ -73,7 +73,7 @@ class Readings:
         self._is_ignored = is_ignored
         self._thread = _Thread()
         self._explorer = Explorer()
-        self._ran: list[Reader] = []
+        self.ran: list[Reader] = []
         self._casts_are_kept = False
         self._overwrites = NO_OVERWRITES
 
@@ -108,9 +108,9 @@ class Readings:
 
     def after_backward(self, retains_graph: bool) -> None:
         self.rewinder.finish()
-        if not self._running.backwards and (self._ran or self._overwrites.all):
+        if not self._running.backwards and (self.ran or self._overwrites.all):
             self._overwrites, self._explorer = NO_OVERWRITES, Explorer()
-        ran, self._ran = self._ran, []
+        ran, self.ran = self.ran, []
         for reader in () if retains_graph else ran:
             self._history.retire(reader)
 
@@ -154,7 +154,7 @@ class Readings:
         if self._running.current() is None:
             reading.view = {}  # someone is looking at the graph
         else:
-            self._ran.append(reader)
+            self.ran.append(reader)
             if reader.time not in history.waiting or reader.time < history.unlogged_step:
                 self._doubt_unknown_past(reading)
             if reader.time in history.waiting and reader.time < history.latest:

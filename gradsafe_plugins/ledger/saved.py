@@ -95,7 +95,7 @@ class SavedTensors:
 
     def note_step(self, serial: int) -> None:
         """From now on, older records are reported when they are read."""
-        self._last_step = serial
+        self._last_step, self.serial = serial, next_serial()
 
     def note_guilty_step(self, place: Place | None) -> None:
         """No values are compared for it any more, since that waits for the device."""

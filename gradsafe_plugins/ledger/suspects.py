@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import threading
 from collections import deque
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -30,7 +30,9 @@ from gradsafe_plugins.ledger.events import Write, next_serial
 from gradsafe_plugins.ledger.places import line_of
 from gradsafe_plugins.ledger.trust import Habit
 
-LIFE = 2  # iterations: the rest of a write's own, and the next
+_SHORT_LIFE = 2  # iterations after a write's own
+LIFE = 32  # while the log is small: a graph may wait through an inner loop, whose steps pass for iterations
+_SMALL_BYTES, _SMALL_ENTRIES = 2**25, 4096
 _SWEEP_BYTES, _SWEEP_ENTRIES = 2**24, 1024
 _MAX_ENTRIES, _MAX_SKIPS, _MAX_STEPS = 100_000, 32_768, 256
 
@@ -98,13 +100,15 @@ def finish_all(opened: Iterable[Suspect]) -> None:
 
 
 class Suspects:
-    """Copies last for two iterations. Of a write without one, only the date is kept."""
+    """Copies last for a few iterations. Of a write without one, only the date is kept."""
 
     def __init__(self, copies: Copies) -> None:
         self.entries: dict[int, list[Suspect]] = {}  # by key of a storage or identity of a tensor, oldest first
-        self.skips: dict[int, Skip] = {}
+        self._skips: dict[int, Skip] = {}
+        self._step_skips: dict[int, tuple[Sequence[int], Skip]] = {}  # not yet entered, by id of their keys
         self.released: dict[int, StorageWeakRef] = {}  # freed and refilled by their owners, as in sharded training
         self.has_forgotten = False  # skips from before the oldest date
+        self.saw_threads = False  # whose nodes have low numbers, as old ones have
         self.age = 0  # counts iterations
         self._copies = copies
         self._iteration: int | None = None
@@ -113,8 +117,21 @@ class Suspects:
         self._bytes = self._count = 0
         self._sweep_above = _SWEEP_BYTES, _SWEEP_ENTRIES
 
-    def skip(self, keys: Iterable[int], habit: Habit) -> None:
-        self.skips.update(dict.fromkeys(keys, Skip(now(), threading.get_ident(), habit)))
+    @property
+    def skips(self) -> dict[int, Skip]:
+        """By key."""
+        while self._step_skips:
+            keys, skip = self._step_skips.pop(next(iter(self._step_skips)))
+            self._skips.update({key: skip for key in keys if self._skips.get(key, skip).date <= skip.date})
+        return self._skips
+
+    def skip(self, keys: Sequence[int], habit: Habit) -> None:
+        """An optimizer gives the same list at each step, and entering it can wait until somebody asks."""
+        skip = Skip(now(), threading.get_ident(), habit)
+        if habit.write is not None and habit.write.step is not None and len(self._step_skips) < _MAX_STEPS:
+            self._step_skips[id(keys)] = keys, skip
+        else:
+            (self.skips if len(self._step_skips) >= _MAX_STEPS else self._skips).update(dict.fromkeys(keys, skip))
 
     def release(self, storage: Any) -> None:
         """What is written there from now on may be the refill, which no backward must be spared."""
@@ -187,7 +204,11 @@ class Suspects:
         thread = threading.get_ident()
         if any(other != thread for other, _ in self._dates):
             return now()
-        return self._dates[0][1] if self._dates else 0
+        reach = _SHORT_LIFE + 2 if self.saw_threads else LIFE + 2
+        return self._dates[-min(reach, len(self._dates))][1] if self._dates else 0
+
+    def note_thread(self) -> None:
+        self.saw_threads = True
 
     def follow(self, iteration: int) -> None:
         """A backward begins."""
@@ -197,9 +218,9 @@ class Suspects:
             self._dates.append((threading.get_ident(), now()))
             if self.released:
                 self.released = {key: item for key, item in list(self.released.items()) if not item.expired()}
-            if len(self.skips) > _MAX_SKIPS:
+            if len(self._skips) > _MAX_SKIPS:
                 oldest = self.oldest_date()
-                self.skips = {key: skip for key, skip in list(self.skips.items()) if skip.date >= oldest}
+                self._skips = {key: skip for key, skip in list(self.skips.items()) if skip.date >= oldest}
                 self.has_forgotten = True
         if self.entries:
             self._sweep()
@@ -209,9 +230,10 @@ class Suspects:
 
     def _sweep(self, everything: bool = False) -> None:
         unread: set[Habit] = set()
+        life = LIFE if self._bytes <= _SMALL_BYTES and self._count <= _SMALL_ENTRIES else _SHORT_LIFE
         for key, entries in list(self.entries.items()):
             is_gone = not entries[-1].is_rebind and entries[-1].storage.is_gone()
-            old = [entry for entry in entries if everything or is_gone or entry.age + LIFE < self.age]
+            old = [entry for entry in entries if everything or is_gone or entry.age + life < self.age]
             if old:
                 unread.update(entry.habit for entry in old)
                 del entries[: len(old)]

@@ -15,10 +15,10 @@ from gradsafe_plugins._torch.entry_points import EXPOSURE
 from gradsafe_plugins._torch.hooks import hooks_are_allowed
 from gradsafe_plugins._torch.tensors import describe
 from gradsafe_plugins.errors import IN_PLACE_ERROR, GradSafeError, our_code, raise_as_ours
-from gradsafe_plugins.ledger.events import UNKNOWN_WRITE, Backward, Read
+from gradsafe_plugins.ledger.events import UNKNOWN_WRITE, Backward, Read, next_serial
 from gradsafe_plugins.ledger.graph import leaf_of, roots_of, walk
 from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.places import NOWHERE, call_site
+from gradsafe_plugins.ledger.places import NOWHERE, Place, call_site
 from gradsafe_plugins.ledger.records import LOST_PAST_TRIPWIRE, LOST_UNSEEN, LOST_WHILE_IDLE
 from gradsafe_plugins.ledger.saved import OVERWRITTEN_PREFIX
 from gradsafe_plugins.session.course import Course
@@ -30,6 +30,7 @@ from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.steps import Steps
 from gradsafe_plugins.session.window import Window
 
+_TAPS = 2  # frames of ours around a backward
 _OTHER_THREAD = "a forward pass ran on a thread that gradsafe does not hook; only PyTorch's own check applied there"
 _CAPTURED = "a backward was captured in a CUDA graph, whose replays pass no tap"
 
@@ -54,6 +55,8 @@ class Backwards:
         self._steps = steps
         self._proof = Proof(ledger, course)
         self._repeats = Repeats()
+        self._searched: set[object] = set()  # for the nodes of other threads
+        self._thread = 0  # of the last backward that was not at rest
 
     def run(self, call: EngineCall) -> Any:
         if not hooks_are_allowed() or is_compiling():
@@ -62,11 +65,14 @@ class Backwards:
             self._readings.note_nested_backward()
             with self._readings.rewinder.paused():
                 return self._launch(call)
+        place, identity = call_site(self._window.open, _TAPS)
+        if self._course.rests and identity in self._window.shapes and self._has_nothing_to_do(call):
+            return self._run_at_rest(call, place, identity)
         backward = None
         try:
             try:
                 with self._course.lock:
-                    backward = self._begin(call)
+                    backward = self._begin(call, place, identity)
                     self._running.enter(backward)
                     if self._suspects.entries and self._course.plan.tripwire:
                         self._adopt_stale(backward)
@@ -83,13 +89,49 @@ class Backwards:
                 backward.let_go_of_graph()
         return result
 
+    def _has_nothing_to_do(self, call: EngineCall) -> bool:
+        others = self._running.backwards or threading.get_ident() != self._thread
+        return not (others or call.creates_graph or self._ledger.has_work() or self._reporter.has_news)
+
+    def _run_at_rest(self, call: EngineCall, place: Place, identity: object) -> Any:
+        """The way of nearly every backward of a long run. Each call costs, since the model has emptied the caches."""
+        window, plan = self._window, self._course.plan
+        window.before_backward(identity)
+        if plan.tripwire:
+            self._suspects.follow(window.iteration)
+        self._reporter.count_iteration(window.iteration, plan)
+        self._gradients.backwards += 1
+        flags = call.accumulates, call.retains_graph
+        backward = Backward(place, next_serial(), window.iteration, identity, *flags, outputs=call.outputs)
+        readers = self._ledger.history.newest_reader
+        try:
+            self._running.enter(backward)
+            result = call.run()
+        except RuntimeError as error:
+            self._on_error(error, backward)
+            raise
+        else:
+            if backward.reads or backward.doubts or readers != self._ledger.history.newest_reader:
+                with our_code(), self._course.lock:  # a hook on a leaf has built a graph of its own
+                    self._end(backward, call)
+        finally:
+            self._running.leave(backward)
+            if self._readings.ran:
+                self._readings.after_backward(backward.retains_graph)
+            backward.let_go_of_graph()
+        self._reporter.keep_current()
+        return result
+
+    def _on_error(self, error: RuntimeError, backward: Backward) -> None:
+        if not isinstance(error, GradSafeError):
+            with our_code(), self._course.lock:
+                self._explain(str(error), backward)
+
     def _run_to_end(self, backward: Backward, call: EngineCall) -> Any:
         try:
             result = self._launch(call)
         except RuntimeError as error:
-            if not isinstance(error, GradSafeError):
-                with our_code(), self._course.lock:
-                    self._explain(str(error), backward)
+            self._on_error(error, backward)
             raise
         plan = self._course.plan
         has_work = plan.phase is not Phase.IDLE or plan.gradients or self._ledger.has_work()
@@ -99,9 +141,9 @@ class Backwards:
         self._reporter.keep_current()
         return result
 
-    def _begin(self, call: EngineCall) -> Backward:
+    def _begin(self, call: EngineCall, place: Place, identity: object) -> Backward:
         course, window = self._course, self._window
-        place, identity = call_site(window.open)
+        self._thread = threading.get_ident()
         if course.phase is Phase.WATCHING:
             self._reporter.names.look_for_optimizers(self._gradients)
             if not window.expects_steps and self._gradients.awaits_a_step():
@@ -142,7 +184,8 @@ class Backwards:
         self._course.adoption.follow(window.iteration)
         tripwire = self._taps.tripwire
         may_have_threads = tripwire.is_on and not tripwire.is_armed and self._ledger.aliases.expects_unhooked
-        if may_have_threads and window.is_new((backward.identity, "threads")):
+        if may_have_threads and backward.identity not in self._searched:
+            self._searched.add(backward.identity)
             self._taps.stale_slots.look_for_threads(roots_of(backward.outputs))
         if window.reopenings and window.iteration <= window.opened_at:
             self._adopt(backward)

@@ -50,6 +50,7 @@ class Course:
         self.adoption = self.taps.adoption
         self.can = can
         self.plan, self.phase = Plan(), Phase.OFF  # attributes, since every event reads them several times
+        self.rests = False  # nothing is known to be at fault, and nothing is followed
         self.settled_at = -1  # an iteration
         self._ledger = ledger
         self._window = window
@@ -79,7 +80,7 @@ class Course:
 
     def stop(self) -> None:
         """Takes no lock: a forked child calls it too."""
-        self._running, self.plan, self.phase = False, Plan(), Phase.OFF
+        self._running, self.rests, self.plan, self.phase = False, False, Plan(), Phase.OFF
         self.taps.remove_all()
         self.taps.saves.expect_forward(True)  # a thread that still has our hooks takes them off at its next save
         self.adoption.release()
@@ -214,6 +215,7 @@ class Course:
         plan = plan_for(situation, self.can)
         if plan != self.plan:
             self.plan, self.phase = plan, plan.phase
+            self.rests = plan.phase is Phase.IDLE and not (plan.anomaly or plan.gradients)
             self.taps.apply(plan)
 
     def _on_window_closed(self) -> None:

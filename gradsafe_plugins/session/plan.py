@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, replace
 
+from gradsafe_plugins._torch.entry_points import OUT
 from gradsafe_plugins._torch.self_test import Capabilities
 
 
@@ -59,6 +60,7 @@ class Plan:
     anomaly: bool = False
     operations: frozenset[str] | None = None  # the only writes that are tapped; None for all
     aliases: bool = False  # `.data` is followed, although no write is tapped yet
+    functional_out: bool = False  # also `out=` of torch.nn.functional, which is not documented and costs every layer
     tripwire: bool = False  # writes to tensors that something else holds are copied first; while watching, it learns
 
 
@@ -71,7 +73,9 @@ def plan_for(situation: Situation, can: Capabilities) -> Plan:
         # Write taps wait for the first forward, so that what the program imports meets an untouched torch.
         writes = can.order and situation.saw_forward
         plan = Plan(Phase.WATCHING, sentinel, can.repair, can.repair, can.repair, None, writes, can.order, anomaly)
-        return replace(plan, aliases=can.repair and situation.has_threads and not writes, tripwire=tripwire)
+        return replace(
+            plan, aliases=can.repair and situation.has_threads and not writes, functional_out=writes, tripwire=tripwire
+        )
     if patch is None:
         # The tripwire cannot see into a checkpoint or a reader, so what is saved there is recorded.
         plan = Plan(Phase.IDLE, sentinel, can.repair, records=tripwire, writes=tripwire, anomaly=anomaly)
@@ -81,4 +85,5 @@ def plan_for(situation: Situation, can: Capabilities) -> Plan:
     operations = None if situation.has_side_doors or everywhere or tripwire else patch.operations
     gradients = patch.guards_steps or situation.follows_gradients
     plan = Plan(Phase.PATCHED, sentinel, True, True, everywhere, patch, True, gradients, anomaly, operations)
-    return replace(plan, tripwire=tripwire)
+    functional_out = everywhere or patch.operations is None or OUT in patch.operations
+    return replace(plan, functional_out=functional_out, tripwire=tripwire)

@@ -24,6 +24,8 @@ from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.window import Window
 from gradsafe_plugins.taps.closures import Closure
 
+_TAPS = 2  # frames of ours around a step or a clear
+
 
 class _SkipStep(BaseException):
     """Leaves an optimizer's step from inside its closure."""
@@ -64,13 +66,13 @@ class Steps:
 
     def on_clear(self, cleared: Any) -> None:
         window = self._window
-        if self._thread.step is not None or self._running.current() is not None:
+        if self._thread.step is not None or (self._running.backwards and self._running.current() is not None):
             return
         self._gradients.note_clear(cleared)
-        if window.marked and not window.open:
+        if not window.open and window.counts_without_site():
             return  # a resting loop's clears serve only to count iterations
         try:
-            place, identity = call_site(window.open)
+            place, identity = call_site(window.open, _TAPS)
             window.before_clear(identity)
             if window.open:
                 with self._course.lock:
@@ -133,11 +135,11 @@ class Steps:
 
     def _can_rest(self, plan: Plan, step: Step) -> bool:
         """Whether nothing is to be checked, guarded or told at a step."""
-        if plan.anomaly or plan.gradients or plan.phase is Phase.WATCHING or self._reporter.has_news:
+        if plan.anomaly or plan.gradients or self._window.open or self._reporter.has_news:
             return False
         if plan.tripwire:  # any other optimizer may write more than its parameters
             return not (step.missing or step.optimizer.is_home_made) and self._ledger.is_at_rest()
-        if plan.phase is Phase.IDLE:
+        if self._course.rests:
             return True
         # Where only a few writes are tapped, none of the step's needs to be told apart.
         return plan.operations is not None and self._ledger.is_at_rest()
@@ -151,12 +153,13 @@ class Steps:
             self._thread.step = step
             step.begin_update()
             if is_guarded:
-                with our_code():
-                    self._trip(step, step.optimizer)
+                self._trip(step, step.optimizer)
                 self._writes.enter_step(None, quiet=True)
             result = real_step(*args, **kwargs)
         finally:
-            self._leave_update()
+            self._thread.step = None
+            if is_guarded:
+                self._leave_update()
         self._ledger.after_step(step, logged=is_guarded)
         self._window.after_step(step.optimizer, shape)
         self._reporter.keep_current()
@@ -197,11 +200,11 @@ class Steps:
     def _begin(self, info: OptimizerInfo, has_closure: bool, has_arguments: bool) -> tuple[Step, object]:
         """Also return what tells this kind of step from others; None inside a backward."""
         course, window = self._course, self._window
-        place, identity = call_site(window.open)
-        if self._running.current() is not None:
+        place, identity = call_site(window.open, _TAPS + 1)
+        if self._running.backwards and self._running.current() is not None:
             return Step(info, place, window.iteration, has_closure, has_arguments), None
         window.before_step(info)
-        if course.phase is not Phase.IDLE:
+        if not course.rests:
             course.taps.numpy_writes.stop()
             if course.settled_at != window.iteration:
                 course.settle()
@@ -210,7 +213,13 @@ class Steps:
         looks = course.plan.tripwire and not has_closure
         missing = info.look_for_gradient(self._gradients.backwards) if looks else None
         was_resting = not window.open or (window.reopenings and window.iteration <= window.opened_at)
-        if window.is_new(shape) and course.reopen() and was_resting and self._hooks_later_saves():
+        if (
+            shape not in window.shapes
+            and window.is_new(shape)
+            and course.reopen()
+            and was_resting
+            and self._hooks_later_saves()
+        ):
             course.adoption.expect_unhooked_graph(info.parameters(), window.iteration)
         return Step(info, place, window.iteration, has_closure, has_arguments, self._thread.scaled, missing), shape
 
@@ -261,7 +270,10 @@ class Steps:
         self._writes.enter_step(write, not (graph_waits or may_write_more), guarded)
 
     def _trip(self, step: Step, info: OptimizerInfo, write: Write | None = None) -> None:
-        opened = self._tripwire.before_step(step, info, write)
+        try:
+            opened = self._tripwire.before_step(step, info, write)
+        except Exception as error:
+            raise_as_ours(error)
         if opened:
             self._thread.suspects = [*self._thread.suspects, *opened]
             if self._course.phase is not Phase.WATCHING:

@@ -11,7 +11,6 @@ from gradsafe_plugins._torch.modules import tap_threads
 from gradsafe_plugins._torch.self_test import Capabilities
 from gradsafe_plugins.ledger.events import Read, Write
 from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.records import Saved
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.session.plan import Plan
 from gradsafe_plugins.taps.adoption import Adoption
@@ -61,6 +60,7 @@ class Switchboard:
         self._regions = RegionTaps(ledger, self.writes.run_announced, on_blind, on_unrepairable)
         self._gradients = ledger.gradients
         self._aliases = ledger.aliases
+        self._suspects = ledger.suspects
         self._on_thread = on_thread
         self._has_been_hooked = False
         self._installed: dict[str, Replacements] = {}
@@ -68,6 +68,7 @@ class Switchboard:
         self._installers: dict[str, Callable[[Replacements], None]] = {
             "sentinel": install_sentinel,
             "readers": self._install_readers,
+            "tripwire": self._follow_threads,
             "hooks_everywhere": self._hook_everywhere,
             "scopes": self._install_scopes,
             "aliases": self.writes.install_before_forward,
@@ -81,7 +82,8 @@ class Switchboard:
         self.tripwire.switch(plan.tripwire, plan.hooks_everywhere)
         for name in reversed(self._installers):
             has_changed = getattr(plan, name) != getattr(before, name) or (
-                name == "writes" and plan.operations != before.operations
+                name == "writes"
+                and (plan.operations, plan.functional_out) != (before.operations, before.functional_out)
             )
             if name in self._installed and has_changed:
                 self._installed[name].restore()
@@ -99,8 +101,8 @@ class Switchboard:
         self.tripwire.switch(False, False)
         self.stale_slots.release()
 
-    def _blame(self, node: Node, saved: Saved) -> tuple[Write, str] | None:
-        return self.stale_slots.blame(node, saved.key) if self.tripwire.is_armed else None
+    def _blame(self, node: Node, slot: Any) -> tuple[Write, str] | None:
+        return self.stale_slots.blame(node, slot) if self.tripwire.is_armed else None
 
     def _records(self) -> bool:
         return self.plan.records
@@ -118,12 +120,20 @@ class Switchboard:
         replacements.after_restoring(lambda: self._aliases.expect_unhooked(False))
         self._aliases.expect_unhooked(self._has_been_hooked or threading.active_count() > 1)
         self._has_been_hooked = True
-        tap_threads(replacements, self._run_replica, self._note_unhooked_thread)
+        tap_threads(replacements, self._run_hooked_replica, self._note_unhooked_thread)
         self.hooks.set_everywhere(True)
+
+    def _follow_threads(self, replacements: Replacements) -> None:
+        if threading.active_count() > 1:
+            self._suspects.note_thread()
+        tap_threads(replacements, self._run_replica, self._suspects.note_thread)
 
     def _run_replica(self, worker: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.stale_slots.note_other_threads()
-        return self.hooks.call(worker, *args, **kwargs)
+        return worker(*args, **kwargs)
+
+    def _run_hooked_replica(self, worker: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.hooks.call(self._run_replica, worker, *args, **kwargs)
 
     def _note_unhooked_thread(self) -> None:
         self.adoption.note_unhooked_thread()
@@ -136,7 +146,7 @@ class Switchboard:
         scope_modules(replacements, self.hooks, self.plan.scopes.kinds, self.plan.scopes.modules)
 
     def _install_writes(self, replacements: Replacements) -> None:
-        self.writes.install(replacements, self.plan.operations)
+        self.writes.install(replacements, self.plan.operations, self.plan.functional_out)
         if self.plan.records:
             self._scripts.install(replacements)
             self.slots.install_while_recording(replacements)

@@ -31,7 +31,7 @@ class Window:
         self._settings = settings
         self._closed_at = 0
         self._held_until = 0
-        self._shapes: set[object] = set()
+        self.shapes: set[object] = set()
         self._backwards: set[object] = set()  # these four: in this iteration
         self._backward_count = 0
         self._clears: set[object] = set()
@@ -79,6 +79,14 @@ class Window:
             self._advance()
         self._clears.add(identity)
 
+    def counts_without_site(self) -> bool:
+        """For a clear. In a loop of one backward and one step, any clear after the step begins the next iteration."""
+        if self.marked or len(self.shapes) > 2:
+            return self.marked
+        if self._stepped:
+            self._advance()
+        return True
+
     def before_step(self, optimizer: OptimizerInfo) -> None:
         if not self.marked and optimizer in self._stepped:
             self._advance()
@@ -96,10 +104,10 @@ class Window:
         self._backwards, self._clears, self._stepped, self._backward_count = set(), set(), set(), 0
 
     def is_new(self, shape: object) -> bool:
-        if shape in self._shapes:
+        if shape in self.shapes:
             return False
-        if len(self._shapes) < _MAX_SHAPES:
-            self._shapes.add(shape)
+        if len(self.shapes) < _MAX_SHAPES:
+            self.shapes.add(shape)
         return True
 
     def is_over(self, after_event: bool = False) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from typing import Any, Callable, Collection, Iterable, Sequence
 
@@ -24,8 +25,8 @@ from gradsafe_plugins.taps.slots import records_in
 class Adoption:
     """Hooks the overwritten ones among such slots, so that reading one is repaired or stopped."""
 
-    def __init__(self, ledger: Ledger, blame: Callable[[Node, Saved], tuple[Write, str] | None]) -> None:
-        self._blame = blame  # gives the write and the loss, if the tripwire was on
+    def __init__(self, ledger: Ledger, blame: Callable[[Node, Any], tuple[Write, str] | None]) -> None:
+        self._blame = blame  # gives the write to a slot and the loss, if the tripwire was on
         self._ledger = ledger
         self._saves = ledger.saves
         self._anchor: Reader | None = None  # stands for the graph that was built while idle
@@ -96,21 +97,19 @@ class Adoption:
         if expected is None and not any(self._is_silently_stale(number, storage_key(item), steps) for item in tensors):
             return []
         records = []
-        owner = [field.node]
 
-        def pack(tensor: Tensor) -> Saved:
+        def pack(blamed: tuple[Write, str] | None, tensor: Tensor) -> Saved:
             saved = self._saves.record(tensor, serial=0)
             # PyTorch names only the first stale tensor of a list, so any written one is suspect.
             if (expected is not None and saved.version > 0) or self._is_silently_stale(number, saved.key, steps):
-                self._mark(saved, expected, number, alone, steps, self._blame(owner[0], saved))
+                self._mark(saved, expected, number, alone, steps, blamed)
                 records.append(saved)
             return saved
 
         with self._saves.collecting(probing=True):
             for slot in field.slots:
                 with contextlib.suppress(RuntimeError):  # a slot that holds None
-                    slot.register_hooks(pack, self._saves.unpack)
-        owner.clear()
+                    slot.register_hooks(functools.partial(pack, self._blame(field.node, slot)), self._saves.unpack)
         return records
 
     def _kept(self, key: int) -> Change | None:

@@ -39,7 +39,8 @@ def source_of_node(node: GraphNode) -> Source:
 
 def source_of_write(write: GraphWrite, compilation: Compilation) -> Source:
     module = compilation.module_of(write.node)
-    return Source(source_of_node(write.node).frames, None if module is None else weakref.ref(module), write.operation)
+    operation = "data" if write.rebinds else write.operation
+    return Source(source_of_node(write.node).frames, None if module is None else weakref.ref(module), operation)
 
 
 def outside(code: CodeType, place: Place) -> Place:

@@ -9,6 +9,7 @@ from typing import Any, Collection
 from torch import nn
 
 from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.modules import scoped_call
 from gradsafe_plugins.heap import instances_of
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.taps.hook_stack import HookStack
@@ -34,15 +35,15 @@ def scope_modules(
         parent: Any = next(base for base in kind.__mro__[1:] if "__call__" in vars(base))
         plain = kind if own is None else None
 
-        def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if type(module) is plain and (is_traced() or id(module) in others):  # nearly every call
+        def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if type(module) is plain and (is_traced() or id(module) in others):
                 return parent.__call__(module, *args, **kwargs)
             call = super(kind, module).__call__ if own is None else own.__get__(module)
             if is_traced() or id(module) in others or not replacements.live:
                 return call(*args, **kwargs)
             return hooks.call(call, *args, **kwargs)
 
-        replacements.replace(kind, "__call__", __call__)
+        replacements.replace(kind, "__call__", scoped_call(kind, others, call_module))
 
     for kind in kinds:
         tap(kind)

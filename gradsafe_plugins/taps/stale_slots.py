@@ -21,7 +21,14 @@ from gradsafe_plugins.ledger.history import Kind, Reader
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.past import Past, Save
 from gradsafe_plugins.ledger.places import line_of
-from gradsafe_plugins.ledger.records import LOST_HISTORY, LOST_NO_ROOM, LOST_PAST_TRIPWIRE, LOST_TRUSTED, Damage
+from gradsafe_plugins.ledger.records import (
+    LOST_HISTORY,
+    LOST_NO_ROOM,
+    LOST_PAST_TRIPWIRE,
+    LOST_TRUSTED,
+    LOST_WHILE_IDLE,
+    Damage,
+)
 from gradsafe_plugins.ledger.suspects import Skip, Suspect
 from gradsafe_plugins.ledger.trust import Habit
 
@@ -119,15 +126,16 @@ class StaleSlots:
     def release(self) -> None:
         self.adopted, self._keys, self._skips = {}, set(), {}
 
-    def blame(self, node: Node, key: int) -> tuple[Write, str]:
+    def blame(self, node: Node, slot: Any) -> tuple[Write, str]:
         """For a slot that PyTorch would refuse: the write that the log knows of, and why it was not repaired."""
-        date, skip = date_of(node), self._suspects.skips.get(key)
-        if skip is not None and skip.habit.write is not None and skip.date > date:
-            skip.habit.distrust()
-            return skip.habit.write, LOST_TRUSTED
-        for entry in self._suspects.entries.get(key, ()):
-            if entry.date > date and any(after > before for before, after in entry.versions.values()):
-                return entry.write, LOST_PAST_TRIPWIRE
+        date = date_of(node)
+        for key in keys_in(slot):
+            skip = self._suspects.skips.get(key)
+            if skip is not None and skip.habit.write is not None and skip.date > date:
+                return skip.habit.write, LOST_TRUSTED if skip.habit.is_trusted else LOST_WHILE_IDLE
+            for entry in self._suspects.entries.get(key, ()):
+                if entry.date > date and any(after > before for before, after in entry.versions.values()):
+                    return entry.write, LOST_PAST_TRIPWIRE
         return UNKNOWN_WRITE, LOST_PAST_TRIPWIRE
 
     def _examine(self, nodes: list[Node], thorough: bool) -> list[_Slot]:

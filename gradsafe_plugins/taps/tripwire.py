@@ -13,7 +13,14 @@ from gradsafe_plugins._torch.compilers import is_jit_tracing
 from gradsafe_plugins._torch.dates import now
 from gradsafe_plugins._torch.devices import is_capturing
 from gradsafe_plugins._torch.entry_points import EntryPoint
-from gradsafe_plugins._torch.holders import OWN_STORAGE_USES, OWN_USES, has_accumulator, storage_uses_of, uses_of
+from gradsafe_plugins._torch.holders import (
+    OWN_STORAGE_USES,
+    OWN_USES,
+    first_holder_test,
+    has_accumulator,
+    storage_uses_of,
+    uses_of,
+)
 from gradsafe_plugins._torch.tensors import (
     PLAIN_TYPES,
     base_of,
@@ -46,6 +53,7 @@ class Tripwire:
 
     def __init__(self, ledger: Ledger) -> None:
         self.is_on = False
+        self._is_first_holder: Callable[[Tensor], bool]
         self._ledger = ledger
         self._suspects = ledger.suspects
         self._habits = ledger.habits
@@ -60,6 +68,8 @@ class Tripwire:
 
     def switch(self, on: bool, hooks_everywhere: bool) -> None:
         """A graph from before the hooks came on may wait for a while yet."""
+        if on and not self.is_on:
+            self._is_first_holder = first_holder_test()
         self.is_on = on
         if not on:
             self._armed_until = -math.inf
@@ -90,12 +100,7 @@ class Tripwire:
         target = args[0]
         if type(target) not in _PLAIN or ((kwargs or len(args) > 1) and _is_given_twice(target, args, kwargs)):
             return False
-        try:
-            storage = storage_of(target)
-        except RuntimeError:
-            return False
-        is_first_holder = uses_of(target) == OWN_USES and storage_uses_of(identity_of(storage)) == OWN_STORAGE_USES
-        return is_first_holder or self._is_alone(target)
+        return self._is_first_holder(target) or self._is_alone(target)
 
     def _is_alone(self, target: Tensor) -> bool:
         """Whether no slot and no record can hold it."""
@@ -120,17 +125,20 @@ class Tripwire:
         """Of an operation that writes `targets`. The caller must finish the entries that are returned."""
         saves_itself = len(targets) == 1 and torch.is_grad_enabled() and _is_given_twice(targets[0], args, kwargs)
         if not saves_itself and len(targets) <= _FEW:
-            targets = [target for target in targets if not self._is_alone(target)]
+            targets = [item for item in targets if not (self._is_patched(item) or self._is_alone(item))]
         if not targets:
             return []
         if entry.rebinds:
-            return [*self.before_rebind(targets[0], describe), *self._before_write(targets, describe, None, False)]
+            return [*self.before_rebind(targets[0], describe), *self._before_write(targets, describe, None, False, ())]
+        switches = tuple([not item for item in args if type(item) in (bool, float)])  # dropout may be off, or at 0
         is_indexed = entry.operation == "__setitem__" and len(args) > 1 and args[1] is not None
-        return self._before_write(targets, describe, args[1] if is_indexed else ..., saves_itself)
+        return self._before_write(targets, describe, args[1] if is_indexed else ..., saves_itself, switches)
 
-    def _before_write(self, targets: list[Tensor], describe: Describe, index: Any, saves_itself: bool) -> list[Suspect]:
+    def _before_write(
+        self, targets: list[Tensor], describe: Describe, index: Any, saves_itself: bool, switches: object
+    ) -> list[Suspect]:
         """`index` picks what is written; None if only shape and version are."""
-        habit, keys = self._habit(targets, saves_itself)
+        habit, keys = self._habit(targets, saves_itself, switches)
         if habit is None:
             return []
         if self._needs_no_copy(habit, keys):
@@ -157,9 +165,9 @@ class Tripwire:
         """The optimizer may write its parameters by any means. Without a `write`, it is about to."""
         self._suspects.note_step(step.serial)
         parameters = info.parameters()
-        keys, counts = _count_all(parameters)
+        keys, counts = info.count_holders(parameters)
         habit = self._habits.of((info.number, write is None or write.certain, counts, self._count_records(keys)))
-        if write is None and habit.write is not None and self._needs_no_copy(habit, keys):
+        if habit.write is not None and self._needs_no_copy(habit, keys):
             return []
         write = habit.write = write or Write("step", step.place, step)
         if self._needs_no_copy(habit, keys):
@@ -172,7 +180,7 @@ class Tripwire:
             # Parameters that are held but have no gradient may well have one next time.
             return self._copy(targets, habit, lambda _: write, ...) if targets or not held else []
 
-    def _habit(self, targets: list[Tensor], saves_itself: bool) -> tuple[Habit | None, list[int]]:
+    def _habit(self, targets: list[Tensor], saves_itself: bool, switches: object) -> tuple[Habit | None, list[int]]:
         keys, counts = _count_all(targets)
         if not self.is_armed and (saves_itself or self._is_recorded(keys)):
             return None, keys
@@ -180,13 +188,20 @@ class Tripwire:
         if len(targets) == 1:
             with without_overrides():
                 target, base, owner = targets[0], base_of(targets[0]), self._owners.get(keys[0])
-                weight = keys[0] if type(target if base is None else base) is Parameter else 0
+                weight = keys[0] if type(target if base is None else base) is Parameter else self._weights_in(keys[0])
                 details = weight, base is not None and uses_of(base), owner and owner[0] == now() and owner[1]
-        return self._habits.of((_site(), counts, details, saves_itself, self._count_records(keys))), keys
+        return self._habits.of((_site(), counts, details, saves_itself, switches, self._count_records(keys))), keys
+
+    def _weights_in(self, key: int) -> object:
+        """An alias such as `weight.detach()` does not lead back to the weight, which a slot may hold directly."""
+        for info in list(self._ledger.gradients.optimizers.values()):
+            if info.census is not None and key in info.census.by_storage:
+                return key, uses_of(info.census.by_storage[key])
+        return None
 
     def _needs_no_copy(self, habit: Habit, keys: list[int]) -> bool:
         suspects = self._suspects
-        if not self.is_armed:
+        if suspects.age > self._armed_until:
             if not habit.is_trusted and not self._is_recorded(keys):
                 habit.acquit()
             return True
@@ -207,6 +222,16 @@ class Tripwire:
             else:
                 self._suspects.skip([storage_key(target)], habit)
         return opened
+
+    def _is_patched(self, target: Tensor) -> bool:
+        """Whether its one other holder is a record, as at each return of a known fault."""
+        if not self._saves.intact.references or type(target) is not Tensor or uses_of(target) != OWN_USES:
+            return False
+        key = storage_key(target)
+        if key == identity_of(target) or base_of(target) is not None or self._saves.intact.newest(key, bool) is None:
+            return False
+        storage = storage_of(target)
+        return storage_uses_of(identity_of(storage)) == OWN_STORAGE_USES + 1 and key not in self._owners
 
     def _open_readers(self) -> frozenset[int]:
         history = self._ledger.history
@@ -251,7 +276,7 @@ def _site() -> object:
 
 
 def _count_all(tensors: Sequence[Tensor]) -> tuple[list[int], tuple[int, ...]]:
-    """The keys of their storages, and the holders of both. It runs over all parameters at each step."""
+    """The keys of their storages, and the holders of both."""
     try:
         if _PLAIN.issuperset(map(type, tensors)):
             storages = list(map(storage_of, tensors))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from gradsafe_plugins._torch import entry_points
-from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.compilers import in_dynamo, is_jit_tracing, is_traced
 from gradsafe_plugins._torch.entry_points import EXPOSURE, EntryPoint
 from gradsafe_plugins._torch.tensors import (
     DATA,
@@ -86,10 +86,12 @@ class WriteTaps:
         self._thread = _Thread()
         self._imported: ImportedNames | None = None
 
-    def install(self, replacements: Replacements, operations: Collection[str] | None) -> None:
+    def install(self, replacements: Replacements, operations: Collection[str] | None, functional_out: bool) -> None:
         """Tap every way to write; or these operations, and the ways to an alias that has its own version counter."""
 
         def is_wanted(entry: EntryPoint) -> bool:
+            if entry is entry_points.FUNCTIONAL_OUT and not functional_out:
+                return False
             return operations is None or entry.operation in (*operations, EXPOSURE)
 
         for owner, name, entry in (method for method in entry_points.methods() if is_wanted(method[2])):
@@ -153,6 +155,9 @@ class WriteTaps:
             with our_code():
                 thread.announced = {storage_key(target): write for target, write in writes}
                 for target, write in writes:
+                    if write.operation == "data":
+                        with without_overrides():
+                            opened += self._before_rebind(target, target)  # the new data is not made yet
                     pending = self._announce(entry_points.announced(write.operation), (target,), {})
                     opened += pending.opened if pending else ()
             return run()
@@ -167,19 +172,28 @@ class WriteTaps:
         entry: EntryPoint,
         method: tuple[type, str] | None = None,
     ) -> Any:
-        thread, saves, gradients, announce = self._thread, self._saves, self._gradients, self._announce
-        may_clear, writes_first = entry.operation in CLEARING_OPERATIONS, entry.writes_first
-        is_unheld = self._tripwire.is_unheld
+        thread, saves, gradients = self._thread, self._saves, self._gradients
+        may_clear = entry.operation in CLEARING_OPERATIONS
+        is_harmless = self._tripwire.is_unheld if entry.writes_first else entry.writes_nothing
 
         def tap(*args: Any, **kwargs: Any) -> Any:
+            # The commonest writes by far: a step's, and an activation function's on a tensor that nothing holds yet.
+            if in_dynamo() or (
+                (
+                    (thread.quiet_at == saves.count and not (may_clear and gradients.tracking))
+                    or is_harmless(args, kwargs)
+                )
+                and not has_torch_function(args)
+                and not is_jit_tracing()
+            ):
+                return original(*args, **kwargs)
+            return tapped(*args, **kwargs)
+
+        def tapped(*args: Any, **kwargs: Any) -> Any:
             if is_traced() or not replacements.live:
                 return original(*args, **kwargs)
-            pending = undo = None
-            # The commonest writes by far: a step's, and an activation function's on a tensor that nothing holds yet.
-            if (thread.quiet_at != saves.count or (may_clear and gradients.tracking)) and not (
-                writes_first and is_unheld(args, kwargs)
-            ):
-                pending = announce(entry, args, kwargs)
+            is_quiet = thread.quiet_at == saves.count and not (may_clear and gradients.tracking)
+            pending, undo = None if is_quiet else self._announce(entry, args, kwargs), None
             try:
                 if pending is not None and pending.watcher is not None:
                     self._save_tap.watch(pending.watcher)
@@ -303,7 +317,9 @@ class WriteTaps:
             opened: list[Suspect] = []
             if not is_traced() and replacements.live and isinstance(value, Tensor):
                 with our_code(), without_overrides():
-                    opened = self._before_rebind(tensor, value)
+                    # Not at the tail of `tensor.data += ...`.
+                    if storage_key(tensor) != storage_key(value) or geometry(tensor) != geometry(value):
+                        opened = self._before_rebind(tensor, value)
             try:
                 set_data(tensor, value)
             finally:
@@ -321,8 +337,6 @@ class WriteTaps:
 
     def _before_rebind(self, tensor: Tensor, value: Tensor) -> list[Suspect]:
         """`tensor.data = value` reaches a slot only where autograd kept this very tensor as an input."""
-        if storage_key(tensor) == storage_key(value) and geometry(tensor) == geometry(value):
-            return []  # the tail of `tensor.data += ...`
         describe = _once_each(functools.partial(self._describe, "data", is_known=False))
         is_moved = (tensor.device, tensor.dtype) != (value.device, value.dtype)
         is_guarded = self._tripwire.is_on and value.numel() and tensor.numel()

@@ -67,7 +67,11 @@ RUNNING = [name for name, (situation, _) in SITUATIONS.items() if situation.runn
 
 
 def switched_on(plan):
-    return {field.name for field in dataclasses.fields(Plan) if field.name != "phase" and getattr(plan, field.name)}
+    return {
+        field.name
+        for field in dataclasses.fields(Plan)
+        if field.name not in ("phase", "functional_out") and getattr(plan, field.name)
+    }
 
 
 @pytest.mark.parametrize(("name", "can", "expected"), TABLE, ids=[f"{name}, {NAMES[can]}" for name, can, _ in TABLE])

@@ -10,16 +10,29 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import Gan, checked, close, identical, mlp, non_reentrant, outcomes, reentrant, rules, train
+from loops import (
+    Gan,
+    assert_exact_or_stopped,
+    checked,
+    close,
+    identical,
+    mlp,
+    non_reentrant,
+    outcomes,
+    reentrant,
+    rules,
+    train,
+)
 from support import TORCH, hooks_are_on, line_of, needs_script
 from torch import nn
 
 from gradsafe_plugins import Checker, GradSafeError
 from gradsafe_plugins.ledger.copies import Copies
+from gradsafe_plugins.ledger.suspects import LIFE
 from gradsafe_plugins.ledger.trust import ROUNDS_TO_TRUST
 
 START = 7
-LONG = ROUNDS_TO_TRUST + 10
+LONG = LIFE + ROUNDS_TO_TRUST + 10
 HAS_FUSED = TORCH >= (2, 4)
 CHECKPOINTS = [reentrant, *[non_reentrant] * (TORCH >= (2, 0))]
 
@@ -247,6 +260,67 @@ def test_an_old_line_that_turns_guilty_is_repaired(through_data, device):
     got, report = checked(run, functools.partial(with_a_view, lambda x: x), device, [LONG], LONG + 2, check_iters=2)
     assert close(got, run(functools.partial(body, torch.clone), device, [LONG], LONG + 2))
     assert [(f.outcome, f.iteration) for f in report.findings] == [("repaired", LONG)]
+
+
+TURNING = {
+    "dropout is switched on": lambda protect, net, h, late: F.dropout(protect(h.relu()), training=late, inplace=True),
+    "a weight is saved before its alias is written": lambda protect, net, h, late: (
+        h * protect(net.table) if late else h + net.table,
+        net.table.detach().mul_(0.99),
+    )[0],
+}
+
+
+@pytest.mark.parametrize("name", TURNING)
+def test_a_line_is_not_trusted_for_what_it_did_in_other_circumstances(name, device):
+    got, report = checked(run, functools.partial(TURNING[name], lambda x: x), device, [LONG], LONG + 1, check_iters=2)
+    assert close(got, run(functools.partial(TURNING[name], torch.clone), device, [LONG], LONG + 1))
+    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+
+
+@pytest.mark.own_process
+@pytest.mark.parametrize("name", ["method", "data"])
+def test_a_graph_that_waits_through_an_inner_loop_is_repaired(name, device):
+    def program(protect):
+        outer, inner = (torch.ones(3, device=device, requires_grad=True) for _ in range(2))
+        optimizer = torch.optim.SGD([inner], lr=0.1)
+        for iteration in range(4):
+            y = protect(outer.tanh())
+            if iteration == 3:
+                WRITES[name](y)
+            for _ in range(6):
+                optimizer.zero_grad()
+                inner.square().sum().backward()
+                optimizer.step()
+            y.sum().backward()
+        return [outer.grad]
+
+    assert close(checked(program, lambda x: x, check_iters=2)[0], program(torch.clone))
+
+
+def test_a_late_write_to_a_sparse_tensor_is_named():
+    def body(net, h, late):
+        matrix = torch.eye(4).to_sparse()
+        y = torch.sparse.mm(matrix, h)
+        if late:
+            matrix.mul_(2)  # the sparse write
+        return y
+
+    with pytest.raises(GradSafeError) as raised:
+        checked(run, body, "cpu", check_iters=2)
+    assert raised.value.report.findings[0].culprit.line == line_of(body, "# the sparse write")
+
+
+def test_a_write_as_another_type_is_exact_or_stopped():
+    def body(protect, net, h, late):
+        turn = torch.complex(net.scale, net.scale)
+        y = (h * protect(turn)).abs() + (h * protect(turn)).imag
+        if late:
+            turn.data.imag.mul_(2)
+        return y
+
+    program = functools.partial(run, functools.partial(body, lambda x: x), "cpu")
+    assert_exact_or_stopped(program, run(functools.partial(body, torch.clone), "cpu"), check_iters=2)
 
 
 def test_a_second_fault_is_repaired_while_another_is_patched(device):
