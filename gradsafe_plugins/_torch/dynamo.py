@@ -26,6 +26,7 @@ COMPILED_NODE = "CompiledFunctionBackward"
 _CACHES = ("enable_autograd_cache", "enable_remote_autograd_cache")
 # What Dynamo wrote while it was tapped. By id, since its constants may be unhashable.
 _watched: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
+_traced: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()  # the program's, likewise
 
 
 @dataclass
@@ -76,6 +77,7 @@ def tap_backends(replacements: Replacements, handler: Callable[[Compilation], Ca
         is_exported = getattr(output, "export", False) or getattr(output, "package", None) is not None
         if not replacements.live or frame is None or is_exported:
             return run()
+        _traced.update({id(code): code for code in getattr(output.tracing_context, "traced_code", ())})
         scope = {"L": getattr(output, "local_scope", {}), "G": getattr(output, "global_scope", {})}
         is_backward = bool(find("torch._dynamo.compiled_autograd", "in_compiled_autograd_region"))
         whole, pieces = Compilation(graph, run, frame.f_code, scope, is_backward=is_backward), Replacements()
@@ -116,6 +118,11 @@ def _tap_pieces(replacements: Replacements, whole: Compilation, handler: Callabl
 def _written_code() -> dict[int, CodeType]:
     references = find("torch._dynamo.convert_frame", "output_codes").seen
     return {id(code): code for code in (reference() for reference in references) if code is not None}
+
+
+def was_traced(code: CodeType) -> bool:
+    """Then its graph is compiled again if one of the globals that it names is replaced."""
+    return id(code) in _traced
 
 
 def has_unwatched_regions() -> bool:

@@ -50,6 +50,7 @@ class Survey:
 
     writes: list[GraphWrite] = field(default_factory=list)
     inputs: dict[int, GraphWrite] = field(default_factory=dict)  # by position: the first write that reaches it
+    attributes: list[tuple[Tensor, GraphWrite]] = field(default_factory=list)  # likewise, for the graph's own tensors
     may_hide_a_fault: bool = False  # it overwrites something that it has read, and PyTorch would not notice
     may_save_a_written_input: bool = False
     has_own_kernels: bool = False
@@ -175,6 +176,11 @@ def survey(graph: Any) -> Survey:
             if key in first:
                 found.inputs[position] = first[key]
                 written_inputs.add(key)
+    for node in graph.graph.find_nodes(op="get_attr"):
+        value = operator.attrgetter(node.target)(graph)
+        found.attributes += [
+            (value, first[key]) for key in _storages(node) if key in first and isinstance(value, Tensor)
+        ]
     if any(map(_has_gradient, nodes)):
         found.may_hide_a_fault = not unversioned.isdisjoint(read_before_write)
         found.may_save_a_written_input = not written_inputs.isdisjoint(read)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gradsafe_plugins._torch import find
 from gradsafe_plugins._torch.slots import address_of, node_saving, slot_size
-from gradsafe_plugins._torch.tensors import DATA, identity_of, storage_key, storage_of, unobserved
+from gradsafe_plugins._torch.tensors import DATA, identity_of, is_ordinary, storage_key, storage_of, unobserved
 
 _pointer_at = ctypes.c_size_t.from_address
 _count_at = ctypes.c_uint32.from_address
@@ -135,9 +135,22 @@ def keys_in(slot: Any) -> tuple[int, int]:
 
 
 def tensor_in(slot: Any) -> Tensor:
-    """Of a slot with a key: the input itself, or an alias of the output. Unlike unpacking, it checks no version."""
+    """Of a filled, unhooked slot: the input itself, or an alias of the output. No version is checked."""
     tensor: Tensor = torch._C._wrap_tensor_impl(_capsule(keys_in(slot)[0], None, None))  # type: ignore[attr-defined]
     return tensor
+
+
+@functools.lru_cache(maxsize=None)
+def _undefined() -> int:
+    """The identity in every hooked or empty slot. Call it first with no hooks on."""
+    node = node_saving(torch.ones(1, device="cpu"))
+    node._raw_saved_other.register_hooks(id, id)
+    return keys_in(node._raw_saved_other)[0]
+
+
+def holds_parts(slot: Any) -> bool:
+    """Whether the values of the tensor in a slot lie in other tensors, as a sparse one's do."""
+    return keys_in(slot)[0] != _undefined() and not is_ordinary(tensor_in(slot))
 
 
 def version_in(slot: Any) -> int:

@@ -262,6 +262,7 @@ def _holders() -> None:
     node = result.grad_fn.next_functions[0][0]  # type: ignore[union-attr]
     (slot,) = [slot for field in slots.fields_of(node) for slot in field.slots if holders.keys_in(slot)[1]]
     _require(holders.keys_in(slot) == (tensors.identity_of(factor), tensors.storage_key(factor)), "to see into a slot")
+    _require(not holders.holds_parts(slot), "to tell an ordinary tensor in a slot")
     factor.neg_()
     _require(holders.tensor_in(slot) is factor and holders.version_in(slot) == 1, "a slot to know its version")
 

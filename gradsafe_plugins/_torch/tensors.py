@@ -23,6 +23,7 @@ base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 hooks_of: Callable[[Tensor], dict[int, Any] | None] = operator.attrgetter("_backward_hooks")
 set_data: Callable[[Tensor, Tensor], None] = DATA.__set__
 copy_untapped: Callable[[Tensor, Tensor], Tensor] = vars(Tensor.__base__)["copy_"]
+set_item_untapped: Callable[[Tensor, Any, Tensor], None] = vars(Tensor.__base__)["__setitem__"]
 without_overrides: Any = find("torch._C", "DisableTorchFunction")
 
 _storage_use_count = find("torch._C", "_storage_Use_Count")
@@ -129,6 +130,10 @@ def memory_keys(tensor: Tensor) -> list[int]:
 def _elements_in_storage(tensor: Tensor) -> int:
     storage = storage_of(tensor)
     return int(storage.nbytes()) // tensor.element_size() if hasattr(storage, "nbytes") else len(storage)
+
+
+def bytes_in_storage(tensor: Tensor) -> int:
+    return _elements_in_storage(tensor) * tensor.element_size()
 
 
 def whole_storage(tensor: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from torch import Tensor
 from gradsafe_plugins._torch.holders import counter_of
 from gradsafe_plugins._torch.tensors import (
     MIXES_DTYPES,
-    copy_untapped,
     same_values,
     span_of,
     storage_like,
@@ -19,9 +18,9 @@ from gradsafe_plugins._torch.tensors import (
     version_of,
     whole_storage,
 )
-from gradsafe_plugins.ledger.copies import Copies, Copy, without_repeats
-from gradsafe_plugins.ledger.records import LOST_NO_ROOM, LOST_PAST_TRIPWIRE
-from gradsafe_plugins.ledger.suspects import Piece, Suspect
+from gradsafe_plugins.ledger.copies import Copies, Copy
+from gradsafe_plugins.ledger.records import LOST_NO_ROOM, LOST_PAST_TRIPWIRE, LOST_TRUSTED
+from gradsafe_plugins.ledger.suspects import Suspect
 
 _OWN_NODES = 8  # that a write makes itself, and that may save its target
 _MIXED = "it was written as another type, which this torch cannot undo"
@@ -77,6 +76,8 @@ class Past:
             if dated < (len(self.entries) if first is None else first):
                 first = dated
         save.first = first
+        if not save.has_moved and next(self._reaching_entries(save), None) is None:
+            save.first = None  # the writes were all beside it
 
     def restore(self, saves: list[Save]) -> None:
         """Give each save, all of which are placed, its copy or its loss, and its culprit."""
@@ -128,8 +129,8 @@ class Past:
         size = tensor.element_size()
         start = int(tensor.storage_offset()) * size
         stop = start + span_of(tensor.shape, tensor.stride()) * size
-        for position in range(save.first or 0, end):
-            if any(_reaches(piece, start, stop) for piece in self.entries[position].pieces):
+        for position in range(end if save.first is None else save.first, end):
+            if any(max(piece.start, start) < min(piece.stop, stop) for piece in self.entries[position].pieces):
                 yield self.entries[position]
         if save.first_loud is not None:
             yield self.entries[save.first_loud]
@@ -139,19 +140,9 @@ class Past:
         entries = list(self._reaching_entries(save))
         for entry, following in zip(entries, entries[1:]):
             copied = [(piece, piece.copy.values) for piece in following.pieces if piece.copy is not None]
-            if not all(same_values(_region(state, piece, values), values) for piece, values in copied):
+            if not all(same_values(piece.values_in(state), values) for piece, values in copied):
                 return entry
         return entries[-1] if entries else None
-
-
-def _reaches(piece: Piece, start: int, stop: int) -> bool:
-    first = piece.offset * piece.item_size
-    return max(first, start) < min(first + span_of(piece.shape, piece.strides) * piece.item_size, stop)
-
-
-def _region(state: Tensor, piece: Piece, values: Tensor) -> Tensor:
-    region = storage_like(state, values, piece.shape, piece.strides, piece.offset)
-    return region.conj() if values.is_conj() else region
 
 
 def _undo(entry: Suspect, state: Tensor, loss: str) -> str:
@@ -160,11 +151,8 @@ def _undo(entry: Suspect, state: Tensor, loss: str) -> str:
         return LOST_PAST_TRIPWIRE
     for piece in reversed(entry.pieces):
         if piece.copy is None:
-            return LOST_NO_ROOM
-        if (piece.offset + span_of(piece.shape, piece.strides)) * piece.item_size > len(state) * state.element_size():
+            return LOST_TRUSTED if entry.is_gap else LOST_NO_ROOM
+        if piece.stop > len(state) * state.element_size():
             return LOST_PAST_TRIPWIRE  # the storage has shrunk
-        values = piece.copy.values
-        region = storage_like(state, values, piece.shape, piece.strides, piece.offset)
-        source = values.conj() if values.is_conj() else values
-        copy_untapped(without_repeats(region), without_repeats(source))
+        piece.undo_in(state)
     return "" if entry.is_whole else loss

@@ -5,46 +5,37 @@ from __future__ import annotations
 import operator
 import threading
 from collections import deque
-from typing import Any, Iterable, NamedTuple, Sequence
+from typing import Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradsafe_plugins._torch.dates import now
 from gradsafe_plugins._torch.holders import counter_of
 from gradsafe_plugins._torch.tensors import (
-    DATA,
     WeakStorage,
+    bytes_in_storage,
     fills_storage,
     geometry,
     identity_of,
     storage_key,
-    unobserved,
     version_of,
     without_overrides,
 )
 from gradsafe_plugins.errors import our_code
-from gradsafe_plugins.ledger.copies import Copies, Copy
+from gradsafe_plugins.ledger.copies import Copies
 from gradsafe_plugins.ledger.events import Write, next_serial
+from gradsafe_plugins.ledger.pieces import Piece, Region, region_of
 from gradsafe_plugins.ledger.places import line_of
 from gradsafe_plugins.ledger.trust import Habit
 
-_SHORT_LIFE = 2  # iterations after a write's own
+_SHORT_LIFE = 1  # iterations after a write's own
 LIFE = 32  # while the log is small: a graph may wait through an inner loop, whose steps pass for iterations
 _SMALL_BYTES, _SMALL_ENTRIES = 2**25, 4096
+_REACH_AMONG_THREADS = 4  # iterations
+_MAX_REPEATS, _GAPS_PER_ROUND, _LARGE_BYTES = 2048, 16, 2**20
 _SWEEP_BYTES, _SWEEP_ENTRIES = 2**24, 1024
 _MAX_ENTRIES, _MAX_SKIPS, _MAX_STEPS = 100_000, 32_768, 256
-
-
-class Piece(NamedTuple):
-    """The elements of a storage that a write may change, and their values before it."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-    item_size: int
-    copy: Copy | None  # None for lack of room
 
 
 class Skip(NamedTuple):
@@ -70,6 +61,8 @@ class Suspect:
         self.is_whole = False  # its one piece is all of the storage
         self.is_rebind = False  # its one piece is all of the tensor, which now stands for other elements
         self.earlier: Skip | None = None  # of a rebind: the last write to the old data, which may now be freed
+        self.is_gap = False
+        self._gap: set[object] = set()
         self.is_complete = True  # it changed nothing but its pieces
         self.is_recorded = False  # by autograd, so that the tensor has a new place in the graph
         self.versions: dict[int, tuple[int, int]] = {}  # by counter: before it and after
@@ -80,6 +73,13 @@ class Suspect:
         version = version_of(target)
         self.versions.setdefault(counter_of(target), (version, version))
         self._targets.append((target, None if may_move else (storage_key(target), geometry(target))))
+
+    def widen_gap(self, target: Tensor) -> None:
+        """It stands for one more write of which there is no copy."""
+        self.is_gap, self.date = True, now()
+        if geometry(target) not in self._gap:
+            self._gap.add(geometry(target))
+            self.pieces.append(Piece(region_of(target, ()), None))
 
     def finish(self, with_grad: bool = False) -> None:
         """The write is done."""
@@ -106,7 +106,7 @@ class Suspects:
         self.entries: dict[int, list[Suspect]] = {}  # by key of a storage or identity of a tensor, oldest first
         self._skips: dict[int, Skip] = {}
         self._step_skips: dict[int, tuple[Sequence[int], Skip]] = {}  # not yet entered, by id of their keys
-        self.released: dict[int, StorageWeakRef] = {}  # freed and refilled by their owners, as in sharded training
+        self.released: dict[int, int] = {}  # when each storage was last freed or restored, as in sharded training
         self.has_forgotten = False  # skips from before the oldest date
         self.saw_threads = False  # whose nodes have low numbers, as old ones have
         self.age = 0  # counts iterations
@@ -114,6 +114,8 @@ class Suspects:
         self._iteration: int | None = None
         self._dates: deque[tuple[int, int]] = deque(maxlen=LIFE + 2)  # thread and date, at the last changes of age
         self._steps: deque[tuple[int, int]] = deque(maxlen=_MAX_STEPS)  # date and serial
+        self._spent: dict[tuple[int, Habit], list[int]] = {}  # since the last backward: bytes, copies and gaps
+        self._is_held = False
         self._bytes = self._count = 0
         self._sweep_above = _SWEEP_BYTES, _SWEEP_ENTRIES
 
@@ -133,40 +135,61 @@ class Suspects:
         else:
             (self.skips if len(self._step_skips) >= _MAX_STEPS else self._skips).update(dict.fromkeys(keys, skip))
 
-    def release(self, storage: Any) -> None:
-        """What is written there from now on may be the refill, which no backward must be spared."""
-        key = identity_of(storage)
+    def release(self, key: int) -> None:
+        """Its owner frees or restores it. What is written there next is the refill, which no backward is spared."""
         self.entries.pop(key, None)
-        if key not in self.released:
-            self.released[key] = StorageWeakRef(storage)
+        self.released[key] = self.age
 
     def is_suspected(self, key: int) -> bool:
         """Then every write to it needs a copy, since the past is put together from all of them."""
         entries = self.entries.get(key)
         return entries is not None and not entries[0].habit.is_trusted
 
-    def add(self, target: Tensor, region: Tensor | None, write: Write, habit: Habit, inside: frozenset[int]) -> Suspect:
+    def add(self, target: Tensor, region: Region | None, write: Write, habit: Habit, inside: frozenset[int]) -> Suspect:
         """`region` of `target` is about to be written; None if only its shape or version is."""
         key = storage_key(target)
-        earlier = self.entries.get(key)
-        last = earlier[-1] if earlier else None
+        last = self.entries[key][-1] if key in self.entries else None
         suspect = Suspect(write, habit, target, inside, self.age)
-        repeat = line_of(write.place), None if region is None else geometry(region)
-        if last is not None and (last.date, last.thread, last.inside) == (suspect.date, suspect.thread, inside):
-            if last.write is not write:
-                last.finish()
+        repeat = _repeat_of(region, write)
+        is_next = last is not None and (last.thread, last.inside) == (suspect.thread, inside)
+        if last is not None and last.write is not write:
+            last.finish()
+        if last is not None and is_next and last.date == suspect.date:
             suspect.repeats = last.repeats
             # Nothing has been saved since the same elements were copied, as in a loop under no_grad.
             if last.write is write or repeat in last.repeats:
                 suspect = last
         if region is not None and repeat not in suspect.repeats:
-            suspect.is_whole = not suspect.pieces and fills_storage(region)
-            suspect.pieces.append(self._piece(region))
-        suspect.repeats.add(repeat)
+            if self._has_spent_enough(key, habit, target):
+                suspect = last if last is not None and is_next and last.is_gap else suspect
+                suspect.widen_gap(target)
+            else:
+                self._copy(suspect, region, key)
+                suspect.repeats.add(repeat)
         suspect.expect(target, may_move=region is None or write.step is not None)
         if suspect is not last:
             self._append(key, suspect)
         return suspect
+
+    def _has_spent_enough(self, key: int, habit: Habit, target: Tensor) -> bool:
+        """A loop that gains no holder and runs no backward, such as a simulation, must not pile up copies."""
+        if key not in self.entries:  # the key may have been another storage's
+            self._spent.pop((key, habit), None)
+        spent = self._spent.setdefault((key, habit), [0, 0, 0])
+        if spent[0] < 2 * bytes_in_storage(target) and spent[1] < _MAX_REPEATS:
+            return False
+        spent[2] += 1
+        if spent[2] % _GAPS_PER_ROUND == 0:
+            habit.note_unread()
+        return True
+
+    def _copy(self, suspect: Suspect, region: Region, key: int) -> None:
+        piece = self._piece(region)
+        suspect.is_whole = not suspect.pieces and region.picks is None and fills_storage(region.view)
+        suspect.pieces.append(piece)
+        spent = self._spent[key, suspect.habit]
+        spent[0] += piece.copy.size if piece.copy else 0
+        spent[1] += 1
 
     def add_rebind(self, tensor: Tensor, write: Write, habit: Habit, inside: frozenset[int]) -> Suspect:
         suspect = Suspect(write, habit, tensor, inside, self.age)
@@ -174,17 +197,15 @@ class Suspects:
         logged = (Skip(item.date, item.thread, item.habit) for item in self.entries.get(suspect.key, ())[-1:])
         earlier = filter(None, (*logged, self.skips.get(suspect.key)))
         suspect.earlier = max(earlier, key=operator.attrgetter("date"), default=None)
-        suspect.pieces.append(self._piece(tensor))
+        suspect.pieces.append(self._piece(region_of(tensor, ())))
         suspect.expect(tensor, may_move=True)
         self._append(identity_of(tensor), suspect)
         return suspect
 
-    def _piece(self, region: Tensor) -> Piece:
-        with unobserved():
-            values = DATA.__get__(region)
-        copy = self._copies.take(values, spare=True)
-        self._bytes += copy.size if copy else 0
-        return Piece(tuple(values.shape), values.stride(), int(values.storage_offset()), values.element_size(), copy)
+    def _piece(self, region: Region) -> Piece:
+        piece = Piece(region, self._copies)
+        self._bytes += piece.copy.size if piece.copy else 0
+        return piece
 
     def _append(self, key: int, suspect: Suspect) -> None:
         self.entries.setdefault(key, []).append(suspect)
@@ -204,7 +225,7 @@ class Suspects:
         thread = threading.get_ident()
         if any(other != thread for other, _ in self._dates):
             return now()
-        reach = _SHORT_LIFE + 2 if self.saw_threads else LIFE + 2
+        reach = _REACH_AMONG_THREADS if self.saw_threads else LIFE + 2
         return self._dates[-min(reach, len(self._dates))][1] if self._dates else 0
 
     def note_thread(self) -> None:
@@ -214,16 +235,23 @@ class Suspects:
         """A backward begins."""
         if iteration != self._iteration:
             self._iteration = iteration
-            self.age += 1
-            self._dates.append((threading.get_ident(), now()))
+            if not self._is_held:
+                self.age += 1
+                self._dates.append((threading.get_ident(), now()))
+            self._is_held = False
             if self.released:
-                self.released = {key: item for key, item in list(self.released.items()) if not item.expired()}
+                self.released = {key: age for key, age in list(self.released.items()) if age + 2 > self.age}
             if len(self._skips) > _MAX_SKIPS:
                 oldest = self.oldest_date()
                 self._skips = {key: skip for key, skip in list(self.skips.items()) if skip.date >= oldest}
                 self.has_forgotten = True
         if self.entries:
+            self._spent = {}
             self._sweep()
+
+    def note_needed(self, suspect: Suspect) -> None:
+        """While graphs keep coming for an older write, such as several from one batch of forwards, nothing ages."""
+        self._is_held |= suspect.age < self.age  # so a fault that returns in every iteration ages at half speed
 
     def clear(self) -> None:
         self._sweep(everything=True)
@@ -241,9 +269,19 @@ class Suspects:
                     self.skips[key] = Skip(old[-1].date, old[-1].thread, old[-1].habit)
             if not entries:
                 self.entries.pop(key, None)
+        if len(self._spent) > 2 * len(self.entries) + _SWEEP_ENTRIES:
+            self._spent = {pair: spent for pair, spent in list(self._spent.items()) if pair[0] in self.entries}
         for habit in unread:
             habit.note_unread()
         kept = [entry for entries in list(self.entries.values()) for entry in entries]
         self._bytes = sum(piece.copy.size for entry in kept for piece in entry.pieces if piece.copy)
         self._count = len(kept)
         self._sweep_above = 2 * self._bytes + _SWEEP_BYTES, 2 * self._count + _SWEEP_ENTRIES
+
+
+def _repeat_of(region: Region | None, write: Write) -> object:
+    """Equal for writes of which one copy is enough. A copy for each line shows which changed it, but only if small."""
+    if region is None or region.picks is not None:
+        return object()
+    is_large = region.view.numel() * region.view.element_size() > _LARGE_BYTES
+    return geometry(region.view), None if is_large else line_of(write.place)

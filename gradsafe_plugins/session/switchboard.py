@@ -73,6 +73,7 @@ class Switchboard:
             "scopes": self._install_scopes,
             "aliases": self.writes.install_before_forward,
             "writes": self._install_writes,
+            "functional_out": self.writes.install_functional_out,
             "gradients": self._follow_gradients,
             "anomaly": switch_on_anomaly_mode,
         }
@@ -82,8 +83,7 @@ class Switchboard:
         self.tripwire.switch(plan.tripwire, plan.hooks_everywhere)
         for name in reversed(self._installers):
             has_changed = getattr(plan, name) != getattr(before, name) or (
-                name == "writes"
-                and (plan.operations, plan.functional_out) != (before.operations, before.functional_out)
+                name in ("writes", "functional_out") and plan.operations != before.operations
             )
             if name in self._installed and has_changed:
                 self._installed[name].restore()
@@ -146,7 +146,7 @@ class Switchboard:
         scope_modules(replacements, self.hooks, self.plan.scopes.kinds, self.plan.scopes.modules)
 
     def _install_writes(self, replacements: Replacements) -> None:
-        self.writes.install(replacements, self.plan.operations, self.plan.functional_out)
+        self.writes.install(replacements, self.plan.operations)
         if self.plan.records:
             self._scripts.install(replacements)
             self.slots.install_while_recording(replacements)

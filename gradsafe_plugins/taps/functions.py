@@ -12,9 +12,12 @@ import sys
 import types
 from typing import Any, Callable, Iterator
 
+from torch.nn import functional
+
 from gradsafe_plugins._torch import entry_points
 from gradsafe_plugins._torch.compilers import script_as
-from gradsafe_plugins._torch.entry_points import OUT, EntryPoint
+from gradsafe_plugins._torch.dynamo import was_traced
+from gradsafe_plugins._torch.entry_points import FUNCTIONAL_OUT, OUT, EntryPoint
 from gradsafe_plugins.ledger.places import is_user_file, user_frames
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.taps.callees import Use, bytecode_of
@@ -75,13 +78,21 @@ def tap_functions(replacements: Replacements, make_tap: MakeTap, is_wanted: Call
         attributes: dict[str, Any] = {
             name: _Attribute(name, function, entry, make_tap)
             for name, (function, entry) in functions.items()
-            if is_wanted(entry)
+            if is_wanted(entry) and entry is not FUNCTIONAL_OUT
         }
-        if not attributes:
+        if not attributes and not (module is functional and is_wanted(FUNCTIONAL_OUT)):
             continue
         kind = type(module)
         attributes.update(__slots__=(), __module__=kind.__module__, __reduce__=_by_name)
         replacements.replace(module, "__class__", type(kind.__name__, (kind,), attributes))
+
+
+def tap_functional_out(replacements: Replacements, make_tap: MakeTap) -> None:
+    """Add `out=` to the taps on torch.nn.functional, if it has any. Every layer then pays for a look-up."""
+    if vars(type(functional)).get("__reduce__") is _by_name:
+        for name, (function, entry) in entry_points.functions()[functional].items():
+            if entry is FUNCTIONAL_OUT:
+                replacements.replace(type(functional), name, _Attribute(name, function, entry, make_tap))
 
 
 def _by_name(module: types.ModuleType) -> tuple[Any, ...]:
@@ -131,6 +142,7 @@ class ImportedNames:
             uses = {use for code in codes if _mentions(code, name) for use in bytecode_of(code).uses_of(name)}
             if (
                 uses
+                and not any(was_traced(code) and name in code.co_names for code in codes)
                 and self._is_wanted(entry)
                 and Use.OTHER not in uses
                 and (entry.operation != OUT or Use.CALL_WITH_OUT in uses)

@@ -14,7 +14,8 @@ from gradsafe_plugins._torch.dynamo import Compilation
 from gradsafe_plugins._torch.engine import sequence_number
 from gradsafe_plugins._torch.graph_ops import Kept
 from gradsafe_plugins._torch.graphs import GraphNode, leaves, survey
-from gradsafe_plugins._torch.tensors import storage_key
+from gradsafe_plugins._torch.holders import OWN_USES, uses_of
+from gradsafe_plugins._torch.tensors import has_storage_to_itself, storage_key
 from gradsafe_plugins.errors import GradSafeError, our_code
 from gradsafe_plugins.ledger.events import Read, Write
 from gradsafe_plugins.ledger.ledger import Ledger
@@ -39,6 +40,7 @@ class Region:
         self.compiled = compiled
         self.inputs: dict[int, Source] = {}  # these two: by position, the first write to it
         self.statistics: dict[int, Source] = {}
+        self.attributes: list[tuple[Tensor, Source]] = []  # as Dynamo keeps the parameters of an optimizer
         self.is_repaired = bool(compiled.faults or compiled.saved_inputs)
 
     def run(self, *args: Any) -> Any:
@@ -102,9 +104,10 @@ class RegionTaps:
         region = Region(compilation.code, compiled)
         for position, write in found.inputs.items():
             (region.statistics if write.statistics else region.inputs)[position] = sources[write]
+        region.attributes = [(tensor, sources[write]) for tensor, write in found.attributes]
         if region.is_repaired:
             self._repaired.append(compilation.code)
-        return region.run if found.inputs or region.is_repaired else compiled.run
+        return region.run if found.inputs or found.attributes or region.is_repaired else compiled.run
 
     def _stop(self, code: CodeType, faults: list[Fault]) -> None:
         self._repaired.append(code)
@@ -114,11 +117,8 @@ class RegionTaps:
     def run(self, region: Region, args: Sequence[Any]) -> Any:
         with our_code():
             written = [(args[position], source) for position, source in region.inputs.items()]
-            # Only a norm in eval mode reads running statistics in its backward.
-            is_needed = self._ledger.saves.holds_other_than_statistics
-            written += [
-                (args[at], source) for at, source in region.statistics.items() if is_needed(storage_key(args[at]))
-            ]
+            written += region.attributes
+            written += [(args[at], source) for at, source in region.statistics.items() if self._may_be_read(args[at])]
             if written or region.is_repaired:
                 caller = outside(region.code, self._ledger.running.here())
                 writes = {source: source.write(caller) for source in {source for _, source in written}}
@@ -139,6 +139,12 @@ class RegionTaps:
             for node in dynamo.nodes_made(since, [result, args]):
                 node.register_hook(functools.partial(_report, faults, changed, caller))
         return result
+
+    def _may_be_read(self, statistic: Tensor) -> bool:
+        """Only a norm in eval mode reads running statistics in its backward. An unhooked slot does not say which."""
+        saves, key = self._ledger.saves, storage_key(statistic)
+        is_held = uses_of(statistic) > OWN_USES or not has_storage_to_itself(statistic)
+        return saves.holds_other_than_statistics(key) or (is_held and key not in saves.statistics.references)
 
     def run_write(self, code: CodeType, source: Source, targets: list[Any], run: Callable[[], Any]) -> Any:
         with our_code():

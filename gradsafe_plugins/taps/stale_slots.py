@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradsafe_plugins._torch.dates import date_of, now
 from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, is_accumulator, is_opaque
-from gradsafe_plugins._torch.holders import counter_of, keys_in, tensor_in, version_in
+from gradsafe_plugins._torch.holders import counter_of, holds_parts, keys_in, tensor_in, version_in
 from gradsafe_plugins._torch.slots import Field, unhook
 from gradsafe_plugins._torch.tensors import has_memory, same_values, unobserved, without_overrides
 from gradsafe_plugins._torch.wrapped import WRAPPER, node_inside
@@ -39,7 +39,7 @@ _UNDATED = (
 _UNCOPIED = "{writer} wrote to a tensor that this graph saved, and there is no copy to tell whether that changed it"
 _WRITTEN_MEANWHILE = "another tensor that this graph saved was written during the backward"
 _WRITTEN_BEFORE_REBIND = "it had been written to before, in the data that it no longer stands for"
-_OPAQUE = "the graph holds a C++ node whose saved tensors cannot be seen, and a later write may have reached one"
+_OPAQUE = "a later write may have reached a sparse or wrapped tensor, or a C++ node whose saved tensors cannot be seen"
 _LATE_NODES = 4  # a view's node is made anew when it is next used, just after the node that uses it
 
 
@@ -170,7 +170,9 @@ class StaleSlots:
 
     def _may_have_reached_opaque(self, nodes: list[Node], loud: set[tuple[int, int]]) -> bool:
         """`loud` are the storages and counters of the writes that PyTorch would notice there too."""
-        oldest = min((date_of(node) for node in nodes if is_opaque(node)), default=None)
+        with without_overrides():
+            in_parts = [field.node for field, slot in _slots_of(nodes) if holds_parts(slot)]
+        oldest = min(map(date_of, [*filter(is_opaque, nodes), *in_parts]), default=None)
         if oldest is None:
             return False
         entries = (entry for entries in list(self._suspects.entries.values()) for entry in entries)
@@ -260,6 +262,7 @@ class StaleSlots:
         with self._saves.collecting(probing=True):
             slot.slot.register_hooks(lambda _: saved, self._saves.unpack)
         self.adopted[culprit.write] = culprit.habit
+        self._suspects.note_needed(culprit)
         return culprit.write
 
     def _uncopied_write(self, slot: _Slot) -> str:

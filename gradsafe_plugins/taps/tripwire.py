@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -28,23 +28,24 @@ from gradsafe_plugins._torch.tensors import (
     identity_of,
     storage_key,
     storage_of,
-    unobserved,
     without_overrides,
 )
 from gradsafe_plugins.ledger.events import Step, Write
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.ledger.pieces import index_of, region_of
 from gradsafe_plugins.ledger.places import here
 from gradsafe_plugins.ledger.suspects import LIFE, Suspect
 from gradsafe_plugins.ledger.trust import Habit
 
 Describe = Callable[[Tensor], Write]
+Index = Optional[Tuple[Any, ...]]  # picks what is written; None if only shape and version are
 
 _FEW = 2  # a longer list of targets is counted as a whole
 _ALONE = OWN_USES, OWN_STORAGE_USES
 _ALONE_WITH_BASE = OWN_USES, OWN_STORAGE_USES + 1, OWN_USES + 1
-_BASIC_INDICES = (int, slice, type(None), type(Ellipsis))
 _MAX_OWNERS = 4096
+_SITE_DEPTH = 2
 _PLAIN = frozenset(PLAIN_TYPES)
 
 
@@ -131,13 +132,12 @@ class Tripwire:
         if entry.rebinds:
             return [*self.before_rebind(targets[0], describe), *self._before_write(targets, describe, None, False, ())]
         switches = tuple([not item for item in args if type(item) in (bool, float)])  # dropout may be off, or at 0
-        is_indexed = entry.operation == "__setitem__" and len(args) > 1 and args[1] is not None
-        return self._before_write(targets, describe, args[1] if is_indexed else ..., saves_itself, switches)
+        index = index_of(entry.operation, args) if args and args[0] is targets[0] else ()
+        return self._before_write(targets, describe, index, saves_itself, switches)
 
     def _before_write(
-        self, targets: list[Tensor], describe: Describe, index: Any, saves_itself: bool, switches: object
+        self, targets: list[Tensor], describe: Describe, index: Index, saves_itself: bool, switches: object
     ) -> list[Suspect]:
-        """`index` picks what is written; None if only shape and version are."""
         habit, keys = self._habit(targets, saves_itself, switches)
         if habit is None:
             return []
@@ -145,7 +145,9 @@ class Tripwire:
             habit.write = habit.write or describe(targets[0])
             return []
         with without_overrides():
-            held = [target for target in targets if saves_itself or self._may_be_in_a_slot(target)]
+            held = [item for item in targets if not item.is_inference()]
+            if not saves_itself:
+                held = [item for item in held if not self._is_alone(item) and self._may_be_in_a_slot(item)]
             return self._copy(held, habit, describe, index)
 
     def before_rebind(self, tensor: Tensor, describe: Describe, is_moved: bool = False) -> list[Suspect]:
@@ -178,7 +180,7 @@ class Tripwire:
             step.storages.update(map(storage_key, changing))
             targets = [item for item in changing if id(item) in held]
             # Parameters that are held but have no gradient may well have one next time.
-            return self._copy(targets, habit, lambda _: write, ...) if targets or not held else []
+            return self._copy(targets, habit, lambda _: write, ()) if targets or not held else []
 
     def _habit(self, targets: list[Tensor], saves_itself: bool, switches: object) -> tuple[Habit | None, list[int]]:
         keys, counts = _count_all(targets)
@@ -210,7 +212,7 @@ class Tripwire:
             return True
         return False
 
-    def _copy(self, targets: list[Tensor], habit: Habit, describe: Describe, index: Any) -> list[Suspect]:
+    def _copy(self, targets: list[Tensor], habit: Habit, describe: Describe, index: Index) -> list[Suspect]:
         if not targets:
             habit.acquit()
             return []
@@ -218,7 +220,8 @@ class Tripwire:
         for target in targets:
             write = habit.write = describe(target)
             if _can_be_copied(target) and not self._ledger.is_ignored(write):
-                opened.append(self._suspects.add(target, _region(target, index), write, habit, inside))
+                region = None if index is None else region_of(target, index)
+                opened.append(self._suspects.add(target, region, write, habit, inside))
             else:
                 self._suspects.skip([storage_key(target)], habit)
         return opened
@@ -270,9 +273,9 @@ def _is_given_twice(target: Tensor, args: Sequence[Any], kwargs: dict[str, Any])
 
 
 def _site() -> object:
-    """Layers in a `Sequential` share their line."""
-    frames, module = here(1)
-    return (frames and (id(frames[0][0]), frames[0][1])) or None, module and id(module())
+    """Layers in a `Sequential` share their line, and a helper has many callers."""
+    frames, module = here(_SITE_DEPTH)
+    return tuple([(id(code), line) for code, line in frames]), module and id(module())
 
 
 def _count_all(tensors: Sequence[Tensor]) -> tuple[list[int], tuple[int, ...]]:
@@ -295,17 +298,3 @@ def _count_all(tensors: Sequence[Tensor]) -> tuple[list[int], tuple[int, ...]]:
 
 def _can_be_copied(target: Tensor) -> bool:
     return has_memory(target) and not (target.is_neg() or is_jit_tracing() or is_capturing())
-
-
-def _region(target: Tensor, index: Any) -> Tensor | None:
-    """A loop that fills a buffer row by row copies each row, not the buffer."""
-    if index is None or index is ...:
-        return None if index is None else target
-    parts = index if type(index) is tuple else (index,)
-    if not all(type(part) in _BASIC_INDICES for part in parts):
-        return target
-    with unobserved():
-        try:
-            return target.detach()[index]
-        except (IndexError, RuntimeError, TypeError, ValueError):
-            return target  # the write itself is about to raise this

@@ -36,7 +36,7 @@ from gradsafe_plugins.ledger.records import Saved
 from gradsafe_plugins.ledger.saved import EXPOSED
 from gradsafe_plugins.ledger.suspects import Suspect, finish_all
 from gradsafe_plugins.replacements import Replacements
-from gradsafe_plugins.taps.functions import ImportedNames, tap_functions
+from gradsafe_plugins.taps.functions import ImportedNames, tap_functional_out, tap_functions
 from gradsafe_plugins.taps.numpy_writes import NumpyWrites
 from gradsafe_plugins.taps.saves import SaveTap
 from gradsafe_plugins.taps.slots import own_outputs
@@ -86,12 +86,10 @@ class WriteTaps:
         self._thread = _Thread()
         self._imported: ImportedNames | None = None
 
-    def install(self, replacements: Replacements, operations: Collection[str] | None, functional_out: bool) -> None:
+    def install(self, replacements: Replacements, operations: Collection[str] | None) -> None:
         """Tap every way to write; or these operations, and the ways to an alias that has its own version counter."""
 
         def is_wanted(entry: EntryPoint) -> bool:
-            if entry is entry_points.FUNCTIONAL_OUT and not functional_out:
-                return False
             return operations is None or entry.operation in (*operations, EXPOSURE)
 
         for owner, name, entry in (method for method in entry_points.methods() if is_wanted(method[2])):
@@ -106,6 +104,9 @@ class WriteTaps:
         self._tap_data(replacements)
         for owner in storage_classes():
             self._tap_resize(replacements, owner)
+
+    def install_functional_out(self, replacements: Replacements) -> None:
+        tap_functional_out(replacements, functools.partial(self._tap, replacements))
 
     def install_before_forward(self, replacements: Replacements) -> None:
         """Until the writes are tapped, whatever is reached through `.data` counts as written."""
@@ -365,8 +366,8 @@ class WriteTaps:
 
         def resize_(storage: Any, size: int) -> Any:
             is_freed = not is_traced() and replacements.live and size == 0
-            if is_freed and self._tripwire.is_on:
-                self._ledger.suspects.release(storage)
+            if replacements.live and not is_traced() and self._tripwire.is_on and 0 in (size, storage.size()):
+                self._ledger.suspects.release(identity_of(storage))
             if is_freed and self._ledger.forget_storage(identity_of(storage)):
                 self._on_blind(_SHARDED)
             return original(storage, size)
