@@ -9,7 +9,7 @@ import sys
 import warnings
 import weakref
 from dataclasses import dataclass, replace
-from types import CodeType
+from types import CodeType, MethodDescriptorType, MethodType
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
@@ -58,6 +58,7 @@ def probe() -> None:
         assert find("torch._dynamo.output_graph", "OutputGraph").call_user_compiler
         assert find("torch._dynamo.eval_frame", "reset_code")
         assert hasattr(find("torch._functorch", "config"), _CACHES[0])
+        assert find("torch._dynamo.variables.builder", "VariableBuilder")._wrap
         _written_code()
         retrace.probe()
         partition.probe()
@@ -92,6 +93,21 @@ def tap_backends(replacements: Replacements, handler: Callable[[Compilation], Ca
     replacements.after_restoring(
         lambda: _watched.update({key: code for key, code in _written_code().items() if key not in unwatched})
     )
+
+
+def show_methods_untapped(replacements: Replacements) -> None:
+    """In `x.mul_(y.item())` the bound method outlives a graph break. Meeting ours, Dynamo would cut other graphs."""
+    builder = find("torch._dynamo.variables.builder", "VariableBuilder")
+    original = builder._wrap
+
+    def _wrap(self: Any, value: Any) -> Any:
+        if type(value) is MethodType and isinstance(value.__self__, Tensor) and replacements.live:
+            method = getattr(value.__func__, "__wrapped__", None)
+            if type(method) is MethodDescriptorType:
+                value = method.__get__(value.__self__)
+        return original(self, value)
+
+    replacements.replace(builder, "_wrap", _wrap)
 
 
 def _tap_pieces(replacements: Replacements, whole: Compilation, handler: Callable[[Compilation], Any]) -> None:

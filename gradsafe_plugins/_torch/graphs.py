@@ -181,6 +181,7 @@ def survey(graph: Any) -> Survey:
         found.attributes += [
             (value, first[key]) for key in _storages(node) if key in first and isinstance(value, Tensor)
         ]
+        written_inputs.update(first.keys() & _storages(node))
     if any(map(_has_gradient, nodes)):
         found.may_hide_a_fault = not unversioned.isdisjoint(read_before_write)
         found.may_save_a_written_input = not written_inputs.isdisjoint(read)

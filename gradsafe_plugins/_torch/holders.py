@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gradsafe_plugins._torch import find
-from gradsafe_plugins._torch.slots import address_of, node_saving, slot_size
+from gradsafe_plugins._torch.slots import node_saving, slot_address, slot_size
 from gradsafe_plugins._torch.tensors import DATA, identity_of, is_ordinary, storage_key, storage_of, unobserved
 
 _pointer_at = ctypes.c_size_t.from_address
@@ -106,7 +106,7 @@ def _offsets() -> tuple[int, int, int]:
     aliases = tensor, tensor.detach(), DATA.__get__(tensor)
     words = {at: [_pointer_at(item._cdata + at).value for item in aliases] for at in range(2 * _WORD, 96, _WORD)}
     node = node_saving(tensor)
-    slot = address_of(node._raw_saved_other)
+    slot = slot_address(node._raw_saved_other)
     return (
         _only((at for at, found in words.items() if set(found) == {identity_of(storage_of(tensor))}), "a storage"),
         _only((at for at, found in words.items() if found[0] == found[1] != found[2]), "a version counter"),
@@ -117,7 +117,7 @@ def _offsets() -> tuple[int, int, int]:
 def _is_version_at(offset: int, slot: int, version: int) -> bool:
     """Padding may hold the number by chance, but hardly two different ones."""
     other = node_saving(torch.ones(1, device="cpu").neg_().neg_())
-    return (_count_at(slot + offset).value, _count_at(address_of(other._raw_saved_other) + offset).value) == (
+    return (_count_at(slot + offset).value, _count_at(slot_address(other._raw_saved_other) + offset).value) == (
         version,
         2,
     )
@@ -130,12 +130,12 @@ def counter_of(tensor: Tensor) -> int:
 
 def keys_in(slot: Any) -> tuple[int, int]:
     """The identity of the tensor in a slot and the key of its storage. The key is 0 for a hooked or empty slot."""
-    identity = _pointer_at(address_of(slot)).value
+    identity = _pointer_at(slot_address(slot)).value
     return identity, _pointer_at(identity + _offsets()[0]).value
 
 
 def tensor_in(slot: Any) -> Tensor:
-    """Of a filled, unhooked slot: the input itself, or an alias of the output. No version is checked."""
+    """Of a slot with a key: the input itself, or an alias of the output. No version is checked."""
     tensor: Tensor = torch._C._wrap_tensor_impl(_capsule(keys_in(slot)[0], None, None))  # type: ignore[attr-defined]
     return tensor
 
@@ -150,9 +150,10 @@ def _undefined() -> int:
 
 def holds_parts(slot: Any) -> bool:
     """Whether the values of the tensor in a slot lie in other tensors, as a sparse one's do."""
-    return keys_in(slot)[0] != _undefined() and not is_ordinary(tensor_in(slot))
+    identity, key = keys_in(slot)
+    return not is_ordinary(tensor_in(slot)) if key else identity != _undefined()
 
 
 def version_in(slot: Any) -> int:
     """That its tensor had when it was saved."""
-    return _count_at(address_of(slot) + _offsets()[2]).value
+    return _count_at(slot_address(slot) + _offsets()[2]).value

@@ -260,19 +260,24 @@ def _holders() -> None:
     _require(counts(result) == (uses, storage_uses + 1), "a slot to hold the storage of its output")
     _require(holders.has_accumulator(leaf), "a graph to hold its leaves")
     node = result.grad_fn.next_functions[0][0]  # type: ignore[union-attr]
-    (slot,) = [slot for field in slots.fields_of(node) for slot in field.slots if holders.keys_in(slot)[1]]
+    every_slot = [slot for field in slots.fields_of(node) for slot in field.slots]
+    (slot,) = [slot for slot in every_slot if holders.keys_in(slot)[1]]
     _require(holders.keys_in(slot) == (tensors.identity_of(factor), tensors.storage_key(factor)), "to see into a slot")
-    _require(not holders.holds_parts(slot), "to tell an ordinary tensor in a slot")
+    _require(not any(map(holders.holds_parts, every_slot)), "to tell an ordinary or empty slot")
     factor.neg_()
     _require(holders.tensor_in(slot) is factor and holders.version_in(slot) == 1, "a slot to know its version")
 
 
 def _dates() -> None:
-    _require(dates.HAS_CLOCK, "to be told the number of the next node")
-    _leaf().exp()
+    _require(dates.own_clock(), "a node to know its thread")
     before = dates.now()
     nodes = _leaf().exp().grad_fn, _Identity.apply(_leaf()).grad_fn
     _require([*map(dates.date_of, nodes), dates.now()] == [before, before + 1, before + 2], "nodes to be numbered")
+    theirs: list[int] = []
+    thread = threading.Thread(target=lambda: theirs.append(dates.own_clock()))
+    thread.start()
+    thread.join()
+    _require({*map(dates.clock_of, nodes)} == {dates.own_clock()} != {*theirs}, "each thread to have its own number")
 
 
 def _wrapped_nodes() -> None:

@@ -124,7 +124,7 @@ def tap_saved_tensors(replacements: Replacements, handler: Handler) -> None:
     replacements.replace(FUNCTION_NODE, "saved_tensors", property(saved_tensors))
 
 
-def address_of(slot: Any) -> int:
+def slot_address(slot: Any) -> int:
     """Of the C++ object, which pybind11 keeps right after the Python header."""
     return ctypes.c_size_t.from_address(id(slot) + object.__basicsize__).value
 
@@ -139,7 +139,7 @@ def slot_size() -> int:
     """In bytes, from two neighbouring slots. Call it first with no hooks on; it raises on a layout that is unknown."""
     first, second = (torch.ones(1, device="cpu", requires_grad=True) for _ in range(2))
     node: Node = torch.atan2(first, second).grad_fn
-    addresses = address_of(node._raw_saved_self), address_of(node._raw_saved_other)
+    addresses = slot_address(node._raw_saved_self), slot_address(node._raw_saved_other)
     size = abs(addresses[0] - addresses[1])
     if not 32 <= size <= 256 or [ctypes.c_size_t.from_address(at).value for at in addresses] != [
         first._cdata,
@@ -151,7 +151,7 @@ def slot_size() -> int:
 
 def _exchange(first: Any, second: Any) -> None:
     """A slot holds only pointers and flags, so two can trade their bytes."""
-    size, here, there = slot_size(), address_of(first), address_of(second)
+    size, here, there = slot_size(), slot_address(first), slot_address(second)
     kept = ctypes.string_at(here, size)
     ctypes.memmove(here, there, size)
     ctypes.memmove(there, kept, size)

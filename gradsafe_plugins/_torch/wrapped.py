@@ -10,7 +10,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from gradsafe_plugins._torch.dates import address_on_old_torch
+from gradsafe_plugins._torch.dates import address_of
 from gradsafe_plugins._torch.engine import Node
 
 WRAPPER = "CopySlices"
@@ -24,7 +24,7 @@ def node_inside(wrapper: Node) -> Node:
     if hasattr(type(wrapper), "_wrapped_node"):
         return wrapper._wrapped_node
     to_python, offset = _way_on_old_torch()
-    return to_python(address_on_old_torch(wrapper) + offset)
+    return to_python(address_of(wrapper) + offset)
 
 
 class _Dirty(torch.autograd.Function):
@@ -45,5 +45,5 @@ def _way_on_old_torch() -> tuple[Callable[[int], Node], int]:
     to_python.argtypes, to_python.restype = [ctypes.c_void_p], ctypes.py_object
     base, contexts = torch.ones(2, device="cpu", requires_grad=True).clone(), []  # type: ignore[var-annotated]
     _Dirty.apply(base[:1], contexts)
-    start, inner = address_on_old_torch(base.grad_fn), address_on_old_torch(contexts[0])
+    start, inner = address_of(base.grad_fn), address_of(contexts[0])
     return to_python, next(at for at in range(0, _LARGEST_NODE, _WORD) if _word_at(start + at).value == inner)

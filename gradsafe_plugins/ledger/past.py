@@ -76,7 +76,7 @@ class Past:
             if dated < (len(self.entries) if first is None else first):
                 first = dated
         save.first = first
-        if not save.has_moved and next(self._reaching_entries(save), None) is None:
+        if not save.has_moved and next(self.reaching(save), None) is None:
             save.first = None  # the writes were all beside it
 
     def restore(self, saves: list[Save]) -> None:
@@ -107,7 +107,7 @@ class Past:
 
     def _lose(self, save: Save, loss: str) -> None:
         save.loss = loss
-        save.culprit = next(self._reaching_entries(save), None)
+        save.culprit = next(self.reaching(save), None)
         save.has_changed = save.culprit is not None and save.culprit.write.certain
 
     def _settle(self, save: Save, state: Tensor, loss: str) -> None:
@@ -123,7 +123,7 @@ class Past:
             save.loss = "" if save.copy else LOST_NO_ROOM
             save.culprit = self._first_to_change(save, state)
 
-    def _reaching_entries(self, save: Save) -> Iterator[Suspect]:
+    def reaching(self, save: Save) -> Iterator[Suspect]:
         """Those since the save that may have written its elements, up to the one that moved its version."""
         tensor, end = save.tensor, len(self.entries) if save.first_loud is None else save.first_loud
         size = tensor.element_size()
@@ -137,7 +137,7 @@ class Past:
 
     def _first_to_change(self, save: Save, state: Tensor) -> Suspect | None:
         """A write that left the values alone is passed over. What it left shows in the next one's copy."""
-        entries = list(self._reaching_entries(save))
+        entries = list(self.reaching(save))
         for entry, following in zip(entries, entries[1:]):
             copied = [(piece, piece.copy.values) for piece in following.pieces if piece.copy is not None]
             if not all(same_values(piece.values_in(state), values) for piece, values in copied):

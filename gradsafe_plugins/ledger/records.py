@@ -19,6 +19,7 @@ LOST_NO_ROOM = "there was no room for a copy (see max_copy_mb)"
 LOST_WHILE_IDLE = "it was overwritten while gradsafe was not watching, so the old values are gone"
 LOST_TRUSTED = "the tripwire had stopped copying for this write, which had been harmless until now"
 LOST_PAST_TRIPWIRE = "a write to it passed none of the tripwire's taps"
+LOST_UNFOLLOWED = "it came during the backward, or another write passed none of the tripwire's taps"
 LOST_HISTORY = "it was given a new place in the graph, and this backward differentiates through the old one"
 
 REWIND = Write("rewind", None, certain=False)  # our own, and no fault

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import operator
-import threading
 from collections import deque
 from typing import Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
-from gradsafe_plugins._torch.dates import now
+from gradsafe_plugins._torch.dates import now, own_clock
 from gradsafe_plugins._torch.holders import counter_of
 from gradsafe_plugins._torch.tensors import (
     WeakStorage,
@@ -32,7 +31,6 @@ from gradsafe_plugins.ledger.trust import Habit
 _SHORT_LIFE = 1  # iterations after a write's own
 LIFE = 32  # while the log is small: a graph may wait through an inner loop, whose steps pass for iterations
 _SMALL_BYTES, _SMALL_ENTRIES = 2**25, 4096
-_REACH_AMONG_THREADS = 4  # iterations
 _MAX_REPEATS, _GAPS_PER_ROUND, _LARGE_BYTES = 2048, 16, 2**20
 _SWEEP_BYTES, _SWEEP_ENTRIES = 2**24, 1024
 _MAX_ENTRIES, _MAX_SKIPS, _MAX_STEPS = 100_000, 32_768, 256
@@ -42,8 +40,9 @@ class Skip(NamedTuple):
     """The last write to a storage of which there is no copy."""
 
     date: int
-    thread: int
+    clock: int
     habit: Habit
+    inside: frozenset[int] = frozenset()
 
 
 class Suspect:
@@ -56,7 +55,7 @@ class Suspect:
         self.key = storage_key(target)
         self.inside = inside  # times of the readers in whose forward it happened
         self.age = age
-        self.date, self.thread, self.serial = now(), threading.get_ident(), next_serial()
+        self.clock, self.date, self.serial = own_clock(), now(), next_serial()
         self.pieces: list[Piece] = []
         self.is_whole = False  # its one piece is all of the storage
         self.is_rebind = False  # its one piece is all of the tensor, which now stands for other elements
@@ -73,6 +72,9 @@ class Suspect:
         version = version_of(target)
         self.versions.setdefault(counter_of(target), (version, version))
         self._targets.append((target, None if may_move else (storage_key(target), geometry(target))))
+
+    def as_skip(self) -> Skip:
+        return Skip(self.date, self.clock, self.habit, self.inside)
 
     def widen_gap(self, target: Tensor) -> None:
         """It stands for one more write of which there is no copy."""
@@ -107,12 +109,10 @@ class Suspects:
         self._skips: dict[int, Skip] = {}
         self._step_skips: dict[int, tuple[Sequence[int], Skip]] = {}  # not yet entered, by id of their keys
         self.released: dict[int, int] = {}  # when each storage was last freed or restored, as in sharded training
-        self.has_forgotten = False  # skips from before the oldest date
-        self.saw_threads = False  # whose nodes have low numbers, as old ones have
+        self.complete_since = 0  # a date; of earlier writes it may know nothing
         self.age = 0  # counts iterations
         self._copies = copies
         self._iteration: int | None = None
-        self._dates: deque[tuple[int, int]] = deque(maxlen=LIFE + 2)  # thread and date, at the last changes of age
         self._steps: deque[tuple[int, int]] = deque(maxlen=_MAX_STEPS)  # date and serial
         self._spent: dict[tuple[int, Habit], list[int]] = {}  # since the last backward: bytes, copies and gaps
         self._is_held = False
@@ -124,12 +124,12 @@ class Suspects:
         """By key."""
         while self._step_skips:
             keys, skip = self._step_skips.pop(next(iter(self._step_skips)))
-            self._skips.update({key: skip for key in keys if self._skips.get(key, skip).date <= skip.date})
+            self._skips.update({key: skip for key in keys if _is_newest(skip, self._skips.get(key))})
         return self._skips
 
-    def skip(self, keys: Sequence[int], habit: Habit) -> None:
+    def skip(self, keys: Sequence[int], habit: Habit, inside: frozenset[int]) -> None:
         """An optimizer gives the same list at each step, and entering it can wait until somebody asks."""
-        skip = Skip(now(), threading.get_ident(), habit)
+        skip = Skip(now(), own_clock(), habit, inside)
         if habit.write is not None and habit.write.step is not None and len(self._step_skips) < _MAX_STEPS:
             self._step_skips[id(keys)] = keys, skip
         else:
@@ -151,7 +151,7 @@ class Suspects:
         last = self.entries[key][-1] if key in self.entries else None
         suspect = Suspect(write, habit, target, inside, self.age)
         repeat = _repeat_of(region, write)
-        is_next = last is not None and (last.thread, last.inside) == (suspect.thread, inside)
+        is_next = last is not None and (last.clock, last.inside) == (suspect.clock, inside)
         if last is not None and last.write is not write:
             last.finish()
         if last is not None and is_next and last.date == suspect.date:
@@ -194,7 +194,7 @@ class Suspects:
     def add_rebind(self, tensor: Tensor, write: Write, habit: Habit, inside: frozenset[int]) -> Suspect:
         suspect = Suspect(write, habit, tensor, inside, self.age)
         suspect.is_rebind = True
-        logged = (Skip(item.date, item.thread, item.habit) for item in self.entries.get(suspect.key, ())[-1:])
+        logged = (item.as_skip() for item in self.entries.get(suspect.key, ())[-1:])
         earlier = filter(None, (*logged, self.skips.get(suspect.key)))
         suspect.earlier = max(earlier, key=operator.attrgetter("date"), default=None)
         suspect.pieces.append(self._piece(region_of(tensor, ())))
@@ -220,31 +220,21 @@ class Suspects:
         """The serial of the last step before a node was made."""
         return next((serial for stepped, serial in reversed(self._steps) if stepped <= date), 0)
 
-    def oldest_date(self) -> int:
-        """Of a node of this thread's that the log can answer for."""
-        thread = threading.get_ident()
-        if any(other != thread for other, _ in self._dates):
-            return now()
-        reach = _REACH_AMONG_THREADS if self.saw_threads else LIFE + 2
-        return self._dates[-min(reach, len(self._dates))][1] if self._dates else 0
-
-    def note_thread(self) -> None:
-        self.saw_threads = True
+    def start(self) -> None:
+        """Writes are logged from now on."""
+        self.complete_since = now()
 
     def follow(self, iteration: int) -> None:
         """A backward begins."""
         if iteration != self._iteration:
             self._iteration = iteration
-            if not self._is_held:
-                self.age += 1
-                self._dates.append((threading.get_ident(), now()))
+            self.age += not self._is_held
             self._is_held = False
             if self.released:
                 self.released = {key: age for key, age in list(self.released.items()) if age + 2 > self.age}
             if len(self._skips) > _MAX_SKIPS:
-                oldest = self.oldest_date()
-                self._skips = {key: skip for key, skip in list(self.skips.items()) if skip.date >= oldest}
-                self.has_forgotten = True
+                self.complete_since = sorted(skip.date for skip in self.skips.values())[-_MAX_SKIPS // 2]
+                self._skips = {key: skip for key, skip in list(self.skips.items()) if skip.date > self.complete_since}
         if self.entries:
             self._spent = {}
             self._sweep()
@@ -265,8 +255,8 @@ class Suspects:
             if old:
                 unread.update(entry.habit for entry in old)
                 del entries[: len(old)]
-                if not is_gone and old[-1].date >= self.skips.get(key, old[-1]).date:
-                    self.skips[key] = Skip(old[-1].date, old[-1].thread, old[-1].habit)
+                if not is_gone and _is_newest(old[-1].as_skip(), self.skips.get(key)):
+                    self.skips[key] = old[-1].as_skip()
             if not entries:
                 self.entries.pop(key, None)
         if len(self._spent) > 2 * len(self.entries) + _SWEEP_ENTRIES:
@@ -285,3 +275,7 @@ def _repeat_of(region: Region | None, write: Write) -> object:
         return object()
     is_large = region.view.numel() * region.view.element_size() > _LARGE_BYTES
     return geometry(region.view), None if is_large else line_of(write.place)
+
+
+def _is_newest(skip: Skip, known: Skip | None) -> bool:
+    return known is None or known.clock != skip.clock or known.date <= skip.date

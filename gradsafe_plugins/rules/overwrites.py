@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from gradsafe_plugins.ledger.events import Backward, Read, Write
 from gradsafe_plugins.ledger.places import line_of
-from gradsafe_plugins.ledger.records import LOST_HISTORY, LOST_PAST_TRIPWIRE, LOST_TRUSTED, LOST_WHILE_IDLE
+from gradsafe_plugins.ledger.records import (
+    LOST_HISTORY,
+    LOST_PAST_TRIPWIRE,
+    LOST_TRUSTED,
+    LOST_UNFOLLOWED,
+    LOST_WHILE_IDLE,
+)
 
 
 def by_culprit(backward: Backward, steps: bool) -> list[tuple[Write, list[Read]]]:
@@ -29,7 +35,7 @@ def with_hint(advice: str, write: Write, reads: list[Read], backward: Backward) 
     losses = {read.loss for read in reads}
     if LOST_PAST_TRIPWIRE in losses:
         return f"`check_iters={backward.iteration + 2}` would show where the tensor is saved. Otherwise: {advice}"
-    if losses.isdisjoint((LOST_WHILE_IDLE, LOST_TRUSTED, LOST_HISTORY)):
+    if losses.isdisjoint((LOST_WHILE_IDLE, LOST_TRUSTED, LOST_HISTORY, LOST_UNFOLLOWED)):
         return advice
     hint = f'`check_iters={backward.iteration + 2}` or `"all"` would name the write and repair it'
     return f"{hint}. Otherwise: {advice}" if line_of(write.place) else hint

@@ -55,7 +55,6 @@ class Backwards:
         self._steps = steps
         self._proof = Proof(ledger, course)
         self._repeats = Repeats()
-        self._searched: set[object] = set()  # for the nodes of other threads
         self._thread = 0  # of the last backward that was not at rest
 
     def run(self, call: EngineCall) -> Any:
@@ -182,11 +181,6 @@ class Backwards:
         if not self._course.can.repair:
             return
         self._course.adoption.follow(window.iteration)
-        tripwire = self._taps.tripwire
-        may_have_threads = tripwire.is_on and not tripwire.is_armed and self._ledger.aliases.expects_unhooked
-        if may_have_threads and backward.identity not in self._searched:
-            self._searched.add(backward.identity)
-            self._taps.stale_slots.look_for_threads(roots_of(backward.outputs))
         if window.reopenings and window.iteration <= window.opened_at:
             self._adopt(backward)
         elif not self._saves.count and threading.active_count() > 1 and roots_of(backward.outputs):

@@ -60,7 +60,6 @@ class Switchboard:
         self._regions = RegionTaps(ledger, self.writes.run_announced, on_blind, on_unrepairable)
         self._gradients = ledger.gradients
         self._aliases = ledger.aliases
-        self._suspects = ledger.suspects
         self._on_thread = on_thread
         self._has_been_hooked = False
         self._installed: dict[str, Replacements] = {}
@@ -68,7 +67,6 @@ class Switchboard:
         self._installers: dict[str, Callable[[Replacements], None]] = {
             "sentinel": install_sentinel,
             "readers": self._install_readers,
-            "tripwire": self._follow_threads,
             "hooks_everywhere": self._hook_everywhere,
             "scopes": self._install_scopes,
             "aliases": self.writes.install_before_forward,
@@ -120,20 +118,8 @@ class Switchboard:
         replacements.after_restoring(lambda: self._aliases.expect_unhooked(False))
         self._aliases.expect_unhooked(self._has_been_hooked or threading.active_count() > 1)
         self._has_been_hooked = True
-        tap_threads(replacements, self._run_hooked_replica, self._note_unhooked_thread)
+        tap_threads(replacements, self.hooks.call, self._note_unhooked_thread)
         self.hooks.set_everywhere(True)
-
-    def _follow_threads(self, replacements: Replacements) -> None:
-        if threading.active_count() > 1:
-            self._suspects.note_thread()
-        tap_threads(replacements, self._run_replica, self._suspects.note_thread)
-
-    def _run_replica(self, worker: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.stale_slots.note_other_threads()
-        return worker(*args, **kwargs)
-
-    def _run_hooked_replica(self, worker: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self.hooks.call(self._run_replica, worker, *args, **kwargs)
 
     def _note_unhooked_thread(self) -> None:
         self.adoption.note_unhooked_thread()

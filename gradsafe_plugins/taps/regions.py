@@ -70,6 +70,7 @@ class RegionTaps:
             self._on_blind(_EARLIER)
         replacements.after_restoring(self._remove)
         dynamo.tap_backends(replacements, self._compile)
+        dynamo.show_methods_untapped(replacements)
         _live.append(self)
 
     def _remove(self) -> None:
@@ -179,6 +180,7 @@ def _spoiled_inputs(region: Region, args: Sequence[Any], kept: list[Kept]) -> li
     """The faults that are the compiler's doing: it saved an input where the program saves a value made from it."""
     sources = {**region.inputs, **region.statistics} if kept else {}
     culprits = {storage_key(args[position]): source for position, source in sources.items()}
+    culprits.update((storage_key(tensor), source) for tensor, source in region.attributes)
     known = {line_of(fault.culprit.place(NOWHERE)) for fault in region.compiled.faults}
     faults = []
     for each in kept:

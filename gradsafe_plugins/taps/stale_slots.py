@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import functools
-import threading
 from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from gradsafe_plugins._torch.dates import date_of, now
-from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, is_accumulator, is_opaque
+from gradsafe_plugins._torch.dates import clock_of, date_of, own_clock
+from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, is_opaque
 from gradsafe_plugins._torch.holders import counter_of, holds_parts, keys_in, tensor_in, version_in
 from gradsafe_plugins._torch.slots import Field, unhook
 from gradsafe_plugins._torch.tensors import has_memory, same_values, unobserved, without_overrides
 from gradsafe_plugins._torch.wrapped import WRAPPER, node_inside
 from gradsafe_plugins.ledger.events import UNKNOWN_WRITE, Read, Write
-from gradsafe_plugins.ledger.graph import children, fields_among, nodes_in
+from gradsafe_plugins.ledger.graph import fields_among, nodes_in
 from gradsafe_plugins.ledger.history import Kind, Reader
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.past import Past, Save
@@ -26,6 +25,7 @@ from gradsafe_plugins.ledger.records import (
     LOST_NO_ROOM,
     LOST_PAST_TRIPWIRE,
     LOST_TRUSTED,
+    LOST_UNFOLLOWED,
     LOST_WHILE_IDLE,
     Damage,
 )
@@ -33,14 +33,14 @@ from gradsafe_plugins.ledger.suspects import Skip, Suspect
 from gradsafe_plugins.ledger.trust import Habit
 
 _UNDATED = (
-    "part of a graph was built on another thread or many iterations ago, "
-    "so the tripwire could not tell whether a write that moves no version came before or after its saves"
+    "a tensor was saved on one thread and written on another in a way that moves no version, "
+    "and the tripwire cannot tell which came first"
 )
+_TOO_OLD = "part of the graph is older than the tripwire's log"
 _UNCOPIED = "{writer} wrote to a tensor that this graph saved, and there is no copy to tell whether that changed it"
 _WRITTEN_MEANWHILE = "another tensor that this graph saved was written during the backward"
 _WRITTEN_BEFORE_REBIND = "it had been written to before, in the data that it no longer stands for"
 _OPAQUE = "a later write may have reached a sparse or wrapped tensor, or a C++ node whose saved tensors cannot be seen"
-_LATE_NODES = 4  # a view's node is made anew when it is next used, just after the node that uses it
 
 
 class _Slot(Save):
@@ -50,6 +50,7 @@ class _Slot(Save):
         super().__init__(tensor_in(slot), version_in(slot), date, reader.time if reader else 0)
         self.field, self.slot, self.owner = field, slot, reader
         self.identity, self.key = keys_in(slot)
+        self.clock = clock_of(field.node)
         self.is_rebased = False
 
 
@@ -71,19 +72,10 @@ class StaleSlots:
         self._unhooked = unhooked
         self._on_blind = on_blind
         self._age = -1
-        self._has_other_threads = self._was_dated = False
+        self._was_dated = False
         self._doubt = ""  # of this iteration
         self._keys: set[int] = set()  # of the running backward's unhooked slots
         self._skips: dict[int, Skip] = {}  # of those, when it began
-
-    def look_for_threads(self, roots: list[Node]) -> None:
-        """While every save of this thread is hooked. Torch hooks no Python number."""
-        slots = (slot for _, slot in _slots_of(nodes_in(roots)) if keys_in(slot)[1])
-        with without_overrides():
-            self._has_other_threads |= any(tensor.dim() or tensor.requires_grad for tensor in map(tensor_in, slots))
-
-    def note_other_threads(self) -> None:
-        self._has_other_threads = True
 
     def adopt(self, roots: list[Node], for_a_repair: bool = False) -> list[Write]:
         """Return the writes that were found. Once there is a repair, each slot that it cannot answer for is a doubt."""
@@ -119,23 +111,26 @@ class StaleSlots:
         skipped = [key for key in keys if self._suspects.skips.get(key) is not self._skips.get(key)]
         if written or skipped:
             self._ledger.running.doubt(_WRITTEN_MEANWHILE)
-        for read in reads:
-            if read.write in self.adopted:
-                self.adopted[read.write].distrust()
+        for write in {read.write for read in reads if read.write} & self.adopted.keys():
+            self._ledger.habits.distrust(self.adopted[write])
 
     def release(self) -> None:
         self.adopted, self._keys, self._skips = {}, set(), {}
 
     def blame(self, node: Node, slot: Any) -> tuple[Write, str]:
         """For a slot that PyTorch would refuse: the write that the log knows of, and why it was not repaired."""
-        date = date_of(node)
+        date, clock = date_of(node), clock_of(node)
         for key in keys_in(slot):
             skip = self._suspects.skips.get(key)
-            if skip is not None and skip.habit.write is not None and skip.date > date:
+            if skip is not None and skip.habit.write is not None and skip.date > date and skip.clock == clock:
                 return skip.habit.write, LOST_TRUSTED if skip.habit.is_trusted else LOST_WHILE_IDLE
             for entry in self._suspects.entries.get(key, ()):
-                if entry.date > date and any(after > before for before, after in entry.versions.values()):
-                    return entry.write, LOST_PAST_TRIPWIRE
+                if (
+                    entry.date > date
+                    and entry.clock == clock
+                    and any(after > before for before, after in entry.versions.values())
+                ):
+                    return entry.write, LOST_UNFOLLOWED
         return UNKNOWN_WRITE, LOST_PAST_TRIPWIRE
 
     def _examine(self, nodes: list[Node], thorough: bool) -> list[_Slot]:
@@ -146,14 +141,13 @@ class StaleSlots:
         self._skips = {key: skips[key] for key in self._keys & skips.keys()}
         if self._keys.isdisjoint(entries) and not thorough:
             return []
-        is_dated = self._was_dated = self._is_dated(nodes, {field.node for field, _, _ in unhooked})
-        if not is_dated and self._suspects.has_forgotten:
-            self._doubt = _UNDATED
-        slots = [
-            self._slot(field, slot, is_dated)
-            for field, slot, keys in unhooked
-            if any(key in entries or key in skips for key in keys)
-        ]
+        saving = {field.node for field, _, _ in unhooked}
+        self._was_dated = {*map(clock_of, saving)} <= {own_clock()}
+        if any(date_of(node) < self._suspects.complete_since and clock_of(node) == own_clock() for node in saving):
+            self._doubt = _TOO_OLD
+        clocks = functools.lru_cache(maxsize=None)(lambda key: {entry.clock for entry in entries.get(key, ())})
+        known = (found for found in unhooked if any(key in entries or key in skips for key in found[2]))
+        slots = [self._slot(field, slot, clocks) for field, slot, _ in known]
         by_storage: dict[int, list[_Slot]] = {}
         for slot in slots:
             if not self._follow_rebind(slot) and slot.key in entries and has_memory(slot.tensor):
@@ -166,43 +160,34 @@ class StaleSlots:
             placed: list[Save] = [slot for slot in group if slot.first is not None]
             if placed:
                 past.restore(placed)
+            for slot in group:
+                if slot.first is not None and not slot.has_moved and not slot.field.holds_unread_statistics:
+                    for entry in past.reaching(slot):
+                        entry.habit.keep_copying()  # a clamp that changes nothing today may tomorrow
         return slots
 
     def _may_have_reached_opaque(self, nodes: list[Node], loud: set[tuple[int, int]]) -> bool:
         """`loud` are the storages and counters of the writes that PyTorch would notice there too."""
         with without_overrides():
             in_parts = [field.node for field, slot in _slots_of(nodes) if holds_parts(slot)]
-        oldest = min(map(date_of, [*filter(is_opaque, nodes), *in_parts]), default=None)
-        if oldest is None:
+        hidden = [*filter(is_opaque, nodes), *in_parts]
+        if not hidden:
             return False
-        entries = (entry for entries in list(self._suspects.entries.values()) for entry in entries)
-        return any(
-            entry.date > oldest and not any((entry.key, counter) in loud for counter in entry.versions)
-            for entry in entries
-        ) or any(skip.date > oldest and not skip.habit.is_harmless for skip in list(self._suspects.skips.values()))
+        oldest, clocks = min(map(date_of, hidden)), {*map(clock_of, hidden)}
+        entries = [entry for entries in list(self._suspects.entries.values()) for entry in entries]
+        writes: list[Suspect | Skip] = [
+            skip for skip in list(self._suspects.skips.values()) if not skip.habit.is_harmless
+        ]
+        writes += [entry for entry in entries if not any((entry.key, counter) in loud for counter in entry.versions)]
+        return any(write.date > oldest or clocks != {write.clock} for write in writes)
 
-    def _is_dated(self, nodes: list[Node], saving: set[Node]) -> bool:
-        """Whether the nodes' numbers look like this thread's, and the log goes back as far as the saves."""
-        if self._has_other_threads:
-            return False
-        dates = {node: date_of(node) for node in nodes if not is_accumulator(node)}
-        return (
-            len(set(dates.values())) == len(dates)
-            and max(dates.values(), default=0) < now()
-            and min(map(date_of, saving), default=now()) >= self._suspects.oldest_date()
-            and all(
-                dates.get(child, 0) <= date + _LATE_NODES for node, date in dates.items() for child in children(node)
-            )
-        )
-
-    def _slot(self, field: Field, slot: Any, is_dated: bool) -> _Slot:
-        is_function = isinstance(field.node, FUNCTION_NODE)
-        reader = self._reader_of(field.node) if is_function else None
-        logged = [item for key in keys_in(slot) for item in self._suspects.entries.get(key, ())[-1:]]
-        is_dated &= (reader is not None or not is_function) and all(
-            item.thread == threading.get_ident() for item in logged
-        )
-        return _Slot(field, slot, date_of(field.node) if is_dated else None, reader)
+    def _slot(self, field: Field, slot: Any, clocks: Callable[[int], set[int]]) -> _Slot:
+        """A Function is older than the writes in its own forward, and only its reader tells which those are."""
+        node = field.node
+        reader = self._reader_of(node) if isinstance(node, FUNCTION_NODE) else None
+        is_dated = reader is not None or not isinstance(node, FUNCTION_NODE)
+        is_dated &= all(clocks(key) <= {clock_of(node)} for key in keys_in(slot))
+        return _Slot(field, slot, date_of(node) if is_dated else None, reader)
 
     def _follow_rebind(self, slot: _Slot) -> bool:
         """Return whether its tensor has come to stand for other elements since it was saved."""
@@ -214,7 +199,11 @@ class StaleSlots:
                 continue
             slot.culprit, slot.copy, slot.is_rebased = entry, entry.pieces[0].copy, entry.is_recorded or slot.has_moved
             earlier = entry.earlier
-            is_unsure = earlier is not None and slot.date is None and not earlier.habit.is_harmless
+            is_unsure = (
+                earlier is not None
+                and (slot.date is None or earlier.clock != slot.clock)
+                and not earlier.habit.is_harmless
+            )
             if before != slot.version or is_unsure or self._is_later(earlier, slot):
                 slot.copy, slot.loss = None, _WRITTEN_BEFORE_REBIND
             elif slot.copy is None:
@@ -224,9 +213,9 @@ class StaleSlots:
         return False
 
     def _is_later(self, item: Suspect | Skip | None, slot: _Slot) -> bool:
-        if item is None or slot.date is None or item.thread != threading.get_ident():
+        if item is None or slot.date is None or item.clock != slot.clock:
             return False
-        return item.date > slot.date and slot.reader not in getattr(item, "inside", ())
+        return item.date > slot.date and slot.reader not in item.inside
 
     def _is_explained(self, entry: Suspect, slot: _Slot) -> bool:
         """Whether the slot's version tells on which side of the save the write lies."""
@@ -273,7 +262,7 @@ class StaleSlots:
             if skip is None or write is None or self._ledger.is_ignored(write):
                 continue
             hides = write.step is None or write.step.optimizer.may_hide_writes or write.step.optimizer.is_home_made
-            is_unsure = slot.date is None or skip.thread != threading.get_ident()
+            is_unsure = slot.date is None or skip.clock != slot.clock
             if hides and (self._is_later(skip, slot) or (is_unsure and not skip.habit.is_harmless)):
                 line = line_of(write.place)
                 return _UNCOPIED.format(writer=f"{line[0]}:{line[1]}" if line else "another line")

@@ -76,6 +76,8 @@ class Tripwire:
             self._armed_until = -math.inf
             self._suspects.clear()
         elif not hooks_everywhere:
+            if not self.is_armed:
+                self._suspects.start()
             self._armed_until = math.inf
         else:
             self._armed_until = min(self._armed_until, self._suspects.age + LIFE)
@@ -158,7 +160,7 @@ class Tripwire:
             habit = self._habits.of((_site(), uses_of(tensor), type(tensor) is Parameter and identity_of(tensor)))
             habit.write = habit.write or describe(tensor)
             if habit.is_trusted or is_moved or not _can_be_copied(tensor):
-                self._suspects.skip([identity_of(tensor)], habit)
+                self._suspects.skip([identity_of(tensor)], habit, self._open_readers())
             elif uses_of(tensor) > OWN_USES + has_accumulator(tensor):
                 return [self._suspects.add_rebind(tensor, describe(tensor), habit, self._open_readers())]
         return []
@@ -208,7 +210,7 @@ class Tripwire:
                 habit.acquit()
             return True
         if habit.is_trusted and not (suspects.entries and any(map(suspects.is_suspected, keys))):
-            suspects.skip(keys, habit)
+            suspects.skip(keys, habit, self._open_readers())
             return True
         return False
 
@@ -223,7 +225,7 @@ class Tripwire:
                 region = None if index is None else region_of(target, index)
                 opened.append(self._suspects.add(target, region, write, habit, inside))
             else:
-                self._suspects.skip([storage_key(target)], habit)
+                self._suspects.skip([storage_key(target)], habit, inside)
         return opened
 
     def _is_patched(self, target: Tensor) -> bool:

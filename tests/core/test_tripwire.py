@@ -1,15 +1,11 @@
-"""After the window, a fault is named and repaired when it first occurs, and a correct loop is left alone."""
+"""After the window, a fault is named and repaired when it first occurs, or the run is stopped."""
 
-import contextlib
 import functools
-import gc
-import itertools
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
+from late_loops import LONG, START, overwriting_a_copy, overwriting_an_output, run
 from loops import (
     Gan,
     assert_exact_or_stopped,
@@ -20,8 +16,6 @@ from loops import (
     non_reentrant,
     outcomes,
     reentrant,
-    rules,
-    train,
 )
 from support import TORCH, hooks_are_on, line_of, needs_script
 from torch import nn
@@ -29,42 +23,9 @@ from torch import nn
 from gradsafe_plugins import Checker, GradSafeError
 from gradsafe_plugins.ledger.copies import Copies
 from gradsafe_plugins.ledger.suspects import LIFE
-from gradsafe_plugins.ledger.trust import ROUNDS_TO_TRUST
 
-START = 7
-LONG = LIFE + ROUNDS_TO_TRUST + 10
 HAS_FUSED = TORCH >= (2, 4)
 CHECKPOINTS = [reentrant, *[non_reentrant] * (TORCH >= (2, 0))]
-
-
-def starting(late, body):
-    """`body` is also told whether this is one of the `late` iterations."""
-    calls = itertools.count()
-    return lambda net, h: body(net, h, next(calls) in late)
-
-
-def run(body, device, late=range(START, 99), iterations=START + 5):
-    return train(starting(late, body), device, iterations)
-
-
-def overwriting_an_output(write):
-    def body(net, h, late):
-        y = h.tanh()
-        if late:
-            write(y)
-        return h + y
-
-    return body
-
-
-def overwriting_a_copy(write):
-    def body(net, h, late):
-        y = h.tanh().clone()
-        if late:
-            write(y)
-        return h + y
-
-    return body
 
 
 def set_row(y):
@@ -82,6 +43,8 @@ WRITES = {
     "layer": lambda y: nn.LeakyReLU(inplace=True)(y),
     "row": set_row,
     "mask": set_by_mask,
+    "positions": lambda y: y.__setitem__((torch.tensor([2, 0], device=y.device), slice(1, None)), 0.5),
+    "positions along a dimension": lambda y: y.index_fill_(-1, torch.tensor([3, 1], device=y.device), 0.5),
     "view": lambda y: y[:, 1:3].mul_(3),
     "detached": lambda y: y.detach().zero_(),
     "data": lambda y: y.data.sign_(),
@@ -278,7 +241,6 @@ def test_a_line_is_not_trusted_for_what_it_did_in_other_circumstances(name, devi
     assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
 
 
-@pytest.mark.own_process
 @pytest.mark.parametrize("name", ["method", "data"])
 def test_a_graph_that_waits_through_an_inner_loop_is_repaired(name, device):
     def program(protect):
@@ -296,6 +258,44 @@ def test_a_graph_that_waits_through_an_inner_loop_is_repaired(name, device):
         return [outer.grad]
 
     assert close(checked(program, lambda x: x, check_iters=2)[0], program(torch.clone))
+
+
+def test_a_copy_lasts_while_older_graphs_keep_coming_for_it(device):
+    def program(protect):
+        weight, scale = torch.ones(3, device=device, requires_grad=True), torch.ones(3, device=device)
+        for batch in range(2):
+            losses = [(weight * protect(scale)).sum() for _ in range(2 * LIFE)]
+            if batch:
+                scale.data.mul_(0.5)
+            for loss in losses:
+                loss.backward()
+        return [weight.grad]
+
+    assert close(checked(program, lambda x: x, check_iters=2)[0], program(torch.clone))
+
+
+def test_a_clamp_that_seldom_bites_is_never_trusted(device):
+    def body(protect, net, h, late):
+        y = protect(h.tanh())
+        y.data.clamp_(max=0.1 if late else 2.0)
+        return y
+
+    got, report = checked(run, functools.partial(body, lambda x: x), device, [LONG], LONG + 1, check_iters=2)
+    assert close(got, run(functools.partial(body, torch.clone), device, [LONG], LONG + 1))
+    assert [finding.iteration for finding in report.findings] == [LONG]
+
+
+def test_no_repair_is_made_beside_a_write_to_the_values_of_a_sparse_tensor():
+    def body(net, h, late):
+        values = torch.ones(4)
+        y = torch.sparse.mm(torch.sparse_coo_tensor([range(4), range(4)], values), h).tanh()
+        if late:
+            y *= 2
+            values.mul_(2)
+        return y
+
+    with pytest.raises(GradSafeError, match="sparse or wrapped tensor"):
+        checked(run, body, "cpu", check_iters=2)
 
 
 def test_a_late_write_to_a_sparse_tensor_is_named():
@@ -499,152 +499,3 @@ def test_without_the_tripwire_no_extension_is_blamed_for_the_closed_window(devic
     with pytest.raises(GradSafeError, match=f"check_iters={START + 2}") as raised:
         checked(run, body, device, check_iters=2, always_on=False)
     assert "C++" not in str(raised.value)
-
-
-def clamped_before_use(net, h):
-    kept.append(net.table[0].detach())
-    net.table.data.clamp_(-0.5, 0.5).mul_(1.1)
-    return h @ net.table
-
-
-def written_beside(net, h):
-    rows = torch.ones(8, 4, device=h.device)
-    y = h * rows[:4]
-    rows.data[4:] = 2
-    return y
-
-
-def changed_and_restored(net, h):
-    y = h * net.scale
-    net.scale.data.neg_()
-    net.scale.data.neg_()
-    return y
-
-
-def metric_in_a_graph(net, h):
-    kept.append((h * net.scale).sum())
-    net.scale.mul_(0.9)
-    return h
-
-
-class FillsItsOutput(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        y = torch.empty_like(x)
-        view = y[:2]
-        y.data.copy_(x * 2)
-        ctx.save_for_backward(y)
-        del view
-        return y
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * ctx.saved_tensors[0]
-
-
-kept = []
-HEALTHY = {
-    "clamped before use": clamped_before_use,
-    "written beside": written_beside,
-    "changed and restored": changed_and_restored,
-    "metric in a graph": metric_in_a_graph,
-    "two batches through BatchNorm": lambda net, h: net.norm(h) + net.norm(h * 2),
-    "a Function fills what it saves": lambda net, h: FillsItsOutput.apply(h),
-    "dropout in place": lambda net, h: F.dropout(h + 1, inplace=True),
-}
-
-
-@pytest.mark.parametrize("name", HEALTHY)
-def test_a_correct_idiom_that_starts_late_is_left_alone(name, device):
-    def body(net, h, late):
-        del kept[:-1]
-        return HEALTHY[name](net, h) if late else h
-
-    got, report = checked(run, body, device, range(START, 99), START + LONG, check_iters=2)
-    assert identical(got, run(body, device, range(START, 99), START + LONG))
-    assert (report.findings, report.blind_spots) == ([], [])
-    kept.clear()
-
-
-@pytest.mark.own_process
-@pytest.mark.parametrize("moved_at", [0, START])
-def test_a_forward_on_another_thread_is_not_taken_for_an_older_one(moved_at, device):
-    """Each thread numbers its nodes from 0, and in a fresh process the numbers are close."""
-
-    def program():
-        torch.manual_seed(0)
-        weight = torch.ones(3, device=device, requires_grad=True)
-        views, gradients = [], []
-        with ThreadPoolExecutor(1) as pool:
-            for iteration in range(30):
-                views = [weight.detach()[:1] for _ in range(iteration)]  # no count of holders is seen twice
-                weight.data.mul_(0.9)
-                call = (lambda f: pool.submit(f).result()) if iteration >= moved_at else (lambda f: f())
-                loss = call(lambda: weight.sin().sin()).sum()
-                gradients += torch.autograd.grad(loss * 1, weight)
-        return gradients + views
-
-    got, report = checked(program, check_iters=2)
-    assert identical(got, program()) and report.findings == []
-    assert threading.active_count() == 1
-
-
-@contextlib.contextmanager
-def counting_copies(monkeypatch):
-    copies, take = [], Copies.take
-    monkeypatch.setattr(Copies, "take", lambda *args, **how: copies.append(1) or take(*args, **how))
-    yield copies
-
-
-def test_a_usual_loop_copies_nothing(device, monkeypatch):
-    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Linear(4, 1)).to(device)
-    average = [parameter.detach().clone() for parameter in model.parameters()]
-    optimizer = torch.optim.Adam(model.parameters())
-    with counting_copies(monkeypatch) as copies, Checker(check_iters=2):
-        for _ in range(8):
-            optimizer.zero_grad()
-            loss = model(torch.randn(4, 4, device=device)).sum()
-            loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            for mean, parameter in zip(average, model.parameters()):
-                mean.data.mul_(0.9).add_(parameter.data, alpha=0.1)
-                parameter.data.clamp_(-1, 1)
-    assert copies == []
-
-
-def test_copies_stop_once_they_have_gone_unread_for_long(device, monkeypatch):
-    counts = []
-
-    def body(net, h, late):
-        counts.append(len(copies))
-        del kept[:]
-        return metric_in_a_graph(net, h)
-
-    with counting_copies(monkeypatch) as copies, Checker(check_iters=2):
-        run(body, device, iterations=LONG + 5)
-    kept.clear()
-    assert counts[4] < counts[8] and counts[LONG] == counts[-1]
-
-
-def test_a_long_evaluation_copies_a_held_tensor_only_once(device, monkeypatch):
-    with Checker(check_iters=2):
-        train(lambda net, h: h, device)
-        state = torch.zeros(4, device=device)
-        view = state[:2]
-        with counting_copies(monkeypatch) as copies, torch.no_grad():
-            for _ in range(200):
-                state.mul_(0.5)
-                state.add_(1)
-    assert len(copies) == 2 and view.tolist() == [2, 2]
-
-
-def test_nothing_is_kept_after_the_checker(device):
-    def count():
-        gc.collect()
-        return sum(type(item) is torch.Tensor for item in gc.get_objects())
-
-    checked(run, overwriting_an_output(WRITES["method"]), device, check_iters=2)
-    before = count()
-    report = checked(run, overwriting_an_output(WRITES["method"]), device, [START + 4], check_iters=2)[1]
-    assert rules(report) == ["saved-tensor-mutated"] and count() <= before
