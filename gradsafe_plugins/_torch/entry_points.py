@@ -36,6 +36,7 @@ class EntryPoint:
     operation: str
     targets: Targets
     statistics: bool = False  # a hidden update of running statistics
+    line: object = None  # of an announced write, whose caller's frame says nothing of it
 
     @functools.cached_property
     def writes_first(self) -> bool:
@@ -56,9 +57,9 @@ def _first(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
     return target if isinstance(target, (list, tuple)) else (target,)
 
 
-def announced(operation: str) -> EntryPoint:
+def announced(operation: str, line: object) -> EntryPoint:
     """For a write that is known beforehand, and is given its target as the one argument."""
-    return EntryPoint(operation, _first)
+    return EntryPoint(operation, _first, line=line)
 
 
 def _out(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:

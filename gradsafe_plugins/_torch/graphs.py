@@ -28,6 +28,9 @@ _ALIASES = ("_get_data_attr", "detach")
 _METADATA = ("size", "dim", "numel", "stride", "sym_size", "_get_tensor_version", "_tensor_version")
 _KERNEL = "triton_kernel_wrapper_mutation"
 FUNCTION, CHECKPOINT = "autograd_function_apply", "tag_activation_checkpoint"
+DATA_ATTRIBUTE, _HOOK = "_get_data_attr", "register_hook"
+# Their bodies are traced as part of the graph. A checkpoint only tags its nodes, and the partitioner recomputes them.
+INLINED = (CHECKPOINT, FUNCTION, "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled")
 
 
 @dataclass(eq=False)
@@ -54,6 +57,8 @@ class Survey:
     may_hide_a_fault: bool = False  # it overwrites something that it has read, and PyTorch would not notice
     may_save_a_written_input: bool = False
     has_own_kernels: bool = False
+    overwrites_unsaved: bool = False  # what a traced hook closes over, or a traced Function keeps on `ctx`
+    writes_in_a_branch: bool = False  # or in another body that is traced apart from the graph
 
 
 def name_of(node: GraphNode) -> str:
@@ -145,17 +150,26 @@ def survey(graph: Any) -> Survey:
     read: set[int] = set()
     read_before_write: set[int] = set()
     unversioned: set[int] = set()
+    unsaved: set[int] = set()
     for node in nodes:
         write = writes.get(node)
         written = {key for target in write.targets for key in _storages(target)} if write else set()
-        if name_of(node) == "_get_data_attr":
+        if name_of(node) == DATA_ATTRIBUTE:
             unversioned.update(_storages(node))
         elif name_of(node) == FUNCTION:
             body = getattr(node.graph.owning_module, node.args[0].target).graph
             saved = {key for item in saved_by_function(node, list(body.nodes)[-1].args[0]) for key in _storages(item)}
             unversioned.update(saved, _storages(node))
             read.update(saved)
+            kept = leaves(list(body.nodes)[-1].args[0][1])
+            unsaved.update({key for item in kept if isinstance(item, type(node)) for key in _storages(item)} - saved)
+        elif name_of(node) == _HOOK:
+            unsaved.update(key for item in node.all_input_nodes[1:] for key in _storages(item))
+        elif name_of(node) not in INLINED:
+            inside = (each for body in _bodies(node) for each in _in_order(body))
+            found.writes_in_a_branch |= not writes.keys().isdisjoint(inside)
         if write is not None:
+            found.overwrites_unsaved |= not written.isdisjoint(unsaved)
             read_before_write.update(written & read)
             if write.statistics or write.rebinds:
                 unversioned.update(written)
@@ -190,11 +204,15 @@ def survey(graph: Any) -> Survey:
 
 def _in_order(graph: Any) -> Iterator[GraphNode]:
     for node in graph.graph.nodes:
-        for item in node.all_input_nodes:
-            body = getattr(graph, item.target, None) if item.op == "get_attr" else None
-            if hasattr(body, "graph"):
-                yield from _in_order(body)
+        for body in _bodies(node):
+            yield from _in_order(body)
         yield node
+
+
+def _bodies(node: GraphNode) -> list[Any]:
+    owner = node.graph.owning_module
+    found = (getattr(owner, item.target, None) for item in node.all_input_nodes if item.op == "get_attr")
+    return [body for body in found if hasattr(body, "graph")]
 
 
 def _tensors(node: GraphNode) -> list[Tensor]:

@@ -19,6 +19,7 @@ from gradsafe_plugins._torch.graph_ops import operator_named
 from gradsafe_plugins._torch.graphs import (
     CHECKPOINT,
     FUNCTION,
+    INLINED,
     GraphNode,
     GraphWrite,
     leaves,
@@ -36,8 +37,6 @@ _pop = find("torch._C._autograd", "_pop_saved_tensors_default_hooks")
 _defer_hooks = find("torch._C._autograd", "_saved_tensors_hooks_set_tracing")
 _hooks_are_allowed = find("torch._C._autograd", "_saved_tensors_hooks_is_enabled")
 
-# Their bodies are traced as part of the graph. A checkpoint only tags its nodes, and the partitioner recomputes them.
-_INLINED = (CHECKPOINT, FUNCTION, "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled")
 _OPAQUE_WRITER = "the compiled graph does not show what this call writes"
 
 next_number: Callable[[], int] = itertools.count().__next__
@@ -159,7 +158,7 @@ class Retrace:
 
         was_deferred = _defer_hooks(False)
         _push(pack, self._unpack)
-        self._is_inside_operator = name_of(node) not in _INLINED
+        self._is_inside_operator = name_of(node) not in INLINED
         try:
             return run()
         finally:

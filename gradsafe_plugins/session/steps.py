@@ -51,7 +51,7 @@ class Steps:
         self._running = ledger.running
         self._window = window
         self._course = course
-        self._writes = course.taps.writes
+        self._announcer = course.taps.announcer
         self._tripwire = course.taps.tripwire
         self._policy = policy
         self._reporter = reporter
@@ -154,7 +154,7 @@ class Steps:
             step.begin_update()
             if is_guarded:
                 self._trip(step, step.optimizer)
-                self._writes.enter_step(None, quiet=True)
+                self._announcer.enter_step(None, quiet=True)
             result = real_step(*args, **kwargs)
         finally:
             self._thread.step = None
@@ -267,7 +267,7 @@ class Steps:
         guarded = (
             map(storage_key, info.parameters()) if self._tripwire.is_on and (graph_waits or may_write_more) else ()
         )
-        self._writes.enter_step(write, not (graph_waits or may_write_more), guarded)
+        self._announcer.enter_step(write, not (graph_waits or may_write_more), guarded)
 
     def _trip(self, step: Step, info: OptimizerInfo, write: Write | None = None) -> None:
         try:
@@ -283,13 +283,13 @@ class Steps:
         self._thread.ran_inner_step = True
         if info is not outer.optimizer:
             info.note_step(outer, self._running.training_thread())
-            if self._thread.write is not None and not self._writes.is_quiet:
+            if self._thread.write is not None and not self._announcer.is_quiet:
                 self._guard(info, self._thread.write, imminent=False)
 
     def _leave_update(self) -> None:
         thread = self._thread
         thread.step = thread.write = None
-        self._writes.leave_step()
+        self._announcer.leave_step()
         if thread.suspects:
             opened, thread.suspects = thread.suspects, ()
             finish_all(opened)

@@ -14,6 +14,7 @@ from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.session.plan import Plan
 from gradsafe_plugins.taps.adoption import Adoption
+from gradsafe_plugins.taps.announcer import Announcer
 from gradsafe_plugins.taps.hook_stack import HookStack
 from gradsafe_plugins.taps.layers import Layers
 from gradsafe_plugins.taps.numpy_writes import NumpyWrites
@@ -51,13 +52,14 @@ class Switchboard:
         self.hooks = HookStack(self.saves.pair, layers, on_blind)
         self.readers = ReaderTaps(ledger, self.hooks, layers)
         self.slots = SlotTaps(ledger, layers)
-        self.writes = WriteTaps(
+        self.announcer = Announcer(
             ledger, self.saves, self.numpy_writes, self.tripwire, lambda: self.hooks.may_be_on, on_blind
         )
+        self.writes = WriteTaps(ledger, self.announcer, self.saves, self.tripwire)
         self.stale_slots = StaleSlots(ledger, self.readers.reader_of, self.hooks.without_ours, on_blind)
         self.adoption = Adoption(ledger, self._blame)
         self._scripts = ScriptTaps(ledger, self.saves)
-        self._regions = RegionTaps(ledger, self.writes.run_announced, on_blind, on_unrepairable)
+        self._regions = RegionTaps(ledger, self.announcer.run_announced, on_blind, on_unrepairable)
         self._gradients = ledger.gradients
         self._aliases = ledger.aliases
         self._on_thread = on_thread

@@ -18,6 +18,9 @@ from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.taps.region_sites import Source, source_of_node, source_of_write
 
 _UNCHECKED = "a torch.compile region could not be compiled with copies, so its silent overwrites are not checked"
+_BRANCHES = "writes inside the bodies of torch.cond and its kin are not checked"
+_IN_A_BRANCH = "the region also writes inside the body of a torch.cond or its kin, which cannot be followed"
+_UNSAVED = "the region also overwrites a tensor that a hook or an autograd.Function holds without saving it"
 _FAILED = "the region does not compile with a copy before the write"
 
 
@@ -76,6 +79,15 @@ class Repairer:
         self._found: list[GraphFault] = []
 
     def compile(self, survey: Survey) -> Compiled:
+        compiled = self._compile(survey)
+        doubt = _UNSAVED if survey.overwrites_unsaved else _IN_A_BRANCH if survey.writes_in_a_branch else ""
+        for fault in compiled.faults:
+            fault.loss = fault.loss or doubt
+        if survey.writes_in_a_branch:
+            self._on_blind(_BRANCHES)
+        return compiled
+
+    def _compile(self, survey: Survey) -> Compiled:
         if survey.may_hide_a_fault:
             return self._retraced() or self._unchecked()
         try:

@@ -13,7 +13,7 @@ from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins._torch.dynamo import Compilation
 from gradsafe_plugins._torch.engine import sequence_number
 from gradsafe_plugins._torch.graph_ops import Kept
-from gradsafe_plugins._torch.graphs import GraphNode, leaves, survey
+from gradsafe_plugins._torch.graphs import DATA_ATTRIBUTE, GraphNode, leaves, name_of, survey
 from gradsafe_plugins._torch.holders import OWN_USES, uses_of
 from gradsafe_plugins._torch.tensors import has_storage_to_itself, storage_key
 from gradsafe_plugins.errors import GradSafeError, our_code
@@ -94,7 +94,7 @@ class RegionTaps:
             self._on_blind(_KERNELS)
         try:
             stop = functools.partial(self._stop, compilation.code)
-            repairer = Repairer(compilation, self._ledger.is_ignored, self._on_blind, stop)
+            repairer = Repairer(compilation, functools.partial(self._ignores, compilation.code), self._on_blind, stop)
             compiled = Compiled(compilation.run()) if compilation.is_piece else repairer.compile(found)
         except GradSafeError as error:
             return functools.partial(_raise, error)  # raised here, Dynamo would wrap it or fall back to eager
@@ -109,6 +109,13 @@ class RegionTaps:
         if region.is_repaired:
             self._repaired.append(compilation.code)
         return region.run if found.inputs or found.attributes or region.is_repaired else compiled.run
+
+    def _ignores(self, code: CodeType, write: Write) -> bool:
+        """The next checker may not, so the graph must not outlive this one."""
+        is_ignored = self._ledger.is_ignored(write)
+        if is_ignored:
+            self._repaired.append(code)
+        return is_ignored
 
     def _stop(self, code: CodeType, faults: list[Fault]) -> None:
         self._repaired.append(code)
@@ -170,6 +177,8 @@ def _run_node(
     values: dict[GraphNode, Any],
     run: Callable[[], Any],
 ) -> Any:
+    if name_of(node) == DATA_ATTRIBUTE:
+        return values[node.args[0]].data  # which passes the tap
     if node not in writes or not _live:
         return run()
     targets, source = writes[node]

@@ -133,7 +133,8 @@ class Tripwire:
             return []
         if entry.rebinds:
             return [*self.before_rebind(targets[0], describe), *self._before_write(targets, describe, None, False, ())]
-        switches = tuple([not item for item in args if type(item) in (bool, float)])  # dropout may be off, or at 0
+        flags = [not item for item in args if type(item) in (bool, float)]  # dropout may be off, or at 0
+        switches = entry.line, *flags
         index = index_of(entry.operation, args) if args and args[0] is targets[0] else ()
         return self._before_write(targets, describe, index, saves_itself, switches)
 

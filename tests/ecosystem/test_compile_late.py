@@ -8,8 +8,9 @@ from late_loops import START, run
 from loops import checked, close, identical, outcomes, train
 from torch import relu_
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 
-from gradsafe_plugins import Checker
+from gradsafe_plugins import Checker, GradSafeError
 
 REPAIRED = [("saved-tensor-mutated", "repaired")]
 compiled = functools.partial(torch.compile, backend="aot_eager")
@@ -20,6 +21,7 @@ def fresh_compiler():
     torch._dynamo.reset()
     yield
     torch._dynamo.reset()
+    counters.clear()
 
 
 def scale_in_place(scale):
@@ -86,6 +88,42 @@ def test_a_repair_inside_a_region_needs_no_patch():
         train(compiled(lambda net, h: h.tanh().mul_(2)))
         assert checker.phase == "idle"
     assert checker.report.findings[0].count == 6
+
+
+class KeepsOnCtx(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x * scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.scale, None
+
+
+def hooked(h, scale):
+    h.register_hook(lambda grad: grad * scale)
+    return h
+
+
+def branching(h, scale):
+    def branch(x):
+        y = x.sigmoid()
+        y.data.mul_(2)
+        return y * 1
+
+    return torch.cond(scale.sum() > 0, branch, lambda x: x * 1, (h,))
+
+
+@pytest.mark.parametrize("reader", [KeepsOnCtx.apply, hooked, branching], ids=["ctx", "hook", "cond"])
+def test_no_repair_is_made_in_a_region_that_has_another_way_to_an_overwritten_tensor(reader):
+    def body(net, h):
+        y = reader(h + 1, net.scale) * net.scale
+        net.scale.mul_(1.2)
+        return y
+
+    with pytest.raises(GradSafeError, match="the region also"):
+        checked(train, compiled(body, fullgraph=True))
 
 
 def with_a_bound_method_across_a_break(net, h):

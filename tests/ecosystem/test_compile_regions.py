@@ -1,5 +1,6 @@
 """Overwrites in and around compiled regions, each against a correct program that runs eagerly."""
 
+import functools
 import warnings
 
 import pytest
@@ -13,6 +14,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 from gradsafe_plugins import Checker, GradSafeError
+from gradsafe_plugins._torch import self_test
 
 REPAIRED = [("saved-tensor-mutated", "repaired")]
 
@@ -402,9 +404,10 @@ def test_a_region_from_before_the_checker_is_a_blind_spot():
 
 def test_a_torch_without_a_seam_is_a_blind_spot(monkeypatch):
     monkeypatch.setattr("gradsafe_plugins._torch.retrace._defer_hooks", None)
+    monkeypatch.setattr(self_test, "results", functools.lru_cache(self_test.results.__wrapped__))
     got, report = checked(train, compiled(residual_right))
     assert close(got, train(residual_right))
-    assert any("on this torch" in spot for spot in report.blind_spots)
+    assert any("self-test of compiled regions" in spot for spot in report.blind_spots)
 
 
 def norms_and_averages(net, h):
