@@ -147,6 +147,8 @@ MIXES_DTYPES = hasattr(Tensor, "untyped_storage")  # whether `storage_like` can 
 
 def storage_like(owner: Tensor, kind: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
     """Elements of the storage of `owner`, taken to be of the type of `kind`'s."""
+    if owner.dtype == kind.dtype:
+        return owner.as_strided(shape, strides, offset)
     empty = torch.empty(0, dtype=kind.dtype, device=owner.device)
     set_untapped: Callable[..., Tensor] = vars(Tensor.__base__)["set_"]
     return set_untapped(empty, storage_of(owner), offset, shape, strides)

@@ -8,7 +8,7 @@ from fuzz.features import available_on
 from fuzz.programs import PLOTS, draw_program
 from fuzz.runs import run_oracle, run_stock
 from fuzz.summaries import Tally, describe
-from fuzz.verdicts import is_exact, is_wrong_before_any_overwrite, judge, outcome_of
+from fuzz.verdicts import is_exact, is_wrong_before_any_overwrite, is_wrong_without_its_writes, judge, outcome_of
 
 PROGRAMS = 300
 BATCH = 50
@@ -63,6 +63,7 @@ def test_a_silently_wrong_gradient_fails_the_property():
     stopped_too_late = replace(stock, error=RuntimeError("modified by an inplace operation"))
 
     assert outcome_of(program, oracle, stock, checked=stock)[0] == "WRONG"
+    assert not is_wrong_without_its_writes(program, CPU)
     assert outcome_of(program, oracle, stopped_too_late, checked=stopped_too_late)[0] == "WRONG"
 
 

@@ -274,7 +274,7 @@ def test_a_late_silent_write_outside_a_patchs_scope_stops_the_repair(device):
         return y
 
     with pytest.raises(GradSafeError, match="has no hooks"):
-        checked(train, body, device, check_iters=2)
+        checked(train, body, device, check_iters=2, always_on=False)
 
 
 @pytest.mark.skipif(TORCH < (2, 1), reason="no such hooks")

@@ -1,7 +1,8 @@
 """Draws a whole training program, with its oracle and the checker's settings, from an integer seed."""
 
 import random
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 from fuzz import vocabulary as words
 from fuzz.features import CHECKPOINTS, NESTED_BACKWARD, OTHERS, READERS
@@ -41,6 +42,16 @@ class Program:
     @property
     def has_fault_after_window(self):
         return self.plot.startswith("late") and self.settings["check_iters"] != "all"
+
+    def without_forward_writes(self):
+        def cleaned(text):
+            lines = text.splitlines()
+            loop = next(number for number, line in enumerate(lines, 1) if "for iteration in" in line)
+            for number in filter(loop.__gt__, self.write_lines):
+                lines[number - 1] = re.sub(r"\S.*", "pass", lines[number - 1], count=1)
+            return "\n".join(lines)
+
+        return replace(self, text=cleaned(self.text), oracle=cleaned(self.oracle))
 
 
 def draw_program(seed, available):

@@ -47,7 +47,10 @@ def judge(program, device):
     if is_wrong_before_any_overwrite(program, stock, oracle):
         return Verdict("illegal", "stock PyTorch is wrong before anything is overwritten", program, oracle, stock)
     checked = run_checked(program, device)
-    return Verdict(*outcome_of(program, oracle, stock, checked), program, oracle, stock, checked)
+    outcome, reason = outcome_of(program, oracle, stock, checked)
+    if outcome == "WRONG" and is_wrong_without_its_writes(program, device):
+        outcome, reason = "illegal", "stock PyTorch is wrong with the writes taken out"
+    return Verdict(outcome, reason, program, oracle, stock, checked)
 
 
 def outcome_of(program, oracle, stock, checked):
@@ -159,6 +162,12 @@ def _excuse(program, oracle, checked):
 def is_wrong_before_any_overwrite(program, stock, oracle):
     """As when a reentrant backward adds into a `.grad` that shares memory with the gradient it was handed."""
     return not _agrees_so_far(program, stock, _cut_to(oracle, oracle.values_before_overwrite))
+
+
+def is_wrong_without_its_writes(program, device):
+    """The same fault of PyTorch's, where a write of the forward comes too early for `is_wrong_before_any_overwrite`."""
+    bare = program.without_forward_writes()
+    return is_wrong_before_any_overwrite(bare, run_stock(bare, device), run_oracle(bare, device))
 
 
 def is_exact(program, run, oracle):
