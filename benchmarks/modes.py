@@ -32,6 +32,7 @@ MODES = {
     "always-on": Mode("always on", _default, closes=True),
     "off": Mode("`always_on=False`", functools.partial(_default, always_on=False), closes=True),
     "patched": Mode("patched", _default, fault=True, closes=True),
+    "patched-off": Mode("patched, `always_on=False`", functools.partial(_default, always_on=False), True, True),
     "watching-fault": Mode("watching a fault", _watching, fault=True),
     "anomaly": Mode("`detect_anomaly`", torch.autograd.detect_anomaly),
 }

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import operator
 import sys
 from typing import Any, Callable, Iterable
 
@@ -62,22 +61,22 @@ class Census:
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self._identities = list(map(identity_of, tensors))
-        self._read_keys = _reader([at // _WORD + _offsets()[0] // _WORD - 1 for at in self._identities])
-        self._storages = self._read_keys(_words)
+        self._pointers = [_bytes_at(at + _offsets()[0], _WORD) for at in self._identities]
+        self._storages = b"".join(self._pointers)
+        storages = filter(None, memoryview(self._storages).cast("P"))
+        self._counts = [_bytes_at(at + _WORD, _counts.itemsize) for at in (*self._identities, *storages)]
         self.keys = list(map(storage_key, tensors))
         self.by_storage = dict(zip(self.keys, tensors))
-        self._read_counts = _reader([at >> 2 for at in (*self._identities, *filter(None, self._storages))])
 
-    def count(self, tensors: list[Tensor]) -> object:
+    def count(self, tensors: list[Tensor]) -> bytes | None:
         """None unless they are the same, with the same storages. So every address that is read is of a live object."""
-        if list(map(identity_of, tensors)) != self._identities or self._read_keys(_words) != self._storages:
+        if list(map(identity_of, tensors)) != self._identities or b"".join(self._pointers) != self._storages:
             return None
-        return self._read_counts(_counts)
+        return b"".join(self._counts)
 
 
-def _reader(indices: list[int]) -> Callable[[Any], tuple[int, ...]]:
-    """`itemgetter` returns a tuple only for two or more."""
-    return operator.itemgetter(*indices, indices[0]) if indices else lambda _: ()
+def _bytes_at(address: int, size: int) -> memoryview:
+    return _memory[address - _WORD : address - _WORD + size]
 
 
 def has_accumulator(leaf: Tensor) -> bool:

@@ -23,7 +23,6 @@ from gradsafe_plugins.ledger.places import Place
 
 MAX_SHARES = 32
 _SAMPLED_PARAMETERS = 8
-_requires_grad = operator.attrgetter("requires_grad")
 _shares = operator.attrgetter("shares")
 
 
@@ -115,12 +114,6 @@ class OptimizerInfo:
         """Most parameters have their gradient from the same backwards, so the rules look at each mix once."""
         return set(map(_shares, self.gradients))
 
-    def count_trainable(self) -> int:
-        count = 0
-        for group in getattr(self.optimizer(), "param_groups", ()):
-            count += sum(map(_requires_grad, group["params"]))
-        return count
-
     def parameters(self) -> list[Tensor]:
         parameters: list[Tensor] = []
         for group in getattr(self.optimizer(), "param_groups", ()):
@@ -129,7 +122,7 @@ class OptimizerInfo:
 
     def count_holders(self, parameters: list[Tensor]) -> tuple[list[int], object]:
         """The keys of its parameters' storages, and who holds both. The list is the same while they are."""
-        counts = self.census and self.census.count(parameters)
+        counts = None if self.census is None else self.census.count(parameters)
         if self.census is None or counts is None:
             self.census = Census(parameters)
             counts = self.census.count(parameters)
@@ -142,9 +135,9 @@ class OptimizerInfo:
     def expect_backward(self, backwards: int) -> None:
         self._backwards_seen = backwards
 
-    def look_for_gradient(self, backwards: int) -> Missing | None:
+    def look_for_gradient(self, parameters: list[Tensor], backwards: int) -> Missing | None:
         """For each step of a long run: a few comparisons, and no value is read unless something is amiss."""
-        before, parameters = self._last_parameters, self.parameters()
+        before = self._last_parameters
         had_backward = backwards != self._backwards_seen
         self._last_parameters, self._backwards_seen = parameters, backwards
         is_same = len(before) != len(parameters) or all(map(operator.is_, before, parameters))

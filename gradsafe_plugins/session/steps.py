@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 from typing import Any, Callable, Sequence
 
@@ -24,6 +25,7 @@ from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.window import Window
 from gradsafe_plugins.taps.closures import Closure
 
+_requires_grad = operator.attrgetter("requires_grad")
 _TAPS = 2  # frames of ours around a step or a clear
 
 
@@ -209,9 +211,10 @@ class Steps:
             if course.settled_at != window.iteration:
                 course.settle()
         # Counting the trainable parameters notices an unfrozen backbone or an added group.
-        shape = identity, info.number, info.count_trainable()
+        parameters = info.parameters()
+        shape = identity, info.number, sum(map(_requires_grad, parameters))
         looks = course.plan.tripwire and not has_closure
-        missing = info.look_for_gradient(self._gradients.backwards) if looks else None
+        missing = info.look_for_gradient(parameters, self._gradients.backwards) if looks else None
         was_resting = not window.open or (window.reopenings and window.iteration <= window.opened_at)
         if (
             shape not in window.shapes
@@ -220,7 +223,7 @@ class Steps:
             and was_resting
             and self._hooks_later_saves()
         ):
-            course.adoption.expect_unhooked_graph(info.parameters(), window.iteration)
+            course.adoption.expect_unhooked_graph(parameters, window.iteration)
         return Step(info, place, window.iteration, has_closure, has_arguments, self._thread.scaled, missing), shape
 
     def _hooks_later_saves(self) -> bool:

@@ -44,6 +44,7 @@ Index = Optional[Tuple[Any, ...]]  # picks what is written; None if only shape a
 _FEW = 2  # a longer list of targets is counted as a whole
 _ALONE = OWN_USES, OWN_STORAGE_USES
 _ALONE_WITH_BASE = OWN_USES, OWN_STORAGE_USES + 1, OWN_USES + 1
+_NO_READERS: frozenset[int] = frozenset()
 _MAX_OWNERS = 4096
 _SITE_DEPTH = 2
 _PLAIN = frozenset(PLAIN_TYPES)
@@ -241,7 +242,7 @@ class Tripwire:
 
     def _open_readers(self) -> frozenset[int]:
         history = self._ledger.history
-        return history.open_readers() if history.waiting else frozenset()
+        return history.open_readers() if history.waiting else _NO_READERS
 
     def _is_recorded(self, keys: list[int]) -> bool:
         return self._saves.any_alive() and any(map(self._saves.holds, keys))

@@ -105,7 +105,7 @@ class WriteTaps:
                 return original(*args, **kwargs)
             # The commonest writes by far: a step's, and an activation function's on a tensor that nothing holds yet.
             is_quiet = thread.quiet_at == saves.count and not (may_clear and gradients.tracking)
-            if (is_quiet or is_harmless(args, kwargs)) and not (has_torch_function(args) or is_jit_tracing()):
+            if (is_quiet or (is_harmless(args, kwargs) and not is_jit_tracing())) and not has_torch_function(args):
                 return original(*args, **kwargs)
             return tapped(is_quiet, args, kwargs)
 
