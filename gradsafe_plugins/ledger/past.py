@@ -50,7 +50,7 @@ class Past:
     """The entries of one storage. Undoing them, newest first, passes through the values of every save."""
 
     def __init__(self, entries: Sequence[Suspect], copies: Copies) -> None:
-        self.entries = list(entries)
+        self.entries = entries = list(entries)
         self.is_recorded_from = [False] * (len(entries) + 1)  # whether autograd noted that entry or a later one
         for position in reversed(range(len(entries))):
             self.is_recorded_from[position] = entries[position].is_recorded or self.is_recorded_from[position + 1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 from collections import deque
 from typing import Iterable, NamedTuple, Sequence
 
@@ -60,13 +61,16 @@ class Suspect:
         self.is_whole = False  # its one piece is all of the storage
         self.is_rebind = False  # its one piece is all of the tensor, which now stands for other elements
         self.earlier: Skip | None = None  # of a rebind: the last write to the old data, which may now be freed
-        self.is_gap = False
-        self._gap: set[object] = set()
+        self._gap: set[object] = set()  # the geometries of the writes without a copy that it stands for
         self.is_complete = True  # it changed nothing but its pieces
         self.is_recorded = False  # by autograd, so that the tensor has a new place in the graph
         self.versions: dict[int, tuple[int, int]] = {}  # by counter: before it and after
         self.repeats: set[object] = set()  # the writes of its date so far, shared by their entries
         self._targets: list[tuple[Tensor, object]] = []  # until the write is done, each with where its values lie
+
+    @property
+    def is_gap(self) -> bool:
+        return bool(self._gap)
 
     def expect(self, target: Tensor, may_move: bool) -> None:
         version = version_of(target)
@@ -78,7 +82,7 @@ class Suspect:
 
     def widen_gap(self, target: Tensor) -> None:
         """It stands for one more write of which there is no copy."""
-        self.is_gap, self.date = True, now()
+        self.date = now()
         if geometry(target) not in self._gap:
             self._gap.add(geometry(target))
             self.pieces.append(Piece(region_of(target, ()), None))
@@ -112,6 +116,7 @@ class Suspects:
         self.complete_since = 0  # a date; of earlier writes it may know nothing
         self.age = 0  # counts iterations
         self._copies = copies
+        self._lock = threading.RLock()  # any thread may write
         self._iteration: int | None = None
         self._steps: deque[tuple[int, int]] = deque(maxlen=_MAX_STEPS)  # date and serial
         self._spent: dict[tuple[int, Habit], list[int]] = {}  # since the last backward: bytes, copies and gaps
@@ -122,31 +127,40 @@ class Suspects:
     @property
     def skips(self) -> dict[int, Skip]:
         """By key."""
-        while self._step_skips:
-            keys, skip = self._step_skips.pop(next(iter(self._step_skips)))
-            self._skips.update({key: skip for key in keys if _is_newest(skip, self._skips.get(key))})
+        if self._step_skips:
+            pending, self._step_skips = self._step_skips, {}
+            for keys, skip in list(pending.values()):
+                self._skips.update({key: skip for key in keys if _is_newest(skip, self._skips.get(key))})
         return self._skips
 
     def skip(self, keys: Sequence[int], habit: Habit, inside: frozenset[int]) -> None:
         """An optimizer gives the same list at each step, and entering it can wait until somebody asks."""
         skip = Skip(now(), own_clock(), habit, inside)
-        if habit.write is not None and habit.write.step is not None and len(self._step_skips) < _MAX_STEPS:
+        if len(self._step_skips) >= _MAX_STEPS:
+            self.skips.update(dict.fromkeys(keys, skip))
+        elif habit.write is not None and habit.write.step is not None:
             self._step_skips[id(keys)] = keys, skip
         else:
-            (self.skips if len(self._step_skips) >= _MAX_STEPS else self._skips).update(dict.fromkeys(keys, skip))
+            self._skips.update(dict.fromkeys(keys, skip))
 
     def release(self, key: int) -> None:
         """Its owner frees or restores it. What is written there next is the refill, which no backward is spared."""
-        self.entries.pop(key, None)
+        with self._lock:
+            self.entries.pop(key, None)
         self.released[key] = self.age
 
     def is_suspected(self, key: int) -> bool:
         """Then every write to it needs a copy, since the past is put together from all of them."""
-        entries = self.entries.get(key)
-        return entries is not None and not entries[0].habit.is_trusted
+        return any(not entry.habit.is_trusted for entry in self.entries.get(key, [])[:1])
 
     def add(self, target: Tensor, region: Region | None, write: Write, habit: Habit, inside: frozenset[int]) -> Suspect:
         """`region` of `target` is about to be written; None if only its shape or version is."""
+        with self._lock:
+            return self._add(target, region, write, habit, inside)
+
+    def _add(
+        self, target: Tensor, region: Region | None, write: Write, habit: Habit, inside: frozenset[int]
+    ) -> Suspect:
         key = storage_key(target)
         last = self.entries[key][-1] if key in self.entries else None
         suspect = Suspect(write, habit, target, inside, self.age)
@@ -199,7 +213,8 @@ class Suspects:
         suspect.earlier = max(earlier, key=operator.attrgetter("date"), default=None)
         suspect.pieces.append(self._piece(region_of(tensor, ())))
         suspect.expect(tensor, may_move=True)
-        self._append(identity_of(tensor), suspect)
+        with self._lock:
+            self._append(identity_of(tensor), suspect)
         return suspect
 
     def _piece(self, region: Region) -> Piece:
@@ -236,15 +251,18 @@ class Suspects:
                 self.complete_since = sorted(skip.date for skip in self.skips.values())[-_MAX_SKIPS // 2]
                 self._skips = {key: skip for key, skip in list(self.skips.items()) if skip.date > self.complete_since}
         if self.entries:
-            self._spent = {}
-            self._sweep()
+            with self._lock:
+                self._spent = {}
+                self._sweep()
 
     def note_needed(self, suspect: Suspect) -> None:
         """While graphs keep coming for an older write, such as several from one batch of forwards, nothing ages."""
         self._is_held |= suspect.age < self.age  # so a fault that returns in every iteration ages at half speed
 
     def clear(self) -> None:
-        self._sweep(everything=True)
+        """Takes no lock: a forked child calls it too."""
+        self.entries.clear()
+        self._bytes = self._count = 0
 
     def _sweep(self, everything: bool = False) -> None:
         unread: set[Habit] = set()

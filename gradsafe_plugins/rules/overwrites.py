@@ -34,7 +34,8 @@ def with_loss(message: str, reads: list[Read]) -> str:
 def with_hint(advice: str, write: Write, reads: list[Read], backward: Backward) -> str:
     losses = {read.loss for read in reads}
     if LOST_PAST_TRIPWIRE in losses:
-        return f"`check_iters={backward.iteration + 2}` would show where the tensor is saved. Otherwise: {advice}"
+        hint = f'`check_iters={backward.iteration + 2}` or `"all"` would watch it, and see more ways to write'
+        return f"{hint}. Otherwise: {advice}" if line_of(write.place) else hint
     if losses.isdisjoint((LOST_WHILE_IDLE, LOST_TRUSTED, LOST_HISTORY, LOST_UNFOLLOWED)):
         return advice
     hint = f'`check_iters={backward.iteration + 2}` or `"all"` would name the write and repair it'

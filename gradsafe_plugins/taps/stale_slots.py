@@ -125,11 +125,8 @@ class StaleSlots:
             if skip is not None and skip.habit.write is not None and skip.date > date and skip.clock == clock:
                 return skip.habit.write, LOST_TRUSTED if skip.habit.is_trusted else LOST_WHILE_IDLE
             for entry in self._suspects.entries.get(key, ()):
-                if (
-                    entry.date > date
-                    and entry.clock == clock
-                    and any(after > before for before, after in entry.versions.values())
-                ):
+                is_loud = any(after > before for before, after in entry.versions.values())
+                if is_loud and entry.date > date and entry.clock == clock:
                     return entry.write, LOST_UNFOLLOWED
         return UNKNOWN_WRITE, LOST_PAST_TRIPWIRE
 
@@ -153,7 +150,7 @@ class StaleSlots:
             if not self._follow_rebind(slot) and slot.key in entries and has_memory(slot.tensor):
                 by_storage.setdefault(slot.key, []).append(slot)
         for key, group in by_storage.items():
-            past = Past(entries[key], self._ledger.copies)
+            past = Past(entries.get(key, []), self._ledger.copies)
             for slot in group:
                 past.place(slot)
                 slot.is_rebased = slot.first is not None and past.is_recorded_from[slot.first]
@@ -198,13 +195,7 @@ class StaleSlots:
             if not is_later:
                 continue
             slot.culprit, slot.copy, slot.is_rebased = entry, entry.pieces[0].copy, entry.is_recorded or slot.has_moved
-            earlier = entry.earlier
-            is_unsure = (
-                earlier is not None
-                and (slot.date is None or earlier.clock != slot.clock)
-                and not earlier.habit.is_harmless
-            )
-            if before != slot.version or is_unsure or self._is_later(earlier, slot):
+            if before != slot.version or self._may_be_later(entry.earlier, slot):
                 slot.copy, slot.loss = None, _WRITTEN_BEFORE_REBIND
             elif slot.copy is None:
                 slot.loss = LOST_NO_ROOM
@@ -216,6 +207,11 @@ class StaleSlots:
         if item is None or slot.date is None or item.clock != slot.clock:
             return False
         return item.date > slot.date and slot.reader not in item.inside
+
+    def _may_be_later(self, skip: Skip | None, slot: _Slot) -> bool:
+        """Where dates do not compare, only a harmless write is known not to have met the slot."""
+        is_undated = skip is not None and (slot.date is None or skip.clock != slot.clock) and not skip.habit.is_harmless
+        return is_undated or self._is_later(skip, slot)
 
     def _is_explained(self, entry: Suspect, slot: _Slot) -> bool:
         """Whether the slot's version tells on which side of the save the write lies."""
@@ -262,8 +258,7 @@ class StaleSlots:
             if skip is None or write is None or self._ledger.is_ignored(write):
                 continue
             hides = write.step is None or write.step.optimizer.may_hide_writes or write.step.optimizer.is_home_made
-            is_unsure = slot.date is None or skip.clock != slot.clock
-            if hides and (self._is_later(skip, slot) or (is_unsure and not skip.habit.is_harmless)):
+            if hides and self._may_be_later(skip, slot):
                 line = line_of(write.place)
                 return _UNCOPIED.format(writer=f"{line[0]}:{line[1]}" if line else "another line")
         if slot.date is None:
