@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from gradsafe_plugins._torch import entry_points
-from gradsafe_plugins._torch.compilers import in_dynamo, is_jit_tracing, is_traced
+from gradsafe_plugins._torch.compilers import in_dynamo, is_traced
 from gradsafe_plugins._torch.entry_points import EXPOSURE, EntryPoint
 from gradsafe_plugins._torch.tensors import (
     DATA,
@@ -24,7 +24,7 @@ from gradsafe_plugins.ledger.gradients import CLEARING_OPERATIONS
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.suspects import Suspect, finish_all
 from gradsafe_plugins.replacements import Replacements
-from gradsafe_plugins.taps.announcer import Announcer
+from gradsafe_plugins.taps.announcer import Announcer, Pending
 from gradsafe_plugins.taps.functions import ImportedNames, tap_functional_out, tap_functions
 from gradsafe_plugins.taps.saves import SaveTap
 from gradsafe_plugins.taps.tripwire import Tripwire
@@ -99,35 +99,51 @@ class WriteTaps:
         thread, saves, gradients = self._announcer.thread, self._saves, self._gradients
         may_clear = entry.operation in CLEARING_OPERATIONS
         is_harmless = self._tripwire.is_unheld if entry.writes_first else entry.writes_nothing
+        may_be_overridden = method is not None and entry.writes_first
+        prepare = functools.partial(self._prepare, replacements, original, entry, method)
 
         def tap(*args: Any, **kwargs: Any) -> Any:
             if in_dynamo():
                 return original(*args, **kwargs)
             # The commonest writes by far: a step's, and an activation function's on a tensor that nothing holds yet.
             is_quiet = thread.quiet_at == saves.count and not (may_clear and gradients.tracking)
-            if (is_quiet or (is_harmless(args, kwargs) and not is_jit_tracing())) and not has_torch_function(args):
-                return original(*args, **kwargs)
-            return tapped(is_quiet, args, kwargs)
-
-        def tapped(is_quiet: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if is_traced() or not replacements.live:
-                return original(*args, **kwargs)
-            pending, undo = None if is_quiet else self._announcer.announce(entry, args, kwargs), None
+            passes = (is_quiet or is_harmless(args, kwargs)) and not (may_be_overridden and has_torch_function(args))
+            finish = None if passes else prepare(is_quiet, args, kwargs)
             try:
-                if pending is not None and pending.watcher is not None:
-                    self._save_tap.watch(pending.watcher)
-                if method and has_torch_function(args):
-                    # A `__torch_function__` compares the function that it is given with torch's own.
-                    undo = Replacements()
-                    undo.replace(*method, original)
                 return original(*args, **kwargs)  # one line for all cases: jit.trace compares source lines
             finally:
-                if undo is not None:
-                    undo.restore()
-                if pending is not None:
-                    self._announcer.finish(pending)
+                if finish is not None:
+                    finish()
 
         return functools.update_wrapper(tap, original)
+
+    def _prepare(
+        self,
+        replacements: Replacements,
+        original: Callable[..., Any],
+        entry: EntryPoint,
+        method: tuple[type, str] | None,
+        is_quiet: bool,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Callable[[], None] | None:
+        """Announce a write. Return what must be called after it."""
+        if is_traced() or not replacements.live:
+            return None
+        pending, undo = None if is_quiet else self._announcer.announce(entry, args, kwargs), None
+        if method and has_torch_function(args):
+            # A `__torch_function__` compares the function that it is given with torch's own.
+            undo = Replacements()
+            undo.replace(*method, original)
+        if pending is not None and pending.watcher is not None:
+            self._save_tap.watch(pending.watcher)
+        return None if pending is None and undo is None else functools.partial(self._finish, pending, undo)
+
+    def _finish(self, pending: Pending | None, undo: Replacements | None) -> None:
+        if undo is not None:
+            undo.restore()
+        if pending is not None:
+            self._announcer.finish(pending)
 
     def _tap_data(self, replacements: Replacements) -> None:
         def assign(tensor: Tensor, value: Tensor) -> None:
