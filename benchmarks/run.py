@@ -10,8 +10,10 @@ import io
 import itertools
 import logging
 import os
+import shutil
 import sys
 
+import callgrind
 import timing
 import torch
 import workloads
@@ -58,6 +60,13 @@ def time_table(title, chosen, names, options):
 
 def speed(options):
     time_table("Step time / bare", chosen_workloads(options), chosen_modes(options, USUAL_MODES), options)
+
+
+def instructions(options):
+    names = chosen_modes(options, [name for name in USUAL_MODES if name not in COMPARISONS])
+    chosen = {name: WORKLOADS[name] for name in options.workload or ["mlp"]}
+    columns = {each.label: callgrind.ratios(name, modes_for(each, names)) for name, each in chosen.items()}
+    table("Instructions / bare", labels(names), columns)
 
 
 def scaling(options):
@@ -132,12 +141,15 @@ def endurance(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (speed, memory, scaling, endurance)}
+    usual = ["speed", "memory", "scaling", "endurance"]  # instructions need Valgrind
+    parts = {part.__name__: part for part in (speed, memory, scaling, endurance, instructions)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--only", action="append", choices=parts, help="a table to print; this and the next three repeat"
     )
-    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="a column of speed and memory")
+    parser.add_argument(
+        "--workload", action="append", choices=WORKLOADS, help="a column of speed, memory and instructions"
+    )
     parser.add_argument("--series", action="append", choices=SERIES, help="what grows in scaling")
     parser.add_argument("--mode", action="append", choices=MODES, help="a row; the control is always there")
     parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
@@ -151,11 +163,15 @@ def main():
         parser.error("--device cuda: torch sees no CUDA device")
     if options.rounds < 2 or options.processes < 1:
         parser.error("--rounds must be at least 2, and --processes at least 1")
+    if "instructions" in (options.only or ()) and (on_gpu or not shutil.which("valgrind")):
+        parser.error("--only instructions counts on the CPU, and needs Valgrind")
+    # Whether glibc returns a large block at each iteration is luck, and moves a process's time by several percent.
+    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(2**30), MALLOC_MMAP_THRESHOLD_=str(2**25))
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool of compilers would not survive a fork
     quieten()
     hardware = torch.cuda.get_device_name(options.device) if on_gpu else options.device
     print(f"torch {torch.__version__}, Python {sys.version.split()[0]}, {hardware}", flush=True)
-    for name in options.only or parts:
+    for name in options.only or usual:
         parts[name](options)
 
 

@@ -113,10 +113,12 @@ def _seconds_per_iteration(iterate, device):
     clock = time.perf_counter if on_gpu else time.process_time
     if on_gpu:
         torch.cuda.synchronize(device)
-    start, elapsed, iterations = clock(), 0.0, 0
-    while elapsed < TURN:
+    stamps = [clock()]
+    while stamps[-1] - stamps[0] < TURN:
         iterate()
         if on_gpu:
             torch.cuda.synchronize(device)
-        elapsed, iterations = clock() - start, iterations + 1
-    return elapsed / iterations
+        stamps.append(clock())
+    # A short first iteration mostly refills the caches that the other modes have emptied, which no real run must do.
+    timed = stamps[1:] if len(stamps) > 2 else stamps
+    return (timed[-1] - timed[0]) / (len(timed) - 1)
