@@ -71,7 +71,8 @@ def own_clock() -> int:
     """This thread's; 0 while no node can be made to ask. The first call on a thread moves `now`."""
     if not _thread.clock and not (in_transform() or is_jit_tracing()):
         with unobserved(), torch.enable_grad():
-            _thread.clock = clock_of(_leaf().view(1).grad_fn)
+            node = _leaf().view(1).grad_fn  # None inside an operator's kernel
+            _thread.clock = 0 if node is None else clock_of(node)
     return _thread.clock
 
 

@@ -26,6 +26,8 @@ _MODULES = ("torch", "torch._VF", "torch._C._nn", "torch.nn.functional", "torch.
 
 EXPOSURE = "numpy"  # no write, but from here on code outside torch can make one
 OUT = "out="
+_AUTOGRAD = getattr(find("torch._C", "DispatchKey"), "AutogradFunctionality", None)
+_is_excluded = None if _AUTOGRAD is None else find("torch._C", "_dispatch_tls_is_dispatch_key_excluded")
 _reading_operators: dict[int, Any] = {}  # by id, since their hash is a Python function
 
 
@@ -161,6 +163,16 @@ def _operators_with_out() -> set[str]:
     return {
         text[len("aten::") : text.index("(")].partition(".")[0] for text in schemas if "!" in text.partition("*")[2]
     }
+
+
+def is_redispatch() -> bool:
+    """Whether a `__torch_dispatch__` is carrying out an operator. Autograd has made its node, and knows its writes."""
+    if _is_excluded is None or not _is_excluded(_AUTOGRAD):
+        return False
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
+        frame = frame.f_back
+    return frame is not None
 
 
 def is_batch_counter(target: Tensor) -> bool:

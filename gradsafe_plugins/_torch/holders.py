@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gradsafe_plugins._torch import find
-from gradsafe_plugins._torch.slots import node_saving, slot_address, slot_size
+from gradsafe_plugins._torch.slots import SHOWS_HOOKS, node_saving, slot_address, slot_size
 from gradsafe_plugins._torch.tensors import DATA, identity_of, is_ordinary, storage_key, storage_of, unobserved
 
 _pointer_at = ctypes.c_size_t.from_address
@@ -135,6 +135,8 @@ def keys_in(slot: Any) -> tuple[int, int]:
 
 def tensor_in(slot: Any) -> Tensor:
     """Of a slot with a key: the input itself, or an alias of the output. No version is checked."""
+    if SHOWS_HOOKS:  # the other way refuses a fake tensor
+        return slot.data  # type: ignore[no-any-return]
     tensor: Tensor = torch._C._wrap_tensor_impl(_capsule(keys_in(slot)[0], None, None))  # type: ignore[attr-defined]
     return tensor
 

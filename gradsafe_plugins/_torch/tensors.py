@@ -122,6 +122,12 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
         return [getattr(tensor, name)() for name in _COMPRESSED_PARTS.get(str(tensor.layout)[len("torch.") :], ())]
 
 
+def written_parts_of(tensor: Tensor) -> list[Tensor]:
+    """Those that an in-place operation may change. Nested tensors share their offsets, which none does."""
+    parts = parts_of(tensor)
+    return [tensor._values] if parts and getattr(tensor, "is_nested", False) else parts  # type: ignore[list-item]
+
+
 def memory_keys(tensor: Tensor) -> list[int]:
     """The key of every storage through which its values can change."""
     return [storage_key(tensor), *map(storage_key, parts_of(tensor))]
@@ -304,6 +310,8 @@ def values_of(tensor: Tensor) -> Tensor:
 
 def stand_in(tensor: Tensor) -> Tensor:
     """Has the shape and type of `tensor`, for a finding to show, and none of its memory."""
+    if type(tensor) is _FAKE_TENSOR:  # its mode would refuse a real one
+        return tensor
     with unobserved():
         shape = () if getattr(tensor, "is_nested", False) else tensor.shape
         return torch.empty(shape, dtype=torch.uint8 if tensor.is_quantized else tensor.dtype, device="meta")

@@ -16,11 +16,11 @@ from gradsafe_plugins._torch.tensors import (
     base_of,
     has_storage_to_itself,
     identity_of,
-    parts_of,
     storage_key,
     storage_of,
     version_of,
     without_overrides,
+    written_parts_of,
 )
 from gradsafe_plugins.errors import our_code, raise_as_ours
 from gradsafe_plugins.ledger.events import Write
@@ -123,7 +123,7 @@ class Announcer:
             if is_simple and self._is_unrecorded(args[0]):
                 return None
             targets = [target for target in entry.targets(args, kwargs) if isinstance(target, Tensor)]
-            if not targets:
+            if not targets or entry_points.is_redispatch():
                 return None
             describe = _once_each(functools.partial(self._describe, entry.operation))
             opened = []
@@ -172,7 +172,7 @@ class Announcer:
 
     def _announce_parts(self, target: Tensor, entry: EntryPoint, describe: Describe, args: Sequence[Any]) -> int:
         """Return the key of `target` itself."""
-        for part in parts_of(target):
+        for part in written_parts_of(target):
             if self._ledger.concerns(storage_key(part)):
                 self._before_write(part, storage_key(part), entry, describe, args)
         return storage_key(target)

@@ -12,6 +12,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins._torch.holders import keys_in, tensor_in
 from gradsafe_plugins._torch.hooks import Pair, Probe, checkpoint_inputs, is_checkpoints
 from gradsafe_plugins._torch.tensors import is_ordinary, same_values, storage_holders, storage_key
@@ -140,7 +141,7 @@ class _Region(Layer):
         self._ledger.history.open_region(self.reader)
         if layers.records():
             self._ledger.history.note_kept(self.reader, theirs)
-        if layers.hooks_inputs():
+        if layers.hooks_inputs() and not is_traced():
             self._hook_inputs()
 
     def _hook_inputs(self) -> None:

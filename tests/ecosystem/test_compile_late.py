@@ -158,3 +158,15 @@ def test_a_correct_program_is_cut_into_the_same_graphs(body):
     (got, graphs), report = checked(program, check_iters=2)
     expected, expected_graphs = program()
     assert identical(got, expected) and graphs == expected_graphs and report.findings == []
+
+
+def test_a_checkpoint_that_is_compiled_after_the_window_is_left_alone():
+    def body(block, net, h, late):
+        return block(net, h) if late else h
+
+    def block(net, h):
+        return torch.utils.checkpoint.checkpoint(net.inner, h, use_reentrant=False)
+
+    got, report = checked(run, functools.partial(body, compiled(block)), "cpu", check_iters=2)
+    torch._dynamo.reset()
+    assert identical(got, run(functools.partial(body, compiled(block)), "cpu")) and report.findings == []
