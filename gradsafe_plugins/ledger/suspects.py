@@ -36,6 +36,8 @@ _MAX_REPEATS, _GAPS_PER_ROUND, _LARGE_BYTES = 2048, 16, 2**20
 _SWEEP_BYTES, _SWEEP_ENTRIES = 2**24, 1024
 _MAX_ENTRIES, _MAX_SKIPS, _MAX_STEPS = 100_000, 32_768, 256
 
+WRITTEN_MEANWHILE = "another tensor that this graph may have saved was written during the backward"
+
 
 class Skip(NamedTuple):
     """The last write to a storage of which there is no copy."""
@@ -115,6 +117,7 @@ class Suspects:
         self.released: dict[int, int] = {}  # when each storage was last freed or restored, as in sharded training
         self.complete_since = 0  # a date; of earlier writes it may know nothing
         self.age = 0  # counts iterations
+        self._silent_until = -1  # an age
         self._copies = copies
         self._lock = threading.RLock()  # any thread may write
         self._iteration: int | None = None
@@ -227,6 +230,14 @@ class Suspects:
         self._count += 1
         if self._bytes > self._sweep_above[0] or self._count > self._sweep_above[1]:
             self._sweep(everything=self._count > _MAX_ENTRIES)
+
+    def note_silent_write(self) -> None:
+        """One that PyTorch would not notice may have reached a slot."""
+        self._silent_until = self.age + LIFE
+
+    @property
+    def has_silent_writes(self) -> bool:
+        return self.age <= self._silent_until
 
     def note_step(self, serial: int) -> None:
         self._steps.append((now(), serial))

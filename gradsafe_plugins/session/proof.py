@@ -32,11 +32,13 @@ class Proof:
         self._may_predate = may_have_built_a_graph()
         self._doubt = -2, ""  # the last one that concerned any repair, with its iteration
         self._repairs: tuple[int, list[Read]] = -2, []
+        self._newest_reader = 0  # at the last backward
         self._doubted_lines: dict[object, str] = {}  # these two: of the whole run
         self._guilty_lines: set[object] = set()
 
     def before(self, backward: Backward, inputs: Sequence[Any]) -> None:
         """While the graph still holds its slots."""
+        self._rejoin(backward.iteration)
         overwrites = self._ledger.before_backward()
         if self._ledger.history.faulty and not self._taps.hooks.is_blocked:
             find_needed = functools.partial(self._course.adoption.damaged_among, roots_of(backward.outputs), inputs)
@@ -48,6 +50,19 @@ class Proof:
             self._taps.hooks.without_ours(follow)
         if overwrites.all or self._ledger.history.has_copies:
             self._check_unhooked_slots(backward, overwrites.silent)
+        may_repair = overwrites.all or self._taps.regions.has_repairs
+        if may_repair and self._ledger.suspects.has_silent_writes and self._taps.tripwire.is_armed:
+            self._taps.stale_slots.vouch_for(roots_of(backward.outputs))
+
+    def _rejoin(self, iteration: int) -> None:
+        """A new call site can split an iteration. With the same readers still waiting, it is the same one."""
+        history = self._ledger.history
+        if history.waiting and history.newest_reader == self._newest_reader:
+            if self._doubt[0] == iteration - 1:
+                self._doubt = iteration, self._doubt[1]
+            if self._repairs[0] == iteration - 1:
+                self._repairs = iteration, self._repairs[1]
+        self._newest_reader = history.newest_reader
 
     def after(self, backward: Backward) -> None:
         """A doubt also counts against the repairs of the iteration's other backwards, which let it get this far."""

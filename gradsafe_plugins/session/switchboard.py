@@ -59,7 +59,7 @@ class Switchboard:
         self.stale_slots = StaleSlots(ledger, self.readers.reader_of, self.hooks.without_ours, on_blind)
         self.adoption = Adoption(ledger, self._blame)
         self._scripts = ScriptTaps(ledger, self.saves)
-        self._regions = RegionTaps(ledger, self.announcer.run_announced, on_blind, on_unrepairable)
+        self.regions = RegionTaps(ledger, self.announcer.run_announced, on_blind, on_unrepairable)
         self._gradients = ledger.gradients
         self._aliases = ledger.aliases
         self._on_thread = on_thread
@@ -113,7 +113,7 @@ class Switchboard:
         self.readers.install(replacements)
         self.slots.install(replacements)
         if self._can.regions:
-            self._regions.install(replacements)
+            self.regions.install(replacements)
 
     def _hook_everywhere(self, replacements: Replacements) -> None:
         replacements.after_restoring(lambda: self.hooks.set_everywhere(False))

@@ -63,6 +63,10 @@ class RegionTaps:
         self._on_unrepairable = on_unrepairable
         self._repaired: list[CodeType] = []
 
+    @property
+    def has_repairs(self) -> bool:
+        return bool(self._repaired)
+
     def install(self, replacements: Replacements) -> None:
         if not dynamo.has_compiler():
             return

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from gradsafe_plugins._torch.dates import clock_of, date_of, own_clock
+from gradsafe_plugins._torch.dates import clock_of, date_of, now, own_clock
 from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, is_opaque
 from gradsafe_plugins._torch.holders import counter_of, holds_parts, keys_in, tensor_in, version_in
 from gradsafe_plugins._torch.slots import Field, unhook
@@ -28,8 +29,9 @@ from gradsafe_plugins.ledger.records import (
     LOST_UNFOLLOWED,
     LOST_WHILE_IDLE,
     Damage,
+    Saved,
 )
-from gradsafe_plugins.ledger.suspects import Skip, Suspect
+from gradsafe_plugins.ledger.suspects import WRITTEN_MEANWHILE, Skip, Suspect
 from gradsafe_plugins.ledger.trust import Habit
 
 _UNDATED = (
@@ -38,7 +40,6 @@ _UNDATED = (
 )
 _TOO_OLD = "part of the graph is older than the tripwire's log"
 _UNCOPIED = "{writer} wrote to a tensor that this graph saved, and there is no copy to tell whether that changed it"
-_WRITTEN_MEANWHILE = "another tensor that this graph saved was written during the backward"
 _WRITTEN_BEFORE_REBIND = "it had been written to before, in the data that it no longer stands for"
 _OPAQUE = "a later write may have reached a sparse or wrapped tensor, or a C++ node whose saved tensors cannot be seen"
 
@@ -72,6 +73,7 @@ class StaleSlots:
         self._unhooked = unhooked
         self._on_blind = on_blind
         self._age = -1
+        self._repaired_at = 0  # a date
         self._was_dated = False
         self._doubt = ""  # of this iteration
         self._keys: set[int] = set()  # of the running backward's unhooked slots
@@ -79,9 +81,11 @@ class StaleSlots:
 
     def adopt(self, roots: list[Node], for_a_repair: bool = False) -> list[Write]:
         """Return the writes that were found. Once there is a repair, each slot that it cannot answer for is a doubt."""
-        if self._age != self._suspects.age:
-            self._age, self._doubt, self.adopted = self._suspects.age, "", {}
         nodes, found, loud = nodes_in(roots), [], set()
+        # A new call site can split an iteration, so losses from before its last repair still belong to it.
+        if self._age != self._suspects.age and not any(map(self._predates_repair, roots)):
+            self._doubt, self.adopted, self._repaired_at = "", {}, 0
+        self._age = self._suspects.age
         with without_overrides():
             for slot in self._examine(nodes, for_a_repair or bool(self.adopted)):
                 write = self._judge(slot)
@@ -89,11 +93,16 @@ class StaleSlots:
                 loud |= {(slot.key, counter_of(slot.tensor))} if slot.has_moved else set()
         if (self.adopted or for_a_repair) and self._may_have_reached_opaque(nodes, loud):
             self._doubt = _OPAQUE
+        if found:
+            self._repaired_at = now()
         if not (self.adopted or for_a_repair):
             self._keys = set()
         elif self._doubt:
             self._ledger.running.doubt(self._doubt)
         return found
+
+    def _predates_repair(self, root: Node) -> bool:
+        return date_of(root) < self._repaired_at and clock_of(root) == own_clock()
 
     def vouch_for(self, roots: list[Node]) -> bool:
         """Whether the log tells of every unhooked slot if a write has reached it."""
@@ -110,7 +119,7 @@ class StaleSlots:
         written = [key for key in keys if any(entry.serial > began for entry in self._suspects.entries.get(key, ()))]
         skipped = [key for key in keys if self._suspects.skips.get(key) is not self._skips.get(key)]
         if written or skipped:
-            self._ledger.running.doubt(_WRITTEN_MEANWHILE)
+            self._ledger.running.doubt(WRITTEN_MEANWHILE)
         for write in {read.write for read in reads if read.write} & self.adopted.keys():
             self._ledger.habits.distrust(self.adopted[write])
 
@@ -244,11 +253,22 @@ class StaleSlots:
         self._saves.adopt(saved, slot.version, damage)
         if loses_history:
             saved.lose_history()
-        with self._saves.collecting(probing=True):
-            slot.slot.register_hooks(lambda _: saved, self._saves.unpack)
+        if not self._hook(slot, saved):
+            # It was saved as a leaf, as the view of a frozen weight is, and has since come to have a history.
+            self._unhooked(functools.partial(unhook, slot.slot, slot.tensor.detach()))
+            saved.lose_history()
+            if not self._hook(slot, saved):
+                self._doubt = LOST_HISTORY
+                return None
         self.adopted[culprit.write] = culprit.habit
         self._suspects.note_needed(culprit)
         return culprit.write
+
+    def _hook(self, slot: _Slot, saved: Saved) -> bool:
+        with self._saves.collecting(probing=True), contextlib.suppress(RuntimeError):
+            slot.slot.register_hooks(lambda _: saved, self._saves.unpack)
+            return True
+        return False
 
     def _uncopied_write(self, slot: _Slot) -> str:
         """Why the slot may have been changed in a way that the log cannot undo; empty if it has not."""

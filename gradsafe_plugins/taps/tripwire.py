@@ -23,19 +23,21 @@ from gradsafe_plugins._torch.holders import (
 )
 from gradsafe_plugins._torch.tensors import (
     PLAIN_TYPES,
+    WeakStorage,
     base_of,
     has_memory,
     identity_of,
     storage_key,
     storage_of,
     without_overrides,
+    written_parts_of,
 )
 from gradsafe_plugins.ledger.events import Step, Write
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.ledger.pieces import index_of, region_of
 from gradsafe_plugins.ledger.places import here
-from gradsafe_plugins.ledger.suspects import LIFE, Suspect
+from gradsafe_plugins.ledger.suspects import LIFE, WRITTEN_MEANWHILE, Suspect
 from gradsafe_plugins.ledger.trust import Habit
 
 Describe = Callable[[Tensor], Write]
@@ -48,6 +50,8 @@ _NO_READERS: frozenset[int] = frozenset()
 _MAX_OWNERS = 4096
 _SITE_DEPTH = 2
 _PLAIN = frozenset(PLAIN_TYPES)
+# Of a tensor whose `.data` was read: when, its holders unless it was alone, and what keeps its key from reuse.
+_Owner = Tuple[int, object, WeakStorage]
 
 
 class Tripwire:
@@ -62,7 +66,7 @@ class Tripwire:
         self._saves = ledger.saves
         self._waiting_readers, self._running_readers = ledger.history.waiting, ledger.readings.active
         self._armed_until = -math.inf  # an age of the log
-        self._owners: dict[int, tuple[int, object]] = {}  # by storage: when `.data` was read, and of what
+        self._owners: dict[int, _Owner] = {}  # by storage
 
     @property
     def is_armed(self) -> bool:
@@ -95,7 +99,9 @@ class Tripwire:
             if len(self._owners) > _MAX_OWNERS:
                 self._owners.clear()
             is_free = counts == _ALONE and not self._ledger.history.waiting  # a Function saves without a new node
-            self._owners[key] = now(), None if is_free else (counts, type(owner) is Parameter and key)
+            known = self._owners.get(key)
+            holders = None if is_free else (counts, type(owner) is Parameter and key)
+            self._owners[key] = now(), holders, known[2] if known else WeakStorage(owner)
 
     def is_unheld(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether nothing that a backward reads can hold the first argument. Nearly every write ends here."""
@@ -121,13 +127,16 @@ class Tripwire:
         base = base_of(target)
         if base is not None and type(base) in _PLAIN and (*counts, uses_of(base)) == _ALONE_WITH_BASE:
             return True
-        return self._owners.get(key) == (now(), None)  # its owner was alone, and nothing has been saved since
+        owner = self._owners.get(key)
+        return owner is not None and owner[:2] == (now(), None)  # it was alone, and nothing has been saved since
 
     def before_call(
         self, entry: EntryPoint, targets: list[Tensor], describe: Describe, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> list[Suspect]:
         """Of an operation that writes `targets`. The caller must finish the entries that are returned."""
         saves_itself = len(targets) == 1 and torch.is_grad_enabled() and _is_given_twice(targets[0], args, kwargs)
+        if not _PLAIN.issuperset(map(type, targets)):
+            targets = [*targets, *(part for item in targets for part in written_parts_of(item))]
         if not saves_itself and len(targets) <= _FEW:
             targets = [item for item in targets if not (self._is_patched(item) or self._is_alone(item))]
         if not targets:
@@ -145,14 +154,25 @@ class Tripwire:
         habit, keys = self._habit(targets, saves_itself, switches)
         if habit is None:
             return []
-        if self._needs_no_copy(habit, keys):
-            habit.write = habit.write or describe(targets[0])
-            return []
+        opened: list[Suspect] = []
         with without_overrides():
-            held = [item for item in targets if not item.is_inference()]
-            if not saves_itself:
-                held = [item for item in held if not self._is_alone(item) and self._may_be_in_a_slot(item)]
-            return self._copy(held, habit, describe, index)
+            if self._needs_no_copy(habit, keys):
+                habit.write = habit.write or describe(targets[0])
+            else:
+                held = [item for item in targets if not item.is_inference()]
+                if not saves_itself:
+                    held = [item for item in held if not self._is_alone(item) and self._may_be_in_a_slot(item)]
+                opened = self._copy(held, habit, describe, index)
+            if any(key in self._owners and not item.requires_grad for key, item in zip(keys, targets)):
+                self._note_silent_write(is_suspect=not habit.is_harmless)
+        return opened
+
+    def _note_silent_write(self, is_suspect: bool) -> None:
+        """It moves no version of a tensor that something holds. During a backward, no slot can be hooked for it."""
+        if self.is_armed:
+            self._suspects.note_silent_write()
+            if is_suspect:
+                self._ledger.running.doubt(WRITTEN_MEANWHILE)
 
     def before_rebind(self, tensor: Tensor, describe: Describe, is_moved: bool = False) -> list[Suspect]:
         """`tensor` is about to stand for other elements. `is_moved`: to another device or type, so none is copied."""
@@ -163,7 +183,9 @@ class Tripwire:
             habit.write = habit.write or describe(tensor)
             if habit.is_trusted or is_moved or not _can_be_copied(tensor):
                 self._suspects.skip([identity_of(tensor)], habit, self._open_readers())
+                self._note_silent_write(is_suspect=False)
             elif uses_of(tensor) > OWN_USES + has_accumulator(tensor):
+                self._note_silent_write(is_suspect=True)
                 return [self._suspects.add_rebind(tensor, describe(tensor), habit, self._open_readers())]
         return []
 
@@ -173,6 +195,8 @@ class Tripwire:
         parameters = info.parameters()
         keys, counts = info.count_holders(parameters)
         habit = self._habits.of((info.number, write is None or write.certain, counts, self._count_records(keys)))
+        if not habit.is_harmless and habit.write is not None and info.may_hide_writes:
+            self._note_silent_write(is_suspect=False)
         if habit.write is not None and self._needs_no_copy(habit, keys):
             return []
         write = habit.write = write or Write("step", step.place, step)
@@ -193,10 +217,12 @@ class Tripwire:
         details: object = None
         if len(targets) == 1:
             with without_overrides():
-                target, base, owner = targets[0], base_of(targets[0]), self._owners.get(keys[0])
+                target, base = targets[0], base_of(targets[0])
                 weight = keys[0] if type(target if base is None else base) is Parameter else self._weights_in(keys[0])
-                details = weight, base is not None and uses_of(base), owner and owner[0] == now() and owner[1]
-        return self._habits.of((_site(), counts, details, saves_itself, switches, self._count_records(keys))), keys
+                details = weight, base is not None and uses_of(base)
+        owners = tuple([owner and owner[1] for owner in map(self._owners.get, keys)]) if self._owners else ()
+        circumstances = _site(), details, saves_itself, switches
+        return self._habits.of((circumstances, counts, any(owners) and owners, self._count_records(keys))), keys
 
     def _weights_in(self, key: int) -> object:
         """An alias such as `weight.detach()` does not lead back to the weight, which a slot may hold directly."""

@@ -109,7 +109,7 @@ def _is_documented_miss(program, oracle, stock, checked):
     claims = [finding for finding in checked.findings if finding.outcome != "stopped"]
     if not claims and stock.error is None and _rebinds_what_a_backward_saved(program):
         return True
-    if claims and _is_missed_before_any_finding(program, oracle, stock, checked):
+    if checked.findings and _is_missed_before_any_finding(program, oracle, stock, checked):
         return True
     ends_like_stock = checked.error is not None or stock.error is None
     # A recomputation is given its old values even where nothing shows that it needed them, but only in the window.
