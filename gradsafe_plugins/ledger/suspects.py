@@ -117,6 +117,7 @@ class Suspects:
         self.released: dict[int, int] = {}  # when each storage was last freed or restored, as in sharded training
         self.complete_since = 0  # a date; of earlier writes it may know nothing
         self.age = 0  # counts iterations
+        self.expects_silent_writes = False  # as of the start of the last backward
         self._silent_until = -1  # an age
         self._copies = copies
         self._lock = threading.RLock()  # any thread may write
@@ -235,10 +236,6 @@ class Suspects:
         """One that PyTorch would not notice may have reached a slot."""
         self._silent_until = self.age + LIFE
 
-    @property
-    def has_silent_writes(self) -> bool:
-        return self.age <= self._silent_until
-
     def note_step(self, serial: int) -> None:
         self._steps.append((now(), serial))
 
@@ -261,6 +258,7 @@ class Suspects:
             if len(self._skips) > _MAX_SKIPS:
                 self.complete_since = sorted(skip.date for skip in self.skips.values())[-_MAX_SKIPS // 2]
                 self._skips = {key: skip for key, skip in list(self.skips.items()) if skip.date > self.complete_since}
+        self.expects_silent_writes = self.age <= self._silent_until
         if self.entries:
             with self._lock:
                 self._spent = {}

@@ -50,8 +50,8 @@ class Proof:
             self._taps.hooks.without_ours(follow)
         if overwrites.all or self._ledger.history.has_copies:
             self._check_unhooked_slots(backward, overwrites.silent)
-        may_repair = overwrites.all or self._taps.regions.has_repairs
-        if may_repair and self._ledger.suspects.has_silent_writes and self._taps.tripwire.is_armed:
+        may_repair = overwrites.all or self._course.phase is Phase.PATCHED or self._taps.regions.has_repairs
+        if may_repair and self._ledger.suspects.expects_silent_writes and self._taps.tripwire.is_armed:
             self._taps.stale_slots.vouch_for(roots_of(backward.outputs))
 
     def _rejoin(self, iteration: int) -> None:

@@ -168,10 +168,12 @@ class Tripwire:
         return opened
 
     def _note_silent_write(self, is_suspect: bool) -> None:
-        """It moves no version of a tensor that something holds. During a backward, no slot can be hooked for it."""
-        if self.is_armed:
-            self._suspects.note_silent_write()
-            if is_suspect:
+        """It moves no version of a tensor that something holds."""
+        self._suspects.note_silent_write()
+        # A backward that did not expect it has not searched its graph. A recomputation only repeats its forward.
+        if is_suspect and self.is_armed and not self._suspects.expects_silent_writes:
+            reading = self._ledger.readings.current
+            if reading is None or not reading.reader.recomputes:
                 self._ledger.running.doubt(WRITTEN_MEANWHILE)
 
     def before_rebind(self, tensor: Tensor, describe: Describe, is_moved: bool = False) -> list[Suspect]:

@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 from late_loops import LONG, START, run
-from loops import checked, outcomes
+from loops import checked, close, outcomes
 from support import TORCH
 from torch import nn
 
@@ -105,3 +105,15 @@ def test_a_doubt_reaches_the_repair_of_an_iteration_that_a_new_call_site_has_spl
 
     with pytest.raises(GradSafeError, match="may read a tensor"):
         checked(program, check_iters=2)
+
+
+@pytest.mark.parametrize("kind", FIRST_FAULTS)
+def test_a_hook_that_has_always_clipped_through_data_stops_no_repair(kind):
+    def body(first, net, h, late):
+        y = h * net.scale
+        y.register_hook(lambda grad: (grad.data.clamp_(-0.01, 0.01), None)[1])
+        return first(y)
+
+    got, report = checked(run, functools.partial(body, FIRST_FAULTS[kind]()), "cpu", check_iters=2)
+    assert close(got, run(functools.partial(body, lambda y: y.sigmoid() * 2), "cpu"))
+    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
