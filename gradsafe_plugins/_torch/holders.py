@@ -15,7 +15,15 @@ from torch import Tensor
 
 from gradsafe_plugins._torch import find
 from gradsafe_plugins._torch.slots import SHOWS_HOOKS, node_saving, slot_address, slot_size
-from gradsafe_plugins._torch.tensors import DATA, identity_of, is_ordinary, storage_key, storage_of, unobserved
+from gradsafe_plugins._torch.tensors import (
+    DATA,
+    WeakStorage,
+    identity_of,
+    is_ordinary,
+    storage_key,
+    storage_of,
+    unobserved,
+)
 
 _pointer_at = ctypes.c_size_t.from_address
 _count_at = ctypes.c_uint32.from_address
@@ -139,6 +147,12 @@ def tensor_in(slot: Any) -> Tensor:
         return slot.data  # type: ignore[no-any-return]
     tensor: Tensor = torch._C._wrap_tensor_impl(_capsule(keys_in(slot)[0], None, None))  # type: ignore[attr-defined]
     return tensor
+
+
+def pin_keys(slot: Any) -> object:
+    """While the result lives, no other tensor or storage gets the keys of this slot. It holds no memory of theirs."""
+    tensor = tensor_in(slot)
+    return torch._C._WeakTensorRef(tensor), is_ordinary(tensor) and WeakStorage(tensor)  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=None)

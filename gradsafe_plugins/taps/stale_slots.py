@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradsafe_plugins._torch.dates import clock_of, date_of, now, own_clock
 from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, is_opaque
-from gradsafe_plugins._torch.holders import counter_of, holds_parts, keys_in, tensor_in, version_in
+from gradsafe_plugins._torch.holders import counter_of, holds_parts, keys_in, pin_keys, tensor_in, version_in
 from gradsafe_plugins._torch.slots import Field, unhook
 from gradsafe_plugins._torch.tensors import has_memory, same_values, unobserved, without_overrides
 from gradsafe_plugins._torch.wrapped import WRAPPER, node_inside
@@ -77,6 +77,7 @@ class StaleSlots:
         self._was_dated = False
         self._doubt = ""  # of this iteration
         self._keys: set[int] = set()  # of the running backward's unhooked slots
+        self._pins: list[object] = []
         self._skips: dict[int, Skip] = {}  # of those, when it began
 
     def adopt(self, roots: list[Node], for_a_repair: bool = False) -> list[Write]:
@@ -97,7 +98,10 @@ class StaleSlots:
             self._repaired_at = now()
         if not (self.adopted or for_a_repair):
             self._keys = set()
-        elif self._doubt:
+            return found
+        with without_overrides():  # the backward frees them, and a gradient could then pass for one
+            self._pins = [pin_keys(slot) for _, slot in _slots_of(nodes) if keys_in(slot)[1]]
+        if self._doubt:
             self._ledger.running.doubt(self._doubt)
         return found
 
@@ -115,7 +119,7 @@ class StaleSlots:
 
     def after_backward(self, reads: list[Read], began: int) -> None:
         """`began` is its serial."""
-        keys, self._keys = self._keys, set()
+        keys, self._keys, self._pins = self._keys, set(), []
         written = [key for key in keys if any(entry.serial > began for entry in self._suspects.entries.get(key, ()))]
         skipped = [key for key in keys if self._suspects.skips.get(key) is not self._skips.get(key)]
         if written or skipped:
@@ -124,7 +128,7 @@ class StaleSlots:
             self._ledger.habits.distrust(self.adopted[write])
 
     def release(self) -> None:
-        self.adopted, self._keys, self._skips = {}, set(), {}
+        self.adopted, self._keys, self._skips, self._pins = {}, set(), {}, []
 
     def blame(self, node: Node, slot: Any) -> tuple[Write, str]:
         """For a slot that PyTorch would refuse: the write that the log knows of, and why it was not repaired."""
