@@ -96,8 +96,10 @@ class HookStack:
             self._stack.push(*thread.ours)
             if not thread.borrows:
                 self._hooked.add(threading.current_thread())
-        if self._closed and not any(hooked.is_alive() for hooked in list(self._hooked)):
-            self._replacements.restore()
+        if self._closed:
+            self._hooked.discard(threading.current_thread())  # again, in case Ctrl-C cut stepping aside short
+            if not any(hooked.is_alive() for hooked in list(self._hooked)):
+                self._replacements.restore()
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `function` with our hooks on."""
