@@ -149,10 +149,15 @@ def tensor_in(slot: Any) -> Tensor:
     return tensor
 
 
+def pin_identity(tensor: Tensor) -> object:
+    """While the result lives, no other tensor gets its identity, and `swap_tensors` refuses it."""
+    return torch._C._WeakTensorRef(tensor)  # type: ignore[attr-defined]
+
+
 def pin_keys(slot: Any) -> object:
     """While the result lives, no other tensor or storage gets the keys of this slot. It holds no memory of theirs."""
     tensor = tensor_in(slot)
-    return torch._C._WeakTensorRef(tensor), is_ordinary(tensor) and WeakStorage(tensor)  # type: ignore[attr-defined]
+    return pin_identity(tensor), is_ordinary(tensor) and WeakStorage(tensor)
 
 
 @functools.lru_cache(maxsize=None)

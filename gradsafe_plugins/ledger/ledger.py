@@ -69,6 +69,11 @@ class Ledger:
         self.aliases.sweep(graph_waits)
         return graph_waits
 
+    def forget_tensor(self, tensor: Tensor) -> None:
+        """`swap_tensors` refuses a tensor that anything refers to."""
+        self.gradients.forget_tensor(tensor)
+        self.suspects.forget_tensor(tensor)
+
     def graph_waits(self) -> bool:
         """As of the last sweep."""
         return self.saves.any_alive() or bool(self.history.waiting)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradsafe_plugins._torch.dates import now, own_clock
-from gradsafe_plugins._torch.holders import counter_of
+from gradsafe_plugins._torch.holders import counter_of, pin_identity
 from gradsafe_plugins._torch.tensors import (
     WeakStorage,
     bytes_in_storage,
@@ -62,6 +62,7 @@ class Suspect:
         self.pieces: list[Piece] = []
         self.is_whole = False  # its one piece is all of the storage
         self.is_rebind = False  # its one piece is all of the tensor, which now stands for other elements
+        self.pin: object = None  # of a rebind: or a later tensor at the same address would be given its copy
         self.earlier: Skip | None = None  # of a rebind: the last write to the old data, which may now be freed
         self._gap: set[object] = set()  # the geometries of the writes without a copy that it stands for
         self.is_complete = True  # it changed nothing but its pieces
@@ -153,6 +154,12 @@ class Suspects:
             self.entries.pop(key, None)
         self.released[key] = self.age
 
+    def forget_tensor(self, tensor: Tensor) -> None:
+        """It is about to be swapped, which torch allows only if no slot holds it."""
+        with self._lock:
+            for entry in self.entries.pop(identity_of(tensor), ()):
+                entry.pin = None
+
     def is_suspected(self, key: int) -> bool:
         """Then every write to it needs a copy, since the past is put together from all of them."""
         return any(not entry.habit.is_trusted for entry in self.entries.get(key, [])[:1])
@@ -211,7 +218,7 @@ class Suspects:
 
     def add_rebind(self, tensor: Tensor, write: Write, habit: Habit, inside: frozenset[int]) -> Suspect:
         suspect = Suspect(write, habit, tensor, inside, self.age)
-        suspect.is_rebind = True
+        suspect.is_rebind, suspect.pin = True, pin_identity(tensor)
         logged = (item.as_skip() for item in self.entries.get(suspect.key, ())[-1:])
         earlier = filter(None, (*logged, self.skips.get(suspect.key)))
         suspect.earlier = max(earlier, key=operator.attrgetter("date"), default=None)

@@ -90,4 +90,4 @@ class Session:
         optimizers.tap_steps(replacements, self._steps.run, self._steps.on_created)
         optimizers.tap_clears(replacements, self._steps.on_clear)
         optimizers.tap_scaler(replacements, self._steps.run_scaled)
-        optimizers.tap_swaps(replacements, self._ledger.gradients.forget_tensor)
+        optimizers.tap_swaps(replacements, self._ledger.forget_tensor)

@@ -115,7 +115,7 @@ class StaleSlots:
 
     @property
     def follows_backward(self) -> bool:
-        return bool(self._keys)
+        return bool(self._keys or self.adopted)
 
     def after_backward(self, reads: list[Read], began: int) -> None:
         """`began` is its serial."""

@@ -52,3 +52,17 @@ def test_an_early_step_of_a_critic_that_was_frozen_for_the_forward_is_repaired(l
     got, report = checked(program, [START], check_iters=2)
     assert close(got, program([]))
     assert outcomes(report) == [("step-before-backward", "repaired")]
+
+
+@pytest.mark.skipif(not hasattr(torch.utils, "swap_tensors"), reason="torch is too old")
+def test_a_weight_whose_data_was_assigned_can_still_be_swapped():
+    def body(net, h, late):
+        if late:
+            view = net.scale[0]  # a holder
+            net.scale.data = net.scale.data * 2
+            del view
+            torch.utils.swap_tensors(net.scale, torch.ones(4, 4))
+        return h * net.scale
+
+    got, report = checked(run, body, "cpu", check_iters=2)
+    assert close(got, run(body, "cpu")) and report.findings == []
