@@ -116,6 +116,8 @@ def _is_documented_miss(program, oracle, stock, checked):
     like_stock = _identical_so_far(checked, stock) or (
         "recomputation" in oracle.overwritten and _agrees_in_window(program, checked, oracle)
     )
+    # Asking a worker for its clock moves its count of nodes, and with it the last bits.
+    like_stock |= "thread" in oracle.overwritten and _agrees_so_far(program, checked, stock)
     return bool(not claims and ends_like_stock and like_stock and _excuse(program, oracle, checked))
 
 
