@@ -19,6 +19,7 @@ compiled = functools.partial(torch.compile, backend="aot_eager")
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch._dynamo.reset()
+    counters.clear()
     yield
     torch._dynamo.reset()
     counters.clear()

@@ -22,6 +22,7 @@ REPAIRED = [("saved-tensor-mutated", "repaired")]
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch._dynamo.reset()
+    counters.clear()
     yield
     torch._dynamo.reset()
     counters.clear()
