@@ -44,6 +44,17 @@ class OwnCheckpoint(torch.autograd.Function):
             return None, torch.autograd.grad(ctx.layer(x), x, grad)[0]
 
 
+class KeepsOnCtx(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x * scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.scale, None
+
+
 def direct(function, x):
     return function(x)
 

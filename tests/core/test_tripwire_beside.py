@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 from late_loops import LONG, START, run
-from loops import checked, close, outcomes
+from loops import KeepsOnCtx, checked, close, outcomes
 from support import TORCH
 from torch import nn
 
@@ -76,16 +76,6 @@ def test_a_lasting_repair_does_not_go_on_beside_a_silent_write(second, kind):
 
 
 def test_a_doubt_reaches_the_repair_of_an_iteration_that_a_new_call_site_has_split(device):
-    class KeepsOnCtx(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, scale):
-            ctx.scale = scale
-            return x * scale
-
-        @staticmethod
-        def backward(ctx, grad):
-            return grad * ctx.scale, None
-
     def program():
         weights = [torch.ones(2, device=device, requires_grad=True) for _ in range(2)]
         first, second = (torch.optim.SGD([weight], lr=0.1) for weight in weights)

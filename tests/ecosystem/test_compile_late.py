@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from late_loops import START, run
-from loops import checked, close, identical, outcomes, train
+from loops import KeepsOnCtx, checked, close, identical, outcomes, train
 from torch import relu_
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
@@ -89,17 +89,6 @@ def test_a_repair_inside_a_region_needs_no_patch():
         train(compiled(lambda net, h: h.tanh().mul_(2)))
         assert checker.phase == "idle"
     assert checker.report.findings[0].count == 6
-
-
-class KeepsOnCtx(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, scale):
-        ctx.scale = scale
-        return x * scale
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * ctx.scale, None
 
 
 def hooked(h, scale):
