@@ -19,10 +19,7 @@ else:
     Callback = type("Callback", callback_classes(), {})
 
 UNSUPPORTED_STRATEGIES = {
-    "DeepSpeedStrategy": "DeepSpeed",
     "ColossalAIStrategy": "Colossal-AI",
-    "FSDPStrategy": "FSDP1",
-    "DDPFullyShardedNativeStrategy": "FSDP1",
     "DDPFullyShardedStrategy": "FairScale's FSDP",
 }
 
