@@ -88,6 +88,10 @@ def torch_state():
     compiler = sys.modules.get("torch._dynamo.output_graph")
     if compiler is not None:
         owners += [compiler.OutputGraph, torch.fx.Interpreter, sys.modules.get("torch._functorch.partitioners", object)]
+    if torch.distributed.is_available():
+        owners += [torch.nn.parallel.DistributedDataParallel, torch.distributed.Reducer]
+        owners += _family(torch.distributed.ProcessGroup)
+        owners.append(sys.modules.get("torch.distributed._functional_collectives", object))
     taps = [
         f"{owner.__name__}.{name}" for owner in owners for name, value in list(vars(owner).items()) if _is_ours(value)
     ]

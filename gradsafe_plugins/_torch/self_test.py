@@ -21,6 +21,7 @@ from torch import Tensor
 from gradsafe_plugins._torch import (
     compilers,
     dates,
+    ddp,
     dynamo,
     engine,
     entry_points,
@@ -44,6 +45,7 @@ class Capabilities:
     stock_slots: bool = True
     tripwire: bool = True
     regions: bool = True
+    reductions: bool = True
 
 
 MEANINGS = {
@@ -53,6 +55,7 @@ MEANINGS = {
     "stock_slots": "following a requires_grad flag that changes before a double backward",
     "tripwire": "finding overwritten tensors after the window",
     "regions": "seeing the writes inside torch.compile regions",
+    "reductions": "checking that DistributedDataParallel averages each gradient",
 }
 
 
@@ -311,7 +314,7 @@ def _checkpoints() -> None:
 
 
 _EVERYTHING = tuple(MEANINGS)
-_REPAIR = ("repair", "checkpoints", "stock_slots", "tripwire", "regions")
+_REPAIR = ("repair", "checkpoints", "stock_slots", "tripwire", "regions", "reductions")
 _PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
     "tensor memory": (_tensor_memory, _EVERYTHING),
     "engine": (_engine, _EVERYTHING),
@@ -327,6 +330,7 @@ _PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
     "node dates": (_dates, ("tripwire",)),
     "wrapped nodes": (_wrapped_nodes, ("tripwire",)),
     "compiled regions": (dynamo.probe, ("regions",)),
+    "DistributedDataParallel": (ddp.probe, ("reductions",)),
 }
 
 

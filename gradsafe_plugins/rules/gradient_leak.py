@@ -14,6 +14,7 @@ from gradsafe_plugins.ledger.events import Backward, Step
 from gradsafe_plugins.ledger.gradients import Gradients
 from gradsafe_plugins.ledger.graph import passages, roots_of
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, only_for, position_of, without_roles
 
@@ -28,8 +29,8 @@ class GradientLeak(Rule):
 
     name = "gradient-leak"
 
-    def __init__(self, gradients: Gradients) -> None:
-        super().__init__(gradients)
+    def __init__(self, gradients: Gradients, replicas: Replicas) -> None:
+        super().__init__(gradients, replicas)
         self._route_of: weakref.WeakKeyDictionary[Backward, Route] = weakref.WeakKeyDictionary()
         # The passing backward, the other one, the optimizer that applied both, and the one upstream.
         self._undecided: deque[tuple[Backward, Backward, OptimizerInfo, OptimizerInfo]] = deque(maxlen=_MAX_UNDECIDED)

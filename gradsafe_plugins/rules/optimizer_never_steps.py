@@ -9,6 +9,7 @@ from gradsafe_plugins._torch.tensors import version_of
 from gradsafe_plugins.ledger.events import Backward
 from gradsafe_plugins.ledger.gradients import Gradients
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, without_roles
 
@@ -31,8 +32,8 @@ class OptimizerNeverSteps(Rule):
 
     name = "optimizer-never-steps"
 
-    def __init__(self, gradients: Gradients) -> None:
-        super().__init__(gradients)
+    def __init__(self, gradients: Gradients, replicas: Replicas) -> None:
+        super().__init__(gradients, replicas)
         self._waiting: dict[OptimizerInfo, _Waiting] = {}
         self._last_watched = 0  # iteration
 

@@ -10,6 +10,7 @@ from gradsafe_plugins.ledger.events import Backward, Read, Step
 from gradsafe_plugins.ledger.gradients import Gradients
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.ledger.places import Place
+from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
 
 
@@ -42,6 +43,8 @@ class Alarm:
     skips_step: bool = False
     stock_raises: bool = False
     forward_traceback: str | None = None
+    iteration: int | None = None  # of the fault, if it is decided later
+    hint: str = "{stepped} gets gradient but has not stepped yet"  # said when the window closes, if it waits for exit
     overrules: Sequence[tuple[str, Place | None]] = ()  # the rule and culprit of findings that this explains better
 
     @property
@@ -50,12 +53,13 @@ class Alarm:
 
 
 class Rule:
-    """One kind of fault. A run has one instance, which may keep state; it changes nothing that it is shown."""
+    """One kind of fault. A run has one instance, which may keep state; it changes nothing of the program's."""
 
     name: ClassVar[str]
 
-    def __init__(self, gradients: Gradients) -> None:
+    def __init__(self, gradients: Gradients, replicas: Replicas) -> None:
         self.gradients = gradients
+        self.replicas = replicas
 
     def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
         """Also after one that failed. Its graph is still there."""

@@ -62,11 +62,18 @@ class Plan:
     aliases: bool = False  # `.data` is followed, although no write is tapped yet
     functional_out: bool = False  # also `out=` of torch.nn.functional, which is not documented and costs every layer
     tripwire: bool = False  # writes to tensors that something else holds are copied first; while watching, it learns
+    wrappers: bool = False  # DDP wrappers are noticed; once one is suspect, so are the program's collectives
+    reductions: bool = False  # their forwards and reducers are followed
 
 
 def plan_for(situation: Situation, can: Capabilities) -> Plan:
     if not situation.running:
         return Plan()
+    plan = _plan_while_running(situation, can)
+    return replace(plan, wrappers=can.reductions, reductions=can.reductions and situation.window_open)
+
+
+def _plan_while_running(situation: Situation, can: Capabilities) -> Plan:
     sentinel, anomaly, patch = can.order, situation.wants_anomaly, situation.patch
     tripwire = situation.always_on and can.tripwire
     if situation.window_open:

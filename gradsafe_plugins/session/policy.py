@@ -8,6 +8,7 @@ from gradsafe_plugins.errors import IN_PLACE_ERROR
 from gradsafe_plugins.ledger.events import Backward, Step
 from gradsafe_plugins.ledger.gradients import Gradients
 from gradsafe_plugins.ledger.places import line_of
+from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.report.model import Finding
 from gradsafe_plugins.rules import RULES
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
@@ -20,9 +21,9 @@ _ANOMALY_ITERATIONS_IF_ENDLESS = 20
 class Policy:
     """Each method raises GradSafeError if the settings or the fault demand a stop."""
 
-    def __init__(self, gradients: Gradients, reporter: Reporter, window: Window) -> None:
+    def __init__(self, gradients: Gradients, replicas: Replicas, reporter: Reporter, window: Window) -> None:
         self.wants_anomaly = False
-        self._rules = [rule(gradients) for rule in RULES]
+        self._rules = [rule(gradients, replicas) for rule in RULES]
         self._backward_rules = [rule for rule in self._rules if type(rule).after_backward is not Rule.after_backward]
         self._step_rules = [rule for rule in self._rules if type(rule).before_step is not Rule.before_step]
         self._reporter = reporter
@@ -71,7 +72,8 @@ class Policy:
         stopping: dict[int, Finding] = {}
         recorded = []
         for alarm in alarms:
-            finding, is_new = self._reporter.record(alarm, self._window.iteration)
+            iteration = self._window.iteration if alarm.iteration is None else alarm.iteration
+            finding, is_new = self._reporter.record(alarm, iteration)
             recorded.append((alarm, finding))
             if self._must_stop(alarm, finding, is_new):
                 stopping[id(finding)] = finding

@@ -134,8 +134,8 @@ class Reporter:
 
     def hint(self, alarm: Alarm) -> None:
         """Of what will be a finding at exit, unless the program mends its ways."""
-        for info in alarm.optimizers.values():
-            self.output.note(f"gradsafe: {self.names.optimizer(info)} gets gradient but has not stepped yet")
+        for role, info in alarm.optimizers.items():
+            self.output.note("gradsafe: " + alarm.hint.replace(f"{{{role}}}", self.names.optimizer(info)))
 
     def tell_swallowed(self) -> None:
         """The program goes on after a stop, so it has caught the error that carried the finding."""

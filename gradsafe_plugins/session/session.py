@@ -8,6 +8,7 @@ from gradsafe_plugins._torch import optimizers, self_test
 from gradsafe_plugins._torch.engine import tap_engine
 from gradsafe_plugins.errors import GradSafeError, our_code
 from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.session.backwards import Backwards
 from gradsafe_plugins.session.course import Course
@@ -27,8 +28,10 @@ class Session:
         self._ledger = ledger = Ledger(
             lambda: reporter.settings.max_copy_mb, reporter.ignores_write, reporter.note_blind_spot
         )
-        self._policy = policy = Policy(ledger.gradients, reporter, window)
+        replicas = Replicas(ledger.running)
+        self._policy = policy = Policy(ledger.gradients, replicas, reporter, window)
         self._course = course = Course(ledger, window, policy, reporter, self_test.capabilities(), self._tap)
+        course.taps.connect(replicas)
         self._steps = Steps(ledger, window, course, policy, reporter)
         self._backwards = Backwards(ledger, window, course, policy, reporter, self._steps)
 

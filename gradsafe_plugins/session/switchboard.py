@@ -11,6 +11,7 @@ from gradsafe_plugins._torch.modules import tap_threads
 from gradsafe_plugins._torch.self_test import Capabilities
 from gradsafe_plugins.ledger.events import Read, Write
 from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.session.plan import Plan
 from gradsafe_plugins.taps.adoption import Adoption
@@ -19,6 +20,7 @@ from gradsafe_plugins.taps.hook_stack import HookStack
 from gradsafe_plugins.taps.layers import Layers
 from gradsafe_plugins.taps.numpy_writes import NumpyWrites
 from gradsafe_plugins.taps.readers import ReaderTaps
+from gradsafe_plugins.taps.reductions import ReductionTaps
 from gradsafe_plugins.taps.regions import RegionTaps
 from gradsafe_plugins.taps.saves import SaveTap
 from gradsafe_plugins.taps.scopes import scope_modules
@@ -30,7 +32,7 @@ from gradsafe_plugins.taps.writes import WriteTaps
 
 
 class Switchboard:
-    """`apply` is the only way in which anything is switched."""
+    """`apply` is the only way in which anything is switched; the taps on DDP then wait until there is a wrapper."""
 
     def __init__(
         self,
@@ -77,6 +79,11 @@ class Switchboard:
             "gradients": self._follow_gradients,
             "anomaly": switch_on_anomaly_mode,
         }
+
+    def connect(self, replicas: Replicas) -> None:
+        """Make the taps on DDP, before the first `apply`."""
+        taps = ReductionTaps(replicas, self.saves)
+        self._installers.update(wrappers=taps.install, reductions=taps.install_while_watching)
 
     def apply(self, plan: Plan) -> None:
         before, self.plan = self.plan, plan

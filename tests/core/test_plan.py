@@ -10,8 +10,8 @@ from gradsafe_plugins._torch.self_test import Capabilities
 from gradsafe_plugins.session.plan import Patch, Phase, Plan, Situation, plan_for
 
 FULL = Capabilities()
-NO_REPAIR = Capabilities(repair=False, checkpoints=False, stock_slots=False, tripwire=False, regions=False)
-NOTHING = Capabilities(repair=False, order=False, checkpoints=False, stock_slots=False, tripwire=False, regions=False)
+NOTHING = Capabilities(**{field.name: False for field in dataclasses.fields(Capabilities)})
+NO_REPAIR = dataclasses.replace(NOTHING, order=True)
 
 IN_MODULES = Patch(kinds=frozenset([nn.Linear]))
 OF_ONE_OPERATION = Patch(kinds=frozenset([nn.Linear]), operations=frozenset(["add_"]))
@@ -70,7 +70,7 @@ def switched_on(plan):
     return {
         field.name
         for field in dataclasses.fields(Plan)
-        if field.name not in ("phase", "functional_out") and getattr(plan, field.name)
+        if field.name not in ("phase", "functional_out", "wrappers", "reductions") and getattr(plan, field.name)
     }
 
 
@@ -79,6 +79,16 @@ def test_switches(name, can, expected):
     situation, phase = SITUATIONS[name]
     plan = plan_for(situation, can)
     assert (plan.phase, switched_on(plan)) == (phase, set(expected.split()))
+
+
+@pytest.mark.parametrize("name", SITUATIONS)
+def test_wrappers_are_noticed_throughout_and_their_reducers_followed_only_while_watching(name):
+    situation, phase = SITUATIONS[name]
+    plan = plan_for(situation, FULL)
+    assert (plan.wrappers, plan.reductions) == (phase is not Phase.OFF, phase is Phase.WATCHING)
+    assert plan_for(situation, Capabilities(reductions=False)) == dataclasses.replace(
+        plan, wrappers=False, reductions=False
+    )
 
 
 @pytest.mark.parametrize("patch", [IN_MODULES, EVERYWHERE, OF_STEPS])
