@@ -12,7 +12,7 @@ import functools
 import logging
 import sys
 from contextlib import contextmanager
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -20,12 +20,13 @@ from torch.optim import Optimizer
 from gradsafe_plugins.adapter import FINDINGS_METRIC, Adapter, require_framework, start_checking, take_settings
 
 require_framework(
-    "accelerate", minimum=(1, 0), adapter="gradsafe_plugins.accelerate", install='pip install "accelerate>=1.0"'
+    "accelerate", minimum=(0, 20), adapter="gradsafe_plugins.accelerate", install='pip install "accelerate>=0.20"'
 )
 
 from accelerate import Accelerator  # noqa: E402
 
 from gradsafe_plugins.accelerate.prepared import name_prepared, unsupported_engine  # noqa: E402
+from gradsafe_plugins.accelerate.signatures import show_signatures  # noqa: E402
 from gradsafe_plugins.checker import Checker  # noqa: E402
 from gradsafe_plugins.errors import GradSafeError  # noqa: E402
 
@@ -64,39 +65,49 @@ class SafeAccelerator(Adapter, Accelerator):  # type: ignore[misc]
         return self._after_preparing(super().prepare_optimizer, args, kwargs)
 
     @contextmanager
-    def accumulate(self, *models: Any) -> Iterator[None]:
+    def accumulate(self, *args: Any, **kwargs: Any) -> Iterator[None]:
         self._start_checking()
         if self.checker.active:
             # Until the block is entered, sync_gradients still describes the previous batch.
             self.checker.mark_iteration(self._batches, accumulating=not self.sync_gradients)
         self._batches += 1
         try:
-            with super().accumulate(*models):
+            with super().accumulate(*args, **kwargs):
                 yield
         except BaseException as error:
             self._stop_checking(error)
             raise
 
-    def backward(self, loss: Any, **kwargs: Any) -> Any:
+    def backward(self, *args: Any, **kwargs: Any) -> Any:
         self._start_checking()
         try:
-            return super().backward(loss, **kwargs)
+            return super().backward(*args, **kwargs)
         except GradSafeError as error:
             # Only this one: a loop that survives, say, running out of memory needs its patches at the next forward.
             self._stop_checking(error)
             raise
 
-    def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    def log(self, *args: Any, **kwargs: Any) -> Any:
         """Adds the count of findings to what the trackers get, at the caller's own step."""
-        if self.checker.active:
-            values = {**values, FINDINGS_METRIC: len(self.report.findings)}
-        super().log(values, *args, **kwargs)
+        if args:
+            args = (self._with_count(args[0]), *args[1:])
+        elif "values" in kwargs:
+            kwargs["values"] = self._with_count(kwargs["values"])
+        return super().log(*args, **kwargs)
 
-    def end_training(self) -> None:
+    def end_training(self, *args: Any, **kwargs: Any) -> Any:
+        # Accelerate 0.20 needs this attribute to end, but sets it only in init_trackers().
+        self.trackers: list[Any] = getattr(self, "trackers", [])
         try:
             self._stop_checking(sys.exc_info()[1])  # the exception in flight, when called from `finally`
         finally:
-            super().end_training()
+            result = super().end_training(*args, **kwargs)
+        return result
+
+    def _with_count(self, values: object) -> object:
+        if self.checker.active and isinstance(values, Mapping):  # a subclass's `log` may take something else
+            return {**values, FINDINGS_METRIC: len(self.report.findings)}
+        return values
 
     def _after_preparing(self, prepare: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         prepared = prepare(*args, **kwargs)
@@ -131,6 +142,9 @@ class SafeAccelerator(Adapter, Accelerator):  # type: ignore[misc]
         self.checker.stop(error)
 
 
+show_signatures(SafeAccelerator, SafeAccelerator, Accelerator)
+
+
 def wrap(accelerator: Accelerator, **settings: Any) -> SafeAccelerator:
     """Turn an existing Accelerator, prepared or not, into a SafeAccelerator. Returns the same object."""
     if not isinstance(accelerator, Accelerator):
@@ -153,7 +167,9 @@ def _safe_class(original: type) -> type:
         return original
     if original is Accelerator:
         return SafeAccelerator
-    return type(f"Safe{original.__name__}", (SafeAccelerator, original), {"_original_class": original})
+    safe = type(f"Safe{original.__name__}", (SafeAccelerator, original), {"_original_class": original})
+    show_signatures(safe, SafeAccelerator, original)
+    return safe
 
 
 def _blank(original: type) -> object:

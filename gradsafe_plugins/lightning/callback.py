@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Sequence
 
 from gradsafe_plugins.adapter import FINDINGS_METRIC, engine_among, name_optimizers, start_checking
 from gradsafe_plugins.checker import Checker
-from gradsafe_plugins.lightning.namespaces import callback_classes, logger_of
+from gradsafe_plugins.lightning.namespaces import callback_classes, logger_of, metric_loggers_of, strategy_of
 from gradsafe_plugins.lightning.spawn import Mailbox
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.settings import Settings
@@ -21,6 +21,7 @@ else:
 UNSUPPORTED_STRATEGIES = {
     "ColossalAIStrategy": "Colossal-AI",
     "DDPFullyShardedStrategy": "FairScale's FSDP",
+    "DDPFullyShardedPlugin": "FairScale's FSDP",  # its name in Lightning 1.5
 }
 
 
@@ -71,7 +72,7 @@ class GradSafeCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.checker.stop()  # still running if another callback's on_exception raised before ours was called
         self._mailbox.report = self._logged_count = None
-        start_checking(self.checker, logger_of(trainer), engine_among([trainer.strategy], UNSUPPORTED_STRATEGIES))
+        start_checking(self.checker, logger_of(trainer), engine_among([strategy_of(trainer)], UNSUPPORTED_STRATEGIES))
         if self.checker.active:
             self.checker.name_module(pl_module, type(pl_module).__name__)
             name_optimizers(self.checker, trainer.optimizers, [pl_module])
@@ -90,7 +91,7 @@ class GradSafeCallback(Callback):
         if self.checker.active:
             self.checker.stop()
             self._log_count(trainer)  # some rules are decided at exit
-        self._mailbox.send_home(self.checker.report, trainer.state)
+        self._mailbox.send_home(self.checker.report, trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.checker.stop(exception)
@@ -111,5 +112,5 @@ class GradSafeCallback(Callback):
         count = len(self.checker.report.findings)
         if count != self._logged_count:
             self._logged_count = count
-            for logger in trainer.loggers:
+            for logger in metric_loggers_of(trainer):
                 logger.log_metrics({FINDINGS_METRIC: count}, step=trainer.global_step)

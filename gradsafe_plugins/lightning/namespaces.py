@@ -1,13 +1,17 @@
-"""Lightning ships twice, as `lightning.pytorch` and as `pytorch_lightning`, each with a Callback class of its own."""
+"""Lightning ships twice, as `lightning.pytorch` and as `pytorch_lightning`, each with a Callback class of its own.
+
+This module also reads what 1.5 keeps under other names.
+"""
 
 from __future__ import annotations
 
 import logging
+from typing import Any
 
 from gradsafe_plugins.adapter import FrameworkError, find_framework, version_of
 
 NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
-OLDEST = (1, 9)
+OLDEST = (1, 5)
 
 
 def callback_classes() -> tuple[type, ...]:
@@ -42,3 +46,15 @@ def logger_of(trainer: object) -> logging.Logger:
     """A child of the logger that this Trainer's namespace writes to."""
     legacy = any(base.__module__.startswith("pytorch_lightning.") for base in type(trainer).__mro__)
     return logging.getLogger("pytorch_lightning.gradsafe" if legacy else "lightning.pytorch.gradsafe")
+
+
+def strategy_of(trainer: Any) -> Any:
+    """Lightning 1.5 calls it a training type plugin."""
+    return trainer.strategy if hasattr(trainer, "strategy") else trainer.training_type_plugin
+
+
+def metric_loggers_of(trainer: Any) -> list[Any]:
+    """Lightning 1.5 has at most one, which stands for all that the Trainer was given."""
+    if hasattr(trainer, "loggers"):
+        return list(trainer.loggers)
+    return [] if trainer.logger is None else [trainer.logger]

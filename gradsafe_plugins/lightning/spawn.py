@@ -1,17 +1,25 @@
 """Brings rank 0's report back from the workers of `ddp_spawn` and `ddp_fork`.
 
 Lightning returns no callback state from its workers, but it does pickle `trainer.state` back to the parent.
-A parcel rides on that object and delivers itself when it is unpickled.
+A parcel rides on that object and delivers itself when it is unpickled. Lightning 1.5 sends back only a few values
+in a queue, so there the parcel rides on the first of them.
 """
 
 from __future__ import annotations
 
 import os
+import pickle
+import tempfile
 import uuid
 import weakref
+from pathlib import Path
 from typing import Any
 
+from gradsafe_plugins.lightning.namespaces import strategy_of
 from gradsafe_plugins.report.model import Report
+
+# The parent reads only after its workers have ended, so a worker that filled the pipe would wait for ever.
+_FITS_IN_A_PIPE = 4096
 
 _mailboxes: weakref.WeakValueDictionary[str, Mailbox] = weakref.WeakValueDictionary()
 
@@ -31,21 +39,54 @@ class Mailbox:
         else:
             self.__dict__.update(state)
 
-    def send_home(self, report: Report, trainer_state: Any) -> None:
-        if os.getpid() != self._process:
+    def send_home(self, report: Report, trainer: Any) -> None:
+        if os.getpid() == self._process:
+            return
+        parcel = _Parcel(self._address, report)
+        queue = getattr(strategy_of(trainer), "mp_queue", None)
+        if queue is None:
             # A list, since a Trainer may have several of these callbacks.
-            vars(trainer_state).setdefault("_gradsafe_parcels", []).append(_Parcel(self._address, report))
+            vars(trainer.state).setdefault("_gradsafe_parcels", []).append(parcel)
+        else:
+            _send_with_next_item(queue, parcel)
 
 
 class _Parcel:
-    """A report on its way from a worker, which delivers itself when it is unpickled."""
+    """A report on its way from a worker. Unpickling delivers the report, and gives `carrier` in the parcel's place."""
 
     def __init__(self, address: str, report: Report) -> None:
         self.address = address
         self.report = report
+        self.carrier: object = None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        mailbox = _mailboxes.get(self.address)
-        if mailbox is not None:
-            mailbox.report = self.report
+    def __reduce__(self) -> tuple[Any, ...]:
+        content = pickle.dumps(self.report)
+        if len(content) <= _FITS_IN_A_PIPE:
+            return _deliver, (self.address, content, self.carrier)
+        with tempfile.NamedTemporaryFile(prefix="gradsafe-", delete=False) as file:
+            file.write(content)
+        return _deliver_file, (self.address, file.name, self.carrier)
+
+
+def _send_with_next_item(queue: Any, parcel: _Parcel) -> None:
+    """An item of its own would be mistaken for one of Lightning's, which the parent reads by position."""
+    put = queue.put
+
+    def put_with_parcel(item: object) -> None:
+        queue.put, parcel.carrier = put, item
+        put(parcel)
+
+    queue.put = put_with_parcel
+
+
+def _deliver(address: str, content: bytes, carrier: object) -> object:
+    mailbox = _mailboxes.get(address)
+    if mailbox is not None:
+        mailbox.report = pickle.loads(content)
+    return carrier
+
+
+def _deliver_file(address: str, path: str, carrier: object) -> object:
+    content = Path(path).read_bytes()
+    os.remove(path)
+    return _deliver(address, content, carrier)

@@ -21,9 +21,15 @@ def run_epoch(accelerator, model, optimizers, loader):
                 optimizers["main"].zero_grad()
 
 
+def finish(accelerator):
+    # Without init_trackers(), the stock end_training() of Accelerate 0.20 raises AttributeError.
+    if hasattr(accelerator, "checker") or hasattr(accelerator, "trackers"):
+        accelerator.end_training()
+
+
 def train(accelerator, program):
     run_epoch(accelerator, *prepare(accelerator, program))
-    accelerator.end_training()
+    finish(accelerator)
 
 
 def make_trainer(program, callbacks, **arguments):

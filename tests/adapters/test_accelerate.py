@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import torch
-from adapters.accelerate_driver import prepare, run_epoch, train
+from adapters.accelerate_driver import finish, prepare, run_epoch, train
 from adapters.conformance import (
     ITERATIONS,
     WINDOW,
@@ -74,7 +74,7 @@ def check_both_ways(loop=run_epoch, adjust=lambda accelerator: None, **options):
     def trained(accelerator, program):
         adjust(accelerator)
         loop(accelerator, *prepare(accelerator, program))
-        accelerator.end_training()
+        finish(accelerator)
         return program
 
     expected = trained(Accelerator(cpu=True, **options), Pyramid())
@@ -111,6 +111,7 @@ def test_bfloat16():
     check_both_ways(mixed_precision="bf16")
 
 
+@pytest.mark.skipif(not hasattr(getattr(torch, "amp", None), "GradScaler"), reason="needs a GradScaler for the CPU")
 def test_a_gradient_scaler_that_skips_steps():
     scalers = []
 
@@ -135,7 +136,7 @@ def test_zero_grad_at_the_top_of_accumulate_is_flagged():
                 optimizers["main"].zero_grad()  # discards
                 accelerator.backward(model(batch))
                 optimizers["main"].step()
-        accelerator.end_training()
+        finish(accelerator)
         return program
 
     accelerator = SafeAccelerator(cpu=True, gradient_accumulation_steps=2)
@@ -187,7 +188,7 @@ def test_wrap_refuses_bad_input_and_changes_nothing():
 @pytest.mark.parametrize("original", [Accelerator, Custom])
 def test_a_running_accelerator_can_be_pickled(original):
     with wrap(original(cpu=True), check_iters=5) as accelerator:
-        assert copy.deepcopy(accelerator) is accelerator  # as Accelerate has it
+        assert (copy.deepcopy(accelerator) is accelerator) == hasattr(Accelerator, "__deepcopy__")
         clone = pickle.loads(pickle.dumps(accelerator))
     assert (type(clone), clone.checker.active, clone.checker.settings.check_iters) == (type(accelerator), False, 5)
 
@@ -202,7 +203,7 @@ def test_saved_state_does_not_depend_on_gradsafe(tmp_path, writes, resumes):
             accelerator.load_state(str(tmp_path))
         run_epoch(accelerator, *prepared)
         accelerator.save_state(str(tmp_path))
-        accelerator.end_training()
+        finish(accelerator)
         assert not any(b"gradsafe_plugins" in file.read_bytes() for file in tmp_path.iterdir())
         return program
 
@@ -224,8 +225,10 @@ def test_trackers_get_the_count():
     accelerator.init_trackers("project")
     run_epoch(accelerator, *prepare(accelerator, MutatingPyramid()))
     accelerator.log(values, step=7)
+    accelerator.log(values=values, step=8)
     accelerator.end_training()
-    assert (logged, values) == ([({"loss": 1.0, "gradsafe/findings": 1}, 7)], {"loss": 1.0})
+    assert logged == [({"loss": 1.0, "gradsafe/findings": 1}, step) for step in (7, 8)]
+    assert values == {"loss": 1.0}
 
 
 def test_a_with_block_cleans_up_after_any_exception():
@@ -256,7 +259,7 @@ def test_a_loop_that_skips_a_failed_batch_stays_repaired(loop, at_forward):
         for batch in loader:
             with contextlib.suppress(MemoryError):
                 loop(accelerator, model, optimizers, [batch])
-        accelerator.end_training()
+        finish(accelerator)
         return program
 
     expected = trained(Accelerator(cpu=True), HealthyTwin(MemoryError, at_forward))

@@ -53,8 +53,8 @@ print(sorted(set(sys.modules) & {"lightning", "pytorch_lightning", "accelerate",
 @pytest.mark.parametrize(
     ("adapter", "hidden", "install"),
     [
-        ("lightning", ["lightning", "pytorch_lightning"], "lightning>=1.9"),
-        ("accelerate", ["accelerate"], "accelerate>=1.0"),
+        ("lightning", ["lightning", "pytorch_lightning"], "lightning>=1.5"),
+        ("accelerate", ["accelerate"], "accelerate>=0.20"),
     ],
 )
 def test_a_missing_framework_gives_the_install_command(adapter, hidden, install):
@@ -74,9 +74,9 @@ from gradsafe_plugins.accelerate import GradSafeTrainerCallback
 
 
 def test_an_old_lightning_is_named(tmp_path):
-    (tmp_path / "pytorch_lightning.py").write_text('__version__ = "1.8.6"')
+    (tmp_path / "pytorch_lightning.py").write_text('__version__ = "1.4.9"')
     error = last_line("import gradsafe_plugins.lightning", ["lightning", "pytorch_lightning"], tmp_path)
-    assert error.endswith('1.8.6 is installed. Install it with: pip install "pytorch-lightning>=1.9"')
+    assert error.endswith('1.4.9 is installed. Install it with: pip install "pytorch-lightning>=1.5"')
 
 
 @pytest.mark.parametrize(

@@ -223,7 +223,8 @@ def test_checkpoints_do_not_depend_on_gradsafe(pl, tmp_path, writes, resumes):
     program, callbacks = two_halves(writes, resumes)
     assert_same_weights(program, two_halves(False, False)[0])
     for callback in callbacks:
-        assert [finding.iteration for finding in callback.report.findings] == [ITERATIONS]
+        first = ITERATIONS if version_of(pl) >= (1, 6) else 0  # 1.5 keeps no count of batches in a checkpoint
+        assert [finding.iteration for finding in callback.report.findings] == [first]
         assert callback.report.checked.iterations == 2
 
 
@@ -240,7 +241,8 @@ def test_validating_and_predicting_after_fit_keep_the_report(pl):
     program, callback = MutatingPyramid(), GradSafeCallback()
     fitted = fit(pl, program, [callback], limit_val_batches=1)
     fitted.validate(fitted.lightning_module, loader(program), verbose=False)
-    assert len(fitted.predict(fitted.lightning_module, loader(program))) == ITERATIONS
+    batches = torch.utils.data.DataLoader(program.batches)  # Lightning 1.5 predicts only with a batch sampler
+    assert len(fitted.predict(fitted.lightning_module, batches)) == ITERATIONS
     assert rules(callback.report) == ["saved-tensor-mutated"]
 
 
@@ -252,7 +254,9 @@ def test_the_count_reaches_the_trainers_logger(pl, tmp_path):
     logger = pl.loggers.CSVLogger(str(tmp_path))
     fit(pl, FaultyLater(), [GradSafeCallback()], logger=logger)
     with open(f"{logger.log_dir}/metrics.csv", newline="") as file:
-        assert [(row["step"], row["gradsafe/findings"]) for row in csv.DictReader(file)] == [("1", "0"), ("3", "1")]
+        rows = [(int(row["step"]), int(row["gradsafe/findings"])) for row in csv.DictReader(file)]
+    first = 1 if version_of(pl) >= (1, 6) else 0  # 1.5 counts a step only after the batch's hooks
+    assert rows == [(first, 0), (first + 2, 1)]
 
 
 def test_findings_go_to_lightnings_log(pl, caplog):
@@ -290,7 +294,7 @@ def test_a_failure_in_another_callback_leaves_nothing(pl, on_violation):
 def test_lightning_cli_reads_the_kits_config(pl, request, monkeypatch):
     pytest.importorskip("jsonargparse")
     if version_of(pl) < (2,):
-        pytest.skip("Lightning 1.9's CLI needs an older jsonargparse")
+        pytest.skip("Lightning 1's CLI needs an older jsonargparse")
     program = MutatingPyramid()
 
     class Configured(module_class(pl)):

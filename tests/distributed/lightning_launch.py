@@ -13,15 +13,24 @@ pl = sys.modules[NAMESPACES[-1]]
 
 
 class Picklable(module_class(pl)):
-    def setup(self, stage):
-        # On CPU, Lightning 1.9's spawned ranks would all step the same shared memory.
+    def on_train_start(self):
+        # On CPU, Lightning 1's spawned ranks would all step the same shared memory.
         for parameter in self.parameters():
             parameter.data = parameter.data.clone()
+
+    def on_train_epoch_start(self):
+        if sys.argv[1] == "ddp_spawn":
+            # The report must come home even if it is larger than the pipe that Lightning returns its results in.
+            self.trainer.callbacks[0].checker.note_blind_spot("long " * 20_000)
+
+    def on_train_end(self):
+        # Not from the parent, to which Lightning 1.5 returns weights only through a checkpoint.
+        weights = [each.tolist() for each in self.program.parameters()]
+        Path(f"weights.rank{self.global_rank}.json").write_text(json.dumps(weights), encoding="utf-8")
 
 
 if __name__ == "__main__":
     program, callback = RankedPyramid(faulty_ranks=(0, 1)), GradSafeCallback(check_iters=3, report_path="report.json")
-    program.batches *= 2
+    program.batches = [batch.clone() for batch in program.batches * 2]  # torch 1.10 cannot spawn with shared views
     if fit(pl, program, [callback], Picklable, devices=2, strategy=sys.argv[1]).is_global_zero:
-        result = {"weights": [each.tolist() for each in program.parameters()], "report": callback.report.to_dict()}
-        Path("parent.json").write_text(json.dumps(result), encoding="utf-8")
+        Path("parent.json").write_text(json.dumps({"report": callback.report.to_dict()}), encoding="utf-8")

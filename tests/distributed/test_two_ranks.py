@@ -112,11 +112,14 @@ def test_gradsafe_run_under_torchrun(trained, tmp_path, wrapper, scenario, found
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
 def test_ranks_that_lightning_starts(trained, tmp_path, strategy):
     expected = per_rank(trained("lightning", "ddp"), "stock-healthy")[0]
+    if strategy == "ddp_fork" and version_of(importlib.import_module("pytorch_lightning")) < (1, 7):
+        pytest.skip("Lightning has ddp_fork from 1.7")
     status, output = python([HERE / "lightning_launch.py", strategy], tmp_path)
     assert status == 0, output
     parent = json.loads((tmp_path / "parent.json").read_text(encoding="utf-8"))
-    assert parent["weights"] == expected["weights"]
+    assert per_rank(tmp_path, "weights") == [expected["weights"]] * 2
     assert [finding["rule"] for finding in parent["report"]["findings"]] == MUTATED
+    assert parent["report"]["blind_spots"] == per_rank(tmp_path, "report")[0]["blind_spots"]
     assert rules_per_rank(tmp_path, "report") == [MUTATED, MUTATED]
     assert output.count(HEADLINE) == 1, output
 
