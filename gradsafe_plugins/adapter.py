@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gradsafe_plugins.report.model import Report
 
 FINDINGS_METRIC = "gradsafe/findings"
+_WRAPPERS = ("DataParallel", "DeepSpeedEngine")  # parts of class names
 
 
 class FrameworkError(ImportError):
@@ -95,17 +96,26 @@ def start_checking(
         checker.stop()
 
 
+def bare_model(model: Any) -> Any:
+    """The model inside any of the wrappers that spread it over devices or ranks."""
+    while any(name in base.__name__ for base in type(model).__mro__ for name in _WRAPPERS) and hasattr(model, "module"):
+        model = model.module
+    return model
+
+
 def name_optimizers(checker: Checker, optimizers: Iterable[Optimizer], models: Sequence[Module]) -> None:
     """Where the framework has no names, call each optimizer after the smallest module that holds its parameters."""
+    from gradsafe_plugins._torch.sharding import inner_optimizer, own_path, parameters_of  # loads torch
+
     owners = [
-        (path or type(model).__name__, set(map(id, module.parameters())))
+        (own_path(path) or type(bare_model(model)).__name__, set(map(id, module.parameters())))
         for model in models
         for path, module in model.named_modules()
-        if path.count(".") < 2
+        if own_path(path).count(".") < 2
     ]
     taken: Counter[str] = Counter()
-    for optimizer in optimizers:
-        optimized = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    for wrapper in optimizers:
+        optimizer, optimized = inner_optimizer(wrapper), set(map(id, parameters_of(wrapper)))
         holders = [(path, held) for path, held in owners if optimized <= held]
         name = type(optimizer).__name__
         if holders:

@@ -5,18 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from torch.nn import Module
-from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from gradsafe_plugins._torch.modules import uncompiled
-from gradsafe_plugins.adapter import name_optimizers
+from gradsafe_plugins.adapter import bare_model, name_optimizers
 from gradsafe_plugins.checker import Checker
 
-UNSUPPORTED_ENGINES = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "FSDP": "FSDP1"}
+UNSUPPORTED_ENGINES = {"MEGATRON_LM": "Megatron-LM"}
 
 
 def unsupported_engine(accelerator: Any) -> str | None:
-    if getattr(accelerator, "is_fsdp2", False):
-        return None
     return UNSUPPORTED_ENGINES.get(accelerator.distributed_type.value)
 
 
@@ -29,5 +26,5 @@ def name_prepared(checker: Checker, accelerator: Any) -> None:
 
 def _unwrapped(model: Module) -> Module:
     # Accelerator.unwrap_model would do, but it rewires a compiled model as it goes.
-    model = uncompiled(model)
-    return model.module if isinstance(model, (DataParallel, DistributedDataParallel)) else model
+    bare: Module = uncompiled(bare_model(uncompiled(model)))
+    return bare

@@ -224,7 +224,7 @@ class Gradients:
             has_grad = gradient.parameter.grad is not None
             if has_grad or info.is_home_made:
                 changing.append(gradient.parameter)
-            if imminent and has_grad and (gradient.shares or not self.tracking):
+            if imminent and has_grad and not info.hides_gradients and (gradient.shares or not self.tracking):
                 gradient.updated[info] = step.serial
         return changing
 

@@ -36,6 +36,7 @@ from gradsafe_plugins.ledger.readings import Readings
 from gradsafe_plugins.ledger.records import Saved
 from gradsafe_plugins.ledger.running import Running
 from gradsafe_plugins.ledger.saved import NO_OVERWRITES, Overwrites, SavedTensors
+from gradsafe_plugins.ledger.shards import Shards
 from gradsafe_plugins.ledger.suspects import Suspects
 from gradsafe_plugins.ledger.trust import Habits
 
@@ -50,7 +51,8 @@ class Ledger:
         self.history = History()
         self.gradients = Gradients(self.running)
         self.copies = Copies(max_copy_mb, on_blind)
-        self.saves = SavedTensors(self.copies, self.running, is_ignored)
+        self.shards = Shards(self.running, is_ignored)
+        self.saves = SavedTensors(self.copies, self.running, self.shards, is_ignored)
         self.readings = Readings(self.history, self.saves, self.copies, self.running, is_ignored)
         self.graph_outlived_step = False
         self.aliases = AliasWrites()

@@ -12,11 +12,13 @@ import weakref
 from dataclasses import dataclass, field
 
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from gradsafe_plugins._torch.devices import is_all_zero
 from gradsafe_plugins._torch.engine import sequence_number
 from gradsafe_plugins._torch.holders import Census
+from gradsafe_plugins._torch.sharding import DEEPSPEED, FSDP2, Sharding
 from gradsafe_plugins._torch.tensors import version_of
 from gradsafe_plugins.ledger.events import Backward, Missing, Step, next_serial
 from gradsafe_plugins.ledger.places import Place
@@ -77,9 +79,16 @@ class OptimizerInfo:
     hides_writes: bool = False  # its step moves no version counter
     sequence_numbers: tuple[int, int] = (0, 0)  # autograd's node counter at its last two steps
     census: Census | None = None  # of its parameters, at its last step
+    may_be_sharded: bool = True  # until its first step shows otherwise
+    engine: weakref.ref[Module] | None = None  # of DeepSpeed's, whose `step` the program calls in its place
+    sharding: Sharding | None = None
+    sharded_parameters: int = -1  # how many it had when that was found
+    has_master_weights: bool = False  # DeepSpeed steps it on copies of its own, one group at a time
+    hides_gradients: bool = False  # its engine fills `.grad` from elsewhere, so shares say nothing
     _used_before: int = 0
     _last_parameters: list[Tensor] = field(default_factory=list)
     _backwards_seen: int = 0  # by its last step or clear
+    _backwards_stepped: int = -1
     _assigns_by_hand: bool = False
     _versions: list[tuple[Tensor, int]] = field(default_factory=list)  # of a few parameters, before an update
 
@@ -128,12 +137,23 @@ class OptimizerInfo:
             counts = self.census.count(parameters)
         return self.census.keys, counts
 
+    def note_sharding(self, sharding: Sharding | None, parameters: int, engine: Module | None) -> None:
+        self.engine = None if engine is None else weakref.ref(engine)
+        self.sharding, self.sharded_parameters, self.may_be_sharded = sharding, parameters, sharding is not None
+        self.has_master_weights = sharding is not None and sharding.engine == DEEPSPEED
+        self.hides_gradients = sharding is not None and sharding.engine != FSDP2
+
     def let_go_of_parameters(self) -> None:
         """The optimizer is gone, but events remember this."""
         self.census, self._last_parameters = None, []
 
     def expect_backward(self, backwards: int) -> None:
         self._backwards_seen = backwards
+
+    def is_first_step_after(self, backwards: int) -> bool:
+        """For a step, once: whether this count of backwards is new."""
+        before, self._backwards_stepped = self._backwards_stepped, backwards
+        return before != backwards
 
     def look_for_gradient(self, parameters: list[Tensor], backwards: int) -> Missing | None:
         """For each step of a long run: a few comparisons, and no value is read unless something is amiss."""

@@ -55,6 +55,7 @@ class Reading:
         self.input_versions: list[tuple[Tensor, int]] = []  # of those tensors, when it took them
         self.own_inputs = own_inputs  # of a reentrant checkpoint
         self.nodes_seen: set[Node] = set()
+        self.nodes_judged: set[Node] = set()  # searched for sharded weights
         self.first_node = sequence_number()
         self.outer_view: View | None = None
         self.took_turn = False

@@ -204,6 +204,7 @@ class Readings:
             return result
         finally:
             reading.nodes_seen.clear()
+            reading.nodes_judged.clear()
             reading.input_versions.clear()
             self._running.count_reader(-1)
             self.active.remove(reading)
@@ -284,6 +285,7 @@ class Readings:
         reading.own_inputs.note_save(tensor)
         if reading.reader.kind is Kind.CHECKPOINT:
             saved.date_back(saved.place, reading.reader.serial)
+        self._saves.shards.note_recomputed(reading, tensor, saved.place)
         if not reading.view and self._history.latest < min(item.reader.time for item in self._thread.stack):
             return
         self.note_use(reading, tensor, saved.place, certain=True)

@@ -20,6 +20,7 @@ LOST_WHILE_IDLE = "it was overwritten while gradsafe was not watching, so the ol
 LOST_TRUSTED = "the tripwire had stopped copying for this write, which had been harmless until now"
 LOST_PAST_TRIPWIRE = "a write to it passed none of the tripwire's taps"
 LOST_UNFOLLOWED = "it came during the backward, or another write passed none of the tripwire's taps"
+LOST_SHARDED = "a sharded engine (FSDP, DeepSpeed) overwrites its weights where gradsafe cannot keep their old values"
 LOST_HISTORY = "it was given a new place in the graph, and this backward differentiates through the old one"
 
 REWIND = Write("rewind", None, certain=False)  # our own, and no fault

@@ -35,6 +35,7 @@ from gradsafe_plugins.ledger.events import UNKNOWN_WRITE, Read, Write, next_seri
 from gradsafe_plugins.ledger.places import NOWHERE, Line, Place, line_of
 from gradsafe_plugins.ledger.records import LOST_HISTORY, LOST_UNSEEN, REWIND, Damage, Index, Saved
 from gradsafe_plugins.ledger.running import Running
+from gradsafe_plugins.ledger.shards import Shards
 
 EXPOSED = Write(EXPOSURE, None, certain=False)
 OVERWRITTEN_PREFIX = f"{IN_PLACE_ERROR}: [saved "  # tells ours from PyTorch's own, where exceptions lose their class
@@ -71,7 +72,8 @@ class _Thread(threading.local):
 class SavedTensors:
     """Every live record. `is_ignored` says which writes are left to PyTorch."""
 
-    def __init__(self, copies: Copies, running: Running, is_ignored: Callable[[Write], bool]) -> None:
+    def __init__(self, copies: Copies, running: Running, shards: Shards, is_ignored: Callable[[Write], bool]) -> None:
+        self.shards = shards
         self.count = 0
         self.serial = 0  # of the last event
         self.intact = Index()
@@ -176,6 +178,8 @@ class SavedTensors:
         read = Read(saved.place, saved.serial, describe(saved.tensor), key=saved.key)
         # A repair needs a backward that will answer for it.
         in_backward = self._running.current() is not None
+        if in_backward and self.shards.is_stale(saved, read):
+            return saved.tensor  # the run stops once the engine is through, so that no rank is left in a collective
         if not in_backward or self._is_ignored(write):
             if in_backward:
                 self._running.report(read)

@@ -6,15 +6,11 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from gradsafe_plugins.adapter import engine_among
+from gradsafe_plugins import adapter
+from gradsafe_plugins._torch.sharding import inner_optimizer
 from gradsafe_plugins.mmcv_hooks.run_guard import RunGuard
 
-# By the class of MMEngine's optimizer wrapper or of the model's wrapper.
-UNSUPPORTED_ENGINES = {
-    "DeepSpeedOptimWrapper": "DeepSpeed",
-    "ColossalAIOptimWrapper": "Colossal-AI",
-    "FullyShardedDataParallel": "FSDP1",
-}
+UNSUPPORTED_ENGINES = {"ColossalAIOptimWrapper": "Colossal-AI"}  # by the class of MMEngine's optimizer wrapper
 
 
 def _is_mmengine(runner: Any) -> bool:
@@ -51,14 +47,12 @@ def _has_trained_enough(runner: Any) -> bool:
 
 def unsupported_engine(runner: Any) -> str | None:
     wrappers = _by_name(runner.optim_wrapper).values() if _is_mmengine(runner) else ()
-    return engine_among([runner.model, *wrappers], UNSUPPORTED_ENGINES)
+    return adapter.engine_among(wrappers, UNSUPPORTED_ENGINES)
 
 
 def bare_model(runner: Any) -> Any:
-    """The model inside any DataParallel wrapper, whose module paths are those of a checkpoint."""
-    model = runner.model
-    is_wrapper = any("DataParallel" in base.__name__ for base in type(model).__mro__)
-    return getattr(model, "module", model) if is_wrapper else model
+    """The model inside any wrapper, whose module paths are those of a checkpoint."""
+    return adapter.bare_model(runner.model)
 
 
 def named_optimizers(runner: Any) -> dict[str, Optimizer]:
@@ -67,6 +61,7 @@ def named_optimizers(runner: Any) -> dict[str, Optimizer]:
         found = {name: getattr(wrapper, "optimizer", None) for name, wrapper in _by_name(runner.optim_wrapper).items()}
     else:
         found = _by_name(runner.optimizer)
+    found = {name: inner_optimizer(optimizer) for name, optimizer in found.items()}
     # A custom wrapper may hold an optimizer of its own kind.
     return {name: optimizer for name, optimizer in found.items() if isinstance(optimizer, Optimizer)}
 

@@ -7,9 +7,13 @@ from typing import Iterable
 
 from gradsafe_plugins.ledger.events import Backward, Step
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.ledger.records import LOST_SHARDED
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.overwrites import by_culprit, loss_among, with_hint, with_loss
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, only_for, position_of, without_roles
+
+# `inputs=` and `autograd.grad`, which the other advice relies on, do not work on sharded weights.
+_IF_SHARDED = "run the forward again after the step, or run every backward that reads these weights before it"
 
 
 class StepBeforeBackward(Rule):
@@ -25,7 +29,12 @@ class StepBeforeBackward(Rule):
                 self,
                 step.place,
                 with_loss("{stepped}.step() overwrote weights that a later backward still needed", reads),
-                with_hint(_advice(step, backward), write, reads, backward),
+                with_hint(
+                    _IF_SHARDED if loss_among(reads) == LOST_SHARDED else _advice(step, backward),
+                    write,
+                    reads,
+                    backward,
+                ),
                 {"stepped": step.optimizer},
                 operation="step",
                 victims=reads,
@@ -37,7 +46,7 @@ class StepBeforeBackward(Rule):
 
     def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
         step, needed, backward = position_of("overwritten", actual), position_of("needed", actual), alarm.backward
-        if step is None or needed is None or backward is None:
+        if step is None or needed is None or backward is None or alarm.advice == _IF_SHARDED:
             return []
         by_hand = not backward.accumulates or _shares_parameters(alarm.optimizers["stepped"], backward)
         return _step_moved(without_roles(actual), step, needed, names["stepped"], by_hand)

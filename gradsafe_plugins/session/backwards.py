@@ -73,6 +73,8 @@ class Backwards:
                 with self._course.lock:
                     backward = self._begin(call, place, identity)
                     self._running.enter(backward)
+                    if self._ledger.shards.latest is not None:
+                        self._steps.sharded.search(backward, call.inputs)
                     if self._suspects.entries and self._course.plan.tripwire:
                         self._adopt_stale(backward)
                     if self._course.phase is Phase.WATCHING:
@@ -90,7 +92,8 @@ class Backwards:
 
     def _has_nothing_to_do(self, call: EngineCall) -> bool:
         others = self._running.backwards or threading.get_ident() != self._thread
-        return not (others or call.creates_graph or self._ledger.has_work() or self._reporter.has_news)
+        has_work = self._ledger.has_work() or self._ledger.shards.latest
+        return not (others or call.creates_graph or has_work or self._reporter.has_news)
 
     def _run_at_rest(self, call: EngineCall, place: Place, identity: object) -> Any:
         """The way of nearly every backward of a long run. Each call costs, since the model has emptied the caches."""
@@ -269,6 +272,7 @@ class Backwards:
             self._taps.stale_slots.after_backward(backward.reads, backward.serial)
         if backward.reads or backward.doubts:
             self._proof.after(backward)
+            self._steps.sharded.after_backward(backward)
         self._leave(backward)
         self._ledger.sweep()
         if self._course.phase is Phase.WATCHING:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from gradsafe_plugins._torch.modules import children_of
 from gradsafe_plugins._torch.optimizers import is_set_up
+from gradsafe_plugins._torch.sharding import own_path
 from gradsafe_plugins.heap import instances_of, locals_of
 from gradsafe_plugins.ledger.gradients import Gradients
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
@@ -66,9 +67,10 @@ class Names:
         return site
 
     def optimizer(self, info: OptimizerInfo) -> str:
-        optimizer = info.optimizer()
         if info not in self._optimizers:
-            found = (optimizer is not None and _variable_holding(optimizer)) or self._glimpsed.get(info)
+            steppers = (info.engine and info.engine(), info.optimizer())
+            names = (_variable_holding(stepper) for stepper in steppers if stepper is not None)
+            found = next(filter(None, names), None) or self._glimpsed.get(info)
             self._optimizers[info] = found or f"{info.kind} #{info.number}"
         return self._optimizers[info]
 
@@ -87,7 +89,7 @@ class Names:
             parent = None if reference is None else reference()
             if parent is None:
                 break
-            parts.insert(0, attribute)
+            parts[:0] = filter(None, [own_path(attribute)])
             module = parent
         return ".".join([_variable_holding(module) or type(module).__name__, *parts])
 

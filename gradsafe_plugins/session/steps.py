@@ -22,6 +22,7 @@ from gradsafe_plugins.session.course import Course
 from gradsafe_plugins.session.plan import Phase, Plan
 from gradsafe_plugins.session.policy import Policy
 from gradsafe_plugins.session.reporter import Reporter
+from gradsafe_plugins.session.sharded import Sharded
 from gradsafe_plugins.session.window import Window
 from gradsafe_plugins.taps.closures import Closure
 
@@ -58,6 +59,7 @@ class Steps:
         self._policy = policy
         self._reporter = reporter
         self._thread = _Thread()
+        self.sharded = Sharded(ledger, course, reporter)
 
     def on_created(self, optimizer: Optimizer) -> None:
         with our_code(), self._course.lock:
@@ -118,9 +120,14 @@ class Steps:
                     value is not None for value in (*args[1:], *kwargs.values())
                 )
                 closure = Closure.among(real_step, args, kwargs) if has_arguments else None
-                step, shape = self._begin(self._gradients.info(optimizer), closure is not None, has_arguments)
+                info = self._gradients.info(optimizer)
+                if info.may_be_sharded and self._running.current() is None:
+                    self.sharded.meet(info)
+                step, shape = self._begin(info, closure is not None, has_arguments)
         except Exception as error:
             raise_as_ours(error)
+        if info.has_master_weights:
+            return self._run_on_master_weights(step, shape, functools.partial(real_step, *args, **kwargs))
         if closure is None and shape is not None and self._can_rest(self._course.plan, step):
             return self._run_unchecked(step, shape, real_step, args, kwargs)
         if closure is not None:
@@ -154,6 +161,8 @@ class Steps:
         try:
             self._thread.step = step
             step.begin_update()
+            if step.optimizer.may_be_sharded:
+                self.sharded.note_update(step, step.optimizer)
             if is_guarded:
                 self._trip(step, step.optimizer)
                 self._announcer.enter_step(None, quiet=True)
@@ -164,6 +173,26 @@ class Steps:
                 self._leave_update()
         self._ledger.after_step(step, logged=is_guarded)
         self._window.after_step(step.optimizer, shape)
+        self._reporter.keep_current()
+        return result
+
+    def _run_on_master_weights(self, step: Step, shape: object, real_step: Callable[[], Any]) -> Any:
+        """No graph holds them, and DeepSpeed sets their gradients, so there is nothing to guard or check."""
+        info = step.optimizer
+        try:
+            with our_code(), self._course.lock:
+                self._thread.step, self._thread.ran_inner_step = step, False
+                step.begin_update()
+                self.sharded.note_update(step, info)
+                self._ledger.suspects.note_step(step.serial)
+                self._announcer.enter_step(None, quiet=True)
+                if self._course.phase is Phase.WATCHING and shape is not None:
+                    self._reporter.timeline.add("step", step.place, step.serial, [info])
+            result = real_step()
+        finally:
+            self._leave_update()
+        with our_code(), self._course.lock:
+            self._end(step, shape)
         self._reporter.keep_current()
         return result
 
@@ -200,10 +229,11 @@ class Steps:
         return loss
 
     def _begin(self, info: OptimizerInfo, has_closure: bool, has_arguments: bool) -> tuple[Step, object]:
-        """Also return what tells this kind of step from others; None inside a backward."""
+        """Also return what tells this kind of step from others; None inside a backward, or for a further group."""
         course, window = self._course, self._window
         place, identity = call_site(window.open, _TAPS + 1)
-        if self._running.backwards and self._running.current() is not None:
+        is_further_group = info.has_master_weights and not info.is_first_step_after(self._gradients.backwards)
+        if is_further_group or (self._running.backwards and self._running.current() is not None):
             return Step(info, place, window.iteration, has_closure, has_arguments), None
         window.before_step(info)
         if not course.rests:
@@ -213,7 +243,7 @@ class Steps:
         # Counting the trainable parameters notices an unfrozen backbone or an added group.
         parameters = info.parameters()
         shape = identity, info.number, sum(map(_requires_grad, parameters))
-        looks = course.plan.tripwire and not has_closure
+        looks = course.plan.tripwire and not (has_closure or info.hides_gradients)
         missing = info.look_for_gradient(parameters, self._gradients.backwards) if looks else None
         was_resting = not window.open or (window.reopenings and window.iteration <= window.opened_at)
         if (
@@ -243,7 +273,7 @@ class Steps:
             if self._course.phase is Phase.WATCHING:
                 self._reporter.timeline.add("step", step.place, next_serial(), [info])
         info.mark_applied()
-        proceeds = self._policy.before_step(step, self._course.moment(self._thread.scaled))
+        proceeds = info.hides_gradients or self._policy.before_step(step, self._course.moment(self._thread.scaled))
         info.mark_used()
         return proceeds
 
@@ -251,6 +281,8 @@ class Steps:
         """From here on the optimizer may write its parameters, by any means; before its closure, few do."""
         self._thread.step = step
         step.begin_update()
+        if imminent:
+            self.sharded.note_update(step, step.optimizer)
         if self._course.phase is Phase.IDLE and not self._tripwire.is_on:
             return
         if (self._ledger.graph_waits() or self._ledger.history.changes) and self._running.current() is None:
@@ -285,6 +317,9 @@ class Steps:
     def _nest(self, outer: Step, info: OptimizerInfo) -> None:
         self._thread.ran_inner_step = True
         if info is not outer.optimizer:
+            if info.may_be_sharded and self._running.current() is None and outer.optimizer.sharding is None:
+                self.sharded.meet(info)
+                self.sharded.note_update(outer, info)
             info.note_step(outer, self._running.training_thread())
             if self._thread.write is not None and not self._announcer.is_quiet:
                 self._guard(info, self._thread.write, imminent=False)
@@ -306,6 +341,8 @@ class Steps:
             self._gradients.accept_versions(info.gradients)
             if not self._thread.ran_inner_step and info.wraps_another:
                 info.keep_accumulating()
+        if shape is None and info.has_master_weights:
+            return
         if course.phase is Phase.WATCHING:
             self._reporter.count_step()
         self._window.after_step(info, shape)

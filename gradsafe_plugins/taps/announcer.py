@@ -34,9 +34,9 @@ from gradsafe_plugins.taps.saves import SaveTap
 from gradsafe_plugins.taps.slots import own_outputs
 from gradsafe_plugins.taps.tripwire import Describe, Tripwire
 
-_SHARDED = (
-    "sharded weights (FSDP, ZeRO) are freed after forward and gathered again, "
-    "so a step between their forward and backward is stopped or missed, not repaired"
+SHARDED = (
+    "sharded weights are freed after forward and gathered again, so a write to them in between is named "
+    "only if it is the step of an optimizer under FSDP or DeepSpeed"
 )
 
 
@@ -126,6 +126,8 @@ class Announcer:
             if not targets or entry_points.is_redispatch():
                 return None
             describe = _once_each(functools.partial(self._describe, entry.operation))
+            if self._ledger.shards.latest is not None and entry.operation != EXPOSURE:
+                self._note_shards(targets, describe)
             opened = []
             if self._tripwire.is_on and entry.operation != EXPOSURE and not self.is_quiet:
                 guarded = self.thread.guarded
@@ -152,6 +154,21 @@ class Announcer:
             return Pending(watcher, opened) if watcher or opened else None
         except Exception as error:
             raise_as_ours(error)
+
+    def announce_move(self, entry: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """A sharded engine writes. It refills what a graph holds from the shards, so only a write to those counts."""
+        with our_code():
+            targets = [target for target in entry.targets(args, kwargs) if isinstance(target, Tensor)]
+            if self._ledger.shards.latest is not None and entry.operation != EXPOSURE:
+                self._note_shards(targets, functools.partial(self._describe, entry.operation))
+            for target in targets if self._ledger.history.waiting else ():
+                self._ledger.history.check_kept(storage_key(target))
+
+    def _note_shards(self, targets: list[Tensor], describe: Describe) -> None:
+        if targets and self.thread.step is None and self._ledger.running.current() is None:
+            serial = self._ledger.shards.note_write(targets, functools.partial(describe, targets[0]))
+            if serial:
+                self._saves.note_step(serial)
 
     def _saves_may_be_hooked(self) -> bool:
         return self._ledger.graph_waits() or self._are_hooks_on()
@@ -242,13 +259,13 @@ class Announcer:
         if value.numel():
             ledger.before_rebind(tensor, value, records, functools.partial(describe, tensor))
         elif ledger.forget_storage(key, follow=tensor) and records:  # gathered again before backward, as in ZeRO-3
-            self._on_blind(_SHARDED)
+            self._on_blind(SHARDED)
 
     def before_resize(self, storage: Any, size: int) -> None:
         if self._tripwire.is_on and 0 in (size, storage.size()):
             self._ledger.suspects.release(identity_of(storage))
         if size == 0 and self._ledger.forget_storage(identity_of(storage)):
-            self._on_blind(_SHARDED)
+            self._on_blind(SHARDED)
 
 
 def _once_each(describe: Describe) -> Describe:

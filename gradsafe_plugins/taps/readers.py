@@ -16,6 +16,7 @@ from torch import Tensor
 from gradsafe_plugins._torch import engine
 from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins._torch.hooks import is_checkpoints
+from gradsafe_plugins._torch.sharding import DEEPSPEED_HOOKS
 from gradsafe_plugins._torch.tensors import hooks_of, post_accumulate_hooks_of, storage_key
 from gradsafe_plugins.errors import our_code, raise_as_ours
 from gradsafe_plugins.ledger.history import Kind, Reader
@@ -26,7 +27,12 @@ from gradsafe_plugins.taps.hook_stack import HookStack
 from gradsafe_plugins.taps.layers import Layers
 
 _BUILDS_A_GRAPH = frozenset({"enable_grad", "set_grad_enabled"})
-_TRUSTED_MODULES = ("torch.distributed.", "gradsafe_plugins.session.", "gradsafe_plugins.taps.regions")
+_TRUSTED_MODULES = (
+    "torch.distributed.",
+    *DEEPSPEED_HOOKS,
+    "gradsafe_plugins.session.",
+    "gradsafe_plugins.taps.regions",
+)
 
 
 class ReaderTaps:
@@ -35,6 +41,7 @@ class ReaderTaps:
     def __init__(self, ledger: Ledger, hooks: HookStack, layers: Layers) -> None:
         self._history = ledger.history
         self._readings = ledger.readings
+        self._shards = ledger.shards
         self._hooks = hooks
         self._save_tap = layers.save_tap
         self._records = layers.records
@@ -140,6 +147,10 @@ class ReaderTaps:
         # Torch's own Functions look nothing up by name.
         reads_anything = reader.kind is Kind.CHECKPOINT or not function.__module__.startswith("torch.")
         kept = _tensors_among(vars(ctx).values()) if reads_anything and self._history.has_copies else []
+        if reads_anything and self._shards.predates_update(reader):
+            with our_code():
+                for tensor in _tensors_among(vars(ctx).values()):
+                    self._shards.note_use(tensor, reader.place, reader.serial)
         return self._run(reader, functools.partial(apply, ctx), gradients, reads_anything, kept)
 
     def _as_reader(self, replacements: Replacements, hook: Any) -> Any:
@@ -202,6 +213,6 @@ def _tensors_among(values: Iterable[Any]) -> list[Tensor]:
 
 
 def _is_trusted(code: Any) -> bool:
-    """Our own hooks, and those of DDP and FSDP, hold all of a model but compute no gradient from it."""
+    """Our own hooks, and those of DDP, FSDP and DeepSpeed, hold all of a model but compute no gradient from it."""
     inner = code.func if type(code) is functools.partial else code
     return str(getattr(inner, "__module__", "")).startswith(_TRUSTED_MODULES)

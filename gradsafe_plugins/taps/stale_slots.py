@@ -100,7 +100,7 @@ class StaleSlots:
             self._keys = set()
             return found
         with without_overrides():  # the backward frees them, and a gradient could then pass for one
-            self._pins = [pin_keys(slot) for _, slot in _slots_of(nodes) if keys_in(slot)[1]]
+            self._pins = [pin_keys(slot) for _, slot in slots_of(nodes) if keys_in(slot)[1]]
         if self._doubt:
             self._ledger.running.doubt(self._doubt)
         return found
@@ -146,7 +146,7 @@ class StaleSlots:
     def _examine(self, nodes: list[Node], thorough: bool) -> list[_Slot]:
         """The slots whose storage or tensor the log knows, each with its past."""
         entries, skips = self._suspects.entries, self._suspects.skips
-        unhooked = [(field, slot, keys) for field, slot in _slots_of(nodes) for keys in [keys_in(slot)] if keys[1]]
+        unhooked = [(field, slot, keys) for field, slot in slots_of(nodes) for keys in [keys_in(slot)] if keys[1]]
         self._keys = {key for _, _, keys in unhooked for key in keys}
         self._skips = {key: skips[key] for key in self._keys & skips.keys()}
         if self._keys.isdisjoint(entries) and not thorough:
@@ -179,7 +179,7 @@ class StaleSlots:
     def _may_have_reached_opaque(self, nodes: list[Node], loud: set[tuple[int, int]]) -> bool:
         """`loud` are the storages and counters of the writes that PyTorch would notice there too."""
         with without_overrides():
-            in_parts = [field.node for field, slot in _slots_of(nodes) if holds_parts(slot)]
+            in_parts = [field.node for field, slot in slots_of(nodes) if holds_parts(slot)]
         hidden = [*filter(is_opaque, nodes), *in_parts]
         if not hidden:
             return False
@@ -301,6 +301,6 @@ class StaleSlots:
         return keys_in(slot.slot)[0] != slot.identity
 
 
-def _slots_of(nodes: list[Node]) -> Iterator[tuple[Field, Any]]:
+def slots_of(nodes: list[Node]) -> Iterator[tuple[Field, Any]]:
     inner = [node_inside(node) for node in nodes if type(node).__name__ == WRAPPER]
     return ((field, slot) for field in fields_among([*nodes, *filter(None, inner)]) for slot in field.slots)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any, Callable, Collection
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.overrides import has_torch_function
 from gradsafe_plugins._torch import entry_points
 from gradsafe_plugins._torch.compilers import in_dynamo, is_traced
 from gradsafe_plugins._torch.entry_points import EXPOSURE, EntryPoint
+from gradsafe_plugins._torch.sharding import is_engines
 from gradsafe_plugins._torch.tensors import (
     DATA,
     geometry,
@@ -130,7 +132,10 @@ class WriteTaps:
         """Announce a write. Return what must be called after it."""
         if is_traced() or not replacements.live:
             return None
-        pending, undo = None if is_quiet else self._announcer.announce(entry, args, kwargs), None
+        pending, undo = None, None
+        if not is_quiet:
+            announce = self._announcer.announce_move if is_engines(sys._getframe(2)) else self._announcer.announce
+            pending = announce(entry, args, kwargs)
         if method and has_torch_function(args):
             # A `__torch_function__` compares the function that it is given with torch's own.
             undo = Replacements()
@@ -149,9 +154,11 @@ class WriteTaps:
         def assign(tensor: Tensor, value: Tensor) -> None:
             opened: list[Suspect] = []
             if not is_traced() and replacements.live and isinstance(value, Tensor):
+                caller = sys._getframe(1)
                 with our_code(), without_overrides():
-                    # Not at the tail of `tensor.data += ...`.
-                    if storage_key(tensor) != storage_key(value) or geometry(tensor) != geometry(value):
+                    # Not at the tail of `tensor.data += ...`, nor where an engine gathers a weight.
+                    is_same = storage_key(tensor) == storage_key(value) and geometry(tensor) == geometry(value)
+                    if not is_same and not (value.numel() and is_engines(caller)):
                         opened = self._announcer.before_rebind(tensor, value)
             try:
                 set_data(tensor, value)

@@ -307,14 +307,14 @@ def test_preparing_for_evaluation_afterwards_keeps_the_report():
 
 
 def test_an_unsupported_engine_is_a_blind_spot_and_keeps_pytorchs_check():
-    class OnFsdp1(SafeAccelerator):
-        distributed_type = DistributedType.FSDP  # stands in: the real one needs a GPU
+    class OnMegatron(SafeAccelerator):
+        distributed_type = DistributedType.MEGATRON_LM  # stands in: the real one needs a GPU
 
     program = MutatingPyramid()
-    with OnFsdp1(cpu=True) as accelerator, pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        accelerator.backward(program(program.batches[0]))
+    with OnMegatron(cpu=True) as accelerator, pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        program(program.batches[0]).backward()
     (blind_spot,) = accelerator.report.blind_spots
-    assert blind_spot.startswith("FSDP1")
+    assert blind_spot.startswith("Megatron-LM")
 
 
 @pytest.mark.parametrize(("ending", "found"), [("", ["optimizer-never-steps"]), ("1 / 0", [])])

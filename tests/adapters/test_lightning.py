@@ -315,14 +315,14 @@ def test_lightning_cli_reads_the_kits_config(pl, request, monkeypatch):
 
 
 def test_an_unsupported_strategy_is_a_blind_spot_and_keeps_pytorchs_check(pl):
-    class DeepSpeedStrategy(pl.strategies.SingleDeviceStrategy):
+    class ColossalAIStrategy(pl.strategies.SingleDeviceStrategy):
         """Stands in by name: the real one needs a GPU."""
 
     callback = GradSafeCallback()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        fit(pl, MutatingPyramid(), [callback], strategy=DeepSpeedStrategy(), accelerator="auto")
+        fit(pl, MutatingPyramid(), [callback], strategy=ColossalAIStrategy(), accelerator="auto")
     (blind_spot,) = callback.report.blind_spots
-    assert blind_spot.startswith("DeepSpeed")
+    assert blind_spot.startswith("Colossal-AI")
 
 
 def test_a_second_fit_inside_an_outer_checker(pl):

@@ -140,21 +140,21 @@ def test_a_clear_inside_the_accumulation_window_is_flagged():
 
 
 def test_an_unsupported_engine_is_a_blind_spot_and_keeps_pytorchs_check():
-    class DeepSpeedOptimWrapper(OptimWrapper):
+    class ColossalAIOptimWrapper(OptimWrapper):
         """Stands in by name: the real one needs a GPU."""
 
-    def train_on_deepspeed(program):
+    def train_on_colossal(program):
         runner = make_runner(program, [hook])
-        runner.optim_wrapper = DeepSpeedOptimWrapper(runner.optim_wrapper.optimizer)
+        runner.optim_wrapper = ColossalAIOptimWrapper(runner.optim_wrapper.optimizer)
         runner.train()
         return pathlib.Path(runner.log_dir, f"{runner.timestamp}.log").read_text(encoding="utf-8")
 
     hook = GradSafeHook()
-    assert train_on_deepspeed(Pyramid()).count("gradsafe: nothing was checked") == 1
+    assert train_on_colossal(Pyramid()).count("gradsafe: nothing was checked") == 1
     (blind_spot,) = hook.report.blind_spots
-    assert blind_spot.startswith("DeepSpeed")
+    assert blind_spot.startswith("Colossal-AI")
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        train_on_deepspeed(MutatingPyramid())
+        train_on_colossal(MutatingPyramid())
 
     train(MutatingPyramid(), [hook])
     assert (rules(hook.report), hook.report.blind_spots) == (["saved-tensor-mutated"], [])

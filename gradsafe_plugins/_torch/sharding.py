@@ -1,0 +1,219 @@
+"""Where FSDP and DeepSpeed keep a weight: an optimizer steps one tensor, and the graph holds another.
+
+Nothing here imports an engine. Each is known by its attributes, or by the modules that the program has loaded.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from types import FrameType
+from typing import Any, NamedTuple, Sequence
+
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.optim import Optimizer
+
+from gradsafe_plugins._torch.tensors import PLAIN_TYPES, identity_of, storage_key
+from gradsafe_plugins.heap import instances_of, locals_of
+
+FSDP1, FSDP2, DEEPSPEED = "FSDP1", "FSDP2", "DeepSpeed"
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")  # what wrappers add to a module's path
+
+# Their writes move weights and gradients between shards and buffers.
+_DEEPSPEED_MOVERS = ("deepspeed.runtime.zero.", "deepspeed.runtime.bf16_optimizer", "deepspeed.runtime.fp16.")
+_MOVERS = ("torch.distributed.fsdp.", "torch.distributed._composable.fsdp.", *_DEEPSPEED_MOVERS)
+# Their hooks and Functions read nothing past their slots. DeepSpeed's checkpoints are not among them.
+DEEPSPEED_HOOKS = (*_DEEPSPEED_MOVERS, "deepspeed.runtime.engine", "deepspeed.runtime.utils", "deepspeed.utils.")
+_MODEL_GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")  # in DeepSpeed's optimizers, whatever the type is
+_GATHERED = ("_full_param_padded", "_full_prec_full_param_padded", "_mp_shard", "_local_shard")
+
+Span = Sequence[int]  # the first element in a storage, and the one after the last
+
+
+class Whereabouts(NamedTuple):
+    """Of some weights."""
+
+    gathered: list[int]  # identities of the tensors, and keys of the storages, that a graph may hold
+    shards: list[Tensor]  # that those are filled from
+    spans: list[Span] | None = None  # their parts of the gathered storages, if they share those with other weights
+
+
+class Weights:
+    """Weights that one step changes together. It keeps neither them nor their engine alive."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = weakref.ref(owner)
+
+    def has_gradient(self) -> bool:
+        owner = self._owner()
+        return owner is not None and self._has_gradient(owner)
+
+    def find(self) -> Whereabouts:
+        owner = self._owner()
+        return Whereabouts([], []) if owner is None else self._find(owner)
+
+    def _has_gradient(self, owner: Any) -> bool:
+        raise NotImplementedError
+
+    def _find(self, owner: Any) -> Whereabouts:
+        raise NotImplementedError
+
+
+class Sharding(NamedTuple):
+    """What an optimizer's steps change under an engine."""
+
+    engine: str
+    weights: list[Weights]
+    is_complete: bool = True  # False if some of them could not be found
+
+
+class _OfFsdp2(Weights):
+    """One parameter."""
+
+    def _has_gradient(self, owner: Any) -> bool:
+        return owner.sharded_param.grad is not None
+
+    def _find(self, owner: Any) -> Whereabouts:
+        whole = getattr(owner, "_unsharded_param", None)  # made by its first forward
+        gathered = [] if whole is None else [identity_of(whole), storage_key(local_part(whole))]
+        return Whereabouts(gathered, [local_part(owner.sharded_param)])
+
+
+class _OfFsdp1(Weights):
+    """A flat parameter; with `use_orig_params`, the members of one at these positions."""
+
+    def __init__(self, flat: Any, positions: list[int] | None = None) -> None:
+        super().__init__(flat)
+        self._positions = positions
+
+    def _has_gradient(self, owner: Any) -> bool:
+        stepped = [owner] if self._positions is None else [owner._params[at] for at in self._positions]
+        return any(parameter.grad is not None for parameter in stepped)
+
+    def _find(self, owner: Any) -> Whereabouts:
+        buffers = [getattr(owner, name, None) for name in _GATHERED]
+        keys = [storage_key(buffer) for buffer in buffers if buffer is not None]
+        # Under NO_SHARD the graph may hold the shard itself, and a write to it is then an ordinary one.
+        is_direct = all(buffer is None for buffer in buffers[:-1])
+        shards: list[Any] = [] if is_direct or buffers[-1] is None else buffers[-1:]
+        spans = self._spans(owner)
+        return Whereabouts(keys if spans else [identity_of(owner), *keys], shards, spans)
+
+    def _spans(self, flat: Any) -> list[Span] | None:
+        trained = {at for at, member in enumerate(flat._params or ()) if member.requires_grad}
+        if self._positions is None or trained.issubset(self._positions):
+            return None
+        sizes = getattr(flat, "_numels_with_padding", flat._numels)
+        spans: list[Span] = []
+        start = 0
+        for size, is_padding in zip(sizes, getattr(flat, "_is_padding_mask", [False] * len(sizes))):
+            spans += [] if is_padding else [(start, start + size)]
+            start += size
+        return [spans[at] for at in self._positions]
+
+
+class _OfDeepSpeed(Weights):
+    """All that one of DeepSpeed's optimizers copies its master weights to."""
+
+    def _has_gradient(self, owner: Any) -> bool:
+        return True  # it fills in zeros for those that have none
+
+    def _find(self, owner: Any) -> Whereabouts:
+        gathered, shards = [], []
+        for parameter in parameters_of(owner):
+            gathered.append(identity_of(parameter))
+            shard = getattr(parameter, "ds_tensor", None)
+            if shard is None:
+                gathered.append(storage_key(parameter))
+            else:  # ZeRO-3 gathers it into a new storage each time
+                shards.append(shard)
+        return Whereabouts(gathered, shards)
+
+
+def is_engines(frame: FrameType) -> bool:
+    """Whether a write that it makes only moves values between an engine's tensors."""
+    return str(frame.f_globals.get("__name__")).startswith(_MOVERS)
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """What this rank holds of a DTensor; any other tensor as it is."""
+    return tensor if type(tensor) in PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)
+
+
+def own_path(path: str) -> str:
+    """A module's dotted path as the user's code and checkpoints have it."""
+    return ".".join(part for part in path.split(".") if part not in _WRAPPED)
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    """The model's own, also where a DeepSpeed optimizer lists master weights in its `param_groups`."""
+    groups = _model_groups(optimizer) or [group["params"] for group in optimizer.param_groups]
+    return [parameter for group in groups for parameter in group]
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The torch optimizer inside one of DeepSpeed's; anything else as it is."""
+    return getattr(optimizer, "optimizer", optimizer) if _model_groups(optimizer) else optimizer
+
+
+def _model_groups(optimizer: Any) -> Any:
+    is_deepspeeds = any(kind.__module__.startswith("deepspeed.") for kind in type(optimizer).__mro__)
+    return is_deepspeeds and next(filter(None, (getattr(optimizer, name, None) for name in _MODEL_GROUPS)), None)
+
+
+def sharding_of(optimizer: Optimizer, parameters: list[Tensor]) -> Sharding | None:
+    """To be asked during its step. None if the graph holds the very parameters that it steps."""
+    wrapper = next((item for item in _deepspeed_callers() if item is not optimizer and _model_groups(item)), None)
+    if wrapper is not None:
+        return Sharding(DEEPSPEED, [_OfDeepSpeed(wrapper)])
+    if "torch.distributed.fsdp" not in sys.modules:
+        return None
+    return _under_fsdp1(parameters) or _under_fsdp2(parameters)
+
+
+def stepping_engine() -> Module | None:
+    """The DeepSpeed engine whose `step` is running."""
+    return next((item for item in _deepspeed_callers() if isinstance(item, Module)), None)
+
+
+def _deepspeed_callers() -> list[Any]:
+    """The objects of DeepSpeed's whose methods are running, innermost first."""
+    callers = []
+    frame: FrameType | None = sys._getframe(1) if "deepspeed" in sys.modules else None
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith("deepspeed."):
+            callers.append(locals_of(frame).get("self"))
+        frame = frame.f_back
+    return callers
+
+
+def _is_flat(parameter: Tensor) -> bool:
+    return "_param_infos" in vars(parameter)
+
+
+def _under_fsdp1(parameters: list[Tensor]) -> Sharding | None:
+    weights: list[Weights] = [_OfFsdp1(item) for item in parameters if _is_flat(item)]
+    members = {id(item) for item in parameters if vars(item).get("_fsdp_flattened") and not _is_flat(item)}
+    # A member does not lead back to its flat parameter.
+    flats: list[Any] = list(filter(_is_flat, instances_of(Parameter))) if members else []
+    found: set[int] = set()
+    for flat in flats:
+        positions = [at for at, member in enumerate(flat._params or ()) if id(member) in members]
+        if positions:
+            weights.append(_OfFsdp1(flat, positions))
+            found.update(map(id, flat._params))
+    return Sharding(FSDP1, weights, members <= found) if weights or members else None
+
+
+def _under_fsdp2(parameters: list[Tensor]) -> Sharding | None:
+    wanted = {id(item) for item in parameters if type(item) not in PLAIN_TYPES}
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+    weights: dict[int, Weights] = {}
+    for entry in list(states.values()) if wanted else ():
+        state = entry() if isinstance(entry, weakref.ref) else entry
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        for owner in (owner for group in groups for owner in getattr(group, "fsdp_params", ())):
+            if id(owner.sharded_param) in wanted:
+                weights[id(owner)] = _OfFsdp2(owner)
+    return Sharding(FSDP2, list(weights.values())) if weights else None

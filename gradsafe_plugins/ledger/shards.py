@@ -1,0 +1,182 @@
+"""What has changed the weights that a sharded engine manages, and whether a backward reads them afterwards.
+
+The engine writes such weights by collectives and frees them between uses, so no copy could be trusted. A read after
+a step is a fault that stops the run. A read after any other write is a doubt, since the values may be the same.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Callable, Iterable, NamedTuple
+
+from torch import Tensor
+
+from gradsafe_plugins._torch.dates import now, own_clock
+from gradsafe_plugins._torch.sharding import Sharding, Span, Weights, local_part
+from gradsafe_plugins._torch.tensors import (
+    WeakStorage,
+    base_of,
+    describe,
+    identity_of,
+    span_of,
+    storage_key,
+    without_overrides,
+)
+from gradsafe_plugins.ledger.events import Read, Write, next_serial
+from gradsafe_plugins.ledger.graph import leaves_behind
+from gradsafe_plugins.ledger.history import Reader
+from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.ledger.places import Place, line_of
+from gradsafe_plugins.ledger.reading import Reading
+from gradsafe_plugins.ledger.records import LOST_SHARDED, Saved
+from gradsafe_plugins.ledger.running import Running
+
+_WRITTEN = "{writer} wrote to the shards of weights that this backward reads, after their forward"
+_BESIDE = "a step changed sharded weights that this backward reads"
+
+
+class Update(NamedTuple):
+    """A step, or another write to a shard."""
+
+    write: Write
+    serial: int
+    date: int
+    clock: int
+
+
+class _Entry:
+    """Some weights, and the last update of each kind."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.stepped: Update | None = None
+        self.written: Update | None = None
+
+
+class Shards:
+    """`is_ignored` says which writes are left to the program."""
+
+    def __init__(self, running: Running, is_ignored: Callable[[Write], bool]) -> None:
+        self.latest: Update | None = None  # None in a run that has stepped no sharded weights
+        self._running = running
+        self._is_ignored = is_ignored
+        self._dates = False
+        self._entries: weakref.WeakKeyDictionary[OptimizerInfo, list[_Entry]] = weakref.WeakKeyDictionary()
+        self._by_shard: dict[int, tuple[WeakStorage, list[_Entry]]] = {}
+        self._has_news = False
+        self._by_gathered: dict[int, list[tuple[_Entry, list[Span] | None]]] | None = None
+
+    def follow(self, info: OptimizerInfo, sharding: Sharding, dates: bool) -> None:
+        """`dates`: this torch's node numbers can be read."""
+        self._dates = dates
+        self._entries[info] = list(map(_Entry, sharding.weights))
+        self._has_news = True
+
+    @property
+    def has_shards(self) -> bool:
+        """False where the graph holds the only copy of each weight, as under ZeRO-1 and ZeRO-2."""
+        return bool(self._by_shard)
+
+    def _index_shards(self) -> None:
+        """Not before the first update: a step's closure may run the first forward, in which FSDP sets itself up."""
+        self._by_shard, self._has_news = {}, False
+        for entry in self._live():
+            for shard in entry.weights.find().shards:
+                self._by_shard.setdefault(storage_key(shard), (WeakStorage(shard), []))[1].append(entry)
+
+    def note_step(self, info: OptimizerInfo, write: Write) -> None:
+        if self._has_news:
+            self._index_shards()
+        update = self._update(write)
+        for entry in self._entries.get(info, ()):
+            if entry.weights.has_gradient():
+                entry.stepped = update
+
+    def note_write(self, targets: Iterable[Tensor], describe_write: Callable[[], Write]) -> int:
+        """Return its serial if it reaches a shard, or else 0."""
+        keys = map(storage_key, map(local_part, targets))
+        entries = [entry for key in keys if key in self._by_shard for entry in self._by_shard[key][1]]
+        if not entries:
+            return 0
+        update = self._update(describe_write())
+        for entry in entries:
+            entry.written = update
+        return update.serial
+
+    def _update(self, write: Write) -> Update:
+        clock = own_clock() if self._dates else 0
+        self.latest = Update(write, write.step.serial if write.step else next_serial(), now(), clock)
+        self._by_gathered = None
+        return self.latest
+
+    def _live(self) -> list[_Entry]:
+        return [entry for info, entries in list(self._entries.items()) if info.optimizer() for entry in entries]
+
+    def before_backward(self) -> None:
+        """A forward may have given weights their gathered storage."""
+        self._by_gathered = None
+
+    def judge(self, tensor: Tensor, identity: int, read: Read, is_later: Callable[[Update], bool]) -> bool:
+        """The running backward reads `tensor`, once called `identity`. Return whether `read` is now a step's victim."""
+        entries = self._entries_of(tensor, identity)
+        for update in filter(None, [*(entry.stepped for entry in entries), *(entry.written for entry in entries)]):
+            if not is_later(update) or self._is_ignored(update.write):
+                continue
+            if update.write.step is not None:
+                read.write, read.loss = update.write, LOST_SHARDED
+                self._running.doubt(_BESIDE)
+                return True
+            line = line_of(update.write.place)
+            self._running.doubt(_WRITTEN.format(writer=f"{line[0]}:{line[1]}" if line else "another line"))
+        return False
+
+    def is_stale(self, saved: Saved, read: Read) -> bool:
+        """Whether a step has changed the weight in this record. If so, `read` is reported."""
+        # A record keeps only a leaf alive, so any other identity may have gone to a weight since.
+        identity = saved.identity if isinstance(saved.original, Tensor) else 0
+        if self.latest is None or not self.judge(saved.tensor, identity, read, _after(saved.serial)):
+            return False
+        self._running.report(read)
+        return True
+
+    def predates_update(self, reader: Reader) -> bool:
+        return self.latest is not None and reader.serial < self.latest.serial
+
+    def note_recomputed(self, reading: Reading, tensor: Tensor, place: Place) -> None:
+        """A reader saves `tensor`. A bias, and under autocast a weight, is only among the leaves behind it."""
+        reader = reading.reader
+        if self.predates_update(reader) and not reader.may_want_late_values:
+            for used in (tensor, *leaves_behind(tensor, reading.first_node, reading.nodes_judged)):
+                self.note_use(used, place, reader.serial)
+
+    def note_use(self, tensor: Tensor, place: Place, serial: int) -> None:
+        """A reader reads `tensor`, which its forward used after the event `serial`."""
+        with without_overrides():
+            read = Read(place, serial, describe(tensor))
+        if self.judge(tensor, identity_of(tensor), read, _after(serial)):
+            self._running.report(read)
+
+    def _entries_of(self, tensor: Tensor, identity: int) -> list[_Entry]:
+        index = self._by_gathered
+        if index is None:
+            index = {}
+            for entry in self._live():
+                found = entry.weights.find()
+                for key in set(found.gathered):
+                    index.setdefault(key, []).append((entry, found.spans))
+            self._by_gathered = index
+        with without_overrides():
+            base = base_of(tensor)
+            keys = [identity, storage_key(local_part(tensor)), *([] if base is None else [identity_of(base)])]
+            held = (found for key in keys for found in index.get(key, ()))
+            return [entry for entry, spans in held if spans is None or _overlaps(tensor, spans)]
+
+
+def _after(serial: int) -> Callable[[Update], bool]:
+    return lambda update: serial < update.serial
+
+
+def _overlaps(tensor: Tensor, spans: list[Span]) -> bool:
+    start = int(tensor.storage_offset())
+    end = start + span_of(tensor.shape, tensor.stride())
+    return any(max(start, span[0]) < min(end, span[1]) for span in spans)
