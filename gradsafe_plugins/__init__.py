@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING, Any
-
-from gradsafe_plugins.errors import GradSafeError
-from gradsafe_plugins.report.model import Finding, Report, Site
-from gradsafe_plugins.settings import Settings
 
 if TYPE_CHECKING:
     from gradsafe_plugins.checker import Checker
+    from gradsafe_plugins.errors import GradSafeError
+    from gradsafe_plugins.report.model import Finding, Report, Site
+    from gradsafe_plugins.settings import Settings
 
 __version__ = "0.2.0"
 __all__ = ["Checker", "Finding", "GradSafeError", "Report", "Settings", "Site"]
 
+_HOMES = {
+    "Checker": "checker",
+    "GradSafeError": "errors",
+    "Settings": "settings",
+    **dict.fromkeys(["Finding", "Report", "Site"], "report.model"),
+}
+
 
 def __getattr__(name: str) -> Any:
-    # Commands that only read a report should not wait for torch to load.
-    if name == "Checker":
-        from gradsafe_plugins.checker import Checker
-
-        return Checker
+    # Every Python process of a job imports this package, and most of them never train.
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in ("errors", "settings", "report"):
+        return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

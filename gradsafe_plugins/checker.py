@@ -10,6 +10,7 @@ from typing import Any, Sequence
 from torch import nn
 from torch.optim import Optimizer
 
+from gradsafe_plugins.job import Job
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.session import members
 from gradsafe_plugins.session.members import Member
@@ -22,6 +23,14 @@ def active_checker() -> Checker | None:
     """The outermost one that is running."""
     checker: Checker | None = members.outermost_owner()
     return checker
+
+
+def checker_for_job(job: Job) -> tuple[Checker, Reporter | None]:
+    """Start this process's checker in a `gradsafe run` or `exec`. It has no reporter if checkers are refused."""
+    checker = Checker()
+    checker.settings = job.settings
+    checker._start(resume=False, job=job)
+    return checker, checker._reporter
 
 
 class Checker:
@@ -73,9 +82,11 @@ class Checker:
 
     def start(self, resume: bool = False) -> None:
         """Begin a fresh report, or with `resume` go on with the last one. Does nothing if already started."""
-        if self.active:
-            return
-        self._member = members.prepare(self, self.settings, self._reporter if resume else None)
+        if not self.active:
+            self._start(resume)
+
+    def _start(self, resume: bool, job: Job | None = None) -> None:
+        self._member = members.prepare(self, self.settings, self._reporter if resume else None, job)
         if self._member is not None:
             self._reporter = self._member.session.reporter
             self.report = self._reporter.report

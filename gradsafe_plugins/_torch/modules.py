@@ -1,4 +1,4 @@
-"""The insides of `nn.Module`, DataParallel and process groups."""
+"""The insides of `nn.Module` and DataParallel."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import threading
 from types import CodeType
 from typing import Any, Callable, Container, Iterable
 
-import torch.distributed
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.compilers import in_dynamo
@@ -71,8 +70,3 @@ def tap_threads(replacements: Replacements, run: Callable[..., Any], on_start: C
         start(thread)
 
     replacements.replace(threading.Thread, "start", tapped_start)
-
-
-def count_across_ranks(name: str) -> int:
-    """Add one to a counter that the process group shares, and return it. No other rank needs to take part."""
-    return int(torch.distributed.distributed_c10d._get_default_store().add(name, 1))

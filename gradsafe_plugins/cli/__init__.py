@@ -10,9 +10,10 @@ import sys
 from typing import Sequence
 
 import gradsafe_plugins
+from gradsafe_plugins.follow import process
 
 # Each is a module here with add_arguments(parser) and main(options) -> int. Its docstring is its help.
-COMMANDS = ("run", "fix", "report", "explain", "doctor")
+COMMANDS = ("run", "exec", "fix", "report", "explain", "doctor")
 
 
 class UsageError(Exception):
@@ -24,6 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Loading only the chosen command keeps the others' libraries out of the user's process.
     parser = _build_parser(words[:1] if words and words[0] in COMMANDS else COMMANDS)
     options = parser.parse_args(words)
+    follower = process.current()
+    if follower is not None and options.command not in ("run", "exec"):
+        follower.leave()  # `fix` and `doctor` must meet stock PyTorch
     try:
         status: int = options.main(options)
     except UsageError as error:

@@ -1,6 +1,7 @@
 """Show saved reports, as text or as a page.
 
-Several files, such as the ranks of a distributed run, are merged: a fault that they share is shown once.
+Several files are merged: a fault that they share is shown once. The name that was given to --report
+stands for the files of all the job's processes.
 
   gradsafe report report.json
   gradsafe report report.rank*.json --html report.html
@@ -9,17 +10,17 @@ Several files, such as the ranks of a distributed run, are merged: a fault that 
 from __future__ import annotations
 
 import argparse
-import glob
 import os
 import sys
 
 from gradsafe_plugins.cli import UsageError
 from gradsafe_plugins.report.console import show
 from gradsafe_plugins.report.html import render_html
-from gradsafe_plugins.report.merge import Merged, merge
+from gradsafe_plugins.report.job_files import read_job
+from gradsafe_plugins.report.merge import Merged, merge, note_missing_ranks
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.report.phrases import printable
-from gradsafe_plugins.report.storage import check_writable, read_report, write_atomically
+from gradsafe_plugins.report.storage import check_writable, write_atomically
 from gradsafe_plugins.report.text import render_report, summary_line
 
 
@@ -30,7 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     try:
-        merged = merge(_read(options.files))
+        reports = _read(options.files)
+        merged = merge(reports)
+        if len(reports) > 1 or not all(map(os.path.exists, options.files)):
+            note_missing_ranks(merged, reports.values())
         if options.html is None:
             show(_as_text(merged), sys.stdout)
         else:
@@ -42,19 +46,11 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _read(names: list[str]) -> dict[str, Report]:
-    files: dict[str, str] = {}
+    files: dict[str, tuple[str, Report]] = {}
     for name in names:
-        for path in _expanded(name):
-            files.setdefault(os.path.realpath(path), path)
-    return {path: read_report(path) for path in files.values()}
-
-
-def _expanded(name: str) -> list[str]:
-    """A distributed run writes NAME.rankN.json where it was asked for NAME.json."""
-    if os.path.exists(name):
-        return [name]
-    stem, extension = map(glob.escape, os.path.splitext(name))
-    return sorted(glob.glob(f"{stem}.rank[0-9]*{extension}")) or [name]
+        for path, report in read_job(name).items():
+            files.setdefault(os.path.realpath(path), (path, report))
+    return dict(files.values())
 
 
 def _as_text(merged: Merged) -> str:

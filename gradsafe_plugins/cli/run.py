@@ -1,7 +1,7 @@
 """Run a training program under the checker, without an edit to it.
 
-The program starts as it would under `python`, and its exit status is passed on;
-if gradsafe stopped it, the status is 1 even where the program caught the error.
+The program starts as it would under `python`, and the Python processes that it starts are checked too.
+Its exit status is passed on; if gradsafe stopped a process, the status is 1 even where the error was caught.
 gradsafe's options go before the script; everything after it belongs to the script.
 
   gradsafe run train.py --epochs 3
@@ -11,131 +11,66 @@ gradsafe's options go before the script; everything after it belongs to the scri
 from __future__ import annotations
 
 import argparse
+import atexit
 import os
 import sys
-import threading
-from typing import TYPE_CHECKING
 
-from gradsafe_plugins import launch
-from gradsafe_plugins.cli import UsageError
-from gradsafe_plugins.cli.import_watch import after_import
-from gradsafe_plugins.cli.old_mmcv import install_when_imported
+from gradsafe_plugins.cli.options import add_settings, job_for, settings_from
 from gradsafe_plugins.cli.program import add_program_arguments, program_from
-from gradsafe_plugins.errors import GradSafeError, bug_count
-from gradsafe_plugins.report.console import show_if_possible
-from gradsafe_plugins.report.model import Report
-from gradsafe_plugins.report.storage import check_writable, write_report
-from gradsafe_plugins.report.text import summary_line
-from gradsafe_plugins.settings import POLICIES, Settings
-
-if TYPE_CHECKING:
-    from gradsafe_plugins.checker import Checker
+from gradsafe_plugins.errors import bug_count
+from gradsafe_plugins.follow.process import Follower, follow
+from gradsafe_plugins.follow.verdict import give_verdict, others_are_training
+from gradsafe_plugins.job import Job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    default = Settings()
-    parser.add_argument(
-        "--check-iters",
-        type=_count_or_word,
-        default=default.check_iters,
-        metavar="N|all",
-        help="how many iterations to watch (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--on-violation",
-        choices=POLICIES,
-        default=default.on_violation,
-        help="on an error: repair it and keep training, hand over to anomaly mode, or stop (default: %(default)s)",
-    )
-    parser.add_argument("--strict", action="store_true", help="warnings count as errors and stop the run")
-    parser.add_argument(
-        "--ignore",
-        action="append",
-        default=[],
-        metavar="RULE[:PATH[:LINE]]",
-        help="silence a rule, everywhere or in one place; can be repeated",
-    )
-    parser.add_argument("--report", dest="report_path", metavar="FILE", help="write the report to this JSON file")
-    parser.add_argument(
-        "--max-copy-mb",
-        type=float,
-        default=default.max_copy_mb,
-        metavar="MB",
-        help="the most memory that copies of saved tensors may hold at once (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--no-always-on",
-        dest="always_on",
-        action="store_false",
-        help="after the watched iterations, only keep repairing the faults that they showed",
-    )
+    add_settings(parser)
     add_program_arguments(parser)
 
 
 def main(options: argparse.Namespace) -> int:
     program = program_from(options)
-    watch = _Watch(_settings_from(options, program))
-    with after_import("torch", watch.start), install_when_imported():
-        ending = program.run()
-    try:
-        watch.stop(ending.error)
-    except GradSafeError as error:
-        show_if_possible(f"gradsafe: {error}")
-        return ending.exit_status() or 1
-    return ending.exit_status() or int(watch.has_stopped)  # the program may have caught the stop
+    job = job_for(settings_from(options, [program.target]))
+    follower = follow(job.ticket)
+    verdict = _Verdict(job, follower)
+    atexit.register(verdict.give_at_exit)  # before the program's handlers, so that it runs after them
+    ending = program.run()
+    follower.stop_checking(ending.error)
+    findings = follower.reporter.report.findings if follower.reporter else []
+    has_stopped = bug_count() > 0 or any(finding.outcome == "stopped" for finding in findings)
+    verdict.status = ending.status or int(has_stopped)  # the program may have caught the stop
+    if job.owner == os.getpid() and not _has_children_at_work(job):
+        verdict.give()
+    return ending.exit_status() or verdict.status
 
 
-def _count_or_word(text: str) -> int | str:
-    """Settings rejects any word but "all", and names the choices."""
-    return int(text) if text.isdecimal() else text
+def _has_children_at_work(job: Job) -> bool:
+    """They may be waiting for this process's atexit handlers, and Python joins those of multiprocessing there."""
+    processes = sys.modules.get("multiprocessing.process")
+    joined = processes is not None and any(not child.daemon for child in processes.active_children())
+    return joined or others_are_training(job)
 
 
-def _settings_from(options: argparse.Namespace, program: launch.Program) -> Settings:
-    values = {name: getattr(options, name) for name in Settings.names()}
-    try:
-        if options.report_path:
-            check_writable(options.report_path)
-            # The program may change directory.
-            path = values["report_path"] = os.path.join(os.getcwd(), options.report_path)
-            if path.endswith(".py") or os.path.realpath(path) == os.path.realpath(program.target):
-                raise ValueError(f"--report {options.report_path} would overwrite a program; name a .json file")
-        return Settings(**values)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+class _Verdict:
+    """Given once, by the process that owns the job."""
 
+    def __init__(self, job: Job, follower: Follower) -> None:
+        self.status = 0
+        self._job = job
+        self._follower = follower
+        self._is_given = False
 
-class _Watch:
-    """A Checker that starts once the program has imported torch, if it ever does."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._process = os.getpid()
-        self._thread = threading.current_thread()
-        self._checker: Checker | None = None
-
-    @property
-    def has_stopped(self) -> bool:
-        findings = self._checker.report.findings if self._checker and os.getpid() == self._process else []
-        return bug_count() > 0 or any(finding.outcome == "stopped" for finding in findings)
-
-    def start(self) -> None:
-        if os.getpid() != self._process or threading.current_thread() is not self._thread:
+    def give(self) -> None:
+        if self._is_given or self._job.owner != os.getpid():
             return
-        from gradsafe_plugins.checker import Checker
+        self._is_given = True
+        self._follower.leave()
+        has_stopped = give_verdict(self._job, self._follower.reporter, self.status)
+        self.status = self.status or int(has_stopped)
 
-        checker = Checker(**{name: getattr(self._settings, name) for name in Settings.names()})
-        checker.start()
-        self._checker = checker
-
-    def stop(self, error: BaseException | None) -> None:
-        if os.getpid() != self._process:
-            return  # a forked child that ran to the end of the script
-        if self._checker is not None:
-            self._checker.stop(error)
-            return
-        report = Report()
-        if "torch" in sys.modules:
-            report.blind_spots.append("torch was not first imported by the main thread; import it there to be checked")
-        show_if_possible(summary_line(report))
-        if self._settings.report_path is not None:
-            write_report(report, self._settings.report_path)
+    def give_at_exit(self) -> None:
+        chosen = self.status
+        self.give()
+        if self.status != chosen:  # Python has taken the exit status already
+            sys.stdout.flush()
+            os._exit(self.status)

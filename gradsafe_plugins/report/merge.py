@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Hashable, Iterable, Mapping
+from typing import Collection, Hashable, Iterable, Mapping
 
 from gradsafe_plugins.report.model import MAX_VICTIMS, Checked, Finding, Report, Site
 
@@ -28,7 +28,7 @@ def merge(files: Mapping[str, Report]) -> Merged:
     seen_in: dict[Hashable, dict[str, None]] = {}
     for source, report in reports.items():
         for finding in report.findings:
-            key = _identity(finding)
+            key = finding.identity
             findings[key] = _combined(findings[key], finding) if key in findings else finding
             seen_in.setdefault(key, {})[source] = None
     checked = Checked(
@@ -44,6 +44,14 @@ def merge(files: Mapping[str, Report]) -> Merged:
     ended = False if False in endings else None if None in endings else True
     merged = Report(list(findings.values()), _blind_spots(reports), checked, ended=ended)
     return Merged(merged, list(reports), [list(sources) for sources in seen_in.values()])
+
+
+def note_missing_ranks(merged: Merged, reports: Collection[Report]) -> None:
+    """For reports that are meant to stand for a whole job."""
+    size = max((report.world_size or 0 for report in reports), default=0)
+    missing = size - len({report.rank for report in reports if report.rank is not None})
+    if missing > 0:
+        merged.report.blind_spots.append(f"no report from {missing} of {size} ranks")
 
 
 def _largest(numbers: Iterable[int | None]) -> int | None:
@@ -63,11 +71,6 @@ def _by_source(files: Mapping[str, Report]) -> dict[str, Report]:
     return {f"rank {rank}": ranks[rank] for rank in sorted(ranks)}
 
 
-def _identity(finding: Finding) -> Hashable:
-    culprit = finding.culprit
-    return (finding.rule, culprit.file, culprit.line) if culprit else (finding.rule, finding.message)
-
-
 def _combined(one: Finding, other: Finding) -> Finding:
     # The worst news leads: a rank that was stopped says more than one that was repaired.
     lead = min(one, other, key=lambda f: (f.outcome != "stopped", f.severity != "error", f.iteration))
@@ -79,6 +82,7 @@ def _combined(one: Finding, other: Finding) -> Finding:
         iteration=min(one.iteration, other.iteration),
         count=max(one.count, other.count),
         copied_bytes=max(one.copied_bytes, other.copied_bytes),
+        unchecked_ranks=max(one.unchecked_ranks, other.unchecked_ranks),
         victims=list(victims.values())[:MAX_VICTIMS],
         forward_traceback=one.forward_traceback or other.forward_traceback,
     )

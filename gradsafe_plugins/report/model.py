@@ -69,6 +69,13 @@ class Finding:
     timeline: list[TimelineEntry] = field(default_factory=list)
     corrected: list[TimelineEntry] = field(default_factory=list)
     forward_traceback: str | None = None  # from anomaly mode
+    unchecked_ranks: int = 0  # of its process group; their gradients are averaged with the repaired ones
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What is the same wherever this fault is found."""
+        culprit = self.culprit
+        return (self.rule, culprit.file, culprit.line) if culprit else (self.rule, self.message)
 
 
 @dataclass
@@ -97,6 +104,12 @@ class Report:
     checked: Checked = field(default_factory=Checked)
     rank: int | None = None  # in a distributed run
     ended: bool | None = None  # False while the run goes on, or if it was killed; None if not recorded
+    world_size: int | None = None  # the number of ranks
+    job: str | None = None  # shared by the processes of one `gradsafe run` or `exec`
+
+    @property
+    def has_trained(self) -> bool:
+        return bool(self.checked.total_iterations or self.findings)
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **asdict(self)}

@@ -49,7 +49,9 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
     found.append(("stock PyTorch", _STOCK_PYTORCH.get(finding.stock_pytorch, finding.stock_pytorch)))
     if finding.outcome == "repaired":
         cost = f" ({size(finding.copied_bytes)} for each backward)" if finding.copied_bytes else ""
-        found.append(("patched", f"backward now reads a copy{cost}; gradients are exact"))
+        unchecked = f"{counted(finding.unchecked_ranks, 'rank')} ran unchecked, so averaged gradients may be wrong"
+        claim = unchecked if finding.unchecked_ranks else "gradients are exact"
+        found.append(("patched", f"backward now reads a copy{cost}; {claim}"))
     elif finding.outcome == "stopped":
         found.append(("stopped", "training ended here"))
     else:

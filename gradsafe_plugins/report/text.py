@@ -43,10 +43,10 @@ def render_report(report: Report, seen_in: Sequence[Sequence[str]] = ()) -> str:
     return "\n\n".join([*blocks, summary_line(report)])
 
 
-def summary_line(report: Report) -> str:
+def summary_line(report: Report, processes: int = 1) -> str:
     """One line on how long the run was, how much of it was checked, and what was found."""
     ending = "the run had not ended (it was killed, or is still going)" if report.ended is False else ""
-    return _summary(report, ending)
+    return _summary(report, ending, processes)
 
 
 def window_line(report: Report) -> str:
@@ -68,7 +68,7 @@ def _extent(checked: Checked) -> str:
     return f"{counted(checked.total_iterations, 'iteration')}: {', '.join(shares)}"
 
 
-def _summary(report: Report, unfinished: str) -> str:
+def _summary(report: Report, unfinished: str, processes: int = 1) -> str:
     """`unfinished` says why this is not the whole run's verdict."""
     checked = report.checked
     if checked.is_nothing:
@@ -77,7 +77,8 @@ def _summary(report: Report, unfinished: str) -> str:
     else:
         is_clean = not report.blind_spots and not checked.unchecked_iterations
         verdict = "no findings so far" if unfinished else "clean" if is_clean else "no findings"
-        parts = [_extent(checked), _tally(report.findings) or verdict]
+        where = f", in {processes} processes" if processes > 1 else ""
+        parts = [_extent(checked) + where, _tally(report.findings) or verdict]
     if report.blind_spots:
         first = printable(report.blind_spots[0])
         more = ", ..." if len(report.blind_spots) > 1 else ""

@@ -12,6 +12,7 @@ import weakref
 from typing import Any, Iterator
 
 from gradsafe_plugins.errors import our_code
+from gradsafe_plugins.job import Job
 from gradsafe_plugins.ledger.places import here, source_of
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.session import Session
@@ -20,6 +21,7 @@ from gradsafe_plugins.settings import Settings
 _members: list[Member] = []  # outermost first
 _refused = threading.Event()
 _lock = threading.RLock()
+_process = os.getpid()
 
 
 class Member:
@@ -61,16 +63,20 @@ class Member:
                 self.session.stop(error)
 
 
-def prepare(owner: object, settings: Settings, resumed: Reporter | None = None) -> Member | None:
+def prepare(owner: object, settings: Settings, resumed: Reporter | None = None, job: Job | None = None) -> Member | None:
     """A member that has yet to `join`; None if checkers are refused."""
     if _refused.is_set():
         return None
+    _abandon_in_child()  # a job's checker starts in another handler of the same fork
     # A notebook cell that is run again drops its earlier checker, which nobody could stop any more.
     for member in _members[::-1]:
         if member.owner() is None and member.started_by == _starting_line():
             member.leave(None)
     session = _members[0].session if _members else Session(resumed or Reporter(settings))
-    session.reporter.output.add_path(settings.report_path)
+    if job is None:
+        session.reporter.output.add_path(settings.report_path)
+    else:
+        session.reporter.output.join(job)
     return Member(owner, settings, session)
 
 
@@ -112,20 +118,23 @@ def _interrupts_deferred() -> Iterator[None]:
             handler(*caught[0])
 
 
-def _leave_all() -> None:
+def leave_all(error: BaseException | None) -> None:
     while _members:
-        _members[-1].leave(getattr(sys, "last_value", None))  # set if an exception ended the script
+        _members[-1].leave(error)
 
 
 def _abandon_in_child() -> None:
     """A forked worker must neither pay for the parent's checks nor write its report."""
-    global _lock
+    global _lock, _process
+    if _process == os.getpid():
+        return
+    _process = os.getpid()
     _lock = threading.RLock()
     if _members:
         _members[0].session.abandon()
         _members.clear()
 
 
-atexit.register(_leave_all)
+atexit.register(lambda: leave_all(getattr(sys, "last_value", None)))  # set if an exception ended the script
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_abandon_in_child)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import logging
 import os
 from pathlib import Path
 from time import monotonic
 
-import torch.distributed as distributed
-
-from gradsafe_plugins._torch.modules import count_across_ranks
+from gradsafe_plugins.job import Job
 from gradsafe_plugins.report.console import show_if_possible
+from gradsafe_plugins.report.job_files import name_for_process
 from gradsafe_plugins.report.live import LiveFile
-from gradsafe_plugins.report.model import Report
-from gradsafe_plugins.report.storage import check_writable
+from gradsafe_plugins.report.model import Finding, Report
+from gradsafe_plugins.report.storage import check_writable, is_stream
+from gradsafe_plugins.report.text import render_finding
+from gradsafe_plugins.session.ranks import Ranks
 
 _runs = itertools.count()
 
@@ -23,24 +23,19 @@ _runs = itertools.count()
 class Output:
     """The log and the report files of one run."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: Ranks) -> None:
+        self.is_live = False  # there is a file to keep current
+        self._ranks = ranks
         self._logger: logging.Logger | None = None
-        self.paths: list[Path] = []
+        self._paths: list[Path] = []  # the program's own
         self._files: dict[Path, LiveFile] = {}  # by the path that was given, which names no rank
         self._unwritable: set[Path] = set()
         self._process = os.getpid()
-        self._rank: int | None = None
         self._run = next(_runs)
-
-    @property
-    def rank(self) -> int | None:
-        """Remembered, since the process group may be gone by the time of the last report."""
-        if self._rank is None:
-            if _in_process_group():
-                self._rank = distributed.get_rank() if distributed.get_world_size() > 1 else None
-            elif os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "").isdecimal():
-                self._rank = int(os.environ["RANK"])
-        return self._rank
+        self._job: Job | None = None
+        self._job_paths: list[Path] = []  # written only by a process that trains
+        self._claimed: dict[tuple[Path, int | None], Path] = {}
+        self._for_verdict: Path | None = None
 
     def log_to(self, logger: logging.Logger | None) -> None:
         self._logger = logger
@@ -48,20 +43,32 @@ class Output:
     def add_path(self, path: str | os.PathLike[str] | None) -> None:
         if path is not None:
             check_writable(path)
-            self._process = os.getpid()
+            self._process, self.is_live = os.getpid(), True
             absolute = Path(os.path.abspath(path))  # the program may change its working folder
-            if absolute not in self.paths:
-                self.paths.append(absolute)
+            if absolute not in self._paths:
+                self._paths.append(absolute)
+
+    def join(self, job: Job) -> None:
+        self._job, self._job_paths = job, list(map(Path, job.report_paths))
+        if job.owner != os.getpid():
+            self._for_verdict = job.path_for_verdict(f"{os.getpid()}-{os.urandom(4).hex()}")
+            self._job_paths.append(self._for_verdict)
+        self.is_live |= bool(self._job_paths)
+
+    def has_last_word(self, report: Report) -> bool:
+        """Otherwise the job's owner gives one verdict for all."""
+        is_heard = self._job is not None and self._job.awaits_verdict and self._for_verdict not in self._unwritable
+        return self._job is None or (report.has_trained and not is_heard)
 
     def save(self, report: Report) -> None:
-        for path in self.paths:
+        for path in self._paths_for(report):
             self._write(report, path)
 
     def update(self, report: Report) -> None:
         """Bring the files up to date, as cheaply as possible."""
         if os.getpid() != self._process:  # forked in the middle of a backward or step
             return
-        for path in self.paths:
+        for path in self._paths_for(report):
             file = self._files.get(path)
             if file is None or file.update(report):
                 start, is_regular = monotonic(), file is None or file.is_due
@@ -69,9 +76,12 @@ class Output:
                 if not is_regular:
                     self._files[path].charge(start)
 
+    def _paths_for(self, report: Report) -> list[Path]:
+        return self._paths + self._job_paths if self._job_paths and report.has_trained else self._paths
+
     def _write(self, report: Report, path: Path, to_stream: bool = True) -> None:
-        rank = report.rank = self.rank
-        own = path if rank is None or path.is_char_device() else path.with_suffix(f".rank{rank}{path.suffix}")
+        report.job = self._job.name if self._job else None
+        own = self._own_name(path, report.rank)
         file = self._files.get(path)
         if file is None or file.path != str(own):
             if file is not None:
@@ -81,31 +91,45 @@ class Output:
             if to_stream or not file.is_stream:
                 file.write(report)
         except OSError as error:  # a full disk is no reason to end the training
-            if own not in self._unwritable:
-                self._unwritable.add(own)
+            if own not in self._unwritable and path != self._for_verdict:
                 self._emit(f"gradsafe: could not write the report to {own}: {error}", logging.WARNING)
+            self._unwritable.add(own)
 
-    def tell(self, text: str, subject: object) -> None:
-        """Among several ranks, only the first to get to `subject` tells."""
-        if self.rank is not None and _in_process_group():
-            with contextlib.suppress(RuntimeError):
-                if count_across_ranks(f"gradsafe/{self._run}/{subject}") > 1:
-                    return
-        self._emit(text, logging.WARNING)
+    def _own_name(self, path: Path, rank: int | None) -> Path:
+        if path.is_char_device() or (rank is None and is_stream(path)):
+            return path
+        if self._job is None or path not in self._job_paths:
+            return name_for_process(path, rank)
+        if path == self._for_verdict:
+            self._job.show_alive(path.stem)
+            return path
+        if (path, rank) not in self._claimed:
+            self._claimed[path, rank] = self._job.claim_name(path, rank)
+        return self._claimed[path, rank]
 
-    def note(self, text: str) -> None:
-        if not self.rank:
+    def tell(self, finding: Finding, subject: object) -> None:
+        """Only the first rank to get to `subject` tells, and only the first process of a job."""
+        job, news = self._job, (finding.identity, finding.outcome)
+        is_first_rank = self._ranks.is_first_to(f"{self._run}/{subject}")
+        if is_first_rank and (job is None or not job.reaches_console or job.claim(news)):
+            self._emit(render_finding(finding), logging.WARNING)
+        self.note_shown(finding)
+
+    def note_shown(self, finding: Finding) -> None:
+        """So that the job's verdict does not show that finding again."""
+        if self._job is not None and self._job.reaches_console:
+            self._job.claim(finding.identity)
+
+    def note(self, text: str, subject: object = None) -> None:
+        """From rank 0 alone; and given a `subject`, from one process of the job."""
+        if not self._ranks.rank and (subject is None or self._job is None or self._job.claim(subject)):
             self._emit(text, logging.INFO)
 
     def _emit(self, text: str, level: int) -> None:
-        logger = self._logger or logging.getLogger("gradsafe")
-        if self.rank:
-            show_if_possible(f"[rank {self.rank}] {text}")  # frameworks mute the loggers of other ranks
+        logger, rank = self._logger or logging.getLogger("gradsafe"), self._ranks.rank
+        if rank:
+            show_if_possible(f"[rank {rank}] {text}")  # frameworks mute the loggers of other ranks
         elif logger.hasHandlers():
             logger.log(level if logger.isEnabledFor(level) else logging.WARNING, "%s", text)
         else:
             show_if_possible(text)
-
-
-def _in_process_group() -> bool:
-    return distributed.is_available() and distributed.is_initialized()

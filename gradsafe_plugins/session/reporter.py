@@ -17,10 +17,12 @@ from gradsafe_plugins.rules.step_before_backward import StepBeforeBackward
 from gradsafe_plugins.session.extent import UNCHECKED, Extent
 from gradsafe_plugins.session.names import Names
 from gradsafe_plugins.session.output import Output
+from gradsafe_plugins.session.ranks import Ranks
 from gradsafe_plugins.session.timeline import Timeline
 from gradsafe_plugins.settings import Settings
 
 _BUG = "gradsafe met a bug of its own, so it vouches for nothing after that"
+_UNCHECKED_RANKS = "{} of {} ranks ran without gradsafe; start the whole job with `gradsafe exec`"
 _ITERATIONS_TO_FIND_LINE = 2
 
 
@@ -38,12 +40,14 @@ class Reporter:
 
     def __init__(self, settings: Settings) -> None:
         self.report = Report(ended=False)
-        self.output = Output()
+        self.ranks = Ranks()
+        self.output = Output(self.ranks)
         self.names = Names()
         self.timeline = Timeline()
         self.settings = settings
         self._news_at_summary = ""
         self._last_summary = ""
+        self._ranks_spot = ""
         self._entries: dict[object, _Entry] = {}
         self._untold: list[object] = []
         self._lock = threading.RLock()
@@ -67,13 +71,17 @@ class Reporter:
         self.report.ended = False
         self._extent.begin()
         self.names.begin()
+        self.ranks.call_roll()
 
     def keep_current(self) -> None:
         """Called after each backward and each step, in every phase."""
-        if self.output.paths:
+        if self.ranks.missing:
+            self.ranks.call_roll_now_and_then()
+        if self.output.is_live:
             with self._lock:
                 if not self.report.ended:
                     self._note_bugs()
+                    self._note_ranks()
                     self.output.update(self.report)
 
     def count_step(self) -> None:
@@ -141,7 +149,7 @@ class Reporter:
         """The program goes on after a stop, so it has caught the error that carried the finding."""
         while self._raised:
             finding = self._raised.pop(0)
-            self.output.tell(render_finding(finding), (finding.rule, finding.message))
+            self._tell(finding, (finding.rule, finding.message))
 
     def end_inner_run(self) -> None:
         self.output.log_to(None)
@@ -156,9 +164,11 @@ class Reporter:
         if error is not None and not self.report.findings and bug_count() == self._bugs_before:
             self.note_blind_spot(f"the run ended early, with {type(error).__name__}")
         self._note_bugs()
-        self.report.rank, self.report.ended = self.output.rank, True
-        self._summarise(summary_line(self.report))
+        self.ranks.call_roll()
+        self.report.ended = True
         self._save()
+        if self.output.has_last_word(self.report):
+            self._summarise(summary_line(self.report))
         self.timeline.clear()  # its events lead to the optimizers' parameters
 
     def _is_carried_by(self, error: BaseException | None) -> bool:
@@ -168,35 +178,55 @@ class Reporter:
 
     def _save(self) -> None:
         with self._lock:
-            self.report.rank = self.output.rank
+            self._note_ranks()
             self.output.save(self.report)
 
+    def _note_ranks(self) -> None:
+        """Where this process stands in its group, and whether the other ranks are checked too."""
+        report, ranks = self.report, self.ranks
+        report.rank, report.world_size = ranks.rank, ranks.size
+        if ranks.missing or self._ranks_spot:
+            spot = _UNCHECKED_RANKS.format(ranks.missing, ranks.size) if ranks.missing else ""
+            if spot != self._ranks_spot:
+                others = [other for other in report.blind_spots if other != self._ranks_spot]
+                report.blind_spots[:], self._ranks_spot = [spot, *others] if spot else others, spot
+            for finding in report.findings:
+                finding.unchecked_ranks = ranks.missing
+
+    def _tell(self, finding: Finding, subject: object) -> None:
+        self._note_ranks()
+        self.output.tell(finding, subject)
+
     def tell_pending(self, iteration: int | None = None, mid_iteration: bool = False) -> None:
-        """An ordering finding waits for the rest of its iteration, and one that lacks a line for its return."""
+        """An ordering finding waits for the rest of its iteration, and one that lacks a line or a rank for a while."""
         for key in list(self._untold):
             entry = self._entries[key]
             if entry.alarm is None or (mid_iteration and entry.alarm.since is not None):
                 continue
             finding = entry.finding
             lacks_a_line = finding.culprit is None or (finding.outcome == "repaired" and not finding.victims)
-            if lacks_a_line and iteration is not None and iteration < finding.iteration + _ITERATIONS_TO_FIND_LINE:
+            self.ranks.call_roll()
+            may_change = lacks_a_line or (finding.outcome == "repaired" and self.ranks.missing)
+            if may_change and iteration is not None and iteration < finding.iteration + _ITERATIONS_TO_FIND_LINE:
                 continue
             self._complete(key)
-            self.output.tell(render_finding(entry.finding), key)
+            self._tell(finding, key)
             self._save()
 
     def tell_summary(self) -> None:
         """When the window closes: once, and again only if there is news."""
         self._note_bugs()
+        self.ranks.call_roll()
+        self._note_ranks()
         news = repr([len(self.report.blind_spots), *(finding.outcome for finding in self.report.findings)])
         if news != self._news_at_summary:
             self._news_at_summary = news
-            self._summarise(window_line(self.report))
+            self._summarise(window_line(self.report), ("window", news))
 
-    def _summarise(self, line: str) -> None:
+    def _summarise(self, line: str, subject: object = None) -> None:
         if line != self._last_summary:  # a resumed run may have added nothing
             self._last_summary = line
-            self.output.note(line)
+            self.output.note(line, subject)
 
     def _note_bugs(self) -> None:
         if bug_count() > self._bugs_before:
@@ -213,6 +243,8 @@ class Reporter:
             if any(self._entries[key].finding is finding for finding in findings):
                 self._complete(key)
         self._save()
+        for finding in findings:
+            self.output.note_shown(finding)
         texts = [preface, *(render_finding(finding) for finding in findings)]
         return GradSafeError("\n\n".join(texts), self.report)
 

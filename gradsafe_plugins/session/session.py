@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.optim import Optimizer
 
-from gradsafe_plugins._torch import optimizers, self_test
+from gradsafe_plugins._torch import optimizers, process_groups, self_test
 from gradsafe_plugins._torch.engine import tap_engine
 from gradsafe_plugins.errors import GradSafeError, our_code
 from gradsafe_plugins.ledger.ledger import Ledger
@@ -90,6 +90,7 @@ class Session:
 
     def _tap(self, replacements: Replacements) -> None:
         tap_engine(replacements, self._backwards.run)
+        process_groups.tap_default_group(replacements, self.reporter.ranks.call_roll)
         optimizers.tap_steps(replacements, self._steps.run, self._steps.on_created)
         optimizers.tap_clears(replacements, self._steps.on_clear)
         optimizers.tap_scaler(replacements, self._steps.run_scaled)

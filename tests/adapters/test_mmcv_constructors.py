@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from gradsafe_plugins.cli.old_mmcv import install_when_imported
+from gradsafe_plugins.follow.old_mmcv import install_when_imported
 
 mmcv_runner = pytest.importorskip("mmcv.runner")
 
@@ -206,7 +206,7 @@ def test_uninstall_restores_every_class():
         later(3, type="SafeOptimizerHook")
 
 
-@pytest.mark.skipif(not HAS_REGISTRY, reason="needs mmcv 1.x")
+@pytest.mark.skipif(not hasattr(mmcv_runner, "GradientCumulativeFp16OptimizerHook"), reason="needs a later mmcv")
 @pytest.mark.filterwarnings("ignore:.*GradScaler")
 def test_the_top_level_fp16_of_mmdet_2():
     install()
@@ -228,7 +228,7 @@ def test_gradsafe_run_touches_only_an_old_mmcv_and_only_meanwhile():
 def test_gradsafe_run_waits_for_the_script_to_import_mmcv():
     code = """
 import sys
-from gradsafe_plugins.cli.old_mmcv import install_when_imported
+from gradsafe_plugins.follow.old_mmcv import install_when_imported
 finders = list(sys.meta_path)
 with install_when_imported():
     assert not {"mmcv", "torch"} & set(sys.modules)

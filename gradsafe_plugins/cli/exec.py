@@ -1,0 +1,53 @@
+"""Run any command, with every Python process in it checked.
+
+The command's exit status and the signals sent to gradsafe are passed on.
+If gradsafe stopped a process, the status is 1 even where the error was caught.
+gradsafe's options go before the command.
+
+  gradsafe exec torchrun --nproc-per-node 8 train.py
+  gradsafe exec --report report.json accelerate launch train.py
+  gradsafe exec bash tools/dist_train.sh config.py 8
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from gradsafe_plugins.cli import UsageError
+from gradsafe_plugins.cli.options import add_settings, job_for, settings_from
+from gradsafe_plugins.follow import children, process
+from gradsafe_plugins.follow.command import exit_as, run_command
+from gradsafe_plugins.follow.verdict import give_verdict
+
+_USAGE = "[options] COMMAND [args]"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = f"%(prog)s {_USAGE}"
+    add_settings(parser)
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND [args]", help="passed on as they are")
+
+
+def main(options: argparse.Namespace) -> int:
+    words = options.words[1:] if options.words[:1] == ["--"] else options.words
+    if not words:
+        raise UsageError(f"name what to run: gradsafe exec {_USAGE}")
+    job = job_for(settings_from(options, [word for word in words if os.path.isfile(word)]))
+    is_owner = job.owner == os.getpid()
+    inherited = process.current()
+    if inherited is not None:
+        inherited.leave()  # or it would hand on its own settings
+    environment = dict(os.environ)
+    children.hand_on(job.ticket, environment)
+    if children.ignores_environment(words):
+        job.note_blind_spot(children.ISOLATED)
+    try:
+        status = run_command(words, environment, job.folder if is_owner else "")
+    except OSError as error:
+        if is_owner:
+            job.close()
+        hint = f"; for a script, write `gradsafe run {words[0]}`" if words[0].endswith(".py") else ""
+        raise UsageError(f"cannot run {words[0]!r}: {error.strerror}{hint}") from None
+    has_stopped = is_owner and give_verdict(job, None, status)
+    return exit_as(status or int(has_stopped))

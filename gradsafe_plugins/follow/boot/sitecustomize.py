@@ -1,0 +1,43 @@
+"""Every Python that a job starts finds this file first on its PYTHONPATH. It may be any Python, however old."""
+
+import os
+import sys
+
+
+def _follow_job():
+    ticket = os.environ.get("GRADSAFE_JOB")
+    if not ticket:
+        return
+    try:
+        from gradsafe_plugins.follow.process import follow_until_exit
+    except (ImportError, SyntaxError):
+        import atexit
+
+        atexit.register(_admit_to_torch, ticket)
+    else:
+        follow_until_exit(ticket)
+
+
+def _admit_to_torch(ticket):
+    if "torch" not in sys.modules:
+        return
+    import json
+
+    try:  # noqa: SIM105
+        _write_note(json.loads(ticket)["folder"])
+    except EnvironmentError:  # noqa: UP024
+        pass  # the job is over
+
+
+def _write_note(folder):
+    with open(os.path.join(folder, str(os.getpid()) + ".note"), "w") as note:
+        note.write("a Python without gradsafe imported torch, and was not checked: " + sys.executable)
+
+
+_here = os.path.dirname(os.path.abspath(__file__))
+sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
+sys._gradsafe_boot = sys.modules.pop(__name__)  # Python 2 empties a module that nothing holds
+try:
+    import sitecustomize  # noqa: F401  The user's own. Python expects the ImportError if there is none.
+finally:
+    _follow_job()

@@ -1,0 +1,158 @@
+"""One process's part in a job: a checker that starts once the process has imported torch, if it ever does."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from gradsafe_plugins.follow import children, roles
+from gradsafe_plugins.follow.frameworks import attach_when_imported
+from gradsafe_plugins.follow.import_watch import after_import
+from gradsafe_plugins.replacements import Replacements
+
+if TYPE_CHECKING:
+    from gradsafe_plugins.checker import Checker
+    from gradsafe_plugins.job import Job
+    from gradsafe_plugins.session.reporter import Reporter
+
+_OTHER_THREAD = "torch was not first imported by the main thread; import it there to be checked"
+_HELPER_TRAINED = "a backward ran unchecked, in a launcher, a DataLoader's worker or a worker that was still starting"
+
+_followers: list[Follower] = []  # one, or none
+
+
+class Follower:
+    """Lives from `follow` to `leave`. A forked child goes on with its parent's, and starts a checker of its own."""
+
+    def __init__(self, ticket: str) -> None:
+        self.ticket = ticket
+        self.reporter: Reporter | None = None
+        self._checker: Checker | None = None
+        self._trains: bool | None = None  # None until the process's role is known
+        self._thread = threading.get_ident()
+        self._taps = Replacements()
+        self._lookout = Replacements()  # for a backward in a process that was taken not to train
+        self._undo = ExitStack()
+
+    @property
+    def job(self) -> Job:
+        from gradsafe_plugins.job import Job
+
+        return Job.from_ticket(self.ticket)
+
+    def begin(self) -> None:
+        taps, on_blind = self._taps, self._note_blind_spot
+        self._undo.callback(taps.restore)
+        waits = {
+            "subprocess": lambda: children.tap_subprocess(taps, lambda: self.ticket, on_blind),
+            "multiprocessing.process": lambda: children.tap_multiprocessing(
+                taps, lambda: self.ticket, on_blind, self._enter_worker, self.stop_checking
+            ),
+            "torch": self._on_torch,
+        }
+        self._undo.enter_context(attach_when_imported())
+        for module, callback in waits.items():
+            self._undo.enter_context(after_import(module, callback))
+
+    def stop_checking(self, error: BaseException | None) -> None:
+        """The process's work has ended, with `error` if it failed. So do the program's own checkers."""
+        self._lookout.restore()
+        checker, self._checker = self._checker, None
+        if checker is None:
+            return
+        from gradsafe_plugins.errors import GradSafeError
+        from gradsafe_plugins.report.console import show_if_possible
+        from gradsafe_plugins.session import members
+
+        try:
+            members.leave_all(error)
+        except GradSafeError as last_verdict:
+            show_if_possible(f"gradsafe: {last_verdict}")
+
+    def leave(self) -> None:
+        """From now on, neither this process nor its new children are part of the job."""
+        self._undo.close()
+        self._lookout.restore()
+        children.withhold(os.environ)
+        _followers.clear()
+
+    def after_fork(self, forked_by: str) -> None:
+        was_checking = self._checker is not None
+        self._checker = self.reporter = None
+        self._thread = threading.get_ident()
+        # One of these is about to run another program, and the other will say what its child is for.
+        if was_checking and forked_by.partition(".")[0] not in ("subprocess", "multiprocessing"):
+            self._start_checking()
+
+    def _enter_worker(self, target: object) -> None:
+        self._trains = not (roles.loads_data(target) or roles.is_compile_worker())
+        if "torch" in sys.modules:
+            self._on_torch()
+
+    def _on_torch(self) -> None:
+        trains = self._trains
+        if trains is None:
+            trains = not (roles.awaits_target() or roles.is_launcher() or roles.is_compile_worker())
+        if not trains:
+            self._look_out()
+        elif threading.get_ident() != self._thread:
+            self._note_blind_spot(_OTHER_THREAD)
+        elif self._checker is None:
+            self._start_checking()
+
+    def _start_checking(self) -> None:
+        from gradsafe_plugins.checker import checker_for_job
+
+        self._lookout.restore()
+        self._checker, self.reporter = checker_for_job(self.job)
+
+    def _look_out(self) -> None:
+        from gradsafe_plugins._torch.engine import tap_engine
+
+        def admit(call: Any) -> Any:
+            self._lookout.restore()
+            self._note_blind_spot(_HELPER_TRAINED)
+            return call.run()
+
+        self._lookout.restore()
+        self._lookout = Replacements()
+        tap_engine(self._lookout, admit)
+
+    def _note_blind_spot(self, text: str) -> None:
+        self.job.note_blind_spot(text)
+
+
+def current() -> Follower | None:
+    return _followers[0] if _followers else None
+
+
+def follow(ticket: str) -> Follower:
+    """Make this process and its children part of a job."""
+    children.hand_on(ticket, os.environ)
+    follower = current()
+    if follower is None:
+        follower = Follower(ticket)
+        _followers.append(follower)
+        follower.begin()
+    follower.ticket = ticket
+    return follower
+
+
+def follow_until_exit(ticket: str) -> None:
+    """For a process that inherited its job."""
+    follower = follow(ticket)
+    atexit.register(lambda: follower.stop_checking(getattr(sys, "last_value", None)))
+
+
+def _after_fork() -> None:
+    caller = sys._getframe().f_back
+    for follower in _followers:
+        follower.after_fork(caller.f_globals.get("__name__", "") if caller else "")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,79 @@
+"""The owner's last word on its job, made from the reports of all the processes."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Callable
+
+from gradsafe_plugins.job import Job
+from gradsafe_plugins.report.console import show_if_possible
+from gradsafe_plugins.report.merge import merge, note_missing_ranks
+from gradsafe_plugins.report.model import Report
+from gradsafe_plugins.report.storage import is_stream, write_report
+from gradsafe_plugins.report.text import render_finding, summary_line
+
+if TYPE_CHECKING:
+    from gradsafe_plugins.session.reporter import Reporter
+
+GRACE_SECONDS = 10.0  # for the other ranks, when the command itself has ended well
+
+_KILLED = "a process was killed, so the checks at its exit were not made"
+_RUNNING = "a process was still training when the command ended"
+
+
+def others_are_training(job: Job) -> bool:
+    return any(report.ended is False and job.is_alive(name) for name, report in job.reports().items())
+
+
+def give_verdict(job: Job, own: Reporter | None, status: int) -> bool:
+    """End the job, whose command ended with `status`. Returns whether gradsafe has stopped any of its processes."""
+    deadline = time.monotonic() + (0 if status else GRACE_SECONDS)
+    while others_are_training(job) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    others = {f"process {name.partition('-')[0]}": _ended(job, name, it) for name, it in job.reports().items()}
+    say = own.output.note if own else show_if_possible
+
+    notes, reports = job.blind_spots(), dict(others)
+    if own is not None and own.report.has_trained:
+        own.report.blind_spots += notes
+        own.output.save(own.report)
+        reports["the main process"] = own.report
+    elif not others:
+        reports["the main process"] = own.report if own else Report(ended=True)
+        reports["the main process"].blind_spots += notes
+        _store(job, reports["the main process"], say)
+    elif notes:
+        _store(job, Report(blind_spots=notes, ended=True), say)
+
+    merged = merge(reports)
+    verdict = merged.report
+    verdict.blind_spots += [note for note in notes if not any(note in spot for spot in verdict.blind_spots)]
+    if others:
+        note_missing_ranks(merged, reports.values())
+        if status and not verdict.findings:
+            ending = f"signal {-status}" if status < 0 else f"status {status}"
+            verdict.blind_spots.append(f"the command ended with {ending}")
+    for finding in verdict.findings:
+        if not job.is_claimed(finding.identity):
+            say(render_finding(finding))
+    say(summary_line(verdict, len(reports)))
+    job.close()
+    return any(finding.outcome == "stopped" for finding in verdict.findings)
+
+
+def _ended(job: Job, name: str, report: Report) -> Report:
+    if report.ended is False:
+        report.blind_spots.insert(0, _RUNNING if job.is_alive(name) else _KILLED)
+    return replace(report, ended=True)
+
+
+def _store(job: Job, report: Report, say: Callable[[str], None]) -> None:
+    """For what no process's own report holds."""
+    for path in map(Path, job.report_paths):
+        try:
+            name = path if is_stream(path) else job.claim_name(path, None)
+            write_report(replace(report, job=job.name), name)
+        except OSError as error:
+            say(f"gradsafe: could not write the report to {path}: {error}")

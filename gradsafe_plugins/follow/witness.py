@@ -1,0 +1,35 @@
+"""A small program that runs beside the command of `gradsafe exec`, with signals blocked. See command.py."""
+
+import os
+import shutil
+import signal
+import sys
+import time
+
+_SPREAD_SECONDS = 0.1  # a scheduler signals the processes of a job one by one
+
+
+def _serve() -> None:
+    command, folder = 0, b""
+    print(flush=True)
+    for line in sys.stdin:
+        request, *arguments = line.rstrip("\n").split(" ")
+        answer = ""
+        if request == "done":
+            return
+        if request == "guard":
+            command, folder = int(arguments[0]), bytes.fromhex(arguments[1])
+        else:
+            time.sleep(_SPREAD_SECONDS)
+            if int(arguments[0]) in signal.sigpending():
+                signal.sigwait([int(arguments[0])])
+                answer = "yes"
+        print(answer, flush=True)
+    if command:
+        # gradsafe was killed. Not SIGKILL in turn, which would leave a launcher's ranks behind.
+        shutil.rmtree(folder, ignore_errors=True)
+        os.kill(command, signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,161 @@
+"""What the processes of one `gradsafe run` or `exec` share: their settings, and a temporary folder.
+
+The *owner* is the process of the command itself. The others leave their reports in the folder, for its verdict.
+Nothing here may end a training, so a process that cannot reach the folder goes on alone.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from gradsafe_plugins.report.job_files import name_for_process, new_job_name
+from gradsafe_plugins.report.model import Report
+from gradsafe_plugins.report.storage import read_report
+from gradsafe_plugins.settings import Settings
+
+if sys.platform != "win32":
+    import fcntl
+
+_OWNER = "owner"
+
+
+@dataclass
+class Job:
+    """Travels to each process as the text of `ticket`."""
+
+    name: str
+    folder: str
+    owner: int  # its process id
+    console: list[int] | None  # identifies the owner's standard error
+    settings: Settings
+    report_paths: list[str] = field(default_factory=list)  # as given; each process makes a name of its own from them
+
+    @classmethod
+    def open(cls, settings: Settings) -> Job:
+        """A new job, which this process owns."""
+        chosen = tempfile.tempdir
+        folder = tempfile.mkdtemp(prefix="gradsafe-job-")
+        tempfile.tempdir = chosen  # Python remembers the folder, and the program may yet set TMPDIR
+        job = cls(new_job_name(), folder, os.getpid(), _console(), settings, _report_paths(settings))
+        job.show_alive(_OWNER)
+        return job
+
+    @classmethod
+    def from_ticket(cls, ticket: str) -> Job:
+        values = json.loads(ticket)
+        return cls(**{**values, "settings": Settings(**values["settings"])})
+
+    @property
+    def ticket(self) -> str:
+        return json.dumps(asdict(self))
+
+    def narrowed(self, inner: Settings) -> Job:
+        """The same job, for the processes below a second `gradsafe run` or `exec` in it."""
+        paths = list(dict.fromkeys([*self.report_paths, *_report_paths(inner)]))
+        return replace(self, settings=self.settings.merged_with(inner), report_paths=paths)
+
+    def close(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    @property
+    def awaits_verdict(self) -> bool:
+        """False once the owner has gone, and on another machine."""
+        return self.is_alive(_OWNER)
+
+    @property
+    def reaches_console(self) -> bool:
+        """Whether the user sees what this process prints now. A test runner, for one, captures it."""
+        return _console() == self.console
+
+    def show_alive(self, name: str) -> None:
+        """Until this process ends. A lock tells, since the id of a dead child lasts until it is waited for."""
+        if _held.get((self.folder, name)) == os.getpid():
+            return
+        with suppress(OSError):
+            descriptor = os.open(Path(self.folder, f"{name}.lock"), os.O_RDWR | os.O_CREAT)
+            _held[self.folder, name] = os.getpid()
+            if sys.platform != "win32":
+                fcntl.lockf(descriptor, fcntl.LOCK_EX)
+
+    def is_alive(self, name: str) -> bool:
+        if _held.get((self.folder, name)) == os.getpid():
+            return True  # to open and close the file would drop our own lock
+        try:
+            with open(Path(self.folder, f"{name}.lock"), "rb") as file:
+                if sys.platform == "win32":
+                    return True
+                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def claim(self, subject: object) -> bool:
+        """Whether this is the first process to claim `subject`, as far as can be told."""
+        try:
+            self._file_for(subject, ".claim").touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
+    def is_claimed(self, subject: object) -> bool:
+        return self._file_for(subject, ".claim").exists()
+
+    def claim_name(self, path: Path, rank: int | None) -> Path:
+        """Where this process may write the report that was asked for at `path`."""
+        if not os.path.isdir(self.folder):
+            return name_for_process(path, rank, os.getpid() if rank is None else 1)
+        names = (name_for_process(path, rank, number) for number in itertools.count(1))
+        own = next(name for name in names if self.claim(name))
+        if own != path and not self.is_claimed(path) and not path.is_symlink():
+            with suppress(OSError):
+                path.unlink()  # it is an earlier run's, and would be read in place of this one's
+        return own
+
+    def note_blind_spot(self, text: str) -> None:
+        """For a process that has no report to put it in."""
+        with suppress(OSError):
+            self._file_for(text, ".note").write_text(text, encoding="utf-8", errors="replace")
+
+    def blind_spots(self) -> list[str]:
+        notes = Path(self.folder).glob("*.note")
+        return sorted({note.read_text(encoding="utf-8", errors="replace") for note in notes} - {""})
+
+    def path_for_verdict(self, name: str) -> Path:
+        return Path(self.folder, f"{name}.json")
+
+    def reports(self) -> dict[str, Report]:
+        """Of the processes that have trained, by the names under which they show that they are alive."""
+        found = {}
+        for path in sorted(Path(self.folder).glob("*.json")):
+            try:
+                found[path.stem] = read_report(path)
+            except ValueError as error:
+                found[path.stem] = Report(blind_spots=[str(error)])
+        return found
+
+    def _file_for(self, subject: object, suffix: str) -> Path:
+        return Path(self.folder, hashlib.sha256(ascii(subject).encode()).hexdigest() + suffix)
+
+
+_held: dict[tuple[str, str], int] = {}  # the process that took each lock; a forked child does not inherit it
+
+
+def _report_paths(settings: Settings) -> list[str]:
+    return [] if settings.report_path is None else [os.path.abspath(settings.report_path)]
+
+
+def _console() -> list[int] | None:
+    try:
+        status = os.fstat(2)
+    except OSError:
+        return None
+    return [status.st_dev, status.st_ino]
