@@ -90,10 +90,14 @@ def start_checking(
     checker.start(resume=resume)
     checker.log_to(logger)
     if unsupported_engine:
-        reason = f"{unsupported_engine} manages parameters and gradients in ways that gradsafe cannot follow"
+        reason = cannot_follow(unsupported_engine)
         alone = active_checker() is checker  # an enclosing one, such as that of `gradsafe run`, goes on
         checker.note_blind_spot(f"{reason}, so only PyTorch's own check was in force" if alone else reason)
         checker.stop()
+
+
+def cannot_follow(engine: str) -> str:
+    return f"{engine} manages parameters and gradients in ways that gradsafe cannot follow"
 
 
 def bare_model(model: Any) -> Any:

@@ -25,10 +25,10 @@ require_framework(
 
 from accelerate import Accelerator  # noqa: E402
 
-from gradsafe_plugins.accelerate.prepared import name_prepared, unsupported_engine  # noqa: E402
 from gradsafe_plugins.accelerate.signatures import show_signatures  # noqa: E402
 from gradsafe_plugins.checker import Checker  # noqa: E402
 from gradsafe_plugins.errors import GradSafeError  # noqa: E402
+from gradsafe_plugins.frameworks.accelerate import name_prepared, unsupported_engine  # noqa: E402
 
 _running: list[Checker] = []
 

@@ -6,10 +6,10 @@ import inspect
 import logging
 from typing import Any
 
-from gradsafe_plugins.accelerate.prepared import name_prepared, unsupported_engine
 from gradsafe_plugins.adapter import FINDINGS_METRIC, Adapter, require_framework, start_checking
 from gradsafe_plugins.call_guard import CallGuard
 from gradsafe_plugins.checker import Checker
+from gradsafe_plugins.frameworks.accelerate import name_prepared, unsupported_engine
 from gradsafe_plugins.heap import locals_of
 
 require_framework(

@@ -1,14 +1,67 @@
-"""Waits for the program to import a training framework, and then attaches to it."""
+"""Waits for the program to import a training framework, and then wraps the methods that show how its loop goes."""
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from typing import Iterator
+import functools
+import importlib
+import sys
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, Iterator
 
+from gradsafe_plugins.follow.import_watch import after_import
 from gradsafe_plugins.follow.old_mmcv import install_when_imported
+from gradsafe_plugins.replacements import Replacements
+
+_STRATEGY = ("on_train_start", "on_train_batch_start", "on_train_end", "teardown")
+_FABRIC = ("setup", "setup_module", "setup_optimizers", "no_backward_sync")
+_ACCELERATOR = ("prepare", "prepare_model", "prepare_optimizer", "accumulate")
+
+# By the framework's module: its class, the methods, and our module in unedited/ that has a function for each.
+SEAMS = {
+    "lightning.pytorch.strategies.strategy": ("Strategy", _STRATEGY, "lightning"),
+    "pytorch_lightning.strategies.strategy": ("Strategy", _STRATEGY, "lightning"),
+    "pytorch_lightning.plugins.training_type.training_type_plugin": ("TrainingTypePlugin", _STRATEGY, "lightning"),
+    "lightning.fabric.fabric": ("Fabric", _FABRIC, "fabric"),
+    "lightning_fabric.fabric": ("Fabric", _FABRIC, "fabric"),
+    "accelerate.accelerator": ("Accelerator", _ACCELERATOR, "accelerate"),
+    "transformers.trainer_callback": ("CallbackHandler", ("call_event",), "transformers"),
+    "mmcv.runner.runner": ("Runner", ("call_hook",), "mm"),
+    "mmcv.runner.base_runner": ("BaseRunner", ("call_hook",), "mm"),
+    "mmengine.runner.runner": ("Runner", ("call_hook",), "mm"),
+    "mmengine.runner._flexible_runner": ("FlexibleRunner", ("call_hook",), "mm"),
+}
 
 
 @contextmanager
-def attach_when_imported() -> Iterator[None]:
-    with install_when_imported():
+def attach_when_imported(is_checking: Callable[[], bool]) -> Iterator[None]:
+    """Only classes change, so the program's trainer, its callbacks and its checkpoints hold nothing of ours."""
+    replacements = Replacements()
+
+    def attach(module: str) -> None:
+        class_name, methods, handlers = SEAMS[module]
+        owner = getattr(sys.modules[module], class_name, object)
+        for name in methods:
+            if name in vars(owner):
+                replacements.replace(owner, name, wrap(vars(owner)[name], handlers, name))
+
+    def wrap(original: Callable[..., Any], handlers: str, name: str) -> Callable[..., Any]:
+        @functools.lru_cache(maxsize=None)
+        def handler() -> Any:
+            return getattr(importlib.import_module(f"gradsafe_plugins.unedited.{handlers}"), name)
+
+        @functools.wraps(original)
+        def attached(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(self, *args, **kwargs)
+            if replacements.live and is_checking():
+                replaced = handler()(result, self, *args, **kwargs)
+                return result if replaced is None else replaced
+            return result
+
+        return attached
+
+    with ExitStack() as undo:
+        undo.callback(replacements.restore)
+        undo.enter_context(install_when_imported())
+        for module in SEAMS:
+            undo.enter_context(after_import(module, functools.partial(attach, module)))
         yield

@@ -54,7 +54,7 @@ class Follower:
             ),
             "torch": self._on_torch,
         }
-        self._undo.enter_context(attach_when_imported())
+        self._undo.enter_context(attach_when_imported(lambda: self._checker is not None))
         for module, callback in waits.items():
             self._undo.enter_context(after_import(module, callback))
 

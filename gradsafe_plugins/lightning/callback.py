@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any, Sequence
 
-from gradsafe_plugins.adapter import FINDINGS_METRIC, engine_among, name_optimizers, start_checking
+from gradsafe_plugins.adapter import FINDINGS_METRIC, start_checking
 from gradsafe_plugins.checker import Checker
-from gradsafe_plugins.lightning.namespaces import callback_classes, logger_of, metric_loggers_of, strategy_of
+from gradsafe_plugins.frameworks.lightning import mark_batch, name_parts, unsupported_engine
+from gradsafe_plugins.lightning.namespaces import callback_classes, logger_of, metric_loggers_of
 from gradsafe_plugins.lightning.spawn import Mailbox
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.settings import Settings
@@ -17,12 +18,6 @@ if TYPE_CHECKING:
 else:
     # Each Trainer and each LightningCLI insists on the Callback class of its own namespace.
     Callback = type("Callback", callback_classes(), {})
-
-UNSUPPORTED_STRATEGIES = {
-    "ColossalAIStrategy": "Colossal-AI",
-    "DDPFullyShardedStrategy": "FairScale's FSDP",
-    "DDPFullyShardedPlugin": "FairScale's FSDP",  # its name in Lightning 1.5
-}
 
 
 class GradSafeCallback(Callback):
@@ -72,16 +67,13 @@ class GradSafeCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.checker.stop()  # still running if another callback's on_exception raised before ours was called
         self._mailbox.report = self._logged_count = None
-        start_checking(self.checker, logger_of(trainer), engine_among([strategy_of(trainer)], UNSUPPORTED_STRATEGIES))
+        start_checking(self.checker, logger_of(trainer), unsupported_engine(trainer))
         if self.checker.active:
-            self.checker.name_module(pl_module, type(pl_module).__name__)
-            name_optimizers(self.checker, trainer.optimizers, [pl_module])
+            name_parts(self.checker, trainer, pl_module)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self.checker.active:
-            # Lightning clears gradients by this same rule.
-            accumulating = batch_idx % (trainer.accumulate_grad_batches or 1) != 0
-            self.checker.mark_iteration(trainer.fit_loop.epoch_loop.total_batch_idx, accumulating=accumulating)
+            mark_batch(self.checker, trainer, batch_idx)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         if self.checker.active:

@@ -48,11 +48,6 @@ def logger_of(trainer: object) -> logging.Logger:
     return logging.getLogger("pytorch_lightning.gradsafe" if legacy else "lightning.pytorch.gradsafe")
 
 
-def strategy_of(trainer: Any) -> Any:
-    """Lightning 1.5 calls it a training type plugin."""
-    return trainer.strategy if hasattr(trainer, "strategy") else trainer.training_type_plugin
-
-
 def metric_loggers_of(trainer: Any) -> list[Any]:
     """Lightning 1.5 has at most one, which stands for all that the Trainer was given."""
     if hasattr(trainer, "loggers"):

@@ -15,7 +15,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from gradsafe_plugins.lightning.namespaces import strategy_of
+from gradsafe_plugins.frameworks.lightning import strategy_of
 from gradsafe_plugins.report.model import Report
 
 # The parent reads only after its workers have ended, so a worker that filled the pipe would wait for ever.

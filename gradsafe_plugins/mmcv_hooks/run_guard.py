@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Callable, Iterable
 
 from gradsafe_plugins.call_guard import CallGuard
+from gradsafe_plugins.frameworks.mm import is_mmengine
 
 if TYPE_CHECKING:
     from gradsafe_plugins.checker import Checker
@@ -39,3 +40,31 @@ class RunGuard(CallGuard):
         with ExitStack() as stops:
             for checker in self.checkers:
                 stops.callback(checker.stop, error)
+
+
+def _train_loop(runner: Any) -> Any:
+    # The public `train_loop` would build the training set, even in a run that only validates.
+    loop = runner._train_loop
+    return loop if hasattr(loop, "run") else None
+
+
+def open_guard(runner: Any) -> RunGuard | None:
+    """The guard of this run, made if need be. None if the runner is not set up to train."""
+    guard = current_guard(runner)
+    if guard is not None:
+        return guard
+    if not is_mmengine(runner):
+        # `run` is already under way when the first hook fires, so guard what it calls.
+        return RunGuard(runner, ("train", "val", "call_hook", "batch_processor"), lambda: _has_trained_enough(runner))
+    loop = _train_loop(runner)
+    return RunGuard(loop, ("run",), lambda: True) if loop is not None else None
+
+
+def current_guard(runner: Any) -> RunGuard | None:
+    return RunGuard.on(_train_loop(runner) if is_mmengine(runner) else runner)
+
+
+def _has_trained_enough(runner: Any) -> bool:
+    if runner.max_epochs is not None:
+        return bool(runner.epoch >= runner.max_epochs)
+    return runner.max_iters is not None and runner.iter >= runner.max_iters

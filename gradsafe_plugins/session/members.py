@@ -63,7 +63,9 @@ class Member:
                 self.session.stop(error)
 
 
-def prepare(owner: object, settings: Settings, resumed: Reporter | None = None, job: Job | None = None) -> Member | None:
+def prepare(
+    owner: object, settings: Settings, resumed: Reporter | None = None, job: Job | None = None
+) -> Member | None:
     """A member that has yet to `join`; None if checkers are refused."""
     if _refused.is_set():
         return None
@@ -83,6 +85,11 @@ def prepare(owner: object, settings: Settings, resumed: Reporter | None = None, 
 def refuse_checkers() -> None:
     """For the rest of this process, starting a checker does nothing."""
     _refused.set()
+
+
+def lone_session() -> Session | None:
+    """None unless exactly one checker is running."""
+    return _members[0].session if len(_members) == 1 else None
 
 
 def outermost_owner() -> Any:

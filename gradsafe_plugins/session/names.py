@@ -20,6 +20,7 @@ from gradsafe_plugins.ledger.places import Place, frames_of, module_of, user_fra
 from gradsafe_plugins.report.model import Site
 from gradsafe_plugins.variables import Named, reachable
 
+_OPTIMIZER_WRAPPERS = {"LightningOptimizer", "_FabricOptimizer", "AcceleratedOptimizer", "OptimWrapper"}
 _LARGEST_CONTAINER = 256
 _MAX_SEARCHES = 8  # for optimizers that no finding has asked about
 
@@ -30,6 +31,7 @@ class Names:
     def __init__(self) -> None:
         self._optimizers: weakref.WeakKeyDictionary[OptimizerInfo, str] = weakref.WeakKeyDictionary()
         self._glimpsed: weakref.WeakKeyDictionary[OptimizerInfo, str] = weakref.WeakKeyDictionary()
+        self._fallbacks: weakref.WeakKeyDictionary[OptimizerInfo, str] = weakref.WeakKeyDictionary()
         self._searches = 0
         self._optimizers_searched = -1
         self._given: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
@@ -49,8 +51,9 @@ class Names:
                 self._glimpsed.setdefault(gradients.info(value), _without_self(name))
         self._optimizers_searched = gradients.count
 
-    def name_optimizer(self, info: OptimizerInfo, name: str) -> None:
-        self._optimizers[info] = name
+    def name_optimizer(self, info: OptimizerInfo, name: str, is_fallback: bool = False) -> None:
+        """A fallback serves only if the program has no name of its own."""
+        (self._fallbacks if is_fallback else self._optimizers)[info] = name
 
     def name_module(self, module: nn.Module, name: str) -> None:
         self._given[id(module)] = weakref.ref(module), name
@@ -71,6 +74,8 @@ class Names:
             steppers = (info.engine and info.engine(), info.optimizer())
             names = (_variable_holding(stepper) for stepper in steppers if stepper is not None)
             found = next(filter(None, names), None) or self._glimpsed.get(info)
+            if info in self._fallbacks and (found is None or "._" in found):  # deep inside the framework
+                found = self._fallbacks[info]
             self._optimizers[info] = found or f"{info.kind} #{info.number}"
         return self._optimizers[info]
 
@@ -118,7 +123,16 @@ def _variables() -> Iterator[Named]:
         # The outer name says more: a helper calls every optimizer `opt`.
         level = [*locals_of(frame).items(), *level, *list(frame.f_globals.items())]
     level += list(vars(sys.modules.get("__main__", sys)).items())
-    return reachable({(name, id(value)): (name, value) for name, value in level}.values(), _members)
+    found = reachable({(name, id(value)): (name, value) for name, value in level}.values(), _members)
+    return ((name, _unwrapped(value)) for name, value in found)
+
+
+def _unwrapped(value: Any) -> Any:
+    """A framework hands out its own wrapper, and the program's name for that is the optimizer's."""
+    if _OPTIMIZER_WRAPPERS.isdisjoint(base.__name__ for base in type(value).__mro__):
+        return value
+    inner = vars(value).get("_optimizer", vars(value).get("optimizer"))
+    return value if inner is None else _unwrapped(inner)
 
 
 def _members(name: str, value: Any) -> Iterator[Named]:

@@ -51,8 +51,12 @@ class Session:
         with self._course.lock:
             self._course.restart()
 
-    def end_inner_run(self) -> None:
+    def unmark(self) -> None:
+        """Iterations are inferred again."""
         self._window.unmark()
+
+    def end_inner_run(self) -> None:
+        self.unmark()
         self.reporter.end_inner_run()
 
     def abandon(self) -> None:
@@ -80,9 +84,9 @@ class Session:
             self.reporter.tell_pending(self._window.iteration)
             self._course.settle()
 
-    def name_optimizer(self, optimizer: Optimizer, name: str) -> None:
+    def name_optimizer(self, optimizer: Optimizer, name: str, is_fallback: bool = False) -> None:
         gradients = self._ledger.gradients
-        self.reporter.names.name_optimizer(gradients.meet(optimizer) or gradients.info(optimizer), name)
+        self.reporter.names.name_optimizer(gradients.meet(optimizer) or gradients.info(optimizer), name, is_fallback)
 
     def name_of(self, optimizer: Optimizer) -> str:
         """As findings call it."""

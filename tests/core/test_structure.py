@@ -22,8 +22,10 @@ NOT_TORCHS = {
     "_gradsafe_boot": "follow/boot/",
     **dict.fromkeys(["_start", "_reporter"], "checker.py"),
     **dict.fromkeys(["_run_module_as_main", "_shutdown"], "launch.py"),  # runpy, threading
-    **dict.fromkeys(["_models", "_optimizers"], "accelerate/"),
-    **dict.fromkeys(["_train_loop", "_inner_count", "_accumulative_counts"], "mmcv_hooks/"),
+    **dict.fromkeys(["_models", "_optimizers"], "frameworks/accelerate.py"),
+    **dict.fromkeys(["_inner_count", "_accumulative_counts"], "frameworks/mm.py"),
+    "_train_loop": "mmcv_hooks/",
+    "_recreate_cm": "unedited/loop.py",  # contextlib
     # Our own, used by their class or its neighbour.
     "_check_prepared": "accelerate/accelerator.py",
     "_may_leave_early": "fix/reorder.py",

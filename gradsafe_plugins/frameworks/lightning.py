@@ -1,0 +1,33 @@
+"""Reads a Lightning Trainer: its engine, its optimizers, and where a batch stands in the accumulation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradsafe_plugins.adapter import engine_among, name_optimizers
+from gradsafe_plugins.checker import Checker
+
+UNSUPPORTED_STRATEGIES = {
+    "ColossalAIStrategy": "Colossal-AI",
+    "DDPFullyShardedStrategy": "FairScale's FSDP",
+    "DDPFullyShardedPlugin": "FairScale's FSDP",  # its name in Lightning 1.5
+}
+
+
+def strategy_of(trainer: Any) -> Any:
+    """Lightning 1.5 calls it a training type plugin."""
+    return trainer.strategy if hasattr(trainer, "strategy") else trainer.training_type_plugin
+
+
+def unsupported_engine(trainer: Any) -> str | None:
+    return engine_among([strategy_of(trainer)], UNSUPPORTED_STRATEGIES)
+
+
+def name_parts(checker: Checker, trainer: Any, module: Any) -> None:
+    checker.name_module(module, type(module).__name__)
+    name_optimizers(checker, trainer.optimizers, [module])
+
+
+def mark_batch(checker: Checker, trainer: Any, batch_idx: int) -> None:
+    accumulating = batch_idx % (trainer.accumulate_grad_batches or 1) != 0  # Lightning clears by this same rule
+    checker.mark_iteration(trainer.fit_loop.epoch_loop.total_batch_idx, accumulating=accumulating)

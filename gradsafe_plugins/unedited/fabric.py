@@ -1,0 +1,58 @@
+"""Lightning's Fabric. It knows of a batch only where the program wraps it in `no_backward_sync`."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, ContextManager
+
+from torch.nn import Module
+
+from gradsafe_plugins._torch.modules import uncompiled
+from gradsafe_plugins.adapter import bare_model, name_optimizers
+from gradsafe_plugins.unedited.loop import LOOP, reads_framework
+
+
+@dataclass
+class _State:
+    """What is known of one Fabric."""
+
+    models: weakref.WeakSet[Module] = field(default_factory=weakref.WeakSet)
+    accumulates: bool = False  # the last batch left its gradient for the next
+
+
+_states: weakref.WeakKeyDictionary[Any, _State] = weakref.WeakKeyDictionary()
+
+
+def _state_of(fabric: Any) -> _State:
+    if fabric not in _states:
+        _states[fabric] = _State()
+        LOOP.begin_run()
+    return _states[fabric]
+
+
+@reads_framework
+def setup(prepared: Any, fabric: Any, *_: Any, **__: Any) -> None:
+    state = _state_of(fabric)
+    parts = prepared if isinstance(prepared, tuple) else (prepared,)
+    for wrapper in parts:
+        if isinstance(wrapper, Module):
+            model = uncompiled(bare_model(uncompiled(wrapper.module)))  # type: ignore[arg-type]
+            state.models.add(model)
+            LOOP.name_module(model, type(model).__name__)
+    optimizers = [part.optimizer for part in parts if hasattr(part, "param_groups")]
+    name_optimizers(LOOP, optimizers, list(state.models))
+
+
+setup_module = setup_optimizers = setup
+
+
+@reads_framework
+def no_backward_sync(block: ContextManager[Any], fabric: Any, module: object, enabled: bool = True) -> Any:
+    state = _state_of(fabric)
+
+    def accumulating() -> bool:
+        adds, state.accumulates = state.accumulates, bool(enabled)
+        return adds
+
+    return LOOP.batch(block, accumulating)
