@@ -73,7 +73,8 @@ def is_under_no_sync(wrapper: Wrapper) -> bool:
 
 def tap_reducers(replacements: Replacements, on_prepared: Callable[[object], None]) -> None:
     """A backward is reduced only if the reducer was prepared for it, which frameworks also do outside `forward`."""
-    original = getattr(dist.Reducer, _PREPARE)
+    kind = find("torch.distributed", "Reducer")
+    original = getattr(kind, _PREPARE)
 
     def prepare_for_backward(reducer: object, *args: Any, **kwargs: Any) -> Any:
         result = original(reducer, *args, **kwargs)
@@ -81,19 +82,20 @@ def tap_reducers(replacements: Replacements, on_prepared: Callable[[object], Non
             on_prepared(reducer)
         return result
 
-    replacements.replace(dist.Reducer, _PREPARE, prepare_for_backward)
+    replacements.replace(kind, _PREPARE, prepare_for_backward)
 
 
 def collectives_so_far(wrapper: Wrapper) -> int:
     """By any way, in the wrapper's group. Always 0 where the backend does not count them."""
+    group: Any = wrapper.process_group
     try:
-        return int(wrapper.process_group._get_sequence_number_for_group())
+        return int(group._get_sequence_number_for_group())
     except (AttributeError, RuntimeError):
         return 0
 
 
 def tap_collectives(replacements: Replacements, on_collective: Callable[[list[Tensor]], None]) -> None:
-    """`on_collective` is given the tensors of each. Every function ends in a group's method, however it was imported."""
+    """`on_collective` is given the tensors of each. A function ends in a group's method, however it was imported."""
     skip_code = find("torch._dynamo.eval_frame", "skip_code")
 
     def tap(owner: Any, name: str) -> None:

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from gradsafe_plugins._torch import ddp
 from gradsafe_plugins.heap import locals_of
-from gradsafe_plugins.ledger.events import Backward
+from gradsafe_plugins.ledger.events import Backward, Step
 from gradsafe_plugins.ledger.places import Place, here, module_of
 from gradsafe_plugins.ledger.records import Saved
 from gradsafe_plugins.ledger.running import Running
 
 _MAX_FORWARDS = 64
-_MOST_LOGGED_NUMBERS = 32  # more than this between a backward and its step may be a compressed gradient
+_MOST_LOGGED_NUMBERS = 32  # more than this during a backward and up to the end of its step may be compressed gradient
 _MOST_LOGGED_BYTES = 256  # of pickled metrics, or of counts
 
 
@@ -120,6 +120,7 @@ class Replicas:
         self._calls = 0  # of collectives, since the last backward ended
         self._numbers = 0  # that they carried, since it began
         self._numbers_in_backward = 0
+        self._is_in_step: Callable[[], bool] = lambda: False  # one that applies unreduced gradient
 
     def meet(self, wrapper: ddp.Wrapper) -> None:
         key = id(wrapper)
@@ -171,9 +172,15 @@ class Replicas:
         self._numbers += numbers
         if self._running.backwards:
             self._numbers_in_backward += numbers
+        is_much = self._numbers > _MOST_LOGGED_NUMBERS and self._is_in_step()
         for replica in self.suspects:
-            if any(map(replica.may_travel_in, tensors)):
+            if is_much or any(map(replica.may_travel_in, tensors)):
                 self.settle(replica)
+
+    def note_step(self, step: Step) -> None:
+        """It is about to apply unreduced gradient, which its optimizer may yet exchange."""
+        previous = step.optimizer.last_step
+        self._is_in_step = lambda: step.optimizer.last_step is previous
 
     def after_backward(self) -> None:
         self._calls, self._numbers, self._numbers_in_backward = 0, self._numbers_in_backward, 0

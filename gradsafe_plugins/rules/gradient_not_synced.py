@@ -14,6 +14,7 @@ from gradsafe_plugins.report.phrases import location
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
 
 _MESSAGE = "{stepped}.step() applies gradient that was never averaged across the ranks, so each trains its own model: "
+_HINT = "the ranks drift apart unless their weights are averaged later: {stepped} steps on this rank's own gradient"
 _WORDS = {
     Cause.BYPASS: (
         "this forward bypasses the DistributedDataParallel wrapper",
@@ -95,6 +96,7 @@ class GradientNotSynced(Rule):
         return [alarm for replica, what in applied.items() for alarm in self._judge(step, replica, *what)]
 
     def _judge(self, step: Step, replica: Replica, lapse: Lapse, gradients: list[Gradient]) -> Iterable[Alarm]:
+        self.replicas.note_step(step)
         replica.measure(gradient.parameter for gradient in gradients)
         key = replica, line_of(lapse.culprit)
         case = self._cases.get(key) or self._cases.setdefault(key, _Case(replica, self._alarm(step, lapse), step))
@@ -114,19 +116,17 @@ class GradientNotSynced(Rule):
 
     def _alarm(self, step: Step, lapse: Lapse) -> Alarm:
         reason, advice = _WORDS[lapse.cause]
-        culprit = lapse.culprit if line_of(lapse.culprit) else step.place
+        culprit = lapse.culprit if lapse.culprit and lapse.culprit[0] else step.place
         where = "".join(f" (see {location(frame)})" for frame in frames_of(culprit)[-1:])
-        hint = f"{{stepped}} steps on this rank's own gradient{where}; the ranks drift apart unless they are averaged later"
-        optimizers = {"stepped": step.optimizer}
         return Alarm(
             self,
             culprit,
             _MESSAGE + reason,
             advice,
-            optimizers,
+            {"stepped": step.optimizer},
             backward=lapse.backward,
             iteration=step.iteration,
-            hint=hint,
+            hint=_HINT + where,
         )
 
     def at_exit(self, now: Moment) -> Iterable[Alarm]:

@@ -3,11 +3,29 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
+from distributed.ranks import rules_per_rank, torchrun
 
 import gradsafe_plugins
 from gradsafe_plugins.cli import COMMANDS, main
 from gradsafe_plugins.explanations import explanation_of
 from gradsafe_plugins.report.model import SEVERITIES
+
+ON_TWO_RANKS = ["gradient-not-synced"]
+ON_ONE = [rule for rule in SEVERITIES if rule not in ON_TWO_RANKS]
+# Each example makes and destroys its process group. A store of its own keeps the second from reading the first's keys.
+RANK = """
+import functools, os, pathlib, runpy, torch.distributed as dist, gradsafe_plugins
+
+init, rank = dist.init_process_group, int(os.environ["RANK"])
+os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+for name in ("wrong", "right"):
+    store = pathlib.Path(name + ".store").absolute().as_uri()
+    dist.init_process_group = functools.partial(init, init_method=store, rank=rank, world_size=2)
+    with gradsafe_plugins.Checker(report_path=name + ".json") as checker:
+        runpy.run_path(name + ".py", run_name="__main__")
+    assert checker.report.checked.backwards
+"""
 
 
 def findings_of(source, rule, write):
@@ -20,14 +38,25 @@ def findings_of(source, rule, write):
 
 
 @pytest.mark.filterwarnings("ignore:.*(Anomaly Detection|Error detected in)")
-@pytest.mark.parametrize("rule", SEVERITIES)
+@pytest.mark.parametrize("rule", ON_ONE)
 def test_the_wrong_example_gets_exactly_its_rule(rule, write):
     assert [finding.rule for finding in findings_of(explanation_of(rule).wrong, rule, write)] == [rule]
 
 
-@pytest.mark.parametrize("rule", SEVERITIES)
+@pytest.mark.parametrize("rule", ON_ONE)
 def test_the_right_example_gets_no_finding(rule, write):
     assert findings_of(explanation_of(rule).right, rule, write) == []
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+@pytest.mark.parametrize("rule", ON_TWO_RANKS)
+def test_on_two_ranks_only_the_wrong_example_gets_its_rule(rule, write, tmp_path):
+    write("wrong.py", explanation_of(rule).wrong)
+    write("right.py", explanation_of(rule).right)
+    status, output = torchrun([write("rank.py", RANK)], tmp_path)
+    assert status == 0, output
+    assert rules_per_rank(tmp_path, "wrong") == [[rule], [rule]]
+    assert rules_per_rank(tmp_path, "right") == [[], []]
 
 
 @pytest.mark.parametrize("rule", SEVERITIES)

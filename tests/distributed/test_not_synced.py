@@ -1,0 +1,121 @@
+"""gradient-not-synced on two real ranks. One launch trains every program; the ranks' weights say which are faulty."""
+
+import importlib.metadata
+
+import pytest
+import torch
+
+if not torch.distributed.is_available():
+    pytest.skip("needs torch.distributed", allow_module_level=True)
+
+from distributed import not_synced_frameworks as frameworks
+from distributed import not_synced_programs as plain
+from distributed.ranks import HERE, per_rank, torchrun
+from support import TORCH
+
+from gradsafe_plugins._torch import ddp
+from gradsafe_plugins.replacements import Replacements
+
+
+def is_installed(package, since):
+    try:
+        return int(importlib.metadata.version(package).split(".")[0]) >= since
+    except importlib.metadata.PackageNotFoundError:
+        return False
+
+
+CAUSES = {
+    **{name: cause for name, (_, cause, torch2) in plain.PROGRAMS.items() if TORCH >= (2, 6) or not torch2},
+    **{name: cause for name, (_, cause, needs) in frameworks.PROGRAMS.items() if is_installed(*needs)},
+}
+FAULTY = [name for name, cause in CAUSES.items() if cause]
+CORRECT = [name for name, cause in CAUSES.items() if not cause]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("not-synced")
+    status, output = torchrun([HERE / "not_synced_worker.py", *CAUSES], folder)
+    assert status == 0, output
+    return folder
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    return per_rank(folder, "results")
+
+
+def ranks_differ(results, name):
+    return results[0][name]["stock"]["weights"] != results[1][name]["stock"]["weights"]
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_fault_is_named_on_each_rank(folder, results, name):
+    assert ranks_differ(results, name)
+    for report in per_rank(folder, name):
+        (finding,) = report["findings"]
+        assert (finding["rule"], finding["severity"]) == ("gradient-not-synced", "warning")
+        assert CAUSES[name] in finding["message"]
+        assert finding["iteration"] <= 1
+        _, is_marked, ways = finding["culprit"]["source"].partition("# guilty")
+        assert is_marked, finding["culprit"]
+        assert not ways or name.partition("-")[2] in ways
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_a_correct_program_gets_no_finding(folder, results, name):
+    assert not ranks_differ(results, name)
+    for report in per_rank(folder, name):
+        assert report["checked"]["steps"] >= 2
+        assert report["findings"] == []
+
+
+@pytest.mark.parametrize("name", CAUSES)
+def test_no_number_changes_and_no_collective_is_added(results, name):
+    for rank in results:
+        assert rank[name]["checked"] == rank[name]["stock"]
+
+
+def test_a_hint_names_the_line_when_the_window_closes(results):
+    assert "opt steps on this rank's own gradient (see " in results[0]["console"]
+    assert "warning[" not in results[0]["console"]
+
+
+def test_strict_stops_a_mixed_step_at_once_and_what_may_be_local_sgd_at_exit(results):
+    for rank in results:
+        assert rank["strict"] == {"mixed": [1, "stopped"], "local": [4, "stopped"]}
+
+
+def test_each_tap_stays_only_while_it_is_needed(results):
+    """In the window; after it; after the weights were averaged; after the run."""
+    made, reducer, group = "DistributedDataParallel", "Reducer", "ProcessGroup"
+    assert results[0]["taps"] == {
+        "alone": [[made], [made], [made], []],
+        "sound": [[made, reducer], [made], [made], []],
+        "local": [[made, group, reducer], [made, group], [made], []],
+    }
+
+
+@pytest.mark.skipif(TORCH < (2, 1), reason="needs process groups written in Python")
+def test_a_group_written_in_python_is_tapped_once_and_keeps_its_errors():
+    class Group(torch.distributed.ProcessGroup):
+        def allreduce(self, tensors):
+            return "its own"
+
+    seen, replacements, tensor = [], Replacements(), torch.ones(2)
+    ddp.tap_collectives(replacements, seen.append)
+    try:
+        assert Group(0, 2).allreduce([tensor]) == "its own"
+        with pytest.raises(RuntimeError) as raised:
+            Group(0, 2).broadcast([tensor], torch.distributed.BroadcastOptions())
+    finally:
+        replacements.restore()
+    assert raised.type is not RecursionError
+    assert seen == [[tensor], [tensor]]
+
+
+def test_the_self_test_notices_a_forward_that_no_longer_prepares_the_reducer(monkeypatch):
+    wrapper = torch.nn.parallel.DistributedDataParallel
+    monkeypatch.setattr(wrapper, "_post_forward" if hasattr(wrapper, "_post_forward") else "forward", lambda: None)
+    with pytest.raises(AttributeError, match="prepare_for_backward"):
+        ddp.probe()
