@@ -2,13 +2,18 @@
 PYTHON ?= python3
 VENV := .venv
 LEGACY := .venv-legacy
+# Folders that go first on the path, for a second version of one package or to keep it from the other tests.
 LIGHTNING_1 := .venv-lightning1
+MMCV_1_3 := .venv-mmcv1.3
+DEEPSPEED := .venv-deepspeed
 PYTEST_FLAGS ?= -q -n 2
 # A device cannot be unloaded, and torch takes it for its accelerator, so its tests get a process of their own.
 ON_SECOND_DEVICE := --device second tests/core tests/second_device
+# These start several processes each, and would take `test` past its time limit.
+JOBS := tests/distributed tests/jobs
 export OMP_NUM_THREADS := 1
 
-.PHONY: demo test test-legacy test-cuda lint bench fuzz
+.PHONY: demo test test-jobs test-legacy test-cuda lint bench fuzz
 
 demo: $(VENV)/.package
 	@echo "=== Stock PyTorch ==="
@@ -17,12 +22,17 @@ demo: $(VENV)/.package
 	$(VENV)/bin/gradsafe run examples/demo.py
 
 test: $(VENV)/.frameworks $(LIGHTNING_1)/.installed
-	$(VENV)/bin/pytest $(PYTEST_FLAGS)
+	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(addprefix --ignore=,$(JOBS))
 	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(ON_SECOND_DEVICE)
-	PYTHONPATH=$(CURDIR)/$(LIGHTNING_1) $(VENV)/bin/pytest $(PYTEST_FLAGS) tests/adapters/test_lightning.py -k pytorch_lightning
+	PYTHONPATH=$(CURDIR)/$(LIGHTNING_1) $(VENV)/bin/pytest $(PYTEST_FLAGS) \
+		tests/adapters/test_lightning.py tests/adapters/test_lightning_1.py -k "pytorch_lightning or test_lightning_1"
 
-test-legacy: $(LEGACY)/.installed
-	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) tests/core tests/cli tests/report tests/fix tests/distributed tests/adapters/test_mm*.py
+test-jobs: $(VENV)/.frameworks $(DEEPSPEED)/.installed
+	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(JOBS)
+
+test-legacy: $(LEGACY)/.installed $(MMCV_1_3)/.installed
+	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) tests/core tests/cli tests/report tests/fix tests/distributed tests/adapters
+	PYTHONPATH=$(CURDIR)/$(MMCV_1_3) $(LEGACY)/bin/pytest $(PYTEST_FLAGS) tests/adapters/test_mmcv*.py
 	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(ON_SECOND_DEVICE)
 
 # Installs nothing: $(PYTHON) needs a CUDA build of torch, torchvision, rich and the packages of the `test` extra.
@@ -65,8 +75,17 @@ $(LIGHTNING_1)/.installed: | $(VENV)/.frameworks
 	$(VENV)/bin/pip install -q --no-deps --upgrade --target $(LIGHTNING_1) pytorch-lightning==1.9.5
 	touch $@
 
-$(LEGACY)/.installed: pyproject.toml mmcv_hooks/requirements-solo.txt
+$(DEEPSPEED)/.installed: accelerate/requirements-deepspeed.txt | $(VENV)/.frameworks
+	DS_ACCELERATOR=cpu $(VENV)/bin/pip install -q --no-deps --no-build-isolation --upgrade --target $(DEEPSPEED) -r $<
+	touch $@
+
+$(LEGACY)/.installed: pyproject.toml mmcv_hooks/requirements-solo.txt tests/adapters/requirements-legacy.txt
 	python="$$(.ci/legacy-python)" && "$$python" -m venv $(LEGACY)
 	$(LEGACY)/bin/pip install -q -r mmcv_hooks/requirements-solo.txt -e ".[test]"
 	$(LEGACY)/bin/pip install -q --no-deps --no-build-isolation mmcv==0.2.16
+	$(LEGACY)/bin/pip install -q --no-deps -r tests/adapters/requirements-legacy.txt
+	touch $@
+
+$(MMCV_1_3)/.installed: | $(LEGACY)/.installed
+	$(LEGACY)/bin/pip install -q --no-deps --no-build-isolation --upgrade --target $(MMCV_1_3) mmcv==1.3.0
 	touch $@

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gradsafe_plugins.adapter import find_framework
+from gradsafe_plugins.adapter import find_framework, version_of
 
 ROOT = Path(__file__).parents[2]
 CRASH = "modified by an inplace operation"
@@ -53,6 +53,8 @@ def test_lightning_examples(console, name, rule):
 
 def test_the_projection_example(console):
     main, fault = example("accelerate_projection.py", "accelerate")
+    if version_of(find_framework("accelerate"))[:2] == (0, 20):
+        pytest.skip("this Accelerate's own end_training() fails without trackers, and with it --stock")
     main(["--stock"])
     stock = console()
     main([])

@@ -1,6 +1,7 @@
 """The hooks in the real runners of whichever mmcv is installed: 0.2.16 or 1.x."""
 
 import copy
+import inspect
 import logging
 import pickle
 import time
@@ -28,7 +29,12 @@ from gradsafe_plugins.mmcv_hooks import GradSafeHook, SafeOptimizerHook, install
 
 HAS_REGISTRY = hasattr(mmcv_runner, "HOOKS")
 needs_mmcv_1 = pytest.mark.skipif(not HAS_REGISTRY, reason="needs mmcv 1.x")
-needs_mmcv_0 = pytest.mark.skipif(HAS_REGISTRY, reason="needs mmcv 0.2")
+ACCUMULATES = hasattr(mmcv_runner, "GradientCumulativeOptimizerHook")
+needs_accumulation = pytest.mark.skipif(not ACCUMULATES, reason="this mmcv has no hook that accumulates")
+# The fp16 hook of the first 1.3 releases halves the model and steps a copy of it. Later ones use torch's GradScaler.
+HAS_MASTER_WEIGHTS = hasattr(getattr(mmcv_runner, "Fp16OptimizerHook", None), "copy_params_to_fp16") and not hasattr(
+    mmcv_runner.hooks.optimizer, "GradScaler"
+)
 LOGGER = logging.getLogger("test_mmcv")
 CLIP = {"max_norm": 0.05, "norm_type": 2}
 
@@ -108,7 +114,7 @@ class TestEpochRunner(Conformance):
         if adapter:
             adapter.runner = runner
             if program.steps_itself and HAS_REGISTRY:
-                runner.register_custom_hooks([{"type": "GradSafeHook", **adapter.settings}])
+                runner.register_hook_from_cfg({"type": "GradSafeHook", **adapter.settings})
             elif program.steps_itself:
                 runner.register_hook(GradSafeHook(**adapter.settings))
         run(runner)
@@ -139,7 +145,7 @@ def scale_on_cpu(runner):
     return runner
 
 
-@needs_mmcv_1
+@needs_accumulation
 @pytest.mark.filterwarnings("ignore:.*GradScaler")
 @pytest.mark.parametrize("by_epoch", [True, False])
 @pytest.mark.parametrize("model", [Pyramid, MutatingPyramid])
@@ -165,7 +171,27 @@ def test_accumulation_and_loss_scaling_match_the_stock_hooks(stock_hook, options
         assert checked.meta["fp16"]["loss_scaler"]["scale"] < 2.0**127
 
 
+@pytest.mark.skipif(not HAS_MASTER_WEIGHTS, reason="needs the fp16 hook of mmcv 1.3.0")
+@pytest.mark.parametrize("check_iters", [WINDOW, "all"])
+@pytest.mark.parametrize("model", [Pyramid, MutatingPyramid])
+def test_master_weights_match_the_stock_hook(model, check_iters):
+    def trained(program, optimizer_config):
+        program.half = program.bfloat16  # the CPU has no float16 kernels
+        program.batches = [batch.bfloat16() for batch in program.batches]
+        program.batches[1] *= 2.0**50  # overflows, so that its step is skipped
+        options = {"loss_scale": "dynamic", "distributed": False, "grad_clip": CLIP}
+        return run(make_runner(program, {**optimizer_config, **options}))
+
+    stock = trained(Pyramid(), {"type": "Fp16OptimizerHook"})
+    checked = trained(model(), safe(check_iters=check_iters))
+    assert_same_weights(checked.model, stock.model)
+    assert not torch.equal(checked.model.coarse.weight, Pyramid().bfloat16().coarse.weight)
+    assert our_hook(checked).loss_scaler.loss_scale == 2.0**31
+    assert rules(our_hook(checked).report) == ([] if model is Pyramid else ["saved-tensor-mutated"])
+
+
 @needs_mmcv_1
+@pytest.mark.skipif(HAS_MASTER_WEIGHTS, reason="this mmcv keeps no scaler in the runner's meta")
 @pytest.mark.filterwarnings("ignore:.*GradScaler")
 def test_loss_scaling_works_in_a_runner_without_meta():
     runner = make_runner(Pyramid(), safe(loss_scale=512.0))
@@ -173,7 +199,7 @@ def test_loss_scaling_works_in_a_runner_without_meta():
     assert "loss_scaler" in run(runner).meta["fp16"]
 
 
-@needs_mmcv_1
+@needs_accumulation
 def test_a_clear_inside_the_accumulation_window_is_flagged():
     class Clearing(Pyramid):
         def forward(self, batch):
@@ -183,8 +209,9 @@ def test_a_clear_inside_the_accumulation_window_is_flagged():
     assert rules(our_hook(run(make_runner(Clearing(), safe(cumulative_iters=2)))).report) == ["gradient-discarded"]
 
 
-@needs_mmcv_1
 def test_detect_anomalous_params_still_logs(caplog):
+    if "detect_anomalous_params" not in inspect.signature(mmcv_runner.OptimizerHook).parameters:
+        pytest.skip("this mmcv has no detect_anomalous_params")
     program = Pyramid()
     program.unused = torch.nn.Parameter(torch.ones(1))
     run(make_runner(program, safe(detect_anomalous_params=True)))
@@ -196,7 +223,7 @@ def test_none_switches_an_inherited_option_off():
     assert type(SafeOptimizerHook(cumulative_iters=None, loss_scale=None)) is SafeOptimizerHook
 
 
-@needs_mmcv_0
+@pytest.mark.skipif(ACCUMULATES, reason="this mmcv has a hook that accumulates")
 def test_accumulation_is_refused_where_mmcv_has_none():
     with pytest.raises(ValueError, match="cumulative_iters only where mmcv has GradientCumulativeOptimizerHook"):
         SafeOptimizerHook(cumulative_iters=2)
@@ -210,7 +237,7 @@ def test_a_misspelt_argument_is_named(hook):
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda hook: pickle.loads(pickle.dumps(hook))])
 def test_a_hook_can_be_sent_to_a_spawned_process(clone):
-    options = {"grad_clip": CLIP, **({"cumulative_iters": 2} if HAS_REGISTRY else {})}
+    options = {"grad_clip": CLIP, **({"cumulative_iters": 2} if ACCUMULATES else {})}
     expected = run(make_runner(MutatingPyramid(), SafeOptimizerHook(**options)))
     cloned = run(make_runner(MutatingPyramid(), clone(SafeOptimizerHook(**options))))
     assert_same_weights(cloned.model, expected.model)

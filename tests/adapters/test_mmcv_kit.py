@@ -38,8 +38,9 @@ def test_an_example_crashes_alone_and_learns_with_the_hook(example, framework, w
     ("config", "package", "has_registry", "build"),
     [
         ("solo.py", "mmcv", False, "runner.OptimizerHook(**config.optimizer_config)"),
-        ("mmdet2.py", "mmcv", True, "runner.HOOKS.build(config.optimizer_config)"),
+        ("mmdet2.py", "mmcv", True, "mmcv.build_from_cfg(config.optimizer_config, runner.HOOKS)"),
         ("mmdet2_fp16.py", "mmcv", True, "runner.Fp16OptimizerHook(**config.optimizer_config, **config.fp16)"),
+        ("custom_hook.py", "mmcv", True, "mmcv.build_from_cfg(config.custom_hooks[0], runner.HOOKS)"),
         ("custom_hook.py", "mmengine", False, "mmengine.HOOKS.build(config.custom_hooks[0])"),
     ],
 )

@@ -29,8 +29,11 @@ class Picklable(module_class(pl)):
         Path(f"weights.rank{self.global_rank}.json").write_text(json.dumps(weights), encoding="utf-8")
 
 
+# Out here it also seeds a spawned rank, to which an old Lightning does not pass the random state.
+program = RankedPyramid(faulty_ranks=(0, 1))
+
 if __name__ == "__main__":
-    program, callback = RankedPyramid(faulty_ranks=(0, 1)), GradSafeCallback(check_iters=3, report_path="report.json")
+    callback = GradSafeCallback(check_iters=3, report_path="report.json")
     program.batches = [batch.clone() for batch in program.batches * 2]  # torch 1.10 cannot spawn with shared views
     if fit(pl, program, [callback], Picklable, devices=2, strategy=sys.argv[1]).is_global_zero:
         Path("parent.json").write_text(json.dumps({"report": callback.report.to_dict()}), encoding="utf-8")
