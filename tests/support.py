@@ -90,6 +90,7 @@ def torch_state():
         owners += [compiler.OutputGraph, torch.fx.Interpreter, sys.modules.get("torch._functorch.partitioners", object)]
     if torch.distributed.is_available():
         owners += [torch.nn.parallel.DistributedDataParallel, torch.distributed.Reducer]
+        owners.append(torch.distributed.distributed_c10d)
         owners += _family(torch.distributed.ProcessGroup)
         owners.append(sys.modules.get("torch.distributed._functional_collectives", object))
     taps = [

@@ -1,3 +1,5 @@
+"""Fixtures that write programs and run them in new processes."""
+
 import os
 import subprocess
 import sys

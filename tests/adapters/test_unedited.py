@@ -1,0 +1,196 @@
+"""What a script with no adapter gets under `gradsafe run`: its framework's iterations, accumulation and names."""
+
+import argparse
+import importlib
+import os
+import time
+from unittest import mock
+
+import pytest
+import torch
+from adapters import accelerate_driver, lightning_driver
+from adapters.conformance import (
+    ITERATIONS,
+    EarlyStepGan,
+    Gan,
+    MutatingPyramid,
+    Pyramid,
+    assert_same_weights,
+    rules,
+)
+
+from gradsafe_plugins import Checker
+from gradsafe_plugins.adapter import find_framework
+from gradsafe_plugins.follow.frameworks import attach_when_imported
+
+ACCUMULATION = 4
+
+
+@pytest.fixture(autouse=True)
+def _tidy(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # mmcv's runners sleep between epochs
+    with mock.patch.dict(os.environ):
+        yield
+    if find_framework("accelerate"):
+        from accelerate.state import AcceleratorState, GradientState
+
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._shared_state.clear()
+
+
+def unedited(train, *arguments, **settings):
+    """As `gradsafe run` does it."""
+    with attach_when_imported(lambda: True), Checker(**settings) as checker:
+        train(*arguments)
+    return checker.report
+
+
+def on_lightning(namespace):
+    def train(program, accumulation):
+        pl = importlib.import_module(namespace)
+        trainer = lightning_driver.fit(pl, program, [], accumulate_grad_batches=accumulation)
+        assert not [callback for callback in trainer.callbacks if "gradsafe" in type(callback).__module__]
+
+    return train
+
+
+def on_fabric(program, accumulation):
+    fabric = pytest.importorskip("lightning.fabric").Fabric(accelerator="cpu")
+    model, optimizer = fabric.setup(program, program.make_optimizers()["main"])
+    for index, batch in enumerate(program.batches, 1):
+        with fabric.no_backward_sync(model, enabled=index % accumulation > 0):
+            fabric.backward(model(batch))
+        if index % accumulation == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def on_accelerate(program, accumulation):
+    accelerator = pytest.importorskip("accelerate.accelerator").Accelerator
+    accelerate_driver.train(accelerator(cpu=True, gradient_accumulation_steps=accumulation), program)
+
+
+def on_transformers(program, accumulation):
+    pytest.importorskip("transformers")
+    accelerate_driver.make_trainer(program, [], gradient_accumulation_steps=accumulation).train()
+
+
+def on_mmengine(program, accumulation):
+    pytest.importorskip("mmengine.runner")
+    from adapters.test_mmengine import Runner, train
+
+    with mock.patch.object(Runner, "_log_env"):  # it starts compilers to ask their versions
+        train(program, [], wrapper_options={"accumulative_counts": accumulation})
+
+
+def on_mmcv(program, accumulation):
+    hooks = pytest.importorskip("mmcv.runner")
+    from adapters.test_mmcv import make_runner, run
+
+    if accumulation > 1 and not hasattr(hooks, "GradientCumulativeOptimizerHook"):
+        pytest.skip("this mmcv has no hook that accumulates")
+    hook = hooks.GradientCumulativeOptimizerHook(accumulation) if accumulation > 1 else hooks.OptimizerHook()
+    run(make_runner(program, None if program.steps_itself else hook))
+
+
+DRIVERS = {
+    **{namespace: on_lightning(namespace) for namespace in lightning_driver.NAMESPACES},
+    **{train.__name__: train for train in (on_fabric, on_accelerate, on_transformers, on_mmengine, on_mmcv)},
+}
+every_framework = pytest.mark.parametrize("train", DRIVERS.values(), ids=DRIVERS)
+
+
+class Clearing(Pyramid):
+    def forward(self, batch):
+        self.zero_grad()
+        return super().forward(batch)
+
+
+@every_framework
+@pytest.mark.parametrize("accumulation", [1, ACCUMULATION])
+def test_each_batch_is_an_iteration_and_the_repair_is_exact(train, accumulation):
+    expected, program = Pyramid(), MutatingPyramid()
+    torch.manual_seed(1)
+    train(expected, accumulation)
+    torch.manual_seed(1)
+    report = unedited(train, program, accumulation)
+    assert_same_weights(program, expected)
+    assert (rules(report), report.blind_spots, report.checked.iterations) == (["saved-tensor-mutated"], [], ITERATIONS)
+    assert report.findings[0].culprit.module in ("MutatingPyramid", "Driven.program", "Model.program")
+
+
+@every_framework
+def test_a_clear_inside_the_accumulation_is_flagged(train):
+    assert rules(unedited(train, Clearing(), ACCUMULATION)) == ["gradient-discarded"]
+    with Checker() as unattached:
+        train(Clearing(), ACCUMULATION)
+    assert rules(unattached.report) == []
+
+
+@pytest.mark.parametrize("name", [*lightning_driver.NAMESPACES, "on_accelerate"])
+def test_an_optimizer_goes_by_the_programs_name_for_its_wrapper(name):
+    class Named(EarlyStepGan):
+        def update(self, batch, optimizers, backward):
+            opt_d = optimizers["critic"]
+            super().update(batch, {**optimizers, "critic": opt_d}, backward)
+
+    expected, program = Gan(), Named()
+    DRIVERS[name](expected, 1)
+    (finding,) = unedited(DRIVERS[name], program, 1).findings
+    assert finding.optimizers["stepped"] == "opt_d"
+    assert_same_weights(program, expected)
+
+
+@pytest.mark.parametrize("namespace", lightning_driver.NAMESPACES)
+def test_an_optimizer_with_no_variable_goes_by_its_module(namespace):
+    (finding,) = unedited(DRIVERS[namespace], Clearing(), ACCUMULATION).findings
+    assert finding.optimizers == {"stepped": "SGD(Driven)"}
+
+
+@every_framework
+def test_a_plain_loop_afterwards_has_its_iterations_counted(train):
+    def both():
+        train(Pyramid(), 1)
+        program = Pyramid()
+        optimizer = program.make_optimizers()["main"]
+        for batch in program.batches:
+            optimizer.zero_grad()
+            program(batch).backward()
+            optimizer.step()
+
+    assert unedited(both).checked.total_iterations >= 2 * ITERATIONS - 1  # its first may pass for the last marked one
+
+
+@pytest.mark.parametrize("namespace", lightning_driver.NAMESPACES)
+def test_the_programs_own_adapter_marks_alone(namespace):
+    from gradsafe_plugins.lightning import GradSafeCallback
+
+    pl = importlib.import_module(namespace)
+    report = unedited(lightning_driver.fit, pl, Pyramid(), [GradSafeCallback()], check_iters=6)
+    assert report.checked.iterations == 6
+
+
+def test_accumulate_still_serves_as_a_decorator():
+    def train():
+        accelerator = pytest.importorskip("accelerate.accelerator").Accelerator(cpu=True)
+        model, optimizers, loader = accelerate_driver.prepare(accelerator, Pyramid())
+
+        @accelerator.accumulate(model)
+        def step(batch):
+            accelerator.backward(model(batch))
+            optimizers["main"].step()
+            optimizers["main"].zero_grad()
+
+        for batch in loader:
+            step(batch)
+
+    assert unedited(train).checked.iterations == ITERATIONS
+
+
+def test_a_loop_that_cannot_be_read_goes_on_as_a_blind_spot():
+    runner = pytest.importorskip("mmcv.runner")
+    kind = getattr(runner, "BaseRunner", None) or runner.Runner
+    stranger = type("Stranger", (argparse.Namespace,), {"__hash__": object.__hash__})(_hooks=[])
+    (spot,) = unedited(lambda: kind.call_hook(stranger, "before_train_iter")).blind_spots
+    assert "could not be read" in spot

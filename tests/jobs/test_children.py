@@ -1,0 +1,187 @@
+"""The processes that a program starts are checked, however it starts them, and the job gets one verdict."""
+
+import json
+import os
+import sys
+
+import pytest
+from jobs.lesson import HEADLINE, Net, saved_in, train, weights_of
+
+from gradsafe_plugins.report.storage import read_report
+
+FAMILY = """
+    import multiprocessing, os, subprocess, sys
+    from jobs.lesson import train_alone
+
+    def in_process(method, target, name):
+        process = multiprocessing.get_context(method).Process(target=target, args=[name])
+        process.start()
+        return process
+
+    def grandparent(name):
+        in_process("fork", train_alone, name).join()
+
+    if __name__ == "__main__":
+        started = [in_process(method, train_alone, method) for method in ("fork", "spawn", "forkserver")]
+        started.append(in_process("fork", grandparent, "grandchild"))
+        if not os.fork():
+            train_alone("os.fork")
+            sys.exit()
+        own_environment = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+        code = "from jobs.lesson import train_alone; train_alone('subprocess')"
+        subprocess.run([sys.executable, "-c", code], env=own_environment, check=True)
+        train_alone("parent")  # Python joins the others at exit
+"""
+
+
+@pytest.fixture(scope="module")
+def corrected():
+    return weights_of(train(Net(faulty=False)))
+
+
+def last_lines(output):
+    return [line for line in output.splitlines() if line.startswith("gradsafe") and "window has closed" not in line]
+
+
+def test_the_fault_is_silent_in_stock_pytorch(corrected):
+    assert weights_of(train(Net(faulty=True))) != corrected
+
+
+def test_every_kind_of_child_is_repaired_under_one_verdict(corrected, write, gradsafe, tmp_path):
+    write("family.py", FAMILY)
+    result = gradsafe("run", "--report", "r.json", "family.py")
+
+    assert result.returncode == 0, result.stderr
+    names = ["fork", "spawn", "forkserver", "grandchild", "os.fork", "subprocess", "parent"]
+    assert saved_in(tmp_path) == dict.fromkeys(names, corrected)
+    assert (result.stderr.count(HEADLINE), result.stderr.count("window has closed")) == (1, 1)
+    assert last_lines(result.stderr) == result.stderr.splitlines()[-1:]
+    assert result.stderr.endswith(", in 7 processes; 1 error (1 repaired)\n")
+    reports = [read_report(path) for path in tmp_path.glob("r*.json")]
+    assert [(report.ended, report.findings[0].count) for report in reports] == [(True, 30)] * 7
+    merged = gradsafe("report", "r.json").stdout
+    assert merged.count(HEADLINE) == 1 and "(140 backwards" in merged
+    assert list((tmp_path / "tmp").glob("gradsafe*")) == []
+
+
+def test_loader_workers_start_no_checker_and_their_backward_is_a_blind_spot(write, gradsafe, tmp_path):
+    write(
+        "train.py",
+        """
+        import sys, torch
+
+        class Probe(torch.utils.data.Dataset):
+            def __len__(self):
+                return 1
+
+            def __getitem__(self, index):
+                torch.ones(1, requires_grad=True).exp().backward()
+                members = sys.modules.get("gradsafe_plugins.session.members")
+                return ["unloaded" if members is None else "idle" if members.lone_session() is None else "checking"]
+
+        if __name__ == "__main__":
+            for method in ("spawn", "fork"):
+                loader = torch.utils.data.DataLoader(Probe(), None, num_workers=1, multiprocessing_context=method)
+                print(*next(iter(loader)))
+            print(*Probe()[0])
+        """,
+    )
+    result = gradsafe("run", "--report", "r.json", "train.py")
+    assert result.stdout.split() == ["unloaded", "idle", "checking"], result.stderr
+    assert [path.name for path in tmp_path.glob("*.json")] == ["r.json"]
+    (spot,) = read_report(tmp_path / "r.json").blind_spots
+    assert "DataLoader" in spot
+    assert result.stderr.splitlines() == last_lines(result.stderr) and "clean" not in result.stderr
+
+
+def test_a_stop_that_a_child_swallows_fails_the_job_and_its_own_checker_joins(write, gradsafe, tmp_path):
+    write(
+        "train.py",
+        """
+        import multiprocessing
+        from gradsafe_plugins import Checker, GradSafeError
+        from jobs.lesson import train_alone
+
+        def work():
+            try:
+                with Checker(on_violation="raise", report_path="own.json"):
+                    train_alone("child")
+            except GradSafeError:
+                pass
+
+        multiprocessing.get_context("fork").Process(target=work).start()
+        """,
+    )
+    result = gradsafe("run", "--report", "r.json", "train.py")
+    assert (result.returncode, result.stderr.count(HEADLINE)) == (1, 1), result.stderr
+    assert last_lines(result.stderr)[0].endswith("the run was stopped")
+    assert read_report(tmp_path / "own.json") == read_report(tmp_path / "r.json")
+
+
+def test_a_killed_child_is_never_clean(write, gradsafe, tmp_path):
+    write(
+        "train.py",
+        """
+        import os
+        from jobs.lesson import Net, train
+
+        if not os.fork():
+            train(Net(faulty=False), after_step=lambda step: step == 24 and os.kill(os.getpid(), 9))
+        os.wait()
+        """,
+    )
+    result = gradsafe("run", "--report", "r.json", "train.py")
+    assert result.returncode == 0
+    assert "25 iterations" in result.stderr and "no findings; 1 blind spot (a process was killed" in result.stderr
+    assert read_report(tmp_path / "r.json").ended is False
+
+
+def test_a_child_that_outlives_the_job_gives_its_own_verdict(corrected, write, gradsafe, tmp_path):
+    write(
+        "late.py",
+        """
+        import json, os, time
+        while os.path.exists(json.loads(os.environ["GRADSAFE_JOB"])["folder"]):
+            time.sleep(0.05)
+        from jobs.lesson import train_alone
+        train_alone("late")
+        """,
+    )
+    result = gradsafe("exec", "sh", "-c", f"{sys.executable} late.py &")
+    assert saved_in(tmp_path) == {"late": corrected}
+    assert result.stderr.count(HEADLINE) == 1 and result.stderr.endswith("1 error (1 repaired)\n")
+
+
+def test_a_finding_that_pytest_captured_is_shown_at_the_end(corrected, write, gradsafe, tmp_path):
+    pytest.importorskip("xdist")
+    write(
+        "test_training.py",
+        """
+        import pytest
+        from jobs.lesson import train_alone
+
+        @pytest.mark.parametrize("name", "ab")
+        def test_it(name):
+            train_alone(name)
+        """,
+    )
+    result = gradsafe("exec", sys.executable, "-m", "pytest", "-n", "2", "-pno:cacheprovider")
+    assert result.returncode == 0, result.stdout
+    assert saved_in(tmp_path) == {"a": corrected, "b": corrected}
+    assert (result.stdout + result.stderr).count(HEADLINE) == 1
+
+
+def stored(folder, name, job, rank=None, world_size=None, backwards=1):
+    report = {"schema": 1, "findings": [], "checked": {"iterations": 1, "backwards": backwards}, "ended": True}
+    (folder / name).write_text(json.dumps({**report, "job": job, "rank": rank, "world_size": world_size}))
+
+
+def test_an_earlier_jobs_files_are_left_out_and_a_missing_rank_is_named(gradsafe, tmp_path):
+    for rank in range(4):
+        stored(tmp_path, f"r.rank{rank}.json", "1000-old", rank, 4, backwards=100)
+        os.utime(tmp_path / f"r.rank{rank}.json", (2, 2))
+    stored(tmp_path, "r.rank0.json", "5000-new", 0, 4)
+    stored(tmp_path, "r.rank2.json", "5001-another-machine", 2, 4)
+    stored(tmp_path, "r.rank0.copy.json", "5000-new", 1, 4)
+    line = gradsafe("report", "r.json").stdout.splitlines()[-1]
+    assert "(2 backwards" in line and "no findings; 1 blind spot (no report from 2 of 4 ranks)" in line
