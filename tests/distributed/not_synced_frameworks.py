@@ -30,10 +30,10 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1)
 
 
-@program(("lightning", 2), automatic=None, manual=None, toggled=None, raw=INSIDE, unsynced=INSIDE)
+@program(("pytorch-lightning", 1), automatic=None, manual=None, accumulating=None, raw=INSIDE, unsynced=INSIDE)
 def lightning(way, settings):
-    import lightning.pytorch as pl
-    from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+    import pytorch_lightning as pl
+    from pytorch_lightning.plugins.environments import TorchElasticEnvironment
 
     from gradsafe_plugins.lightning import GradSafeCallback
 
@@ -52,7 +52,8 @@ def lightning(way, settings):
             if way == "raw":
                 self.net.loss(batch).backward()  # guilty: raw
             else:
-                with opt.toggle_model(sync_grad=way == "manual" or (way == "toggled" and index % 2 == 1)):
+                syncs = way == "manual" or (way == "accumulating" and index % 2 == 1)
+                with contextlib.nullcontext() if syncs else self.trainer.model.no_sync():
                     self.manual_backward(self.net.loss(batch))  # guilty: unsynced
             self.log("index", float(index), sync_dist=True)
             if index % 2:
@@ -68,11 +69,11 @@ def lightning(way, settings):
         max_epochs=1,
         accumulate_grad_batches=2 if way == "automatic" else 1,
         callbacks=[GradSafeCallback(**settings)] if settings else [],
-        use_distributed_sampler=False,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
+        **{"replace_sampler_ddp" if pl.__version__.startswith("1.") else "use_distributed_sampler": False},
     ).fit(module, loader())
     return module
 
@@ -98,7 +99,7 @@ def fabric(way, settings):
     return net
 
 
-@program(("accelerate", 1), accumulating=None, by_hand=None, local_sgd=None, bare=BYPASS, unsynced=NO_SYNC)
+@program(("accelerate", 0), accumulating=None, by_hand=None, local_sgd=None, bare=BYPASS, unsynced=NO_SYNC)
 def accelerate(way, settings):
     from accelerate import Accelerator
     from accelerate.local_sgd import LocalSGD
