@@ -27,8 +27,9 @@ test: $(VENV)/.frameworks $(LIGHTNING_1)/.installed
 	PYTHONPATH=$(CURDIR)/$(LIGHTNING_1) $(VENV)/bin/pytest $(PYTEST_FLAGS) \
 		tests/adapters/test_lightning.py tests/adapters/test_lightning_1.py -k "pytorch_lightning or test_lightning_1"
 
-test-jobs: $(VENV)/.frameworks $(DEEPSPEED)/.installed
+test-jobs: $(VENV)/.frameworks $(LIGHTNING_1)/.installed $(DEEPSPEED)/.installed
 	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(JOBS)
+	PYTHONPATH=$(CURDIR)/$(LIGHTNING_1) $(VENV)/bin/pytest -q tests/distributed/test_two_ranks.py -k ddp_fork
 
 test-legacy: $(LEGACY)/.installed $(MMCV_1_3)/.installed
 	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) tests/core tests/cli tests/report tests/fix tests/distributed tests/adapters

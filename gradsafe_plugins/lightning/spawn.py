@@ -59,6 +59,9 @@ class _Parcel:
         self.report = report
         self.carrier: object = None
 
+    def __deepcopy__(self, memo: object) -> _Parcel:
+        return self  # Lightning copies its state before sending it, which must not deliver the report in the worker
+
     def __reduce__(self) -> tuple[Any, ...]:
         content = pickle.dumps(self.report)
         if len(content) <= _FITS_IN_A_PIPE:

@@ -315,6 +315,9 @@ def test_lightning_cli_reads_the_kits_config(pl, request, monkeypatch):
 
 
 def test_an_unsupported_strategy_is_a_blind_spot_and_keeps_pytorchs_check(pl):
+    if version_of(pl) < (1, 8):
+        pytest.skip("Lightning has a strategy for Colossal-AI from 1.8")
+
     class ColossalAIStrategy(pl.strategies.SingleDeviceStrategy):
         """Stands in by name: the real one needs a GPU."""
 
