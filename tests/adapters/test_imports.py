@@ -67,6 +67,7 @@ def test_a_missing_framework_gives_the_install_command(adapter, hidden, install)
 def test_only_the_trainer_callback_needs_transformers():
     code = """
 from gradsafe_plugins.accelerate import *
+sys.excepthook = sys.__excepthook__  # Accelerate 0.20 installs rich's, which wraps the message
 from gradsafe_plugins.accelerate import GradSafeTrainerCallback
 """
     error = last_line(code, ["transformers"])

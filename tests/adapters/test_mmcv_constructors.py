@@ -23,7 +23,7 @@ INSTALL_LINE = '__import__("gradsafe_plugins.mmcv_hooks").mmcv_hooks.install()\n
 # Builds its hooks in the three ways that SOLO does. As there, only the optimizer hook averages gradients, and
 # mixed precision steps a copy of the weights.
 TRAIN_SCRIPT = """
-import copy, logging, sys, time
+import copy, logging, sys, threading, time
 import mmcv, torch
 import torch.distributed as dist
 from mmcv.runner import OptimizerHook
@@ -104,6 +104,10 @@ runner = kind(
 runner.register_training_hooks(dict(policy="fixed"), hook, dict(interval=-1))
 runner.run([batches], [("train", 1)], 1)
 torch.save(nn.utils.parameters_to_vector(model.parameters()).detach(), f"{sys.argv[1]}.{rank}.pt")
+if path == "distributed":
+    dist.barrier()
+    dist.destroy_process_group()
+    threading.Event().wait(0.5)  # a gloo thread that frees its last tensor while Python exits aborts the process
 """
 
 
