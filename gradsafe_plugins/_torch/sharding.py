@@ -136,6 +136,11 @@ def is_engines(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith(_MOVERS)
 
 
+def swaps_parameters(module: Module) -> bool:
+    """Whether FSDP puts gathered and sharded tensors into it by turns."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
 def local_part(tensor: Tensor) -> Tensor:
     """What this rank holds of a DTensor; any other tensor as it is."""
     return tensor if type(tensor) in PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from gradsafe_plugins._torch.devices import is_all_zero
 from gradsafe_plugins._torch.engine import Node
 from gradsafe_plugins._torch.optimizers import is_set_up
+from gradsafe_plugins._torch.sharding import local_part
 from gradsafe_plugins._torch.tensors import storage_key, version_of
 from gradsafe_plugins.ledger.events import Backward, Step, next_serial
 from gradsafe_plugins.ledger.graph import leaf_of, walk
@@ -160,13 +161,13 @@ class Gradients:
                     gradient.shares = by_hand = by_hand or (Backward(None, next_serial()),)
                 gradient.seen, gradient.replaced = weakref.ref(grad), False
                 self._by_storage = None
-            elif gradient.touched or gradient.version not in (None, version_of(grad)):
+            elif gradient.touched or gradient.version not in (None, _version(grad)):
                 # Fresh gradient that is edited, as by clipping, is still its backward's.
                 if not gradient.is_unapplied():
                     gradient.shares = by_hand = by_hand or (Backward(None, next_serial()),)
                 elif any(share.stale for share in gradient.shares) and is_all_zero(grad):
                     gradient.clear()
-            gradient.version, gradient.touched = version_of(grad), False
+            gradient.version, gradient.touched = _version(grad), False
 
     def _is_derived(self, gradient: Gradient, grad: Tensor) -> bool:
         """Whether a replacement, as in `p.grad = p.grad.clamp(...)`, would otherwise hide a fault."""
@@ -185,7 +186,7 @@ class Gradients:
             if grad is None:
                 gradient.shares, gradient.seen = (), None
                 continue
-            seen, version = weakref.ref(grad), version_of(grad)
+            seen, version = weakref.ref(grad), _version(grad)
             if seen is not gradient.seen or gradient.version not in (None, version):
                 shares = gradient.shares
                 if shares not in extended:
@@ -240,7 +241,7 @@ class Gradients:
         for gradient in gradients:
             grad = gradient.parameter.grad
             if grad is not None and weakref.ref(grad) is gradient.seen:
-                gradient.version, gradient.touched = version_of(grad), False
+                gradient.version, gradient.touched = _version(grad), False
 
     def on_write(self, target: Tensor, key: int, operation: str, args: Sequence[Any]) -> None:
         by_offset = self._grads_by_storage().get(key)
@@ -287,6 +288,11 @@ class Gradients:
             group = index.setdefault(storage_key(grad), {}).setdefault(_extent(grad)[0], [])
             if gradient not in group:
                 group.append(gradient)
+
+
+def _version(grad: Tensor) -> int:
+    """FSDP2 adds to a DTensor's local part, which has a version of its own."""
+    return version_of(grad) if type(grad) is Tensor else version_of(grad) + version_of(local_part(grad))
 
 
 def _lies_in(gradient: Gradient, key: int) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, Collection, Dict, Iterable, NamedTuple
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.modules import own_parameters, own_state
+from gradsafe_plugins._torch.sharding import swaps_parameters
 from gradsafe_plugins._torch.tensors import identity_of, storage_key
 from gradsafe_plugins.ledger.places import Place, module_of
 from gradsafe_plugins.ledger.reach import is_projects
@@ -77,7 +78,8 @@ def _families(modules: Iterable[nn.Module]) -> Iterable[nn.Module]:
 
 def _mode_of(module: nn.Module) -> list[object]:
     """Numbers are left out: most that change are counters."""
-    mode: list[object] = [id(parameter) for parameter in own_parameters(module) if type(parameter) is nn.Parameter]
+    parameters = () if swaps_parameters(module) else own_parameters(module)
+    mode: list[object] = [id(parameter) for parameter in parameters if type(parameter) is nn.Parameter]
     for value in list(vars(module).values()):
         if type(value) is bool or type(value) is str:
             mode.append(value)

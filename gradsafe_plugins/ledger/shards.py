@@ -6,7 +6,6 @@ a step is a fault that stops the run. A read after any other write is a doubt, s
 
 from __future__ import annotations
 
-import weakref
 from typing import Callable, Iterable, NamedTuple
 
 from torch import Tensor
@@ -61,7 +60,7 @@ class Shards:
         self._running = running
         self._is_ignored = is_ignored
         self._dates = False
-        self._entries: weakref.WeakKeyDictionary[OptimizerInfo, list[_Entry]] = weakref.WeakKeyDictionary()
+        self._entries: dict[OptimizerInfo, list[_Entry]] = {}
         self._by_shard: dict[int, tuple[WeakStorage, list[_Entry]]] = {}
         self._has_news = False
         self._by_gathered: dict[int, list[tuple[_Entry, list[Span] | None]]] | None = None
@@ -69,6 +68,7 @@ class Shards:
     def follow(self, info: OptimizerInfo, sharding: Sharding, dates: bool) -> None:
         """`dates`: this torch's node numbers can be read."""
         self._dates = dates
+        self._entries = {known: entries for known, entries in self._entries.items() if known.optimizer() is not None}
         self._entries[info] = list(map(_Entry, sharding.weights))
         self._has_news = True
 
@@ -80,7 +80,7 @@ class Shards:
     def _index_shards(self) -> None:
         """Not before the first update: a step's closure may run the first forward, in which FSDP sets itself up."""
         self._by_shard, self._has_news = {}, False
-        for entry in self._live():
+        for entry in self._all():
             for shard in entry.weights.find().shards:
                 self._by_shard.setdefault(storage_key(shard), (WeakStorage(shard), []))[1].append(entry)
 
@@ -109,8 +109,8 @@ class Shards:
         self._by_gathered = None
         return self.latest
 
-    def _live(self) -> list[_Entry]:
-        return [entry for info, entries in list(self._entries.items()) if info.optimizer() for entry in entries]
+    def _all(self) -> list[_Entry]:
+        return [entry for entries in list(self._entries.values()) for entry in entries]
 
     def before_backward(self) -> None:
         """A forward may have given weights their gathered storage."""
@@ -160,7 +160,7 @@ class Shards:
         index = self._by_gathered
         if index is None:
             index = {}
-            for entry in self._live():
+            for entry in self._all():
                 found = entry.weights.find()
                 for key in set(found.gathered):
                     index.setdefault(key, []).append((entry, found.spans))

@@ -233,6 +233,8 @@ class Steps:
         course, window = self._course, self._window
         place, identity = call_site(window.open, _TAPS + 1)
         is_further_group = info.has_master_weights and not info.is_first_step_after(self._gradients.backwards)
+        if is_further_group and info.last_step is not None and info.last_step.place == place:
+            place = info.last_step.place  # the timeline knows a step by this object
         if is_further_group or (self._running.backwards and self._running.current() is not None):
             return Step(info, place, window.iteration, has_closure, has_arguments), None
         window.before_step(info)

@@ -243,6 +243,8 @@ class StaleSlots:
             return None
         if slot.has_moved and not culprit.is_rebind and slot.first_loud is None:
             return None  # the write that moved it was not seen, and PyTorch will refuse it
+        if slot.has_moved and _is_refused_view(slot.tensor):
+            return None
         loses_history = slot.is_rebased and slot.tensor.requires_grad
         if loses_history and not self._give_other_history(slot):
             return None
@@ -299,6 +301,15 @@ class StaleSlots:
             stand_in: Tensor = slot.tensor.detach().requires_grad_().view_as(slot.tensor)
         self._unhooked(functools.partial(unhook, slot.slot, stand_in))
         return keys_in(slot.slot)[0] != slot.identity
+
+
+def _is_refused_view(tensor: Tensor) -> bool:
+    """Once its base is written, torch refuses any look at the history of a view from `split`, and so the backward."""
+    try:
+        tensor.grad_fn  # noqa: B018
+    except RuntimeError:
+        return True
+    return False
 
 
 def slots_of(nodes: list[Node]) -> Iterator[tuple[Field, Any]]:
