@@ -76,8 +76,10 @@ $(LIGHTNING_1)/.installed: | $(VENV)/.frameworks
 	$(VENV)/bin/pip install -q --no-deps --upgrade --target $(LIGHTNING_1) pytorch-lightning==1.9.5
 	touch $@
 
+# MMEngine imports a module that newer releases of DeepSpeed lack, so it gets an older one.
 $(DEEPSPEED)/.installed: accelerate/requirements-deepspeed.txt | $(VENV)/.frameworks
 	DS_ACCELERATOR=cpu $(VENV)/bin/pip install -q --no-deps --no-build-isolation --upgrade --target $(DEEPSPEED) -r $<
+	DS_ACCELERATOR=cpu $(VENV)/bin/pip install -q --no-deps --no-build-isolation --upgrade --target $(DEEPSPEED)/old deepspeed==0.17.6
 	touch $@
 
 $(LEGACY)/.installed: pyproject.toml mmcv_hooks/requirements-solo.txt tests/adapters/requirements-legacy.txt
