@@ -11,10 +11,18 @@ from gradsafe_plugins.replacements import Replacements
 
 _C10D = "torch.distributed.distributed_c10d"
 
+_inherited: list[Any] = []
+
 
 def default_group() -> Any:
-    """None outside one."""
-    return distributed.group.WORLD if distributed.is_available() and distributed.is_initialized() else None
+    """None outside one. A forked child is not a rank of its parent's group, and must keep off its sockets."""
+    group = distributed.group.WORLD if distributed.is_available() and distributed.is_initialized() else None
+    return None if any(group is inherited for inherited in _inherited) else group
+
+
+def disown_default_group() -> None:
+    """In a child that has just been forked."""
+    _inherited.append(default_group())
 
 
 def add_across_ranks(name: str, amount: int) -> int | None:

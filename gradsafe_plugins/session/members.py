@@ -11,6 +11,7 @@ import threading
 import weakref
 from typing import Any, Iterator
 
+from gradsafe_plugins._torch.process_groups import disown_default_group
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.job import Job
 from gradsafe_plugins.ledger.places import here, source_of
@@ -137,6 +138,7 @@ def _abandon_in_child() -> None:
         return
     _process = os.getpid()
     _lock = threading.RLock()
+    disown_default_group()
     if _members:
         _members[0].session.abandon()
         _members.clear()
