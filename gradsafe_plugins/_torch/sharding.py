@@ -21,7 +21,14 @@ FSDP1, FSDP2, DEEPSPEED = "FSDP1", "FSDP2", "DeepSpeed"
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")  # what wrappers add to a module's path
 
 # Their writes move weights and gradients between shards and buffers.
-_DEEPSPEED_MOVERS = ("deepspeed.runtime.zero.", "deepspeed.runtime.bf16_optimizer", "deepspeed.runtime.fp16.")
+_DEEPSPEED_MOVERS = (
+    "deepspeed.comm.",
+    "deepspeed.runtime.base_optimizer",
+    "deepspeed.runtime.bf16_optimizer",
+    "deepspeed.runtime.comm.",
+    "deepspeed.runtime.fp16.",
+    "deepspeed.runtime.zero.",
+)
 _MOVERS = ("torch.distributed.fsdp.", "torch.distributed._composable.fsdp.", *_DEEPSPEED_MOVERS)
 # Their hooks and Functions read nothing past their slots. DeepSpeed's checkpoints are not among them.
 DEEPSPEED_HOOKS = (*_DEEPSPEED_MOVERS, "deepspeed.runtime.engine", "deepspeed.runtime.utils", "deepspeed.utils.")
@@ -134,6 +141,11 @@ class _OfDeepSpeed(Weights):
 def is_engines(frame: FrameType) -> bool:
     """Whether a write that it makes only moves values between an engine's tensors."""
     return str(frame.f_globals.get("__name__")).startswith(_MOVERS)
+
+
+def is_engine_state(kind: type) -> bool:
+    """ZeRO-3's hooks lead from each module to objects of this kind, and from there to all of the engine."""
+    return str(kind.__module__).startswith(_DEEPSPEED_MOVERS) and not issubclass(kind, Module)
 
 
 def swaps_parameters(module: Module) -> bool:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from gradsafe_plugins._torch.engine import FUNCTION_NODE
 from gradsafe_plugins._torch.modules import children_of, own_state
+from gradsafe_plugins._torch.sharding import is_engine_state
 from gradsafe_plugins._torch.tensors import identity_of, memory_keys, without_overrides
 from gradsafe_plugins.ledger.places import is_user_file
 
@@ -135,6 +136,8 @@ def _members(item: Any, kind: type) -> Iterable[Any]:
     if issubclass(kind, type):
         return [value for base in item.__mro__ if is_projects(base.__module__) for value in vars(base).values()]
     if issubclass(kind, (*_DEAD_ENDS, types.ModuleType)) or str(kind.__module__).startswith("gradsafe_plugins."):
+        return ()
+    if is_engine_state(kind):
         return ()
     if issubclass(kind, weakref.ref):
         return [weakref.ref.__call__(item)]

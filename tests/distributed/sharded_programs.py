@@ -112,6 +112,26 @@ def busy(name, faulty_from=NEVER):
     return local_weights(engine.model)
 
 
+def language_model(name, faulty_from=NEVER):
+    """Llama with its own checkpoints, and a harmless write after them."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    module = LlamaForCausalLM(LlamaConfig(num_hidden_layers=4, tie_word_embeddings=True, use_cache=False, **sizes))
+    module.gradient_checkpointing_enable()
+    engine = engine_for(name, module)
+    for iteration in range(LATE):
+        shares = (engine.model(torch.randint(32, (2, 5))).logits * 2).relu_().sigmoid()
+        if iteration >= faulty_from:
+            shares += 1
+        else:
+            shares = shares + 1
+        engine.backward(loss_of(shares))
+        engine.step()
+    return local_weights(engine.model)
+
+
 def clipped(name, faulty_from=NEVER, is_early=True):
     """After the window it clips its part of the weights, before the backward or else after it."""
     engine = engine_for(name, Net(faulty_from))

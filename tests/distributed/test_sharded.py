@@ -166,6 +166,12 @@ def test_an_overwritten_activation_is_named_and_repaired(results, run, twin):
         assert {Path(frame["file"]).parent for site in sites for frame in site["stack"]} == {HERE}
 
 
+@cases_with_twins(*(Run(engine, "language_model", launch="adapters", faulty_from=0) for engine in ("fsdp2", "zero3")))
+def test_a_repair_beside_the_checkpoints_of_a_language_model(results, run, twin):
+    assert_same_weights(results, run, twin)
+    assert [verdicts(result) for result in results(run)] == [[(MUTATED, "repaired")]] * 2
+
+
 @cases(
     *(Run(engine, "gan", early_from=0) for engine in ("fsdp1", "fsdp1-orig", "fsdp2", "zero1", "zero2", "zero3")),
     *(Run(engine, "gan", early_from=LATE) for engine in ("fsdp1-noshard", "fsdp2-keep", "zero2-bf16", "zero3-bf16")),
