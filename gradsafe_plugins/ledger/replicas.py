@@ -11,8 +11,10 @@ from types import FrameType
 from typing import Callable, Iterable, NamedTuple
 
 from torch import Tensor
+from torch.nn import Module
 
 from gradsafe_plugins._torch import ddp
+from gradsafe_plugins._torch.modules import uncompiled
 from gradsafe_plugins.heap import locals_of
 from gradsafe_plugins.ledger.events import Backward, Step
 from gradsafe_plugins.ledger.places import Place, here, module_of
@@ -140,12 +142,18 @@ class Replicas:
 
     def note_save(self, saved: Saved) -> None:
         """Only the module that saved first is looked at again, so the stack is read about once in a forward."""
-        module = id(module_of(saved.place))
+        running = module_of(saved.place)
+        module = id(running if running is None else uncompiled(running))
         for replica in () if self._running.backwards else list(self.known.values()):
-            if module in replica.modules and not replica.is_settled:
-                last = replica.forwards[-1] if replica.forwards else None
-                if last is None or last.module == module or not last.is_new:
+            last = replica.forwards[-1] if replica.forwards else None
+            is_first = last is None or not last.is_new
+            if replica.is_settled:
+                continue
+            if module in replica.modules:
+                if is_first or (last is not None and last.module == module):
                     self._note_forward(replica, module, saved)
+            elif running is None and is_first and _is_in_method_on_data(replica):
+                self._note_forward(replica, module, saved)
 
     def _note_forward(self, replica: Replica, module: int, saved: Saved) -> None:
         wrapper = replica.wrapper()
@@ -210,9 +218,20 @@ def _methods_from(frame: FrameType | None) -> list[tuple[FrameType, object]]:
     found = []
     while frame is not None:
         if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "self":
-            found.append((frame, locals_of(frame).get("self")))
+            owner = locals_of(frame).get("self")
+            found.append((frame, uncompiled(owner) if issubclass(type(owner), Module) else owner))  # type: ignore[arg-type]
         frame = frame.f_back
     return found
+
+
+def _is_in_method_on_data(replica: Replica) -> bool:
+    """One that calls no module. With no tensor for an argument, it is taken for a penalty on the weights."""
+    calls = [call for call, owner in _methods_from(sys._getframe(1)) if id(owner) in replica.modules]
+    if not calls:
+        return False
+    code, variables = calls[-1].f_code, locals_of(calls[-1])
+    arguments = (variables.get(name) for name in code.co_varnames[1 : code.co_argcount])
+    return any(issubclass(type(given), Tensor) and id(given) not in replica.parameters for given in arguments)
 
 
 def _is_in_forward(wrapper: ddp.Wrapper) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from distributed import not_synced_frameworks as frameworks
+from distributed import not_synced_lookalikes as lookalikes
 from distributed import not_synced_programs as plain
 from support import torch_state
 
@@ -47,7 +48,7 @@ def taps_over_time(kind):
 
         def after_step(at):
             if kind == "local" and at == 6:
-                plain.each(weights)
+                lookalikes.each(weights)
             if at in (2, 5, 7):
                 seen.append(taps_on_ddp())
 

@@ -9,6 +9,7 @@ if not torch.distributed.is_available():
     pytest.skip("needs torch.distributed", allow_module_level=True)
 
 from distributed import not_synced_frameworks as frameworks
+from distributed import not_synced_lookalikes  # noqa: F401
 from distributed import not_synced_programs as plain
 from distributed.ranks import HERE, per_rank, torchrun
 from support import TORCH
