@@ -39,6 +39,10 @@ class Session:
     def phase(self) -> Phase:
         return self._course.phase
 
+    @property
+    def steps(self) -> int:
+        return self._window.steps
+
     def start(self) -> None:
         self.reporter.begin()
         for result in self_test.results():

@@ -24,6 +24,7 @@ class Window:
         self.iteration = 0
         self.accumulation_start = 0
         self.updates = 0  # iterations with a step, in this window
+        self.steps = 0  # of the whole run
         self.reopenings = 0
         self.expects_steps = False
         self.opened_at = 0
@@ -92,6 +93,7 @@ class Window:
             self._advance()
 
     def after_step(self, optimizer: OptimizerInfo, identity: object) -> None:
+        self.steps += 1
         self.updates += not self._stepped
         self._stepped.add(optimizer)
         self.expects_steps = True

@@ -18,7 +18,7 @@ class _State:
     """What is known of one Fabric."""
 
     models: weakref.WeakSet[Module] = field(default_factory=weakref.WeakSet)
-    accumulates: bool = False  # the last batch left its gradient for the next
+    unsynced_at: int | None = None  # the count of steps when the last batch began, if it put off its sync
 
 
 _states: weakref.WeakKeyDictionary[Any, _State] = weakref.WeakKeyDictionary()
@@ -52,7 +52,9 @@ def no_backward_sync(block: ContextManager[Any], fabric: Any, module: object, en
     state = _state_of(fabric)
 
     def accumulating() -> bool:
-        adds, state.accumulates = state.accumulates, bool(enabled)
+        # A GAN also skips the sync of a gradient that it will throw away, but it steps before its next block.
+        adds = state.unsynced_at == LOOP.steps
+        state.unsynced_at = LOOP.steps if enabled else None
         return adds
 
     return LOOP.batch(block, accumulating)

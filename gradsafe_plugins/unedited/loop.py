@@ -25,6 +25,12 @@ class Loop(Checker):
     def _session(self) -> Session | None:
         return members.lone_session()
 
+    @property
+    def steps(self) -> int:
+        """Of all optimizers, so far."""
+        session = self._session
+        return session.steps if session else 0
+
     def begin_run(self, unsupported_engine: str | None = None) -> None:
         self.end_marks()
         if session := self._session:

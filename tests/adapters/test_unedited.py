@@ -171,6 +171,24 @@ def test_the_programs_own_adapter_marks_alone(namespace):
     assert report.checked.iterations == 6
 
 
+def test_a_gan_that_skips_the_critics_sync_under_fabric_is_no_accumulation():
+    def train(program):
+        fabric = pytest.importorskip("lightning.fabric").Fabric(accelerator="cpu")
+        optimizers = program.make_optimizers()
+        generator, generator_optimizer = fabric.setup(program.generator, optimizers["generator"])
+        critic, critic_optimizer = fabric.setup(program.critic, optimizers["critic"])
+        for batch in program.batches:
+            generator_optimizer.zero_grad()
+            with fabric.no_backward_sync(critic):
+                fabric.backward(critic(generator(batch)).mean())
+            generator_optimizer.step()
+            critic_optimizer.zero_grad()
+            fabric.backward(critic(batch).mean())
+            critic_optimizer.step()
+
+    assert rules(unedited(train, Gan())) == []
+
+
 def test_accumulate_still_serves_as_a_decorator():
     def train():
         accelerator = pytest.importorskip("accelerate.accelerator").Accelerator(cpu=True)
