@@ -7,6 +7,7 @@ Nothing here may end a training, so a process that cannot reach the folder goes 
 from __future__ import annotations
 
 import hashlib
+import io
 import itertools
 import json
 import os
@@ -46,7 +47,7 @@ class Job:
         folder = tempfile.mkdtemp(prefix="gradsafe-job-")
         tempfile.tempdir = chosen  # Python remembers the folder, and the program may yet set TMPDIR
         job = cls(new_job_name(), folder, os.getpid(), _console(), settings, _report_paths(settings))
-        job.show_alive(_OWNER)
+        job.take_charge()
         return job
 
     @classmethod
@@ -63,6 +64,14 @@ class Job:
         paths = list(dict.fromkeys([*self.report_paths, *_report_paths(inner)]))
         return replace(self, settings=self.settings.merged_with(inner), report_paths=paths)
 
+    def take_charge(self) -> None:
+        """For the owner, also after it has replaced itself by `exec`."""
+        self.show_alive(_OWNER)
+
+    @property
+    def is_intact(self) -> bool:
+        return Path(self.folder, f"{_OWNER}.lock").exists()
+
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -75,6 +84,13 @@ class Job:
     def reaches_console(self) -> bool:
         """Whether the user sees what this process prints now. A test runner, for one, captures it."""
         return _console() == self.console
+
+    def note_shown(self, identity: object) -> bool:
+        """Returns whether it is the first time, in the place where this process prints now."""
+        return self.claim((identity, _console()))
+
+    def was_shown(self, identity: object) -> bool:
+        return any(self.is_claimed((identity, console)) for console in (self.console, _console()))
 
     def show_alive(self, name: str) -> None:
         """Until this process ends. A lock tells, since the id of a dead child lasts until it is waited for."""
@@ -155,7 +171,8 @@ def _report_paths(settings: Settings) -> list[str]:
 
 def _console() -> list[int] | None:
     try:
-        status = os.fstat(2)
-    except OSError:
+        # A program's own stand-in for the stream usually passes the text on.
+        status = os.fstat(sys.stderr.fileno() if isinstance(sys.stderr, io.IOBase) else 2)
+    except (OSError, ValueError):
         return None
     return [status.st_dev, status.st_ino]

@@ -18,8 +18,8 @@ import sys
 from gradsafe_plugins.cli.options import add_settings, job_for, settings_from
 from gradsafe_plugins.cli.program import add_program_arguments, program_from
 from gradsafe_plugins.errors import bug_count
-from gradsafe_plugins.follow.process import Follower, follow
-from gradsafe_plugins.follow.verdict import give_verdict, others_are_training
+from gradsafe_plugins.follow.process import follow
+from gradsafe_plugins.follow.verdict import Verdict, others_are_training
 from gradsafe_plugins.job import Job
 
 
@@ -32,7 +32,7 @@ def main(options: argparse.Namespace) -> int:
     program = program_from(options)
     job = job_for(settings_from(options, [program.target]))
     follower = follow(job.ticket)
-    verdict = _Verdict(job, follower)
+    verdict = Verdict(job, follower)
     atexit.register(verdict.give_at_exit)  # before the program's handlers, so that it runs after them
     ending = program.run()
     follower.stop_checking(ending.error)
@@ -49,28 +49,3 @@ def _has_children_at_work(job: Job) -> bool:
     processes = sys.modules.get("multiprocessing.process")
     joined = processes is not None and any(not child.daemon for child in processes.active_children())
     return joined or others_are_training(job)
-
-
-class _Verdict:
-    """Given once, by the process that owns the job."""
-
-    def __init__(self, job: Job, follower: Follower) -> None:
-        self.status = 0
-        self._job = job
-        self._follower = follower
-        self._is_given = False
-
-    def give(self) -> None:
-        if self._is_given or self._job.owner != os.getpid():
-            return
-        self._is_given = True
-        self._follower.leave()
-        has_stopped = give_verdict(self._job, self._follower.reporter, self.status)
-        self.status = self.status or int(has_stopped)
-
-    def give_at_exit(self) -> None:
-        chosen = self.status
-        self.give()
-        if self.status != chosen:  # Python has taken the exit status already
-            sys.stdout.flush()
-            os._exit(self.status)

@@ -145,6 +145,12 @@ def follow(ticket: str) -> Follower:
 def follow_until_exit(ticket: str) -> None:
     """For a process that inherited its job."""
     follower = follow(ticket)
+    # The program of a `gradsafe run` has replaced itself by `exec`. A look at the text spares the others its parsing.
+    if f'"owner": {os.getpid()},' in ticket and follower.job.is_intact and not follower.job.awaits_verdict:
+        from gradsafe_plugins.follow.verdict import Verdict
+
+        follower.job.take_charge()
+        atexit.register(Verdict(follower.job, follower).give_at_exit)
     atexit.register(lambda: follower.stop_checking(getattr(sys, "last_value", None)))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +17,39 @@ from gradsafe_plugins.report.storage import is_stream, write_report
 from gradsafe_plugins.report.text import render_finding, summary_line
 
 if TYPE_CHECKING:
+    from gradsafe_plugins.follow.process import Follower
     from gradsafe_plugins.session.reporter import Reporter
 
 GRACE_SECONDS = 10.0  # for the other ranks, when the command itself has ended well
 
 _KILLED = "a process was killed, so the checks at its exit were not made"
+_LOST = "the job's temporary folder was removed, and with it the reports of any other processes"
 _RUNNING = "a process was still training when the command ended"
+
+
+class Verdict:
+    """Given once, by the process that owns the job."""
+
+    def __init__(self, job: Job, follower: Follower) -> None:
+        self.status = 0
+        self._job = job
+        self._follower = follower
+        self._is_given = False
+
+    def give(self) -> None:
+        if self._is_given or self._job.owner != os.getpid():
+            return
+        self._is_given = True
+        self._follower.leave()
+        has_stopped = give_verdict(self._job, self._follower.reporter, self.status)
+        self.status = self.status or int(has_stopped)
+
+    def give_at_exit(self) -> None:
+        chosen = self.status
+        self.give()
+        if self.status != chosen:  # Python has taken the exit status already
+            sys.stdout.flush()
+            os._exit(self.status)
 
 
 def others_are_training(job: Job) -> bool:
@@ -33,9 +62,9 @@ def give_verdict(job: Job, own: Reporter | None, status: int) -> bool:
     while others_are_training(job) and time.monotonic() < deadline:
         time.sleep(0.05)
     others = {f"process {name.partition('-')[0]}": _ended(job, name, it) for name, it in job.reports().items()}
-    say = own.output.note if own else show_if_possible
+    say = own.output.note if own and not own.ranks.rank else show_if_possible
 
-    notes, reports = job.blind_spots(), dict(others)
+    notes, reports = job.blind_spots() if job.is_intact else [_LOST], dict(others)
     if own is not None and own.report.has_trained:
         own.report.blind_spots += notes
         own.output.save(own.report)
@@ -56,9 +85,10 @@ def give_verdict(job: Job, own: Reporter | None, status: int) -> bool:
             ending = f"signal {-status}" if status < 0 else f"status {status}"
             verdict.blind_spots.append(f"the command ended with {ending}")
     for finding in verdict.findings:
-        if not job.is_claimed(finding.identity):
+        if not job.was_shown(finding.identity):
             say(render_finding(finding))
-    say(summary_line(verdict, len(reports)))
+    if others or not (own and own.ranks.rank):  # of ranks that are each a job of their own, the first speaks
+        say(summary_line(verdict, len(reports)))
     job.close()
     return any(finding.outcome == "stopped" for finding in verdict.findings)
 

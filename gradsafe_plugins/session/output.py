@@ -109,16 +109,17 @@ class Output:
 
     def tell(self, finding: Finding, subject: object) -> None:
         """Only the first rank to get to `subject` tells, and only the first process of a job."""
-        job, news = self._job, (finding.identity, finding.outcome)
-        is_first_rank = self._ranks.is_first_to(f"{self._run}/{subject}")
-        if is_first_rank and (job is None or not job.reaches_console or job.claim(news)):
+        job = self._job
+        is_heard = job is None or job.reaches_console  # a rank that is not must not silence one that is
+        is_first_rank = self._ranks.is_first_to(f"{self._run}/{is_heard}/{subject}")
+        if is_first_rank and (job is None or job.note_shown((finding.identity, finding.outcome))):
             self._emit(render_finding(finding), logging.WARNING)
         self.note_shown(finding)
 
     def note_shown(self, finding: Finding) -> None:
         """So that the job's verdict does not show that finding again."""
-        if self._job is not None and self._job.reaches_console:
-            self._job.claim(finding.identity)
+        if self._job is not None:
+            self._job.note_shown(finding.identity)
 
     def note(self, text: str, subject: object = None) -> None:
         """From rank 0 alone; and given a `subject`, from one process of the job."""

@@ -17,7 +17,7 @@ SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8"
 # Private names that are not torch's, and the part of the package that may use each.
 NOT_TORCHS = {
     "_getframe": "",  # sys
-    "_exit": ("fix/worker.py", "cli/run.py"),  # os
+    "_exit": ("fix/worker.py", "follow/verdict.py"),  # os
     **dict.fromkeys(["_bootstrap", "_popen", "_target"], "follow/children.py"),  # multiprocessing
     "_gradsafe_boot": "follow/boot/",
     **dict.fromkeys(["_start", "_reporter"], "checker.py"),

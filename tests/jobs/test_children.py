@@ -40,7 +40,11 @@ def corrected():
 
 
 def last_lines(output):
-    return [line for line in output.splitlines() if line.startswith("gradsafe") and "window has closed" not in line]
+    return [
+        line
+        for line in output.splitlines()
+        if line.startswith(("gradsafe:", "gradsafe (")) and "window has closed" not in line
+    ]
 
 
 def test_the_fault_is_silent_in_stock_pytorch(corrected):
@@ -116,6 +120,48 @@ def test_a_stop_that_a_child_swallows_fails_the_job_and_its_own_checker_joins(wr
     assert (result.returncode, result.stderr.count(HEADLINE)) == (1, 1), result.stderr
     assert last_lines(result.stderr)[0].endswith("the run was stopped")
     assert read_report(tmp_path / "own.json") == read_report(tmp_path / "r.json")
+
+
+def test_a_script_that_replaces_itself_still_gives_the_verdict(write, gradsafe, tmp_path):
+    write(
+        "train.py",
+        """
+        import os, sys
+        if not sys.argv[1:]:
+            os.execv(sys.executable, [sys.executable, *sys.argv, "again"])
+        from jobs.lesson import train_alone
+        if not os.fork():
+            train_alone("child")
+        os.wait()
+        """,
+    )
+    result = gradsafe("run", "--on-violation", "raise", "train.py")
+    assert result.returncode == 1
+    assert [line.endswith("the run was stopped") for line in last_lines(result.stderr)] == [True]
+    assert list((tmp_path / "tmp").glob("gradsafe*")) == []
+
+
+def test_a_job_whose_folder_was_removed_is_not_clean(write, gradsafe):
+    write("train.py", "import json, os, shutil; shutil.rmtree(json.loads(os.environ['GRADSAFE_JOB'])['folder'])")
+    assert "1 blind spot (the job's temporary folder was removed" in gradsafe("run", "train.py").stderr
+
+
+def test_a_muted_childs_finding_is_shown_at_the_end_even_on_a_second_machine(write, gradsafe):
+    write(
+        "train.py",
+        """
+        import os, sys
+        from jobs.lesson import train_alone
+        if not os.fork():
+            sys.stderr = open(os.devnull, "w")
+            train_alone("child")
+            sys.exit()
+        os.wait()
+        """,
+    )
+    result = gradsafe("run", "train.py", env={"RANK": "1", "WORLD_SIZE": "2"})
+    assert result.stderr.count(HEADLINE) == 1
+    assert "1 error (1 repaired); 1 blind spot (no report from 1 of 2 ranks)" in result.stderr
 
 
 def test_a_killed_child_is_never_clean(write, gradsafe, tmp_path):

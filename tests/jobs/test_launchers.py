@@ -23,6 +23,11 @@ from jobs.lesson import Net, batches, save, train_rank
 FAULTY = sys.argv[1] == "faulty"
 
 def after_step(rank, step):
+    if step == 10:  # a forked worker, as in mmdet's evaluation, must keep off the rank's store
+        with torch.multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(os.getpid)
+        store = torch.distributed.distributed_c10d._get_default_store()
+        assert store.add(f"gradsafe/roll/2/{rank}", 0) == ("GRADSAFE_JOB" in os.environ)
     if (rank, step) == (1, 24) and sys.argv[2:] == ["killed"]:
         os.kill(os.getpid(), 9)
     if (rank, step) == (1, 24) and sys.argv[2:] == ["stopped"]:
