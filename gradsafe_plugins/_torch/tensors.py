@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import operator
+from types import MemberDescriptorType
 from typing import Any, Callable, Sequence
 
 import torch
@@ -106,13 +107,20 @@ def _is_wrapper(tensor: Tensor) -> bool:
     return hasattr(getattr(type(tensor), "__torch_dispatch__", None), "__func__")
 
 
+@functools.lru_cache(maxsize=64)
+def _slot_names(kind: type) -> list[str]:
+    """A DTensor keeps its local part in one of its `__slots__`."""
+    return [name for base in kind.__mro__ for name, item in vars(base).items() if type(item) is MemberDescriptorType]
+
+
 def parts_of(tensor: Tensor) -> list[Tensor]:
     """The ordinary tensors that hold the values of a sparse tensor or a wrapper subclass."""
     if type(tensor) is Tensor and tensor.layout is torch.strided:
         return []
     with without_overrides():
         if type(tensor) not in PLAIN_TYPES and _is_wrapper(tensor):
-            inner = [value for value in vars(tensor).values() if isinstance(value, Tensor)]
+            in_slots = [getattr(tensor, name, None) for name in _slot_names(type(tensor))]
+            inner = [value for value in (*vars(tensor).values(), *in_slots) if isinstance(value, Tensor)]
             return [part for item in inner for part in parts_of(item) or [item]]
         if tensor.layout == torch.strided:
             return []
