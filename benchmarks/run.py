@@ -14,6 +14,7 @@ import shutil
 import sys
 
 import callgrind
+import start_up
 import timing
 import torch
 import workloads
@@ -140,9 +141,14 @@ def endurance(options):
     table("New Python memory blocks; log characters", labels(names), titled)
 
 
+def start(options):
+    rows = {"control": "bare again", "job": "in a job"}
+    table("Start-up time / bare", rows, start_up.columns(options.rounds))
+
+
 def main():
     usual = ["speed", "memory", "scaling", "endurance"]  # instructions need Valgrind
-    parts = {part.__name__: part for part in (speed, memory, scaling, endurance, instructions)}
+    parts = {part.__name__: part for part in (speed, memory, scaling, endurance, instructions, start)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--only", action="append", choices=parts, help="a table to print; this and the next three repeat"
