@@ -27,9 +27,9 @@ class LiveFile:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
-        self.is_stream = is_stream(path)
         self._file: io.FileIO | None = None
-        self._identity: object = None
+        self.is_stream = is_stream(path)
+        self._identity: tuple[int, ...] = ()
         self._structure: object = None
         self._slots: list[tuple[int, bytes]] = []  # the offset and format of each group of running numbers
         self._numbers: list[tuple[int | None, ...]] = []  # those on disk
@@ -37,6 +37,9 @@ class LiveFile:
         self._spent = 0.0
         self._rewrite_at = 0.0
         self._has_failed = False
+
+    def __del__(self) -> None:
+        self.close()
 
     def write(self, report: Report) -> None:
         """The whole report. Once the run has ended it has no padding, and the file is closed."""
@@ -95,10 +98,18 @@ class LiveFile:
                 os.unlink(self.path)
 
     def close(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
+        file, is_ours = self._file, self._has_descriptor()
+        self._file = None
+        if file is not None and is_ours:
             with suppress(OSError):
-                file.close()
+                os.close(file.fileno())
+
+    def _has_descriptor(self) -> bool:
+        """A program that closes all descriptors gives our number to its own next file."""
+        try:
+            return self._file is not None and _identity(os.fstat(self._file.fileno()))[:2] == self._identity[:2]
+        except OSError:
+            return False
 
     def _write_padded(self, report: Report) -> None:
         self._structure = _structure(report)
@@ -114,7 +125,7 @@ class LiveFile:
             end = match.end()
         text += plain[end:]
         write_atomically(text, self.path)
-        self._file = io.FileIO(self.path, "r+")
+        self._file = io.FileIO(os.open(self.path, os.O_RDWR | getattr(os, "O_BINARY", 0)), "r+", closefd=False)
         self._identity = _identity(os.fstat(self._file.fileno()))
         if self._file.readall() != text.encode():  # another process has replaced it already
             self.close()
@@ -122,12 +133,12 @@ class LiveFile:
     def _is_in_place(self) -> bool:
         """Not deleted, replaced or cut short."""
         try:
-            return _identity(os.stat(self.path)) == self._identity
+            return _identity(os.stat(self.path)) == self._identity and self._has_descriptor()
         except OSError:
             return False
 
 
-def _identity(status: os.stat_result) -> object:
+def _identity(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size
 
 
