@@ -92,15 +92,20 @@ class Job:
     def was_shown(self, identity: object) -> bool:
         return any(self.is_claimed((identity, console)) for console in (self.console, _console()))
 
-    def show_alive(self, name: str) -> None:
-        """Until this process ends. A lock tells, since the id of a dead child lasts until it is waited for."""
-        if _held.get((self.folder, name)) == os.getpid():
-            return
-        with suppress(OSError):
-            descriptor = os.open(Path(self.folder, f"{name}.lock"), os.O_RDWR | os.O_CREAT)
+    def show_alive(self, name: str, waits: bool = True) -> bool:
+        """Until this process ends. A lock tells, since the id of a dead child lasts until it is waited for.
+
+        Returns whether the name is now this process's.
+        """
+        if _held.get((self.folder, name)) != os.getpid():
+            try:
+                descriptor = os.open(Path(self.folder, f"{name}.lock"), os.O_RDWR | os.O_CREAT)
+                if sys.platform != "win32":
+                    fcntl.lockf(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+            except OSError as error:
+                return not isinstance(error, BlockingIOError)
             _held[self.folder, name] = os.getpid()
-            if sys.platform != "win32":
-                fcntl.lockf(descriptor, fcntl.LOCK_EX)
+        return True
 
     def is_alive(self, name: str) -> bool:
         if _held.get((self.folder, name)) == os.getpid():
@@ -126,15 +131,37 @@ class Job:
         return self._file_for(subject, ".claim").exists()
 
     def claim_name(self, path: Path, rank: int | None) -> Path:
-        """Where this process may write the report that was asked for at `path`."""
+        """Where this process may write the report that the command asked for at `path`."""
         if not os.path.isdir(self.folder):
-            return name_for_process(path, rank, os.getpid() if rank is None else 1)
-        names = (name_for_process(path, rank, number) for number in itertools.count(1))
-        own = next(name for name in names if self.claim(name))
+            first = name_for_process(path, rank)
+            is_free = rank is not None and not self._has_written(first)
+            return first if is_free else name_for_process(path, rank, os.getpid())
+        own = self._next_name(path, rank)
         if own != path and not self.is_claimed(path) and not path.is_symlink():
             with suppress(OSError):
                 path.unlink()  # it is an earlier run's, and would be read in place of this one's
         return own
+
+    def take_over_name(self, path: Path, rank: int | None) -> Path:
+        """As `claim_name`, for the program's own path. It may read that after each child, so the latest has it."""
+        first = name_for_process(path, rank)
+        if not self.show_alive(self._file_for(first, "").name, waits=False):
+            self.claim(first)
+            return self._next_name(path, rank)
+        if not self.claim(first) and self._has_written(first):
+            with suppress(OSError):
+                first.replace(self._next_name(path, rank))
+        return first
+
+    def _next_name(self, path: Path, rank: int | None) -> Path:
+        names = (name_for_process(path, rank, number) for number in itertools.count(1))
+        return next(name for name in names if self.claim(name))
+
+    def _has_written(self, path: Path) -> bool:
+        try:
+            return read_report(path).job == self.name
+        except ValueError:
+            return False
 
     def note_blind_spot(self, text: str) -> None:
         """For a process that has no report to put it in."""

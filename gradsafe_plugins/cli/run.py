@@ -13,6 +13,7 @@ from __future__ import annotations
 import argparse
 import atexit
 import os
+import signal
 import sys
 
 from gradsafe_plugins.cli.options import add_settings, job_for, settings_from
@@ -38,7 +39,8 @@ def main(options: argparse.Namespace) -> int:
     follower.stop_checking(ending.error)
     findings = follower.reporter.report.findings if follower.reporter else []
     has_stopped = bug_count() > 0 or any(finding.outcome == "stopped" for finding in findings)
-    verdict.status = ending.status or int(has_stopped)  # the program may have caught the stop
+    status = -signal.SIGINT if isinstance(ending.error, KeyboardInterrupt) else ending.status % 256
+    verdict.status = status or int(has_stopped)  # the program may have caught the stop
     if job.owner == os.getpid() and not _has_children_at_work(job):
         verdict.give()
     return ending.exit_status() or verdict.status

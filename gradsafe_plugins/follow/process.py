@@ -71,7 +71,8 @@ class Follower:
         try:
             members.leave_all(error)
         except GradSafeError as last_verdict:
-            show_if_possible(f"gradsafe: {last_verdict}")
+            if self.job.note_shown(str(last_verdict)):
+                show_if_possible(f"gradsafe: {last_verdict}")
 
     def leave(self) -> None:
         """From now on, neither this process nor its new children are part of the job."""
@@ -109,6 +110,7 @@ class Follower:
 
         self._lookout.restore()
         self._checker, self.reporter = checker_for_job(self.job)
+        atexit.register(lambda: self.stop_checking(_uncaught_error()))
 
     def _look_out(self) -> None:
         from gradsafe_plugins._torch.engine import tap_engine
@@ -151,7 +153,12 @@ def follow_until_exit(ticket: str) -> None:
 
         follower.job.take_charge()
         atexit.register(Verdict(follower.job, follower).give_at_exit)
-    atexit.register(lambda: follower.stop_checking(getattr(sys, "last_value", None)))
+
+
+def _uncaught_error() -> BaseException | None:
+    """The one that ended the program. pytest stores a failed test's in the same place."""
+    traceback = getattr(sys, "last_traceback", None)
+    return getattr(sys, "last_value", None) if traceback and traceback.tb_frame.f_back is None else None
 
 
 def _after_fork() -> None:

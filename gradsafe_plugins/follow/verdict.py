@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable
 
+from gradsafe_plugins.follow.command import exit_as
 from gradsafe_plugins.job import Job
 from gradsafe_plugins.report.console import show_if_possible
 from gradsafe_plugins.report.merge import merge, note_missing_ranks
@@ -45,11 +46,12 @@ class Verdict:
         self.status = self.status or int(has_stopped)
 
     def give_at_exit(self) -> None:
-        chosen = self.status
+        chosen, was_given = self.status, self._is_given
         self.give()
-        if self.status != chosen:  # Python has taken the exit status already
+        # Python has taken the exit status already, and forgets a Ctrl-C once it has run more code.
+        if self._is_given and not was_given and (self.status != chosen or self.status < 0):
             sys.stdout.flush()
-            os._exit(self.status)
+            os._exit(exit_as(self.status))
 
 
 def others_are_training(job: Job) -> bool:
@@ -65,6 +67,9 @@ def give_verdict(job: Job, own: Reporter | None, status: int) -> bool:
     say = own.output.note if own and not own.ranks.rank else show_if_possible
 
     notes, reports = job.blind_spots() if job.is_intact else [_LOST], dict(others)
+    everyone = [*others.values(), *([own.report] if own and own.report.has_trained else [])]
+    if status and others and not any(report.findings or report.blind_spots for report in everyone):
+        notes.append(f"the command ended with {f'signal {-status}' if status < 0 else f'status {status}'}")
     if own is not None and own.report.has_trained:
         own.report.blind_spots += notes
         own.output.save(own.report)
@@ -81,9 +86,6 @@ def give_verdict(job: Job, own: Reporter | None, status: int) -> bool:
     verdict.blind_spots += [note for note in notes if not any(note in spot for spot in verdict.blind_spots)]
     if others:
         note_missing_ranks(merged, reports.values())
-        if status and not verdict.findings:
-            ending = f"signal {-status}" if status < 0 else f"status {status}"
-            verdict.blind_spots.append(f"the command ended with {ending}")
     for finding in verdict.findings:
         if not job.was_shown(finding.identity):
             say(render_finding(finding))

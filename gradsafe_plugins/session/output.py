@@ -98,20 +98,23 @@ class Output:
     def _own_name(self, path: Path, rank: int | None) -> Path:
         if path.is_char_device() or (rank is None and is_stream(path)):
             return path
-        if self._job is None or path not in self._job_paths:
+        if self._job is None:
             return name_for_process(path, rank)
         if path == self._for_verdict:
             self._job.show_alive(path.stem)
             return path
         if (path, rank) not in self._claimed:
-            self._claimed[path, rank] = self._job.claim_name(path, rank)
+            claim = self._job.claim_name if path in self._job_paths else self._job.take_over_name
+            self._claimed[path, rank] = claim(path, rank)
         return self._claimed[path, rank]
 
     def tell(self, finding: Finding, subject: object) -> None:
         """Only the first rank to get to `subject` tells, and only the first process of a job."""
         job = self._job
         is_heard = job is None or job.reaches_console  # a rank that is not must not silence one that is
-        is_first_rank = self._ranks.is_first_to(f"{self._run}/{is_heard}/{subject}")
+        # Below a job's owner its folder serves, and unlike the group's store it outlives rank 0.
+        is_below_owner = job is not None and job.owner != os.getpid() and job.awaits_verdict
+        is_first_rank = is_below_owner or self._ranks.is_first_to(f"{self._run}/{is_heard}/{subject}")
         if is_first_rank and (job is None or job.note_shown((finding.identity, finding.outcome))):
             self._emit(render_finding(finding), logging.WARNING)
         self.note_shown(finding)

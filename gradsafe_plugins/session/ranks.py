@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import weakref
+from typing import Any, Callable
 
 import torch.distributed as distributed
 
@@ -16,7 +18,7 @@ class Ranks:
         self.missing = 0  # ranks that have not signed
         self._rank: int | None = None
         self.size: int | None = None
-        self._signed: int | None = None  # the id of the group
+        self._signed: Callable[[], Any] = lambda: None  # the group
         self._is_reachable = True
         self._events = 0
 
@@ -34,16 +36,14 @@ class Ranks:
     def call_roll(self) -> None:
         """Sign, and count the others. Asks the store nothing once all have signed."""
         group = default_group()
-        if group is None:
-            self._signed = None
-            return
-        if self.rank is None or (self._signed == id(group) and not (self.missing and self._is_reachable)):
+        has_signed = self._signed() is group
+        if group is None or self.rank is None or (has_signed and not (self.missing and self._is_reachable)):
             return
         rank, size = distributed.get_rank(), distributed.get_world_size()
         # A store can outlive a rank, as at an elastic restart, and the rank must still count once.
-        is_first = self._signed != id(group) and add_across_ranks(f"roll/{size}/{rank}", 1) == 1
+        is_first = not has_signed and add_across_ranks(f"roll/{size}/{rank}", 1) == 1
         signed = add_across_ranks(f"roll/{size}", int(is_first))
-        self._signed, self._is_reachable = id(group), signed is not None
+        self._signed, self._is_reachable = weakref.ref(group), signed is not None
         self.missing = max(0, size - (signed or 1))
 
     def call_roll_now_and_then(self) -> None:

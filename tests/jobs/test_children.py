@@ -2,12 +2,16 @@
 
 import json
 import os
+import signal
 import sys
 
 import pytest
 from jobs.lesson import HEADLINE, Net, saved_in, train, weights_of
 
-from gradsafe_plugins.report.storage import read_report
+from gradsafe_plugins import Report, Settings
+from gradsafe_plugins.explanations import explanation_of
+from gradsafe_plugins.job import Job
+from gradsafe_plugins.report.storage import read_report, write_report
 
 FAMILY = """
     import multiprocessing, os, subprocess, sys
@@ -164,6 +168,70 @@ def test_a_muted_childs_finding_is_shown_at_the_end_even_on_a_second_machine(wri
     assert "1 error (1 repaired); 1 blind spot (no report from 1 of 2 ranks)" in result.stderr
 
 
+def test_ctrl_c_while_a_child_trains_ends_by_the_signal_and_is_stored_as_a_blind_spot(write, gradsafe):
+    write(
+        "train.py",
+        """
+        import multiprocessing
+        from jobs.lesson import Net, train
+
+        multiprocessing.get_context("fork").Process(target=train, args=[Net(faulty=False)]).start()
+        raise KeyboardInterrupt
+        """,
+    )
+    result = gradsafe("run", "--report", "r.json", "train.py")
+    assert result.returncode == -signal.SIGINT
+    for text in (result.stderr, gradsafe("report", "r.json").stdout):
+        assert "the command ended with signal 2" in text and "clean" not in text
+
+
+def test_a_strict_verdict_at_exit_is_shown_once(write, gradsafe):
+    write("train.py", explanation_of("optimizer-never-steps").wrong)
+    result = gradsafe("exec", "--strict", "sh", "-c", f"{sys.executable} train.py & {sys.executable} train.py; wait")
+    assert (result.returncode, result.stderr.count("[optimizer-never-steps]")) == (1, 1), result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_children_with_one_report_path_keep_their_reports_and_leave_other_files_alone(write, gradsafe, tmp_path):
+    write(
+        "train.py",
+        """
+        import json, os
+        from gradsafe_plugins import Checker
+        from jobs.lesson import Net, train
+
+        def reuse_descriptors(step):
+            if step == 5:
+                os.closerange(3, 64)
+                logs.extend(open(f"{number}.log", "w") for number in range(20))
+
+        logs = []
+        for faulty in (True, False):
+            if not os.fork():
+                with Checker(report_path="own.json"):
+                    train(Net(faulty), after_step=reuse_descriptors)
+                for log in logs:
+                    print("mine", file=log, flush=True)
+                break
+            os.wait()
+            print(len(json.load(open("own.json"))["findings"]), flush=True)
+        """,
+    )
+    result = gradsafe("run", "train.py")
+    assert result.stdout.split() == ["1", "0"], result.stderr
+    assert gradsafe("report", "own.json").stdout.count(HEADLINE) == 1
+    assert {path.read_text() for path in tmp_path.glob("*.log")} == {"mine\n"}
+
+
+def test_a_late_rank_does_not_take_an_earlier_ones_name(tmp_path):
+    job = Job.open(Settings())
+    first = job.claim_name(tmp_path / "r.json", 0)
+    write_report(Report(job=job.name), first)
+    job.close()
+    assert job.claim_name(tmp_path / "r.json", 0) != first
+    assert job.claim_name(tmp_path / "r.json", 1).name == "r.rank1.json"
+
+
 def test_a_killed_child_is_never_clean(write, gradsafe, tmp_path):
     write(
         "train.py",
@@ -215,6 +283,26 @@ def test_a_finding_that_pytest_captured_is_shown_at_the_end(corrected, write, gr
     assert result.returncode == 0, result.stdout
     assert saved_in(tmp_path) == {"a": corrected, "b": corrected}
     assert (result.stdout + result.stderr).count(HEADLINE) == 1
+
+
+@pytest.mark.parametrize(("runner", "verdict"), [(["-m", "pytest"], "; clean\n"), ([], "early, with KeyError)\n")])
+def test_only_an_uncaught_error_ends_a_child_early(runner, verdict, write, gradsafe):
+    write(
+        "test_it.py",
+        """
+        import pytest
+        from jobs.lesson import Net, train
+
+        @pytest.mark.xfail
+        def test_it():
+            train(Net(faulty=False))
+            raise KeyError
+
+        if __name__ == "__main__":
+            test_it()
+        """,
+    )
+    assert gradsafe("exec", sys.executable, *runner, "test_it.py").stderr.endswith(verdict)
 
 
 def stored(folder, name, job, rank=None, world_size=None, backwards=1):

@@ -155,6 +155,25 @@ def test_the_end_of_one_rank_ends_the_job_and_leaves_every_report(launcher, fate
     assert fate == "stopped" or second.ended is False
 
 
+def test_ranks_sign_the_roll_of_each_group_that_they_make(write, gradsafe, tmp_path):
+    write(
+        "train.py",
+        PROLOGUE
+        + """
+def trials(rank):
+    for trial in range(6):
+        os.makedirs(f"{trial}", exist_ok=True)
+        os.chdir(f"{trial}")
+        train_rank(rank, faulty=False)
+        os.chdir("..")
+
+torch.multiprocessing.start_processes(trials, nprocs=2, start_method="fork")
+""",
+    )
+    result = gradsafe("run", "train.py", "corrected")
+    assert result.stderr.endswith("in 2 processes; clean\n"), result.stderr
+
+
 @pytest.mark.parametrize("script", ["faulty", "corrected"])
 def test_beside_a_rank_without_gradsafe_nothing_is_exact_or_clean(script, write, gradsafe, tmp_path):
     write("train.py", PROLOGUE + SCRIPTS["torchrun"])
