@@ -137,7 +137,7 @@ class Job:
             is_free = rank is not None and not self._has_written(first)
             return first if is_free else name_for_process(path, rank, os.getpid())
         own = self._next_name(path, rank)
-        if own != path and not self.is_claimed(path) and not path.is_symlink():
+        if own != path and not self.is_claimed(path) and path.is_file() and not path.is_symlink():
             with suppress(OSError):
                 path.unlink()  # it is an earlier run's, and would be read in place of this one's
         return own

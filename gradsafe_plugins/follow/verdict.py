@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
+import io
 import os
-import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable
@@ -50,8 +52,16 @@ class Verdict:
         self.give()
         # Python has taken the exit status already, and forgets a Ctrl-C once it has run more code.
         if self._is_given and not was_given and (self.status != chosen or self.status < 0):
-            sys.stdout.flush()
+            _flush_files()
             os._exit(exit_as(self.status))
+
+
+def _flush_files() -> None:
+    """As Python would, if it were left to finish."""
+    for file in gc.get_objects():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                file.flush()
 
 
 def others_are_training(job: Job) -> bool:

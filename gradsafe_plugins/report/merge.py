@@ -19,6 +19,12 @@ class Merged:
 
 def merge(files: Mapping[str, Report]) -> Merged:
     """`files` maps a file's name to its report. Ranks run in step, so iterations and counts are not added up."""
+    notes = [name for name, report in files.items() if _is_note(report)]
+    if notes and len(notes) < len(files):
+        merged = merge({name: report for name, report in files.items() if name not in notes})
+        spots = [*merged.report.blind_spots, *(spot for name in notes for spot in files[name].blind_spots)]
+        return replace(merged, report=replace(merged.report, blind_spots=spots))
+
     reports = _by_source(files)
     if len(reports) == 1:
         (only,) = reports.values()
@@ -52,6 +58,11 @@ def note_missing_ranks(merged: Merged, reports: Collection[Report]) -> None:
     missing = size - len({report.rank for report in reports if report.rank is not None})
     if missing > 0:
         merged.report.blind_spots.append(f"no report from {missing} of {size} ranks")
+
+
+def _is_note(report: Report) -> bool:
+    """What a job's owner stores when it has only blind spots to add."""
+    return report.job is not None and report.rank is None and bool(report.blind_spots) and not report.has_trained
 
 
 def _largest(numbers: Iterable[int | None]) -> int | None:

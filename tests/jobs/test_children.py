@@ -168,7 +168,7 @@ def test_a_muted_childs_finding_is_shown_at_the_end_even_on_a_second_machine(wri
     assert "1 error (1 repaired); 1 blind spot (no report from 1 of 2 ranks)" in result.stderr
 
 
-def test_ctrl_c_while_a_child_trains_ends_by_the_signal_and_is_stored_as_a_blind_spot(write, gradsafe):
+def test_ctrl_c_while_a_child_trains_ends_by_the_signal_and_is_stored_as_a_blind_spot(write, gradsafe, tmp_path):
     write(
         "train.py",
         """
@@ -176,13 +176,16 @@ def test_ctrl_c_while_a_child_trains_ends_by_the_signal_and_is_stored_as_a_blind
         from jobs.lesson import Net, train
 
         multiprocessing.get_context("fork").Process(target=train, args=[Net(faulty=False)]).start()
+        log = open("log.txt", "w")
+        log.write("unflushed")
         raise KeyboardInterrupt
         """,
     )
     result = gradsafe("run", "--report", "r.json", "train.py")
     assert result.returncode == -signal.SIGINT
-    for text in (result.stderr, gradsafe("report", "r.json").stdout):
-        assert "the command ended with signal 2" in text and "clean" not in text
+    assert result.stderr.endswith("no findings; 1 blind spot (the command ended with signal 2)\n")
+    assert gradsafe("report", "r.json").stdout.splitlines()[-1] == result.stderr.splitlines()[-1]
+    assert (tmp_path / "log.txt").read_text() == "unflushed"
 
 
 def test_a_strict_verdict_at_exit_is_shown_once(write, gradsafe):
@@ -223,9 +226,11 @@ def test_children_with_one_report_path_keep_their_reports_and_leave_other_files_
     assert {path.read_text() for path in tmp_path.glob("*.log")} == {"mine\n"}
 
 
-def test_a_late_rank_does_not_take_an_earlier_ones_name(tmp_path):
+def test_a_rank_removes_no_pipe_and_a_late_one_takes_no_earlier_ones_name(tmp_path):
     job = Job.open(Settings())
+    os.mkfifo(tmp_path / "r.json")
     first = job.claim_name(tmp_path / "r.json", 0)
+    assert (tmp_path / "r.json").is_fifo()
     write_report(Report(job=job.name), first)
     job.close()
     assert job.claim_name(tmp_path / "r.json", 0) != first
