@@ -155,6 +155,19 @@ def test_the_end_of_one_rank_ends_the_job_and_leaves_every_report(launcher, fate
     assert fate == "stopped" or second.ended is False
 
 
+@pytest.mark.parametrize(
+    ("words", "gets_a_checker"),
+    [
+        ([os.path.join(os.path.dirname(sys.executable), "torchrun"), "--help"], False),
+        ([sys.executable, "-m", "torch.distributed.launch", "--help"], False),
+        ([sys.executable, "-c", "import torch"], True),
+    ],
+)
+def test_a_launcher_gets_no_checker(words, gets_a_checker, gradsafe):
+    imports = gradsafe("exec", *words, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert ("gradsafe_plugins.session.session" in imports) == gets_a_checker
+
+
 def test_ranks_sign_the_roll_of_each_group_that_they_make(write, gradsafe, tmp_path):
     write(
         "train.py",
