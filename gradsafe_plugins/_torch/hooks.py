@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from types import FunctionType
 from typing import Any, Callable, Tuple
 
 import torch
@@ -99,3 +101,11 @@ def checkpoint_inputs(pack: Any) -> list[Any]:
 def is_checkpoints(code: object) -> bool:
     """Whether a hook or a Function is part of `torch.utils.checkpoint`."""
     return getattr(code, "__module__", None) == "torch.utils.checkpoint"
+
+
+def function_behind(hook: Any) -> Any:
+    """Past `functools.partial`, and past the wrappers of `register_multi_grad_hook`, which only gather gradients."""
+    is_torchs = type(hook) is FunctionType and hook.__globals__.get("__name__") == "torch.autograd.graph"
+    if is_torchs and "fn" in hook.__code__.co_freevars:
+        hook = hook.__closure__[hook.__code__.co_freevars.index("fn")].cell_contents
+    return hook.func if type(hook) is functools.partial else hook

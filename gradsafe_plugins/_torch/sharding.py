@@ -52,15 +52,22 @@ class Weights:
     def __init__(self, owner: Any) -> None:
         self._owner = weakref.ref(owner)
 
-    def has_gradient(self) -> bool:
+    @property
+    def key(self) -> int:
+        """Tells its owner from all other live ones; 0 once that is gone."""
         owner = self._owner()
-        return owner is not None and self._has_gradient(owner)
+        return 0 if owner is None else id(owner)
+
+    def note_step(self) -> bool:
+        """Their optimizer is about to step. Return whether that changes them."""
+        owner = self._owner()
+        return owner is not None and self._note_step(owner)
 
     def find(self) -> Whereabouts:
         owner = self._owner()
         return Whereabouts([], []) if owner is None else self._find(owner)
 
-    def _has_gradient(self, owner: Any) -> bool:
+    def _note_step(self, owner: Any) -> bool:
         raise NotImplementedError
 
     def _find(self, owner: Any) -> Whereabouts:
@@ -78,7 +85,7 @@ class Sharding(NamedTuple):
 class _OfFsdp2(Weights):
     """One parameter."""
 
-    def _has_gradient(self, owner: Any) -> bool:
+    def _note_step(self, owner: Any) -> bool:
         return owner.sharded_param.grad is not None
 
     def _find(self, owner: Any) -> Whereabouts:
@@ -93,10 +100,14 @@ class _OfFsdp1(Weights):
     def __init__(self, flat: Any, positions: list[int] | None = None) -> None:
         super().__init__(flat)
         self._positions = positions
+        self._stepped: set[int] = set()  # an optimizer may list frozen members too
 
-    def _has_gradient(self, owner: Any) -> bool:
-        stepped = [owner] if self._positions is None else [owner._params[at] for at in self._positions]
-        return any(parameter.grad is not None for parameter in stepped)
+    def _note_step(self, owner: Any) -> bool:
+        if self._positions is None:
+            return owner.grad is not None
+        members = {at: owner._params[at] for at in self._positions}
+        self._stepped.update(at for at, member in members.items() if member.requires_grad or member.grad is not None)
+        return any(member.grad is not None for member in members.values())
 
     def _find(self, owner: Any) -> Whereabouts:
         buffers = [getattr(owner, name, None) for name in _GATHERED]
@@ -105,11 +116,10 @@ class _OfFsdp1(Weights):
         is_direct = all(buffer is None for buffer in buffers[:-1])
         shards: list[Any] = [] if is_direct or buffers[-1] is None else buffers[-1:]
         spans = self._spans(owner)
-        return Whereabouts(keys if spans else [identity_of(owner), *keys], shards, spans)
+        return Whereabouts([identity_of(owner), *keys] if spans is None else keys, shards, spans)
 
     def _spans(self, flat: Any) -> list[Span] | None:
-        trained = {at for at, member in enumerate(flat._params or ()) if member.requires_grad}
-        if self._positions is None or trained.issubset(self._positions):
+        if self._positions is None or len(self._stepped) == len(flat._params):
             return None
         sizes = getattr(flat, "_numels_with_padding", flat._numels)
         spans: list[Span] = []
@@ -117,13 +127,13 @@ class _OfFsdp1(Weights):
         for size, is_padding in zip(sizes, getattr(flat, "_is_padding_mask", [False] * len(sizes))):
             spans += [] if is_padding else [(start, start + size)]
             start += size
-        return [spans[at] for at in self._positions]
+        return [spans[at] for at in self._stepped]
 
 
 class _OfDeepSpeed(Weights):
     """All that one of DeepSpeed's optimizers copies its master weights to."""
 
-    def _has_gradient(self, owner: Any) -> bool:
+    def _note_step(self, owner: Any) -> bool:
         return True  # it fills in zeros for those that have none
 
     def _find(self, owner: Any) -> Whereabouts:
@@ -138,9 +148,36 @@ class _OfDeepSpeed(Weights):
         return Whereabouts(gathered, shards)
 
 
-def is_engines(frame: FrameType) -> bool:
+class _OfZero3(Weights):
+    """One parameter, whether or not it is trained."""
+
+    def _find(self, owner: Any) -> Whereabouts:
+        return Whereabouts([identity_of(owner)], [] if owner.ds_tensor is None else [owner.ds_tensor])
+
+
+def module_being_hooked(code: Any) -> Module | None:
+    """If `code` is an engine's hook or Function, and is just being put into a graph: the module that it is for."""
+    frame: FrameType | None = sys._getframe(1) if str(code.__module__).startswith(_MOVERS) else None
+    while frame is not None:
+        if "module" in frame.f_code.co_varnames and is_engines(frame):
+            module = locals_of(frame).get("module")
+            return module if isinstance(module, Module) else None
+        frame = frame.f_back
+    return None
+
+
+def sharded_in(module: Module) -> list[Weights]:
+    """The weights that an engine gathers for this module."""
+    handles = vars(module).get("_handles") or [vars(module).get("_handle")]
+    flats = [handle.flat_param for handle in handles if hasattr(handle, "flat_param")]
+    states = [entry for owner, entry in _fsdp2_states() if owner is module]
+    partitioned = [parameter for parameter in Module.parameters(module) if hasattr(parameter, "ds_tensor")]
+    return [*map(_OfFsdp1, flats), *map(_OfFsdp2, _fsdp2_parameters(states)), *map(_OfZero3, partitioned)]
+
+
+def is_engines(frame: FrameType | None) -> bool:
     """Whether a write that it makes only moves values between an engine's tensors."""
-    return str(frame.f_globals.get("__name__")).startswith(_MOVERS)
+    return frame is not None and str(frame.f_globals.get("__name__")).startswith(_MOVERS)
 
 
 def is_engine_state(kind: type) -> bool:
@@ -186,7 +223,8 @@ def sharding_of(optimizer: Optimizer, parameters: list[Tensor]) -> Sharding | No
         return Sharding(DEEPSPEED, [_OfDeepSpeed(wrapper)])
     if "torch.distributed.fsdp" not in sys.modules:
         return None
-    return _under_fsdp1(parameters) or _under_fsdp2(parameters)
+    first, second = _under_fsdp1(parameters), _under_fsdp2(parameters)
+    return first._replace(weights=first.weights + second.weights) if first and second else first or second
 
 
 def stepping_engine() -> Module | None:
@@ -225,12 +263,19 @@ def _under_fsdp1(parameters: list[Tensor]) -> Sharding | None:
 
 def _under_fsdp2(parameters: list[Tensor]) -> Sharding | None:
     wanted = {id(item) for item in parameters if type(item) not in PLAIN_TYPES}
-    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
-    weights: dict[int, Weights] = {}
-    for entry in list(states.values()) if wanted else ():
+    owners = _fsdp2_parameters([entry for _, entry in _fsdp2_states()]) if wanted else []
+    weights: list[Weights] = [_OfFsdp2(owner) for owner in owners if id(owner.sharded_param) in wanted]
+    return Sharding(FSDP2, weights) if weights else None
+
+
+def _fsdp2_states() -> list[tuple[Module, Any]]:
+    return list(getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {}).items())
+
+
+def _fsdp2_parameters(states: list[Any]) -> list[Any]:
+    owners = {}
+    for entry in states:
         state = entry() if isinstance(entry, weakref.ref) else entry
-        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-        for owner in (owner for group in groups for owner in getattr(group, "fsdp_params", ())):
-            if id(owner.sharded_param) in wanted:
-                weights[id(owner)] = _OfFsdp2(owner)
-    return Sharding(FSDP2, list(weights.values())) if weights else None
+        for group in getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]:
+            owners.update({id(owner): owner for owner in getattr(group, "fsdp_params", ())})
+    return list(owners.values())

@@ -21,6 +21,7 @@ LOST_TRUSTED = "the tripwire had stopped copying for this write, which had been 
 LOST_PAST_TRIPWIRE = "a write to it passed none of the tripwire's taps"
 LOST_UNFOLLOWED = "it came during the backward, or another write passed none of the tripwire's taps"
 LOST_SHARDED = "a sharded engine (FSDP, DeepSpeed) overwrites its weights where gradsafe cannot keep their old values"
+LOST_DTENSOR = "it is a DTensor, whose old values are kept only while gradsafe is watching"
 LOST_HISTORY = "it was given a new place in the graph, and this backward differentiates through the old one"
 
 REWIND = Write("rewind", None, certain=False)  # our own, and no fault

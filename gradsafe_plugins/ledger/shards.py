@@ -6,12 +6,14 @@ a step is a fault that stops the run. A read after any other write is a doubt, s
 
 from __future__ import annotations
 
-from typing import Callable, Iterable, NamedTuple
+import weakref
+from typing import Callable, Dict, Iterable, List, NamedTuple, Tuple
 
 from torch import Tensor
+from torch.nn import Module
 
 from gradsafe_plugins._torch.dates import now, own_clock
-from gradsafe_plugins._torch.sharding import Sharding, Span, Weights, local_part
+from gradsafe_plugins._torch.sharding import Sharding, Span, Weights, local_part, sharded_in
 from gradsafe_plugins._torch.tensors import (
     WeakStorage,
     base_of,
@@ -41,6 +43,7 @@ class Update(NamedTuple):
     serial: int
     date: int
     clock: int
+    during: int  # the serial of the backward that made it, or 0
 
 
 class _Entry:
@@ -50,77 +53,110 @@ class _Entry:
         self.weights = weights
         self.stepped: Update | None = None
         self.written: Update | None = None
+        self.in_backward: Update | None = None  # of either kind; only later backwards are held to it
+
+
+_ByShard = Dict[int, Tuple[WeakStorage, List[_Entry]]]
 
 
 class Shards:
     """`is_ignored` says which writes are left to the program."""
 
     def __init__(self, running: Running, is_ignored: Callable[[Write], bool]) -> None:
-        self.latest: Update | None = None  # None in a run that has stepped no sharded weights
+        self.latest: Update | None = None  # None in a run that has changed no sharded weights
+        self.is_in_use = False
+        self.has_dates = False  # this torch's node numbers can be read
+        self.in_graphs: dict[int, _Entry] = {}  # by key: weights that a forward has used, stepped or not
         self._running = running
         self._is_ignored = is_ignored
-        self._dates = False
+        self._modules: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._entries: dict[OptimizerInfo, list[_Entry]] = {}
-        self._by_shard: dict[int, tuple[WeakStorage, list[_Entry]]] = {}
+        self._by_shard: _ByShard = {}
         self._has_news = False
         self._by_gathered: dict[int, list[tuple[_Entry, list[Span] | None]]] | None = None
 
-    def follow(self, info: OptimizerInfo, sharding: Sharding, dates: bool) -> None:
-        """`dates`: this torch's node numbers can be read."""
-        self._dates = dates
+    def follow(self, info: OptimizerInfo, sharding: Sharding) -> None:
         self._entries = {known: entries for known, entries in self._entries.items() if known.optimizer() is not None}
         self._entries[info] = list(map(_Entry, sharding.weights))
-        self._has_news = True
+        self.is_in_use = self._has_news = True
+
+    def meet(self, module: Module) -> None:
+        """An engine has gathered its weights for a graph. They may have no optimizer, or one that is yet to step."""
+        if id(module) in self._modules:
+            return
+        self._modules[id(module)] = module
+        for weights in sharded_in(module):
+            known = self.in_graphs.get(weights.key)
+            if known is None or not known.weights.key:
+                self.in_graphs[weights.key] = _Entry(weights)
+                self.is_in_use = self._has_news = True
 
     @property
     def has_shards(self) -> bool:
         """False where the graph holds the only copy of each weight, as under ZeRO-1 and ZeRO-2."""
-        return bool(self._by_shard)
+        return bool(self._index_shards())
 
-    def _index_shards(self) -> None:
-        """Not before the first update: a step's closure may run the first forward, in which FSDP sets itself up."""
-        self._by_shard, self._has_news = {}, False
-        for entry in self._all():
+    def _index_shards(self) -> _ByShard:
+        if not self._has_news:
+            return self._by_shard
+        self._has_news, self._by_gathered = False, None
+        for key in [key for key, entry in list(self.in_graphs.items()) if not entry.weights.key]:
+            self.in_graphs.pop(key, None)
+        index: _ByShard = {}
+        for entry in list(self.in_graphs.values()):
             for shard in entry.weights.find().shards:
-                self._by_shard.setdefault(storage_key(shard), (WeakStorage(shard), []))[1].append(entry)
+                key = storage_key(shard)
+                if key not in index:
+                    index[key] = self._by_shard[key][0] if key in self._by_shard else WeakStorage(shard), []
+                index[key][1].append(entry)
+        self._by_shard = index
+        return index
 
     def note_step(self, info: OptimizerInfo, write: Write) -> None:
-        if self._has_news:
-            self._index_shards()
         update = self._update(write)
         for entry in self._entries.get(info, ()):
-            if entry.weights.has_gradient():
+            if entry.weights.note_step():
                 entry.stepped = update
 
     def note_write(self, targets: Iterable[Tensor], describe_write: Callable[[], Write]) -> int:
         """Return its serial if it reaches a shard, or else 0."""
-        keys = map(storage_key, map(local_part, targets))
-        entries = [entry for key in keys if key in self._by_shard for entry in self._by_shard[key][1]]
+        index, keys = self._index_shards(), map(storage_key, map(local_part, targets))
+        entries = [entry for key in keys if key in index for entry in index[key][1]]
         if not entries:
             return 0
         update = self._update(describe_write())
         for entry in entries:
-            entry.written = update
+            if update.during:
+                entry.in_backward = update
+            else:
+                entry.written = update
         return update.serial
 
     def _update(self, write: Write) -> Update:
-        clock = own_clock() if self._dates else 0
-        self.latest = Update(write, write.step.serial if write.step else next_serial(), now(), clock)
-        self._by_gathered = None
+        clock, serial = own_clock() if self.has_dates else 0, write.step.serial if write.step else next_serial()
+        self.latest = Update(write, serial, now(), clock, self._running_serial())
+        if not self.latest.during:
+            self._by_gathered = None
         return self.latest
 
+    def _running_serial(self) -> int:
+        backward = self._running.current()
+        return 0 if backward is None else backward.serial
+
     def _all(self) -> list[_Entry]:
-        return [entry for entries in list(self._entries.values()) for entry in entries]
+        stepped = [entry for entries in list(self._entries.values()) for entry in entries]
+        return [*stepped, *list(self.in_graphs.values())]
 
     def before_backward(self) -> None:
-        """A forward may have given weights their gathered storage."""
-        self._by_gathered = None
+        """A forward may have given weights their gathered storage. Loading and offloading move the shards."""
+        self._by_gathered, self._has_news = None, True
 
     def judge(self, tensor: Tensor, identity: int, read: Read, is_later: Callable[[Update], bool]) -> bool:
         """The running backward reads `tensor`, once called `identity`. Return whether `read` is now a step's victim."""
         entries = self._entries_of(tensor, identity)
-        for update in filter(None, [*(entry.stepped for entry in entries), *(entry.written for entry in entries)]):
-            if not is_later(update) or self._is_ignored(update.write):
+        others = [update for entry in entries for update in (entry.in_backward, entry.written)]
+        for update in filter(None, [*(entry.stepped for entry in entries), *others]):
+            if update.during == self._running_serial() != 0 or not is_later(update) or self._is_ignored(update.write):
                 continue
             if update.write.step is not None:
                 read.write, read.loss = update.write, LOST_SHARDED

@@ -73,7 +73,7 @@ class Backwards:
                 with self._course.lock:
                     backward = self._begin(call, place, identity)
                     self._running.enter(backward)
-                    if self._ledger.shards.latest is not None:
+                    if self._ledger.shards.is_in_use:
                         self._steps.sharded.search(backward, call.inputs)
                     if self._suspects.entries and self._course.plan.tripwire:
                         self._adopt_stale(backward)
@@ -92,7 +92,7 @@ class Backwards:
 
     def _has_nothing_to_do(self, call: EngineCall) -> bool:
         others = self._running.backwards or threading.get_ident() != self._thread
-        has_work = self._ledger.has_work() or self._ledger.shards.latest
+        has_work = self._ledger.has_work() or self._ledger.shards.is_in_use
         return not (others or call.creates_graph or has_work or self._reporter.has_news)
 
     def _run_at_rest(self, call: EngineCall, place: Place, identity: object) -> Any:

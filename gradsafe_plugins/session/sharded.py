@@ -35,6 +35,7 @@ class Sharded:
         self._shards = ledger.shards
         self._course = course
         self._reporter = reporter
+        self._shards.has_dates = course.can.tripwire
 
     def meet(self, info: OptimizerInfo) -> None:
         """At the optimizer's first step, and at each step of one that is sharded."""
@@ -45,7 +46,7 @@ class Sharded:
         info.note_sharding(sharding, len(parameters), stepping_engine())
         if sharding is None:
             return
-        self._shards.follow(info, sharding, self._course.can.tripwire)
+        self._shards.follow(info, sharding)
         if not sharding.is_complete:
             self._reporter.note_blind_spot(_NOT_FOUND)
         if sharding.engine != FSDP2:
@@ -53,7 +54,12 @@ class Sharded:
 
     def note_update(self, step: Step, info: OptimizerInfo) -> None:
         """`info`, which is the step's optimizer or one inside it, is about to change its weights."""
-        if info.sharding is not None and self._ledger.running.current() is None:
+        if self._ledger.running.current() is not None:
+            # There is often one optimizer for each weight here, so no search is made for any.
+            stepped = (item for item in info.parameters() if item.grad is not None)
+            if self._shards.has_shards and self._shards.note_write(stepped, lambda: Write("step", step.place, step)):
+                self._ledger.saves.note_step(step.serial)
+        elif info.sharding is not None:
             self._shards.note_step(info, Write("step", step.place, step))
             if self._shards.has_shards:
                 self._reporter.note_blind_spot(SHARDED)

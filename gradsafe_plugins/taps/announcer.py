@@ -126,7 +126,7 @@ class Announcer:
             if not targets or entry_points.is_redispatch():
                 return None
             describe = _once_each(functools.partial(self._describe, entry.operation))
-            if self._ledger.shards.latest is not None and entry.operation != EXPOSURE:
+            if self._ledger.shards.in_graphs and entry.operation != EXPOSURE:
                 self._note_shards(targets, describe)
             opened = []
             if self._tripwire.is_on and entry.operation != EXPOSURE and not self.is_quiet:
@@ -159,13 +159,13 @@ class Announcer:
         """A sharded engine writes. It refills what a graph holds from the shards, so only a write to those counts."""
         with our_code():
             targets = [target for target in entry.targets(args, kwargs) if isinstance(target, Tensor)]
-            if self._ledger.shards.latest is not None and entry.operation != EXPOSURE:
+            if self._ledger.shards.in_graphs and entry.operation != EXPOSURE:
                 self._note_shards(targets, functools.partial(self._describe, entry.operation))
             for target in targets if self._ledger.history.waiting else ():
                 self._ledger.history.check_kept(storage_key(target))
 
     def _note_shards(self, targets: list[Tensor], describe: Describe) -> None:
-        if targets and self.thread.step is None and self._ledger.running.current() is None:
+        if targets and self.thread.step is None:
             serial = self._ledger.shards.note_write(targets, functools.partial(describe, targets[0]))
             if serial:
                 self._saves.note_step(serial)
@@ -240,6 +240,8 @@ class Announcer:
         """`tensor.data = value` reaches a slot only where autograd kept this very tensor as an input."""
         describe = _once_each(functools.partial(self._describe, "data", is_known=False))
         is_moved = (tensor.device, tensor.dtype) != (value.device, value.dtype)
+        if self._ledger.shards.in_graphs and value.numel() and not is_moved:
+            self._note_shards([tensor], describe)
         is_guarded = self._tripwire.is_on and value.numel() and tensor.numel()
         opened = self._tripwire.before_rebind(tensor, describe, is_moved) if is_guarded else []
         self._tell_of_rebind(tensor, value, describe)

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from gradsafe_plugins._torch import engine
 from gradsafe_plugins._torch.compilers import is_traced
-from gradsafe_plugins._torch.hooks import is_checkpoints
-from gradsafe_plugins._torch.sharding import DEEPSPEED_HOOKS
+from gradsafe_plugins._torch.hooks import function_behind, is_checkpoints
+from gradsafe_plugins._torch.sharding import DEEPSPEED_HOOKS, module_being_hooked
 from gradsafe_plugins._torch.tensors import hooks_of, post_accumulate_hooks_of, storage_key
 from gradsafe_plugins.errors import our_code, raise_as_ours
 from gradsafe_plugins.ledger.history import Kind, Reader
@@ -122,12 +122,21 @@ class ReaderTaps:
     def _place(self) -> Place:
         return self._save_tap.place_of_reader() if self._records() else NOWHERE
 
+    def _meet_if_trusted(self, code: Any) -> bool:
+        if not _is_trusted(code):
+            return False
+        with our_code():
+            module = module_being_hooked(function_behind(code))
+            if module is not None:
+                self._shards.meet(module)
+        return True
+
     def _on_function(self, ctx: Any, caller: FrameType | None) -> None:
         if is_traced():
             return
         try:
             function, reader = engine.function_of(ctx), None
-            if torch.is_grad_enabled() and not _is_trusted(function):
+            if torch.is_grad_enabled() and not self._meet_if_trusted(function):
                 kind = Kind.CHECKPOINT if self._knows_checkpoints and is_checkpoints(function) else Kind.FUNCTION
                 readers, key = self._of_contexts, id(ctx)
                 roots = functools.partial(_roots_of, weakref.ref(ctx, lambda _: readers.pop(key, None)))
@@ -154,7 +163,7 @@ class ReaderTaps:
         return self._run(reader, functools.partial(apply, ctx), gradients, reads_anything, kept)
 
     def _as_reader(self, replacements: Replacements, hook: Any) -> Any:
-        if not callable(hook) or is_traced() or _is_trusted(hook):
+        if not callable(hook) or is_traced() or self._meet_if_trusted(hook):
             return hook
         with our_code():
             reader = self._readings.new_reader(Kind.HOOK, self._place(), lambda: (hook,))
@@ -214,5 +223,4 @@ def _tensors_among(values: Iterable[Any]) -> list[Tensor]:
 
 def _is_trusted(code: Any) -> bool:
     """Our own hooks, and those of DDP, FSDP and DeepSpeed, hold all of a model but compute no gradient from it."""
-    inner = code.func if type(code) is functools.partial else code
-    return str(getattr(inner, "__module__", "")).startswith(_TRUSTED_MODULES)
+    return str(getattr(function_behind(code), "__module__", "")).startswith(_TRUSTED_MODULES)

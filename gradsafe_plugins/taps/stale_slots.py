@@ -12,8 +12,16 @@ from torch import Tensor
 from gradsafe_plugins._torch.dates import clock_of, date_of, now, own_clock
 from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, is_opaque
 from gradsafe_plugins._torch.holders import counter_of, holds_parts, keys_in, pin_keys, tensor_in, version_in
+from gradsafe_plugins._torch.sharding import local_part
 from gradsafe_plugins._torch.slots import Field, unhook
-from gradsafe_plugins._torch.tensors import has_memory, same_values, unobserved, without_overrides
+from gradsafe_plugins._torch.tensors import (
+    has_memory,
+    same_values,
+    storage_key,
+    unobserved,
+    version_of,
+    without_overrides,
+)
 from gradsafe_plugins._torch.wrapped import WRAPPER, node_inside
 from gradsafe_plugins.ledger.events import UNKNOWN_WRITE, Read, Write
 from gradsafe_plugins.ledger.graph import fields_among, nodes_in
@@ -22,6 +30,7 @@ from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.past import Past, Save
 from gradsafe_plugins.ledger.places import line_of
 from gradsafe_plugins.ledger.records import (
+    LOST_DTENSOR,
     LOST_HISTORY,
     LOST_NO_ROOM,
     LOST_PAST_TRIPWIRE,
@@ -92,6 +101,9 @@ class StaleSlots:
                 write = self._judge(slot)
                 found += [write] if write else []
                 loud |= {(slot.key, counter_of(slot.tensor))} if slot.has_moved else set()
+            # Opening every slot is dear. Only a process group has DTensors, whose memory plain tensors share.
+            if torch.distributed.is_available() and torch.distributed.is_initialized():
+                found += filter(None, (self._judge_dtensor(field, slot) for field, slot in slots_of(nodes)))
         if (self.adopted or for_a_repair) and self._may_have_reached_opaque(nodes, loud):
             self._doubt = _OPAQUE
         if found:
@@ -269,6 +281,36 @@ class StaleSlots:
         self.adopted[culprit.write] = culprit.habit
         self._suspects.note_needed(culprit)
         return culprit.write
+
+    def _judge_dtensor(self, field: Field, raw_slot: Any) -> Write | None:
+        """A write to its local part moves no version of its own. The backward stops if it reads such a slot."""
+        tensor = tensor_in(raw_slot) if keys_in(raw_slot)[1] else None
+        if tensor is None or local_part(tensor) is tensor:
+            return None
+        if isinstance(field.node, FUNCTION_NODE) or field.holds_unread_statistics:
+            return None
+        slot = _Slot(field, raw_slot, date_of(field.node), None)
+        culprit = None if slot.has_moved else self._first_to_change(local_part(tensor), date_of(field.node), slot.clock)
+        if culprit is None or self._ledger.is_ignored(culprit.write):
+            return None
+        saved = self._saves.record(tensor, serial=culprit.serial)
+        self._saves.adopt(saved, slot.version, Damage(culprit.write, None, LOST_DTENSOR))
+        if not self._hook(slot, saved):
+            return None
+        self.adopted[culprit.write] = culprit.habit
+        return culprit.write
+
+    def _first_to_change(self, part: Tensor, date: int, clock: int) -> Suspect | None:
+        """Of the logged writes since `date`."""
+        entries = self._suspects.entries.get(storage_key(part), ())
+        later = [entry for entry in entries if entry.date > date and entry.clock == clock]
+        if not (later and has_memory(part)):
+            return None
+        counter = counter_of(part)
+        version = next((entry.versions[counter][0] for entry in later if counter in entry.versions), version_of(part))
+        save = Save(part, version, date, first=0)
+        Past(later, self._ledger.copies).restore([save])
+        return save.culprit if save.has_changed else None
 
     def _hook(self, slot: _Slot, saved: Saved) -> bool:
         with self._saves.collecting(probing=True), contextlib.suppress(RuntimeError):

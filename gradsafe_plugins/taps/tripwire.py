@@ -65,6 +65,7 @@ class Tripwire:
         self._habits = ledger.habits
         self._saves = ledger.saves
         self._waiting_readers, self._running_readers = ledger.history.waiting, ledger.readings.active
+        self._sharded = ledger.shards.in_graphs  # a backward gathers from shards that nothing holds
         self._armed_until = -math.inf  # an age of the log
         self._owners: dict[int, _Owner] = {}  # by storage
 
@@ -105,7 +106,7 @@ class Tripwire:
 
     def is_unheld(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether nothing that a backward reads can hold the first argument. Nearly every write ends here."""
-        if self._waiting_readers or self._running_readers or not (self.is_on and args):
+        if self._waiting_readers or self._running_readers or self._sharded or not (self.is_on and args):
             return False
         target = args[0]
         if type(target) not in _PLAIN or ((kwargs or len(args) > 1) and _is_given_twice(target, args, kwargs)):

@@ -134,7 +134,8 @@ class WriteTaps:
             return None
         pending, undo = None, None
         if not is_quiet:
-            announce = self._announcer.announce_move if is_engines(sys._getframe(2)) else self._announcer.announce
+            caller = sys._getframe(1).f_back  # None where a device's thread calls the tap itself, as a hook
+            announce = self._announcer.announce_move if is_engines(caller) else self._announcer.announce
             pending = announce(entry, args, kwargs)
         if method and has_torch_function(args):
             # A `__torch_function__` compares the function that it is given with torch's own.
@@ -154,7 +155,7 @@ class WriteTaps:
         def assign(tensor: Tensor, value: Tensor) -> None:
             opened: list[Suspect] = []
             if not is_traced() and replacements.live and isinstance(value, Tensor):
-                caller = sys._getframe(1)
+                caller = sys._getframe().f_back
                 with our_code(), without_overrides():
                     # Not at the tail of `tensor.data += ...`, nor where an engine gathers a weight.
                     is_same = storage_key(tensor) == storage_key(value) and geometry(tensor) == geometry(value)

@@ -4,7 +4,15 @@ import functools
 import gc
 
 import torch
-from distributed.sharded_engines import batches, engine_for, import_deepspeed, local_weights, shard
+from distributed.sharded_engines import (
+    batches,
+    deepspeed_config,
+    engine_for,
+    import_deepspeed,
+    local_weights,
+    mesh,
+    shard,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -151,6 +159,75 @@ def clipped(name, faulty_from=NEVER, is_early=True):
     return local_weights(engine.model)
 
 
+def clipped_while_gathered(name):
+    """Before any step."""
+    engine = engine_for(name, Net(faulty_from=0))
+    loss = loss_of(engine.model(batches(name, 1)[0]))
+    with engine.gathered():  # gathers to clip
+        for parameter in engine.model.parameters():
+            parameter.data.clamp_(-0.2, 0.2)
+    engine.backward(loss)
+
+
+def frozen_critic(name, faulty_from=NEVER, early_from=NEVER):
+    """The critic has no optimizer. Its weights decay after the backward, or too early."""
+    engine, critic = engine_for(name, Net(faulty_from)), Net(seed=1).requires_grad_(False)
+    if name.startswith("zero"):
+        import_deepspeed().initialize(model=critic, config=deepspeed_config(name))
+    else:
+        critic = shard(name, critic)
+
+    def decay():
+        for parameter in critic.parameters():
+            getattr(parameter, "ds_tensor", parameter).data.mul_(0.9)  # decays
+
+    for iteration, batch in enumerate(batches(name, ITERATIONS)):
+        loss = loss_of(critic(engine.model(batch)))
+        if iteration >= early_from:
+            decay()
+        engine.backward(loss)
+        if iteration < early_from:
+            decay()
+        engine.step()
+    return local_weights(engine.model, critic)
+
+
+def steps_in_backward(name, faulty_from=NEVER, early_from=NEVER):
+    model = shard(name, Net(faulty_from))
+    optimizers = {parameter: torch.optim.SGD([parameter], lr=0.1) for parameter in model.parameters()}
+
+    def step(parameter):
+        optimizers[parameter].step()  # steps in the backward
+        optimizers[parameter].zero_grad()
+
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(step)
+    for iteration, batch in enumerate(batches(name, ITERATIONS)):
+        for loss in [loss_of(model(batch)) for _ in range(2 if iteration >= early_from else 1)]:
+            loss.backward()
+    return local_weights(model)
+
+
+def tensor_parallel(name, faulty_from=NEVER):
+    """The block saves its input as a DTensor, whose version the residual's write does not move."""
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    torch.manual_seed(0)
+    stem, block = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
+    parallelize_module(block, mesh(2), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    optimizer = torch.optim.SGD([*stem.parameters(), *block.parameters()], lr=0.1)
+    for iteration in range(ITERATIONS):
+        hidden = stem(torch.randn(6, 4))
+        if iteration >= faulty_from:
+            hidden += block(hidden)  # adds the residual
+        else:
+            hidden = hidden + block(hidden)
+        loss_of(hidden).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return local_weights(stem, block)
+
+
 class KeepsWeight(torch.autograd.Function):
     @staticmethod
     def forward(ctx, batch, weight):
@@ -220,6 +297,21 @@ def one_flat_parameter(name, waiting=1):
         loss.backward()
         optimizers[waiting].step()
         model.zero_grad()
+    return local_weights(model)
+
+
+def frozen_tower(name):
+    """A graph of the frozen tower waits across a step of the other, in the same flat parameter."""
+    module = TwoTowers()
+    module.towers[1].requires_grad_(False)
+    model = shard(name, module)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in batches(name, ITERATIONS):
+        model(batch, 0).backward()
+        loss = model(batch.clone().requires_grad_(), 1)
+        optimizer.step()
+        loss.backward()
+        optimizer.zero_grad()
     return local_weights(model)
 
 

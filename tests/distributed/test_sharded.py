@@ -3,9 +3,11 @@
 Every case of one launch is made by the same two ranks, and weights are compared bit for bit on each.
 """
 
+import _thread
 import importlib.util
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from distributed.ranks import HERE, torchrun
 from distributed.sharded_programs import ITERATIONS, LATE, WINDOW
 from support import line_of
 
+from gradsafe_plugins import Checker
 from gradsafe_plugins.adapter import version_of
 
 pytestmark = pytest.mark.skipif(version_of(torch) < (2, 6), reason="the worker needs FSDP2")
@@ -134,6 +137,9 @@ THROUGH_ADAPTERS = [
     *(Run(engine, "busy") for engine in ("fsdp1-orig", "zero2")),
     *(Run(engine, "one_optimizer") for engine in ("fsdp1", "fsdp2")),
     Run("fsdp1-orig-whole", "one_flat_parameter"),
+    Run("fsdp1-orig-whole", "frozen_tower"),
+    Run("fsdp2", "steps_in_backward"),
+    Run("dtensor", "tensor_parallel"),
     *(Run(engine, program, launch=launch) for program, engine, launch in THROUGH_ADAPTERS),
 )
 def test_a_correct_run_is_untouched(results, run, twin):
@@ -149,6 +155,8 @@ def test_a_correct_run_is_untouched(results, run, twin):
     *(Run(engine, "gan", faulty_from=LATE, recompute="reentrant") for engine in ("fsdp1-bf16", "fsdp2", "zero2")),
     *(Run(engine, "supervised", faulty_from=0, recompute="deepspeed") for engine in ("zero2", "zero3")),
     *(Run(engine, "busy", faulty_from=0) for engine in ("fsdp1", "fsdp2", "zero3")),
+    *(Run(engine, "frozen_critic", faulty_from=0) for engine in ("fsdp1", "fsdp2", "zero3")),
+    Run("fsdp2", "steps_in_backward", faulty_from=0),
     *(Run(engine, "supervised", {"always_on": False}, faulty_from=0) for engine in ("fsdp1", "zero3")),
     *(Run(engine, program, launch=launch, faulty_from=0) for program, engine, launch in THROUGH_ADAPTERS),
 )
@@ -235,12 +243,48 @@ def test_a_stale_graph_is_stopped_at_stage_0(results, run):
     assert [verdicts(result) for result in results(run)] == [[("stale-graph", "stopped")]] * 2
 
 
-@cases(*(Run(engine, "clipped", faulty_from=0) for engine in ("fsdp1", "fsdp1-orig", "fsdp2", "zero3")))
+@cases(
+    *(Run(engine, "clipped", faulty_from=0) for engine in ("fsdp1", "fsdp1-orig", "fsdp2", "zero3")),
+    *(Run(engine, "clipped_while_gathered") for engine in ("fsdp1", "zero3")),
+    *(Run(engine, "frozen_critic", faulty_from=0, early_from=0) for engine in ("fsdp1", "fsdp2")),
+    Run("zero3", "frozen_critic", faulty_from=LATE, early_from=LATE),
+)
 def test_a_repair_beside_a_write_to_the_shards_is_stopped(results, run):
     for result in results(run):
-        assert (result["stopped"], verdicts(result)) == (True, [(MUTATED, "stopped")])
-        line = line_of(PROGRAMS, "# clips")
+        assert (result["stopped"], set(verdicts(result))) == (True, {(MUTATED, "stopped")})
+        marker = {"clipped": "# clips", "frozen_critic": "# decays"}.get(run.program, "# gathers to clip")
+        line = line_of(PROGRAMS, marker)
         assert f"{PROGRAMS}:{line} wrote to the shards" in result["report"]["findings"][0]["message"]
+
+
+@cases(*(Run("fsdp2", "steps_in_backward", early_from=start) for start in (0, LATE)))
+def test_a_step_inside_an_earlier_backward_is_named_and_stopped(results, run):
+    for result in results(run):
+        assert (result["stopped"], verdicts(result)) == (True, [(EARLY, "stopped")])
+        assert place_of(result["report"]["findings"][0]["culprit"]) == marked(PROGRAMS, "# steps in the backward")
+
+
+@cases_with_twins(*(Run("dtensor", "tensor_parallel", faulty_from=start) for start in (0, LATE)))
+def test_a_write_to_the_local_part_of_a_saved_dtensor(results, run, twin):
+    is_late = run.arguments["faulty_from"] == LATE
+    for result in results(run):
+        assert verdicts(result) == [(MUTATED, "stopped" if is_late else "repaired")]
+        assert place_of(result["report"]["findings"][0]["culprit"]) == marked(PROGRAMS, "# adds the residual")
+    if not is_late:
+        assert_same_weights(results, run, twin)
+
+
+def test_a_write_that_no_python_code_calls():
+    """So a device's thread calls a hook such as `total.add_`. The taps ask whether the caller is an engine."""
+    weight, total = torch.ones(3, requires_grad=True), torch.zeros(3)
+    with Checker():
+        loss, alias = weight.exp().sum(), total[:]
+        _thread.start_new_thread(total.add_, (1,))
+        deadline = time.monotonic() + 10
+        while not alias.all() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        loss.backward()
+    assert alias.all()
 
 
 @cases_with_twins(*(Run(engine, "clipped") for engine in ("fsdp2", "zero3")))
