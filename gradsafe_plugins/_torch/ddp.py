@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradsafe_plugins._torch import find
 from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.process_groups import default_group
 from gradsafe_plugins.heap import family, instances_of
 from gradsafe_plugins.replacements import Replacements
 
@@ -29,7 +30,7 @@ _SYNC_BATCH_NORM = "torch.nn.modules._functions"
 
 def existing_wrappers() -> list[Wrapper]:
     """The heap is searched only in a process that has other ranks."""
-    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+    if default_group() is None or dist.get_world_size() == 1:
         return []
     return [wrapper for wrapper in instances_of(Wrapper) if "reducer" in vars(wrapper)]
 

@@ -24,8 +24,9 @@ FAULTY = sys.argv[1] == "faulty"
 
 def after_step(rank, step):
     if step == 10:  # a forked worker, as in mmdet's evaluation, must keep off the rank's store
-        with torch.multiprocessing.get_context("fork").Pool(1) as pool:
-            pool.apply(os.getpid)
+        worker = torch.multiprocessing.get_context("fork").Process(target=os.getpid)
+        worker.start()
+        worker.join()
         store = torch.distributed.distributed_c10d._get_default_store()
         assert store.add(f"gradsafe/roll/2/{rank}", 0) == ("GRADSAFE_JOB" in os.environ)
     if (rank, step) == (1, 24) and sys.argv[2:] == ["killed"]:
