@@ -167,10 +167,11 @@ def module_being_hooked(code: Any) -> Module | None:
 
 
 def sharded_in(module: Module) -> list[Weights]:
-    """The weights that an engine gathers for this module."""
-    handles = vars(module).get("_handles") or [vars(module).get("_handle")]
+    """The weights that an engine gathers for this module and those in it, whose forwards may have no graph yet."""
+    inside = {id(item): vars(item) for item in Module.modules(module)}
+    handles = [handle for state in inside.values() for handle in state.get("_handles") or [state.get("_handle")]]
     flats = [handle.flat_param for handle in handles if hasattr(handle, "flat_param")]
-    states = [entry for owner, entry in _fsdp2_states() if owner is module]
+    states = [entry for owner, entry in _fsdp2_states() if id(owner) in inside]
     partitioned = [parameter for parameter in Module.parameters(module) if hasattr(parameter, "ds_tensor")]
     return [*map(_OfFsdp1, flats), *map(_OfFsdp2, _fsdp2_parameters(states)), *map(_OfZero3, partitioned)]
 

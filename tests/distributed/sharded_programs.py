@@ -169,6 +169,15 @@ def clipped_while_gathered(name):
     engine.backward(loss)
 
 
+def clipped_before_recomputation(name):
+    """The gate's first forward builds no graph."""
+    engine = engine_for(name, Net(faulty_from=0, recompute="reentrant"))
+    loss = loss_of(engine.model(batches(name, 1)[0]))
+    for parameter in engine.model.gate.parameters():
+        parameter.data.clamp_(-0.2, 0.2)  # limits the gate
+    engine.backward(loss)
+
+
 def frozen_critic(name, faulty_from=NEVER, early_from=NEVER):
     """The critic has no optimizer. Its weights decay after the backward, or too early."""
     engine, critic = engine_for(name, Net(faulty_from)), Net(seed=1).requires_grad_(False)

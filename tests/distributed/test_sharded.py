@@ -243,17 +243,25 @@ def test_a_stale_graph_is_stopped_at_stage_0(results, run):
     assert [verdicts(result) for result in results(run)] == [[("stale-graph", "stopped")]] * 2
 
 
+SHARD_WRITES = {
+    "clipped": "# clips",
+    "clipped_while_gathered": "# gathers to clip",
+    "clipped_before_recomputation": "# limits the gate",
+    "frozen_critic": "# decays",
+}
+
+
 @cases(
     *(Run(engine, "clipped", faulty_from=0) for engine in ("fsdp1", "fsdp1-orig", "fsdp2", "zero3")),
     *(Run(engine, "clipped_while_gathered") for engine in ("fsdp1", "zero3")),
     *(Run(engine, "frozen_critic", faulty_from=0, early_from=0) for engine in ("fsdp1", "fsdp2")),
+    Run("fsdp2", "clipped_before_recomputation"),
     Run("zero3", "frozen_critic", faulty_from=LATE, early_from=LATE),
 )
 def test_a_repair_beside_a_write_to_the_shards_is_stopped(results, run):
     for result in results(run):
         assert (result["stopped"], set(verdicts(result))) == (True, {(MUTATED, "stopped")})
-        marker = {"clipped": "# clips", "frozen_critic": "# decays"}.get(run.program, "# gathers to clip")
-        line = line_of(PROGRAMS, marker)
+        line = line_of(PROGRAMS, SHARD_WRITES[run.program])
         assert f"{PROGRAMS}:{line} wrote to the shards" in result["report"]["findings"][0]["message"]
 
 
