@@ -21,9 +21,9 @@ def merge(files: Mapping[str, Report]) -> Merged:
     """`files` maps a file's name to its report. Ranks run in step, so iterations and counts are not added up."""
     notes = [name for name, report in files.items() if _is_note(report)]
     if notes and len(notes) < len(files):
-        merged = merge({name: report for name, report in files.items() if name not in notes})
-        spots = [*merged.report.blind_spots, *(spot for name in notes for spot in files[name].blind_spots)]
-        return replace(merged, report=replace(merged.report, blind_spots=spots))
+        rest = merge({name: report for name, report in files.items() if name not in notes})
+        spots = [*rest.report.blind_spots, *(spot for name in notes for spot in files[name].blind_spots)]
+        return replace(rest, report=replace(rest.report, blind_spots=spots))
 
     reports = _by_source(files)
     if len(reports) == 1:

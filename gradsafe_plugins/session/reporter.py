@@ -164,7 +164,6 @@ class Reporter:
         if error is not None and not self.report.findings and bug_count() == self._bugs_before:
             self.note_blind_spot(f"the run ended early, with {type(error).__name__}")
         self._note_bugs()
-        self.ranks.call_roll()
         self.report.ended = True
         self._save()
         if self.output.has_last_word(self.report):
@@ -178,6 +177,7 @@ class Reporter:
 
     def _save(self) -> None:
         with self._lock:
+            self.ranks.call_roll()
             self._note_ranks()
             self.output.save(self.report)
 
