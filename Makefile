@@ -11,6 +11,8 @@ PYTEST_FLAGS ?= -q -n 2
 ON_SECOND_DEVICE := --device second tests/core tests/second_device
 # These start several processes each, and would take `test` past its time limit.
 JOBS := tests/distributed tests/jobs
+# A file's tests share their launches, which each of pytest's workers would otherwise repeat.
+BY_FILE := --dist loadfile
 export OMP_NUM_THREADS := 1
 
 .PHONY: demo test test-jobs test-legacy test-cuda lint bench fuzz
@@ -28,11 +30,11 @@ test: $(VENV)/.frameworks $(LIGHTNING_1)/.installed
 		tests/adapters/test_lightning.py tests/adapters/test_lightning_1.py -k "pytorch_lightning or test_lightning_1"
 
 test-jobs: $(VENV)/.frameworks $(LIGHTNING_1)/.installed $(DEEPSPEED)/.installed
-	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(JOBS)
+	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(BY_FILE) $(JOBS)
 	PYTHONPATH=$(CURDIR)/$(LIGHTNING_1) $(VENV)/bin/pytest -q tests/distributed/test_two_ranks.py -k ddp_fork
 
 test-legacy: $(LEGACY)/.installed $(MMCV_1_3)/.installed
-	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) tests/core tests/cli tests/report tests/fix tests/distributed tests/adapters
+	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(BY_FILE) tests/core tests/cli tests/report tests/fix tests/distributed tests/adapters
 	PYTHONPATH=$(CURDIR)/$(MMCV_1_3) $(LEGACY)/bin/pytest $(PYTEST_FLAGS) tests/adapters/test_mmcv*.py
 	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(ON_SECOND_DEVICE)
 
