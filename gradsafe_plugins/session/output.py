@@ -80,6 +80,7 @@ class Output:
         return self._paths + self._job_paths if self._job_paths and report.has_trained else self._paths
 
     def _write(self, report: Report, path: Path, to_stream: bool = True) -> None:
+        self._ranks.enter_in(report)
         report.job = self._job.name if self._job else None
         own = self._own_name(path, report.rank)
         file = self._files.get(path)

@@ -9,6 +9,7 @@ from typing import Any, Callable
 import torch.distributed as distributed
 
 from gradsafe_plugins._torch.process_groups import add_across_ranks, default_group
+from gradsafe_plugins.report.model import Report
 
 
 class Ranks:
@@ -32,6 +33,10 @@ class Ranks:
             if rank.isdecimal() and size.isdecimal() and int(size) > 1:
                 self._rank, self.size = int(rank), int(size)
         return self._rank
+
+    def enter_in(self, report: Report) -> None:
+        """Not for each step: a process that trains alone looks for its rank anew each time."""
+        report.rank, report.world_size = self.rank, self.size
 
     def call_roll(self) -> None:
         """Sign, and count the others. Asks the store nothing once all have signed."""

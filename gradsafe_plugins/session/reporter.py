@@ -81,7 +81,7 @@ class Reporter:
             with self._lock:
                 if not self.report.ended:
                     self._note_bugs()
-                    self._note_ranks()
+                    self._note_missing_ranks()
                     self.output.update(self.report)
 
     def count_step(self) -> None:
@@ -183,8 +183,11 @@ class Reporter:
 
     def _note_ranks(self) -> None:
         """Where this process stands in its group, and whether the other ranks are checked too."""
+        self.ranks.enter_in(self.report)
+        self._note_missing_ranks()
+
+    def _note_missing_ranks(self) -> None:
         report, ranks = self.report, self.ranks
-        report.rank, report.world_size = ranks.rank, ranks.size
         if ranks.missing or self._ranks_spot:
             spot = _UNCHECKED_RANKS.format(ranks.missing, ranks.size) if ranks.missing else ""
             if spot != self._ranks_spot:
