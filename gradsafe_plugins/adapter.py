@@ -107,6 +107,13 @@ def bare_model(model: Any) -> Any:
     return model
 
 
+def original_model(model: Any) -> Any:
+    """As `bare_model`, and past `torch.compile` inside or outside those wrappers."""
+    from gradsafe_plugins._torch.modules import uncompiled  # loads torch
+
+    return uncompiled(bare_model(uncompiled(model)))
+
+
 def name_optimizers(checker: Checker, optimizers: Iterable[Optimizer], models: Sequence[Module]) -> None:
     """Where the framework has no names, call each optimizer after the smallest module that holds its parameters."""
     from gradsafe_plugins._torch.sharding import inner_optimizer, own_path, parameters_of  # loads torch

@@ -36,15 +36,20 @@ def existing_wrappers() -> list[Wrapper]:
 
 
 def tap_wrappers(replacements: Replacements, on_made: Callable[[Wrapper], None]) -> None:
-    original = getattr(Wrapper, _SET_UP)
+    _tap_after(replacements, Wrapper, _SET_UP, on_made)
 
-    def set_up(wrapper: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        result = original(wrapper, *args, **kwargs)
+
+def _tap_after(replacements: Replacements, kind: type, name: str, on_done: Callable[[Any], None]) -> None:
+    """`on_done` is given the instance, once that method has returned."""
+    original = getattr(kind, name)
+
+    def tapped(instance: object, *args: Any, **kwargs: Any) -> Any:
+        result = original(instance, *args, **kwargs)
         if not is_traced() and replacements.live:
-            on_made(wrapper)
+            on_done(instance)
         return result
 
-    replacements.replace(Wrapper, _SET_UP, set_up)
+    replacements.replace(kind, name, tapped)
 
 
 def has_other_ranks(wrapper: Wrapper) -> bool:
@@ -74,16 +79,7 @@ def is_under_no_sync(wrapper: Wrapper) -> bool:
 
 def tap_reducers(replacements: Replacements, on_prepared: Callable[[object], None]) -> None:
     """A backward is reduced only if the reducer was prepared for it, which frameworks also do outside `forward`."""
-    kind = find("torch.distributed", "Reducer")
-    original = getattr(kind, _PREPARE)
-
-    def prepare_for_backward(reducer: object, *args: Any, **kwargs: Any) -> Any:
-        result = original(reducer, *args, **kwargs)
-        if not is_traced() and replacements.live:
-            on_prepared(reducer)
-        return result
-
-    replacements.replace(kind, _PREPARE, prepare_for_backward)
+    _tap_after(replacements, find("torch.distributed", "Reducer"), _PREPARE, on_prepared)
 
 
 def collectives_so_far(wrapper: Wrapper) -> int:

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.nn import Module
-
-from gradsafe_plugins._torch.modules import uncompiled
-from gradsafe_plugins.adapter import bare_model, name_optimizers
+from gradsafe_plugins.adapter import name_optimizers, original_model
 from gradsafe_plugins.checker import Checker
 
 UNSUPPORTED_ENGINES = {"MEGATRON_LM": "Megatron-LM"}
@@ -18,13 +15,8 @@ def unsupported_engine(accelerator: Any) -> str | None:
 
 
 def name_prepared(checker: Checker, accelerator: Any) -> None:
-    models = [_unwrapped(model) for model in accelerator._models]
+    # Accelerator.unwrap_model would do, but it rewires a compiled model as it goes.
+    models = [original_model(model) for model in accelerator._models]
     for model in models:
         checker.name_module(model, type(model).__name__)
     name_optimizers(checker, [wrapper.optimizer for wrapper in accelerator._optimizers], models)
-
-
-def _unwrapped(model: Module) -> Module:
-    # Accelerator.unwrap_model would do, but it rewires a compiled model as it goes.
-    bare: Module = uncompiled(bare_model(uncompiled(model)))
-    return bare

@@ -191,9 +191,7 @@ class Steps:
             result = real_step()
         finally:
             self._leave_update()
-        with our_code(), self._course.lock:
-            self._end(step, shape)
-        self._reporter.keep_current()
+        self._finish(step, shape)
         return result
 
     def _run_checked(self, step: Step, shape: object, real_step: Callable[[], Any]) -> Any:
@@ -210,9 +208,7 @@ class Steps:
             result = skipped.loss
         finally:
             self._leave_update()
-        with our_code(), self._course.lock:
-            self._end(step, shape)
-        self._reporter.keep_current()
+        self._finish(step, shape)
         return result
 
     def _run_closure(self, step: Step, closure: Callable[[], Any]) -> Any:
@@ -333,6 +329,11 @@ class Steps:
         if thread.suspects:
             opened, thread.suspects = thread.suspects, ()
             finish_all(opened)
+
+    def _finish(self, step: Step, shape: object) -> None:
+        with our_code(), self._course.lock:
+            self._end(step, shape)
+        self._reporter.keep_current()
 
     def _end(self, step: Step, shape: object) -> None:
         course, info = self._course, step.optimizer

@@ -8,8 +8,7 @@ from typing import Any, ContextManager
 
 from torch.nn import Module
 
-from gradsafe_plugins._torch.modules import uncompiled
-from gradsafe_plugins.adapter import bare_model, name_optimizers
+from gradsafe_plugins.adapter import name_optimizers, original_model
 from gradsafe_plugins.unedited.loop import LOOP, reads_framework
 
 
@@ -37,7 +36,7 @@ def setup(prepared: Any, fabric: Any, *_: Any, **__: Any) -> None:
     parts = prepared if isinstance(prepared, tuple) else (prepared,)
     for wrapper in parts:
         if isinstance(wrapper, Module):
-            model = uncompiled(bare_model(uncompiled(wrapper.module)))  # type: ignore[arg-type]
+            model = original_model(wrapper.module)
             state.models.add(model)
             LOOP.name_module(model, type(model).__name__)
     optimizers = [part.optimizer for part in parts if hasattr(part, "param_groups")]
