@@ -3,6 +3,14 @@
 from torch.utils.data import DataLoader
 
 
+def reset_accelerate():
+    """Its state is global, and outlives an Accelerator."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
 def prepare(accelerator, program):
     optimizers = program.make_optimizers()
     loader = DataLoader(program.batches, batch_size=None)

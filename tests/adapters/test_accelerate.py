@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import torch
-from adapters.accelerate_driver import finish, prepare, run_epoch, train
+from adapters.accelerate_driver import finish, prepare, reset_accelerate, run_epoch, train
 from adapters.conformance import (
     ITERATIONS,
     WINDOW,
@@ -31,7 +31,6 @@ from gradsafe_plugins.checker import active_checker
 pytest.importorskip("accelerate.accelerator")
 
 from accelerate import Accelerator, DistributedType
-from accelerate.state import AcceleratorState, GradientState
 from accelerate.tracking import GeneralTracker
 
 from gradsafe_plugins.accelerate import SafeAccelerator, wrap
@@ -40,8 +39,7 @@ from gradsafe_plugins.accelerate import SafeAccelerator, wrap
 @pytest.fixture(autouse=True)
 def _fresh_accelerate():
     yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+    reset_accelerate()
 
 
 class TestSafeAccelerator(Conformance):

@@ -3,6 +3,7 @@
 import inspect
 
 import pytest
+from adapters.accelerate_driver import reset_accelerate
 from adapters.conformance import ITERATIONS, MutatingPyramid, rules
 
 from gradsafe_plugins.settings import Settings
@@ -10,7 +11,6 @@ from gradsafe_plugins.settings import Settings
 pytest.importorskip("accelerate.accelerator")
 
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
 
 from gradsafe_plugins.accelerate import SafeAccelerator, wrap
 
@@ -18,8 +18,7 @@ from gradsafe_plugins.accelerate import SafeAccelerator, wrap
 @pytest.fixture(autouse=True)
 def _fresh_accelerate():
     yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+    reset_accelerate()
 
 
 class Custom(Accelerator):

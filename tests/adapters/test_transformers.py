@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from adapters.accelerate_driver import make_trainer
+from adapters.accelerate_driver import make_trainer, reset_accelerate
 from adapters.conformance import (
     ITERATIONS,
     WINDOW,
@@ -24,7 +24,6 @@ from gradsafe_plugins.checker import active_checker
 pytest.importorskip("accelerate.accelerator")
 transformers = pytest.importorskip("transformers")
 
-from accelerate.state import AcceleratorState, GradientState  # noqa: E402
 
 from gradsafe_plugins.accelerate import GradSafeTrainerCallback  # noqa: E402
 
@@ -34,8 +33,7 @@ def _fresh_accelerate(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with mock.patch.dict(os.environ):  # transformers 4 leaves its mixed precision there
         yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+    reset_accelerate()
 
 
 class TestTrainer(Conformance):

@@ -33,10 +33,7 @@ def _tidy(tmp_path, monkeypatch):
     with mock.patch.dict(os.environ):
         yield
     if find_framework("accelerate"):
-        from accelerate.state import AcceleratorState, GradientState
-
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._shared_state.clear()
+        accelerate_driver.reset_accelerate()
 
 
 def unedited(train, *arguments, **settings):
