@@ -9,29 +9,34 @@ import sys
 from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Sequence, Tuple
+
+Awaited = Tuple[str, Callable[[], None]]  # a module's name, and what to call
+
+
+def after_import(name: str, callback: Callable[[], None]) -> ContextManager[None]:
+    """Call `callback` once, as soon as that module is loaded: at once if it already is, and never after the block."""
+    return after_imports([(name, callback)])
 
 
 @contextmanager
-def after_import(name: str, callback: Callable[[], None]) -> Iterator[None]:
-    """Call `callback` once, as soon as that module is loaded: at once if it already is, and never after the block."""
-    finder = _Finder(name, callback)
-    if name in sys.modules:
-        callback()
-    else:
-        sys.meta_path.insert(0, finder)
+def after_imports(awaited: Iterable[Awaited]) -> Iterator[None]:
+    """For many modules. They share a finder, since each finder deepens the stack of every import that it wraps."""
+    finder = _Finder(list(awaited))
+    sys.meta_path.insert(0, finder)
     try:
+        finder.call_back()
         yield
     finally:
         finder.remove()
 
 
 class _Finder:
-    """Sits on `sys.meta_path`, and wraps the loaders of the awaited module and of ours."""
+    """Sits on `sys.meta_path`, and wraps the loaders of the awaited modules and of ours."""
 
-    def __init__(self, awaited: str, callback: Callable[[], None]) -> None:
+    def __init__(self, awaited: list[Awaited]) -> None:
         self._awaited = awaited
-        self._callback = callback
+        self._names = {name for name, _ in awaited}
         self._loading = 0
 
     def remove(self) -> None:
@@ -40,7 +45,7 @@ class _Finder:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         # When one of our own modules is what imports it, the callback must wait for it too, since it needs them.
-        if name != self._awaited and not name.startswith("gradsafe_plugins."):
+        if name not in self._names and not name.startswith("gradsafe_plugins."):
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -51,14 +56,30 @@ class _Finder:
         return None
 
     def load(self, loader: Any, module: ModuleType) -> None:
+        try:
+            self._execute(loader, module)
+        except Exception:  # the program may catch it and go on with what was loaded
+            self.call_back(failed=module.__name__)
+            raise
+        self.call_back()
+
+    def _execute(self, loader: Any, module: ModuleType) -> None:
         self._loading += 1
         try:
             loader.exec_module(module)
         finally:
             self._loading -= 1
-        if not self._loading and self._awaited in sys.modules and self in sys.meta_path:
+
+    def call_back(self, failed: str | None = None) -> None:
+        """For the modules that are loaded. One whose import has just `failed` is in `sys.modules` a moment longer."""
+        if self._loading or self not in sys.meta_path:
+            return
+        due = [(name, callback) for name, callback in self._awaited if name in sys.modules and name != failed]
+        self._awaited = [each for each in self._awaited if each not in due]
+        if not self._awaited:
             self.remove()
-            self._callback()
+        for _, callback in due:
+            callback()
 
 
 class _Loader:
