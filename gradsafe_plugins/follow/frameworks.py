@@ -8,7 +8,7 @@ import sys
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator
 
-from gradsafe_plugins.follow.import_watch import after_import
+from gradsafe_plugins.follow.import_watch import Awaited, after_imports
 from gradsafe_plugins.follow.old_mmcv import install_when_imported
 from gradsafe_plugins.replacements import Replacements
 
@@ -31,20 +31,30 @@ SEAMS = {
     "mmengine.runner._flexible_runner": ("FlexibleRunner", ("call_hook",), "mm"),
 }
 
+# By the framework's module: its class, and the methods that a batch cannot outlast. No event tells of their exceptions.
+RUNS = {
+    "pytorch_lightning.plugins.training_type.training_type_plugin": ("TrainingTypePlugin", ("start_training",)),
+    "transformers.trainer": ("Trainer", ("train",)),
+    "mmcv.runner.runner": ("Runner", ("run", "train")),
+    "mmcv.runner.epoch_based_runner": ("EpochBasedRunner", ("run", "train")),
+    "mmcv.runner.iter_based_runner": ("IterBasedRunner", ("run", "train")),
+    "mmengine.runner.runner": ("Runner", ("train",)),
+    "mmengine.runner._flexible_runner": ("FlexibleRunner", ("train",)),
+}
+
 
 @contextmanager
 def attach_when_imported(is_checking: Callable[[], bool]) -> Iterator[None]:
     """Only classes change, so the program's trainer, its callbacks and its checkpoints hold nothing of ours."""
     replacements = Replacements()
 
-    def attach(module: str) -> None:
-        class_name, methods, handlers = SEAMS[module]
+    def attach(module: str, class_name: str, methods: tuple[str, ...], wrap: Callable[..., Any]) -> None:
         owner = getattr(sys.modules[module], class_name, object)
         for name in methods:
             if name in vars(owner):
-                replacements.replace(owner, name, wrap(vars(owner)[name], handlers, name))
+                replacements.replace(owner, name, wrap(vars(owner)[name], name))
 
-    def wrap(original: Callable[..., Any], handlers: str, name: str) -> Callable[..., Any]:
+    def with_handler(handlers: str, original: Callable[..., Any], name: str) -> Callable[..., Any]:
         @functools.lru_cache(maxsize=None)
         def handler() -> Any:
             return getattr(importlib.import_module(f"gradsafe_plugins.unedited.{handlers}"), name)
@@ -59,9 +69,28 @@ def attach_when_imported(is_checking: Callable[[], bool]) -> Iterator[None]:
 
         return attached
 
+    def ending_marks(original: Callable[..., Any], name: str) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(*args, **kwargs)
+            finally:
+                if replacements.live and is_checking():
+                    from gradsafe_plugins.unedited.loop import LOOP
+
+                    LOOP.end_marks()
+
+        return run
+
+    awaited: list[Awaited] = []
+    for module, (owner, methods, handlers) in SEAMS.items():
+        wrap = functools.partial(with_handler, handlers)
+        awaited.append((module, functools.partial(attach, module, owner, methods, wrap)))
+    for module, (owner, methods) in RUNS.items():
+        awaited.append((module, functools.partial(attach, module, owner, methods, ending_marks)))
+
     with ExitStack() as undo:
         undo.callback(replacements.restore)
         undo.enter_context(install_when_imported())
-        for module in SEAMS:
-            undo.enter_context(after_import(module, functools.partial(attach, module)))
+        undo.enter_context(after_imports(awaited))
         yield

@@ -24,4 +24,4 @@ def on_train_end(result: object, strategy: Any) -> None:
     LOOP.end_marks()
 
 
-teardown = on_train_end  # also after an exception
+teardown = on_train_end  # also after an exception, except in Lightning 1.5

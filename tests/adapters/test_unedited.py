@@ -145,18 +145,53 @@ def test_an_optimizer_with_no_variable_goes_by_its_module(namespace):
     assert finding.optimizers == {"stepped": "SGD(Driven)"}
 
 
+def plain_loop(program):
+    optimizer = program.make_optimizers()["main"]
+    for batch in program.batches:
+        optimizer.zero_grad()
+        program(batch).backward()
+        optimizer.step()
+
+
 @every_framework
 def test_a_plain_loop_afterwards_has_its_iterations_counted(train):
     def both():
         train(Pyramid(), 1)
-        program = Pyramid()
-        optimizer = program.make_optimizers()["main"]
-        for batch in program.batches:
-            optimizer.zero_grad()
-            program(batch).backward()
-            optimizer.step()
+        plain_loop(Pyramid())
 
     assert unedited(both).checked.total_iterations >= 2 * ITERATIONS - 1  # its first may pass for the last marked one
+
+
+class FailingInSecondBatch(Pyramid):
+    def merge(self, total, level):
+        if self.forwards == 2:
+            raise MemoryError
+        return super().merge(total, level)
+
+
+@every_framework
+@pytest.mark.parametrize("accumulation", [1, ACCUMULATION])
+def test_a_batch_that_raises_does_not_last_into_the_next_loop(train, accumulation):
+    def both():
+        with pytest.raises(MemoryError):
+            train(FailingInSecondBatch(), accumulation)
+        plain_loop(Pyramid())
+
+    report = unedited(both)
+    assert (rules(report), report.blind_spots) == ([], [])
+    assert report.checked.total_iterations >= ITERATIONS
+
+
+def test_a_trainer_told_to_stop_within_an_accumulation_leaves_no_batch_open():
+    class Stop(pytest.importorskip("transformers").TrainerCallback):
+        def on_substep_end(self, args, state, control, **kwargs):
+            control.should_training_stop = True
+
+    def both():
+        accelerate_driver.make_trainer(Pyramid(), [Stop()], gradient_accumulation_steps=ACCUMULATION).train()
+        plain_loop(Pyramid())
+
+    assert unedited(both).checked.total_iterations >= ITERATIONS
 
 
 @pytest.mark.parametrize("namespace", lightning_driver.NAMESPACES)
