@@ -11,6 +11,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Callable, ContextManager, Iterable, Iterator, Sequence, Tuple
 
+_OURS = "gradsafe_plugins."
+
 Awaited = Tuple[str, Callable[[], None]]  # a module's name, and what to call
 
 
@@ -37,7 +39,8 @@ class _Finder:
     def __init__(self, awaited: list[Awaited]) -> None:
         self._awaited = awaited
         self._names = {name for name, _ in awaited}
-        self._loading = 0
+        self._loading_ours = 0
+        self.unfinished: set[str] = set()  # a module is in `sys.modules` before it has run, and just after it failed
 
     def remove(self) -> None:
         with suppress(ValueError):
@@ -45,7 +48,7 @@ class _Finder:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         # When one of our own modules is what imports it, the callback must wait for it too, since it needs them.
-        if name not in self._names and not name.startswith("gradsafe_plugins."):
+        if name not in self._names and not name.startswith(_OURS):
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -59,22 +62,24 @@ class _Finder:
         try:
             self._execute(loader, module)
         except Exception:  # the program may catch it and go on with what was loaded
-            self.call_back(failed=module.__name__)
+            self.call_back()
             raise
         self.call_back()
 
     def _execute(self, loader: Any, module: ModuleType) -> None:
-        self._loading += 1
+        name = module.__name__
+        self._loading_ours += name.startswith(_OURS)
         try:
             loader.exec_module(module)
         finally:
-            self._loading -= 1
+            self._loading_ours -= name.startswith(_OURS)
+        self.unfinished.discard(name)
 
-    def call_back(self, failed: str | None = None) -> None:
-        """For the modules that are loaded. One whose import has just `failed` is in `sys.modules` a moment longer."""
-        if self._loading or self not in sys.meta_path:
+    def call_back(self) -> None:
+        """For the modules that are loaded."""
+        if self._loading_ours or self not in sys.meta_path:
             return
-        due = [(name, callback) for name, callback in self._awaited if name in sys.modules and name != failed]
+        due = [each for each in self._awaited if each[0] in sys.modules and each[0] not in self.unfinished]
         self._awaited = [each for each in self._awaited if each not in due]
         if not self._awaited:
             self.remove()
@@ -91,6 +96,10 @@ class _Loader:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        self._finder.unfinished.add(spec.name)
+        return self._loader.create_module(spec)
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
