@@ -22,7 +22,8 @@ class GradientDiscarded(Rule):
             # Only the loss that is applied counts: clearing what another loss left behind is right.
             applied = {share.identity for share in gradient.fresh_for(optimizer) if share.place is not None}
             for lost in gradient.discarded:
-                if lost.identity in applied and now.accumulation_start <= lost.iteration < step.iteration:
+                is_earlier_batch = now.accumulation_start <= lost.iteration < step.iteration
+                if lost.identity in applied and is_earlier_batch and lost.serial > now.accumulation_serial:
                     yield Alarm(
                         self,
                         optimizer.last_clear or step.place,

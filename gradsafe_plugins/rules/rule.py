@@ -24,6 +24,7 @@ class Moment(NamedTuple):
     accumulation_start: int = 0  # the iteration whose gradient is the oldest that the next step should apply
     updates: int = 0  # iterations with a step, in this window
     scaled: bool = False  # inside GradScaler.step
+    accumulation_serial: int = 0  # when the accumulation began; a run that starts again reuses iteration numbers
 
 
 @dataclass

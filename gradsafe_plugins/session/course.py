@@ -68,9 +68,8 @@ class Course:
         window, plan = self._window, self.plan
         checks_order = plan.phase is Phase.WATCHING and not self._reporter.has_stopped
         policy = self._reporter.settings.on_violation
-        return Moment(
-            checks_order, policy, plan.anomaly, window.iteration, window.accumulation_start, window.updates, scaled
-        )
+        counts = window.iteration, window.accumulation_start, window.updates
+        return Moment(checks_order, policy, plan.anomaly, *counts, scaled, window.accumulation_serial)
 
     def start(self) -> None:
         self._running = True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Callable
 
+from gradsafe_plugins.ledger.events import next_serial
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.settings import Settings
 
@@ -23,6 +24,7 @@ class Window:
         self.open = True
         self.iteration = 0
         self.accumulation_start = 0
+        self.accumulation_serial = 0
         self.updates = 0  # iterations with a step, in this window
         self.steps = 0  # of the whole run
         self.reopenings = 0
@@ -59,6 +61,8 @@ class Window:
         self._closed_at += jump
         self._held_until += jump
         self.accumulation_start = self.accumulation_start + jump if accumulating else self.iteration
+        if not accumulating:
+            self.accumulation_serial = next_serial()
 
     def expect_steps(self) -> None:
         self.expects_steps = True
