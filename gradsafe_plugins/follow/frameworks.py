@@ -49,10 +49,14 @@ def attach_when_imported(is_checking: Callable[[], bool]) -> Iterator[None]:
     replacements = Replacements()
 
     def attach(module: str, class_name: str, methods: tuple[str, ...], wrap: Callable[..., Any]) -> None:
+        import inspect  # slow to load, and most processes of a job never get here
+
         owner = getattr(sys.modules[module], class_name, object)
         for name in methods:
             if name in vars(owner):
-                replacements.replace(owner, name, wrap(vars(owner)[name], name))
+                wrapper = wrap(vars(owner)[name], name)
+                wrapper.__signature__ = inspect.signature(wrapper)  # getfullargspec does not look through a wrapper
+                replacements.replace(owner, name, wrapper)
 
     def with_handler(handlers: str, original: Callable[..., Any], name: str) -> Callable[..., Any]:
         @functools.lru_cache(maxsize=None)

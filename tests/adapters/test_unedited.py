@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import inspect
 import os
 import time
 from unittest import mock
@@ -180,6 +181,30 @@ def test_a_batch_that_raises_does_not_last_into_the_next_loop(train, accumulatio
     report = unedited(both)
     assert (rules(report), report.blind_spots) == ([], [])
     assert report.checked.total_iterations >= ITERATIONS
+
+
+def test_a_trainer_that_starts_again_with_a_smaller_batch_discards_nothing_of_its_new_run():
+    class OutOfMemoryOnce(Pyramid):
+        def merge(self, total, level):
+            if self.forwards == 2:
+                raise RuntimeError("CUDA out of memory.")
+            return super().merge(total, level)
+
+    pytest.importorskip("transformers")
+    options = {"auto_find_batch_size": True, "gradient_accumulation_steps": ACCUMULATION}
+    program = OutOfMemoryOnce()
+    trainer = accelerate_driver.make_trainer(program, [], **options)
+    trainer.args.per_device_train_batch_size = trainer._train_batch_size = 2
+    report = unedited(trainer.train)
+    assert (rules(report), program.forwards) == ([], 2 + ITERATIONS)
+
+
+def test_a_wrapped_method_shows_its_own_arguments():
+    runner = pytest.importorskip("mmcv.runner")
+    kind = getattr(runner, "EpochBasedRunner", None) or runner.Runner
+    stock = [inspect.getfullargspec(method) for method in (kind.run, kind.call_hook)]
+    with attach_when_imported(lambda: True):
+        assert [inspect.getfullargspec(method) for method in (kind.run, kind.call_hook)] == stock
 
 
 def test_a_trainer_told_to_stop_within_an_accumulation_leaves_no_batch_open():
