@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradsafe_plugins.follow import children, roles
 from gradsafe_plugins.follow.frameworks import attach_when_imported
-from gradsafe_plugins.follow.import_watch import after_import
+from gradsafe_plugins.follow.import_watch import after_imports
 from gradsafe_plugins.replacements import Replacements
 
 if TYPE_CHECKING:
@@ -55,8 +55,7 @@ class Follower:
             "torch": self._on_torch,
         }
         self._undo.enter_context(attach_when_imported(lambda: self._checker is not None))
-        for module, callback in waits.items():
-            self._undo.enter_context(after_import(module, callback))
+        self._undo.enter_context(after_imports(waits.items()))
 
     def stop_checking(self, error: BaseException | None) -> None:
         """The process's work has ended, with `error` if it failed. So do the program's own checkers."""
