@@ -164,9 +164,13 @@ def test_a_plain_loop_afterwards_has_its_iterations_counted(train):
 
 
 class FailingInSecondBatch(Pyramid):
+    def __init__(self, error):
+        super().__init__()
+        self.error = error
+
     def merge(self, total, level):
         if self.forwards == 2:
-            raise MemoryError
+            raise self.error
         return super().merge(total, level)
 
 
@@ -175,7 +179,7 @@ class FailingInSecondBatch(Pyramid):
 def test_a_batch_that_raises_does_not_last_into_the_next_loop(train, accumulation):
     def both():
         with pytest.raises(MemoryError):
-            train(FailingInSecondBatch(), accumulation)
+            train(FailingInSecondBatch(MemoryError), accumulation)
         plain_loop(Pyramid())
 
     report = unedited(both)
@@ -184,15 +188,9 @@ def test_a_batch_that_raises_does_not_last_into_the_next_loop(train, accumulatio
 
 
 def test_a_trainer_that_starts_again_with_a_smaller_batch_discards_nothing_of_its_new_run():
-    class OutOfMemoryOnce(Pyramid):
-        def merge(self, total, level):
-            if self.forwards == 2:
-                raise RuntimeError("CUDA out of memory.")
-            return super().merge(total, level)
-
     pytest.importorskip("transformers")
     options = {"auto_find_batch_size": True, "gradient_accumulation_steps": ACCUMULATION}
-    program = OutOfMemoryOnce()
+    program = FailingInSecondBatch(RuntimeError("CUDA out of memory."))
     trainer = accelerate_driver.make_trainer(program, [], **options)
     trainer.args.per_device_train_batch_size = trainer._train_batch_size = 2
     report = unedited(trainer.train)
