@@ -68,11 +68,12 @@ accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
 assert accelerator.num_processes == 2
 model = Net(FAULTY)
 model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.01))
-for batch in batches(accelerator.process_index):
+for step, batch in enumerate(batches(accelerator.process_index)):
     with accelerator.accumulate(model):
         accelerator.backward(model(batch))
         optimizer.step()
         optimizer.zero_grad()
+    after_step(accelerator.process_index, step)
 save(model, accelerator.process_index)
 torch.distributed.barrier()
 """,
@@ -142,9 +143,8 @@ def test_a_faulty_script_ends_with_the_corrected_ones_weights(launcher, launch):
     assert [(it.ended, it.blind_spots, it.findings[0].count) for it in reports.values()] == [(True, [], 30)] * 2
 
 
-@pytest.mark.parametrize(
-    ("launcher", "fate"), [("lightning", "stopped"), ("torchrun", "killed"), ("spawn", "stopped"), ("spawn", "killed")]
-)
+@pytest.mark.parametrize("launcher", SCRIPTS)
+@pytest.mark.parametrize("fate", ["stopped", "killed"])
 def test_the_end_of_one_rank_ends_the_job_and_leaves_every_report(launcher, fate, launch):
     folder, status, output = launch(launcher, ["--on-violation", "raise"], "corrected", fate)
     assert status != 0 and "clean" not in output, output
