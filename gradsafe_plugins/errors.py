@@ -12,6 +12,8 @@ IN_PLACE_ERROR = "one of the variables needed for gradient computation has been 
 # A device reports an earlier kernel's failure at whichever call comes next, and that may be one of ours.
 _DEVICE_ERROR = re.compile(r"\b(CUDA|HIP|XPU|NPU|MPS|NCCL|cuDNN)\b.{0,20}\b(error|failed)|out of memory", re.IGNORECASE)
 
+_REFUSAL = re.compile(r"used in an in-place operation|is a view and|A view was created in|[Ii]nference tensor")
+
 _bugs: list[str] = []
 
 
@@ -25,6 +27,11 @@ class GradSafeError(RuntimeError):
 
 class InternalError(GradSafeError):
     """A bug in gradsafe itself. Training stops, since its gradients can no longer be vouched for."""
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether autograd has refused a write or a save, which gradsafe explains if it ends the run."""
+    return type(error) is RuntimeError and bool(_REFUSAL.search(str(error)))
 
 
 def bug_count() -> int:

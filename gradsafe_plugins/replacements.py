@@ -13,6 +13,8 @@ def _own_value(owner: Any, name: Any) -> Any:
         return owner.cell_contents
     if name == "__class__":
         return type(owner)
+    if name in ("__code__", "__kwdefaults__"):
+        return getattr(owner, name)
     return (owner if isinstance(owner, dict) else vars(owner)).get(name, _ABSENT)
 
 
@@ -29,7 +31,7 @@ def _assign(owner: Any, name: Any, value: Any) -> None:
 
 
 class Replacements:
-    """Changes that are undone together. An owner is a class, a module, a closure cell or a dict.
+    """Changes that are undone together. An owner is a class, a module, a function, a closure cell or a dict.
 
     A replacement that someone else has since wrapped cannot be removed, so each must pass through once `live` is false.
     """

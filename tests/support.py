@@ -98,6 +98,9 @@ def torch_state():
     ]
     taps += [f"{owner.__name__}.__class__" for owner in owners if _has_our_class(owner)]
     taps += [f"{kind.__name__}.__call__" for kind in _family(torch.nn.Module) if _is_ours(vars(kind).get("__call__"))]
+    for name, function in vars(torch.nn.utils.clip_grad).items():
+        cells = getattr(function, "__closure__", None) or ()
+        taps += [name for inside in (function, *(cell.cell_contents for cell in cells)) if _is_ours(inside)]
     for kind in optimizers:
         function = kind.step
         while function is not None:

@@ -64,8 +64,12 @@ def all_finite(tensors: Iterable[Any]) -> bool:
         return not flags or bool(torch.stack([flag.to(flags[0].device) for flag in flags]).all())
 
 
+def is_inside_autocast() -> bool:
+    """On this thread. A block counts even if it is disabled: only leaving the outermost one drops the cached casts."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
 def autocast_keeps_casts() -> bool:
     """Whether this thread is inside an autocast block that reuses its casts of weights."""
-    depth = torch.autocast_increment_nesting() - 1
-    torch.autocast_decrement_nesting()
-    return depth > 0 and (RELEASE < (1, 11) or torch.is_autocast_cache_enabled())
+    return is_inside_autocast() and (RELEASE < (1, 11) or torch.is_autocast_cache_enabled())

@@ -9,12 +9,13 @@ from typing import Any, Callable, Container, Iterable
 
 from torch import Tensor, nn
 
-from gradsafe_plugins._torch.compilers import in_dynamo
+from gradsafe_plugins._torch.compilers import in_dynamo, is_traced
 from gradsafe_plugins.replacements import Replacements
 
 # The frame whose `self` is the running module. Reading a frame's variables is dear for each one that is unset,
 # so the thin wrapper serves where there is one.
 MODULE_CALL: CodeType = getattr(nn.Module, "_wrapped_call_impl", nn.Module.__call__).__code__
+TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))  # of every module
 
 
 def scoped_call(kind: type, passed_over: Container[int], otherwise: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,7 +44,24 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 
 
 def own_parameters(module: nn.Module) -> Iterable[Tensor]:
-    return [parameter for parameter in vars(module).get("_parameters", {}).values() if parameter is not None]
+    return [parameter for parameter in parameters_by_name(module).values() if parameter is not None]
+
+
+def parameters_by_name(module: nn.Module) -> dict[str, Any]:
+    """Its own; a value may be None."""
+    parameters: dict[str, Any] = vars(module).get("_parameters", {})
+    return parameters
+
+
+def forward_hooks_of(module: nn.Module) -> list[Any]:
+    return list(vars(module).get("_forward_hooks", {}).values())
+
+
+def full_backward_hooks_of(module: nn.Module) -> list[Any]:
+    """Those for which torch wraps the module's inputs and outputs."""
+    own = vars(module)
+    hooks = own.get("_backward_hooks", {}) if own.get("_is_full_backward_hook") else {}
+    return [*hooks.values(), *own.get("_backward_pre_hooks", {}).values()]
 
 
 def own_state(module: nn.Module) -> dict[str, Any]:
@@ -55,6 +73,19 @@ def own_state(module: nn.Module) -> dict[str, Any]:
 def uncompiled(module: nn.Module) -> nn.Module:
     inner: nn.Module = getattr(module, "_orig_mod", module)
     return inner
+
+
+def tap_new_parameters(replacements: Replacements, on_new: Callable[[nn.Module], None]) -> None:
+    """`on_new` is given each module that gets a parameter."""
+    original = nn.Module.register_parameter
+
+    @functools.wraps(original)
+    def register_parameter(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not is_traced() and replacements.live:
+            on_new(module)
+        return original(module, *args, **kwargs)
+
+    replacements.replace(nn.Module, "register_parameter", register_parameter)
 
 
 def tap_threads(replacements: Replacements, run: Callable[..., Any], on_start: Callable[[], None]) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import sys
 import types
 from typing import Any, Callable, Dict, Tuple
 
 import torch
 from torch.optim import Optimizer
 
+from gradsafe_plugins._torch.clipping import scaler_class
 from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins.heap import family
 from gradsafe_plugins.replacements import Replacements
@@ -98,8 +98,7 @@ def tap_clears(replacements: Replacements, on_clear: Callable[[Any], None]) -> N
 
 def tap_scaler(replacements: Replacements, handler: Callable[[Any, Callable[[], Any]], Any]) -> None:
     """`handler` is given the optimizer and a function that runs an enabled GradScaler's step."""
-    module = sys.modules.get("torch.amp.grad_scaler") or sys.modules["torch.cuda.amp.grad_scaler"]
-    original = module.GradScaler.step
+    original = scaler_class().step
 
     @functools.wraps(original)
     def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +106,7 @@ def tap_scaler(replacements: Replacements, handler: Callable[[Any, Callable[[], 
             return original(scaler, optimizer, *args, **kwargs)
         return handler(optimizer, lambda: original(scaler, optimizer, *args, **kwargs))
 
-    replacements.replace(module.GradScaler, "step", step)
+    replacements.replace(scaler_class(), "step", step)
 
 
 def tap_swaps(replacements: Replacements, before: Callable[[torch.Tensor], None]) -> None:

@@ -19,6 +19,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from gradsafe_plugins._torch import (
+    clipping,
     compilers,
     dates,
     ddp,
@@ -46,6 +47,8 @@ class Capabilities:
     tripwire: bool = True
     regions: bool = True
     reductions: bool = True
+    dates: bool = True
+    clips: bool = True
 
 
 MEANINGS = {
@@ -56,6 +59,8 @@ MEANINGS = {
     "tripwire": "finding overwritten tensors after the window",
     "regions": "seeing the writes inside torch.compile regions",
     "reductions": "checking that DistributedDataParallel averages each gradient",
+    "dates": "telling which line made an old graph",
+    "clips": "checking clips and gradient scaling",
 }
 
 
@@ -314,7 +319,7 @@ def _checkpoints() -> None:
 
 
 _EVERYTHING = tuple(MEANINGS)
-_REPAIR = ("repair", "checkpoints", "stock_slots", "tripwire", "regions", "reductions")
+_REPAIR = ("repair", "checkpoints", "stock_slots", "tripwire", "regions", "reductions", "dates", "clips")
 _PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
     "tensor memory": (_tensor_memory, _EVERYTHING),
     "engine": (_engine, _EVERYTHING),
@@ -327,10 +332,11 @@ _PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
     "checkpoints": (_checkpoints, ("checkpoints",)),
     "slot layout": (_slot_layout, ("stock_slots", "tripwire")),
     "holders": (_holders, ("tripwire",)),
-    "node dates": (_dates, ("tripwire",)),
+    "node dates": (_dates, ("tripwire", "dates", "clips")),
     "wrapped nodes": (_wrapped_nodes, ("tripwire",)),
     "compiled regions": (dynamo.probe, ("regions",)),
     "DistributedDataParallel": (ddp.probe, ("reductions",)),
+    "clips": (clipping.probe, ("clips",)),
 }
 
 

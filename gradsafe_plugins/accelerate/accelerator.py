@@ -27,7 +27,7 @@ from accelerate import Accelerator  # noqa: E402
 
 from gradsafe_plugins.accelerate.signatures import show_signatures  # noqa: E402
 from gradsafe_plugins.checker import Checker  # noqa: E402
-from gradsafe_plugins.errors import GradSafeError  # noqa: E402
+from gradsafe_plugins.errors import GradSafeError, is_refusal  # noqa: E402
 from gradsafe_plugins.frameworks.accelerate import name_prepared, unsupported_engine  # noqa: E402
 
 _running: list[Checker] = []
@@ -75,7 +75,8 @@ class SafeAccelerator(Adapter, Accelerator):  # type: ignore[misc]
             with super().accumulate(*args, **kwargs):
                 yield
         except BaseException as error:
-            self._stop_checking(error)
+            if not is_refusal(error):  # that is a finding only if the program does not catch it
+                self._stop_checking(error)
             raise
 
     def backward(self, *args: Any, **kwargs: Any) -> Any:

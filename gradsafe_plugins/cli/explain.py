@@ -32,6 +32,6 @@ def main(options: argparse.Namespace) -> int:
     elif rule is not None:
         show(as_text(rule), sys.stdout)
     else:
-        rows = [f"{name:<23}{severity:<9}{explanation_of(name).summary}" for name, severity in SEVERITIES.items()]
+        rows = [f"{name:<28}{severity:<9}{explanation_of(name).summary}" for name, severity in SEVERITIES.items()]
         show("\n".join(rows), sys.stdout)
     return 0

@@ -1,6 +1,6 @@
 """The catalogue of rules, which loads no torch.
 
-Each .md file here declares one: a header with its position in lists, its severity and the label of its culprit; then
+Each .md file here declares one: a header with its position in lists, its severity and the labels of its lines; then
 the text that is the one source of `gradsafe explain` and of docs/rules.md.
 """
 
@@ -20,7 +20,8 @@ _INTRODUCTION = """\
 `gradsafe explain RULE` prints a section of this page. Every example is a whole program, and the tests run it.
 
 An **error** is repaired where that can be done exactly, and otherwise stops the run. A **warning** changes no number,
-and stops the run only under `strict`. To silence a finding, pass `--ignore RULE[:PATH[:LINE]]` or `ignore=[...]`.
+and stops the run only under `strict`. A **note** is usually a mistake, but not always, and never stops or fails a run.
+To silence a finding, pass `--ignore RULE[:PATH[:LINE]]` or `ignore=[...]`.
 """
 
 
@@ -35,13 +36,15 @@ class Explanation:
     position: int = 0
     severity: str = "error"
     culprit_label: str = "at"
+    victim_label: str = "saved"
 
 
 def _read(path: Path) -> Explanation:
     header, summary, body = path.read_text(encoding="utf-8").split("\n\n", 2)
     fields = dict(line.split(": ") for line in header.splitlines())
     wrong, right = _CODE_BLOCK.findall(body)
-    return Explanation(summary, body, wrong, right, int(fields["position"]), fields["severity"], fields["culprit"])
+    labels = fields["culprit"], fields.get("victim", Explanation.victim_label)
+    return Explanation(summary, body, wrong, right, int(fields["position"]), fields["severity"], *labels)
 
 
 _found = {path.stem: _read(path) for path in Path(__file__).parent.glob("*.md")}

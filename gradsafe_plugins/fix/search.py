@@ -14,8 +14,10 @@ from gradsafe_plugins.fix.source import Edit, UneditableError, Workspace
 from gradsafe_plugins.fix.trial import Outcome, Stack, Trial
 from gradsafe_plugins.launch import Program
 from gradsafe_plugins.report import phrases
-from gradsafe_plugins.report.model import MAX_VICTIMS, Finding
+from gradsafe_plugins.report.model import MAX_VICTIMS, SEVERITIES, Finding
 from gradsafe_plugins.settings import Settings
+
+_NOTES = [rule for rule, severity in SEVERITIES.items() if severity == "note"]  # they stand in no edit's way
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Search:
         self._left_out: dict[Stack, set[int]] = {}  # without which the checker stops the unedited program
         self._refuted: set[object] = set()  # edits that changed the results, and so would again after other edits
         self._eager: comparison.Measurements | None = None  # of a compiled program, when nothing is compiled
-        self._trial = Trial(program, os.getcwd(), limits.seconds, ignore)
+        self._trial = Trial(program, os.getcwd(), limits.seconds, (*ignore, *_NOTES))
 
     def run(self) -> Result:
         try:

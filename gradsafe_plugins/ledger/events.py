@@ -6,7 +6,7 @@ import enum
 import itertools
 import threading
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
 
 import torch
 
@@ -46,6 +46,26 @@ class Step:
         self.serial = next_serial()
         if self.optimizer.hides_writes:
             self.updated = [parameter.grad is not None for parameter in self.optimizer.parameters()]
+
+
+@dataclass(eq=False)
+class Clip:
+    """One call of `clip_grad_norm_` or its like."""
+
+    place: Place
+    identity: object  # equal for calls from one place
+    serial: int
+    limit: float | None  # None for a tensor, which is not read
+    owners: dict[OptimizerInfo, None] = field(default_factory=dict)  # of its parameters
+    covers: frozenset[int] = frozenset()  # the ids of those, if none had fresh gradient
+    is_used_up: bool = False  # it was given the same empty iterator again
+
+
+class Scale(NamedTuple):
+    """A GradScaler's factor, as far as it is known."""
+
+    value: float
+    was_read: bool  # by the program, which may then allow for it; otherwise `value` is the initial one
 
 
 @dataclass(eq=False)
@@ -119,6 +139,7 @@ class Backward:
     doubts: dict[int | None, str] = field(default_factory=dict)
     doubted_lines: dict[Line, str] = field(default_factory=dict)  # those reasons that name a write, by its line
     failure: str = ""  # the text of the error that ended it
+    failed_roots: list[Node] = field(default_factory=list)  # of the nested backward that raised it
     non_finite_source: Read | None = None  # the first node that produced NaN or infinity, in anomaly mode
     receivers: dict[OptimizerInfo, None] = field(default_factory=dict)  # an ordered set
     applied: set[OptimizerInfo] = field(default_factory=set)
@@ -138,6 +159,9 @@ class Backward:
     def fail(self, text: str) -> None:
         self.failure = text
 
+    def note_nested_failure(self, roots: list[Node]) -> None:
+        self.failed_roots = self.failed_roots or roots
+
     def note_non_finite(self, source: Read) -> None:
         self.non_finite_source = source
 
@@ -146,3 +170,4 @@ class Backward:
         for read in self.reads:
             read.let_go_of_graph()
         self.outputs = ()
+        self.failed_roots.clear()

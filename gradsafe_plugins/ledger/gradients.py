@@ -163,6 +163,7 @@ class Gradients:
                 self._by_storage = None
             elif gradient.touched or gradient.version not in (None, _version(grad)):
                 # Fresh gradient that is edited, as by clipping, is still its backward's.
+                gradient.is_edited = True
                 if not gradient.is_unapplied():
                     gradient.shares = by_hand = by_hand or (Backward(None, next_serial()),)
                 elif any(share.stale for share in gradient.shares) and is_all_zero(grad):
@@ -193,7 +194,7 @@ class Gradients:
                     # The oldest share stays: it shows a missing clear.
                     kept = shares if len(shares) < MAX_SHARES else (shares[0], *shares[2:])
                     extended[shares] = kept if backward in shares else (*kept, backward)
-                gradient.shares = extended[shares]
+                gradient.shares, gradient.is_edited = extended[shares], False
                 for owner in gradient.owners:
                     backward.receivers[owner] = None
                     owner.got_gradient = True
@@ -237,7 +238,7 @@ class Gradients:
         self._by_storage = self._parameter_storages = None
 
     def accept_versions(self, gradients: Iterable[Gradient]) -> None:
-        """What a step does to its gradient, such as adding weight decay, makes it no fresher."""
+        """What a clip or a step does to a gradient, such as adding weight decay, makes it no fresher."""
         for gradient in gradients:
             grad = gradient.parameter.grad
             if grad is not None and weakref.ref(grad) is gradient.seen:

@@ -10,7 +10,7 @@ from typing import Any, Collection, Dict, Iterable, NamedTuple
 
 from torch import Tensor, nn
 
-from gradsafe_plugins._torch.modules import own_parameters, own_state
+from gradsafe_plugins._torch.modules import TORCHS_ATTRIBUTES, own_parameters, own_state
 from gradsafe_plugins._torch.sharding import swaps_parameters
 from gradsafe_plugins._torch.tensors import identity_of, storage_key
 from gradsafe_plugins.ledger.places import Place, module_of
@@ -20,7 +20,6 @@ _MAX_MODULES = 128  # whose mode one reader notes, since each of a model's check
 _LONGEST_CONTAINER = 16
 _DEPTH = 3
 _PLAIN = frozenset({bool, int, float, str})
-_TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 class _Attributes(NamedTuple):
@@ -91,7 +90,7 @@ def _mode_of(module: nn.Module) -> list[object]:
 def _attributes_of(module: nn.Module) -> _Attributes:
     found = _Attributes([], [], [])
     for name, value in own_state(module).items():
-        if name not in _TORCHS_OWN:
+        if name not in TORCHS_ATTRIBUTES:
             _collect(value, found, (name,))
     return found
 

@@ -24,6 +24,7 @@ from gradsafe_plugins._torch.tensors import (
     whole_storage,
 )
 from gradsafe_plugins.ledger.aliases import AliasWrites
+from gradsafe_plugins.ledger.clips import Clips, Scaling
 from gradsafe_plugins.ledger.copies import Copies, Copy
 from gradsafe_plugins.ledger.events import Backward, Step, Write, next_serial
 from gradsafe_plugins.ledger.gradients import Gradients
@@ -31,6 +32,7 @@ from gradsafe_plugins.ledger.history import Change, History
 from gradsafe_plugins.ledger.holdings import WaitingHoldings
 from gradsafe_plugins.ledger.neighbours import Neighbours
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.ledger.origins import Origins
 from gradsafe_plugins.ledger.reach import Explorer
 from gradsafe_plugins.ledger.readings import Readings
 from gradsafe_plugins.ledger.records import Saved
@@ -39,17 +41,27 @@ from gradsafe_plugins.ledger.saved import NO_OVERWRITES, Overwrites, SavedTensor
 from gradsafe_plugins.ledger.shards import Shards
 from gradsafe_plugins.ledger.suspects import Suspects
 from gradsafe_plugins.ledger.trust import Habits
+from gradsafe_plugins.ledger.wiring import Wiring
 
 
 class Ledger:
     """All that is known about one run. Taps write to it, and rules read it."""
 
     def __init__(
-        self, max_copy_mb: Callable[[], float], is_ignored: Callable[[Write], bool], on_blind: Callable[[str], None]
+        self,
+        max_copy_mb: Callable[[], float],
+        is_ignored: Callable[[Write], bool],
+        on_blind: Callable[[str], None],
+        origins: Origins,
+        name_of: Callable[[torch.nn.Module], str],
     ) -> None:
         self.running = Running()
         self.history = History()
         self.gradients = Gradients(self.running)
+        self.clips = Clips(self.gradients)
+        self.scaling = Scaling()
+        self.origins = origins
+        self.wiring = Wiring(self.gradients, name_of)
         self.copies = Copies(max_copy_mb, on_blind)
         self.shards = Shards(self.running, is_ignored)
         self.saves = SavedTensors(self.copies, self.running, self.shards, is_ignored)

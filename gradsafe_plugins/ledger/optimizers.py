@@ -9,6 +9,7 @@ import operator
 import threading
 import types
 import weakref
+from collections import deque
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -20,7 +21,7 @@ from gradsafe_plugins._torch.engine import sequence_number
 from gradsafe_plugins._torch.holders import Census
 from gradsafe_plugins._torch.sharding import DEEPSPEED, FSDP2, Sharding
 from gradsafe_plugins._torch.tensors import version_of
-from gradsafe_plugins.ledger.events import Backward, Missing, Step, next_serial
+from gradsafe_plugins.ledger.events import Backward, Clip, Missing, Scale, Step, next_serial
 from gradsafe_plugins.ledger.places import Place
 
 MAX_SHARES = 32
@@ -42,6 +43,7 @@ class Gradient:
         self.version: int | None = None  # None: the next version is explained already
         self.touched = False
         self.replaced = False
+        self.is_edited = False  # by hand, since its last backward
 
     def fresh_for(self, optimizer: OptimizerInfo) -> tuple[Backward, ...]:
         return optimizer.fresh(self.shares)
@@ -75,6 +77,9 @@ class OptimizerInfo:
     last_clear: Place | None = None
     used_at: int = 0  # gradient from before this serial is no longer fresh
     got_gradient: bool = False
+    clips: deque[Clip] = field(default_factory=lambda: deque(maxlen=MAX_SHARES))  # the last that met fresh gradient
+    unscaled_at: int = 0  # a serial
+    scale: Scale | None = None  # that was taken out then
     runs_backward: bool = False  # inside its step, with no closure
     hides_writes: bool = False  # its step moves no version counter
     sequence_numbers: tuple[int, int] = (0, 0)  # autograd's node counter at its last two steps
@@ -122,6 +127,10 @@ class OptimizerInfo:
     def distinct_shares(self) -> set[tuple[Backward, ...]]:
         """Most parameters have their gradient from the same backwards, so the rules look at each mix once."""
         return set(map(_shares, self.gradients))
+
+    def fresh_backwards(self) -> set[Backward]:
+        """All that have a share in what its next step applies."""
+        return {share for shares in self.distinct_shares() for share in self.fresh(shares)}
 
     def parameters(self) -> list[Tensor]:
         parameters: list[Tensor] = []
@@ -177,9 +186,8 @@ class OptimizerInfo:
         self.runs_backward = True
 
     def mark_applied(self) -> None:
-        for shares in self.distinct_shares():
-            for share in self.fresh(shares):
-                share.applied.add(self)
+        for share in self.fresh_backwards():
+            share.applied.add(self)
 
     def mark_used(self) -> None:
         self._used_before, self.used_at = self.used_at, next_serial()

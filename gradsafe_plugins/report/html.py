@@ -15,7 +15,7 @@ from gradsafe_plugins.report.text import summary_line
 # A report is read from a file, so only words that are known here become class names.
 _CLASSES = frozenset(
     {"error", "warning", "repaired", "stopped", "flagged"}
-    | {"forward", "backward", "step", "clear"}
+    | {"forward", "backward", "unscale", "clip", "step", "clear"}
     | {"saved", "overwritten", "needed", "culprit"}
 )
 
@@ -137,7 +137,7 @@ def _timeline(entries: list[TimelineEntry], lanes: list[str], name_of: Callable[
     marked = [index for index, entry in enumerate(entries) if entry.role]
     rows = []
     for index, entry in enumerate(entries):
-        chip = f'<span class="chip {_class(entry.kind)}">{_text(entry.kind)}</span>'
+        chip = f'<span class="chip {_class(entry.kind)}">{_text(phrases.action(entry))}</span>'
         touched = [not entry.optimizers, *(name in entry.optimizers for name in lanes)]
         cells = "".join(f'<td class="lane">{chip if here else ""}</td>' for here in touched)
         path = ["path"]

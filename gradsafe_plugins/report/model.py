@@ -42,11 +42,12 @@ class Site(Frame):
 class TimelineEntry:
     """One event of an iteration."""
 
-    kind: str  # "forward", "backward", "step" or "clear"
+    kind: str  # "forward", "backward", "unscale", "clip", "step" or "clear"
     site: Frame | None = None
-    optimizers: list[str] = field(default_factory=list)  # stepped, cleared, or given gradient
+    optimizers: list[str] = field(default_factory=list)  # stepped, cleared, clipped, or given gradient
     role: str | None = None  # "saved", "overwritten", "needed" or "culprit"
     note: str = ""  # in a corrected order, what changes here
+    scaled: bool = False  # of a step: it went through a GradScaler
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Finding:
     """One rule, broken at one culprit line."""
 
     rule: str
-    severity: str  # "error" or "warning"
+    severity: str  # "error", "warning" or "note"
     outcome: str  # "repaired", "stopped" or "flagged"
     message: str
     advice: str
@@ -70,6 +71,7 @@ class Finding:
     corrected: list[TimelineEntry] = field(default_factory=list)
     forward_traceback: str | None = None  # from anomaly mode
     unchecked_ranks: int = 0  # of its process group; their gradients are averaged with the repaired ones
+    origin: Site | None = None  # where the tensor or the parameter came from
 
     @property
     def identity(self) -> tuple[object, ...]:

@@ -11,7 +11,7 @@ from gradsafe_plugins.report.model import SCHEMA, Checked, Finding, Frame, Repor
 
 _RECORDS: dict[str, Any] = {record.__name__: record for record in (Checked, Finding, Frame, Site, TimelineEntry)}
 _SCALARS = {"str": (str, "text"), "int": (int, "a whole number"), "bool": (bool, "true or false")}
-_CHOICES = {"severity": ("error", "warning"), "outcome": ("repaired", "stopped", "flagged")}
+_CHOICES = {"severity": ("error", "warning", "note"), "outcome": ("repaired", "stopped", "flagged")}
 _LARGEST_NUMBER = 2**63
 
 

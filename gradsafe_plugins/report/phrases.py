@@ -12,6 +12,7 @@ from gradsafe_plugins.explanations import CATALOGUE
 from gradsafe_plugins.report.model import Finding, Frame, Site, TimelineEntry
 
 _CULPRIT_LABELS = {rule: explanation.culprit_label for rule, explanation in CATALOGUE.items()}
+_VICTIM_LABELS = {rule: explanation.victim_label for rule, explanation in CATALOGUE.items()}
 _OPTIMIZER_LABELS = {"stepped": "optimizer", "leaked_into": "leaked into", "meant_for": "meant for"}
 _STOCK_PYTORCH = {"raises": "would have raised an error", "silent": "would have stayed silent"}
 
@@ -27,9 +28,11 @@ class Excerpt:
 
 
 def excerpts(finding: Finding) -> list[Excerpt]:
-    """Where the tensor was saved, overwritten and needed, in that order."""
-    found = [Excerpt("saved", "saved", victim, _details(victim)) for victim in finding.victims]
+    """Where the tensor was made, saved, overwritten and needed, in that order."""
+    found = [Excerpt("saved", "comes from", finding.origin, _details(finding.origin))] if finding.origin else []
+    label = _VICTIM_LABELS.get(finding.rule, "saved")
     culprit, backward = finding.culprit, finding.backward
+    found += [Excerpt("saved", label, victim, _details(victim)) for victim in finding.victims if victim != culprit]
     if culprit:
         found.append(Excerpt("culprit", _CULPRIT_LABELS.get(finding.rule, "at"), culprit, _details(culprit)))
     reads_saved = bool(finding.victims) or _CULPRIT_LABELS.get(finding.rule) == "overwritten"
@@ -70,7 +73,11 @@ def event_places(finding: Finding) -> Callable[[Frame], str]:
 def event(entry: TimelineEntry) -> str:
     """Such as "backward -> opt_d, opt_g" or "step opt_d"."""
     joint = " -> " if entry.kind == "backward" else " "
-    return entry.kind + (joint + ", ".join(entry.optimizers) if entry.optimizers else "")
+    return action(entry) + (joint + ", ".join(entry.optimizers) if entry.optimizers else "")
+
+
+def action(entry: TimelineEntry) -> str:
+    return f"scaler {entry.kind}" if entry.scaled else entry.kind
 
 
 def location(frame: Frame) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections import Counter
 from itertools import zip_longest
 from typing import Callable, Sequence
 
@@ -92,8 +93,8 @@ def _tally(findings: list[Finding]) -> str:
     errors = [finding for finding in findings if finding.severity == "error"]
     repaired = sum(finding.outcome == "repaired" for finding in errors)
     parts = [counted(len(errors), "error") + (f" ({repaired} repaired)" if repaired else "")] if errors else []
-    if len(findings) > len(errors):
-        parts.append(counted(len(findings) - len(errors), "warning"))
+    counts = Counter(finding.severity for finding in findings)
+    parts += [counted(counts[severity], severity) for severity in ("warning", "note") if counts[severity]]
     if any(finding.outcome == "stopped" for finding in findings):
         parts[-1] += "; the run was stopped"
     return ", ".join(parts)

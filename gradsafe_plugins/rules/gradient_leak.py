@@ -11,8 +11,8 @@ from torch import Tensor
 
 from gradsafe_plugins._torch.engine import Node
 from gradsafe_plugins.ledger.events import Backward, Step
-from gradsafe_plugins.ledger.gradients import Gradients
 from gradsafe_plugins.ledger.graph import passages, roots_of
+from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
@@ -29,8 +29,8 @@ class GradientLeak(Rule):
 
     name = "gradient-leak"
 
-    def __init__(self, gradients: Gradients, replicas: Replicas) -> None:
-        super().__init__(gradients, replicas)
+    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
+        super().__init__(ledger, replicas)
         self._route_of: weakref.WeakKeyDictionary[Backward, Route] = weakref.WeakKeyDictionary()
         # The passing backward, the other one, the optimizer that applied both, and the one upstream.
         self._undecided: deque[tuple[Backward, Backward, OptimizerInfo, OptimizerInfo]] = deque(maxlen=_MAX_UNDECIDED)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Iterable
 
 from gradsafe_plugins.ledger.events import Backward, Step
-from gradsafe_plugins.ledger.gradients import Gradients
+from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.optimizers import Gradient
 from gradsafe_plugins.ledger.places import frames_of, line_of
 from gradsafe_plugins.ledger.replicas import Cause, Lapse, Replica, Replicas
@@ -55,8 +55,8 @@ class GradientNotSynced(Rule):
 
     name = "gradient-not-synced"
 
-    def __init__(self, gradients: Gradients, replicas: Replicas) -> None:
-        super().__init__(gradients, replicas)
+    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
+        super().__init__(ledger, replicas)
         self._lapses: dict[int, tuple[Replica, Lapse]] = {}  # the latest, by id of the parameter
         self._reduced_at: dict[int, int] = {}  # the serial of the latest reduced backward, by id of the parameter
         self._cases: dict[object, _Case] = {}

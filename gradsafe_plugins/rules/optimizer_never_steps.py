@@ -7,7 +7,7 @@ from typing import Iterable
 
 from gradsafe_plugins._torch.tensors import version_of
 from gradsafe_plugins.ledger.events import Backward
-from gradsafe_plugins.ledger.gradients import Gradients
+from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
@@ -32,8 +32,8 @@ class OptimizerNeverSteps(Rule):
 
     name = "optimizer-never-steps"
 
-    def __init__(self, gradients: Gradients, replicas: Replicas) -> None:
-        super().__init__(gradients, replicas)
+    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
+        super().__init__(ledger, replicas)
         self._waiting: dict[OptimizerInfo, _Waiting] = {}
         self._last_watched = 0  # iteration
 

@@ -7,7 +7,7 @@ from typing import ClassVar, Iterable, NamedTuple, Sequence
 
 from gradsafe_plugins.explanations import SEVERITIES
 from gradsafe_plugins.ledger.events import Backward, Read, Step
-from gradsafe_plugins.ledger.gradients import Gradients
+from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.ledger.places import Place
 from gradsafe_plugins.ledger.replicas import Replicas
@@ -47,10 +47,12 @@ class Alarm:
     iteration: int | None = None  # of the fault, if it is decided later
     hint: str = "{stepped} gets gradient but has not stepped yet"  # said when the window closes, if it waits for exit
     overrules: Sequence[tuple[str, Place | None]] = ()  # the rule and culprit of findings that this explains better
+    origin: Place | None = None  # where the tensor or the parameter came from
+    cure: str = ""  # in a few words, for the corrected order
 
     @property
-    def is_error(self) -> bool:
-        return SEVERITIES[self.rule.name] == "error"
+    def severity(self) -> str:
+        return SEVERITIES[self.rule.name]
 
 
 class Rule:
@@ -58,8 +60,9 @@ class Rule:
 
     name: ClassVar[str]
 
-    def __init__(self, gradients: Gradients, replicas: Replicas) -> None:
-        self.gradients = gradients
+    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
+        self.ledger = ledger
+        self.gradients = ledger.gradients
         self.replicas = replicas
 
     def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
@@ -73,6 +76,10 @@ class Rule:
     def at_exit(self, now: Moment) -> Iterable[Alarm]:
         return ()
 
+    def at_error(self, error: BaseException) -> Iterable[Alarm]:
+        """In place of `at_exit`, if an exception ended the run. Its traceback still holds the program's variables."""
+        return ()
+
     def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
         """The order that would be right. `names` gives the alarm's optimizers by role."""
         return []
@@ -84,6 +91,12 @@ def without_roles(order: list[TimelineEntry]) -> list[TimelineEntry]:
 
 def position_of(role: str, order: list[TimelineEntry]) -> int | None:
     return {entry.role: position for position, entry in enumerate(order)}.get(role)
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    """Such as "`a`, `b`, `c` and 2 more"."""
+    shown = [f"`{name}`" for name in names[:most]] + [f"{len(names) - most} more"] * (len(names) > most)
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
 
 def only_for(names: list[str]) -> str:

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Iterable
 
 from gradsafe_plugins.ledger.events import Backward, Read, Step
 from gradsafe_plugins.ledger.graph import leaf_of, roots_of, walk
+from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.ledger.origins import FREED_ERROR, OldGraph
+from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, position_of, without_roles
+from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, listed, position_of, without_roles
 from gradsafe_plugins.rules.step_before_backward import StepBeforeBackward
 
-_FREED_ERROR = "backward through the graph a second time"
 _ADVICE = (
     "detach what is carried from one iteration to the next (`hidden = hidden.detach()`, `total += loss.item()`), "
     "or run the forward again after each step"
+)
+_ANEW = "anew, from detached state"
+_MADE_ONCE = "under no_grad, or anew in each iteration"
+_IF_REMADE = (
+    "detach {0} between iterations (`x = x.detach()`; `.item()` for a running total), or reset it for each new batch"
+)
+_IF_MADE_ONCE = (
+    "if the weights behind {0} should learn, compute it again in each iteration instead of keeping it. "
+    "Otherwise compute it under `torch.no_grad()`"
 )
 _IF_PASSING = (
     ". If this backward is meant for another optimizer only, restrict it with `inputs=`, or clear {stepped} after it"
@@ -25,13 +37,20 @@ class StaleGraph(Rule):
     """Stops a step on gradient from a graph that the same optimizer's last step has overwritten."""
 
     name = "stale-graph"
-    _saw_stale_gradient = False
+
+    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
+        super().__init__(ledger, replicas)
+        self._saw_stale_gradient = False
+        self._carriers: weakref.WeakKeyDictionary[Backward, list[str]] = weakref.WeakKeyDictionary()
 
     def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
         """A run that stops at the backward cannot wait for the step to say whom the gradient was for."""
         self._saw_stale_gradient |= bool(backward.stale)
-        if _FREED_ERROR in backward.failure:
-            return [self._freed(backward)]
+        if FREED_ERROR in backward.failure:
+            old = self.ledger.origins.old_graph(backward)
+            return [self._freed(backward, old, now)] if old.is_stale else ()
+        if backward.stale and now.checks_order:
+            self._carriers[backward] = self.ledger.origins.carriers(backward)
         is_lost = any(read.loss for read in backward.reads)
         if is_lost and not backward.doubts:  # it could not finish
             return self._behind_lost_weights(backward)
@@ -51,25 +70,40 @@ class StaleGraph(Rule):
         return [self._alarm(optimizer, backward, reads) for backward, reads in found.items()]
 
     def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
-        order, culprit = without_roles(actual), position_of("culprit", actual)
+        order, culprit, made = without_roles(actual), position_of("culprit", actual), position_of("saved", actual)
         if culprit is None:
             return []
-        order.insert(culprit, TimelineEntry("forward", note="anew, from detached state"))
-        forwards = [at for at, entry in enumerate(order[:culprit]) if entry.kind == "forward"]
-        if forwards and all(entry.kind != "step" for entry in order[forwards[-1] : culprit]):
-            order[forwards[-1]].note = order.pop(culprit).note
+        if alarm.cure == _MADE_ONCE and made is not None:
+            order[made].note = alarm.cure
+            return order
+        # The state goes into the first forward since the last backward.
+        start = max((at + 1 for at in range(culprit) if order[at].kind in ("backward", "step")), default=0)
+        forward = next((entry for entry in order[start:culprit] if entry.kind == "forward"), None)
+        if forward is None:
+            order.insert(culprit, TimelineEntry("forward", note=_ANEW))
+        else:
+            forward.note = alarm.cure or _ANEW
         return order
 
-    def _freed(self, backward: Backward) -> Alarm:
+    def _freed(self, backward: Backward, old: OldGraph, now: Moment) -> Alarm:
+        carriers = self.ledger.origins.carriers(backward, old.freed_by)
+        advice, cure = _ADVICE, _detached(carriers)
+        if old.entrances:
+            advice = (_IF_REMADE if old.is_remade else _IF_MADE_ONCE).format(
+                listed(carriers) if carriers else "that value"
+            )
+            cure = cure if old.is_remade else _MADE_ONCE
         return Alarm(
             self,
             backward.place,
-            "this backward reached a graph that an earlier backward has freed",
-            _ADVICE + ". `retain_graph=True` is the cure only if no step lies between the two backwards",
+            "this backward reached a graph that an earlier iteration's backward has freed" + _carried_by(carriers),
+            advice + ". `retain_graph=True` would only run through the old graph again",
+            victims=old.entrances,
             backward=backward,
-            since=backward.serial,
+            since=min((read.serial for read in old.entrances), default=backward.serial) if now.checks_order else None,
             stops=True,
             stock_raises=True,
+            cure=cure,
         )
 
     def _foregone(self, backward: Backward) -> list[Alarm]:
@@ -93,10 +127,12 @@ class StaleGraph(Rule):
 
     def _alarm(self, optimizer: OptimizerInfo, backward: Backward, reads: list[Read]) -> Alarm:
         steps = {read.write.step for read in backward.reads if read.write and read.write.step}
+        carriers = self._carriers.get(backward, [])
         return Alarm(
             self,
             backward.place,
-            "{stepped} was about to step on gradient from a graph that was built before its last step",
+            "{stepped} was about to step on gradient from a graph that was built before its last step"
+            + _carried_by(carriers),
             _ADVICE + ", and drop `retain_graph=True`" + (_IF_PASSING if len(backward.receivers) > 1 else ""),
             {"stepped": optimizer},
             victims=reads,
@@ -105,7 +141,16 @@ class StaleGraph(Rule):
             stops=True,
             stock_raises=any(read.stock_raises for read in backward.reads),
             overrules=[(StepBeforeBackward.name, step.place) for step in steps],
+            cure=_detached(carriers),
         )
+
+
+def _carried_by(carriers: list[str]) -> str:
+    return f"; {listed(carriers)} carried it into this iteration" if carriers else ""
+
+
+def _detached(carriers: list[str]) -> str:
+    return f"with {listed(carriers, most=2)} detached first" if carriers else ""
 
 
 RULE = StaleGraph

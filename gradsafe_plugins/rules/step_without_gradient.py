@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Iterable
 
 from gradsafe_plugins._torch.devices import is_all_zero
@@ -42,9 +43,10 @@ class StepWithoutGradient(Rule):
 
     def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
         name = names["stepped"]
-        sites = {entry.kind: entry.site for entry in actual if entry.kind == "forward" or name in entry.optimizers}
-        kinds = ("clear", "forward", "backward", "step")
-        return [TimelineEntry(kind, sites.get(kind), [] if kind == "forward" else [name]) for kind in kinds]
+        own = {entry.kind: entry for entry in actual if entry.kind == "forward" or name in entry.optimizers}
+        kinds = ["clear", "forward", "backward", *(kind for kind in ("unscale", "clip") if kind in own), "step"]
+        entries = (own.get(kind, TimelineEntry(kind)) for kind in kinds)
+        return [replace(entry, optimizers=[name] * (entry.kind != "forward"), role=None) for entry in entries]
 
 
 def _has_nothing_fresh(step: Step) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, Sequence
 
 from gradsafe_plugins._torch import engine
 from gradsafe_plugins._torch.compilers import is_compiling
+from gradsafe_plugins._torch.dates import now
 from gradsafe_plugins._torch.devices import all_finite, is_capturing
 from gradsafe_plugins._torch.engine import EngineCall, Node
 from gradsafe_plugins._torch.entry_points import EXPOSURE
@@ -18,6 +19,7 @@ from gradsafe_plugins.errors import IN_PLACE_ERROR, GradSafeError, our_code, rai
 from gradsafe_plugins.ledger.events import UNKNOWN_WRITE, Backward, Read, next_serial
 from gradsafe_plugins.ledger.graph import leaf_of, roots_of, walk
 from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.origins import FREED_ERROR
 from gradsafe_plugins.ledger.places import NOWHERE, Place, call_site
 from gradsafe_plugins.ledger.records import LOST_PAST_TRIPWIRE, LOST_UNSEEN, LOST_WHILE_IDLE
 from gradsafe_plugins.ledger.saved import OVERWRITTEN_PREFIX
@@ -47,6 +49,7 @@ class Backwards:
         self._readings = ledger.readings
         self._saves = ledger.saves
         self._suspects = ledger.suspects
+        self._origins = ledger.origins
         self._window = window
         self._course = course
         self._taps = course.taps
@@ -61,9 +64,7 @@ class Backwards:
         if not hooks_are_allowed() or is_compiling():
             return call.run()  # torch.func, or the compiler on fake tensors
         if self._running.backwards and self._running.current() is not None:
-            self._readings.note_nested_backward()
-            with self._readings.rewinder.paused():
-                return self._launch(call)
+            return self._run_nested(call)
         place, identity = call_site(self._window.open, _TAPS)
         if self._course.rests and identity in self._window.shapes and self._has_nothing_to_do(call):
             return self._run_at_rest(call, place, identity)
@@ -90,6 +91,16 @@ class Backwards:
                 backward.let_go_of_graph()
         return result
 
+    def _run_nested(self, call: EngineCall) -> Any:
+        self._readings.note_nested_backward()
+        try:
+            with self._readings.rewinder.paused():
+                return self._launch(call)
+        except RuntimeError as error:
+            for backward in self._running.candidates() if FREED_ERROR in str(error) else ():
+                backward.note_nested_failure(roots_of(call.outputs))
+            raise
+
     def _has_nothing_to_do(self, call: EngineCall) -> bool:
         others = self._running.backwards or threading.get_ident() != self._thread
         has_work = self._ledger.has_work() or self._ledger.shards.is_in_use
@@ -105,6 +116,7 @@ class Backwards:
         self._gradients.backwards += 1
         flags = call.accumulates, call.retains_graph
         backward = Backward(place, next_serial(), window.iteration, identity, *flags, outputs=call.outputs)
+        self._origins.recent.append((now(), backward))
         readers = self._ledger.history.newest_reader
         try:
             self._running.enter(backward)
@@ -159,6 +171,7 @@ class Backwards:
         serial = course.new_event()
         flags = call.accumulates, call.retains_graph, call.creates_graph
         backward = Backward(place, serial, window.iteration, identity, *flags, call.outputs)
+        self._origins.recent.append((now(), backward))
         self._gradients.before_backward(backward)
         self._reporter.tell_swallowed()
         if course.phase is not Phase.IDLE or self._saves.damaged.references:
@@ -235,6 +248,9 @@ class Backwards:
         if course.phase is Phase.OFF:
             return
         self._close(backward)
+        if course.plan.origins:
+            self._origins.after_backward(backward)
+            course.carriers.expect()
         course.new_event()
         faulty = backward.faulty_reads
         is_repeat = bool(faulty) and self._repeats.is_repeat(backward)
@@ -320,6 +336,8 @@ class Backwards:
                 )
         self._close(backward)
         backward.fail("" if is_ours else text)
+        if FREED_ERROR in text:
+            self._course.carriers.look()
         if not any(read.loss for read in backward.reads):
             backward.reads.clear()  # it is about to be run again, or the error is not ours
         self._policy.after_backward(backward, self._course.moment())

@@ -14,6 +14,7 @@ from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.places import outside_modules
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.rules.rule import Moment
+from gradsafe_plugins.session.carriers import Carriers
 from gradsafe_plugins.session.lasting import LastingPatch
 from gradsafe_plugins.session.plan import Phase, Plan, Situation, plan_for
 from gradsafe_plugins.session.policy import Policy
@@ -48,6 +49,7 @@ class Course:
             self._on_unrepairable,
         )
         self.adoption = self.taps.adoption
+        self.carriers = Carriers(ledger.origins)
         self.can = can
         self.plan, self.phase = Plan(), Phase.OFF  # attributes, since every event reads them several times
         self.rests = False  # nothing is known to be at fault, and nothing is followed
@@ -99,6 +101,7 @@ class Course:
         self.arm()
         if self._ledger.running.current() is None:
             self._reporter.timeline.add("forward", outside_modules(), self._ledger.saves.serial)
+            self.carriers.look_if_expected()
         return True
 
     def _on_side_door(self) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+import traceback
 import weakref
-from types import FunctionType, ModuleType
-from typing import Any, Iterator
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, Iterator, Sequence
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -16,7 +18,7 @@ from gradsafe_plugins._torch.sharding import own_path
 from gradsafe_plugins.heap import instances_of, locals_of
 from gradsafe_plugins.ledger.gradients import Gradients
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.places import Place, frames_of, module_of, user_frames
+from gradsafe_plugins.ledger.places import Place, frames_of, is_user_frame, module_of, user_frames
 from gradsafe_plugins.report.model import Site
 from gradsafe_plugins.variables import Named, reachable
 
@@ -32,11 +34,21 @@ class Names:
         self._optimizers: weakref.WeakKeyDictionary[OptimizerInfo, str] = weakref.WeakKeyDictionary()
         self._glimpsed: weakref.WeakKeyDictionary[OptimizerInfo, str] = weakref.WeakKeyDictionary()
         self._fallbacks: weakref.WeakKeyDictionary[OptimizerInfo, str] = weakref.WeakKeyDictionary()
+        self._ended: list[FrameType] = []
         self._searches = 0
         self._optimizers_searched = -1
         self._given: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         self._parents: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         self._indexed: dict[int, weakref.ref[nn.Module]] = {}
+
+    @contextlib.contextmanager
+    def among_frames_of(self, error: BaseException) -> Iterator[None]:
+        """The functions that it has ended are off the stack, but their variables are still there."""
+        self._ended = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if is_user_frame(frame)][::-1]
+        try:
+            yield
+        finally:
+            self._ended = []
 
     def begin(self) -> None:
         self._searches, self._optimizers_searched = 0, -1
@@ -46,7 +58,7 @@ class Names:
         if self._optimizers_searched == gradients.count or self._searches >= _MAX_SEARCHES:
             return
         self._searches += 1
-        for name, value in _variables():
+        for name, value in program_variables():
             if issubclass(type(value), Optimizer) and is_set_up(value) and name != "self":
                 self._glimpsed.setdefault(gradients.info(value), _without_self(name))
         self._optimizers_searched = gradients.count
@@ -65,7 +77,7 @@ class Names:
         site = Site(**vars(stack[-1]), stack=stack, operation=operation, tensor=tensor)
         module = module_of(place)
         if module is not None:
-            site.module = self._path(module)
+            site.module = self.module(module)
             site.module_class = f"{type(module).__module__}.{type(module).__qualname__}"
         return site
 
@@ -79,7 +91,7 @@ class Names:
             self._optimizers[info] = found or f"{info.kind} #{info.number}"
         return self._optimizers[info]
 
-    def _path(self, module: nn.Module) -> str:
+    def module(self, module: nn.Module) -> str:
         indexed = self._indexed.get(id(module))
         if indexed is None or indexed() is not module:
             self._index_modules()
@@ -96,7 +108,7 @@ class Names:
                 break
             parts[:0] = filter(None, [own_path(attribute)])
             module = parent
-        return ".".join([_variable_holding(module) or type(module).__name__, *parts])
+        return ".".join([_variable_holding(module, self._ended) or type(module).__name__, *parts])
 
     def _index_modules(self) -> None:
         modules = instances_of(nn.Module)
@@ -108,22 +120,24 @@ class Names:
         }
 
 
-def _variable_holding(wanted: object) -> str | None:
-    return next((_without_self(name) for name, value in _variables() if value is wanted and name != "self"), None)
+def _variable_holding(wanted: object, ended: Sequence[FrameType] = ()) -> str | None:
+    return next(
+        (_without_self(name) for name, value in program_variables(ended) if value is wanted and name != "self"), None
+    )
 
 
 def _without_self(name: str) -> str:
     return name[len("self.") :] if name.startswith("self.") else name
 
 
-def _variables() -> Iterator[Named]:
-    """Of the running user frames, and what they lead to."""
+def program_variables(ended: Sequence[FrameType] = ()) -> Iterator[Named]:
+    """Of these frames and the running user frames, and what they lead to."""
     level: list[Named] = []
-    for frame in user_frames():
+    for frame in (*ended, *user_frames()):
         # The outer name says more: a helper calls every optimizer `opt`.
         level = [*locals_of(frame).items(), *level, *list(frame.f_globals.items())]
     level += list(vars(sys.modules.get("__main__", sys)).items())
-    found = reachable({(name, id(value)): (name, value) for name, value in level}.values(), _members)
+    found = reachable({(name, id(value)): (name, value) for name, value in level}.values(), members_of)
     return ((name, _unwrapped(value)) for name, value in found)
 
 
@@ -135,7 +149,7 @@ def _unwrapped(value: Any) -> Any:
     return value if inner is None else _unwrapped(inner)
 
 
-def _members(name: str, value: Any) -> Iterator[Named]:
+def members_of(name: str, value: Any) -> Iterator[Named]:
     kind = type(value)
     if kind in (list, tuple):
         if len(value) <= _LARGEST_CONTAINER:

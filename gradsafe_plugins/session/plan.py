@@ -64,13 +64,17 @@ class Plan:
     tripwire: bool = False  # writes to tensors that something else holds are copied first; while watching, it learns
     wrappers: bool = False  # DDP wrappers are noticed; once one is suspect, so are the program's collectives
     reductions: bool = False  # their forwards and reducers are followed
+    clips: bool = False  # the taps on clips and scalers
+    origins: bool = False  # where nodes and parameters are made is logged
 
 
 def plan_for(situation: Situation, can: Capabilities) -> Plan:
     if not situation.running:
         return Plan()
     plan = _plan_while_running(situation, can)
-    return replace(plan, wrappers=can.reductions, reductions=can.reductions and situation.window_open)
+    if situation.window_open:
+        plan = replace(plan, reductions=can.reductions, clips=can.clips, origins=can.order)
+    return replace(plan, wrappers=can.reductions)
 
 
 def _plan_while_running(situation: Situation, can: Capabilities) -> Plan:

@@ -6,7 +6,7 @@ from typing import Iterable
 
 from gradsafe_plugins.errors import IN_PLACE_ERROR
 from gradsafe_plugins.ledger.events import Backward, Step
-from gradsafe_plugins.ledger.gradients import Gradients
+from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.places import line_of
 from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.report.model import Finding
@@ -21,9 +21,9 @@ _ANOMALY_ITERATIONS_IF_ENDLESS = 20
 class Policy:
     """Each method raises GradSafeError if the settings or the fault demand a stop."""
 
-    def __init__(self, gradients: Gradients, replicas: Replicas, reporter: Reporter, window: Window) -> None:
+    def __init__(self, ledger: Ledger, replicas: Replicas, reporter: Reporter, window: Window) -> None:
         self.wants_anomaly = False
-        self._rules = [rule(gradients, replicas) for rule in RULES]
+        self._rules = [rule(ledger, replicas) for rule in RULES]
         self._backward_rules = [rule for rule in self._rules if type(rule).after_backward is not Rule.after_backward]
         self._step_rules = [rule for rule in self._rules if type(rule).before_step is not Rule.before_step]
         self._reporter = reporter
@@ -48,6 +48,12 @@ class Policy:
     def at_exit(self, now: Moment) -> None:
         if not self._reporter.has_stopped:
             self._decide(self.foresee_exit(now))
+
+    def at_error(self, error: BaseException) -> None:
+        """`error` has ended the run, and stays as it is."""
+        for alarm in self._heard(alarm for rule in self._rules for alarm in rule.at_error(error)):
+            finding, _ = self._reporter.record(alarm, self._window.iteration)
+            finding.outcome = "stopped"
 
     def follow(self, iteration: int) -> None:
         """Update `wants_anomaly`."""
@@ -88,8 +94,8 @@ class Policy:
         settings, window = self._reporter.settings, self._window
         if alarm.stops:
             return True
-        if not alarm.is_error:
-            return settings.strict
+        if alarm.severity != "error":
+            return settings.strict and alarm.severity == "warning"
         if settings.on_violation != "anomaly":
             return settings.on_violation == "raise"
         if self.wants_anomaly and id(finding) in self._awaited:

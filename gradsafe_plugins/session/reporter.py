@@ -9,7 +9,7 @@ from typing import Sequence
 from gradsafe_plugins.errors import GradSafeError, bug_count
 from gradsafe_plugins.ledger.events import Write
 from gradsafe_plugins.ledger.places import Place, frames_of, line_of, module_of
-from gradsafe_plugins.report.model import MAX_FINDINGS, MAX_VICTIMS, SEVERITIES, Finding, Report
+from gradsafe_plugins.report.model import MAX_FINDINGS, MAX_VICTIMS, Finding, Report
 from gradsafe_plugins.report.text import render_finding, summary_line, window_line
 from gradsafe_plugins.rules.rule import Alarm
 from gradsafe_plugins.rules.saved_tensor_mutated import SavedTensorMutated
@@ -258,14 +258,15 @@ class Reporter:
             message, advice = (text.replace(f"{{{role}}}", name) for text in (message, advice))
         return Finding(
             alarm.rule.name,
-            "error" if self.settings.strict else SEVERITIES[alarm.rule.name],
-            "repaired" if alarm.victims and not alarm.stops else "flagged",
+            "error" if self.settings.strict and alarm.severity == "warning" else alarm.severity,
+            "repaired" if alarm.victims and alarm.severity == "error" and not alarm.stops else "flagged",
             message,
             advice,
             iteration,
             culprit=self.names.site(alarm.culprit, alarm.operation),
             backward=self.names.site(alarm.backward.place if alarm.backward else None),
             optimizers=names,
+            origin=self.names.site(alarm.origin),
         )
 
     def _add_details(self, entry: _Entry, alarm: Alarm) -> None:
@@ -279,7 +280,7 @@ class Reporter:
         for victim in alarm.victims:
             identity = line_of(victim.place), id(module_of(victim.place))
             if len(entry.victims) < MAX_VICTIMS and identity not in entry.victims:
-                site = self.names.site(victim.place, victim.operation, victim.tensor)
+                site = self.names.site(victim.place, victim.operation, victim.tensor or None)
                 if site is not None:
                     entry.victims.add(identity)
                     if site not in finding.victims:  # a module made anew for each call has a new id each time

@@ -8,9 +8,11 @@ from gradsafe_plugins._torch import optimizers, process_groups, self_test
 from gradsafe_plugins._torch.engine import tap_engine
 from gradsafe_plugins.errors import GradSafeError, our_code
 from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.origins import Origins
 from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.session.backwards import Backwards
+from gradsafe_plugins.session.clipping import Clipping
 from gradsafe_plugins.session.course import Course
 from gradsafe_plugins.session.plan import Phase
 from gradsafe_plugins.session.policy import Policy
@@ -25,14 +27,19 @@ class Session:
     def __init__(self, reporter: Reporter) -> None:
         self.reporter = reporter
         self._window = window = Window(lambda: reporter.settings)
+        can = self_test.capabilities()
         self._ledger = ledger = Ledger(
-            lambda: reporter.settings.max_copy_mb, reporter.ignores_write, reporter.note_blind_spot
+            lambda: reporter.settings.max_copy_mb,
+            reporter.ignores_write,
+            reporter.note_blind_spot,
+            Origins(can.dates),
+            reporter.names.module,
         )
         replicas = Replicas(ledger.running)
-        self._policy = policy = Policy(ledger.gradients, replicas, reporter, window)
-        self._course = course = Course(ledger, window, policy, reporter, self_test.capabilities(), self._tap)
-        course.taps.connect(replicas)
+        self._policy = policy = Policy(ledger, replicas, reporter, window)
+        self._course = course = Course(ledger, window, policy, reporter, can, self._tap)
         self._steps = Steps(ledger, window, course, policy, reporter)
+        course.taps.connect(replicas, Clipping(ledger, course, self._steps, reporter.timeline).install)
         self._backwards = Backwards(ledger, window, course, policy, reporter, self._steps)
 
     @property
@@ -75,7 +82,11 @@ class Session:
         with our_code():
             try:
                 if error is None:
+                    self._ledger.wiring.compare_values()
                     self._policy.at_exit(self._course.moment())
+                else:
+                    with self.reporter.names.among_frames_of(error):
+                        self._policy.at_error(error)
             except GradSafeError as last_verdict:
                 error = last_verdict
                 raise

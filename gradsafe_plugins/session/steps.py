@@ -52,6 +52,7 @@ class Steps:
         self._ledger = ledger
         self._gradients = ledger.gradients
         self._running = ledger.running
+        self._wiring = ledger.wiring
         self._window = window
         self._course = course
         self._announcer = course.taps.announcer
@@ -60,6 +61,10 @@ class Steps:
         self._reporter = reporter
         self._thread = _Thread()
         self.sharded = Sharded(ledger, course, reporter)
+
+    @property
+    def is_updating(self) -> bool:
+        return self._thread.step is not None
 
     def on_created(self, optimizer: Optimizer) -> None:
         with our_code(), self._course.lock:
@@ -104,7 +109,10 @@ class Steps:
             self._thread.scaled = False
         if info is not None and info.last_step is before:
             with our_code():
-                info.note_skipped(Step(info, here(), self._window.iteration))
+                skipped = Step(info, here(), self._window.iteration)
+                info.note_skipped(skipped)
+                if self._course.phase is Phase.WATCHING:
+                    self._reporter.timeline.add("step", skipped.place, next_serial(), [info], scaled=True)
         return result
 
     def run(self, optimizer: Optimizer, real_step: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -234,6 +242,8 @@ class Steps:
         if is_further_group or (self._running.backwards and self._running.current() is not None):
             return Step(info, place, window.iteration, has_closure, has_arguments), None
         window.before_step(info)
+        if self._wiring.unmoved:
+            self._wiring.follow()
         if not course.rests:
             course.taps.numpy_writes.stop()
             if course.settled_at != window.iteration:
@@ -269,7 +279,7 @@ class Steps:
         else:
             gradients.note_changes_by_hand(gradients.refresh([info]))
             if self._course.phase is Phase.WATCHING:
-                self._reporter.timeline.add("step", step.place, next_serial(), [info])
+                self._reporter.timeline.add("step", step.place, next_serial(), [info], step.is_scaled)
         info.mark_applied()
         proceeds = info.hides_gradients or self._policy.before_step(step, self._course.moment(self._thread.scaled))
         info.mark_used()

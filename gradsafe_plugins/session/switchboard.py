@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 from gradsafe_plugins._torch.anomaly import switch_on_anomaly_mode
 from gradsafe_plugins._torch.engine import Node
-from gradsafe_plugins._torch.modules import tap_threads
+from gradsafe_plugins._torch.modules import tap_new_parameters, tap_threads
 from gradsafe_plugins._torch.self_test import Capabilities
 from gradsafe_plugins.ledger.events import Read, Write
 from gradsafe_plugins.ledger.ledger import Ledger
@@ -64,6 +64,8 @@ class Switchboard:
         self.regions = RegionTaps(ledger, self.announcer.run_announced, on_blind, on_unrepairable)
         self._gradients = ledger.gradients
         self._aliases = ledger.aliases
+        self._origins = ledger.origins
+        self._wiring = ledger.wiring
         self._on_thread = on_thread
         self._has_been_hooked = False
         self._installed: dict[str, Replacements] = {}
@@ -77,13 +79,14 @@ class Switchboard:
             "writes": self._install_writes,
             "functional_out": self.writes.install_functional_out,
             "gradients": self._follow_gradients,
+            "origins": self._log_origins,
             "anomaly": switch_on_anomaly_mode,
         }
 
-    def connect(self, replicas: Replicas) -> None:
-        """Make the taps on DDP, before the first `apply`."""
+    def connect(self, replicas: Replicas, install_clips: Callable[[Replacements], None]) -> None:
+        """Add the taps on DDP and on clips, before the first `apply`."""
         taps = ReductionTaps(replicas, self.saves)
-        self._installers.update(wrappers=taps.install, reductions=taps.install_while_watching)
+        self._installers.update(wrappers=taps.install, reductions=taps.install_while_watching, clips=install_clips)
 
     def apply(self, plan: Plan) -> None:
         before, self.plan = self.plan, plan
@@ -146,6 +149,12 @@ class Switchboard:
             self._scripts.install(replacements)
             self.slots.install_while_recording(replacements)
             self.readers.install_while_recording(replacements)
+
+    def _log_origins(self, replacements: Replacements) -> None:
+        replacements.after_restoring(self._origins.waiting.clear)
+        replacements.after_restoring(lambda: self.saves.log_operations(None))
+        self.saves.log_operations(self._origins.waiting)
+        tap_new_parameters(replacements, self._wiring.note_new_parameter)
 
     def _follow_gradients(self, replacements: Replacements) -> None:
         replacements.after_restoring(lambda: self._gradients.track(False))

@@ -17,12 +17,13 @@ _MAX_NAMES = 6
 
 @dataclass
 class _Event:
-    """A forward, backward, step or clear."""
+    """A forward, backward, unscale, clip, step or clear."""
 
     kind: str
     place: Place
     serial: int  # of a forward, that of the event before it
     optimizers: Collection[OptimizerInfo]
+    scaled: bool
 
 
 class Timeline:
@@ -31,8 +32,10 @@ class Timeline:
     def __init__(self) -> None:
         self._events: deque[_Event] = deque(maxlen=_MEMORY)
 
-    def add(self, kind: str, place: Place, serial: int, optimizers: Collection[OptimizerInfo] = ()) -> None:
-        self._events.append(_Event(kind, place, serial, optimizers))
+    def add(
+        self, kind: str, place: Place, serial: int, optimizers: Collection[OptimizerInfo] = (), scaled: bool = False
+    ) -> None:
+        self._events.append(_Event(kind, place, serial, optimizers, scaled))
 
     def clear(self) -> None:
         self._events.clear()
@@ -52,7 +55,7 @@ class Timeline:
             role = _role(event, alarm, saved_at)
             frames = frames_of(_victims_line(event, alarm) if role == "saved" else event.place)
             names = [name(info) for info in list(event.optimizers)[:_MAX_NAMES]]
-            entry = TimelineEntry(event.kind, frames[-1] if frames else None, names, role)
+            entry = TimelineEntry(event.kind, frames[-1] if frames else None, names, role, scaled=event.scaled)
             if not entries or entries[-1] != entry:
                 entries.append(entry)
         return entries[-MAX_TIMELINE:]
@@ -73,9 +76,10 @@ def _role(event: _Event, alarm: Alarm, saved_at: set[int]) -> str | None:
     if event.kind == "forward":
         return "saved" if event.serial in saved_at else None
     if event.kind == "backward":
-        if alarm.backward is None or event.serial != alarm.backward.serial:
-            return None
-        return "needed" if is_mutation else "culprit" if alarm.culprit is event.place else None
+        if event.place is alarm.culprit:
+            return "culprit"
+        is_reader = alarm.backward is not None and event.serial == alarm.backward.serial
+        return "needed" if is_reader and (is_mutation or alarm.stock_raises) else None
     if event.place is alarm.culprit or (event.kind == "clear" and line_of(event.place) == line_of(alarm.culprit)):
         return "overwritten" if is_mutation else "culprit"
     return None

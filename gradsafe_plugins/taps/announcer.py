@@ -182,6 +182,8 @@ class Announcer:
     def _announce_without_grad(self, target: Tensor, key: int, entry: EntryPoint, args: Sequence[Any]) -> None:
         if self._gradients.tracking:
             self._gradients.on_write(target, key, entry.operation, args)
+        if self._ledger.wiring.unmoved and entry.operation != EXPOSURE:
+            self._ledger.wiring.note_write(key)
         if self.thread.step is None and entry.operation != EXPOSURE:
             graph_waits = self._ledger.graph_waits()
             if (graph_waits or self._aliases.expects_unhooked) and not has_storage_to_itself(target):

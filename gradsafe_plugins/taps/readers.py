@@ -42,6 +42,7 @@ class ReaderTaps:
         self._history = ledger.history
         self._readings = ledger.readings
         self._shards = ledger.shards
+        self._wiring = ledger.wiring
         self._hooks = hooks
         self._save_tap = layers.save_tap
         self._records = layers.records
@@ -92,6 +93,8 @@ class ReaderTaps:
                         self._history.note_dirty(reader, _tensors_among([value]))
                     elif name not in engine.AUTOGRADS_OWN:
                         self._history.note_kept(reader, [value])
+                    if reader.kind is Kind.CHECKPOINT and name == "run_function" and not any(ctx.needs_input_grad):
+                        self._wiring.note_checkpoint_without_graph(value, reader.place)
 
         replacements.replace(engine.FUNCTION_NODE, "__setattr__", __setattr__)
 

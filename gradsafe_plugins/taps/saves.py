@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
+from collections import deque
+from threading import get_ident
 from typing import Any, Callable
 
 from torch import Tensor
 
+from gradsafe_plugins._torch.dates import now
 from gradsafe_plugins._torch.engine import sequence_number
 from gradsafe_plugins._torch.hooks import ERRORS_LOSE_THEIR_TYPE, Pair, Probe
 from gradsafe_plugins._torch.tensors import stand_in
 from gradsafe_plugins.errors import raise_as_ours
 from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.origins import Operation
 from gradsafe_plugins.ledger.places import NOWHERE, SAVE_DEPTH, Place, here
 from gradsafe_plugins.ledger.records import Saved
 from gradsafe_plugins.ledger.saved import EXPOSED
@@ -45,6 +50,10 @@ class SaveTap:
         self._watchers: dict[Callable[[Saved], None], int] = {}  # each with its thread
         self._last: tuple[object, Place] = None, NOWHERE
         self._interrupted = False
+        self._origins: deque[Operation] | None = None
+
+    def log_operations(self, log: deque[Operation] | None) -> None:
+        self._origins = log
 
     def expect_forward(self, expected: bool) -> None:
         self._expects_forward = expected
@@ -58,7 +67,7 @@ class SaveTap:
 
     def watch(self, watcher: Callable[[Saved], None]) -> None:
         """Show it each record that this thread makes."""
-        self._watchers[watcher] = threading.get_ident()
+        self._watchers[watcher] = get_ident()
 
     def unwatch(self, watcher: Callable[[Saved], None]) -> None:
         self._watchers.pop(watcher, None)
@@ -71,12 +80,14 @@ class SaveTap:
             # One operation often saves several tensors, and finding its place is the dearest part of a save.
             frame = sys._getframe().f_back
             operation = sequence_number(), id(frame), frame and frame.f_lasti
-            last = self._last
+            last = before = self._last
             if self._backwards:
                 last = None, self._readings.place(SAVE_DEPTH, frame)
             elif operation != last[0] or not operation[0]:
                 last = self._last = operation, here(SAVE_DEPTH, frame)
             saved = self._record(tensor if keep else stand_in(tensor), last[1])
+            if self._origins is not None and last is not before:
+                self._origins.append((now(), get_ident(), last[1], saved.serial, weakref.ref(saved)))
             if self._expects_forward or self._watchers or self._backwards or not saved.is_simple:
                 self._announce(tensor, saved)
             return saved
@@ -104,7 +115,7 @@ class SaveTap:
     def _announce(self, tensor: Tensor, saved: Saved) -> None:
         self._note_forward()
         for watcher, thread in list(self._watchers.items()):
-            if thread == threading.get_ident():
+            if thread == get_ident():
                 watcher(saved)
         if self._readings.active:
             self._readings.note_save(tensor, saved)

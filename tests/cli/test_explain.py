@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from distributed.ranks import rules_per_rank, torchrun
+from support import TORCH
 
 import gradsafe_plugins
 from gradsafe_plugins.cli import COMMANDS, main
@@ -31,9 +32,11 @@ for name in ("wrong", "right"):
 def findings_of(source, rule, write):
     policy = "anomaly" if rule == "non-finite-gradient" else "patch"
     checker = gradsafe_plugins.Checker(on_violation=policy)
-    with contextlib.suppress(gradsafe_plugins.GradSafeError), checker:
+    if rule == "scaled-gradient-used" and TORCH < (2, 3):
+        pytest.skip("needs a GradScaler for the CPU")
+    with contextlib.suppress(RuntimeError), checker:
         runpy.run_path(str(write("example.py", source)), run_name="__main__")
-    assert checker.report.checked.backwards
+    assert checker.report.findings or (checker.report.checked.steps and not checker.report.blind_spots)
     return checker.report.findings
 
 

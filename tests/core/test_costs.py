@@ -67,7 +67,7 @@ def writes_between_checkpoints(size):
 )
 def test_calls_grow_linearly(program):
     with Checker() as checker:
-        for _ in range(3):  # the first iterations have costs of their own
+        for _ in range(4):  # the first iterations have costs of their own
             program(4)
         small, medium, large = (calls_made_by(program, size) for size in (50, 100, 200))
         assert checker.phase == "watching"

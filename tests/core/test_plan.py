@@ -62,15 +62,14 @@ TABLE = [
     ("always on, patched", FULL, "sentinel readers records scopes writes tripwire"),
     ("tripped by a step", FULL, "sentinel readers records writes gradients tripwire"),
 ]
+TESTED_APART = ("phase", "functional_out", "wrappers", "reductions", "clips", "origins")
 NAMES = {FULL: "full", NO_REPAIR: "no repair", NOTHING: "nothing"}
 RUNNING = [name for name, (situation, _) in SITUATIONS.items() if situation.running]
 
 
 def switched_on(plan):
     return {
-        field.name
-        for field in dataclasses.fields(Plan)
-        if field.name not in ("phase", "functional_out", "wrappers", "reductions") and getattr(plan, field.name)
+        field.name for field in dataclasses.fields(Plan) if field.name not in TESTED_APART and getattr(plan, field.name)
     }
 
 
@@ -89,6 +88,14 @@ def test_wrappers_are_noticed_throughout_and_their_reducers_followed_only_while_
     assert plan_for(situation, Capabilities(reductions=False)) == dataclasses.replace(
         plan, wrappers=False, reductions=False
     )
+
+
+@pytest.mark.parametrize("name", SITUATIONS)
+def test_clips_and_origins_are_followed_only_while_watching(name):
+    situation, phase = SITUATIONS[name]
+    plan = plan_for(situation, FULL)
+    assert plan.clips == plan.origins == (phase is Phase.WATCHING)
+    assert plan_for(situation, Capabilities(clips=False)) == dataclasses.replace(plan, clips=False)
 
 
 @pytest.mark.parametrize("patch", [IN_MODULES, EVERYWHERE, OF_STEPS])

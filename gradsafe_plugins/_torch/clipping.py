@@ -1,0 +1,124 @@
+"""Where gradient is clipped, scaled and unscaled."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from typing import Any, Callable, Protocol
+
+from torch import Tensor
+from torch.nn.utils import clip_grad
+
+from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins.replacements import Replacements
+
+# Given the parameters as the program passed them, the limit, and a function that clips the parameters it is given.
+ClipHandler = Callable[[Any, Any, Callable[[Any], Any]], Any]
+
+_LIMITS = {"clip_grad_norm_": "max_norm", "clip_grad_value_": "clip_value", "_clip_grads_with_norm_": "max_norm"}
+
+
+class ScalerHandler(Protocol):
+    """Each method stands in for the enabled GradScaler's of that name, and must return `run()`."""
+
+    def scale(self, scaler: Any, run: Callable[[], Any]) -> Any: ...
+    def get_scale(self, scaler: Any, run: Callable[[], Any]) -> Any: ...
+    def unscale_(self, scaler: Any, run: Callable[[], Any], optimizer: Any) -> Any: ...
+    def step(self, scaler: Any, run: Callable[[], Any], optimizer: Any) -> Any: ...
+
+
+def tap_clips(replacements: Replacements, handler: ClipHandler) -> None:
+    """The taps go inside torch's functions, so they are met however those were imported."""
+
+    def tapped(limit_name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def clip(*args: Any, **kwargs: Any) -> Any:
+            if is_traced() or not replacements.live or not (args or "parameters" in kwargs):
+                return original(*args, **kwargs)
+            given = args[0] if args else kwargs.pop("parameters")
+            limit = args[1] if len(args) > 1 else kwargs.get(limit_name)
+            return handler(given, limit, lambda parameters: original(parameters, *args[1:], **kwargs))
+
+        return clip
+
+    for name, limit_name in _LIMITS.items():
+        function = getattr(clip_grad, name, None)
+        while function is not None and not _is_torchs(function):  # the program has wrapped it
+            function = getattr(function, "__wrapped__", None)
+        if function is not None:
+            _replace_inside(replacements, function, functools.partial(tapped, limit_name))
+
+
+def _is_torchs(function: Any) -> bool:
+    return getattr(function, "__globals__", None) is vars(clip_grad)
+
+
+def _replace_inside(replacements: Replacements, function: Any, wrap: Callable[[Any], Any]) -> None:
+    """Newer torch keeps the real function in a decorator's cell. Older torch has only the function's own code."""
+    code = function.__code__
+    if "func" in code.co_freevars:
+        cell = function.__closure__[code.co_freevars.index("func")]
+        replacements.replace(cell, "cell_contents", wrap(cell.cell_contents))
+        return
+    original = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__)
+    original.__annotations__ = function.__annotations__
+    replacements.replace(function, "__wrapped__", original)  # for `inspect.signature`
+    replacements.replace(function, "__kwdefaults__", {"tap": wrap(original)})
+    replacements.replace(function, "__code__", _forward.__code__)
+
+
+def _forward(*args: Any, tap: Callable[..., Any], **kwargs: Any) -> Any:
+    return tap(*args, **kwargs)
+
+
+def as_given(given: Any, parameters: list[Tensor]) -> Any:
+    """Stands in for an iterator that has been read. Torch warns of an empty generator, and of nothing else."""
+    return (parameter for parameter in parameters) if isinstance(given, types.GeneratorType) else parameters
+
+
+def scaler_class() -> Any:
+    return (sys.modules.get("torch.amp.grad_scaler") or sys.modules["torch.cuda.amp.grad_scaler"]).GradScaler
+
+
+def tap_scaling(replacements: Replacements, handler: ScalerHandler) -> None:
+    def tap(name: str, takes_optimizer: bool) -> None:
+        original, handle = getattr(scaler_class(), name), getattr(handler, name)
+
+        @functools.wraps(original)
+        def method(scaler: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_traced() or not replacements.live or not scaler.is_enabled():
+                return original(scaler, *args, **kwargs)
+            optimizer = [args[0] if args else kwargs.get("optimizer")] * takes_optimizer
+            return handle(scaler, functools.partial(original, scaler, *args, **kwargs), *optimizer)
+
+        replacements.replace(scaler_class(), name, method)
+
+    for name, takes_optimizer in (("scale", False), ("get_scale", False), ("unscale_", True), ("step", True)):
+        tap(name, takes_optimizer)
+
+
+def initial_scale(scaler: Any) -> float:
+    """The present one is on the device."""
+    return float(scaler._init_scale)
+
+
+def has_unscaled(scaler: Any, optimizer: Any) -> bool:
+    """Since the scaler's last update. A subclass may do it past our tap."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"].name != "READY"
+
+
+def probe() -> None:
+    limits: list[Any] = []
+    replacements = Replacements()
+    try:
+        tap_clips(replacements, lambda given, limit, clip: limits.append(limit))
+        clip_grad.clip_grad_norm_([], 1.0)
+        clip_grad.clip_grad_value_([], clip_value=2.0)
+    finally:
+        replacements.restore()
+    if limits != [1.0, 2.0]:
+        raise RuntimeError("a clip passed no tap")
+    if not {"_init_scale", "_per_optimizer_states"} <= set(scaler_class().__init__.__code__.co_names):
+        raise RuntimeError("GradScaler keeps its state elsewhere")

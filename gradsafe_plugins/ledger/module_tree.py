@@ -1,0 +1,90 @@
+"""Which module holds which, for every module in the process. It searches the heap, so it is made only for suspects."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Callable, Collection, Iterable, NamedTuple
+
+from torch import nn
+
+from gradsafe_plugins._torch.modules import TORCHS_ATTRIBUTES, children_of, own_parameters, parameters_by_name
+from gradsafe_plugins.heap import instances_of
+
+_LONGEST_CONTAINER = 1024
+
+
+class Link(NamedTuple):
+    """How a module is held."""
+
+    parent: nn.Module
+    attribute: str
+    container: str = ""  # the type of a plain one, which hides it from `parameters()`
+
+
+class ModuleTree:
+    """Modules and parameters are known by their ids."""
+
+    def __init__(self) -> None:
+        self.owners: dict[int, tuple[nn.Module, str]] = {}  # of each registered parameter, with its name there
+        self._links: dict[int, Link] = {}
+        self._below: dict[int, list[nn.Module]] = {}
+        self._trainable: dict[int, set[int]] = {}
+        modules = instances_of(nn.Module)
+        for module in modules:
+            self.owners.update({id(item): (module, name) for name, item in parameters_by_name(module).items()})
+            for name, child in list(children_of(module).items()):
+                self._link(child, Link(module, name))
+        for module in modules:
+            for name, value in list(vars(module).items()):
+                for item in () if name in TORCHS_ATTRIBUTES else _contents(value):
+                    self._link(item, Link(module, name, type(value).__name__))
+
+    def _link(self, child: Any, link: Link) -> None:
+        if not issubclass(type(child), nn.Module) or id(child) in self._links:
+            return
+        if all(child is not above.parent for above in (link, *self.links_above(link.parent))):
+            self._links[id(child)] = link
+            self._below.setdefault(id(link.parent), []).append(child)
+
+    def links_above(self, module: nn.Module) -> list[Link]:
+        """Nearest first."""
+        links = []
+        while link := self._links.get(id(module)):
+            links.append(link)
+            module = link.parent
+        return links
+
+    def trainable(self, module: nn.Module) -> set[int]:
+        """In it and below it."""
+        if id(module) not in self._trainable:
+            own = {id(parameter) for parameter in own_parameters(module) if parameter.requires_grad}
+            self._trainable[id(module)] = own.union(*map(self.trainable, self._below.get(id(module), ())))
+        return self._trainable[id(module)]
+
+    def groups(
+        self, parameters: Collection[int], name_of: Callable[[nn.Module], str]
+    ) -> dict[str, list[tuple[nn.Module, str]]]:
+        """By the name of the largest module that holds only such parameters; each as its owner and its name there."""
+        everything, wanted = set(parameters), set(parameters)
+        found: dict[str, list[tuple[nn.Module, str]]] = {}
+        for key in parameters:
+            if key in wanted:
+                module, name = self.owners[key]
+                above = [module, *(link.parent for link in self.links_above(module))]
+                whole = list(itertools.takewhile(lambda item: self.trainable(item) <= everything, above))
+                members = self.trainable(whole[-1]) if whole else {key}
+                label = self._name(whole[-1], name_of) if whole else f"{self._name(module, name_of)}.{name}"
+                found.setdefault(label, []).extend(self.owners[member] for member in members & wanted)
+                wanted -= members
+        return found
+
+    def _name(self, module: nn.Module, name_of: Callable[[nn.Module], str]) -> str:
+        hidden = next((link for link in self.links_above(module)[::-1] if link.container), None)
+        return name_of(module) if hidden is None else f"{name_of(hidden.parent)}.{hidden.attribute}"
+
+
+def _contents(value: Any, depth: int = 2) -> Iterable[Any]:
+    if type(value) not in (list, tuple, dict) or len(value) > _LONGEST_CONTAINER or not depth:
+        return ()
+    items = list(value.values() if type(value) is dict else value)
+    return [*items, *(inner for item in items for inner in _contents(item, depth - 1))]

@@ -1,0 +1,132 @@
+"""Which line made each node of a graph, which backward freed it, and which variable kept it afterwards."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from typing import Callable, Iterable, Iterator, Tuple
+
+from gradsafe_plugins._torch import dates
+from gradsafe_plugins._torch.engine import Node, is_accumulator
+from gradsafe_plugins._torch.slots import has_slots
+from gradsafe_plugins.ledger.events import Backward, Read
+from gradsafe_plugins.ledger.graph import children, nodes_in, roots_of
+from gradsafe_plugins.ledger.places import Place
+from gradsafe_plugins.ledger.records import Saved
+
+FREED_ERROR = "backward through the graph a second time"
+
+# An operation that saved a tensor: the date after its node's, its thread, its place, its serial, and one record.
+Operation = Tuple[int, int, Place, int, "weakref.ref[Saved]"]
+
+_MAX_OPERATIONS = 16384  # an old graph is entered at its newest nodes
+_MAX_BACKWARDS = 8
+_MAX_VARIABLES = 4096
+
+
+@dataclass
+class OldGraph:
+    """The part of a backward's graph that an earlier call has freed."""
+
+    freed_by: Backward | None  # that backward itself, if one nested in it did
+    is_stale: bool  # it is of an earlier iteration
+    entrances: list[Read]  # the freed nodes nearest to the loss, if their forward was watched
+    is_remade: bool = False  # their lines have run again since
+
+
+class Origins:
+    """A log that costs an append for each operation, and is read only for a finding. Nodes are known by their dates."""
+
+    def __init__(self, has_dates: bool) -> None:
+        self.has_dates = has_dates
+        self.waiting: deque[Operation] = deque(maxlen=_MAX_OPERATIONS)  # filled by the pack hook, while watching
+        self.recent: deque[tuple[int, Backward]] = deque(maxlen=4 * _MAX_BACKWARDS)  # in any phase, with their dates
+        self._freed: deque[tuple[Backward, list[Operation]]] = deque(maxlen=_MAX_BACKWARDS)
+        self._variables: dict[int, str] = {}  # by the date of the node that each held
+
+    def after_backward(self, backward: Backward) -> None:
+        """A record dies with its slot. If its node has died too, nobody will ask."""
+        operations = list(self.waiting)
+        self.waiting.clear()
+        self.waiting.extend([operation for operation in operations if operation[4]() is not None])
+        if not backward.retains_graph and len(self.waiting) < len(operations):
+            self._freed.append((backward, [operation for operation in operations if operation[4]() is None]))
+
+    def note_variables(self, holders: Iterable[tuple[str, Node]]) -> None:
+        """The first name for a node stands."""
+        for name, node in itertools.islice(holders, _MAX_VARIABLES):
+            if self._is_comparable(node):
+                self._variables.setdefault(dates.date_of(node), name)
+
+    def places(self) -> Iterator[Place]:
+        """Of the operations of the last few iterations, oldest first."""
+        return (operation[2] for operation in self._operations())
+
+    def read_at(self, node: Node) -> Read | None:
+        """Where it was made."""
+        key = dates.date_of(node) + 1, threading.get_ident()
+        return next((_as_read(operation, node) for operation in self._operations() if operation[:2] == key), None)
+
+    def old_graph(self, backward: Backward) -> OldGraph:
+        """Of one that has just failed with `FREED_ERROR`."""
+        roots = backward.failed_roots or roots_of(backward.outputs)
+        for freed_by, operations in self._freed:
+            entrances = self._entrances(roots, operations)
+            if entrances:
+                later = [item[2] for item in self._operations() if item[3] >= freed_by.serial]
+                is_remade = any(read.place in later for read in entrances)
+                return OldGraph(freed_by, is_remade or freed_by.iteration != backward.iteration, entrances, is_remade)
+        earlier = self._candidates(roots, backward)
+        if backward.failed_roots and not (earlier and earlier[0].iteration != backward.iteration):
+            shared = [item for item in self.waiting if item[3] < backward.serial and item[4]() is None]
+            return OldGraph(backward, False, self._entrances(roots, shared))
+        is_stale = not earlier or earlier[0].iteration != backward.iteration
+        return OldGraph(earlier[0] if len(earlier) == 1 else None, is_stale, [])
+
+    def carriers(self, backward: Backward, freed_by: Backward | None = None) -> list[str]:
+        """The variables through which it reaches what is older than `freed_by`, or than the last iteration's end."""
+        border = 0
+        for date, other in self.recent:
+            if other is freed_by or (freed_by is None and other.iteration != backward.iteration):
+                border = date
+        old = {date: name for date, name in self._variables.items() if date < border}
+        roots = backward.failed_roots or roots_of(backward.outputs)
+        named = self._until(roots, lambda node: dates.date_of(node) in old) if old else ()
+        return list(dict.fromkeys(old[dates.date_of(node)] for node in named))
+
+    def _operations(self) -> Iterator[Operation]:
+        return itertools.chain(*(operations for _, operations in self._freed), list(self.waiting))
+
+    def _entrances(self, roots: list[Node], operations: list[Operation]) -> list[Read]:
+        thread = threading.get_ident()
+        by_date = {operation[0] - 1: operation for operation in operations if operation[1] == thread}
+        nodes = self._until(roots, lambda node: dates.date_of(node) in by_date)
+        return [_as_read(by_date[dates.date_of(node)], node) for node in nodes]
+
+    def _candidates(self, roots: list[Node], backward: Backward) -> list[Backward]:
+        """Where the log has no answer: the freeing backwards since the oldest node that could be freed was made."""
+        nodes = [node for node in nodes_in(roots) if has_slots(type(node)) and self._is_comparable(node)]
+        oldest = min(map(dates.date_of, nodes), default=-1)
+        return [
+            other for date, other in self.recent if date > oldest and other is not backward and not other.retains_graph
+        ]
+
+    def _until(self, roots: list[Node], is_end: Callable[[Node], bool]) -> Iterator[Node]:
+        """The first ends on each path, nearest first."""
+        nodes, seen = list(roots), set(roots)
+        for node in nodes:  # grows while it is read
+            if self._is_comparable(node) and is_end(node):
+                yield node
+                continue
+            nodes += [child for child in dict.fromkeys(children(node)) if child not in seen]
+            seen.update(children(node))
+
+    def _is_comparable(self, node: Node) -> bool:
+        return self.has_dates and not is_accumulator(node) and dates.clock_of(node) == dates.own_clock()
+
+
+def _as_read(operation: Operation, node: Node) -> Read:
+    return Read(operation[2], operation[3], "", operation=type(node).__name__)

@@ -1,0 +1,82 @@
+"""A clip meets no fresh gradient, and a step then applies gradient that nothing has clipped."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Iterable
+
+from gradsafe_plugins.ledger.events import Clip, Step
+from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.report.model import TimelineEntry
+from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, position_of, without_roles
+
+_ONLY_MEASURES = 1e4  # programs pass a huge limit, as they pass an infinite one, to get the norm
+_UNCLIPPED = ", so {stepped} steps on unclipped gradient"
+# The cause, what to do, and the same in a few words.
+_MISPLACED = "this clip meets no fresh gradient", "clip after the backward and before `{stepped}.step()`", "moved here"
+_USED_UP = (
+    "this clip gets an iterator that is used up",
+    "keep the parameters in a list: a generator or a `filter` can be read only once",
+    "given a list",
+)
+_OTHERS = (
+    "this clip is given another optimizer's parameters, which have no fresh gradient",
+    "give it {stepped}'s parameters",
+    "given these parameters",
+)
+
+
+class ClipWithoutEffect(Rule):
+    """Only a call site that has never met fresh gradient is suspected."""
+
+    name = "clip-without-effect"
+
+    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+        optimizer, idle = step.optimizer, self.ledger.clips.idle
+        fresh = optimizer.fresh_backwards() if idle and now.checks_order else None
+        if not fresh or _is_clipped(optimizer):
+            return
+        for clip in list(idle.values()):
+            binds = clip.limit is not None and 0 < clip.limit < _ONLY_MEASURES
+            is_next = clip.serial > max(share.serial for share in fresh)
+            cause = _cause(clip, optimizer, is_next) if binds and clip.serial > optimizer.used_at else None
+            if cause is not None:
+                # From the last step on, so that a clip after it is shown in its own iteration.
+                since = min(clip.serial, optimizer.used_at - 1 if optimizer.last_step and not is_next else clip.serial)
+                yield Alarm(
+                    self,
+                    clip.place,
+                    cause[0] + _UNCLIPPED,
+                    cause[1],
+                    {"stepped": optimizer},
+                    since=since,
+                    cure=cause[2],
+                )
+
+    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+        culprit, name = position_of("culprit", actual), names["stepped"]
+        if culprit is None:
+            return []
+        clip = replace(actual[culprit], optimizers=[name], role=None, note=alarm.cure)
+        order = []
+        for entry in without_roles([entry for entry in actual if entry.role != "culprit"]):
+            order += [clip, entry] if entry.kind == "step" and name in entry.optimizers else [entry]
+        return order
+
+
+def _is_clipped(optimizer: OptimizerInfo) -> bool:
+    return any(clip.serial > optimizer.used_at and clip.limit != float("inf") for clip in optimizer.clips)
+
+
+def _cause(clip: Clip, optimizer: OptimizerInfo, is_next: bool) -> tuple[str, str, str] | None:
+    """`is_next`: it came between the optimizer's last backward and this step."""
+    if clip.is_used_up:
+        return _USED_UP if is_next else None
+    if any(id(gradient.parameter) in clip.covers and gradient.fresh_for(optimizer) for gradient in optimizer.gradients):
+        return _MISPLACED
+    # A line that was copied from the other optimizer's update, which has a clip of its own.
+    is_others = clip.owners and all(owner is not optimizer and owner.clips for owner in clip.owners)
+    return _OTHERS if is_next and is_others else None
+
+
+RULE = ClipWithoutEffect

@@ -1,0 +1,144 @@
+"""Torch refused a write to a leaf or to a special view, and that ended the run."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, NamedTuple
+
+from torch import Tensor, nn
+
+from gradsafe_plugins._torch.hooks import function_behind
+from gradsafe_plugins._torch.modules import forward_hooks_of, full_backward_hooks_of
+from gradsafe_plugins._torch.tensors import base_of
+from gradsafe_plugins.heap import instances_of
+from gradsafe_plugins.ledger.places import Place
+from gradsafe_plugins.rules.refusals import Refusal, refusal_in
+from gradsafe_plugins.rules.rule import Alarm, Rule, listed
+
+_OUT_OF_PLACE = "write out of place (`x = x * y` for `x *= y`, `inplace=False`)"
+_WRITTEN_EARLIER = "its base or another view of its base has been modified"
+
+
+class _Kind(NamedTuple):
+    """One of torch's refusals."""
+
+    pattern: str  # in its text
+    fits: Callable[[Tensor], bool]
+    telling: str  # a pattern for the names in a line that makes such a tensor
+    what: str
+    advice: str
+
+
+def _is_view(tensor: Tensor) -> bool:
+    return base_of(tensor) is not None
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    base = base_of(tensor)
+    root = tensor if base is None or not base.requires_grad else base
+    return root.requires_grad and root.is_leaf
+
+
+_HOOK = _Kind(
+    r"Output \d+ of BackwardHookFunction",
+    _is_view,
+    "$^",
+    "a view that a full backward hook has put around a module's input or output",
+    f"{_OUT_OF_PLACE}. Or hook the tensor instead of the module: `output.register_hook(...)` makes no view",
+)
+_LEAF = _Kind(
+    r"a (view of a )?leaf Variable that requires grad is being used in an in-place operation",
+    _is_leaf,
+    "requires_grad|Parameter|Variable",
+    "a leaf that requires grad, or a view of one",
+    "if the write is part of the forward, write into a `.clone()` of it, which keeps the gradient. "
+    "If it is an update or an initialisation, put it under `with torch.no_grad():`",
+)
+_KINDS = (
+    _HOOK,
+    _LEAF,
+    _Kind(
+        r"is a view and .* function that returns multiple views",
+        _is_view,
+        "split|chunk|unbind",
+        "one of several views that a single `split`, `chunk` or `unbind` returned",
+        f"{_OUT_OF_PLACE}, or `.clone()` that part first. Slices and `narrow` may be written in place",
+    ),
+    _Kind(
+        r"A view was created in (no_grad|inference) mode and",
+        _is_view,
+        "view|reshape|narrow|select",
+        "a view that was made with grad switched off",
+        "make the view and the write in the same mode: both under `no_grad` if the write needs no gradient, "
+        "and otherwise both outside it",
+    ),
+    _Kind(
+        r"is a view and .* inside a custom Function",
+        _is_view,
+        "apply",
+        "an input, or a view of one, that an `autograd.Function` returned",
+        f"{_OUT_OF_PLACE}, or have that Function return a `.clone()`",
+    ),
+    _Kind(
+        r"Inplace update to inference tensor outside InferenceMode",
+        Tensor.is_inference,
+        ".",
+        "a tensor that was made under `torch.inference_mode()`",
+        "make it under `torch.no_grad()` instead, or replace it with a `.clone()` after the inference block",
+    ),
+)
+
+
+class InplaceRefused(Rule):
+    """Explains the error from its traceback. It does nothing while a run is healthy."""
+
+    name = "inplace-refused"
+
+    def at_error(self, error: BaseException) -> Iterable[Alarm]:
+        for kind in _KINDS:
+            refusal = refusal_in(error, kind.pattern)
+            if refusal is not None:
+                return [self._alarm(refusal, kind)]
+        return ()
+
+    def _alarm(self, refusal: Refusal, kind: _Kind) -> Alarm:
+        suspect = refusal.suspect(kind.fits, kind.telling)
+        subject, origin = suspect.called("the tensor"), suspect.origin
+        message = f"autograd refused this write, because {subject} is {kind.what}"
+        if _WRITTEN_EARLIER in refusal.text:
+            message = f"autograd refused this line: {subject} is {kind.what}, and its memory has been written since"
+        hooks = _backward_hooks(refusal) if kind is _HOOK else []
+        if kind is _LEAF and not isinstance(suspect.tensor, nn.Parameter):
+            hooks = _leaf_making_hooks()
+        if hooks:
+            names = listed(list(dict.fromkeys(self.ledger.wiring.name_of(module) for module, _ in hooks)))
+            message += f"; there is such a hook on {names}" if kind is _HOOK else _MADE_BY_HOOK.format(names)
+            origin = (_definition(hooks[0][1]) or origin) if kind is _HOOK or origin is None else origin
+        return Alarm(self, refusal.place, message, kind.advice, stops=True, stock_raises=True, origin=origin)
+
+
+_MADE_BY_HOOK = "; a forward hook on {} calls `requires_grad_`, which makes a frozen module's output a leaf"
+
+
+def _backward_hooks(refusal: Refusal) -> list[tuple[nn.Module, Any]]:
+    """Those of a running module, or else of its children, say more than the rest."""
+    running = refusal.modules
+    near = [[*running], *([*nn.Module.children(module)] for module in running), instances_of(nn.Module)]
+    hooked = ([(module, hook) for module in modules for hook in full_backward_hooks_of(module)] for modules in near)
+    return next(filter(None, hooked), [])
+
+
+def _leaf_making_hooks() -> list[tuple[nn.Module, Any]]:
+    hooks = ((module, hook) for module in instances_of(nn.Module) for hook in forward_hooks_of(module))
+    return [(module, hook) for module, hook in hooks if "requires_grad_" in getattr(_code_of(hook), "co_names", ())]
+
+
+def _code_of(hook: Any) -> Any:
+    return getattr(function_behind(hook), "__code__", None)
+
+
+def _definition(hook: Any) -> Place | None:
+    code = _code_of(hook)
+    return None if code is None else ([(code, code.co_firstlineno)], None)
+
+
+RULE = InplaceRefused

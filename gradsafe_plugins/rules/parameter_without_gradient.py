@@ -1,0 +1,147 @@
+"""An optimized parameter's module runs, yet the parameter never gets gradient and never changes."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from dataclasses import dataclass
+from typing import Iterable, Iterator, NamedTuple
+
+from torch import nn
+
+from gradsafe_plugins._torch.modules import children_of, parameters_by_name
+from gradsafe_plugins.ledger import statements
+from gradsafe_plugins.ledger.events import Step
+from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.module_tree import ModuleTree
+from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.ledger.places import Place, line_of, module_of
+from gradsafe_plugins.ledger.replicas import Replicas
+from gradsafe_plugins.ledger.wiring import sounds_fixed
+from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
+from gradsafe_plugins.rules.wiring_notes import MAX_SEARCHES, Case, grouped, verdicts
+
+_LOOKS = (2, 16)  # at which of an optimizer's watched steps
+_IF_FIXED = ". If it is meant to stay fixed, leave it out of {stepped}"
+# The cause, and what to do.
+_UNUSED = (
+    ": its result does not reach the loss",
+    "look for a result that is overwritten, or a loss term that is left out",
+)
+_CUT = (
+    ": this line cuts the graph",
+    "keep the value a tensor that is computed from the parameter, all the way to the loss",
+)
+_CHECKPOINT = (
+    ": it is behind a reentrant checkpoint with no input that needs gradient",
+    "pass `use_reentrant=False` to the checkpoint, or call `requires_grad_()` on its input",
+)
+
+
+@dataclass
+class _Unfed:
+    """The ids of an optimizer's parameters that have had no gradient at any watched step."""
+
+    parameters: set[int]
+    steps: int = 0
+
+
+class _Sign(NamedTuple):
+    """That a module runs, and why these parameters get nothing from it."""
+
+    parameters: list[int]
+    place: Place
+    cause: tuple[str, str]
+
+
+class ParameterWithoutGradient(Rule):
+    """Modules are not hooked. One is known to run if it saves a tensor, or if a checkpoint without a graph holds it."""
+
+    name = "parameter-without-gradient"
+
+    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
+        super().__init__(ledger, replicas)
+        self._unfed: weakref.WeakKeyDictionary[OptimizerInfo, _Unfed] = weakref.WeakKeyDictionary()
+        self._searches = 0
+        self._cases: list[Case] = []
+
+    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+        optimizer = step.optimizer
+        if not now.checks_order or not optimizer.got_gradient or optimizer.sharding is not None:
+            return ()
+        unfed = self._unfed.get(optimizer)
+        if unfed is None or (unfed.parameters and unfed.steps < _LOOKS[-1]):
+            without = (item for item in optimizer.gradients if not item.discarded and item.parameter.grad is None)
+            keys = {id(item.parameter) for item in without if item.parameter.requires_grad}
+            unfed = self._unfed.setdefault(optimizer, _Unfed(keys))
+            unfed.parameters &= keys
+            unfed.steps += 1
+            if unfed.parameters and unfed.steps in _LOOKS and self._searches < MAX_SEARCHES:
+                self._look_up(optimizer, unfed.parameters)
+        return ()
+
+    def at_exit(self, now: Moment) -> Iterable[Alarm]:
+        for standing in verdicts(self.ledger.wiring, self._cases):
+            first = standing[0][0]
+            facts = [f"{words} runs and is optimized, but never gets gradient{case.cause}" for case, words in standing]
+            yield Alarm(
+                self,
+                first.place,
+                "\n".join(facts),
+                first.advice + _IF_FIXED,
+                {"stepped": first.optimizer},
+                iteration=0,
+                hint=f"{standing[0][1]} runs but has had no gradient so far",
+            )
+
+    def _look_up(self, optimizer: OptimizerInfo, unfed: set[int]) -> None:
+        by_line: dict[object, _Sign] = {}
+        for sign in [*self._behind_checkpoints(unfed), *self._that_saved(unfed)]:
+            known = by_line.setdefault((line_of(sign.place), sign.cause), _Sign([], sign.place, sign.cause))
+            known.parameters.extend(key for key in sign.parameters if key in unfed)
+            unfed.difference_update(sign.parameters)
+        if not by_line:
+            return
+        self._searches += 1
+        tree = ModuleTree()
+        for parameters, place, cause in by_line.values():
+            keys = [key for key in parameters if not _seems_fixed(tree.owners[key][0], tree)]
+            found = grouped(self.ledger.wiring, tree, keys, awaits_gradient=True)
+            self._cases.append(Case(optimizer, place, *cause, found))
+
+    def _behind_checkpoints(self, unfed: set[int]) -> Iterator[_Sign]:
+        for held, place, names in self.ledger.wiring.checkpointed():
+            # A function may hold the whole model, and run only the parts that it names.
+            parts = [held, *(child for name, child in children_of(held).items() if name in names and child is not None)]
+            yield from (
+                _Sign(keys, place, _CHECKPOINT) for keys in map(_trainable, parts) if keys and unfed.issuperset(keys)
+            )
+
+    def _that_saved(self, unfed: set[int]) -> Iterator[_Sign]:
+        places = {
+            id(module): (module, place)
+            for place in self.ledger.origins.places()
+            if (module := module_of(place)) is not None
+        }
+        for module, place in places.values():
+            own = {name: id(item) for name, item in parameters_by_name(module).items() if id(item) in unfed}
+            forward = getattr(inspect.unwrap(type(module).forward), "__code__", None) if own else None
+            for name, key in own.items():
+                if forward is not None and (cut := statements.cut_of(forward, f"self.{name}")):
+                    yield _Sign([key], cut, _CUT)
+            if own and place[0] and unfed.issuperset(_trainable(module)):
+                cut = statements.cut_after(place)
+                # A library's model may well compute more than its caller uses, as BERT does with its pooler.
+                if "-packages" not in (cut or place)[0][0][0].co_filename:
+                    yield _Sign(list(own.values()), cut or place, _CUT if cut else _UNUSED)
+
+
+def _trainable(module: nn.Module) -> list[int]:
+    return [id(parameter) for parameter in nn.Module.parameters(module) if parameter.requires_grad]
+
+
+def _seems_fixed(module: nn.Module, tree: ModuleTree) -> bool:
+    return not module.training or sounds_fixed(*(link.attribute for link in tree.links_above(module)))
+
+
+RULE = ParameterWithoutGradient

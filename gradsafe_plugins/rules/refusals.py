@@ -1,0 +1,95 @@
+"""What the two rules for torch's refusals share: from the exception to the line, the tensor and where it came from."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import traceback
+import weakref
+from types import FrameType
+from typing import Any, Callable, NamedTuple
+
+from torch import Tensor, nn
+
+from gradsafe_plugins._torch.modules import MODULE_CALL, SCOPED_CALL, own_state
+from gradsafe_plugins._torch.tensors import without_overrides
+from gradsafe_plugins.errors import GradSafeError
+from gradsafe_plugins.ledger import statements
+from gradsafe_plugins.ledger.places import Place, is_user_frame
+
+_LONGEST_CONTAINER = 64
+
+
+class Suspect(NamedTuple):
+    """The tensor that torch refused, as far as the source shows it."""
+
+    name: str = ""
+    tensor: Tensor | None = None
+    origin: Place | None = None
+
+    def called(self, otherwise: str) -> str:
+        return f"`{self.name}`" if self.name else otherwise
+
+
+class Refusal:
+    """An error of torch's, with the frames that it passed."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.text = str(error)
+        passed = list(traceback.walk_tb(error.__traceback__))[::-1]
+        calls = (frame for frame, _ in passed if frame.f_code is MODULE_CALL or frame.f_code is SCOPED_CALL)
+        self.modules: list[nn.Module] = [frame.f_locals["self"] for frame in calls if "self" in frame.f_locals]
+        self._frames = [(frame, line) for frame, line in passed if is_user_frame(frame)]
+        module = weakref.ref(self.modules[0]) if self.modules else None
+        self.place: Place = [(frame.f_code, line) for frame, line in self._frames], module
+
+    def suspect(self, fits: Callable[[Tensor], bool], telling: str) -> Suspect:
+        """The first tensor of the failing line that fits, followed out through the calls that passed it in."""
+        found = Suspect()
+        for frame, line in self._frames:
+            statement = statements.statement_at(frame.f_code.co_filename, line)
+            wanted = fits if found.tensor is None else _same_as(found.tensor)
+            names = statement.names if statement else []
+            named = ((name, _tensor_in(_look_up(frame, name), wanted)) for name in names)
+            name, tensor = next((item for item in named if item[1] is not None), ("", None))
+            if statement is None or tensor is None:
+                break
+            origin = statements.assignment(frame.f_code, statement, name, telling)
+            found = Suspect(found.name or name, tensor, origin)
+            if origin is not None:
+                break
+        return found
+
+
+def refusal_in(error: BaseException | None, pattern: str) -> Refusal | None:
+    """Also one that the program has raised again under a name of its own."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.insert(0, error)
+        error = error.__cause__
+    torchs = (item for item in chain if isinstance(item, RuntimeError) and not isinstance(item, GradSafeError))
+    return next((Refusal(item) for item in torchs if re.search(pattern, str(item))), None)
+
+
+def _same_as(tensor: Tensor) -> Callable[[Tensor], bool]:
+    return lambda other: other is tensor
+
+
+def _look_up(frame: FrameType, name: str) -> Any:
+    """Runs none of the program's code."""
+    first, *attributes = name.split(".")
+    value: Any = frame.f_locals.get(first, frame.f_globals.get(first))
+    for attribute in attributes:
+        if issubclass(type(value), nn.Module):
+            value = {**own_state(value), **dict(nn.Module.named_children(value))}.get(attribute)
+        else:
+            value = inspect.getattr_static(value, attribute, None)
+    return value
+
+
+def _tensor_in(value: Any, fits: Callable[[Tensor], bool]) -> Tensor | None:
+    items = list(value.values()) if type(value) is dict else value if type(value) in (list, tuple) else [value]
+    with without_overrides():
+        return next(
+            (item for item in items[:_LONGEST_CONTAINER] if issubclass(type(item), Tensor) and fits(item)), None
+        )

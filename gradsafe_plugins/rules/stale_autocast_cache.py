@@ -1,0 +1,94 @@
+"""A forward reads autocast's cached cast of a weight that has since been stepped."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Iterable, Iterator, NamedTuple
+
+from gradsafe_plugins._torch import dates
+from gradsafe_plugins._torch.devices import is_inside_autocast
+from gradsafe_plugins._torch.engine import Node, is_accumulator
+from gradsafe_plugins.ledger.events import Backward, Step
+from gradsafe_plugins.ledger.graph import children, leaf_of, nodes_in, roots_of
+from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.ledger.replicas import Replicas
+from gradsafe_plugins.report.model import TimelineEntry
+from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, position_of, without_roles
+
+_CASTS = ("ToCopyBackward", "CopyBackwards")
+
+
+class _StepInBlock(NamedTuple):
+    """An optimizer's last step, if it was inside an autocast block."""
+
+    date: int
+    clock: int
+    updated: set[int]  # ids of the parameters
+    since: int  # the serial of its first backward
+
+
+class StaleAutocastCache(Rule):
+    """After a step inside an autocast block, looks in the graph for a new node that reads an older cast."""
+
+    name = "stale-autocast-cache"
+
+    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
+        super().__init__(ledger, replicas)
+        self._steps: weakref.WeakKeyDictionary[OptimizerInfo, _StepInBlock] = weakref.WeakKeyDictionary()
+
+    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+        optimizer = step.optimizer
+        if now.checks_order and self.ledger.origins.has_dates and is_inside_autocast():
+            updated = {id(gradient.parameter) for gradient in optimizer.gradients if gradient.shares}
+            since = min((share.serial for share in optimizer.fresh_backwards()), default=0)
+            self._steps[optimizer] = _StepInBlock(dates.now(), dates.own_clock(), updated, since)
+        elif self._steps:
+            self._steps.pop(optimizer, None)
+        return ()
+
+    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+        if not self._steps or not now.checks_order:
+            return
+        uses = list(_uses_of_casts(roots_of(backward.outputs)))
+        for optimizer, (date, clock, updated, since) in list(self._steps.items()):
+            stale = (
+                user
+                for user, cast, weight in uses
+                if weight in updated
+                and dates.clock_of(cast) == dates.clock_of(user) == clock
+                and dates.date_of(cast) < date <= dates.date_of(user)
+            )
+            user, step = next(stale, None), optimizer.last_step
+            if user is not None and step is not None:
+                yield Alarm(
+                    self,
+                    step.place,
+                    "{stepped} steps inside an autocast block, and a later forward in that block still reads "
+                    "the casts of its old weights",
+                    "keep only the forward and the loss inside `autocast`. Where a framework owns the block, "
+                    "call `torch.clear_autocast_cache()` after the step",
+                    {"stepped": optimizer},
+                    victims=list(filter(None, [self.ledger.origins.read_at(user)])),
+                    backward=backward,
+                    since=since,
+                )
+
+    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+        order, culprit = without_roles(actual), position_of("culprit", actual)
+        forward = next((entry for entry in order[culprit or 0 :] if entry.kind == "forward"), None)
+        if culprit is None or forward is None:
+            return []
+        order[culprit].note, forward.note = "outside autocast", "in a new autocast block"
+        return order
+
+
+def _uses_of_casts(roots: list[Node]) -> Iterator[tuple[Node, Node, int]]:
+    """Each node that reads a cast of a leaf, with the cast and the id of that leaf."""
+    for node in nodes_in(roots):
+        for cast in children(node):
+            sources = children(cast) if type(cast).__name__.startswith(_CASTS) else ()
+            yield from ((node, cast, id(leaf_of(source))) for source in sources if is_accumulator(source))
+
+
+RULE = StaleAutocastCache

@@ -1,0 +1,103 @@
+"""What happens around each clip and each call of a GradScaler, while watching."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+import threading
+from typing import Any, Callable
+
+from torch import Tensor
+
+from gradsafe_plugins._torch import clipping, dates
+from gradsafe_plugins.errors import our_code
+from gradsafe_plugins.ledger.events import Clip, next_serial
+from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.optimizers import Gradient, OptimizerInfo
+from gradsafe_plugins.ledger.places import call_site, here, is_user_frame
+from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins.session.course import Course
+from gradsafe_plugins.session.steps import Steps
+from gradsafe_plugins.session.timeline import Timeline
+
+
+class _Thread(threading.local):
+    is_inside = False  # a clip or a scaler's step, which call other tapped functions
+
+
+class Clipping:
+    """The handlers of the taps on clips and scalers."""
+
+    def __init__(self, ledger: Ledger, course: Course, steps: Steps, timeline: Timeline) -> None:
+        self._gradients = ledger.gradients
+        self._running = ledger.running
+        self._clips = ledger.clips
+        self._scaling = ledger.scaling
+        self._lock = course.lock
+        self._steps = steps
+        self._timeline = timeline
+        self._thread = _Thread()
+
+    def install(self, replacements: Replacements) -> None:
+        clipping.tap_clips(replacements, self._clip)
+        clipping.tap_scaling(replacements, self)
+
+    def scale(self, scaler: Any, run: Callable[[], Any]) -> Any:
+        before = dates.now()
+        scaled = run()
+        self._scaling.note_scaled(scaler, range(before, dates.now()))
+        return scaled
+
+    def get_scale(self, scaler: Any, run: Callable[[], Any]) -> Any:
+        value, caller = run(), sys._getframe(2)
+        if is_user_frame(caller):  # not for a checkpoint of the scaler's state
+            self._scaling.note_read(scaler, value)
+        return value
+
+    def unscale_(self, scaler: Any, run: Callable[[], Any], optimizer: Any) -> Any:
+        if not self._is_part_of_another_event():
+            with our_code(), self._lock:
+                self._timeline.add("unscale", here(), next_serial(), self._unscale(scaler, optimizer))
+        return run()
+
+    def step(self, scaler: Any, run: Callable[[], Any], optimizer: Any) -> Any:
+        if not self._is_part_of_another_event() and not clipping.has_unscaled(scaler, optimizer):
+            with our_code(), self._lock:
+                self._unscale(scaler, optimizer)
+        return self._run_inside(run)
+
+    def _unscale(self, scaler: Any, optimizer: Any) -> list[OptimizerInfo]:
+        """Goes by the parameters, since `optimizer` may be a wrapper, or share them with another."""
+        self._gradients.meet(optimizer)
+        self._gradients.refresh()
+        parameters = (item for group in getattr(optimizer, "param_groups", ()) for item in group["params"])
+        known = filter(None, map(self._gradients.of, parameters))
+        owners = list({owner: None for gradient in known for owner in gradient.owners})
+        self._scaling.note_unscaled(scaler, owners)
+        return owners
+
+    def _clip(self, given: Any, limit: Any, run: Callable[[Any], Any]) -> Any:
+        if self._is_part_of_another_event():
+            return run(given)
+        parameters = [given] if isinstance(given, Tensor) else list(given)
+        known: list[Gradient] = []
+        if all(isinstance(item, Tensor) for item in parameters):
+            with our_code(), self._lock:
+                number = float(limit) if isinstance(limit, numbers.Real) else None
+                clip = Clip(*call_site(whole_stack=True, own_frames=1), next_serial(), number)
+                known = self._clips.note(clip, given, parameters)
+                self._timeline.add("clip", clip.place, clip.serial, clip.owners)
+        result = self._run_inside(lambda: run(clipping.as_given(given, parameters)))
+        with our_code(), self._lock:
+            self._gradients.accept_versions(known)
+        return result
+
+    def _is_part_of_another_event(self) -> bool:
+        return self._thread.is_inside or self._steps.is_updating or self._running.current() is not None
+
+    def _run_inside(self, run: Callable[[], Any]) -> Any:
+        before, self._thread.is_inside = self._thread.is_inside, True
+        try:
+            return run()
+        finally:
+            self._thread.is_inside = before
