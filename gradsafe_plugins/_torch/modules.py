@@ -49,8 +49,8 @@ def own_parameters(module: nn.Module) -> Iterable[Tensor]:
 
 def parameters_by_name(module: nn.Module) -> dict[str, Any]:
     """Its own; a value may be None."""
-    parameters: dict[str, Any] = vars(module).get("_parameters", {})
-    return parameters
+    parameters = vars(module).get("_parameters", {})
+    return parameters if isinstance(parameters, dict) else dict(parameters.items())  # a scripted module's
 
 
 def forward_hooks_of(module: nn.Module) -> list[Any]:

@@ -18,6 +18,7 @@ from gradsafe_plugins.ledger.places import Place, here
 from gradsafe_plugins.ledger.reach import held_closely
 
 _MAX_MODULES = 4096
+_SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # What programs call the networks that are meant to stay as they are.
 _FIXED = re.compile(
     r"loss|criteri|percep|lpips|vgg|teacher|target|frozen|fixed|pretrained|reference|reward|momentum|shadow"
@@ -52,7 +53,8 @@ class Wiring:
     def suspect(self, module: nn.Module, name: str, awaits_gradient: bool) -> Unmoved | None:
         """None for one whose changes could not be told."""
         parameter = parameters_by_name(module)[name]
-        if type(parameter) not in PLAIN_TYPES or not is_ordinary(parameter) or parameter.is_meta or is_capturing():
+        is_usual = type(parameter) in PLAIN_TYPES and parameter.dtype in _SUMMABLE and is_ordinary(parameter)
+        if not is_usual or parameter.is_meta or is_capturing():
             return None
         item = Unmoved(weakref.ref(module), name, stamp_of(parameter), _sums(parameter), awaits_gradient)
         return item if self.unmoved.setdefault(storage_key(parameter), item) is item else None
@@ -118,4 +120,4 @@ def sounds_fixed(*names: str) -> bool:
 def _sums(parameter: Tensor) -> Tensor:
     """Left on the device. The gradient of a softmax's weights adds up to zero, so one sum would not do."""
     with unobserved():
-        return torch.stack([parameter.sum().abs(), parameter.norm()])
+        return torch.stack([parameter.sum(), parameter.norm()])

@@ -105,7 +105,7 @@ class ParameterWithoutGradient(Rule):
         self._searches += 1
         tree = ModuleTree()
         for parameters, place, cause in by_line.values():
-            keys = [key for key in parameters if not _seems_fixed(tree.owners[key][0], tree)]
+            keys = [key for key in parameters if key in tree.owners and not _seems_fixed(tree.owners[key][0], tree)]
             found = grouped(self.ledger.wiring, tree, keys, awaits_gradient=True)
             self._cases.append(Case(optimizer, place, *cause, found))
 
@@ -125,7 +125,11 @@ class ParameterWithoutGradient(Rule):
         }
         for module, place in places.values():
             own = {name: id(item) for name, item in parameters_by_name(module).items() if id(item) in unfed}
-            forward = getattr(inspect.unwrap(type(module).forward), "__code__", None) if own else None
+            forward = (
+                getattr(inspect.unwrap(inspect.getattr_static(type(module), "forward")), "__code__", None)
+                if own
+                else None
+            )
             for name, key in own.items():
                 if forward is not None and (cut := statements.cut_of(forward, f"self.{name}")):
                     yield _Sign([key], cut, _CUT)

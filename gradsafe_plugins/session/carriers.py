@@ -68,7 +68,7 @@ def _everything() -> Iterator[Named]:
                 ]
                 yield from reachable(state, members_of)
                 pending += [
-                    (_child(path, key), child) for key, child in children_of(module).items() if child is not None
+                    (_child(path, key), child) for key, child in list(children_of(module).items()) if child is not None
                 ]
     yield from variables
 
