@@ -82,6 +82,12 @@ def _gathered_statistics(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterabl
     return args[3:5]
 
 
+HIDDEN_UPDATES = {
+    **dict.fromkeys(("batch_norm", "native_batch_norm", "instance_norm"), _running_statistics),
+    "batch_norm_gather_stats_with_counts": _gathered_statistics,
+}
+
+
 def _broadcast(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
     return args[1] if len(args) > 1 else ()
 
@@ -139,9 +145,7 @@ def functions() -> dict[types.ModuleType, dict[str, tuple[Any, EntryPoint]]]:
             for name, value in list(members.items())
             if type(value) is types.BuiltinFunctionType and (_is_in_place(name) or name in _names_with_out(module))
         }
-    hidden_updates = dict.fromkeys(("batch_norm", "native_batch_norm", "instance_norm"), _running_statistics)
-    hidden_updates["batch_norm_gather_stats_with_counts"] = _gathered_statistics
-    for name, targets in hidden_updates.items():
+    for name, targets in HIDDEN_UPDATES.items():
         found[torch][name] = getattr(torch, name), EntryPoint(name, targets, statistics=True)
     broadcast = getattr(torch.distributed, "_broadcast_coalesced", None)
     if broadcast is not None:

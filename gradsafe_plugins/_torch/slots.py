@@ -41,8 +41,7 @@ class Field(NamedTuple):
     @property
     def holds_unread_statistics(self) -> bool:
         """BatchNorm saves its running statistics in training too, but its backward ignores them."""
-        is_statistics = self.name in ("_saved_running_mean", "_saved_running_var")
-        return is_statistics and bool(getattr(self.node, "_saved_training", True))
+        return self.name in ("_saved_running_mean", "_saved_running_var") and is_training_norm(self.node)
 
     def unpack(self) -> list[Tensor]:
         found = getattr(self.node, self.name)
@@ -51,6 +50,12 @@ class Field(NamedTuple):
     def unpack_hooks(self) -> list[Any]:
         """Empty also where torch does not show them."""
         return [slot.unpack_hook for slot in self.slots if slot.unpack_hook is not None] if SHOWS_HOOKS else []
+
+
+def is_training_norm(node: Node) -> bool:
+    """Or the node that one makes under `create_graph`, which names its flag differently."""
+    is_training = getattr(node, "_saved_training", getattr(node, "_saved_train", True))
+    return hasattr(type(node), "_raw_saved_running_mean") and bool(is_training)
 
 
 @functools.lru_cache(maxsize=2048)

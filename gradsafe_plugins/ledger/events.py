@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
 import torch
 
 from gradsafe_plugins._torch.engine import Node, forward_traceback
+from gradsafe_plugins._torch.entry_points import HIDDEN_UPDATES
+from gradsafe_plugins._torch.slots import is_training_norm
 from gradsafe_plugins.ledger.places import Line, Place, line_of
 
 if TYPE_CHECKING:
@@ -78,6 +80,11 @@ class Write:
     certain: bool = True  # False where the memory only became writable: a NumPy alias, a scripted call
     to_activation: bool = False  # its target was computed in this graph
     compiled: bool = False  # made by a torch.compile region
+
+    @property
+    def statistics(self) -> bool:
+        """Whether it is a norm's hidden update of its running statistics."""
+        return self.operation in HIDDEN_UPDATES
 
 
 UNKNOWN_WRITE = Write("", None)
@@ -148,6 +155,12 @@ class Backward:
     @property
     def faulty_reads(self) -> list[Read]:
         return [read for read in self.reads if read.write is not None]
+
+    def drop_unread_statistics(self) -> None:
+        """Under `create_graph`, a training-mode norm hands them to a second node, which ignores them too."""
+        self.reads[:] = [
+            read for read in self.reads if not (read.write and read.write.statistics and is_training_norm(read.node))
+        ]
 
     def refuse_doubtful_repairs(self) -> None:
         for read in self.faulty_reads if self.doubts else ():

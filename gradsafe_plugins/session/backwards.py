@@ -286,6 +286,8 @@ class Backwards:
             self._readings.rewinder.finish()
         if self._taps.stale_slots.follows_backward:
             self._taps.stale_slots.after_backward(backward.reads, backward.serial)
+        if backward.reads:
+            backward.drop_unread_statistics()
         if backward.reads or backward.doubts:
             self._proof.after(backward)
             self._steps.sharded.after_backward(backward)

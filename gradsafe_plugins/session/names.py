@@ -6,7 +6,7 @@ import contextlib
 import sys
 import traceback
 import weakref
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any, Iterator, Sequence
 
 from torch import Tensor, nn
@@ -158,7 +158,13 @@ def members_of(name: str, value: Any) -> Iterator[Named]:
         if dict.__len__(value) <= _LARGEST_CONTAINER:
             yield from ((f"{name}[{key!r}]", item) for key, item in list(dict.items(value)) if isinstance(key, str))
     elif not issubclass(kind, (type, ModuleType, FunctionType, Tensor)) and kind.__dictoffset__:
-        attributes = (
-            object.__getattribute__(value, "__dict__") if any("__dict__" in vars(base) for base in kind.__mro__) else {}
-        )
-        yield from ((f"{name}.{key}", item) for key, item in list(attributes.items()))
+        yield from ((f"{name}.{key}", item) for key, item in list(_attributes(value).items()))
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Runs none of the program's code: a proxy's `__dict__` is a property, and a compiled class's may be unset."""
+    slot = next((vars(base)["__dict__"] for base in type(value).__mro__ if "__dict__" in vars(base)), None)
+    with contextlib.suppress(AttributeError):
+        if isinstance(slot, (GetSetDescriptorType, MemberDescriptorType)) and type(own := slot.__get__(value)) is dict:
+            return own
+    return {}

@@ -298,3 +298,37 @@ def test_a_graph_is_freed_without_the_garbage_collector(device):
             assert alive() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("check_iters", [1, "all"])
+@pytest.mark.parametrize("training", [True, False])
+def test_batch_norm_is_called_again_between_a_gradient_and_its_backward(training, check_iters, device):
+    """Only in eval mode does the second backward read the running statistics."""
+
+    def run(second_call_first=False):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh()).to(device)
+        for x in torch.randn(4, 8, 4).to(device):
+            net.train(training)
+            slopes = torch.autograd.grad(net(x).square().sum(), list(net.parameters()), create_graph=True)
+            penalty = sum(slope.square().sum() for slope in slopes)
+            if second_call_first:
+                net.train()(x)
+            penalty.backward()
+            if not second_call_first:
+                net.train()(x)
+        return [parameter.grad for parameter in net.parameters()]
+
+    got, report = checked(run, True, check_iters=check_iters)
+    assert identical(got, run())
+    assert rules(report) == ([] if training else ["saved-tensor-mutated"])
+
+
+def test_a_variable_whose_attributes_cannot_be_read():
+    class Proxy:
+        __dict__ = property(lambda self: 1 / 0)
+
+    def run(proxy):
+        return train(residual)
+
+    assert rules(checked(run, Proxy())[1]) == []
