@@ -45,12 +45,13 @@ class Clips:
         if met or any(gradients.of(item) is None and _has_grad(item) for item in parameters):
             self._effective.add(clip.identity)
             self.idle.pop(clip.identity, None)
-        elif clip.identity not in self._effective:
+            return known
+        if not parameters and hasattr(given, "__next__"):
+            clip.is_used_up = self._empty.get(clip.identity) is given
+            self._empty[clip.identity] = given
+        if clip.is_used_up or clip.identity not in self._effective:  # the first call may have used it up
             clip.covers = frozenset(map(id, parameters))
             self.idle[clip.identity] = clip
-            if not parameters and hasattr(given, "__next__"):
-                clip.is_used_up = self._empty.get(clip.identity) is given
-                self._empty[clip.identity] = given
         return known
 
 

@@ -225,6 +225,8 @@ class Ledger:
             self.saves.note_step(step.serial)
         if not logged:
             self.history.unlogged_step = step.serial
+        if self.wiring.unmoved and backward is None:
+            self.wiring.follow()
 
     def _guard_parameters(self, parameters: list[Tensor], write: Write) -> None:
         saves, history = self.saves, self.history

@@ -31,13 +31,14 @@ class ModuleTree:
         self._trainable: dict[int, set[int]] = {}
         modules = instances_of(nn.Module)
         for module in modules:
-            self.owners.update({id(item): (module, name) for name, item in parameters_by_name(module).items()})
             for name, child in list(children_of(module).items()):
                 self._link(child, Link(module, name))
         for module in modules:
             for name, value in list(vars(module).items()):
                 for item in () if name in TORCHS_ATTRIBUTES else _contents(value):
                     self._link(item, Link(module, name, type(value).__name__))
+        for module in sorted(modules, key=lambda item: id(item) in self._links):  # of two, the one in a model stands
+            self.owners.update({id(item): (module, name) for name, item in list(parameters_by_name(module).items())})
 
     def _link(self, child: Any, link: Link) -> None:
         if not issubclass(type(child), nn.Module) or id(child) in self._links:

@@ -39,6 +39,10 @@ class Statement:
         return [] if is_update else list(filter(None, map(dotted, stored)))
 
     @property
+    def loaded(self) -> list[str]:
+        return [dotted(part) for part in self.parts if isinstance(getattr(part, "ctx", None), ast.Load)]
+
+    @property
     def names(self) -> list[str]:
         """Its variables and chains of attributes, in the order of the text; the longer first."""
         ordered = sorted((part for part in self.parts if dotted(part)), key=_position)
@@ -82,14 +86,14 @@ def cut_after(place: Place) -> Place | None:
         tainted: set[str] = set()
         following = [item for item in _statements(code.co_filename) if item.function is start.function]
         for item in following[following.index(start) :]:
-            if item is not start and tainted.isdisjoint(item.names):
+            if item is not start and tainted.isdisjoint(item.loaded):
                 tainted -= set(item.assigned)
                 continue
             if _cuts(item, None if item is start else tainted) and not isinstance(item.node, ast.Expr):
                 return _place(code, item)
             if isinstance(item.node, ast.Return):
                 break
-            tainted.update(item.assigned or item.names[:1])
+            tainted.update(item.assigned or [name.rpartition(".")[0] or name for name in item.names[:1]])  # `append`
         else:
             return None
     return None

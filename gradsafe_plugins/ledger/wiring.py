@@ -37,6 +37,7 @@ class Unmoved:
     sums: Tensor
     awaits_gradient: bool  # otherwise, an optimizer
     steps: int = 0  # of any optimizer, since it was first suspected
+    has_alias: bool = False  # that moves no version, so only its values can show that it stood still
 
 
 class Wiring:
@@ -60,27 +61,33 @@ class Wiring:
         return item if self.unmoved.setdefault(storage_key(parameter), item) is item else None
 
     def still_suspects(self, item: Unmoved, least_steps: int) -> bool:
-        return self.unmoved.get(item.stamp[0]) is item and item.steps >= least_steps
+        return self.unmoved.get(item.stamp[0]) is item and item.steps >= least_steps and not item.has_alias
 
     def follow(self) -> None:
-        """Before each step, in any phase."""
+        """After each step, in any phase."""
         for key, item, parameter in self._alive():
             item.steps += 1
             if parameter is None or stamp_of(parameter) != item.stamp or not self._still_waits(item, parameter):
-                self.note_write(key)
+                self.unmoved.pop(key, None)
 
     def _still_waits(self, item: Unmoved, parameter: Tensor) -> bool:
         awaited = parameter.grad if item.awaits_gradient else self._gradients.of(parameter)
         return parameter.requires_grad and awaited is None
 
-    def note_write(self, key: int) -> None:
-        self.unmoved.pop(key, None)
+    def note_alias(self, tensor: Tensor) -> None:
+        """Its memory has been reached through `.data` or NumPy."""
+        item = self.unmoved.get(storage_key(tensor))
+        if item is not None:
+            item.has_alias = True
 
     def compare_values(self) -> None:
-        """A fused step moves no version, nor does a write through NumPy."""
+        """At exit. An alias is most likely an update by hand, so no device is waited for on its account."""
         for key, item, parameter in self._alive():
-            if parameter is None or stamp_of(parameter) != item.stamp or not same_values(_sums(parameter), item.sums):
-                self.note_write(key)
+            may_compare = parameter is not None and (parameter.device.type == "cpu" or not item.has_alias)
+            if parameter is not None and may_compare and _is_as_before(parameter, item):
+                item.has_alias = False
+            else:
+                del self.unmoved[key]
 
     def _alive(self) -> Iterator[tuple[int, Unmoved, Tensor | None]]:
         for key, item in list(self.unmoved.items()):
@@ -115,6 +122,10 @@ def stamp_of(parameter: Tensor) -> tuple[int, int, int]:
 
 def sounds_fixed(*names: str) -> bool:
     return any(map(_FIXED.search, names))
+
+
+def _is_as_before(parameter: Tensor, item: Unmoved) -> bool:
+    return stamp_of(parameter) == item.stamp and same_values(_sums(parameter), item.sums)
 
 
 def _sums(parameter: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Callable, Iterable, NamedTuple
 
 from torch import Tensor, nn
@@ -10,11 +11,12 @@ from gradsafe_plugins._torch.hooks import function_behind
 from gradsafe_plugins._torch.modules import forward_hooks_of, full_backward_hooks_of
 from gradsafe_plugins._torch.tensors import base_of
 from gradsafe_plugins.heap import instances_of
-from gradsafe_plugins.ledger.places import Place
-from gradsafe_plugins.rules.refusals import Refusal, refusal_in
+from gradsafe_plugins.ledger.places import Place, line_of, source_of
+from gradsafe_plugins.rules.refusals import Refusal, Suspect, refusal_in
 from gradsafe_plugins.rules.rule import Alarm, Rule, listed
 
 _OUT_OF_PLACE = "write out of place (`x = x * y` for `x *= y`, `inplace=False`)"
+_MADE_BY_HOOK = "; a forward hook on {} calls `requires_grad_`, which makes a frozen module's output a leaf"
 _WRITTEN_EARLIER = "its base or another view of its base has been modified"
 
 
@@ -106,17 +108,21 @@ class InplaceRefused(Rule):
         message = f"autograd refused this write, because {subject} is {kind.what}"
         if _WRITTEN_EARLIER in refusal.text:
             message = f"autograd refused this line: {subject} is {kind.what}, and its memory has been written since"
-        hooks = _backward_hooks(refusal) if kind is _HOOK else []
-        if kind is _LEAF and not isinstance(suspect.tensor, nn.Parameter):
-            hooks = _leaf_making_hooks()
-        if hooks:
-            names = listed(list(dict.fromkeys(self.ledger.wiring.name_of(module) for module, _ in hooks)))
-            message += f"; there is such a hook on {names}" if kind is _HOOK else _MADE_BY_HOOK.format(names)
-            origin = (_definition(hooks[0][1]) or origin) if kind is _HOOK or origin is None else origin
+        if kind is _HOOK and (hooks := _backward_hooks(refusal)):
+            message += f"; there is such a hook on {self._names(hooks)}"
+            origin = _definition(hooks[0][1]) or origin
+        elif kind is _LEAF and _may_come_from_a_hook(suspect) and (hooks := _leaf_making_hooks()):
+            message += _MADE_BY_HOOK.format(self._names(hooks))
         return Alarm(self, refusal.place, message, kind.advice, stops=True, stock_raises=True, origin=origin)
 
+    def _names(self, hooks: list[tuple[nn.Module, Any]]) -> str:
+        return listed(list(dict.fromkeys(self.ledger.wiring.name_of(module) for module, _ in hooks)))
 
-_MADE_BY_HOOK = "; a forward hook on {} calls `requires_grad_`, which makes a frozen module's output a leaf"
+
+def _may_come_from_a_hook(suspect: Suspect) -> bool:
+    line = line_of(suspect.origin)
+    is_explained = line is not None and re.search(_LEAF.telling, source_of(*line))
+    return suspect.tensor is not None and not isinstance(suspect.tensor, nn.Parameter) and not is_explained
 
 
 def _backward_hooks(refusal: Refusal) -> list[tuple[nn.Module, Any]]:

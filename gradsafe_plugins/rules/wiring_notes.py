@@ -13,7 +13,7 @@ from gradsafe_plugins.report.phrases import counted
 from gradsafe_plugins.rules.rule import listed
 
 MAX_SEARCHES = 4  # of the heap, by each rule
-_LEAST_STEPS = 2  # in which a suspect could have moved
+_LEAST_STEPS = 3  # in which a suspect could have moved
 
 
 @dataclass

@@ -52,7 +52,6 @@ class Steps:
         self._ledger = ledger
         self._gradients = ledger.gradients
         self._running = ledger.running
-        self._wiring = ledger.wiring
         self._window = window
         self._course = course
         self._announcer = course.taps.announcer
@@ -242,8 +241,6 @@ class Steps:
         if is_further_group or (self._running.backwards and self._running.current() is not None):
             return Step(info, place, window.iteration, has_closure, has_arguments), None
         window.before_step(info)
-        if self._wiring.unmoved:
-            self._wiring.follow()
         if not course.rests:
             course.taps.numpy_writes.stop()
             if course.settled_at != window.iteration:

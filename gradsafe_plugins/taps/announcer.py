@@ -182,8 +182,8 @@ class Announcer:
     def _announce_without_grad(self, target: Tensor, key: int, entry: EntryPoint, args: Sequence[Any]) -> None:
         if self._gradients.tracking:
             self._gradients.on_write(target, key, entry.operation, args)
-        if self._ledger.wiring.unmoved and entry.operation != EXPOSURE:
-            self._ledger.wiring.note_write(key)
+        if entry.operation == EXPOSURE and self._ledger.wiring.unmoved:
+            self._ledger.wiring.note_alias(target)
         if self.thread.step is None and entry.operation != EXPOSURE:
             graph_waits = self._ledger.graph_waits()
             if (graph_waits or self._aliases.expects_unhooked) and not has_storage_to_itself(target):
@@ -235,6 +235,8 @@ class Announcer:
     def before_alias(self, owner: Tensor) -> None:
         """`owner.data` is being read."""
         self._save_tap.note_side_door()
+        if self._ledger.wiring.unmoved:
+            self._ledger.wiring.note_alias(owner)
         if self._tripwire.is_on:
             self._tripwire.note_alias(owner)
 

@@ -11,6 +11,7 @@ A framework's test file subclasses `Conformance` and writes `attach` and `train`
 Expected weights come from a twin of each program that is written correctly and trained without gradsafe.
 """
 
+import contextlib
 import json
 
 import pytest
@@ -126,6 +127,25 @@ class UnclearedPyramid(Pyramid):
         optimizers["main"].step()
 
 
+class RefusedPyramid(Pyramid):
+    def merge(self, total, level):
+        first, _ = level.chunk(2)
+        first *= 2  # refused
+
+
+class CarryingPyramid(Pyramid):
+    carried = 0
+
+    def merge(self, total, level):
+        self.carried = (total + level + self.carried).tanh()  # carries
+        return self.carried
+
+
+class CutPyramid(Pyramid):
+    def forward(self, batch):
+        return self.head(self.fine(batch) + self.coarse(batch).detach()).pow(2).mean()  # cuts
+
+
 def assert_same_weights(program, expected):
     have, want = program.state_dict(), expected.state_dict()
     assert list(have) == list(want)
@@ -152,6 +172,10 @@ class Conformance:
         a fresh temporary one.
         """
         raise NotImplementedError
+
+    def whole_run(self, adapter):
+        """A block around `train`, for a framework that owns no loop."""
+        return contextlib.nullcontext()
 
     @pytest.fixture(autouse=True)
     def _in_temporary_directory(self, tmp_path, monkeypatch):
@@ -212,6 +236,25 @@ class Conformance:
         assert_at(finding.culprit, EarlyStepGan.update, "# too early")
         assert_at(finding.backward, EarlyStepGan.update, "# reads the critic")
         assert_same_weights(program, expected)
+
+    def test_a_refused_write_keeps_its_exception_and_is_explained(self):
+        adapter = self.attach()
+        with pytest.raises(RuntimeError, match="returns multiple views") as error, self.whole_run(adapter):
+            self.train(RefusedPyramid(), adapter)
+        (finding,) = adapter.report.findings
+        assert (type(error.value), finding.rule, finding.outcome) == (RuntimeError, "inplace-refused", "stopped")
+        assert_at(finding.culprit, RefusedPyramid.merge, "# refused")
+
+    def test_a_carried_graph_is_named(self):
+        with pytest.raises(GradSafeError, match=r"\.carried` carried it") as stopped:
+            self.checked(CarryingPyramid())
+        (finding,) = stopped.value.report.findings
+        assert_at(finding.victims[0], CarryingPyramid.merge, "# carries")
+
+    def test_a_note_stops_nothing(self):
+        (finding,) = self.checked(CutPyramid(), strict=True).findings
+        assert (finding.rule, finding.severity) == ("parameter-without-gradient", "note")
+        assert_at(finding.culprit, CutPyramid.forward, "# cuts")
 
     def test_raise_stops_before_the_first_update(self):
         program = MutatingPyramid()

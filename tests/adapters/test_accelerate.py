@@ -49,6 +49,9 @@ class TestSafeAccelerator(Conformance):
     def train(self, program, adapter):
         train(adapter or Accelerator(cpu=True), program)
 
+    def whole_run(self, adapter):
+        return adapter
+
 
 class Custom(Accelerator):
     backwards = 0
