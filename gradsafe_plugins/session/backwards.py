@@ -223,7 +223,7 @@ class Backwards:
     def _run_engine(self, call: EngineCall) -> Any:
         plan, saves = self._course.plan, self._saves
         # Old torch cannot say which node is running, and none says which one made a NaN.
-        is_new = plan.phase is Phase.WATCHING or (self._suspects.entries and self._taps.stale_slots.adopted)
+        is_new = plan.phase is not Phase.PATCHED or (self._suspects.entries and self._taps.stale_slots.adopted)
         may_read = self._ledger.graph_outlived_step or (is_new and saves.damaged.references)
         if not plan.anomaly and (engine.current_node is not None or not may_read):
             return call.run()
