@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import types
-from typing import Any, Callable, Protocol
+import warnings
+from typing import Any, Callable, List, Protocol
 
 from torch import Tensor
 from torch.nn.utils import clip_grad
@@ -13,8 +15,8 @@ from torch.nn.utils import clip_grad
 from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins.replacements import Replacements
 
-# Given the parameters as the program passed them, the limit, and a function that clips the parameters it is given.
-ClipHandler = Callable[[Any, Any, Callable[[Any], Any]], Any]
+# Given the parameters as the program passed them, the same as a list, the limit, and a function that runs the clip.
+ClipHandler = Callable[[Any, List[Any], Any, Callable[[], Any]], Any]
 
 _LIMITS = {"clip_grad_norm_": "max_norm", "clip_grad_value_": "clip_value", "_clip_grads_with_norm_": "max_norm"}
 
@@ -32,13 +34,19 @@ def tap_clips(replacements: Replacements, handler: ClipHandler) -> None:
     """The taps go inside torch's functions, so they are met however those were imported."""
 
     def tapped(limit_name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        texts = (text for text in original.__code__.co_consts if isinstance(text, str))
+        if_empty = next((text for text in texts if text.startswith("`parameters` is an empty generator")), "")
+
         @functools.wraps(original)
         def clip(*args: Any, **kwargs: Any) -> Any:
             if is_traced() or not replacements.live or not (args or "parameters" in kwargs):
                 return original(*args, **kwargs)
             given = args[0] if args else kwargs.pop("parameters")
+            parameters = [given] if isinstance(given, Tensor) else list(given)
+            if if_empty and not parameters and isinstance(given, types.GeneratorType):
+                warnings.warn(if_empty, stacklevel=3)  # as torch would, had it been given the generator
             limit = args[1] if len(args) > 1 else kwargs.get(limit_name)
-            return handler(given, limit, lambda parameters: original(parameters, *args[1:], **kwargs))
+            return handler(given, parameters, limit, functools.partial(original, parameters, *args[1:], **kwargs))
 
         return clip
 
@@ -62,19 +70,13 @@ def _replace_inside(replacements: Replacements, function: Any, wrap: Callable[[A
         replacements.replace(cell, "cell_contents", wrap(cell.cell_contents))
         return
     original = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__)
-    original.__annotations__ = function.__annotations__
-    replacements.replace(function, "__wrapped__", original)  # for `inspect.signature`
+    replacements.replace(function, "__signature__", inspect.signature(function))
     replacements.replace(function, "__kwdefaults__", {"tap": wrap(original)})
     replacements.replace(function, "__code__", _forward.__code__)
 
 
 def _forward(*args: Any, tap: Callable[..., Any], **kwargs: Any) -> Any:
     return tap(*args, **kwargs)
-
-
-def as_given(given: Any, parameters: list[Tensor]) -> Any:
-    """Stands in for an iterator that has been read. Torch warns of an empty generator, and of nothing else."""
-    return (parameter for parameter in parameters) if isinstance(given, types.GeneratorType) else parameters
 
 
 def scaler_class() -> Any:
@@ -113,7 +115,7 @@ def probe() -> None:
     limits: list[Any] = []
     replacements = Replacements()
     try:
-        tap_clips(replacements, lambda given, limit, clip: limits.append(limit))
+        tap_clips(replacements, lambda given, parameters, limit, clip: limits.append(limit))
         clip_grad.clip_grad_norm_([], 1.0)
         clip_grad.clip_grad_value_([], clip_value=2.0)
     finally:

@@ -51,6 +51,7 @@ class Clips:
             self._empty[clip.identity] = given
         if clip.is_used_up or clip.identity not in self._effective:  # the first call may have used it up
             clip.covers = frozenset(map(id, parameters))
+            clip.is_trainable = any(item.requires_grad for item in parameters)
             self.idle[clip.identity] = clip
         return known
 
@@ -67,11 +68,11 @@ class Scaling:
     """Which losses are scaled, and what is known of the scale without waiting for the device."""
 
     def __init__(self) -> None:
-        self._read: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()  # by scaler
+        self._read: dict[int, float] = {}  # by id of the scaler
         self._losses: deque[tuple[range, weakref.ref[Any]]] = deque(maxlen=16)  # the dates of each, and its scaler
 
     def note_read(self, scaler: Any, value: float) -> None:
-        self._read[scaler] = value
+        self._read[id(scaler)] = value
 
     def note_scaled(self, scaler: Any, made: range) -> None:
         self._losses.append((made, weakref.ref(scaler)))
@@ -91,5 +92,5 @@ class Scaling:
         return None
 
     def _scale_of(self, scaler: Any) -> Scale:
-        read = self._read.get(scaler)
+        read = self._read.get(id(scaler))
         return Scale(initial_scale(scaler), False) if read is None else Scale(read, True)

@@ -52,7 +52,7 @@ class Ledger:
         max_copy_mb: Callable[[], float],
         is_ignored: Callable[[Write], bool],
         on_blind: Callable[[str], None],
-        origins: Origins,
+        has_dates: bool,
         name_of: Callable[[torch.nn.Module], str],
     ) -> None:
         self.running = Running()
@@ -60,7 +60,7 @@ class Ledger:
         self.gradients = Gradients(self.running)
         self.clips = Clips(self.gradients)
         self.scaling = Scaling()
-        self.origins = origins
+        self.origins = Origins(self.gradients, has_dates)
         self.wiring = Wiring(self.gradients, name_of)
         self.copies = Copies(max_copy_mb, on_blind)
         self.shards = Shards(self.running, is_ignored)
@@ -226,7 +226,7 @@ class Ledger:
         if not logged:
             self.history.unlogged_step = step.serial
         if self.wiring.unmoved and backward is None:
-            self.wiring.follow()
+            self.wiring.follow(step.optimizer)
 
     def _guard_parameters(self, parameters: list[Tensor], write: Write) -> None:
         saves, history = self.saves, self.history

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Callable, Collection, Iterable, NamedTuple
+from typing import Any, Callable, Collection, Iterable, Iterator, NamedTuple
 
 from torch import nn
 
@@ -25,7 +25,7 @@ class ModuleTree:
     """Modules and parameters are known by their ids."""
 
     def __init__(self) -> None:
-        self.owners: dict[int, tuple[nn.Module, str]] = {}  # of each registered parameter, with its name there
+        self.owners: dict[int, tuple[nn.Module, str]] = {}  # of each parameter, with its name there
         self._links: dict[int, Link] = {}
         self._below: dict[int, list[nn.Module]] = {}
         self._trainable: dict[int, set[int]] = {}
@@ -37,6 +37,7 @@ class ModuleTree:
             for name, value in list(vars(module).items()):
                 for item in () if name in TORCHS_ATTRIBUTES else _contents(value):
                     self._link(item, Link(module, name, type(value).__name__))
+            self.owners.update({id(item): (module, name) for name, item in _hidden_parameters(module)})
         for module in sorted(modules, key=lambda item: id(item) in self._links):  # of two, the one in a model stands
             self.owners.update({id(item): (module, name) for name, item in list(parameters_by_name(module).items())})
 
@@ -55,10 +56,17 @@ class ModuleTree:
             module = link.parent
         return links
 
+    def container_of(self, parameter: int) -> str:
+        """The type of the plain one that hides it, or a module around it, from `parameters()`."""
+        module, name = self.owners[parameter]
+        own = type(vars(module)[name.partition("[")[0]]).__name__ if name not in parameters_by_name(module) else ""
+        return own or next((link.container for link in self.links_above(module) if link.container), "")
+
     def trainable(self, module: nn.Module) -> set[int]:
         """In it and below it."""
         if id(module) not in self._trainable:
-            own = {id(parameter) for parameter in own_parameters(module) if parameter.requires_grad}
+            hidden = (parameter for _, parameter in _hidden_parameters(module))
+            own = {id(parameter) for parameter in (*own_parameters(module), *hidden) if parameter.requires_grad}
             self._trainable[id(module)] = own.union(*map(self.trainable, self._below.get(id(module), ())))
         return self._trainable[id(module)]
 
@@ -74,7 +82,11 @@ class ModuleTree:
                 above = [module, *(link.parent for link in self.links_above(module))]
                 whole = list(itertools.takewhile(lambda item: self.trainable(item) <= everything, above))
                 members = self.trainable(whole[-1]) if whole else {key}
-                label = self._name(whole[-1], name_of) if whole else f"{self._name(module, name_of)}.{name}"
+                label = (
+                    self._name(whole[-1], name_of)
+                    if whole
+                    else f"{self._name(module, name_of)}.{name.partition('[')[0]}"
+                )
                 found.setdefault(label, []).extend(self.owners[member] for member in members & wanted)
                 wanted -= members
         return found
@@ -82,6 +94,19 @@ class ModuleTree:
     def _name(self, module: nn.Module, name_of: Callable[[nn.Module], str]) -> str:
         hidden = next((link for link in self.links_above(module)[::-1] if link.container), None)
         return name_of(module) if hidden is None else f"{name_of(hidden.parent)}.{hidden.attribute}"
+
+
+def parameter_in(module: nn.Module, name: str) -> nn.Parameter | None:
+    """By the name that `ModuleTree.owners` gives it."""
+    registered: nn.Parameter | None = parameters_by_name(module).get(name)
+    return dict(_hidden_parameters(module)).get(name) if registered is None else registered
+
+
+def _hidden_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    for name, value in list(vars(module).items()):
+        for position, item in enumerate(() if name in TORCHS_ATTRIBUTES else _contents(value)):
+            if type(item) is nn.Parameter:
+                yield f"{name}[{position}]", item
 
 
 def _contents(value: Any, depth: int = 2) -> Iterable[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import threading
 import weakref
 from collections import deque
@@ -13,7 +14,9 @@ from gradsafe_plugins._torch import dates
 from gradsafe_plugins._torch.engine import Node, is_accumulator
 from gradsafe_plugins._torch.slots import has_slots
 from gradsafe_plugins.ledger.events import Backward, Read
-from gradsafe_plugins.ledger.graph import children, nodes_in, roots_of
+from gradsafe_plugins.ledger.gradients import Gradients
+from gradsafe_plugins.ledger.graph import children, leaf_of, nodes_in, roots_of
+from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.ledger.places import Place
 from gradsafe_plugins.ledger.records import Saved
 
@@ -40,7 +43,8 @@ class OldGraph:
 class Origins:
     """A log that costs an append for each operation, and is read only for a finding. Nodes are known by their dates."""
 
-    def __init__(self, has_dates: bool) -> None:
+    def __init__(self, gradients: Gradients, has_dates: bool) -> None:
+        self._gradients = gradients
         self.has_dates = has_dates
         self.waiting: deque[Operation] = deque(maxlen=_MAX_OPERATIONS)  # filled by the pack hook, while watching
         self.recent: deque[tuple[int, Backward]] = deque(maxlen=4 * _MAX_BACKWARDS)  # in any phase, with their dates
@@ -78,13 +82,23 @@ class Origins:
             if entrances:
                 later = [item[2] for item in self._operations() if item[3] >= freed_by.serial]
                 is_remade = any(read.place in later for read in entrances)
-                return OldGraph(freed_by, is_remade or freed_by.iteration != backward.iteration, entrances, is_remade)
+                # One line's backward comes again to a graph that nothing trains: each is a batch of an accumulation.
+                is_constant = freed_by.identity == backward.identity and not self.trainers(
+                    [read.node for read in entrances]
+                )
+                is_stale = is_remade or is_constant or freed_by.iteration != backward.iteration
+                return OldGraph(freed_by, is_stale, entrances, is_remade)
         earlier = self._candidates(roots, backward)
         if backward.failed_roots and not (earlier and earlier[0].iteration != backward.iteration):
             shared = [item for item in self.waiting if item[3] < backward.serial and item[4]() is None]
             return OldGraph(backward, False, self._entrances(roots, shared))
         is_stale = not earlier or earlier[0].iteration != backward.iteration
         return OldGraph(earlier[0] if len(earlier) == 1 else None, is_stale, [])
+
+    def trainers(self, roots: list[Node]) -> set[OptimizerInfo]:
+        """The optimizers of the leaves behind these nodes."""
+        gradients = (self._gradients.of(leaf) for leaf in map(leaf_of, nodes_in(roots)) if leaf is not None)
+        return {owner for gradient in gradients if gradient for owner in gradient.owners}
 
     def carriers(self, backward: Backward, freed_by: Backward | None = None) -> list[str]:
         """The variables through which it reaches what is older than `freed_by`, or than the last iteration's end."""
@@ -95,7 +109,9 @@ class Origins:
         old = {date: name for date, name in self._variables.items() if date < border}
         roots = backward.failed_roots or roots_of(backward.outputs)
         named = self._until(roots, lambda node: dates.date_of(node) in old) if old else ()
-        return list(dict.fromkeys(old[dates.date_of(node)] for node in named))
+        names = list(dict.fromkeys(old[dates.date_of(node)] for node in named))
+        lists = [re.sub(r"\[\d+\]$", "", name) for name in names]  # stands for its items, if there are several
+        return list(dict.fromkeys(whole if lists.count(whole) > 1 else name for name, whole in zip(names, lists)))
 
     def _operations(self) -> Iterator[Operation]:
         return itertools.chain(*(operations for _, operations in self._freed), list(self.waiting))
@@ -129,4 +145,4 @@ class Origins:
 
 
 def _as_read(operation: Operation, node: Node) -> Read:
-    return Read(operation[2], operation[3], "", operation=type(node).__name__)
+    return Read(operation[2], operation[3], "", node=node, operation=type(node).__name__)

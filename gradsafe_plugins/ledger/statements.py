@@ -29,6 +29,7 @@ class Statement:
         self.branch = branch  # the ids of the conditional blocks that it lies in
         self.function = next((item for item in above[::-1] if isinstance(item, _FUNCTIONS)), None)
         self.owner = next((item for item in above[::-1] if isinstance(item, ast.ClassDef)), None)
+        self.neighbours: list[Statement] = []  # all those of its file
         self.parts = list(_parts(node))
         self.last_line = max(getattr(part, "end_lineno", None) or 0 for part in self.parts)
 
@@ -39,6 +40,10 @@ class Statement:
         return [] if is_update else list(filter(None, map(dotted, stored)))
 
     @property
+    def leads_on(self) -> bool:
+        return isinstance(self.node, ast.Return) or self.mentions("backward")
+
+    @property
     def loaded(self) -> list[str]:
         return [dotted(part) for part in self.parts if isinstance(getattr(part, "ctx", None), ast.Load)]
 
@@ -47,6 +52,27 @@ class Statement:
         """Its variables and chains of attributes, in the order of the text; the longer first."""
         ordered = sorted((part for part in self.parts if dotted(part)), key=_position)
         return list(dict.fromkeys(map(dotted, ordered)))
+
+    @property
+    def suspects(self) -> list[str]:
+        """Its names: first those that it writes in place, and last those that it only adds, which saves nothing."""
+        written: list[ast.expr] = [self.node.target] if isinstance(self.node, ast.AugAssign) else []
+        added: list[ast.expr] = []
+        for part in self.parts:
+            is_stored = isinstance(part, ast.Subscript) and isinstance(part.ctx, ast.Store)
+            if isinstance(part, (ast.Subscript, ast.Attribute)) and (
+                is_stored or getattr(part, "attr", "").endswith("_")
+            ):
+                written.append(part.value)
+            elif isinstance(part, ast.BinOp) and isinstance(part.op, (ast.Add, ast.Sub)):
+                added += part.left, part.right
+        first, last = {dotted(inner) for part in written for inner in ast.walk(part)}, set(map(dotted, added))
+        return sorted(self.names, key=lambda name: (name not in first, name in last))
+
+    def is_call_of(self, word: str) -> bool:
+        """Whether it only calls a function with that word in its name, and drops the result."""
+        call = self.node.value if isinstance(self.node, ast.Expr) else None
+        return isinstance(call, ast.Call) and word in dotted(call.func)
 
     def mentions(self, pattern: str) -> bool:
         return any(re.search(pattern, getattr(part, "attr", None) or getattr(part, "id", "")) for part in self.parts)
@@ -81,22 +107,33 @@ def cut_after(place: Place) -> Place | None:
     """The first statement that takes the result of the line at `place` out of the graph, there or in a caller."""
     for code, line in place[0]:
         start = statement_at(code.co_filename, line)
-        if start is None:
-            return None
-        tainted: set[str] = set()
-        following = [item for item in _statements(code.co_filename) if item.function is start.function]
-        for item in following[following.index(start) :]:
-            if item is not start and tainted.isdisjoint(item.loaded):
-                tainted -= set(item.assigned)
-                continue
-            if _cuts(item, None if item is start else tainted) and not isinstance(item.node, ast.Expr):
+        uses = [] if start is None else list(_uses_of(start))
+        for item, tainted in uses:
+            # What is only logged is not on its way to the loss.
+            if _cuts(item, tainted) and any(later.leads_on for later, _ in _uses_of(item)):
                 return _place(code, item)
-            if isinstance(item.node, ast.Return):
-                break
-            tainted.update(item.assigned or [name.rpartition(".")[0] or name for name in item.names[:1]])  # `append`
-        else:
-            return None
+        if not any(isinstance(item.node, ast.Return) for item, _ in uses):
+            break
     return None
+
+
+def _uses_of(start: Statement) -> Iterator[tuple[Statement, set[str] | None]]:
+    """It, and the later statements of its function that its result reaches; each with the names that then hold that."""
+    following = [item for item in start.neighbours if item.function is start.function]
+    tainted: set[str] = set()
+    for item in following[following.index(start) :]:
+        if item is start or not tainted.isdisjoint(item.loaded):
+            yield item, None if item is start else set(tainted)
+            target = item.node.target if isinstance(item.node, ast.AugAssign) else None
+            kept_in = [dotted(target)] if target else [name.rpartition(".")[0] for name in item.names[:1]]  # `append`
+            tainted.update(filter(None, item.assigned or kept_in))
+        else:
+            tainted -= set(item.assigned)
+
+
+def may_cut(code: CodeType) -> bool:
+    """A quick test."""
+    return not {"float", *_CUTTING_ATTRIBUTES, *_CUTTING_CALLS}.isdisjoint(code.co_names)
 
 
 def cut_of(code: CodeType, name: str) -> Place | None:
@@ -154,7 +191,10 @@ def _parse(source: str) -> list[Statement]:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):  # the file has changed since it was loaded
         return []
-    return list(_flatten(tree, (), ()))
+    statements = list(_flatten(tree, (), ()))
+    for statement in statements:
+        statement.neighbours = statements
+    return statements
 
 
 def _flatten(node: ast.AST, above: tuple[ast.AST, ...], branch: tuple[int, ...]) -> Iterator[Statement]:

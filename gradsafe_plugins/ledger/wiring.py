@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.devices import is_capturing
-from gradsafe_plugins._torch.modules import parameters_by_name
 from gradsafe_plugins._torch.tensors import PLAIN_TYPES, is_ordinary, same_values, storage_key, unobserved, version_of
 from gradsafe_plugins.ledger.gradients import Gradients
+from gradsafe_plugins.ledger.module_tree import parameter_in
+from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.ledger.places import Place, here
 from gradsafe_plugins.ledger.reach import held_closely
 
@@ -21,7 +22,7 @@ _MAX_MODULES = 4096
 _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # What programs call the networks that are meant to stay as they are.
 _FIXED = re.compile(
-    r"loss|criteri|percep|lpips|vgg|teacher|target|frozen|fixed|pretrained|reference|reward|momentum|shadow"
+    r"loss|criteri|perceptual|lpips|vgg|teacher|targ|frozen|fixed|pretrained|reference|reward_?model|momentum|shadow"
     r"|(^|[^a-z])(ema|ref|old)($|[^a-z])",
     re.IGNORECASE,
 )
@@ -35,6 +36,7 @@ class Unmoved:
     name: str
     stamp: tuple[int, int, int]
     sums: Tensor
+    optimizer: OptimizerInfo  # that holds it, or trains the rest of its model
     awaits_gradient: bool  # otherwise, an optimizer
     steps: int = 0  # of any optimizer, since it was first suspected
     has_alias: bool = False  # that moves no version, so only its values can show that it stood still
@@ -51,20 +53,24 @@ class Wiring:
         self._made: dict[int, tuple[weakref.ref[nn.Module], Place, int]] = {}
         self._checkpointed: dict[int, tuple[weakref.ref[nn.Module], Place, tuple[str, ...]]] = {}
 
-    def suspect(self, module: nn.Module, name: str, awaits_gradient: bool) -> Unmoved | None:
+    def suspect(self, module: nn.Module, name: str, optimizer: OptimizerInfo, awaits_gradient: bool) -> Unmoved | None:
         """None for one whose changes could not be told."""
-        parameter = parameters_by_name(module)[name]
+        parameter = parameter_in(module, name)
+        assert parameter is not None
         is_usual = type(parameter) in PLAIN_TYPES and parameter.dtype in _SUMMABLE and is_ordinary(parameter)
         if not is_usual or parameter.is_meta or is_capturing():
             return None
-        item = Unmoved(weakref.ref(module), name, stamp_of(parameter), _sums(parameter), awaits_gradient)
+        item = Unmoved(weakref.ref(module), name, stamp_of(parameter), _sums(parameter), optimizer, awaits_gradient)
         return item if self.unmoved.setdefault(storage_key(parameter), item) is item else None
 
     def still_suspects(self, item: Unmoved, least_steps: int) -> bool:
         return self.unmoved.get(item.stamp[0]) is item and item.steps >= least_steps and not item.has_alias
 
-    def follow(self) -> None:
+    def follow(self, stepped: OptimizerInfo) -> None:
         """After each step, in any phase."""
+        for key, item in list(self.unmoved.items()):
+            if item.optimizer is stepped and item.module() is None:  # replaced, as a target network may be
+                self.unmoved.pop(key, None)
         for key, item, parameter in self._alive():
             item.steps += 1
             if parameter is None or stamp_of(parameter) != item.stamp or not self._still_waits(item, parameter):
@@ -81,10 +87,9 @@ class Wiring:
             item.has_alias = True
 
     def compare_values(self) -> None:
-        """At exit. An alias is most likely an update by hand, so no device is waited for on its account."""
+        """At exit. Versions no longer count, since a program may end by loading its best checkpoint."""
         for key, item, parameter in self._alive():
-            may_compare = parameter is not None and (parameter.device.type == "cpu" or not item.has_alias)
-            if parameter is not None and may_compare and _is_as_before(parameter, item):
+            if parameter is not None and _can_tell(parameter, item) and same_values(_sums(parameter), item.sums):
                 item.has_alias = False
             else:
                 del self.unmoved[key]
@@ -93,7 +98,7 @@ class Wiring:
         for key, item in list(self.unmoved.items()):
             module = item.module()
             if module is not None:
-                yield key, item, parameters_by_name(module).get(item.name)
+                yield key, item, parameter_in(module, item.name)
 
     def note_new_parameter(self, module: nn.Module) -> None:
         if self._gradients.optimizers and len(self._made) < _MAX_MODULES:
@@ -124,8 +129,11 @@ def sounds_fixed(*names: str) -> bool:
     return any(map(_FIXED.search, names))
 
 
-def _is_as_before(parameter: Tensor, item: Unmoved) -> bool:
-    return stamp_of(parameter) == item.stamp and same_values(_sums(parameter), item.sums)
+def _can_tell(parameter: Tensor, item: Unmoved) -> bool:
+    """An alias is most likely an update by hand: no device is waited for, and half precision may round it away."""
+    if (id(parameter), parameter.device, parameter.dtype) != (item.stamp[2], item.sums.device, item.sums.dtype):
+        return False
+    return not item.has_alias or (parameter.device.type == "cpu" and parameter.element_size() > 2)
 
 
 def _sums(parameter: Tensor) -> Tensor:

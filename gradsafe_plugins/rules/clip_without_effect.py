@@ -19,8 +19,13 @@ _USED_UP = (
     "keep the parameters in a list: a generator or a `filter` can be read only once",
     "given a list",
 )
+_GRADIENTS = (
+    "this clip is given gradients, and looks for their `.grad`",
+    "give it the parameters",
+    "given the parameters",
+)
 _OTHERS = (
-    "this clip is given another optimizer's parameters, which have no fresh gradient",
+    "this clip is given another network's parameters, which have no fresh gradient",
     "give it {stepped}'s parameters",
     "given these parameters",
 )
@@ -72,10 +77,13 @@ def _cause(clip: Clip, optimizer: OptimizerInfo, is_next: bool) -> tuple[str, st
     """`is_next`: it came between the optimizer's last backward and this step."""
     if clip.is_used_up:
         return _USED_UP if is_next else None
-    if any(id(gradient.parameter) in clip.covers and gradient.fresh_for(optimizer) for gradient in optimizer.gradients):
+    fresh = [gradient.parameter for gradient in optimizer.gradients if gradient.fresh_for(optimizer)]
+    if any(id(parameter) in clip.covers for parameter in fresh):
         return _MISPLACED
-    # A line that was copied from the other optimizer's update, which has a clip of its own.
-    is_others = clip.owners and all(owner is not optimizer and owner.clips for owner in clip.owners)
+    if is_next and not clip.is_trainable and any(id(parameter.grad) in clip.covers for parameter in fresh):
+        return _GRADIENTS
+    # They are in no optimizer, as a target network's, or in one that has a clip of its own, whose line was copied.
+    is_others = clip.is_trainable and all(owner is not optimizer and owner.clips for owner in clip.owners)
     return _OTHERS if is_next and is_others else None
 
 

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import weakref
+from types import CodeType, FunctionType
 from typing import Iterable
 
-from torch import nn
-
-from gradsafe_plugins.ledger.events import Backward, Step
-from gradsafe_plugins.ledger.graph import leaf_of, nodes_in, roots_of
+from gradsafe_plugins._torch.tensors import version_of
+from gradsafe_plugins.heap import instances_of
+from gradsafe_plugins.ledger.events import Backward, Clip, Step
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.ledger.places import is_user_file, line_of
 from gradsafe_plugins.ledger.replicas import Replicas
+from gradsafe_plugins.ledger.statements import statement_at
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, cleared_after_steps, position_of
 
 _LEAST_LOST = 3  # backwards, over steps that each lose equally many; a bad batch is skipped now and then
-_MAX_SITES = 256
+_MAX_SITES = 8  # each costs a search of the heap
+_CALL_DEPTH = 2
+# A home-made optimizer or Function reads `.grad` under these names, which says nothing of the loop.
+_OF_EVERY_LOOP = frozenset({"step", "zero_grad", "backward", "forward", "__init__", "unscale_", "clip_grad_norm_"})
 
 
 class GradientDiscarded(Rule):
@@ -26,14 +31,19 @@ class GradientDiscarded(Rule):
 
     def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
         super().__init__(ledger, replicas)
-        self._has_other_use: dict[object, bool] = {}  # by call site
+        self._is_read: dict[object, bool] = {}  # by call site that has lost gradient: whether it may have had a use
+        self._versions: weakref.WeakKeyDictionary[Backward, int] = weakref.WeakKeyDictionary()  # of its weights
         # For each optimizer: how many backwards its last step lost, and how many steps in a row did.
         self._streaks: weakref.WeakKeyDictionary[OptimizerInfo, tuple[int, int]] = weakref.WeakKeyDictionary()
 
     def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
-        is_new = now.checks_order and backward.identity not in self._has_other_use
-        if is_new and len(self._has_other_use) < _MAX_SITES and any(_lost(info) for info in backward.receivers):
-            self._has_other_use[backward.identity] = _may_have_other_use(backward)
+        site = backward.identity
+        if not now.checks_order or now.accumulation_start < backward.iteration or len(self._is_read) > _MAX_SITES:
+            return ()
+        if site not in self._is_read and any(_lost(info) for info in backward.receivers):
+            self._is_read[site] = backward.retains_graph or _may_be_read(backward)
+        if self._is_read.get(site) is False:
+            self._versions[backward] = _versions(backward)
         return ()
 
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
@@ -44,7 +54,7 @@ class GradientDiscarded(Rule):
             began, before = now.accumulation_serial, step.iteration
             lost = [share for share in _lost(optimizer) if share.serial > began and share.iteration < before]
         else:
-            lost = self._lost_as_a_habit(optimizer) if self._has_other_use else []
+            lost = self._lost_as_a_habit(optimizer) if self._is_read else []
         if lost:
             yield Alarm(
                 self,
@@ -58,8 +68,9 @@ class GradientDiscarded(Rule):
 
     def _lost_as_a_habit(self, optimizer: OptimizerInfo) -> list[Backward]:
         lost = _lost(optimizer)
-        is_used = any(share.applied or self._has_other_use.get(share.identity, True) for share in lost)
-        if not lost or is_used or _was_looked_at(optimizer, lost):
+        is_used = any(share.applied or self._is_read.get(share.identity, True) for share in lost)
+        have_moved = len({self._versions.get(share) for share in (*lost, *optimizer.fresh_backwards())} - {None}) > 1
+        if not lost or is_used or have_moved or _was_looked_at(optimizer, lost):
             self._streaks.pop(optimizer, None)
             return []
         before, steps = self._streaks.get(optimizer, (0, 0))
@@ -82,21 +93,45 @@ def _lost(optimizer: OptimizerInfo) -> list[Backward]:
     return sorted(lost, key=lambda share: share.serial)
 
 
-def _may_have_other_use(backward: Backward) -> bool:
-    """As in an attack, which wants an input's gradient, or in code that reads `.grad` before it clears."""
+def _may_be_read(backward: Backward) -> bool:
+    """Whether the functions around it, or those that they name, mention `grad`: as in an attack, or in SAM."""
     assert backward.place is not None
-    if backward.retains_graph or any("grad" in code.co_names for code, _ in backward.place[0][:2]):
-        return True
-    leaves = (leaf for leaf in map(leaf_of, nodes_in(roots_of(backward.outputs))) if leaf is not None)
-    return not all(isinstance(leaf, nn.Parameter) for leaf in leaves)
+    names = {name for code, _ in backward.place[0][:2] for name in _names_in(code)}
+    files = {code.co_filename for code, _ in backward.place[0]}  # other libraries have too many names in common
+    by_name: dict[str, list[CodeType]] = {}
+    for function in () if "grad" in names else instances_of(FunctionType):
+        file = function.__code__.co_filename
+        if is_user_file(file, function.__globals__.get("__name__")) and (file in files or "-packages" not in file):
+            by_name.setdefault(function.__name__, []).append(function.__code__)
+    for _ in range(_CALL_DEPTH):
+        names |= {
+            inner for name in names - _OF_EVERY_LOOP for code in by_name.get(name, ()) for inner in _names_in(code)
+        }
+    return "grad" in names
+
+
+def _names_in(code: CodeType) -> set[str]:
+    """Also in its comprehensions."""
+    inner = (item for item in code.co_consts if isinstance(item, CodeType) and item.co_name.startswith("<"))
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
+def _versions(backward: Backward) -> int:
+    return sum(version_of(item.parameter) for info in backward.receivers for item in info.gradients)
 
 
 def _was_looked_at(optimizer: OptimizerInfo, lost: list[Backward]) -> bool:
     """A clip returns the norm, by which a batch may be turned down; and an edit may put the lost gradient back."""
     kept = min(share.serial for share in optimizer.fresh_backwards())
-    is_measured = any(lost[0].serial < clip.serial < kept for clip in optimizer.clips)
+    is_measured = any(lost[0].serial < clip.serial < kept and _is_result_used(clip) for clip in optimizer.clips)
     is_unscaled = optimizer.unscaled_at > kept
     return is_measured or (not is_unscaled and any(gradient.is_edited for gradient in optimizer.gradients))
+
+
+def _is_result_used(clip: Clip) -> bool:
+    line = line_of(clip.place)
+    statement = line and statement_at(*line)
+    return not (statement and statement.is_call_of("clip"))
 
 
 RULE = GradientDiscarded

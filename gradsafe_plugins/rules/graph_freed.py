@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Iterable
+from typing import Iterable, NamedTuple
 
 from gradsafe_plugins.ledger.events import Backward
-from gradsafe_plugins.ledger.origins import FREED_ERROR
+from gradsafe_plugins.ledger.graph import roots_of
+from gradsafe_plugins.ledger.origins import FREED_ERROR, OldGraph
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, position_of, without_roles
 
@@ -16,27 +16,50 @@ _IF_NESTED = (
     "a backward nested in this one freed a graph that was needed again: "
     "a reentrant checkpoint reaches a tensor that is not among its arguments"
 )
-_SUMMED = "one backward, of the summed losses"
-# What to do, and the same in a few words.
-_CHECKPOINT = (
+
+
+class _Cure(NamedTuple):
+    """What to do; the same in a few words; and the role of the backward that changes."""
+
+    advice: str
+    note: str = ""
+    role: str = "culprit"
+
+
+_CHECKPOINT = _Cure(
     "pass `use_reentrant=False` to the checkpoint, or hand it that tensor as an argument instead of through a closure "
     "or an attribute",
     "with use_reentrant=False",
 )
-_GRAD = (
+_CREATE_GRAPH = _Cure(
     "pass `create_graph=True` to this `autograd.grad` if its result enters the loss; without it, that term would get "
     "no gradient. If the result is only looked at, `retain_graph=True` on this one call is enough",
     "create_graph=True",
 )
-_SUM = (
-    "add the losses and call `backward()` once. If this loss is not meant to train the shared part, "
-    "give it a `.detach()` of the shared tensor",
-    _SUMMED,
+_KEEP_DEFAULT = _Cure(
+    "drop `retain_graph=False`: the graph that this call creates leads back into the one it frees",
+    "without retain_graph=False",
 )
-_STEPPED = (
-    "if this loss is not meant to train the shared part, give it a `.detach()` of the shared tensor; otherwise run "
-    "the forward again for the later backward. A step lies between the two, so a retained graph may hold old weights",
-    "with the shared tensor detached",
+_LOOK_FIRST = _Cure(
+    "call the later `autograd.grad` before this backward, and have that one call retain the graph",
+    "before the backward",
+    "needed",
+)
+_SUM = _Cure(
+    "add the losses and call `backward()` once. If one of them is not meant to train the shared part, "
+    "give it a `.detach()` of the shared tensor",
+    "one backward, of the summed losses",
+    "needed",
+)
+_REPEAT = _Cure(
+    "if these are the losses of one batch, add them and call `backward()` once. "
+    "If each is a new batch or a new call of a closure, run the shared forward again for each"
+)
+_DETACH = "give {} loss a `.detach()` of the shared tensor, since it is not meant to train that part. If it is, {}"
+_DETACHED = "with the shared tensor detached"
+_EITHER = _Cure(
+    "give the loss that is not meant to train the shared part a `.detach()` of the shared tensor, as a critic's gets "
+    "of the generator's output. If both are meant to, add them and call `backward()` once"
 )
 
 
@@ -44,48 +67,71 @@ class GraphFreed(Rule):
     """Torch has raised, so this only finds the call and the cure."""
 
     name = "graph-freed"
+    _cure = _SUM  # of the latest alarm, which stops the run
 
     def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
         old = self.ledger.origins.old_graph(backward) if FREED_ERROR in backward.failure else None
         if old is None or old.is_stale:
             return
         freed_by = old.freed_by
-        advice, cure = self._cure(freed_by, backward)
+        self._cure = _EITHER if freed_by is None else self._cure_for(old, freed_by, backward)
+        since = min((read.serial for read in old.entrances), default=(freed_by or backward).serial)
         yield Alarm(
             self,
             (freed_by or backward).place,
             _IF_UNKNOWN if freed_by is None else _IF_NESTED if freed_by is backward else _MESSAGE,
-            advice,
+            self._cure.advice,
             victims=old.entrances,
             backward=backward,
-            since=min((read.serial for read in old.entrances), default=(freed_by or backward).serial)
-            if now.checks_order
-            else None,
+            since=since if now.checks_order else None,
             stops=True,
             stock_raises=True,
-            cure=cure if freed_by else "",
         )
 
-    def _cure(self, freed_by: Backward | None, backward: Backward) -> tuple[str, str]:
-        if freed_by is None:
-            return _SUM
+    def _cure_for(self, old: OldGraph, freed_by: Backward, backward: Backward) -> _Cure:
         if freed_by is backward:
             return _CHECKPOINT
         if not freed_by.accumulates:
-            return _GRAD
-        steps = (info.last_step for info in self.gradients.mine() if info.last_step is not None)
-        return _STEPPED if any(step.serial > freed_by.serial for step in steps) else _SUM
+            return _KEEP_DEFAULT if freed_by.creates_graph else _CREATE_GRAPH
+        if not backward.accumulates:
+            return _LOOK_FIRST
+        if freed_by.identity == backward.identity:
+            return _REPEAT
+        return self._cure_for_two_losses(old, freed_by, backward) if old.entrances else _EITHER
+
+    def _cure_for_two_losses(self, old: OldGraph, freed_by: Backward, backward: Backward) -> _Cure:
+        """Goes by whom each loss is for. A sum would hand each loss to the other's optimizer."""
+        trainers = self.ledger.origins.trainers
+        shared = trainers([read.node for read in old.entrances])
+        first, later = set(freed_by.receivers) - shared, trainers(roots_of(backward.outputs)) - shared
+        stepped = {info for info in self.gradients.mine() if info.used_at > freed_by.serial}
+        if stepped:
+            is_later, otherwise = not shared.isdisjoint(stepped), "run the forward again after the step"
+            if is_later and not later:
+                return _Cure(
+                    f"{otherwise}: a retained graph would hold the old weights", "after a new forward", "needed"
+                )
+        elif bool(first) != bool(later):
+            is_later, otherwise = bool(later), "add the losses and call `backward()` once"
+        else:
+            return _EITHER if first & later else _SUM
+        return _Cure(
+            _DETACH.format("the later" if is_later else "this", otherwise),
+            _DETACHED,
+            "needed" if is_later else "culprit",
+        )
 
     def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
-        order, culprit, needed = without_roles(actual), position_of("culprit", actual), position_of("needed", actual)
-        if culprit is None or not alarm.cure:
+        order, cure = without_roles(actual), self._cure
+        culprit, changed = position_of("culprit", actual), position_of(cure.role, actual)
+        if culprit is None or changed is None or not cure.note:
             return []
-        if alarm.cure == _SUMMED and needed is not None:
-            both = list(dict.fromkeys(order[culprit].optimizers + order[needed].optimizers))
-            order[needed] = replace(order[needed], optimizers=both, note=_SUMMED)
+        order[changed].note = cure.note
+        if cure is _SUM:
+            order[changed].optimizers = list(dict.fromkeys(order[culprit].optimizers + order[changed].optimizers))
             del order[culprit]
-        else:
-            order[culprit].note = alarm.cure
+        elif cure is _LOOK_FIRST:
+            order.insert(culprit, order.pop(changed))
         return order
 
 

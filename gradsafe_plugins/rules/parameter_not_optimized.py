@@ -26,7 +26,10 @@ _IF_FIXED = ". If it is meant to stay fixed, `requires_grad_(False)` says so and
 # The cause, and what to do.
 _UNKNOWN = "", "give it to {stepped}; later on, with `add_param_group`"
 _MADE_LATER = ": it was made after {stepped}", "make {stepped} after the last change to the model"
-_HIDDEN = ": it is held in a plain {}, which `parameters()` does not enter", "use `nn.ModuleList` or `nn.ModuleDict`"
+_HIDDEN = (
+    ": it is held in a plain {}, which `parameters()` does not enter",
+    "use `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`",
+)
 
 
 class ParameterNotOptimized(Rule):
@@ -49,17 +52,19 @@ class ParameterNotOptimized(Rule):
 
     def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
         site = backward.identity
-        if not (now.checks_order and backward.receivers) or len(self._backwards) > _MAX_SITES:
-            return ()
-        self._backwards[site] += 1
-        before = self._noticed.pop(site, None)
-        if (before or self._backwards[site] in _LOOKS) and self._searches < MAX_SEARCHES and not self._is_sharded():
-            strays = self._strays(backward)
+        if now.checks_order and backward.receivers and len(self._backwards) <= _MAX_SITES:
+            self._backwards[site] += 1
+            if self._noticed.get(site) or self._backwards[site] in _LOOKS:
+                self.survey(backward)
+        return ()
+
+    def survey(self, backward: Backward) -> None:
+        if backward.accumulates and self._searches < MAX_SEARCHES and not self._is_sharded():
+            strays, before = self._strays(backward), self._noticed.pop(backward.identity, None)
             if before:
                 self._look_up([id(leaf) for leaf in strays if stamp_of(leaf) in before], backward)
-            else:
-                self._noticed[site] = set(map(stamp_of, strays))
-        return ()
+            elif strays:
+                self._noticed[backward.identity] = set(map(stamp_of, strays))
 
     def at_exit(self, now: Moment) -> Iterable[Alarm]:
         for standing in verdicts(self.ledger.wiring, self._cases):
@@ -96,7 +101,7 @@ class ParameterNotOptimized(Rule):
         groups = (group for item in instances_of(Optimizer) for group in vars(item).get("param_groups", ()))
         optimized = {id(parameter) for group in groups for parameter in group["params"]}
         tree = ModuleTree()
-        held = {info: set(map(id, info.parameters())) for info in backward.receivers}
+        held = {info: set(map(id, info.parameters())) for info in backward.receivers or self.gradients.mine()}
         by_cause: dict[tuple[OptimizerInfo, tuple[str, str]], list[int]] = {}
         origins: dict[object, Place | None] = {}
         for key in (key for key in reversed(strays) if key in tree.owners and key not in optimized):
@@ -104,11 +109,11 @@ class ParameterNotOptimized(Rule):
             optimizer = _trainer_of(module, tree, held)
             if optimizer is not None:
                 origin = self.ledger.wiring.made_after(module, optimizer.number)
-                kind = optimizer, _cause(module, tree, origin)
+                kind = optimizer, _cause(tree.container_of(key), origin)
                 by_cause.setdefault(kind, []).append(key)
                 origins[kind] = origins.get(kind) or origin
         for (optimizer, cause), keys in by_cause.items():
-            found = grouped(self.ledger.wiring, tree, keys, awaits_gradient=False)
+            found = grouped(self.ledger.wiring, tree, keys, optimizer, awaits_gradient=False)
             self._cases.append(
                 Case(optimizer, optimizer.created or backward.place, *cause, found, origins[optimizer, cause])
             )
@@ -125,8 +130,7 @@ def _trainer_of(module: nn.Module, tree: ModuleTree, held: dict[OptimizerInfo, s
     return None
 
 
-def _cause(module: nn.Module, tree: ModuleTree, origin: Place | None) -> tuple[str, str]:
-    container = next((link.container for link in tree.links_above(module) if link.container), "")
+def _cause(container: str, origin: Place | None) -> tuple[str, str]:
     if container:
         return _HIDDEN[0].format(container), _HIDDEN[1]
     return _UNKNOWN if origin is None else _MADE_LATER

@@ -5,11 +5,12 @@ from __future__ import annotations
 import inspect
 import weakref
 from dataclasses import dataclass
+from types import CodeType
 from typing import Iterable, Iterator, NamedTuple
 
 from torch import nn
 
-from gradsafe_plugins._torch.modules import children_of, parameters_by_name
+from gradsafe_plugins._torch.modules import children_of, own_parameters
 from gradsafe_plugins.ledger import statements
 from gradsafe_plugins.ledger.events import Step
 from gradsafe_plugins.ledger.ledger import Ledger
@@ -95,18 +96,23 @@ class ParameterWithoutGradient(Rule):
             )
 
     def _look_up(self, optimizer: OptimizerInfo, unfed: set[int]) -> None:
-        by_line: dict[object, _Sign] = {}
-        for sign in [*self._behind_checkpoints(unfed), *self._that_saved(unfed)]:
-            known = by_line.setdefault((line_of(sign.place), sign.cause), _Sign([], sign.place, sign.cause))
-            known.parameters.extend(key for key in sign.parameters if key in unfed)
-            unfed.difference_update(sign.parameters)
-        if not by_line:
+        places = list(self.ledger.origins.places())
+        signs = [*self._behind_checkpoints(unfed), *_that_saved(places, unfed)]
+        cutting = {
+            code for frames, _ in places for code, _ in frames if code.co_name == "forward" and statements.may_cut(code)
+        }
+        if not signs and not cutting:
             return
         self._searches += 1
         tree = ModuleTree()
+        by_line: dict[object, _Sign] = {}
+        for sign in [*_read_as_values(cutting, unfed, tree), *signs]:
+            known = by_line.setdefault((line_of(sign.place), sign.cause), _Sign([], sign.place, sign.cause))
+            known.parameters.extend(key for key in sign.parameters if key in unfed)
+            unfed.difference_update(sign.parameters)
         for parameters, place, cause in by_line.values():
             keys = [key for key in parameters if key in tree.owners and not _seems_fixed(tree.owners[key][0], tree)]
-            found = grouped(self.ledger.wiring, tree, keys, awaits_gradient=True)
+            found = grouped(self.ledger.wiring, tree, keys, optimizer, awaits_gradient=True)
             self._cases.append(Case(optimizer, place, *cause, found))
 
     def _behind_checkpoints(self, unfed: set[int]) -> Iterator[_Sign]:
@@ -117,27 +123,25 @@ class ParameterWithoutGradient(Rule):
                 _Sign(keys, place, _CHECKPOINT) for keys in map(_trainable, parts) if keys and unfed.issuperset(keys)
             )
 
-    def _that_saved(self, unfed: set[int]) -> Iterator[_Sign]:
-        places = {
-            id(module): (module, place)
-            for place in self.ledger.origins.places()
-            if (module := module_of(place)) is not None
-        }
-        for module, place in places.values():
-            own = {name: id(item) for name, item in parameters_by_name(module).items() if id(item) in unfed}
-            forward = (
-                getattr(inspect.unwrap(inspect.getattr_static(type(module), "forward")), "__code__", None)
-                if own
-                else None
-            )
-            for name, key in own.items():
-                if forward is not None and (cut := statements.cut_of(forward, f"self.{name}")):
-                    yield _Sign([key], cut, _CUT)
-            if own and place[0] and unfed.issuperset(_trainable(module)):
-                cut = statements.cut_after(place)
-                # A library's model may well compute more than its caller uses, as BERT does with its pooler.
-                if "-packages" not in (cut or place)[0][0][0].co_filename:
-                    yield _Sign(list(own.values()), cut or place, _CUT if cut else _UNUSED)
+
+def _that_saved(places: list[Place], unfed: set[int]) -> Iterator[_Sign]:
+    modules = ((module_of(place), place) for place in places if place[0])
+    for module, place in {id(module): (module, place) for module, place in modules if module is not None}.values():
+        own = [id(parameter) for parameter in own_parameters(module) if id(parameter) in unfed]
+        if own and unfed.issuperset(_trainable(module)):
+            cut = statements.cut_after(place)
+            # A library's model may well compute more than its caller uses, as BERT does with its pooler.
+            if "-packages" not in (cut or place)[0][0][0].co_filename:
+                yield _Sign(own, cut or place, _CUT if cut else _UNUSED)
+
+
+def _read_as_values(forwards: set[CodeType], unfed: set[int], tree: ModuleTree) -> Iterator[_Sign]:
+    """As in `x / self.temperature.item()`, by one of these functions, which have run."""
+    for key in sorted(unfed & tree.owners.keys()):
+        module, name = tree.owners[key]
+        code = getattr(inspect.unwrap(inspect.getattr_static(type(module), "forward")), "__code__", None)
+        if code in forwards and (cut := statements.cut_of(code, f"self.{name}")):
+            yield _Sign([key], cut, _CUT)
 
 
 def _trainable(module: nn.Module) -> list[int]:

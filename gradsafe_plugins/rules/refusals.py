@@ -49,7 +49,7 @@ class Refusal:
         for frame, line in self._frames:
             statement = statements.statement_at(frame.f_code.co_filename, line)
             wanted = fits if found.tensor is None else _same_as(found.tensor)
-            names = statement.names if statement else []
+            names = statement.suspects if statement else []
             named = ((name, _tensor_in(_look_up(frame, name), wanted)) for name in names)
             name, tensor = next((item for item in named if item[1] is not None), ("", None))
             if statement is None or tensor is None:

@@ -15,6 +15,7 @@ from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, position_of, withou
 # A limit above this share of the scale may have been multiplied by it: by the value that the program read, or by
 # a constant equal to the initial one.
 _SHARE_IF_READ, _SHARE_IF_UNREAD = 1e-4, 1 / 16
+_LARGEST_PLAIN_LIMIT = 101
 
 
 class ScaledGradientUsed(Rule):
@@ -79,7 +80,7 @@ class ScaledGradientUsed(Rule):
 
 def _ignores_scale(clip: Clip, scale: Scale) -> bool:
     share = _SHARE_IF_READ if scale.was_read else _SHARE_IF_UNREAD
-    return clip.limit is not None and scale.value > 1 and clip.limit < share * scale.value
+    return clip.limit is not None and scale.value > 1 and clip.limit < min(share * scale.value, _LARGEST_PLAIN_LIMIT)
 
 
 RULE = ScaledGradientUsed

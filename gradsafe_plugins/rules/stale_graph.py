@@ -22,7 +22,8 @@ _ADVICE = (
 _ANEW = "anew, from detached state"
 _MADE_ONCE = "under no_grad, or anew in each iteration"
 _IF_REMADE = (
-    "detach {0} between iterations (`x = x.detach()`; `.item()` for a running total), or reset it for each new batch"
+    "detach {0} between iterations (`x = x.detach()`; `.item()` for a running total), "
+    "or reset or empty it for each batch"
 )
 _IF_MADE_ONCE = (
     "if the weights behind {0} should learn, compute it again in each iteration instead of keeping it. "

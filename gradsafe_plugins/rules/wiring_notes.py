@@ -29,11 +29,11 @@ class Case:
 
 
 def grouped(
-    wiring: Wiring, tree: ModuleTree, parameters: Collection[int], awaits_gradient: bool
+    wiring: Wiring, tree: ModuleTree, parameters: Collection[int], optimizer: OptimizerInfo, awaits_gradient: bool
 ) -> dict[str, list[Unmoved]]:
     """From now on they are followed."""
     return {
-        name: list(filter(None, (wiring.suspect(*member, awaits_gradient) for member in members)))
+        name: list(filter(None, (wiring.suspect(*member, optimizer, awaits_gradient) for member in members)))
         for name, members in tree.groups(parameters, wiring.name_of).items()
     }
 

@@ -32,6 +32,7 @@ from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.steps import Steps
 from gradsafe_plugins.session.window import Window
 
+_FIRST_SURVEY, _SURVEYED_IN_A_ROW = 32, 4
 _TAPS = 2  # frames of ours around a backward
 _OTHER_THREAD = "a forward pass ran on a thread that gradsafe does not hook; only PyTorch's own check applied there"
 _CAPTURED = "a backward was captured in a CUDA graph, whose replays pass no tap"
@@ -58,6 +59,7 @@ class Backwards:
         self._steps = steps
         self._proof = Proof(ledger, course)
         self._repeats = Repeats()
+        self._survey_at = _FIRST_SURVEY  # a count of backwards
         self._thread = 0  # of the last backward that was not at rest
 
     def run(self, call: EngineCall) -> Any:
@@ -103,7 +105,8 @@ class Backwards:
 
     def _has_nothing_to_do(self, call: EngineCall) -> bool:
         others = self._running.backwards or threading.get_ident() != self._thread
-        has_work = self._ledger.has_work() or self._ledger.shards.is_in_use
+        is_due = self._gradients.backwards >= self._survey_at
+        has_work = is_due or self._ledger.has_work() or self._ledger.shards.is_in_use
         return not (others or call.creates_graph or has_work or self._reporter.has_news)
 
     def _run_at_rest(self, call: EngineCall, place: Place, identity: object) -> Any:
@@ -152,8 +155,18 @@ class Backwards:
         if has_work or backward.reads or backward.doubts:
             with our_code(), self._course.lock:
                 self._end(backward, call)
+        if self._gradients.backwards > self._survey_at:
+            self._survey(backward)
         self._reporter.keep_current()
         return result
+
+    def _survey(self, backward: Backward) -> None:
+        """A layer may be unfrozen or replaced at any time, and nothing that is tapped shows it."""
+        with our_code(), self._course.lock:
+            if self._course.phase in (Phase.IDLE, Phase.PATCHED):
+                self._policy.survey(backward)
+            if self._gradients.backwards >= self._survey_at + _SURVEYED_IN_A_ROW:
+                self._survey_at *= 2
 
     def _begin(self, call: EngineCall, place: Place, identity: object) -> Backward:
         course, window = self._course, self._window

@@ -1,4 +1,4 @@
-"""What happens around each clip and each call of a GradScaler, while watching."""
+"""What happens around each clip and each call of a GradScaler."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from gradsafe_plugins._torch import clipping, dates
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.ledger.events import Clip, next_serial
 from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.optimizers import Gradient, OptimizerInfo
+from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.ledger.places import call_site, here, is_user_frame
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.session.course import Course
+from gradsafe_plugins.session.plan import Phase
 from gradsafe_plugins.session.steps import Steps
 from gradsafe_plugins.session.timeline import Timeline
 
@@ -26,13 +27,14 @@ class _Thread(threading.local):
 
 
 class Clipping:
-    """The handlers of the taps on clips and scalers."""
+    """The handlers of the taps on clips and scalers. These stay after the window, or compiled code would recompile."""
 
     def __init__(self, ledger: Ledger, course: Course, steps: Steps, timeline: Timeline) -> None:
         self._gradients = ledger.gradients
         self._running = ledger.running
         self._clips = ledger.clips
         self._scaling = ledger.scaling
+        self._course = course
         self._lock = course.lock
         self._steps = steps
         self._timeline = timeline
@@ -55,13 +57,13 @@ class Clipping:
         return value
 
     def unscale_(self, scaler: Any, run: Callable[[], Any], optimizer: Any) -> Any:
-        if not self._is_part_of_another_event():
+        if self._is_an_event():
             with our_code(), self._lock:
                 self._timeline.add("unscale", here(), next_serial(), self._unscale(scaler, optimizer))
         return run()
 
     def step(self, scaler: Any, run: Callable[[], Any], optimizer: Any) -> Any:
-        if not self._is_part_of_another_event() and not clipping.has_unscaled(scaler, optimizer):
+        if self._is_an_event() and not clipping.has_unscaled(scaler, optimizer):
             with our_code(), self._lock:
                 self._unscale(scaler, optimizer)
         return self._run_inside(run)
@@ -76,24 +78,24 @@ class Clipping:
         self._scaling.note_unscaled(scaler, owners)
         return owners
 
-    def _clip(self, given: Any, limit: Any, run: Callable[[Any], Any]) -> Any:
-        if self._is_part_of_another_event():
-            return run(given)
-        parameters = [given] if isinstance(given, Tensor) else list(given)
-        known: list[Gradient] = []
-        if all(isinstance(item, Tensor) for item in parameters):
-            with our_code(), self._lock:
-                number = float(limit) if isinstance(limit, numbers.Real) else None
-                clip = Clip(*call_site(whole_stack=True, own_frames=1), next_serial(), number)
-                known = self._clips.note(clip, given, parameters)
-                self._timeline.add("clip", clip.place, clip.serial, clip.owners)
-        result = self._run_inside(lambda: run(clipping.as_given(given, parameters)))
+    def _clip(self, given: Any, parameters: list[Any], limit: Any, run: Callable[[], Any]) -> Any:
+        if not self._is_an_event() or not all(isinstance(item, Tensor) for item in parameters):
+            return run()
+        with our_code(), self._lock:
+            number = float(limit) if isinstance(limit, numbers.Real) else None
+            clip = Clip(*call_site(whole_stack=True, own_frames=1), next_serial(), number)
+            known = self._clips.note(clip, given, parameters)
+            self._timeline.add("clip", clip.place, clip.serial, clip.owners)
+        result = self._run_inside(run)
         with our_code(), self._lock:
             self._gradients.accept_versions(known)
         return result
 
-    def _is_part_of_another_event(self) -> bool:
-        return self._thread.is_inside or self._steps.is_updating or self._running.current() is not None
+    def _is_an_event(self) -> bool:
+        """Only while watching, and not as part of another."""
+        if self._course.phase is not Phase.WATCHING:
+            return False
+        return not (self._thread.is_inside or self._steps.is_updating) and self._running.current() is None
 
     def _run_inside(self, run: Callable[[], Any]) -> Any:
         before, self._thread.is_inside = self._thread.is_inside, True

@@ -73,8 +73,8 @@ def plan_for(situation: Situation, can: Capabilities) -> Plan:
         return Plan()
     plan = _plan_while_running(situation, can)
     if situation.window_open:
-        plan = replace(plan, reductions=can.reductions, clips=can.clips, origins=can.order)
-    return replace(plan, wrappers=can.reductions)
+        plan = replace(plan, reductions=can.reductions, origins=can.order)
+    return replace(plan, wrappers=can.reductions, clips=can.clips)
 
 
 def _plan_while_running(situation: Situation, can: Capabilities) -> Plan:

@@ -8,7 +8,6 @@ from gradsafe_plugins._torch import optimizers, process_groups, self_test
 from gradsafe_plugins._torch.engine import tap_engine
 from gradsafe_plugins.errors import GradSafeError, our_code
 from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.origins import Origins
 from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.session.backwards import Backwards
@@ -32,7 +31,7 @@ class Session:
             lambda: reporter.settings.max_copy_mb,
             reporter.ignores_write,
             reporter.note_blind_spot,
-            Origins(can.dates),
+            can.dates,
             reporter.names.module,
         )
         replicas = Replicas(ledger.running)

@@ -129,7 +129,7 @@ class UnclearedPyramid(Pyramid):
 
 class RefusedPyramid(Pyramid):
     def merge(self, total, level):
-        first, _ = level.chunk(2)
+        first, _ = level.chunk(2, dim=-1)
         first *= 2  # refused
 
 

@@ -120,10 +120,9 @@ def test_each_batch_is_an_iteration_and_the_repair_is_exact(train, accumulation)
 
 @every_framework
 def test_a_clear_inside_the_accumulation_is_flagged(train):
-    assert rules(unedited(train, Clearing(), ACCUMULATION)) == ["gradient-discarded"]
-    with Checker() as unattached:
-        train(Clearing(), ACCUMULATION)
-    assert rules(unattached.report) == []
+    (finding,) = unedited(train, Clearing(), ACCUMULATION).findings
+    # At the first step and with each batch counted, which takes the framework's own accumulation.
+    assert (finding.rule, finding.iteration, finding.count) == ("gradient-discarded", ACCUMULATION - 1, 2)
 
 
 @pytest.mark.parametrize("name", [*lightning_driver.NAMESPACES, "on_accelerate"])

@@ -193,3 +193,48 @@ def test_looking_at_variables_changes_no_view(device):
 
     got, report = checked(run)
     assert identical(got, run()) and rules(report) == []
+
+
+@pytest.mark.parametrize("order", ["critic step generator", "generator step critic"])
+def test_the_detach_goes_into_the_critics_loss_whichever_comes_first(order):
+    def run(gan):
+        fake = gan.generator(torch.randn(8, 3))
+        gan.critic(fake).mean().backward()  # first
+        (gan.d_opt if order.startswith("critic") else gan.g_opt).step()
+        gan.critic(fake).mean().backward()  # later
+
+    critics = line_of(run, "# first" if order.startswith("critic") else "# later")
+    assert notes(stopped(run, Gan())) == [("backward", critics, "with the shared tensor detached")]
+
+
+def test_an_actors_loss_is_not_added_to_the_critics():
+    def run(gan):
+        advantage = 1 - gan.critic(torch.randn(8, 4))
+        (gan.generator(torch.randn(8, 3)) * advantage).mean().backward()  # actor
+        advantage.square().mean().backward()
+
+    assert notes(stopped(run, Gan())) == [("backward", line_of(run, "# actor"), "with the shared tensor detached")]
+
+
+def test_a_gradient_that_is_taken_after_the_backward_moves_before_it():
+    def run():
+        x = torch.ones(2, requires_grad=True)
+        y = x.exp()
+        y.sum().backward()  # frees
+        torch.autograd.grad(y[0], x)  # looks
+
+    backwards = [entry.site.line for entry in stopped(run).corrected if entry.kind == "backward"]
+    assert backwards == [line_of(run, "# looks"), line_of(run, "# frees")]
+
+
+def test_a_prompt_under_accumulation_is_stale_and_a_list_is_named_whole():
+    def run():
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        prompts = [mlp(4, 4, 4)(torch.randn(4)) for _ in range(2)]
+        for _ in range(2):
+            model(sum(prompts)).backward()
+        optimizer.step()
+
+    finding = stopped(run)
+    assert finding.rule == "stale-graph" and "; `prompts` carried it" in finding.message

@@ -91,10 +91,10 @@ def test_wrappers_are_noticed_throughout_and_their_reducers_followed_only_while_
 
 
 @pytest.mark.parametrize("name", SITUATIONS)
-def test_clips_and_origins_are_followed_only_while_watching(name):
+def test_clips_are_tapped_throughout_and_origins_logged_only_while_watching(name):
     situation, phase = SITUATIONS[name]
     plan = plan_for(situation, FULL)
-    assert plan.clips == plan.origins == (phase is Phase.WATCHING)
+    assert (plan.clips, plan.origins) == (phase is not Phase.OFF, phase is Phase.WATCHING)
     assert plan_for(situation, Capabilities(clips=False)) == dataclasses.replace(plan, clips=False)
 
 

@@ -22,6 +22,12 @@ def row_of_a_leaf():
     table[0][1] = 0  # refused
 
 
+def second_leaf_of_a_line():
+    scale = torch.ones(2, requires_grad=True)
+    x = torch.ones(2, requires_grad=True)  # origin
+    return scale * x.relu_()  # refused
+
+
 def parameter_of_a_module():
     class Clamping(nn.Module):
         def __init__(self):
@@ -106,6 +112,7 @@ def cache_filled_by_validation():
 WORDS = {
     update_without_no_grad: "`weight` is a leaf",
     row_of_a_leaf: "`table` is a leaf",
+    second_leaf_of_a_line: "`x` is a leaf",
     parameter_of_a_module: "`self.scale` is a leaf",
     part_that_is_passed_on: "`part` is one of several views",
     sibling_used_after_a_write: "its memory has been written since",

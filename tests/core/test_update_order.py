@@ -10,7 +10,7 @@ from support import TORCH, line_of, needs_torch2
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from gradsafe_plugins import GradSafeError
+from gradsafe_plugins import Checker, GradSafeError
 from gradsafe_plugins.report.text import render_finding
 
 needs_scaler = pytest.mark.skipif(TORCH < (2, 3), reason="needs a GradScaler for the CPU")
@@ -51,6 +51,12 @@ class Loop:
 
     def clip_used_up(self):
         clip_grad_norm_(self.once, self.limit)
+
+    def clip_gradients(self):
+        clip_grad_norm_([parameter.grad for parameter in self.model.parameters()], self.limit)
+
+    def clip_a_copy(self):
+        clip_grad_norm_(mlp(4, 4, 1).parameters(), self.limit)
 
     def clip_nothing(self):
         clip_grad_norm_(nn.Identity().parameters(), self.limit)
@@ -98,6 +104,8 @@ def kinds(entries):
         "clear backward step clip_values",
         "clear backward measure step clip",
         "clear backward clip_used_up step",
+        "clear backward clip_gradients step",
+        "clear backward clip_a_copy step",
     ],
 )
 def test_a_clip_without_effect(order, device):
@@ -173,7 +181,12 @@ def test_a_clip_is_torchs_own_in_result_warning_error_and_signature():
             norms = [float(clip_grad_norm_(given, 1)) for given in (weight, iter([weight]), (item for item in ()))]
         with pytest.raises(AttributeError) as error:
             clip_grad_norm_(["weight"], 1)
-        return norms, [str(item.message) for item in caught], str(error.value), inspect.signature(clip_grad_norm_)
+        return (
+            norms,
+            [(str(item.message), item.lineno) for item in caught],
+            str(error.value),
+            inspect.getfullargspec(clip_grad_norm_).args,
+        )
 
     assert checked(run)[0] == run()
 
@@ -311,23 +324,37 @@ def accumulate(loop, batch, steps_at=lambda index: index % 3 == 2):
             loop.step()
 
 
-def test_a_clear_in_each_micro_batch_needs_no_declared_window(device):
-    (finding,) = checked(accumulate, Loop(device), Loop.backward)[1].findings
+@pytest.mark.parametrize("batch", ["backward", "backward clip"])
+def test_a_clear_in_each_micro_batch_needs_no_declared_window(batch, device):
+    (finding,) = checked(accumulate, Loop(device), lambda loop: loop.run(batch, 1))[1].findings
     assert (finding.rule, finding.culprit.function) == ("gradient-discarded", "clear")
-    assert kinds(finding.corrected) == "backward backward backward step clear"
+    assert kinds(finding.corrected) == f"{batch} {batch} {batch} step clear"
 
 
 def attack(loop):
-    loop.model(torch.randn(4, requires_grad=True)).sum().backward()
+    x = torch.randn(4, requires_grad=True)
+    loop.model(x).sum().backward()
+    return x.grad.sign()
 
 
 def logged(loop):
     loop.loss().backward()
-    loop.norm = loop.model[0].weight.grad.norm()
+    loop.norms = norms_of(loop.model)
+
+
+def norms_of(model):
+    return [parameter.grad.norm() for parameter in model.parameters()]
+
+
+def perturbed(loop):
+    loop.loss().backward()
+    with torch.no_grad():
+        loop.model[0].weight += 0.01
 
 
 def measured(loop):
-    loop.run("backward measure", 1)
+    loop.loss().backward()
+    loop.norm = clip_grad_norm_(loop.model.parameters(), 1)
 
 
 def applied_by_another(loop):
@@ -337,7 +364,7 @@ def applied_by_another(loop):
     loop.other.step()
 
 
-@pytest.mark.parametrize("batch", [attack, logged, measured, applied_by_another])
+@pytest.mark.parametrize("batch", [attack, logged, perturbed, measured, applied_by_another])
 def test_gradient_that_had_another_use_may_be_cleared(batch):
     assert rules(checked(accumulate, Loop(), batch)[1]) == []
 
@@ -345,3 +372,18 @@ def test_gradient_that_had_another_use_may_be_cleared(batch):
 @pytest.mark.parametrize("skipped", [{1, 3, 7}, {0, 1, 2, 3, 4}], ids=["now and then", "warm-up"])
 def test_batches_that_are_skipped_are_no_habit(skipped):
     assert rules(checked(accumulate, Loop(), Loop.backward, lambda index: index not in skipped)[1]) == []
+
+
+@needs_torch2
+def test_a_compiled_clip_is_compiled_once():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    loop = Loop()
+    with Checker(check_iters=2):
+        loop.clip = torch.compile(lambda: clip_grad_norm_(loop.model.parameters(), 1), backend=backend, fullgraph=True)
+        loop.run("clear backward clip step", 5)
+    assert len(graphs) == 1

@@ -173,7 +173,7 @@ def test_a_weight_that_is_read_as_a_number():
 
         def forward(self, x):
             share = self.share.item()  # at
-            return super().forward(x).exp() * share if x is not None else self.spare
+            return self.head(self.trunk(x)) * share if x is not None else self.spare
 
     (finding,) = checked(lambda: fit(Mixing()))[1].findings
     assert finding.message.startswith("`model.share` (1 parameter)")
@@ -218,3 +218,47 @@ def test_a_suspect_is_not_kept_alive():
         gc.collect()
         assert [reference() for reference in references] == [None] * 12
     assert sorted(rules(checker.report)) == ["parameter-not-optimized", "parameter-without-gradient"]
+
+
+def test_a_layer_that_is_unfrozen_long_after_the_window():
+    def run():
+        model = Model()
+        model.trunk.requires_grad_(False)
+        fit(
+            model,
+            list(model.head.parameters()),
+            lambda model, _, iteration: model.requires_grad_() if iteration == 40 else None,
+            72,
+        )
+
+    (finding,) = checked(run)[1].findings
+    assert finding.message.startswith("`model.trunk` (4 parameters) gets gradient")
+
+
+def test_parameters_in_a_plain_list_and_a_checkpoint_loaded_at_the_end():
+    model = Model(lambda self, x: self.head(self.trunk(x @ self.mixers[0] @ self.mixers[1])))
+    model.mixers = [nn.Parameter(torch.eye(4)) for _ in range(2)]
+    with Checker() as checker:
+        fit(model)
+        with torch.no_grad():
+            model.mixers[0].copy_(torch.eye(4))
+    (finding,) = checker.report.findings
+    assert finding.message.startswith("`model.mixers` (2 parameters)") and "plain list" in finding.message
+
+
+def test_a_network_that_is_replaced_now_and_then():
+    def renew(model, optimizer, iteration):
+        if iteration == 5:
+            model.head = nn.Linear(4, 1)
+
+    assert rules(checked(lambda: only_the_trunk(renew, iterations=8))[1]) == []
+
+
+def test_a_logged_loss_is_not_taken_for_a_cut():
+    def logged(self, x):
+        extra = self.trunk(x).sum()  # at
+        self.total = extra.item()
+        return self.head(x)
+
+    (finding,) = checked(lambda: fit(Model(logged)))[1].findings
+    assert "does not reach the loss" in finding.message and finding.culprit.line == line_of(logged, "# at")
