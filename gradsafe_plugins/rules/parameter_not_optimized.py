@@ -58,13 +58,14 @@ class ParameterNotOptimized(Rule):
                 self.survey(backward)
         return ()
 
-    def survey(self, backward: Backward) -> None:
+    def survey(self, backward: Backward) -> bool:
         if backward.accumulates and self._searches < MAX_SEARCHES and not self._is_sharded():
             strays, before = self._strays(backward), self._noticed.pop(backward.identity, None)
             if before:
                 self._look_up([id(leaf) for leaf in strays if stamp_of(leaf) in before], backward)
             elif strays:
                 self._noticed[backward.identity] = set(map(stamp_of, strays))
+        return bool(self._noticed)
 
     def at_exit(self, now: Moment) -> Iterable[Alarm]:
         for standing in verdicts(self.ledger.wiring, self._cases):

@@ -73,8 +73,9 @@ class Rule:
         """The parameters hold the gradient that is about to be applied."""
         return ()
 
-    def survey(self, backward: Backward) -> None:
-        """After the window, at ever longer intervals, for a few backwards in a row. Their graphs are still there."""
+    def survey(self, backward: Backward) -> bool:
+        """After the window, at ever longer intervals. Its graph is still there. Return whether to see the next too."""
+        return False
 
     def at_exit(self, now: Moment) -> Iterable[Alarm]:
         return ()

@@ -32,7 +32,7 @@ from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.steps import Steps
 from gradsafe_plugins.session.window import Window
 
-_FIRST_SURVEY, _SURVEYED_IN_A_ROW = 32, 4
+_FIRST_SURVEY, _SURVEYED_IN_A_ROW = 28, 4
 _TAPS = 2  # frames of ours around a backward
 _OTHER_THREAD = "a forward pass ran on a thread that gradsafe does not hook; only PyTorch's own check applied there"
 _CAPTURED = "a backward was captured in a CUDA graph, whose replays pass no tap"
@@ -163,10 +163,9 @@ class Backwards:
     def _survey(self, backward: Backward) -> None:
         """A layer may be unfrozen or replaced at any time, and nothing that is tapped shows it."""
         with our_code(), self._course.lock:
-            if self._course.phase in (Phase.IDLE, Phase.PATCHED):
-                self._policy.survey(backward)
-            if self._gradients.backwards >= self._survey_at + _SURVEYED_IN_A_ROW:
-                self._survey_at *= 2
+            wants_more = self._course.phase in (Phase.IDLE, Phase.PATCHED) and self._policy.survey(backward)
+            if not wants_more or self._gradients.backwards > self._survey_at + _SURVEYED_IN_A_ROW:
+                self._survey_at = 2 * self._survey_at + self._survey_at.bit_length()  # a loop's backwards take turns
 
     def _begin(self, call: EngineCall, place: Place, identity: object) -> Backward:
         course, window = self._course, self._window

@@ -41,9 +41,9 @@ class Policy:
         alarms = [alarm for rule in self._step_rules for alarm in rule.before_step(step, now)]
         return not alarms or not any(alarm.skips_step for alarm, _ in self._decide(alarms))
 
-    def survey(self, backward: Backward) -> None:
-        for rule in self._rules:
-            rule.survey(backward)
+    def survey(self, backward: Backward) -> bool:
+        """Return whether a rule wants to see the next backward too."""
+        return sum(rule.survey(backward) for rule in self._rules) > 0
 
     def foresee_exit(self, now: Moment) -> list[Alarm]:
         """What would be found if the run ended now."""
