@@ -155,20 +155,23 @@ class Gradients:
                     gradient.clear()
                     gradient.seen = None
                 continue
+            version = _version(grad)
             if weakref.ref(grad) is not gradient.seen or gradient.replaced:
                 if not self._is_derived(gradient, grad):
                     gradient.clear()
                     gradient.shares = by_hand = by_hand or (Backward(None, next_serial()),)
                 gradient.seen, gradient.replaced = weakref.ref(grad), False
                 self._by_storage = None
-            elif gradient.touched or gradient.version not in (None, _version(grad)):
+            elif not gradient.touched and gradient.version == version:
+                continue  # as nearly always
+            elif gradient.touched or gradient.version is not None:
                 # Fresh gradient that is edited, as by clipping, is still its backward's.
                 gradient.is_edited = True
                 if not gradient.is_unapplied():
                     gradient.shares = by_hand = by_hand or (Backward(None, next_serial()),)
                 elif any(share.stale for share in gradient.shares) and is_all_zero(grad):
                     gradient.clear()
-            gradient.version, gradient.touched = _version(grad), False
+            gradient.version, gradient.touched = version, False
 
     def _is_derived(self, gradient: Gradient, grad: Tensor) -> bool:
         """Whether a replacement, as in `p.grad = p.grad.clamp(...)`, would otherwise hide a fault."""

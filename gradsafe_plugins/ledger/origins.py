@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import re
 import threading
 import weakref
@@ -26,8 +27,9 @@ FREED_ERROR = "backward through the graph a second time"
 Operation = Tuple[int, int, Place, int, "weakref.ref[Saved]"]
 
 _MAX_OPERATIONS = 16384  # an old graph is entered at its newest nodes
-_MAX_BACKWARDS = 8
+_MAX_BACKWARDS = 16
 _MAX_VARIABLES = 4096
+_record_of = operator.itemgetter(4)
 
 
 @dataclass
@@ -47,17 +49,24 @@ class Origins:
         self._gradients = gradients
         self.has_dates = has_dates
         self.waiting: deque[Operation] = deque(maxlen=_MAX_OPERATIONS)  # filled by the pack hook, while watching
-        self.recent: deque[tuple[int, Backward]] = deque(maxlen=4 * _MAX_BACKWARDS)  # in any phase, with their dates
-        self._freed: deque[tuple[Backward, list[Operation]]] = deque(maxlen=_MAX_BACKWARDS)
+        self.recent: deque[tuple[int, Backward]] = deque(maxlen=2 * _MAX_BACKWARDS)  # in any phase, with their dates
+        # The first and the latest of each call site, oldest first. Keeping more would slow the collector.
+        self._freed: dict[tuple[object, bool], tuple[Backward, list[Operation]]] = {}
         self._variables: dict[int, str] = {}  # by the date of the node that each held
 
     def after_backward(self, backward: Backward) -> None:
         """A record dies with its slot. If its node has died too, nobody will ask."""
         operations = list(self.waiting)
         self.waiting.clear()
-        self.waiting.extend([operation for operation in operations if operation[4]() is not None])
-        if not backward.retains_graph and len(self.waiting) < len(operations):
-            self._freed.append((backward, [operation for operation in operations if operation[4]() is None]))
+        if any(map(weakref.ref.__call__, map(_record_of, operations))):
+            self.waiting.extend([operation for operation in operations if operation[4]() is not None])
+            operations = [operation for operation in operations if operation[4]() is None]
+        if operations and not backward.retains_graph:
+            key = backward.identity, (backward.identity, False) in self._freed
+            self._freed.pop(key, None)
+            self._freed[key] = backward, operations
+            if len(self._freed) > _MAX_BACKWARDS:
+                del self._freed[next(iter(self._freed))]
 
     def note_variables(self, holders: Iterable[tuple[str, Node]]) -> None:
         """The first name for a node stands."""
@@ -66,7 +75,7 @@ class Origins:
                 self._variables.setdefault(dates.date_of(node), name)
 
     def places(self) -> Iterator[Place]:
-        """Of the operations of the last few iterations, oldest first."""
+        """Of the operations of the first and the last iteration, oldest first."""
         return (operation[2] for operation in self._operations())
 
     def read_at(self, node: Node) -> Read | None:
@@ -77,7 +86,7 @@ class Origins:
     def old_graph(self, backward: Backward) -> OldGraph:
         """Of one that has just failed with `FREED_ERROR`."""
         roots = backward.failed_roots or roots_of(backward.outputs)
-        for freed_by, operations in self._freed:
+        for freed_by, operations in list(self._freed.values()):
             entrances = self._entrances(roots, operations)
             if entrances:
                 later = [item[2] for item in self._operations() if item[3] >= freed_by.serial]
@@ -114,7 +123,7 @@ class Origins:
         return list(dict.fromkeys(whole if lists.count(whole) > 1 else name for name, whole in zip(names, lists)))
 
     def _operations(self) -> Iterator[Operation]:
-        return itertools.chain(*(operations for _, operations in self._freed), list(self.waiting))
+        return itertools.chain(*(operations for _, operations in self._freed.values()), list(self.waiting))
 
     def _entrances(self, roots: list[Node], operations: list[Operation]) -> list[Read]:
         thread = threading.get_ident()

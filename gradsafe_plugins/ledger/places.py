@@ -90,9 +90,8 @@ def here(depth: int = MAX_STACK, frame: FrameType | None = None, until: FrameTyp
     frame = frame or sys._getframe(1)
     while frame is not None and frame is not until:
         code = frame.f_code
-        if code is MODULE_CALL or code is SCOPED_CALL:
-            if module is None:
-                module = weakref.ref(frame.f_locals["self"])
+        if module is None and (code is MODULE_CALL or code is SCOPED_CALL):
+            module = weakref.ref(frame.f_locals["self"])
         elif code.co_filename not in _passed_over:
             known = _user_lines.get((id(code), frame.f_lasti)) or _learn(frame)
             if known is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from typing import Any, Callable, Iterable, Iterator
 
@@ -153,6 +154,10 @@ class Index:
         index = self.references
         if _ALWAYS_SWEEP_BELOW < len(index) < self._sweep_above:
             return
+        if threading.active_count() == 1 and not any(
+            map(weakref.ref.__call__, itertools.chain.from_iterable(index.values()))
+        ):
+            index.clear()  # as after nearly every backward; another thread could be adding a record
         for key, references in list(index.items()):
             while references and references[-1]() is None:
                 references.pop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from types import CodeType, FunctionType
 from typing import Iterable
@@ -20,6 +21,7 @@ from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, cleared_after_steps
 _LEAST_LOST = 3  # backwards, over steps that each lose equally many; a bad batch is skipped now and then
 _MAX_SITES = 8  # each costs a search of the heap
 _CALL_DEPTH = 2
+_discarded, _history = operator.attrgetter("discarded"), operator.attrgetter("discarded", "shares")
 # A home-made optimizer or Function reads `.grad` under these names, which says nothing of the loop.
 _OF_EVERY_LOOP = frozenset({"step", "zero_grad", "backward", "forward", "__init__", "unscale_", "clip_grad_norm_"})
 
@@ -40,7 +42,7 @@ class GradientDiscarded(Rule):
         site = backward.identity
         if not now.checks_order or now.accumulation_start < backward.iteration or len(self._is_read) > _MAX_SITES:
             return ()
-        if site not in self._is_read and any(_lost(info) for info in backward.receivers):
+        if site not in self._is_read and any(map(_lost, backward.receivers)):
             self._is_read[site] = backward.retains_graph or _may_be_read(backward)
         if self._is_read.get(site) is False:
             self._versions[backward] = _versions(backward)
@@ -87,7 +89,7 @@ class GradientDiscarded(Rule):
 def _lost(optimizer: OptimizerInfo) -> list[Backward]:
     """Oldest first. Only the loss that is applied counts: clearing what another loss left behind is right."""
     lost: set[Backward] = set()
-    for discarded, shares in {(item.discarded, item.shares) for item in optimizer.gradients if item.discarded}:
+    for discarded, shares in set(map(_history, filter(_discarded, optimizer.gradients))):
         applied = {share.identity for share in optimizer.fresh(shares) if share.place is not None}
         lost.update(share for share in discarded if share.identity in applied)
     return sorted(lost, key=lambda share: share.serial)

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import deque
 from threading import get_ident
+from types import FrameType
 from typing import Any, Callable
 
 from torch import Tensor
@@ -77,8 +78,11 @@ class SaveTap:
         if type(tensor) is Probe:
             return tensor.answer(self.pair)
         try:
+            frame: FrameType | None = sys._getframe(1)  # going by way of this frame would make an object of it
+        except ValueError:  # on a device's thread
+            frame = None
+        try:
             # One operation often saves several tensors, and finding its place is the dearest part of a save.
-            frame = sys._getframe().f_back
             operation = sequence_number(), id(frame), frame and frame.f_lasti
             last = before = self._last
             if self._backwards:
@@ -87,7 +91,7 @@ class SaveTap:
                 last = self._last = operation, here(SAVE_DEPTH, frame)
             saved = self._record(tensor if keep else stand_in(tensor), last[1])
             if self._origins is not None and last is not before:
-                self._origins.append((now(), get_ident(), last[1], saved.serial, weakref.ref(saved)))
+                self._origins.append((operation[0] or now(), get_ident(), last[1], saved.serial, weakref.ref(saved)))
             if self._expects_forward or self._watchers or self._backwards or not saved.is_simple:
                 self._announce(tensor, saved)
             return saved
