@@ -92,14 +92,13 @@ class Origins:
                 later = [item[2] for item in self._operations() if item[3] >= freed_by.serial]
                 is_remade = any(read.place in later for read in entrances)
                 # One line's backward comes again to a graph that nothing trains: each is a batch of an accumulation.
-                is_constant = freed_by.identity == backward.identity and not self.trainers(
-                    [read.node for read in entrances]
-                )
+                nodes = [read.node for read in entrances]
+                is_constant = freed_by.identity == backward.identity and not self.trainers(nodes)
                 is_stale = is_remade or is_constant or freed_by.iteration != backward.iteration
                 return OldGraph(freed_by, is_stale, entrances, is_remade)
         earlier = self._candidates(roots, backward)
         if backward.failed_roots and not (earlier and earlier[0].iteration != backward.iteration):
-            shared = [item for item in self.waiting if item[3] < backward.serial and item[4]() is None]
+            shared = [item for item in list(self.waiting) if item[3] < backward.serial and item[4]() is None]
             return OldGraph(backward, False, self._entrances(roots, shared))
         is_stale = not earlier or earlier[0].iteration != backward.iteration
         return OldGraph(earlier[0] if len(earlier) == 1 else None, is_stale, [])
@@ -112,10 +111,10 @@ class Origins:
     def carriers(self, backward: Backward, freed_by: Backward | None = None) -> list[str]:
         """The variables through which it reaches what is older than `freed_by`, or than the last iteration's end."""
         border = 0
-        for date, other in self.recent:
+        for date, other in list(self.recent):  # other threads may be adding to these
             if other is freed_by or (freed_by is None and other.iteration != backward.iteration):
                 border = date
-        old = {date: name for date, name in self._variables.items() if date < border}
+        old = {date: name for date, name in list(self._variables.items()) if date < border}
         roots = backward.failed_roots or roots_of(backward.outputs)
         named = self._until(roots, lambda node: dates.date_of(node) in old) if old else ()
         names = list(dict.fromkeys(old[dates.date_of(node)] for node in named))
@@ -123,7 +122,7 @@ class Origins:
         return list(dict.fromkeys(whole if lists.count(whole) > 1 else name for name, whole in zip(names, lists)))
 
     def _operations(self) -> Iterator[Operation]:
-        return itertools.chain(*(operations for _, operations in self._freed.values()), list(self.waiting))
+        return itertools.chain(*(operations for _, operations in list(self._freed.values())), list(self.waiting))
 
     def _entrances(self, roots: list[Node], operations: list[Operation]) -> list[Read]:
         thread = threading.get_ident()
@@ -135,9 +134,8 @@ class Origins:
         """Where the log has no answer: the freeing backwards since the oldest node that could be freed was made."""
         nodes = [node for node in nodes_in(roots) if has_slots(type(node)) and self._is_comparable(node)]
         oldest = min(map(dates.date_of, nodes), default=-1)
-        return [
-            other for date, other in self.recent if date > oldest and other is not backward and not other.retains_graph
-        ]
+        since = (other for date, other in list(self.recent) if date > oldest)
+        return [other for other in since if other is not backward and not other.retains_graph]
 
     def _until(self, roots: list[Node], is_end: Callable[[Node], bool]) -> Iterator[Node]:
         """The first ends on each path, nearest first."""

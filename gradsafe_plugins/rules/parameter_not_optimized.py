@@ -80,7 +80,7 @@ class ParameterNotOptimized(Rule):
                 "; ".join(dict.fromkeys(case.advice for case, _ in standing)) + _IF_FIXED,
                 {"stepped": first.optimizer},
                 origin=first.origin,
-                iteration=0,
+                iteration=first.iteration,
                 hint=f"{standing[0][1]} gets gradient but is in no optimizer so far",
             )
 
@@ -115,9 +115,8 @@ class ParameterNotOptimized(Rule):
                 origins[kind] = origins.get(kind) or origin
         for (optimizer, cause), keys in by_cause.items():
             found = grouped(self.ledger.wiring, tree, keys, optimizer, awaits_gradient=False)
-            self._cases.append(
-                Case(optimizer, optimizer.created or backward.place, *cause, found, origins[optimizer, cause])
-            )
+            place = optimizer.created or backward.place
+            self._cases.append(Case(optimizer, place, *cause, found, backward.iteration, origins[optimizer, cause]))
 
 
 def _trainer_of(module: nn.Module, tree: ModuleTree, held: dict[OptimizerInfo, set[int]]) -> OptimizerInfo | None:

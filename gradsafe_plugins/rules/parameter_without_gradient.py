@@ -78,7 +78,7 @@ class ParameterWithoutGradient(Rule):
             unfed.parameters &= keys
             unfed.steps += 1
             if unfed.parameters and unfed.steps in _LOOKS and self._searches < MAX_SEARCHES:
-                self._look_up(optimizer, unfed.parameters)
+                self._look_up(step, unfed.parameters)
         return ()
 
     def at_exit(self, now: Moment) -> Iterable[Alarm]:
@@ -91,11 +91,12 @@ class ParameterWithoutGradient(Rule):
                 "\n".join(facts),
                 first.advice + _IF_FIXED,
                 {"stepped": first.optimizer},
-                iteration=0,
+                iteration=first.iteration,
                 hint=f"{standing[0][1]} runs but has had no gradient so far",
             )
 
-    def _look_up(self, optimizer: OptimizerInfo, unfed: set[int]) -> None:
+    def _look_up(self, step: Step, unfed: set[int]) -> None:
+        optimizer = step.optimizer
         places = list(self.ledger.origins.places())
         signs = [*self._behind_checkpoints(unfed), *_that_saved(places, unfed)]
         cutting = {
@@ -113,7 +114,7 @@ class ParameterWithoutGradient(Rule):
         for parameters, place, cause in by_line.values():
             keys = [key for key in parameters if key in tree.owners and not _seems_fixed(tree.owners[key][0], tree)]
             found = grouped(self.ledger.wiring, tree, keys, optimizer, awaits_gradient=True)
-            self._cases.append(Case(optimizer, place, *cause, found))
+            self._cases.append(Case(optimizer, place, *cause, found, step.iteration))
 
     def _behind_checkpoints(self, unfed: set[int]) -> Iterator[_Sign]:
         for held, place, names in self.ledger.wiring.checkpointed():

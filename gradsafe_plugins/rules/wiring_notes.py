@@ -25,6 +25,7 @@ class Case:
     cause: str
     advice: str
     groups: dict[str, list[Unmoved]]
+    iteration: int  # in which they were first suspected
     origin: Place | None = None
 
 

@@ -100,3 +100,15 @@ def test_help_lists_every_command(gradsafe):
 def test_explaining_does_not_wait_for_torch(then, loaded, python):
     code = f"import sys, gradsafe_plugins.cli as cli; cli.main(['explain']); {then}; print('torch' in sys.modules)"
     assert python("-c", code).stdout.splitlines()[-1] == loaded
+
+
+@pytest.mark.parametrize(("rule", "status"), [("inplace-refused", 1), ("parameter-not-optimized", 0)])
+def test_a_script_keeps_its_own_ending_and_its_report_opens(rule, status, gradsafe, write, tmp_path, capsys):
+    script, report = write("wrong.py", explanation_of(rule).wrong), tmp_path / "report.json"
+    result = gradsafe("run", "--strict", "--report", report, script)
+    assert (result.returncode, "GradSafeError" in result.stderr) == (status, False)
+    assert result.stderr.count(f"{SEVERITIES[rule]}[{rule}]") == 1
+    assert main(["report", str(report)]) == 0
+    assert "comes from" in capsys.readouterr().out
+    assert main(["report", str(report), "--html", str(tmp_path / "report.html")]) == 0
+    assert "comes from" in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -232,7 +232,7 @@ def test_a_layer_that_is_unfrozen_long_after_the_window():
         )
 
     (finding,) = checked(run)[1].findings
-    assert finding.message.startswith("`model.trunk` (4 parameters) gets gradient")
+    assert finding.message.startswith("`model.trunk` (4 parameters) gets gradient") and finding.iteration > 40
 
 
 def test_parameters_in_a_plain_list_and_a_checkpoint_loaded_at_the_end():
