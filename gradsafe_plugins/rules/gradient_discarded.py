@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import weakref
-from types import CodeType, FunctionType
-from typing import Iterable
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Iterable, Iterator
 
 from gradsafe_plugins._torch.tensors import version_of
-from gradsafe_plugins.heap import instances_of
+from gradsafe_plugins.heap import instances_of, locals_of
 from gradsafe_plugins.ledger.events import Backward, Clip, Step
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.places import is_user_file, line_of
+from gradsafe_plugins.ledger.places import is_user_file, line_of, user_frames
 from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.ledger.statements import statement_at
 from gradsafe_plugins.report.model import TimelineEntry
@@ -43,7 +44,7 @@ class GradientDiscarded(Rule):
         if not now.checks_order or now.accumulation_start < backward.iteration or len(self._is_read) > _MAX_SITES:
             return ()
         if site not in self._is_read and any(map(_lost, backward.receivers)):
-            self._is_read[site] = backward.retains_graph or _may_be_read(backward)
+            self._is_read[site] = backward.retains_graph or _may_be_read()
         if self._is_read.get(site) is False:
             self._versions[backward] = _versions(backward)
         return ()
@@ -95,21 +96,30 @@ def _lost(optimizer: OptimizerInfo) -> list[Backward]:
     return sorted(lost, key=lambda share: share.serial)
 
 
-def _may_be_read(backward: Backward) -> bool:
-    """Whether the functions around it, or those that they name, mention `grad`: as in an attack, or in SAM."""
-    assert backward.place is not None
-    names = {name for code, _ in backward.place[0][:2] for name in _names_in(code)}
-    files = {code.co_filename for code, _ in backward.place[0]}  # other libraries have too many names in common
+def _may_be_read() -> bool:
+    """Whether the functions around this backward, or those that they name, mention `grad`: as in an attack, or SAM."""
+    frames = list(itertools.islice(user_frames(), 2))
+    names = {name for frame in frames for name in _names_in(frame.f_code)}
+    modules = {name for frame in frames for name in _modules_known_to(frame)}
     by_name: dict[str, list[CodeType]] = {}
     for function in () if "grad" in names else instances_of(FunctionType):
-        file = function.__code__.co_filename
-        if is_user_file(file, function.__globals__.get("__name__")) and (file in files or "-packages" not in file):
+        module = function.__globals__.get("__name__")
+        if module in modules and is_user_file(function.__code__.co_filename, module):
             by_name.setdefault(function.__name__, []).append(function.__code__)
     for _ in range(_CALL_DEPTH):
         names |= {
             inner for name in names - _OF_EVERY_LOOP for code in by_name.get(name, ()) for inner in _names_in(code)
         }
     return "grad" in names
+
+
+def _modules_known_to(frame: FrameType) -> Iterator[object]:
+    """Its own, and those that its variables come from."""
+    yield frame.f_globals.get("__name__")
+    for value in (*list(frame.f_globals.values()), *locals_of(frame).values()):
+        kind = type(value)
+        source = value if kind is FunctionType or kind is type else kind
+        yield str(vars(value).get("__name__") if kind is ModuleType else getattr(source, "__module__", ""))
 
 
 def _names_in(code: CodeType) -> set[str]:

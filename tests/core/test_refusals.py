@@ -119,7 +119,7 @@ WORDS = {
     view_made_without_grad: "`half` is a view that was made with grad switched off",
     relu_after_a_hooked_layer: "such a hook on `model.0`",
     output_of_a_function: "`autograd.Function` returned",
-    embedding_that_a_hook_makes_a_leaf: "`embed` calls `requires_grad_`",
+    embedding_that_a_hook_makes_a_leaf: "calls `requires_grad_`, which makes a frozen module's output a leaf",
     inference_tensor_written: "`total` is a tensor that was made under `torch.inference_mode()`",
     cache_filled_by_validation: "must save `self.table`",
 }
