@@ -48,7 +48,7 @@ def own_parameters(module: nn.Module) -> Iterable[Tensor]:
 
 
 def parameters_by_name(module: nn.Module) -> dict[str, Any]:
-    """Its own; a value may be None."""
+    """Its own; a value may be None. ZeRO-3 gathers a parameter that is looked up by subscript, so use `get`."""
     parameters = vars(module).get("_parameters", {})
     return parameters if isinstance(parameters, dict) else dict(parameters.items())  # a scripted module's
 
@@ -67,7 +67,7 @@ def full_backward_hooks_of(module: nn.Module) -> list[Any]:
 def own_state(module: nn.Module) -> dict[str, Any]:
     """Its attributes, parameters and buffers, by name."""
     own = vars(module)
-    return {**own, **own.get("_parameters", {}), **own.get("_buffers", {})}
+    return {**own, **dict(parameters_by_name(module).items()), **own.get("_buffers", {})}
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -1,5 +1,7 @@
 """A second backward through a freed graph: which iteration freed it, at which line, and what carried it."""
 
+import collections
+
 import pytest
 import torch
 from loops import Gan, checked, identical, mlp, reentrant, rules
@@ -238,3 +240,22 @@ def test_a_prompt_under_accumulation_is_stale_and_a_list_is_named_whole():
 
     finding = stopped(run)
     assert finding.rule == "stale-graph" and "; `prompts` carried it" in finding.message
+
+
+def test_looking_at_variables_looks_no_parameter_up():
+    """Under ZeRO-3 that would gather it, and upset the order in which the engine prefetches."""
+
+    class Counting(collections.OrderedDict):
+        lookups = 0
+
+        def __getitem__(self, name):
+            self.lookups += 1
+            return super().__getitem__(name)
+
+    def run():
+        model = nn.Linear(4, 4)
+        model._parameters = Counting(model._parameters)
+        fit(model, "cpu")
+        return model._parameters.lookups
+
+    assert checked(run)[0] == run() > 0
