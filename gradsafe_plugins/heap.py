@@ -1,15 +1,17 @@
-"""Finds live objects: the subclasses and instances of a class, and the variables of a frame."""
+"""Finds live objects: the subclasses and instances of a class, functions, and the variables of a frame."""
 
 from __future__ import annotations
 
+import functools
 import gc
 import inspect
 import itertools
 import sys
-from types import FrameType
-from typing import Any, Iterator, TypeVar
+from types import CellType, FrameType, FunctionType, MethodType
+from typing import Any, Iterable, Iterator, TypeVar
 
 T = TypeVar("T")
+_FUNCTION_HOLDERS = (CellType, MethodType, classmethod, staticmethod, property, functools.partial)
 
 
 def family(base: type[T]) -> Iterator[type[T]]:
@@ -29,6 +31,25 @@ def instances_of(base: type[T]) -> list[T]:
     fill: Iterator[Any] = filter(None, map(everything.extend, itertools.starmap(gc.get_objects, [()])))
     wanted = itertools.compress(everything, map(kinds.__contains__, map(id, map(type, everything))))
     return list(itertools.chain(fill, wanted, iter(everything.clear, None)))
+
+
+def functions_behind(values: Iterable[Any]) -> Iterator[FunctionType]:
+    """Those among the values, their methods and what decorators wrap. `gc.freeze()` hides none of these."""
+    pending, seen = list(values), set()
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        kind = type(item)
+        if kind is FunctionType:
+            yield item
+            pending += item.__closure__ or ()
+        elif issubclass(kind, type):
+            read = functools.partial(type.__getattribute__, item)  # a metaclass's own may run the program's code
+            pending += [*read("__dict__").values(), *read("__bases__")]
+        else:
+            pending += gc.get_referents(item) if issubclass(kind, _FUNCTION_HOLDERS) else [kind]
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import operator
+import sys
 import weakref
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Iterable, Iterator
 
 from gradsafe_plugins._torch.tensors import version_of
-from gradsafe_plugins.heap import instances_of, locals_of
+from gradsafe_plugins.heap import functions_behind, instances_of, locals_of
 from gradsafe_plugins.ledger.events import Backward, Clip, Step
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
@@ -102,7 +103,7 @@ def _may_be_read() -> bool:
     names = {name for frame in frames for name in _names_in(frame.f_code)}
     modules = {name for frame in frames for name in _modules_known_to(frame)}
     by_name: dict[str, list[CodeType]] = {}
-    for function in () if "grad" in names else instances_of(FunctionType):
+    for function in () if "grad" in names else _functions_near(frames, modules):
         module = function.__globals__.get("__name__")
         if module in modules and is_user_file(function.__code__.co_filename, module):
             by_name.setdefault(function.__name__, []).append(function.__code__)
@@ -113,9 +114,16 @@ def _may_be_read() -> bool:
     return "grad" in names
 
 
-def _modules_known_to(frame: FrameType) -> Iterator[object]:
+def _functions_near(frames: list[FrameType], modules: set[str]) -> set[FunctionType]:
+    """The heap has those that no variable leads to, and the variables those that `gc.freeze()` hides."""
+    loaded = (module for module in map(sys.modules.get, modules) if type(module) is ModuleType)
+    scopes = [*map(locals_of, frames), *(frame.f_globals for frame in frames), *map(vars, loaded)]
+    return {*instances_of(FunctionType), *functions_behind(value for scope in scopes for value in list(scope.values()))}
+
+
+def _modules_known_to(frame: FrameType) -> Iterator[str]:
     """Its own, and those that its variables come from."""
-    yield frame.f_globals.get("__name__")
+    yield str(frame.f_globals.get("__name__"))
     for value in (*list(frame.f_globals.values()), *locals_of(frame).values()):
         kind = type(value)
         source = value if kind is FunctionType or kind is type else kind

@@ -1,5 +1,6 @@
 """Clips, scalers, autocast and undeclared accumulation, with the correct loops that resemble their faults."""
 
+import gc
 import inspect
 import warnings
 
@@ -367,6 +368,26 @@ def applied_by_another(loop):
 @pytest.mark.parametrize("batch", [attack, logged, perturbed, measured, applied_by_another])
 def test_gradient_that_had_another_use_may_be_cleared(batch):
     assert rules(checked(accumulate, Loop(), batch)[1]) == []
+
+
+class Monitor:
+    @staticmethod
+    @torch.no_grad()
+    def largest(model):
+        return max(parameter.grad.max() for parameter in model.parameters())
+
+
+def monitored(loop):
+    loop.loss().backward()
+    Monitor.largest(loop.model)
+
+
+@pytest.mark.parametrize(
+    ("batch", "expected"), [(logged, []), (monitored, []), (Loop.backward, ["gradient-discarded"])]
+)
+def test_gc_freeze_hides_no_reader_of_the_gradient(batch, expected):
+    gc.freeze()
+    assert rules(checked(accumulate, Loop(), batch)[1]) == expected
 
 
 @pytest.mark.parametrize("skipped", [{1, 3, 7}, {0, 1, 2, 3, 4}], ids=["now and then", "warm-up"])
