@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -60,6 +61,14 @@ def pytest_pyfunc_call(pyfuncitem):
     if result.returncode:
         pytest.fail(f"its process exited with {result.returncode}\n{result.stdout}{result.stderr}", pytrace=False)
     return True
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """The checker searches the heap for optimizers and models. Hiding what imports left there makes that quick."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture
