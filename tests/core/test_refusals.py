@@ -1,6 +1,7 @@
 """Writes and saves that autograd refuses: the exception stays torch's, and the finding explains it."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -119,7 +120,7 @@ WORDS = {
     view_made_without_grad: "`half` is a view that was made with grad switched off",
     relu_after_a_hooked_layer: "such a hook on `model.0`",
     output_of_a_function: "`autograd.Function` returned",
-    embedding_that_a_hook_makes_a_leaf: "calls `requires_grad_`, which makes a frozen module's output a leaf",
+    embedding_that_a_hook_makes_a_leaf: "`embed` calls `requires_grad_`, which makes a frozen module's output a leaf",
     inference_tensor_written: "`total` is a tensor that was made under `torch.inference_mode()`",
     cache_filled_by_validation: "must save `self.table`",
 }
@@ -129,9 +130,12 @@ WORDS = {
 def test_the_line_the_tensor_and_its_origin_are_named(program):
     with pytest.raises(RuntimeError) as stock:
         program()
+    stock_text = str(stock.value)
+    del stock  # its traceback holds that run's modules, which the finding would name too
+    gc.collect()
     with pytest.raises(RuntimeError) as error, Checker() as checker:
         program()
-    assert (type(error.value), str(error.value)) == (RuntimeError, str(stock.value))
+    assert (type(error.value), str(error.value)) == (RuntimeError, stock_text)
     (finding,) = checker.report.findings
     rule = "inference-tensor-saved" if program is cache_filled_by_validation else "inplace-refused"
     assert (finding.rule, finding.severity, finding.outcome) == (rule, "error", "stopped")
