@@ -116,10 +116,11 @@ def original_model(model: Any) -> Any:
 
 def name_optimizers(checker: Checker, optimizers: Iterable[Optimizer], models: Sequence[Module]) -> None:
     """Where the framework has no names, call each optimizer after the smallest module that holds its parameters."""
-    from gradsafe_plugins._torch.sharding import inner_optimizer, own_path, parameters_of  # loads torch
+    from gradsafe_plugins._torch.modules import parameters_in  # loads torch
+    from gradsafe_plugins._torch.sharding import inner_optimizer, own_path, parameters_of
 
     owners = [
-        (own_path(path) or type(bare_model(model)).__name__, set(map(id, module.parameters())))
+        (own_path(path) or type(bare_model(model)).__name__, set(map(id, parameters_in(module))))
         for model in models
         for path, module in model.named_modules()
         if own_path(path).count(".") < 2

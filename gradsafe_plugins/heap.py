@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import gc
 import inspect
 import itertools
 import sys
-from types import CellType, FrameType, FunctionType, MethodType
+from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any, Iterable, Iterator, TypeVar
 
 T = TypeVar("T")
+_LOOKUPS_BY_FRAME = frozenset({"locals", "vars"})
 _FUNCTION_HOLDERS = (CellType, MethodType, classmethod, staticmethod, property, functools.partial)
 
 
@@ -54,10 +56,23 @@ def functions_behind(values: Iterable[Any]) -> Iterator[FunctionType]:
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
     """Before Python 3.13, `f_locals` leaves a snapshot in the frame that would keep deleted variables alive."""
-    snapshot, code = frame.f_locals, frame.f_code
+    code = frame.f_code
+    if sys.version_info < (3, 13) and not _LOOKUPS_BY_FRAME.isdisjoint(code.co_names) and _takes_its_locals(code):
+        return {}  # the program may have kept that snapshot, and a look would write into it
+    snapshot = frame.f_locals
     found = dict(snapshot)
     # The frame, this function and the call hold it; one more holder is the program, through `locals()`.
     if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(snapshot) <= 3:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)
     return found
+
+
+@functools.lru_cache(maxsize=64)
+def _takes_its_locals(code: CodeType) -> bool:
+    """Whether it is a function that calls `locals()`, or `vars()` with no argument."""
+    steps = list(dis.get_instructions(code))
+    return any(
+        step.opname == "LOAD_GLOBAL" and step.argval in _LOOKUPS_BY_FRAME and "CALL" in following.opname
+        for step, following in zip(steps, steps[1:])
+    )

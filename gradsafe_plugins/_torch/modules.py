@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from types import CodeType
-from typing import Any, Callable, Container, Iterable
+from typing import Any, Callable, Container, Iterable, Iterator
 
 from torch import Tensor, nn
 
@@ -41,6 +41,22 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     """Safe on a module whose constructor has not run."""
     children = vars(module).get("_modules")
     return children if isinstance(children, dict) else {}
+
+
+def modules_in(module: nn.Module) -> Iterator[nn.Module]:
+    """As `modules()`, but runs no method that the program's class may have overridden."""
+    pending, seen = [module], set()
+    while pending:
+        item = pending.pop()
+        if item is not None and id(item) not in seen:
+            seen.add(id(item))
+            yield item
+            pending += [child for _, child in vars(item).get("_modules", {}).items()][::-1]
+
+
+def parameters_in(module: nn.Module) -> Iterator[Tensor]:
+    """As `parameters()`, likewise. A shared one comes once for each owner."""
+    return (parameter for member in modules_in(module) for parameter in own_parameters(member))
 
 
 def own_parameters(module: nn.Module) -> Iterable[Tensor]:

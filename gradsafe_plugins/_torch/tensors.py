@@ -184,6 +184,14 @@ def has_memory(tensor: Tensor) -> bool:
         return is_ordinary(tensor) and not tensor.is_meta and _elements_in_storage(tensor) > 0
 
 
+def is_backed(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor that can be read. Reading one whose storage was shrunk is a segfault."""
+    with without_overrides():
+        if not has_memory(tensor):
+            return False
+        return int(tensor.storage_offset()) + span_of(tensor.shape, tensor.stride()) <= _elements_in_storage(tensor)
+
+
 class WeakStorage:
     """Keeps a storage's key from being reused, without keeping its memory."""
 

@@ -8,7 +8,7 @@ from typing import Any, Iterator
 import torch
 from torch import nn
 
-from gradsafe_plugins._torch.modules import children_of
+from gradsafe_plugins._torch.modules import children_of, parameters_in
 from gradsafe_plugins.fix.trial import Expressions
 from gradsafe_plugins.heap import locals_of
 from gradsafe_plugins.variables import reachable
@@ -27,7 +27,7 @@ def names_for(optimizer: torch.optim.Optimizer, frame: FrameType) -> Expressions
         # type(), since isinstance() would wake a lazy proxy.
         kind = type(value)
         if issubclass(kind, nn.Module):
-            if set(map(id, nn.Module.parameters(value))) == wanted:
+            if set(map(id, parameters_in(value))) == wanted:
                 names.module = names.module or expression
         elif kind in (list, tuple):
             if len(value) == len(wanted) and set(map(id, value)) == wanted:

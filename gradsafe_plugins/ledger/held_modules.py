@@ -10,7 +10,7 @@ from typing import Any, Collection, Dict, Iterable, NamedTuple
 
 from torch import Tensor, nn
 
-from gradsafe_plugins._torch.modules import TORCHS_ATTRIBUTES, own_parameters, own_state
+from gradsafe_plugins._torch.modules import TORCHS_ATTRIBUTES, modules_in, own_parameters, own_state
 from gradsafe_plugins._torch.sharding import swaps_parameters
 from gradsafe_plugins._torch.tensors import identity_of, storage_key
 from gradsafe_plugins.ledger.places import Place, module_of
@@ -72,7 +72,7 @@ class HeldModules:
 
 
 def _families(modules: Iterable[nn.Module]) -> Iterable[nn.Module]:
-    return (member for module in modules for member in nn.Module.modules(module))
+    return (member for module in modules for member in modules_in(module))
 
 
 def _mode_of(module: nn.Module) -> list[object]:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.engine import FUNCTION_NODE
-from gradsafe_plugins._torch.modules import children_of, own_state
+from gradsafe_plugins._torch.modules import children_of, own_state, parameters_in
 from gradsafe_plugins._torch.sharding import is_engine_state
 from gradsafe_plugins._torch.tensors import identity_of, memory_keys, without_overrides
 from gradsafe_plugins.ledger.places import is_user_file
@@ -74,7 +74,7 @@ def held_closely(roots: Iterable[Any]) -> tuple[list[Tensor], list[nn.Module]]:
     shared: list[Any] = []
     near = [item for item in itertools.islice(_objects(roots, shared), _NEAR) if issubclass(type(item), Tensor)]
     modules = [item for item in shared if issubclass(type(item), nn.Module)]
-    weights = (weight for module in modules for weight in nn.Module.parameters(module))
+    weights = (weight for module in modules for weight in parameters_in(module))
     return [*near, *itertools.islice(weights, _NEAR)], modules
 
 

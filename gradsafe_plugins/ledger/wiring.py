@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.devices import is_capturing
-from gradsafe_plugins._torch.tensors import PLAIN_TYPES, is_ordinary, same_values, storage_key, unobserved, version_of
+from gradsafe_plugins._torch.tensors import PLAIN_TYPES, is_backed, same_values, storage_key, unobserved, version_of
 from gradsafe_plugins.ledger.gradients import Gradients
 from gradsafe_plugins.ledger.module_tree import parameter_in
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
@@ -57,8 +57,8 @@ class Wiring:
         """None for one whose changes could not be told."""
         parameter = parameter_in(module, name)
         assert parameter is not None
-        is_usual = type(parameter) in PLAIN_TYPES and parameter.dtype in _SUMMABLE and is_ordinary(parameter)
-        if not is_usual or parameter.is_meta or is_capturing():
+        is_usual = type(parameter) in PLAIN_TYPES and parameter.dtype in _SUMMABLE and is_backed(parameter)
+        if not is_usual or is_capturing():
             return None
         item = Unmoved(weakref.ref(module), name, stamp_of(parameter), _sums(parameter), optimizer, awaits_gradient)
         return item if self.unmoved.setdefault(storage_key(parameter), item) is item else None
@@ -133,7 +133,9 @@ def _can_tell(parameter: Tensor, item: Unmoved) -> bool:
     """An alias is most likely an update by hand: no device is waited for, and half precision may round it away."""
     if (id(parameter), parameter.device, parameter.dtype) != (item.stamp[2], item.sums.device, item.sums.dtype):
         return False
-    return not item.has_alias or (parameter.device.type == "cpu" and parameter.element_size() > 2)
+    return is_backed(parameter) and (
+        not item.has_alias or (parameter.device.type == "cpu" and parameter.element_size() > 2)
+    )
 
 
 def _sums(parameter: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable, NamedTuple
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.hooks import function_behind
-from gradsafe_plugins._torch.modules import forward_hooks_of, full_backward_hooks_of
+from gradsafe_plugins._torch.modules import children_of, forward_hooks_of, full_backward_hooks_of
 from gradsafe_plugins._torch.tensors import base_of
 from gradsafe_plugins.heap import instances_of
 from gradsafe_plugins.ledger.places import Place, line_of, source_of
@@ -128,8 +128,11 @@ def _may_come_from_a_hook(suspect: Suspect) -> bool:
 def _backward_hooks(refusal: Refusal) -> list[tuple[nn.Module, Any]]:
     """Those of a running module, or else of its children, say more than the rest."""
     running = refusal.modules
-    near = [[*running], *([*nn.Module.children(module)] for module in running), instances_of(nn.Module)]
-    hooked = ([(module, hook) for module in modules for hook in full_backward_hooks_of(module)] for modules in near)
+    near = [running, *(children_of(module).values() for module in running), instances_of(nn.Module)]
+    hooked = (
+        [(module, hook) for module in modules if module is not None for hook in full_backward_hooks_of(module)]
+        for modules in near
+    )
     return next(filter(None, hooked), [])
 
 

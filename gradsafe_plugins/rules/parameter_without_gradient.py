@@ -10,7 +10,7 @@ from typing import Iterable, Iterator, NamedTuple
 
 from torch import nn
 
-from gradsafe_plugins._torch.modules import children_of, own_parameters
+from gradsafe_plugins._torch.modules import children_of, own_parameters, parameters_in
 from gradsafe_plugins.ledger import statements
 from gradsafe_plugins.ledger.events import Step
 from gradsafe_plugins.ledger.ledger import Ledger
@@ -146,7 +146,7 @@ def _read_as_values(forwards: set[CodeType], unfed: set[int], tree: ModuleTree) 
 
 
 def _trainable(module: nn.Module) -> list[int]:
-    return [id(parameter) for parameter in nn.Module.parameters(module) if parameter.requires_grad]
+    return [id(parameter) for parameter in parameters_in(module) if parameter.requires_grad]
 
 
 def _seems_fixed(module: nn.Module, tree: ModuleTree) -> bool:

@@ -1,6 +1,7 @@
 """A second backward through a freed graph: which iteration freed it, at which line, and what carried it."""
 
 import collections
+import types
 
 import pytest
 import torch
@@ -259,3 +260,25 @@ def test_looking_at_variables_looks_no_parameter_up():
         return model._parameters.lookups
 
     assert checked(run)[0] == run() > 0
+
+
+def test_looking_at_variables_leaves_a_kept_locals_alone():
+    def by_locals(device="cpu"):
+        config = locals()
+        fit(nn.Linear(4, 4), device)
+        return config
+
+    def by_vars(device="cpu"):
+        config = vars()
+        fit(nn.Linear(4, 4), device)
+        return config
+
+    assert checked(by_locals)[0] == checked(by_vars)[0] == {"device": "cpu"}
+
+
+def test_a_function_that_calls_vars_on_an_object_is_still_looked_at():
+    def run():
+        outer = Caching()
+        fit(outer, vars(types.SimpleNamespace(device="cpu"))["device"])
+
+    assert "`outer.table` carried it" in stopped(run).message

@@ -11,6 +11,7 @@ from support import TORCH, line_of, needs_script
 from torch import nn
 
 from gradsafe_plugins import Checker
+from gradsafe_plugins._torch.tensors import storage_of
 
 
 class Model(nn.Module):
@@ -262,3 +263,29 @@ def test_a_logged_loss_is_not_taken_for_a_cut():
 
     (finding,) = checked(lambda: fit(Model(logged)))[1].findings
     assert "does not reach the loss" in finding.message and finding.culprit.line == line_of(logged, "# at")
+
+
+@pytest.mark.parametrize("elements", [0, 1])
+def test_a_suspect_whose_memory_was_given_back_is_not_read(elements):
+    model = Model()
+    with Checker() as checker:
+        fit(model, list(model.trunk.parameters()))
+        storage_of(model.head.weight).resize_(elements)
+    (finding,) = checker.report.findings
+    assert finding.message.startswith("`model.head` (1 parameter)")
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("body", [detached, checkpointed])
+def test_a_modules_own_way_to_list_its_parameters_is_not_called(body):
+    class Listing(nn.Linear):
+        def named_parameters(self):
+            return [("weight", self.weight), ("bias", self.bias)]
+
+    def run():
+        model = Model(body)
+        model.trunk = Listing(4, 4)
+        return fit(model)
+
+    got, report = checked(run)
+    assert identical(got, run()) and rules(report) == ["parameter-without-gradient"]
