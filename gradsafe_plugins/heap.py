@@ -1,14 +1,15 @@
-"""Finds live objects: the subclasses and instances of a class, functions, and the variables of a frame."""
+"""Finds live objects: the subclasses and instances of a class, functions, attributes, and the variables of a frame."""
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import gc
 import inspect
 import itertools
 import sys
-from types import CellType, CodeType, FrameType, FunctionType, MethodType
+from types import CellType, CodeType, FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
 from typing import Any, Iterable, Iterator, TypeVar
 
 T = TypeVar("T")
@@ -52,6 +53,15 @@ def functions_behind(values: Iterable[Any]) -> Iterator[FunctionType]:
             pending += [*read("__dict__").values(), *read("__bases__")]
         else:
             pending += gc.get_referents(item) if issubclass(kind, _FUNCTION_HOLDERS) else [kind]
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Runs none of the program's code: a proxy's `__dict__` is a property, and a compiled class's may be unset."""
+    slot = next((vars(base)["__dict__"] for base in type(value).__mro__ if "__dict__" in vars(base)), None)
+    with contextlib.suppress(AttributeError):
+        if isinstance(slot, (GetSetDescriptorType, MemberDescriptorType)) and type(own := slot.__get__(value)) is dict:
+            return own
+    return {}
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:

@@ -9,10 +9,14 @@ Named = Tuple[str, Any]
 _DEPTH = 2  # reaches `self.model.generator`
 
 
-def reachable(variables: Iterable[Named], members: Callable[[str, Any], Iterable[Named]]) -> Iterator[Named]:
+def reachable(
+    variables: Iterable[Named], members: Callable[[str, Any], Iterable[Named]], depth: int = _DEPTH
+) -> Iterator[Named]:
     """Shortest expressions first. `members` gives those one step beyond an expression and its value."""
     level = [(name, value) for name, value in variables if isinstance(name, str) and not name.startswith("__")]
-    for depth in range(_DEPTH + 1):
-        yield from level
-        if depth < _DEPTH:
-            level = [member for name, value in level for member in members(name, value)]
+    yield from level
+    for _ in range(depth):
+        parents, level = level, []
+        for member in (member for name, value in parents for member in members(name, value)):
+            level.append(member)
+            yield member

@@ -40,6 +40,7 @@ class Gradients:
         self._last_returned = 0  # serial of the last autograd.grad, whose result may be assigned by hand
         self.count = 0
         self.backwards = 0  # how many have begun
+        self.aliases = 0  # how often a parameter's `.data` has been read, through which it may change unversioned
         self._by_parameter: weakref.WeakValueDictionary[int, Gradient] = weakref.WeakValueDictionary()
         self._by_storage: dict[int, dict[int, list[Gradient]]] | None = None  # of `.grad`, then by offset
         self._indexed_for = 0  # a thread
@@ -86,6 +87,9 @@ class Gradients:
 
     def of(self, parameter: Tensor) -> Gradient | None:
         return self._by_parameter.get(id(parameter))
+
+    def note_alias(self, owner: Tensor) -> None:
+        self.aliases += id(owner) in self._by_parameter
 
     def holds_parameter(self, key: int) -> bool:
         if self._parameter_storages is None:

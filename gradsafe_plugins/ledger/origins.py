@@ -7,9 +7,9 @@ import operator
 import re
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
-from typing import Callable, Iterable, Iterator, Tuple
+from typing import Callable, Iterable, Iterator, List, Tuple
 
 from gradsafe_plugins._torch import dates
 from gradsafe_plugins._torch.engine import Node, is_accumulator
@@ -25,6 +25,8 @@ FREED_ERROR = "backward through the graph a second time"
 
 # An operation that saved a tensor: the date after its node's, its thread, its place, its serial, and one record.
 Operation = Tuple[int, int, Place, int, "weakref.ref[Saved]"]
+# The names that carried a graph; then, if there are any, others that held the same tensors and may have instead.
+CarrierNames = List[List[str]]
 
 _MAX_OPERATIONS = 16384  # an old graph is entered at its newest nodes
 _MAX_BACKWARDS = 16
@@ -52,7 +54,7 @@ class Origins:
         self.recent: deque[tuple[int, Backward]] = deque(maxlen=2 * _MAX_BACKWARDS)  # in any phase, with their dates
         # The first and the latest of each call site, oldest first. Keeping more would slow the collector.
         self._freed: dict[tuple[object, bool], tuple[Backward, list[Operation]]] = {}
-        self._variables: dict[int, str] = {}  # by the date of the node that each held
+        self._variables: dict[int, list[str]] = {}  # by the date of the node that they held
 
     def after_backward(self, backward: Backward) -> None:
         """A record dies with its slot. If its node has died too, nobody will ask."""
@@ -69,10 +71,12 @@ class Origins:
                 del self._freed[next(iter(self._freed))]
 
     def note_variables(self, holders: Iterable[tuple[str, Node]]) -> None:
-        """The first name for a node stands."""
+        """A node keeps its first plain variable and its first attribute or item, since either may be the carrier."""
         for name, node in itertools.islice(holders, _MAX_VARIABLES):
             if self._is_comparable(node):
-                self._variables.setdefault(dates.date_of(node), name)
+                known = self._variables.setdefault(dates.date_of(node), [name])
+                if len(known) == 1 and _are_rivals(known[0], name):
+                    known.append(name)
 
     def places(self) -> Iterator[Place]:
         """Of the operations of the first and the last iteration, oldest first."""
@@ -108,18 +112,19 @@ class Origins:
         gradients = (self._gradients.of(leaf) for leaf in map(leaf_of, nodes_in(roots)) if leaf is not None)
         return {owner for gradient in gradients if gradient for owner in gradient.owners}
 
-    def carriers(self, backward: Backward, freed_by: Backward | None = None) -> list[str]:
+    def carriers(self, backward: Backward, freed_by: Backward | None = None) -> CarrierNames:
         """The variables through which it reaches what is older than `freed_by`, or than the last iteration's end."""
         border = 0
         for date, other in list(self.recent):  # other threads may be adding to these
             if other is freed_by or (freed_by is None and other.iteration != backward.iteration):
                 border = date
-        old = {date: name for date, name in list(self._variables.items()) if date < border}
+        old = {date: names for date, names in list(self._variables.items()) if date < border}
         roots = backward.failed_roots or roots_of(backward.outputs)
         named = self._until(roots, lambda node: dates.date_of(node) in old) if old else ()
-        names = list(dict.fromkeys(old[dates.date_of(node)] for node in named))
-        lists = [re.sub(r"\[\d+\]$", "", name) for name in names]  # stands for its items, if there are several
-        return list(dict.fromkeys(whole if lists.count(whole) > 1 else name for name, whole in zip(names, lists)))
+        holders = [old[dates.date_of(node)] for node in named]
+        likely = _with_whole_lists(names[0] for names in holders)
+        rivals = _with_whole_lists(name for names in holders for name in names[1:])
+        return [group for group in (likely, [name for name in rivals if name not in likely]) if group]
 
     def _operations(self) -> Iterator[Operation]:
         return itertools.chain(*(operations for _, operations in list(self._freed.values())), list(self.waiting))
@@ -149,6 +154,19 @@ class Origins:
 
     def _is_comparable(self, node: Node) -> bool:
         return self.has_dates and not is_accumulator(node) and dates.clock_of(node) == dates.own_clock()
+
+
+def _are_rivals(name: str, other: str) -> bool:
+    """Not `state` and `self.state`, nor two paths, which mostly lead to one place."""
+    plain, path = (name, other) if name.isidentifier() else (other, name)
+    return plain.isidentifier() and not path.isidentifier() and plain not in re.findall(r"\w+", path)
+
+
+def _with_whole_lists(names: Iterable[str]) -> list[str]:
+    """A list stands for its items, if there are several."""
+    lists = {name: re.sub(r"\[\d+\]$", "", name) for name in names}
+    counts = Counter(lists.values())
+    return list(dict.fromkeys(whole if counts[whole] > 1 else name for name, whole in lists.items()))
 
 
 def _as_read(operation: Operation, node: Node) -> Read:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
-import sys
 import weakref
-from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Iterable, Iterator
+from typing import Iterable
 
 from gradsafe_plugins._torch.tensors import version_of
-from gradsafe_plugins.heap import functions_behind, instances_of, locals_of
 from gradsafe_plugins.ledger.events import Backward, Clip, Step
+from gradsafe_plugins.ledger.grad_readers import is_grad_mentioned, reaches_an_input
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.places import is_user_file, line_of, user_frames
+from gradsafe_plugins.ledger.places import line_of
 from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.ledger.statements import statement_at
 from gradsafe_plugins.report.model import TimelineEntry
@@ -22,10 +19,7 @@ from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, cleared_after_steps
 
 _LEAST_LOST = 3  # backwards, over steps that each lose equally many; a bad batch is skipped now and then
 _MAX_SITES = 8  # each costs a search of the heap
-_CALL_DEPTH = 2
 _discarded, _history = operator.attrgetter("discarded"), operator.attrgetter("discarded", "shares")
-# A home-made optimizer or Function reads `.grad` under these names, which says nothing of the loop.
-_OF_EVERY_LOOP = frozenset({"step", "zero_grad", "backward", "forward", "__init__", "unscale_", "clip_grad_norm_"})
 
 
 class GradientDiscarded(Rule):
@@ -45,9 +39,12 @@ class GradientDiscarded(Rule):
         if not now.checks_order or now.accumulation_start < backward.iteration or len(self._is_read) > _MAX_SITES:
             return ()
         if site not in self._is_read and any(map(_lost, backward.receivers)):
-            self._is_read[site] = backward.retains_graph or _may_be_read()
+            self._is_read[site] = (
+                backward.retains_graph or reaches_an_input(backward, self.gradients) or is_grad_mentioned()
+            )
         if self._is_read.get(site) is False:
-            self._versions[backward] = _versions(backward)
+            weights = (item.parameter for info in backward.receivers for item in info.gradients)
+            self._versions[backward] = sum(map(version_of, weights)) + self.gradients.aliases
         return ()
 
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
@@ -97,55 +94,15 @@ def _lost(optimizer: OptimizerInfo) -> list[Backward]:
     return sorted(lost, key=lambda share: share.serial)
 
 
-def _may_be_read() -> bool:
-    """Whether the functions around this backward, or those that they name, mention `grad`: as in an attack, or SAM."""
-    frames = list(itertools.islice(user_frames(), 2))
-    names = {name for frame in frames for name in _names_in(frame.f_code)}
-    modules = {name for frame in frames for name in _modules_known_to(frame)}
-    by_name: dict[str, list[CodeType]] = {}
-    for function in () if "grad" in names else _functions_near(frames, modules):
-        module = function.__globals__.get("__name__")
-        if module in modules and is_user_file(function.__code__.co_filename, module):
-            by_name.setdefault(function.__name__, []).append(function.__code__)
-    for _ in range(_CALL_DEPTH):
-        names |= {
-            inner for name in names - _OF_EVERY_LOOP for code in by_name.get(name, ()) for inner in _names_in(code)
-        }
-    return "grad" in names
-
-
-def _functions_near(frames: list[FrameType], modules: set[str]) -> set[FunctionType]:
-    """The heap has those that no variable leads to, and the variables those that `gc.freeze()` hides."""
-    loaded = (module for module in map(sys.modules.get, modules) if type(module) is ModuleType)
-    scopes = [*map(locals_of, frames), *(frame.f_globals for frame in frames), *map(vars, loaded)]
-    return {*instances_of(FunctionType), *functions_behind(value for scope in scopes for value in list(scope.values()))}
-
-
-def _modules_known_to(frame: FrameType) -> Iterator[str]:
-    """Its own, and those that its variables come from."""
-    yield str(frame.f_globals.get("__name__"))
-    for value in (*list(frame.f_globals.values()), *locals_of(frame).values()):
-        kind = type(value)
-        source = value if kind is FunctionType or kind is type else kind
-        yield str(vars(value).get("__name__") if kind is ModuleType else getattr(source, "__module__", ""))
-
-
-def _names_in(code: CodeType) -> set[str]:
-    """Also in its comprehensions."""
-    inner = (item for item in code.co_consts if isinstance(item, CodeType) and item.co_name.startswith("<"))
-    return set(code.co_names).union(*map(_names_in, inner))
-
-
-def _versions(backward: Backward) -> int:
-    return sum(version_of(item.parameter) for info in backward.receivers for item in info.gradients)
-
-
 def _was_looked_at(optimizer: OptimizerInfo, lost: list[Backward]) -> bool:
     """A clip returns the norm, by which a batch may be turned down; and an edit may put the lost gradient back."""
     kept = min(share.serial for share in optimizer.fresh_backwards())
     is_measured = any(lost[0].serial < clip.serial < kept and _is_result_used(clip) for clip in optimizer.clips)
     is_unscaled = optimizer.unscaled_at > kept
-    return is_measured or (not is_unscaled and any(gradient.is_edited for gradient in optimizer.gradients))
+    is_assigned = any(share.place is None for share in optimizer.fresh_backwards())
+    return (
+        is_measured or is_assigned or (not is_unscaled and any(gradient.is_edited for gradient in optimizer.gradients))
+    )
 
 
 def _is_result_used(clip: Clip) -> bool:

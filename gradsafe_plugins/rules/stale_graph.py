@@ -9,7 +9,7 @@ from gradsafe_plugins.ledger.events import Backward, Read, Step
 from gradsafe_plugins.ledger.graph import leaf_of, roots_of, walk
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.origins import FREED_ERROR, OldGraph
+from gradsafe_plugins.ledger.origins import FREED_ERROR, CarrierNames, OldGraph
 from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, listed, position_of, without_roles
@@ -42,7 +42,7 @@ class StaleGraph(Rule):
     def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
         super().__init__(ledger, replicas)
         self._saw_stale_gradient = False
-        self._carriers: weakref.WeakKeyDictionary[Backward, list[str]] = weakref.WeakKeyDictionary()
+        self._carriers: weakref.WeakKeyDictionary[Backward, CarrierNames] = weakref.WeakKeyDictionary()
 
     def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
         """A run that stops at the backward cannot wait for the step to say whom the gradient was for."""
@@ -90,9 +90,7 @@ class StaleGraph(Rule):
         carriers = self.ledger.origins.carriers(backward, old.freed_by)
         advice, cure = _ADVICE, _detached(carriers)
         if old.entrances:
-            advice = (_IF_REMADE if old.is_remade else _IF_MADE_ONCE).format(
-                listed(carriers) if carriers else "that value"
-            )
+            advice = (_IF_REMADE if old.is_remade else _IF_MADE_ONCE).format(_named(carriers) or "that value")
             cure = cure if old.is_remade else _MADE_ONCE
         return Alarm(
             self,
@@ -146,12 +144,16 @@ class StaleGraph(Rule):
         )
 
 
-def _carried_by(carriers: list[str]) -> str:
-    return f"; {listed(carriers)} carried it into this iteration" if carriers else ""
+def _named(carriers: CarrierNames, most: int = 3) -> str:
+    return " or ".join(listed(group, most) for group in carriers)
 
 
-def _detached(carriers: list[str]) -> str:
-    return f"with {listed(carriers, most=2)} detached first" if carriers else ""
+def _carried_by(carriers: CarrierNames) -> str:
+    return f"; {_named(carriers)} carried it into this iteration" if carriers else ""
+
+
+def _detached(carriers: CarrierNames) -> str:
+    return f"with {_named(carriers, most=2)} detached first" if carriers else ""
 
 
 RULE = StaleGraph

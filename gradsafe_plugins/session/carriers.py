@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from typing import Iterator
+from typing import Iterable, Iterator
 
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.modules import TORCHS_ATTRIBUTES, children_of, own_state
 from gradsafe_plugins._torch.tensors import PLAIN_TYPES, base_of, version_of
 from gradsafe_plugins.ledger.origins import Origins
-from gradsafe_plugins.session.names import members_of, program_variables
+from gradsafe_plugins.session.names import frame_variables, members_of
 from gradsafe_plugins.variables import Named, reachable
 
 _MAX_LOOKS = 3  # nearly every loop that carries a graph does so from its first iteration on
-_MAX_OBJECTS = 50_000
+_MAX_OBJECTS = 40_000  # among the variables, and again in the modules
+_MAX_FOR_A_MODULE = 2048  # one may lead to its trainer, and so to everything
+_DEPTH = 4  # reaches `self.cache.layers[0].keys`
 
 
 class Carriers:
@@ -36,7 +38,10 @@ class Carriers:
             self.look()
 
     def look(self) -> None:
-        found = [(name, value) for name, value in itertools.islice(_everything(), _MAX_OBJECTS) if _is_plain(value)]
+        variables = list(itertools.islice(_below(frame_variables(), set()), _MAX_OBJECTS))
+        # The state of modules first: it outlasts an iteration, and a local variable may not.
+        everything = itertools.chain(itertools.islice(_state_of_modules(variables), _MAX_OBJECTS), variables)
+        found = [(name, value) for name, value in everything if _is_plain(value)]
         self._origins.note_variables((name, node) for name, tensor in found for node in _nodes_of(tensor))
 
 
@@ -53,12 +58,11 @@ def _nodes_of(tensor: Tensor) -> Iterator[object]:
             yield node
 
 
-def _everything() -> Iterator[Named]:
-    """The state of modules first, however deep they lie: it outlasts an iteration, and a local variable may not."""
-    variables = list(itertools.islice(program_variables(), _MAX_OBJECTS // 2))
-    modules = [(name, value) for name, value in variables if issubclass(type(value), nn.Module)]
-    seen = set()
-    for root in sorted(modules, key=lambda item: item[0].startswith("self")):
+def _state_of_modules(variables: list[Named]) -> Iterator[Named]:
+    """Of those among the variables, and of all inside them, however deep."""
+    seen: set[int] = set()
+    entered: set[int] = set()
+    for root in sorted(_modules_among(variables), key=lambda item: item[0].startswith("self")):
         pending = [root]
         for path, module in pending:  # grows while it is read
             if id(module) not in seen:
@@ -66,11 +70,28 @@ def _everything() -> Iterator[Named]:
                 state = [
                     (f"{path}.{key}", item) for key, item in own_state(module).items() if key not in TORCHS_ATTRIBUTES
                 ]
-                yield from reachable(state, members_of)
+                held = list(itertools.islice(_below(state, entered), _MAX_FOR_A_MODULE))
+                yield from held
                 pending += [
                     (_child(path, key), child) for key, child in list(children_of(module).items()) if child is not None
                 ]
-    yield from variables
+                pending += _modules_among(held)
+
+
+def _modules_among(variables: list[Named]) -> list[Named]:
+    return [(name, value) for name, value in variables if issubclass(type(value), nn.Module)]
+
+
+def _below(variables: Iterable[Named], entered: set[int]) -> Iterator[Named]:
+    """They and what they lead to. Each object is entered once, and a module not at all."""
+
+    def members(name: str, value: object) -> Iterable[Named]:
+        if id(value) in entered or issubclass(type(value), nn.Module):
+            return ()
+        entered.add(id(value))
+        return members_of(name, value)
+
+    return reachable(variables, members, _DEPTH)
 
 
 def _child(path: str, key: str) -> str:

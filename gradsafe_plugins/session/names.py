@@ -6,8 +6,9 @@ import contextlib
 import sys
 import traceback
 import weakref
-from types import FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
-from typing import Any, Iterator, Sequence
+from collections import deque
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, Iterable, Iterator, Sequence
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -15,7 +16,7 @@ from torch.optim import Optimizer
 from gradsafe_plugins._torch.modules import children_of
 from gradsafe_plugins._torch.optimizers import is_set_up
 from gradsafe_plugins._torch.sharding import own_path
-from gradsafe_plugins.heap import instances_of, locals_of
+from gradsafe_plugins.heap import attributes_of, instances_of, locals_of
 from gradsafe_plugins.ledger.gradients import Gradients
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.ledger.places import Place, frames_of, is_user_frame, module_of, user_frames
@@ -131,14 +132,18 @@ def _without_self(name: str) -> str:
 
 
 def program_variables(ended: Sequence[FrameType] = ()) -> Iterator[Named]:
-    """Of these frames and the running user frames, and what they lead to."""
+    """With what they lead to."""
+    return ((name, _unwrapped(value)) for name, value in reachable(frame_variables(ended), members_of))
+
+
+def frame_variables(ended: Sequence[FrameType] = ()) -> Iterable[Named]:
+    """Of these frames and the running user frames."""
     level: list[Named] = []
     for frame in (*ended, *user_frames()):
         # The outer name says more: a helper calls every optimizer `opt`.
         level = [*locals_of(frame).items(), *level, *list(frame.f_globals.items())]
     level += list(vars(sys.modules.get("__main__", sys)).items())
-    found = reachable({(name, id(value)): (name, value) for name, value in level}.values(), members_of)
-    return ((name, _unwrapped(value)) for name, value in found)
+    return {(name, id(value)): (name, value) for name, value in level}.values()
 
 
 def _unwrapped(value: Any) -> Any:
@@ -151,20 +156,13 @@ def _unwrapped(value: Any) -> Any:
 
 def members_of(name: str, value: Any) -> Iterator[Named]:
     kind = type(value)
-    if kind in (list, tuple):
+    if kind in (list, tuple, deque):
         if len(value) <= _LARGEST_CONTAINER:
-            yield from ((f"{name}[{index}]", item) for index, item in enumerate(value))
+            yield from ((f"{name}[{index}]", item) for index, item in enumerate(list(value)))
+    elif issubclass(kind, tuple) and type(fields := getattr(kind, "_fields", None)) is tuple:
+        yield from ((f"{name}.{field}", item) for field, item in zip(fields, tuple.__iter__(value)))
     elif issubclass(kind, dict):
         if dict.__len__(value) <= _LARGEST_CONTAINER:
             yield from ((f"{name}[{key!r}]", item) for key, item in list(dict.items(value)) if isinstance(key, str))
     elif not issubclass(kind, (type, ModuleType, FunctionType, Tensor)) and kind.__dictoffset__:
-        yield from ((f"{name}.{key}", item) for key, item in list(_attributes(value).items()))
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    """Runs none of the program's code: a proxy's `__dict__` is a property, and a compiled class's may be unset."""
-    slot = next((vars(base)["__dict__"] for base in type(value).__mro__ if "__dict__" in vars(base)), None)
-    with contextlib.suppress(AttributeError):
-        if isinstance(slot, (GetSetDescriptorType, MemberDescriptorType)) and type(own := slot.__get__(value)) is dict:
-            return own
-    return {}
+        yield from ((f"{name}.{key}", item) for key, item in list(attributes_of(value).items()))

@@ -235,6 +235,8 @@ class Announcer:
     def before_alias(self, owner: Tensor) -> None:
         """`owner.data` is being read."""
         self._save_tap.note_side_door()
+        if self._gradients.tracking:
+            self._gradients.note_alias(owner)
         if self._ledger.wiring.unmoved:
             self._ledger.wiring.note_alias(owner)
         if self._tripwire.is_on:
