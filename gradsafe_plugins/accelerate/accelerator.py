@@ -28,7 +28,7 @@ from accelerate import Accelerator  # noqa: E402
 from gradsafe_plugins.accelerate.signatures import show_signatures  # noqa: E402
 from gradsafe_plugins.checker import Checker  # noqa: E402
 from gradsafe_plugins.errors import GradSafeError, is_refusal  # noqa: E402
-from gradsafe_plugins.frameworks.accelerate import name_prepared, unsupported_engine  # noqa: E402
+from gradsafe_plugins.frameworks.accelerate import name_prepared, show_skipped_clip, unsupported_engine  # noqa: E402
 
 _running: list[Checker] = []
 
@@ -104,6 +104,11 @@ class SafeAccelerator(Adapter, Accelerator):  # type: ignore[misc]
         finally:
             result = super().end_training(*args, **kwargs)
         return result
+
+    def _clip_grad_norm_dtensor_aware(self, *args: Any, **kwargs: Any) -> Any:
+        norm = super()._clip_grad_norm_dtensor_aware(*args, **kwargs)
+        show_skipped_clip(*args, **kwargs)
+        return norm
 
     def _with_count(self, values: object) -> object:
         if self.checker.active and isinstance(values, Mapping):  # a subclass's `log` may take something else

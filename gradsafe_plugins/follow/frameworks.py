@@ -14,7 +14,8 @@ from gradsafe_plugins.replacements import Replacements
 
 _STRATEGY = ("on_train_start", "on_train_batch_start", "on_train_end", "teardown")
 _FABRIC = ("setup", "setup_module", "setup_optimizers", "no_backward_sync")
-_ACCELERATOR = ("prepare", "prepare_model", "prepare_optimizer", "accumulate")
+_CLIP = "_clip_grad_norm_dtensor_aware"  # the only one that a compiled function may hold whole
+_ACCELERATOR = ("prepare", "prepare_model", "prepare_optimizer", "accumulate", _CLIP)
 
 # By the framework's module: its class, the methods, and our module in unedited/ that has a function for each.
 SEAMS = {
@@ -59,6 +60,9 @@ def attach_when_imported(is_checking: Callable[[], bool]) -> Iterator[None]:
                 replacements.replace(owner, name, wrapper)
 
     def with_handler(handlers: str, original: Callable[..., Any], name: str) -> Callable[..., Any]:
+        compiler = getattr(sys.modules.get("torch"), "compiler", None) if name == _CLIP else None
+        is_traced = getattr(compiler, "is_dynamo_compiling", lambda: False)
+
         @functools.lru_cache(maxsize=None)
         def handler() -> Any:
             return getattr(importlib.import_module(f"gradsafe_plugins.unedited.{handlers}"), name)
@@ -66,7 +70,7 @@ def attach_when_imported(is_checking: Callable[[], bool]) -> Iterator[None]:
         @functools.wraps(original)
         def attached(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             result = original(self, *args, **kwargs)
-            if replacements.live and is_checking():
+            if not is_traced() and replacements.live and is_checking():
                 replaced = handler()(result, self, *args, **kwargs)
                 return result if replaced is None else replaced
             return result

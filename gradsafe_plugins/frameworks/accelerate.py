@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
+
+from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
 
 from gradsafe_plugins.adapter import name_optimizers, original_model
 from gradsafe_plugins.checker import Checker
@@ -20,3 +23,9 @@ def name_prepared(checker: Checker, accelerator: Any) -> None:
     for model in models:
         checker.name_module(model, type(model).__name__)
     name_optimizers(checker, [wrapper.optimizer for wrapper in accelerator._optimizers], models)
+
+
+def show_skipped_clip(parameters: Sequence[Tensor], max_norm: float, *_: Any, **__: Any) -> None:
+    """Newer Accelerate calls none of torch's clips where no parameter has gradient. Then that call changes nothing."""
+    if all(parameter.grad is None for parameter in parameters):
+        clip_grad_norm_(parameters, max_norm)

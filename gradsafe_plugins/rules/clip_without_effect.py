@@ -82,9 +82,11 @@ def _cause(clip: Clip, optimizer: OptimizerInfo, is_next: bool) -> tuple[str, st
         return _MISPLACED
     if is_next and not clip.is_trainable and any(id(parameter.grad) in clip.covers for parameter in fresh):
         return _GRADIENTS
-    # They are in no optimizer, as a target network's, or in one that has a clip of its own, whose line was copied.
-    is_others = clip.is_trainable and all(owner is not optimizer and owner.clips for owner in clip.owners)
-    return _OTHERS if is_next and is_others else None
+    if clip.owners:  # that have clips of their own, whose line was copied
+        is_others = all(owner is not optimizer and owner.clips for owner in clip.owners)
+    else:  # a twin, as a target network is; any other part may join the optimizer later
+        is_others = clip.shapes <= {gradient.parameter.shape for gradient in optimizer.gradients}
+    return _OTHERS if is_next and clip.is_trainable and is_others else None
 
 
 RULE = ClipWithoutEffect

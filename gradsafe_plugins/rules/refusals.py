@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 import traceback
 import weakref
-from types import FrameType
 from typing import Any, Callable, NamedTuple
 
 from torch import Tensor, nn
 
-from gradsafe_plugins._torch.modules import MODULE_CALL, SCOPED_CALL, own_state
+from gradsafe_plugins._torch.modules import MODULE_CALL, SCOPED_CALL
 from gradsafe_plugins._torch.tensors import without_overrides
 from gradsafe_plugins.errors import GradSafeError
 from gradsafe_plugins.ledger import statements
+from gradsafe_plugins.ledger.named_values import look_up
 from gradsafe_plugins.ledger.places import Place, is_user_frame
 
 _LONGEST_CONTAINER = 64
@@ -50,7 +49,7 @@ class Refusal:
             statement = statements.statement_at(frame.f_code.co_filename, line)
             wanted = fits if found.tensor is None else _same_as(found.tensor)
             names = statement.suspects if statement else []
-            named = ((name, _tensor_in(_look_up(frame, name), wanted)) for name in names)
+            named = ((name, _tensor_in(look_up(frame, name), wanted)) for name in names)
             name, tensor = next((item for item in named if item[1] is not None), ("", None))
             if statement is None or tensor is None:
                 break
@@ -73,18 +72,6 @@ def refusal_in(error: BaseException | None, pattern: str) -> Refusal | None:
 
 def _same_as(tensor: Tensor) -> Callable[[Tensor], bool]:
     return lambda other: other is tensor
-
-
-def _look_up(frame: FrameType, name: str) -> Any:
-    """Runs none of the program's code."""
-    first, *attributes = name.split(".")
-    value: Any = frame.f_locals.get(first, frame.f_globals.get(first))
-    for attribute in attributes:
-        if issubclass(type(value), nn.Module):
-            value = {**own_state(value), **dict(nn.Module.named_children(value))}.get(attribute)
-        else:
-            value = inspect.getattr_static(value, attribute, None)
-    return value
 
 
 def _tensor_in(value: Any, fits: Callable[[Tensor], bool]) -> Tensor | None:

@@ -8,7 +8,7 @@ from typing import Any, ContextManager
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from gradsafe_plugins.frameworks.accelerate import name_prepared, unsupported_engine
+from gradsafe_plugins.frameworks.accelerate import name_prepared, show_skipped_clip, unsupported_engine
 from gradsafe_plugins.unedited.loop import LOOP, reads_framework
 
 _begun: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -30,3 +30,7 @@ prepare_model = prepare_optimizer = prepare
 def accumulate(block: ContextManager[Any], accelerator: Any, *_: Any, **__: Any) -> Any:
     # Until the block is entered, sync_gradients still describes the previous batch.
     return LOOP.batch(block, lambda: not accelerator.sync_gradients)
+
+
+def _clip_grad_norm_dtensor_aware(norm: object, accelerator: Any, /, *args: Any, **kwargs: Any) -> None:
+    show_skipped_clip(*args, **kwargs)

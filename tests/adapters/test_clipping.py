@@ -12,7 +12,9 @@ from adapters.conformance import Pyramid, rules
 from support import TORCH, line_of
 from torch.nn.utils import clip_grad_norm_
 
+from gradsafe_plugins import Checker
 from gradsafe_plugins.adapter import find_framework
+from gradsafe_plugins.follow.frameworks import attach_when_imported
 
 pytestmark = pytest.mark.skipif(TORCH < (2, 3), reason="needs a GradScaler for the CPU")
 
@@ -170,3 +172,44 @@ def test_a_refusal_that_leaves_accumulate_counts_only_if_it_ends_the_run():
     with pytest.raises(RuntimeError, match="a leaf Variable"), SafeAccelerator(cpu=True) as failing:
         refuse(failing)
     assert (rules(catching.report), rules(failing.report)) == ([], ["inplace-refused"])
+
+
+def under_accelerate(attachment, train):
+    accelerate = pytest.importorskip("accelerate.accelerator")
+    from gradsafe_plugins.accelerate import SafeAccelerator
+
+    if attachment == "adapter":
+        with SafeAccelerator(cpu=True) as accelerator:
+            train(accelerator)
+        return accelerator.report
+    with attach_when_imported(lambda: True), Checker() as checker:
+        train(accelerate.Accelerator(cpu=True))
+    return checker.report
+
+
+@pytest.mark.parametrize("attachment", ["adapter", "unedited"])
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("used up", "used up"), ("after the clear", "no fresh gradient"), ("compiled", None), ("", None)],
+)
+def test_accelerates_clip_counts_also_where_it_finds_no_gradient(attachment, fault, words):
+    def train(accelerator):
+        model = torch.nn.Linear(4, 1)
+        trained = filter(lambda parameter: parameter.requires_grad, model.parameters())
+        trained = trained if fault == "used up" else list(trained)
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(trained, lr=0.1))
+
+        def clip():
+            accelerator.clip_grad_norm_(trained, 1.0)  # clips
+
+        clip = torch.compile(clip, backend="eager", fullgraph=True) if fault == "compiled" else clip
+        update = [optimizer.step, optimizer.zero_grad]
+        for _ in range(3):
+            accelerator.backward(model(torch.randn(8, 4)).square().mean())
+            for action in [*update, clip] if fault == "after the clear" else [clip, *update]:
+                action()
+
+    found = [
+        (item.rule, item.culprit.line, words in item.message) for item in under_accelerate(attachment, train).findings
+    ]
+    assert found == [("clip-without-effect", line_of(train, "# clips"), True)] * bool(words)

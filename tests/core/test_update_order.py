@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import types
 import warnings
 
 import pytest
@@ -152,6 +153,23 @@ def test_each_network_of_a_gan_has_its_clip(copied):
 
     found = [(item.culprit.line, item.optimizers["stepped"]) for item in checked(run, Gan())[1].findings]
     assert found == [(line_of(run, "# second"), "gan.g_opt")] * copied
+
+
+def test_a_clip_of_a_part_that_joins_the_optimizer_later():
+    def run():
+        encoder, head = nn.Linear(4, 4), nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(head.parameters(), lr=0.1)
+        for iteration in range(6):
+            if iteration == 3:
+                optimizer.add_param_group({"params": encoder.parameters()})
+            with torch.set_grad_enabled(iteration >= 3):
+                features = encoder(torch.randn(8, 4))
+            optimizer.zero_grad()
+            head(features).mean().backward()
+            clip_grad_norm_(encoder.parameters(), 1)
+            optimizer.step()
+
+    assert rules(checked(run)[1]) == []
 
 
 def test_one_clip_over_two_optimizers_and_one_inside_a_step():
@@ -353,6 +371,22 @@ def perturbed(loop):
         loop.model[0].weight += 0.01
 
 
+class Attacker:
+    def step(self, x):
+        return x.grad.sign()
+
+
+def attack_by_an_object(loop):
+    x = torch.randn(4, requires_grad=True)
+    loop.model(x).sum().backward()
+    Attacker().step(x)
+
+
+def perturbed_through_data(loop):
+    loop.loss().backward()
+    loop.model[0].weight.data.add_(0.01)
+
+
 def measured(loop):
     loop.loss().backward()
     loop.norm = clip_grad_norm_(loop.model.parameters(), 1)
@@ -365,9 +399,49 @@ def applied_by_another(loop):
     loop.other.step()
 
 
-@pytest.mark.parametrize("batch", [attack, logged, perturbed, measured, applied_by_another])
+@pytest.mark.parametrize(
+    "batch", [attack, attack_by_an_object, logged, perturbed, perturbed_through_data, measured, applied_by_another]
+)
 def test_gradient_that_had_another_use_may_be_cleared(batch):
     assert rules(checked(accumulate, Loop(), batch)[1]) == []
+
+
+HELPERS = """
+def peak(model):
+    return max(parameter.grad.max() for parameter in model.parameters())
+class Watcher:
+    def look(self, model):
+        return peak(model)
+class Callable:
+    def __call__(self, model):
+        return peak(model)
+class Restorer:
+    def step(self, model):
+        for parameter in model.parameters():
+            parameter.grad = parameter.detach().sign()
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("", "loop.watcher.look(loop.model)", []),
+        ("", "loop.callable(loop.model)", []),
+        ("", "project.helpers.peak(loop.model)", []),
+        ("def peak(): return loop.model[0].weight.grad.max()", "peak()", []),
+        ("loop.restorer.step(loop.model)", "", []),
+        ("", "", ["gradient-discarded"]),
+    ],
+)
+def test_a_reader_of_the_gradient_is_found_however_the_loop_reaches_it(before, after, expected):
+    gc.collect()  # the functions of the other cases have the same names
+    project, helpers, loop = types.ModuleType("project"), types.ModuleType("project.helpers"), Loop()
+    exec(compile(HELPERS, "helpers.py", "exec"), vars(helpers))
+    project.helpers, scope = helpers, {"__name__": "training", "project": project}
+    loop.watcher, loop.callable, loop.restorer = helpers.Watcher(), helpers.Callable(), helpers.Restorer()
+    batch = f"def batch(loop):\n {before}\n loop.loss().backward()\n {after}"
+    exec(compile(batch, "training.py", "exec"), scope)
+    assert rules(checked(accumulate, loop, scope["batch"])[1]) == expected
 
 
 class Monitor:
