@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import OrderedDict, defaultdict
 from typing import Any, Callable, Collection, Iterable, Iterator, NamedTuple
 
 from torch import nn
@@ -11,6 +12,7 @@ from gradsafe_plugins._torch.modules import TORCHS_ATTRIBUTES, children_of, own_
 from gradsafe_plugins.heap import instances_of
 
 _LONGEST_CONTAINER = 1024
+_DICTS = (dict, OrderedDict, defaultdict)
 
 
 class Link(NamedTuple):
@@ -110,7 +112,7 @@ def _hidden_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 
 
 def _contents(value: Any, depth: int = 2) -> Iterable[Any]:
-    if type(value) not in (list, tuple, dict) or len(value) > _LONGEST_CONTAINER or not depth:
+    if type(value) not in (list, tuple, *_DICTS) or len(value) > _LONGEST_CONTAINER or not depth:
         return ()
-    items = list(value.values() if type(value) is dict else value)
+    items = list(value.values() if type(value) in _DICTS else value)
     return [*items, *(inner for item in items for inner in _contents(item, depth - 1))]

@@ -67,6 +67,8 @@ class Statement:
             elif isinstance(part, ast.BinOp) and isinstance(part.op, (ast.Add, ast.Sub)):
                 added += part.left, part.right
         first, last = {dotted(inner) for part in written for inner in ast.walk(part)}, set(map(dotted, added))
+        if any(isinstance(part, ast.Attribute) and not dotted(part) for part in written):
+            return []  # as in `layers[0].weight *= mask`: the target has no name, and another must not stand in
         return sorted(self.names, key=lambda name: (name not in first, name in last))
 
     def is_call_of(self, word: str) -> bool:
@@ -108,6 +110,8 @@ def cut_after(place: Place) -> Place | None:
     for code, line in place[0]:
         start = statement_at(code.co_filename, line)
         uses = [] if start is None else list(_uses_of(start))
+        if any(_is_forgotten_loss(item) for item, tainted in uses if not _cuts(item, tainted)):
+            break
         for item, tainted in uses:
             # What is only logged is not on its way to the loss.
             if _cuts(item, tainted) and any(later.leads_on for later, _ in _uses_of(item)):
@@ -115,6 +119,12 @@ def cut_after(place: Place) -> Place | None:
         if not any(isinstance(item.node, ast.Return) for item, _ in uses):
             break
     return None
+
+
+def _is_forgotten_loss(item: Statement) -> bool:
+    """It explains a missing gradient better than a metric that is computed from the same result."""
+    is_loss = any(name.isidentifier() and "loss" in name.lower() for name in item.assigned)
+    return is_loss and not any(later.leads_on for later, _ in _uses_of(item))
 
 
 def _uses_of(start: Statement) -> Iterator[tuple[Statement, set[str] | None]]:

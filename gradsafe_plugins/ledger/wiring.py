@@ -22,7 +22,7 @@ _MAX_MODULES = 4096
 _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # What programs call the networks that are meant to stay as they are.
 _FIXED = re.compile(
-    r"loss|criteri|perceptual|lpips|vgg|teacher|targ|frozen|fixed|pretrained|reference|reward_?model|momentum|shadow"
+    r"loss|criteri|perceptual|lpips|vgg|teacher|targ|tgt|frozen|fixed|pretrained|reference|reward_?model|momentum|shadow"
     r"|(^|[^a-z])(ema|ref|old)($|[^a-z])",
     re.IGNORECASE,
 )

@@ -45,6 +45,11 @@ _LOOK_FIRST = _Cure(
     "before the backward",
     "needed",
 )
+_FOR_AN_INPUT = _Cure(
+    "what this call gave the weights is cleared. If it is there for an input's gradient, as in an attack, use "
+    "`torch.autograd.grad(loss, x, retain_graph=True)`. "
+    "If it is meant to train, add the losses and call `backward()` once"
+)
 _SUM = _Cure(
     "add the losses and call `backward()` once. If one of them is not meant to train the shared part, "
     "give it a `.detach()` of the shared tensor",
@@ -59,7 +64,8 @@ _DETACH = "give {} loss a `.detach()` of the shared tensor, since it is not mean
 _DETACHED = "with the shared tensor detached"
 _EITHER = _Cure(
     "give the loss that is not meant to train the shared part a `.detach()` of the shared tensor, as a critic's gets "
-    "of the generator's output. If both are meant to, add them and call `backward()` once"
+    "of the generator's output, and run what follows that tensor once for each loss. "
+    "If both are meant to train it, add them and call `backward()` once"
 )
 
 
@@ -97,6 +103,8 @@ class GraphFreed(Rule):
             return _LOOK_FIRST
         if freed_by.identity == backward.identity:
             return _REPEAT
+        if _was_cleared(freed_by):
+            return _FOR_AN_INPUT
         return self._cure_for_two_losses(old, freed_by, backward) if old.entrances else _EITHER
 
     def _cure_for_two_losses(self, old: OldGraph, freed_by: Backward, backward: Backward) -> _Cure:
@@ -114,7 +122,7 @@ class GraphFreed(Rule):
         elif bool(first) != bool(later):
             is_later, otherwise = bool(later), "add the losses and call `backward()` once"
         else:
-            return _EITHER if first & later else _SUM
+            return _EITHER if first & later or len(shared) > 1 else _SUM
         return _Cure(
             _DETACH.format("the later" if is_later else "this", otherwise),
             _DETACHED,
@@ -133,6 +141,13 @@ class GraphFreed(Rule):
         elif cure is _LOOK_FIRST:
             order.insert(culprit, order.pop(changed))
         return order
+
+
+def _was_cleared(backward: Backward) -> bool:
+    """All of its gradient, before any step."""
+    gradients = [gradient for info in backward.receivers for gradient in info.gradients]
+    is_kept = backward.applied or any(backward in gradient.shares for gradient in gradients)
+    return not is_kept and any(backward in gradient.discarded for gradient in gradients)
 
 
 RULE = GraphFreed

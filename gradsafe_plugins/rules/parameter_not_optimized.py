@@ -48,6 +48,9 @@ class ParameterNotOptimized(Rule):
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
         if step.optimizer.last_step is None:
             self._settled.update(map(id, step.optimizer.parameters()))
+        if self._cases and any(share.place is None for share in step.optimizer.fresh_backwards()):
+            # Gradient that is assigned by hand may be a suspect's, as a meta-model gets its clone's.
+            self._cases = [case for case in self._cases if case.optimizer is step.optimizer]
         return ()
 
     def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:

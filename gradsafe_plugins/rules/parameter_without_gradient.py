@@ -63,6 +63,7 @@ class ParameterWithoutGradient(Rule):
     def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
         super().__init__(ledger, replicas)
         self._unfed: weakref.WeakKeyDictionary[OptimizerInfo, _Unfed] = weakref.WeakKeyDictionary()
+        self._fed: set[int] = set()  # ids of the parameters that had gradient at some optimizer's step
         self._searches = 0
         self._cases: list[Case] = []
 
@@ -75,7 +76,8 @@ class ParameterWithoutGradient(Rule):
             without = (item for item in optimizer.gradients if not item.discarded and item.parameter.grad is None)
             keys = {id(item.parameter) for item in without if item.parameter.requires_grad}
             unfed = self._unfed.setdefault(optimizer, _Unfed(keys))
-            unfed.parameters &= keys
+            self._fed.update(id(item.parameter) for item in optimizer.gradients if item.shares)
+            unfed.parameters &= keys - self._fed
             unfed.steps += 1
             if unfed.parameters and unfed.steps in _LOOKS and self._searches < MAX_SEARCHES:
                 self._look_up(step, unfed.parameters)

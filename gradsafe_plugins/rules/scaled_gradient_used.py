@@ -47,7 +47,8 @@ class ScaledGradientUsed(Rule):
                     "this clip meets gradient that still carries the loss scale; "
                     "the scaler then divides it, so {stepped} gets far too little",
                     "call `scaler.unscale_({stepped})` before the clip. "
-                    "Under Accelerate, `accelerator.clip_grad_norm_` does both",
+                    "Under Accelerate, `accelerator.clip_grad_norm_` does both. "
+                    "Lightning unscales by itself, so there move the clip to `on_before_optimizer_step`",
                     {"stepped": optimizer},
                     since=first,
                 )

@@ -91,6 +91,55 @@ def test_a_variable_that_has_been_assigned_again_is_still_named(device):
     assert stopped(run).message.endswith("; `hidden` carried it into this iteration")
 
 
+State = collections.namedtuple("State", "hidden")
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap", "name"),
+    [
+        (State, lambda past: past.hidden, "past.hidden"),
+        (lambda keys: collections.deque([keys]), lambda past: past[0], "past[0]"),
+        (
+            lambda keys: types.SimpleNamespace(layers=[types.SimpleNamespace(keys=keys)]),
+            lambda past: past.layers[0].keys,
+            "past.layers[0].keys",
+        ),
+    ],
+)
+def test_a_state_inside_a_container_is_named(wrap, unwrap, name):
+    def run():
+        layer, past = nn.Linear(4, 4), wrap(torch.zeros(4))
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        for _ in range(2):
+            past = wrap((layer(torch.randn(4)) + unwrap(past)).tanh())
+            unwrap(past).sum().backward()
+            optimizer.step()
+
+    assert f"; `{name}` carried it" in stopped(run).message
+
+
+def test_both_holders_are_named_where_either_may_be_the_carrier():
+    def run():
+        cell, hidden = nn.RNNCell(4, 4), None
+        optimizer = torch.optim.SGD(cell.parameters(), lr=0.1)
+        for _ in range(2):
+            cell.logged = hidden = cell(torch.randn(2, 4), hidden)
+            hidden.sum().backward()
+            optimizer.step()
+
+    assert "; `cell.logged` or `hidden` carried it" in stopped(run).message
+
+
+def test_a_state_in_a_module_that_a_plain_list_holds():
+    class Hiding(nn.Linear):
+        def forward(self, x):
+            return self.parts[0](super().forward(x))
+
+    model = Hiding(4, 4)
+    model.parts = [Remembering()]
+    assert "`model.parts[0].memory['state']` carried it" in stopped(fit, model, "cpu").message
+
+
 @pytest.mark.parametrize("always_on", [True, False])
 def test_after_the_window_the_rule_and_a_cache_are_still_named(always_on, device):
     finding = stopped(fit, Caching(first_kept=8), device, 12, check_iters=2, always_on=always_on)
@@ -217,6 +266,29 @@ def test_an_actors_loss_is_not_added_to_the_critics():
         advantage.square().mean().backward()
 
     assert notes(stopped(run, Gan())) == [("backward", line_of(run, "# actor"), "with the shared tensor detached")]
+
+
+def test_opposed_losses_on_one_score_get_no_sum_as_their_order():
+    def run(gan):
+        score = gan.critic(gan.generator(torch.randn(8, 3)))
+        score.mean().backward()
+        (-score.mean()).backward()
+
+    finding = stopped(run, Gan())
+    assert finding.corrected == [] and "once for each loss" in finding.advice
+
+
+def test_an_attacks_backward_is_not_added_to_the_loss():
+    def run():
+        model, x = mlp(4, 4, 1), torch.randn(8, 4, requires_grad=True)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        clean = model(x).square().mean()
+        clean.backward()
+        optimizer.zero_grad()
+        (clean + model((x + x.grad.sign()).detach()).mean()).backward()
+
+    finding = stopped(run)
+    assert finding.corrected == [] and "autograd.grad(loss, x" in finding.advice
 
 
 def test_a_gradient_that_is_taken_after_the_backward_moves_before_it():

@@ -180,3 +180,11 @@ def test_it_can_be_ignored():
     with pytest.raises(RuntimeError), Checker(ignore="inplace-refused") as checker:
         row_of_a_leaf()
     assert rules(checker.report) == []
+
+
+def test_another_tensor_does_not_stand_in_for_a_target_without_a_name():
+    with pytest.raises(RuntimeError), Checker() as checker:
+        layers, mask = [nn.Linear(2, 2)], torch.ones(2, 2, requires_grad=True)
+        layers[0].weight *= mask
+    (finding,) = checker.report.findings
+    assert "because the tensor is a leaf" in finding.message and finding.origin is None

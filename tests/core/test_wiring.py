@@ -1,5 +1,7 @@
 """The notes on parameters that are left out of training, and the correct programs that resemble them."""
 
+import collections
+import copy
 import gc
 import logging
 import weakref
@@ -253,6 +255,54 @@ def test_a_network_that_is_replaced_now_and_then():
             model.head = nn.Linear(4, 1)
 
     assert rules(checked(lambda: only_the_trunk(renew, iterations=8))[1]) == []
+
+
+def test_a_metric_is_not_blamed_for_a_forgotten_loss():
+    def forgetful(self, x):
+        extra = self.trunk(x)  # at
+        accuracy = extra.argmax(1).float().mean()
+        extra_loss = extra.square().mean()
+        logging.debug("%s", extra_loss)
+        return self.head(x) + 0 * accuracy
+
+    (finding,) = checked(lambda: fit(Model(forgetful)))[1].findings
+    assert "does not reach the loss" in finding.message and finding.culprit.line == line_of(forgetful, "# at")
+
+
+def test_layers_in_an_ordered_dict():
+    model = Model(lambda self, x: self.head(self.trunk(self.extra["first"](x))))
+    model.extra = collections.OrderedDict(first=nn.Linear(4, 4))
+    (finding,) = checked(fit, model)[1].findings
+    assert finding.message.startswith("`model.extra` (2 parameters)") and "plain OrderedDict" in finding.message
+
+
+def test_a_clone_whose_gradient_goes_to_the_meta_model():
+    def run():
+        model = Model()
+        meta = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(2):
+            clone = copy.deepcopy(model)
+            for parameter, cloned in zip(model.parameters(), fit(clone, list(clone.head.parameters()))):
+                parameter.grad = cloned.grad.clone()
+            meta.step()
+
+    assert rules(checked(run)[1]) == []
+
+
+def test_a_part_that_had_gradient_under_an_earlier_optimizer():
+    def run():
+        fit(model := Model())
+        model.body = detached
+        fit(model)
+
+    assert rules(checked(run)[1]) == []
+
+
+@pytest.mark.parametrize(("name", "expected"), [("tgt_net", []), ("second", ["parameter-without-gradient"])])
+def test_a_detached_target_network_is_known_by_its_name(name, expected):
+    model = Model(lambda self, x: self.head(self.trunk(x) - getattr(self, name)(x).detach()))
+    setattr(model, name, mlp(4, 4, 4))
+    assert rules(checked(fit, model)[1]) == expected
 
 
 def test_a_logged_loss_is_not_taken_for_a_cut():
