@@ -46,9 +46,10 @@ _LOOK_FIRST = _Cure(
     "needed",
 )
 _FOR_AN_INPUT = _Cure(
-    "what this call gave the weights is cleared. If it is there for an input's gradient, as in an attack, use "
+    "no optimizer applied this call's gradient. If it is there for an input's gradient, as in an attack, use "
     "`torch.autograd.grad(loss, x, retain_graph=True)`. "
-    "If it is meant to train, add the losses and call `backward()` once"
+    "If it is for a part that is updated by hand, give it a `.detach()` of the shared tensor. "
+    "If it is meant to train the shared part, add the losses and call `backward()` once"
 )
 _SUM = _Cure(
     "add the losses and call `backward()` once. If one of them is not meant to train the shared part, "
