@@ -6,7 +6,7 @@ import ctypes
 import functools
 import operator
 from types import MemberDescriptorType
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -190,6 +190,12 @@ def is_backed(tensor: Tensor) -> bool:
         if not has_memory(tensor):
             return False
         return int(tensor.storage_offset()) + span_of(tensor.shape, tensor.stride()) <= _elements_in_storage(tensor)
+
+
+def sorted_shapes(tensors: Iterable[Tensor]) -> tuple[torch.Size, ...]:
+    """A lazy parameter, which raises when it is asked for its shape, counts as empty."""
+    with without_overrides():
+        return tuple(sorted(tensor.size() for tensor in tensors))
 
 
 class WeakStorage:

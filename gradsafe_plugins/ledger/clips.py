@@ -11,10 +11,11 @@ from torch import Tensor
 
 from gradsafe_plugins._torch import dates
 from gradsafe_plugins._torch.clipping import initial_scale
+from gradsafe_plugins._torch.tensors import sorted_shapes
 from gradsafe_plugins.ledger.events import Backward, Clip, Scale, next_serial
 from gradsafe_plugins.ledger.gradients import Gradients
 from gradsafe_plugins.ledger.graph import children, roots_of
-from gradsafe_plugins.ledger.named_values import iterator_in_running_line
+from gradsafe_plugins.ledger.named_values import iterator_given_to
 from gradsafe_plugins.ledger.optimizers import Gradient, OptimizerInfo
 
 _MAX_SITES = 256
@@ -48,13 +49,13 @@ class Clips:
             self.idle.pop(clip.identity, None)
             return known
         if not parameters and not hasattr(given, "__next__"):
-            given = iterator_in_running_line()  # a framework may have made a list of it
+            given = iterator_given_to("clip")  # a framework may have made a list of it
         if not parameters and given is not None:
             clip.is_used_up = self._empty.get(clip.identity) is given
             self._empty[clip.identity] = given
         if clip.is_used_up or clip.identity not in self._effective:  # the first call may have used it up
             clip.covers = frozenset(map(id, parameters))
-            clip.shapes = frozenset(item.shape for item in parameters)
+            clip.shapes = sorted_shapes(parameters)
             clip.is_trainable = any(item.requires_grad for item in parameters)
             self.idle[clip.identity] = clip
         return known

@@ -60,7 +60,7 @@ class Clip:
     limit: float | None  # None for a tensor, which is not read
     owners: dict[OptimizerInfo, None] = field(default_factory=dict)  # of its parameters
     covers: frozenset[int] = frozenset()  # the ids of those, if none had fresh gradient
-    shapes: frozenset[torch.Size] = frozenset()  # of those
+    shapes: tuple[torch.Size, ...] = ()  # of those
     is_trainable: bool = False  # any of those
     is_used_up: bool = False  # it was given the same empty iterator again
 

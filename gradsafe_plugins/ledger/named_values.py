@@ -17,7 +17,9 @@ from gradsafe_plugins.ledger.statements import statement_at
 def look_up(frame: FrameType, name: str) -> Any:
     """A variable or a chain of attributes; None if there is none."""
     first, *attributes = name.split(".")
-    value: Any = locals_of(frame).get(first, frame.f_globals.get(first))
+    code = frame.f_code
+    is_local = first in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    value: Any = locals_of(frame).get(first, None if is_local else frame.f_globals.get(first))
     for attribute in attributes:
         if issubclass(type(value), nn.Module):
             value = {**own_state(value), **children_of(value)}.get(attribute)
@@ -26,9 +28,9 @@ def look_up(frame: FrameType, name: str) -> Any:
     return value
 
 
-def iterator_in_running_line() -> object | None:
-    """One that the program's innermost running statement names."""
+def iterator_given_to(word: str) -> object | None:
+    """One that the program's innermost running statement passes to a function with that word in its name."""
     frame = next(user_frames(), None)
     statement = None if frame is None else statement_at(frame.f_code.co_filename, frame.f_lineno)
-    values = (look_up(frame, name) for name in statement.names) if frame and statement else ()
+    values = (look_up(frame, name) for name in statement.arguments_of(word)) if frame and statement else ()
     return next((value for value in values if hasattr(type(value), "__next__")), None)

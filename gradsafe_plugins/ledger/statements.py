@@ -76,6 +76,12 @@ class Statement:
         call = self.node.value if isinstance(self.node, ast.Expr) else None
         return isinstance(call, ast.Call) and word in dotted(call.func)
 
+    def arguments_of(self, word: str) -> list[str]:
+        """The names that it passes to functions with that word in their name."""
+        calls = [part for part in self.parts if isinstance(part, ast.Call) and word in dotted(part.func)]
+        given = (value for call in calls for value in (*call.args, *(keyword.value for keyword in call.keywords)))
+        return list(filter(None, map(dotted, given)))
+
     def mentions(self, pattern: str) -> bool:
         return any(re.search(pattern, getattr(part, "attr", None) or getattr(part, "id", "")) for part in self.parts)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Iterable
 
+from gradsafe_plugins._torch.tensors import sorted_shapes
 from gradsafe_plugins.ledger.events import Clip, Step
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.report.model import TimelineEntry
@@ -85,7 +86,7 @@ def _cause(clip: Clip, optimizer: OptimizerInfo, is_next: bool) -> tuple[str, st
     if clip.owners:  # that have clips of their own, whose line was copied
         is_others = all(owner is not optimizer and owner.clips for owner in clip.owners)
     else:  # a twin, as a target network is; any other part may join the optimizer later
-        is_others = clip.shapes <= {gradient.parameter.shape for gradient in optimizer.gradients}
+        is_others = clip.shapes == sorted_shapes(gradient.parameter for gradient in optimizer.gradients)
     return _OTHERS if is_next and clip.is_trainable and is_others else None
 
 
