@@ -13,7 +13,9 @@ from types import CellType, CodeType, FrameType, FunctionType, GetSetDescriptorT
 from typing import Any, Iterable, Iterator, TypeVar
 
 T = TypeVar("T")
-_LOOKUPS_BY_FRAME = frozenset({"locals", "vars"})
+_BUILTIN_LOOKUPS = frozenset({"locals", "vars"})
+_FRAME_LOOKUPS = frozenset({"f_locals", "getargvalues"})
+_ONLY_READ = frozenset({"CALL_FUNCTION_EX", "DICT_MERGE", "DICT_UPDATE", "BINARY_MODULO", "BINARY_OP"})  # `**` and `%`
 _FUNCTION_HOLDERS = (CellType, MethodType, classmethod, staticmethod, property, functools.partial)
 
 
@@ -55,6 +57,11 @@ def functions_behind(values: Iterable[Any]) -> Iterator[FunctionType]:
             pending += gc.get_referents(item) if issubclass(kind, _FUNCTION_HOLDERS) else [kind]
 
 
+def is_exactly(value: object, *kinds: type) -> bool:
+    """As `type(value) in kinds`, which would run the `__eq__` of a metaclass."""
+    return id(type(value)) in map(id, kinds)
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     """Runs none of the program's code: a proxy's `__dict__` is a property, and a compiled class's may be unset."""
     slot = next((vars(base)["__dict__"] for base in type(value).__mro__ if "__dict__" in vars(base)), None)
@@ -66,10 +73,9 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
     """Before Python 3.13, `f_locals` leaves a snapshot in the frame that would keep deleted variables alive."""
-    code = frame.f_code
-    if sys.version_info < (3, 13) and not _LOOKUPS_BY_FRAME.isdisjoint(code.co_names) and _takes_its_locals(code):
-        return {}  # the program may have kept that snapshot, and a look would write into it
-    snapshot = frame.f_locals
+    if hides_its_variables(frame):
+        return {}
+    snapshot, code = frame.f_locals, frame.f_code
     found = dict(snapshot)
     # The frame, this function and the call hold it; one more holder is the program, through `locals()`.
     if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(snapshot) <= 3:
@@ -78,11 +84,23 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     return found
 
 
+def hides_its_variables(frame: FrameType) -> bool:
+    """Whether it is a function that may have kept its snapshot, into which a look would write."""
+    code = frame.f_code
+    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
+        return False
+    names = code.co_names
+    return not _FRAME_LOOKUPS.isdisjoint(names) or (not _BUILTIN_LOOKUPS.isdisjoint(names) and _keeps_locals(code))
+
+
 @functools.lru_cache(maxsize=64)
-def _takes_its_locals(code: CodeType) -> bool:
-    """Whether it is a function that calls `locals()`, or `vars()` with no argument."""
-    steps = list(dis.get_instructions(code))
+def _keeps_locals(code: CodeType) -> bool:
+    """Whether it calls `locals()`, or `vars()` with no argument, for more than to unpack or format the result."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "PRECALL"]
     return any(
-        step.opname == "LOAD_GLOBAL" and step.argval in _LOOKUPS_BY_FRAME and "CALL" in following.opname
-        for step, following in zip(steps, steps[1:])
+        load.opname == "LOAD_GLOBAL"
+        and load.argval in _BUILTIN_LOOKUPS
+        and "CALL" in call.opname
+        and use.opname not in _ONLY_READ
+        for load, call, use in zip(steps, steps[1:], steps[2:])
     )

@@ -10,7 +10,7 @@ from torch import nn
 
 from gradsafe_plugins._torch.modules import children_of, parameters_in
 from gradsafe_plugins.fix.trial import Expressions
-from gradsafe_plugins.heap import locals_of
+from gradsafe_plugins.heap import is_exactly, locals_of
 from gradsafe_plugins.variables import reachable
 
 
@@ -29,7 +29,7 @@ def names_for(optimizer: torch.optim.Optimizer, frame: FrameType) -> Expressions
         if issubclass(kind, nn.Module):
             if set(map(id, parameters_in(value))) == wanted:
                 names.module = names.module or expression
-        elif kind in (list, tuple):
+        elif is_exactly(value, list, tuple):
             if len(value) == len(wanted) and set(map(id, value)) == wanted:
                 names.sequence = names.sequence or expression
         elif value is optimizer or _wraps(value, optimizer):

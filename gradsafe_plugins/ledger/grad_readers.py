@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import sys
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
 
-from gradsafe_plugins.heap import attributes_of, functions_behind, instances_of, locals_of
+from gradsafe_plugins.heap import (
+    attributes_of,
+    functions_behind,
+    hides_its_variables,
+    instances_of,
+    is_exactly,
+    locals_of,
+)
 from gradsafe_plugins.ledger.events import Backward
 from gradsafe_plugins.ledger.gradients import Gradients
 from gradsafe_plugins.ledger.graph import leaf_of, nodes_in, roots_of
@@ -32,9 +40,9 @@ def is_grad_mentioned() -> bool:
     """By the functions around the running backward, or those that they name. It searches the heap."""
     frames = list(itertools.islice(user_frames(), 2))
     names = {name for frame in frames for name in _names_in(frame.f_code)}
-    if "grad" in names:
+    if "grad" in names or any(map(hides_its_variables, frames)):
         return True
-    named = [value for frame in frames for value in _named_by(frame, names)]
+    named = [_unbound(value) for frame in frames for value in _named_by(frame, names)]
     names.update(*map(_names_if_called, named))
     modules = {str(frame.f_globals.get("__name__")) for frame in frames}
     modules.update(map(_module_of, [*named, *(value for frame in frames for value in list(frame.f_globals.values()))]))
@@ -65,6 +73,13 @@ def _named_by(frame: FrameType, names: set[str]) -> list[Any]:
 
     variables = [*locals_of(frame).items(), *named(frame.f_globals)]
     return [value for _, value in reachable(variables, lambda _, value: named(attributes_of(value)))]
+
+
+def _unbound(value: Any) -> Any:
+    """The function behind a bound method or a `partial`."""
+    while is_exactly(value, functools.partial, MethodType):
+        value = value.__func__ if type(value) is MethodType else value.func
+    return value
 
 
 def _names_if_called(value: Any) -> set[str]:

@@ -9,7 +9,7 @@ from typing import Any, Callable, Collection, Iterable, Iterator, NamedTuple
 from torch import nn
 
 from gradsafe_plugins._torch.modules import TORCHS_ATTRIBUTES, children_of, own_parameters, parameters_by_name
-from gradsafe_plugins.heap import instances_of
+from gradsafe_plugins.heap import instances_of, is_exactly
 
 _LONGEST_CONTAINER = 1024
 _DICTS = (dict, OrderedDict, defaultdict)
@@ -112,7 +112,7 @@ def _hidden_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 
 
 def _contents(value: Any, depth: int = 2) -> Iterable[Any]:
-    if type(value) not in (list, tuple, *_DICTS) or len(value) > _LONGEST_CONTAINER or not depth:
+    if not is_exactly(value, list, tuple, *_DICTS) or len(value) > _LONGEST_CONTAINER or not depth:
         return ()
     items = list(value.values() if type(value) in _DICTS else value)
     return [*items, *(inner for item in items for inner in _contents(item, depth - 1))]

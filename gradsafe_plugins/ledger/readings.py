@@ -21,6 +21,7 @@ from gradsafe_plugins._torch.tensors import (
     version_of,
 )
 from gradsafe_plugins.errors import our_code
+from gradsafe_plugins.heap import is_exactly
 from gradsafe_plugins.ledger.copies import Copies, clone_with_strides
 from gradsafe_plugins.ledger.events import Read, Write
 from gradsafe_plugins.ledger.graph import leaves_behind
@@ -228,7 +229,7 @@ class Readings:
             self.doubt_if_overwritten(reader.kind, reader.place, reader.roots())
 
     def _detached_from_past(self, reading: Reading, result: Any) -> Any:
-        if type(result) in (tuple, list):
+        if is_exactly(result, tuple, list):
             return type(result)(self._detached_from_past(reading, item) for item in result)
         if not isinstance(result, Tensor):
             return result

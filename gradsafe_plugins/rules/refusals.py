@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from gradsafe_plugins._torch.modules import MODULE_CALL, SCOPED_CALL
 from gradsafe_plugins._torch.tensors import without_overrides
 from gradsafe_plugins.errors import GradSafeError
+from gradsafe_plugins.heap import is_exactly
 from gradsafe_plugins.ledger import statements
 from gradsafe_plugins.ledger.named_values import look_up
 from gradsafe_plugins.ledger.places import Place, is_user_frame
@@ -75,7 +76,7 @@ def _same_as(tensor: Tensor) -> Callable[[Tensor], bool]:
 
 
 def _tensor_in(value: Any, fits: Callable[[Tensor], bool]) -> Tensor | None:
-    items = list(value.values()) if type(value) is dict else value if type(value) in (list, tuple) else [value]
+    items = list(value.values()) if type(value) is dict else value if is_exactly(value, list, tuple) else [value]
     with without_overrides():
         return next(
             (item for item in items[:_LONGEST_CONTAINER] if issubclass(type(item), Tensor) and fits(item)), None

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from gradsafe_plugins._torch.modules import TORCHS_ATTRIBUTES, children_of, own_state
 from gradsafe_plugins._torch.tensors import PLAIN_TYPES, base_of, version_of
+from gradsafe_plugins.heap import hides_its_variables, is_exactly
 from gradsafe_plugins.ledger.origins import Origins
+from gradsafe_plugins.ledger.places import user_frames
 from gradsafe_plugins.session.names import frame_variables, members_of
 from gradsafe_plugins.variables import Named, reachable
 
@@ -38,15 +40,13 @@ class Carriers:
             self.look()
 
     def look(self) -> None:
+        if any(map(hides_its_variables, user_frames())):
+            return  # the carrier may be among them, and a bystander that holds the same tensor would be named
         variables = list(itertools.islice(_below(frame_variables(), set()), _MAX_OBJECTS))
         # The state of modules first: it outlasts an iteration, and a local variable may not.
         everything = itertools.chain(itertools.islice(_state_of_modules(variables), _MAX_OBJECTS), variables)
-        found = [(name, value) for name, value in everything if _is_plain(value)]
+        found = [(name, value) for name, value in everything if is_exactly(value, *PLAIN_TYPES)]
         self._origins.note_variables((name, node) for name, tensor in found for node in _nodes_of(tensor))
-
-
-def _is_plain(value: object) -> bool:
-    return any(type(value) is kind for kind in PLAIN_TYPES)
 
 
 def _nodes_of(tensor: Tensor) -> Iterator[object]:

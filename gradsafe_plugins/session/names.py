@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 import traceback
 import weakref
@@ -16,7 +17,7 @@ from torch.optim import Optimizer
 from gradsafe_plugins._torch.modules import children_of
 from gradsafe_plugins._torch.optimizers import is_set_up
 from gradsafe_plugins._torch.sharding import own_path
-from gradsafe_plugins.heap import attributes_of, instances_of, locals_of
+from gradsafe_plugins.heap import attributes_of, instances_of, is_exactly, locals_of
 from gradsafe_plugins.ledger.gradients import Gradients
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.ledger.places import Place, frames_of, is_user_frame, module_of, user_frames
@@ -25,6 +26,7 @@ from gradsafe_plugins.variables import Named, reachable
 
 _OPTIMIZER_WRAPPERS = {"LightningOptimizer", "_FabricOptimizer", "AcceleratedOptimizer", "OptimWrapper"}
 _LARGEST_CONTAINER = 256
+_LONGEST_KEY = 60  # a cache's may be a whole document, and is part of the name of all that lies below it
 _MAX_SEARCHES = 8  # for optimizers that no finding has asked about
 
 
@@ -156,13 +158,21 @@ def _unwrapped(value: Any) -> Any:
 
 def members_of(name: str, value: Any) -> Iterator[Named]:
     kind = type(value)
-    if kind in (list, tuple, deque):
+    if is_exactly(value, list, tuple, deque):
         if len(value) <= _LARGEST_CONTAINER:
             yield from ((f"{name}[{index}]", item) for index, item in enumerate(list(value)))
-    elif issubclass(kind, tuple) and type(fields := getattr(kind, "_fields", None)) is tuple:
+    elif issubclass(kind, tuple) and type(fields := inspect.getattr_static(kind, "_fields", None)) is tuple:
         yield from ((f"{name}.{field}", item) for field, item in zip(fields, tuple.__iter__(value)))
     elif issubclass(kind, dict):
         if dict.__len__(value) <= _LARGEST_CONTAINER:
-            yield from ((f"{name}[{key!r}]", item) for key, item in list(dict.items(value)) if isinstance(key, str))
+            yield from ((f"{name}[{key!r}]", item) for key, item in _items_by_text(value))
     elif not issubclass(kind, (type, ModuleType, FunctionType, Tensor)) and kind.__dictoffset__:
-        yield from ((f"{name}.{key}", item) for key, item in list(attributes_of(value).items()))
+        yield from ((f"{name}.{key}", item) for key, item in _items_by_text(attributes_of(value)))
+
+
+def _items_by_text(items: dict[Any, Any]) -> Iterator[Named]:
+    """Those with a string for a key, which comes plain and short. Runs no method of a subclass."""
+    for key, item in list(dict.items(items)):
+        if issubclass(type(key), str):
+            text = str.__getitem__(key, slice(_LONGEST_KEY + 1))
+            yield text if len(text) <= _LONGEST_KEY else f"{text[:-1]}...", item

@@ -19,6 +19,7 @@ from gradsafe_plugins._torch.hooks import function_behind, is_checkpoints
 from gradsafe_plugins._torch.sharding import DEEPSPEED_HOOKS, module_being_hooked
 from gradsafe_plugins._torch.tensors import hooks_of, post_accumulate_hooks_of, storage_key
 from gradsafe_plugins.errors import our_code, raise_as_ours
+from gradsafe_plugins.heap import is_exactly
 from gradsafe_plugins.ledger.history import Kind, Reader
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.places import NOWHERE, Place
@@ -217,7 +218,7 @@ def _closed_over(hook: Any) -> list[Tensor]:
 
 def _tensors_among(values: Iterable[Any]) -> list[Tensor]:
     groups = (
-        value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,)
+        value.values() if type(value) is dict else value if is_exactly(value, list, tuple) else (value,)
         for value in values
     )
     items = (item for group in groups for item in group)

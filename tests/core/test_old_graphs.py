@@ -1,6 +1,7 @@
 """A second backward through a freed graph: which iteration freed it, at which line, and what carried it."""
 
 import collections
+import inspect
 import types
 
 import pytest
@@ -291,6 +292,19 @@ def test_an_attacks_backward_is_not_added_to_the_loss():
     assert finding.corrected == [] and "autograd.grad(loss, x" in finding.advice
 
 
+def test_a_critic_that_is_updated_by_hand_is_offered_a_detach():
+    def run():
+        generator, critic = mlp(4, 4, 4), nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(generator.parameters(), lr=0.1)
+        fake = generator(torch.randn(8, 4))
+        critic(fake).mean().backward()
+        critic.weight.data -= 0.1 * critic.weight.grad
+        optimizer.zero_grad()
+        (-critic(fake)).mean().backward()
+
+    assert "updated by hand, give it a `.detach()`" in stopped(run).advice
+
+
 def test_a_gradient_that_is_taken_after_the_backward_moves_before_it():
     def run():
         x = torch.ones(2, requires_grad=True)
@@ -345,7 +359,79 @@ def test_looking_at_variables_leaves_a_kept_locals_alone():
         fit(nn.Linear(4, 4), device)
         return config
 
+    def by_inspect(device="cpu"):
+        config = inspect.getargvalues(inspect.currentframe()).locals
+        fit(nn.Linear(4, 4), device)
+        return list(config)
+
     assert checked(by_locals)[0] == checked(by_vars)[0] == {"device": "cpu"}
+    assert checked(by_inspect)[0] == by_inspect()
+
+
+def test_a_function_that_only_formats_its_locals_is_still_looked_at():
+    def run():
+        outer, device = Caching(), "cpu"
+        fit(outer, "{device}".format(**locals()))
+        return "%(device)s" % locals()  # noqa: UP031
+
+    assert "`outer.table` carried it" in stopped(run).message
+
+
+def test_a_bystander_is_not_named_for_a_carrier_that_cannot_be_read():
+    def train(plots):
+        config = locals()
+        cell, hidden = nn.GRUCell(4, 4), None
+        optimizer = torch.optim.SGD(cell.parameters(), lr=0.1)
+        for _ in range(3):
+            hidden = plots.last = cell(torch.randn(8, 4), hidden)
+            hidden.sum().backward()
+            optimizer.step()
+        return config
+
+    def run():
+        plots = types.SimpleNamespace()
+        train(plots)
+
+    message = stopped(run).message
+    assert "`hidden`" in message or "plots.last" not in message
+
+
+def test_looking_at_variables_asks_no_class_or_key():
+    calls = []
+
+    class Counting(type):
+        __hash__ = type.__hash__
+
+        def __eq__(cls, other):
+            calls.append("==")
+
+        def __getattr__(cls, name):
+            calls.append(name)
+            raise AttributeError(name)
+
+    class Key(str):
+        def __repr__(self):
+            calls.append("repr")
+            return "key"
+
+    def run():
+        model, pair = nn.Linear(4, 4), Counting("Pair", (tuple,), {})()
+        model.extras = [pair, {Key("a"): pair}]
+        model.weight.register_hook(lambda gradient: gradient if pair == () else None)
+        fit(model, "cpu")
+
+    checked(run)
+    assert calls == []
+
+
+def test_a_long_key_is_cut_short_in_a_carriers_name():
+    class Prompted(Caching):
+        def forward(self, x):
+            self.table = self.table or {"word " * 1000: self.weight.exp()}
+            return x * self.table["word " * 1000]
+
+    finding = stopped(fit, Prompted(), "cpu")
+    assert f"`model.table['{'word ' * 12}...']` carried it" in finding.message
 
 
 def test_a_function_that_calls_vars_on_an_object_is_still_looked_at():

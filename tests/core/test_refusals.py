@@ -188,3 +188,15 @@ def test_another_tensor_does_not_stand_in_for_a_target_without_a_name():
         layers[0].weight *= mask
     (finding,) = checker.report.findings
     assert "because the tensor is a leaf" in finding.message and finding.origin is None
+
+
+def test_a_global_does_not_stand_in_for_a_local_that_cannot_be_read(tmp_path):
+    scope = {"scale": nn.Parameter(torch.ones(2))}
+    source = "def rescale(weight, scale):\n config = locals()\n weight *= scale\n"
+    path = tmp_path / "rescaling.py"
+    path.write_text(source)
+    exec(compile(source, str(path), "exec"), scope)
+    with pytest.raises(RuntimeError), Checker() as checker:
+        scope["rescale"](nn.Parameter(torch.ones(2)), 0.5)
+    (finding,) = checker.report.findings
+    assert "`scale`" not in finding.message

@@ -1,7 +1,9 @@
 """Clips, scalers, autocast and undeclared accumulation, with the correct loops that resemble their faults."""
 
+import functools
 import gc
 import inspect
+import itertools
 import types
 import warnings
 
@@ -155,9 +157,10 @@ def test_each_network_of_a_gan_has_its_clip(copied):
     assert found == [(line_of(run, "# second"), "gan.g_opt")] * copied
 
 
-def test_a_clip_of_a_part_that_joins_the_optimizer_later():
+@pytest.mark.parametrize("widths", [(4, 1), (4, 4, 1)], ids=["other shapes", "shapes of a stepped layer"])
+def test_a_clip_of_a_part_that_joins_the_optimizer_later(widths):
     def run():
-        encoder, head = nn.Linear(4, 4), nn.Linear(4, 1)
+        encoder, head = nn.Linear(4, 4), mlp(*widths)
         optimizer = torch.optim.SGD(head.parameters(), lr=0.1)
         for iteration in range(6):
             if iteration == 3:
@@ -170,6 +173,25 @@ def test_a_clip_of_a_part_that_joins_the_optimizer_later():
             optimizer.step()
 
     assert rules(checked(run)[1]) == []
+
+
+@pytest.mark.filterwarnings("ignore:Lazy modules")
+@pytest.mark.parametrize("is_clipped", [True, False])
+def test_a_clip_beside_a_lazy_layer_that_has_not_run(is_clipped):
+    def run():
+        loop, lazy = Loop(), nn.LazyLinear(1)
+        loop.opt.add_param_group({"params": lazy.parameters()})
+        loop.clip_idle = lambda: clip_grad_norm_((lazy if is_clipped else nn.Linear(3, 3)).parameters(), 1)
+        return loop.run("clear backward clip_idle step")
+
+    weights, report = checked(run)
+    assert rules(report) == [] and identical(weights, run())
+
+
+def test_another_iterator_in_the_line_of_an_empty_clip_is_not_taken_for_its_parameters():
+    loop, adapters, counter = Loop(), [], itertools.count()
+    loop.clip_adapters = lambda: (next(counter), clip_grad_norm_(adapters, 1))
+    assert rules(checked(loop.run, "clear backward clip_adapters step")[1]) == []
 
 
 def test_one_clip_over_two_optimizers_and_one_inside_a_step():
@@ -427,6 +449,10 @@ class Restorer:
     [
         ("", "loop.watcher.look(loop.model)", []),
         ("", "loop.callable(loop.model)", []),
+        ("", "loop.bound(loop.model)", []),
+        ("", "loop.partial()", []),
+        ("", "loop.callable(loop.model); return '{loop}'.format(**locals())", []),
+        ("config = locals()", "loop.callable(loop.model)", []),
         ("", "project.helpers.peak(loop.model)", []),
         ("def peak(): return loop.model[0].weight.grad.max()", "peak()", []),
         ("loop.restorer.step(loop.model)", "", []),
@@ -439,6 +465,7 @@ def test_a_reader_of_the_gradient_is_found_however_the_loop_reaches_it(before, a
     exec(compile(HELPERS, "helpers.py", "exec"), vars(helpers))
     project.helpers, scope = helpers, {"__name__": "training", "project": project}
     loop.watcher, loop.callable, loop.restorer = helpers.Watcher(), helpers.Callable(), helpers.Restorer()
+    loop.bound, loop.partial = loop.watcher.look, functools.partial(helpers.peak, loop.model)
     batch = f"def batch(loop):\n {before}\n loop.loss().backward()\n {after}"
     exec(compile(batch, "training.py", "exec"), scope)
     assert rules(checked(accumulate, loop, scope["batch"])[1]) == expected
