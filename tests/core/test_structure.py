@@ -23,6 +23,7 @@ NOT_TORCHS = {
     **dict.fromkeys(["_start", "_reporter"], "checker.py"),
     **dict.fromkeys(["_run_module_as_main", "_shutdown"], "launch.py"),  # runpy, threading
     **dict.fromkeys(["_models", "_optimizers"], "frameworks/accelerate.py"),
+    "_clip_grad_norm_dtensor_aware": "accelerate/accelerator.py",  # Accelerator
     **dict.fromkeys(["_inner_count", "_accumulative_counts"], "frameworks/mm.py"),
     "_train_loop": "mmcv_hooks/",
     "_recreate_cm": "unedited/loop.py",  # contextlib
