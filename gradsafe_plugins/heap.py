@@ -71,6 +71,11 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return {}
 
 
+def variable_names(code: CodeType) -> tuple[str, ...]:
+    """A function's own, and those that it shares with the functions around and inside it."""
+    return (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+
+
 def locals_of(frame: FrameType) -> dict[str, Any]:
     """Before Python 3.13, `f_locals` leaves a snapshot in the frame that would keep deleted variables alive."""
     if hides_its_variables(frame):
@@ -79,7 +84,7 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     found = dict(snapshot)
     # The frame, this function and the call hold it; one more holder is the program, through `locals()`.
     if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(snapshot) <= 3:
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+        for name in variable_names(code):
             snapshot.pop(name, None)
     return found
 

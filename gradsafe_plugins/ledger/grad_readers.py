@@ -21,7 +21,7 @@ from gradsafe_plugins.heap import (
 )
 from gradsafe_plugins.ledger.events import Backward
 from gradsafe_plugins.ledger.gradients import Gradients
-from gradsafe_plugins.ledger.graph import leaf_of, nodes_in, roots_of
+from gradsafe_plugins.ledger.graph import leaves_in, roots_of
 from gradsafe_plugins.ledger.places import is_user_file, user_frames
 from gradsafe_plugins.variables import Named, reachable
 
@@ -32,7 +32,7 @@ _OF_EVERY_LOOP = frozenset({"step", "zero_grad", "backward", "forward", "__init_
 
 def reaches_an_input(backward: Backward, gradients: Gradients) -> bool:
     """Whether it gives gradient to a leaf that is no weight."""
-    leaves = (leaf for leaf in map(leaf_of, nodes_in(roots_of(backward.outputs))) if leaf is not None)
+    leaves = leaves_in(roots_of(backward.outputs))
     return any(not isinstance(leaf, nn.Parameter) and gradients.of(leaf) is None for leaf in leaves)
 
 

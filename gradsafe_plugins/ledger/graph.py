@@ -89,6 +89,11 @@ def fields_among(nodes: list[Node]) -> Iterator[Field]:
     return (field for node in nodes if type(node) in kinds for field in fields_of(node))
 
 
+def leaves_in(roots: Iterable[Node]) -> Iterator[Tensor]:
+    """The tensors to which a backward from these nodes gives gradient, in no order."""
+    return (leaf for leaf in map(leaf_of, nodes_in(roots)) if leaf is not None)
+
+
 def leaves_behind(tensor: Tensor, first_node: int, seen: set[Node]) -> list[Tensor]:
     """Those from which nodes numbered `first_node` or higher computed it. Nodes in `seen` are skipped, and added."""
     leaves, pending = [], [tensor.grad_fn]

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from gradsafe_plugins._torch.modules import children_of, own_state
-from gradsafe_plugins.heap import locals_of
+from gradsafe_plugins.heap import locals_of, variable_names
 from gradsafe_plugins.ledger.places import user_frames
 from gradsafe_plugins.ledger.statements import statement_at
 
@@ -17,8 +17,7 @@ from gradsafe_plugins.ledger.statements import statement_at
 def look_up(frame: FrameType, name: str) -> Any:
     """A variable or a chain of attributes; None if there is none."""
     first, *attributes = name.split(".")
-    code = frame.f_code
-    is_local = first in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    is_local = first in variable_names(frame.f_code)
     value: Any = locals_of(frame).get(first, None if is_local else frame.f_globals.get(first))
     for attribute in attributes:
         if issubclass(type(value), nn.Module):

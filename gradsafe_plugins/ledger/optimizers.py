@@ -132,6 +132,10 @@ class OptimizerInfo:
         """All that have a share in what its next step applies."""
         return {share for shares in self.distinct_shares() for share in self.fresh(shares)}
 
+    def has_assigned_gradient(self) -> bool:
+        """Whether its next step applies any that was assigned by hand."""
+        return any(share.place is None for share in self.fresh_backwards())
+
     def parameters(self) -> list[Tensor]:
         parameters: list[Tensor] = []
         for group in getattr(self.optimizer(), "param_groups", ()):

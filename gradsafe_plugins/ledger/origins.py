@@ -16,7 +16,7 @@ from gradsafe_plugins._torch.engine import Node, is_accumulator
 from gradsafe_plugins._torch.slots import has_slots
 from gradsafe_plugins.ledger.events import Backward, Read
 from gradsafe_plugins.ledger.gradients import Gradients
-from gradsafe_plugins.ledger.graph import children, leaf_of, nodes_in, roots_of
+from gradsafe_plugins.ledger.graph import children, leaves_in, nodes_in, roots_of
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
 from gradsafe_plugins.ledger.places import Place
 from gradsafe_plugins.ledger.records import Saved
@@ -109,7 +109,7 @@ class Origins:
 
     def trainers(self, roots: list[Node]) -> set[OptimizerInfo]:
         """The optimizers of the leaves behind these nodes."""
-        gradients = (self._gradients.of(leaf) for leaf in map(leaf_of, nodes_in(roots)) if leaf is not None)
+        gradients = map(self._gradients.of, leaves_in(roots))
         return {owner for gradient in gradients if gradient for owner in gradient.owners}
 
     def carriers(self, backward: Backward, freed_by: Backward | None = None) -> CarrierNames:

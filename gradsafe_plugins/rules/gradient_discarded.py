@@ -99,10 +99,8 @@ def _was_looked_at(optimizer: OptimizerInfo, lost: list[Backward]) -> bool:
     kept = min(share.serial for share in optimizer.fresh_backwards())
     is_measured = any(lost[0].serial < clip.serial < kept and _is_result_used(clip) for clip in optimizer.clips)
     is_unscaled = optimizer.unscaled_at > kept
-    is_assigned = any(share.place is None for share in optimizer.fresh_backwards())
-    return (
-        is_measured or is_assigned or (not is_unscaled and any(gradient.is_edited for gradient in optimizer.gradients))
-    )
+    is_edited = not is_unscaled and any(gradient.is_edited for gradient in optimizer.gradients)
+    return is_measured or is_edited or optimizer.has_assigned_gradient()
 
 
 def _is_result_used(clip: Clip) -> bool:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from gradsafe_plugins.heap import instances_of
 from gradsafe_plugins.ledger.events import Backward, Step
-from gradsafe_plugins.ledger.graph import leaf_of, nodes_in, roots_of
+from gradsafe_plugins.ledger.graph import leaves_in, roots_of
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.module_tree import ModuleTree
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
@@ -48,7 +48,7 @@ class ParameterNotOptimized(Rule):
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
         if step.optimizer.last_step is None:
             self._settled.update(map(id, step.optimizer.parameters()))
-        if self._cases and any(share.place is None for share in step.optimizer.fresh_backwards()):
+        if self._cases and step.optimizer.has_assigned_gradient():
             # Gradient that is assigned by hand may be a suspect's, as a meta-model gets its clone's.
             self._cases = [case for case in self._cases if case.optimizer is step.optimizer]
         return ()
@@ -92,7 +92,7 @@ class ParameterNotOptimized(Rule):
         return self.ledger.shards.is_in_use or any(info.sharding is not None for info in self.gradients.mine())
 
     def _strays(self, backward: Backward) -> list[nn.Parameter]:
-        leaves = (leaf for leaf in map(leaf_of, nodes_in(roots_of(backward.outputs))) if type(leaf) is nn.Parameter)
+        leaves = (leaf for leaf in leaves_in(roots_of(backward.outputs)) if type(leaf) is nn.Parameter)
         unowned = (leaf for leaf in leaves if self.gradients.of(leaf) is None and id(leaf) not in self._settled)
         return [leaf for leaf in unowned if isinstance(leaf, nn.Parameter) and leaf.grad is not None]
 
