@@ -68,7 +68,7 @@ KITS := lightning/requirements.txt accelerate/requirements.txt mmcv_hooks/requir
 
 # mmcv builds only against an older setuptools. The headless OpenCV stands in for the one that needs a display library.
 $(VENV)/.frameworks: $(VENV)/.package $(KITS) mmcv_hooks/requirements-mmcv1.txt
-	$(VENV)/bin/pip install -q "setuptools>=70.1,<80" wheel peft -e ".[test,lint]" $(addprefix -r ,$(KITS))
+	$(VENV)/bin/pip install -q "setuptools>=70.1,<80" wheel peft tensorboard hydra-core -e ".[test,lint]" $(addprefix -r ,$(KITS))
 	$(VENV)/bin/pip install -q --no-build-isolation -r mmcv_hooks/requirements-mmcv1.txt
 	$(VENV)/bin/pip uninstall -qy opencv-python opencv-python-headless
 	$(VENV)/bin/pip install -q opencv-python-headless

@@ -72,6 +72,7 @@ class Finding:
     forward_traceback: str | None = None  # from anomaly mode
     unchecked_ranks: int = 0  # of its process group; their gradients are averaged with the repaired ones
     origin: Site | None = None  # where the tensor or the parameter came from
+    known: bool = False  # the run's baseline lists it, so it fails nothing
 
     @property
     def identity(self) -> tuple[object, ...]:

@@ -59,6 +59,8 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
         found.append(("stopped", "training ended here"))
     else:
         found.append((finding.outcome, "not repaired; training went on"))
+    if finding.known:
+        found.append(("known", "the baseline lists it"))
     return found
 
 

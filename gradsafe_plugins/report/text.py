@@ -95,6 +95,8 @@ def _tally(findings: list[Finding]) -> str:
     parts = [counted(len(errors), "error") + (f" ({repaired} repaired)" if repaired else "")] if errors else []
     counts = Counter(finding.severity for finding in findings)
     parts += [counted(counts[severity], severity) for severity in ("warning", "note") if counts[severity]]
+    if known := sum(finding.known for finding in findings):
+        parts.append(f"{known:,} known from the baseline")
     if any(finding.outcome == "stopped" for finding in findings):
         parts[-1] += "; the run was stopped"
     return ", ".join(parts)
