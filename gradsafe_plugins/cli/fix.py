@@ -14,22 +14,16 @@ from __future__ import annotations
 
 import argparse
 import math
-import os
 import signal
-import sys
 
 from gradsafe_plugins.cli import UsageError
+from gradsafe_plugins.cli.fix_result import present, say
 from gradsafe_plugins.cli.program import add_program_arguments, program_from
-from gradsafe_plugins.fix.diff import diff_root, unified_diff
 from gradsafe_plugins.fix.runner import Runner
-from gradsafe_plugins.fix.search import Limits, Result, Search
-from gradsafe_plugins.fix.store import WriteError, is_installed, write_all
+from gradsafe_plugins.fix.search import Limits, Search
 from gradsafe_plugins.report.console import show
-from gradsafe_plugins.report.phrases import counted, printable, printable_lines
-from gradsafe_plugins.report.text import render_finding
+from gradsafe_plugins.report.phrases import printable
 from gradsafe_plugins.settings import Settings
-
-_OUTPUT_LINES = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +62,7 @@ def main(options: argparse.Namespace) -> int:
     except ValueError as error:
         raise UsageError(str(error)) from None
     limits = Limits(options.check_iters, options.max_runs, options.timeout)
-    _say(
+    say(
         f"{program.target} will be run several times (at most {limits.runs}), a few iterations each. "
         "Whatever it writes or uploads, it will do each time."
     )
@@ -78,61 +72,11 @@ def main(options: argparse.Namespace) -> int:
         with Runner() as runner:
             result = Search(runner, program, limits, ignore, lambda line: show(printable(f"  {line}"))).run()
     except KeyboardInterrupt:
-        _say("interrupted; no source file was changed")
+        say("interrupted; no source file was changed")
         return 130
     finally:
         signal.signal(signal.SIGTERM, earlier_handler)
-    return _present(result, options.write)
-
-
-def _present(result: Result, write: bool) -> int:
-    for finding in result.findings:
-        show(f"\n{render_finding(finding)}")
-    if result.output.strip():
-        show("\nThe program's last output:")
-        show("\n".join(f"  | {line}" for line in printable_lines(result.output.strip())[-_OUTPUT_LINES:]))
-    show("")
-    for spot in result.blind_spots:
-        show(f"blind spot: {printable(spot)}")
-    iterations = counted(result.iterations, "iteration")
-    if result.refusal:
-        _say(f"nothing was changed: {result.refusal}")
-        return 1
-    if not result.files:
-        later = "; the run was stopped there, and a fault that starts later needs a larger --check-iters"
-        _say(f"nothing to fix in {iterations}{'' if result.has_ended else later}")
-        return 0
-
-    root = diff_root(result.files)
-    _print_diff(unified_diff(result.files, root))
-    _say(f"proven over {iterations} of this configuration: no finding, and the corrected run's losses and gradients")
-    if not write:
-        place = "" if root == os.path.realpath(os.getcwd()) else f" in {root}"
-        installed = any(map(is_installed, result.files))
-        hint = "; it touches an installed package, which --write leaves alone" if installed else ", or add --write"
-        _say(f"apply the diff with `git apply`{place}{hint}")
-        return 0
-    try:
-        write_all(result.files)
-    except WriteError as error:
-        _say(f"nothing was written: {error}")
-        return 1
-    _say(f"wrote {', '.join(os.path.relpath(path) for path in result.files)}")
-    return 0
-
-
-def _print_diff(diff: bytes) -> None:
-    if sys.stdout.isatty() or not hasattr(sys.stdout, "buffer"):
-        text = diff.decode(errors="backslashreplace").replace("\r\n", "\n")
-        show("\n".join(printable(line.expandtabs(4)) for line in text.split("\n")), sys.stdout)
-    else:
-        sys.stdout.flush()
-        sys.stdout.buffer.write(diff)
-        sys.stdout.buffer.flush()
-
-
-def _say(text: str) -> None:
-    show(f"gradsafe: {printable(text)}")
+    return present(result, options.write)
 
 
 def _count(text: str) -> int:
