@@ -2,7 +2,7 @@
 
 from support import needs_torch2
 
-from gradsafe_plugins.cli.fix import _present
+from gradsafe_plugins.cli.fix_result import present
 from gradsafe_plugins.fix.comparison import LOSSES, Digest, compiled_difference
 
 PROGRAM = """\
@@ -42,7 +42,7 @@ def test_a_run_that_was_cut_short_is_not_called_clean(project, capsys):
     project.write("endless.py", PROGRAM.replace('@torch.compile(backend="aot_eager")', "").format("    return z"))
     project.write("short.py", (project.folder / "endless.py").read_text().replace("while True", "for _ in range(2)"))
     for name, is_cut_short in ("endless.py", True), ("short.py", False):
-        assert _present(project.search(name), write=False) == 0
+        assert present(project.search(name), write=False) == 0
         assert ("the run was stopped there" in capsys.readouterr().err) == is_cut_short
 
 
