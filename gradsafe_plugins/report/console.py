@@ -7,6 +7,8 @@ import os
 import sys
 from typing import Any, TextIO
 
+from gradsafe_plugins.report.progress_bars import bars_aside, fresh_line
+
 _STYLES = (
     (r"^(?:error|warning)\[[\w-]+\]:.*", "bold"),
     (r"^error\[[\w-]+\]", "bold red"),
@@ -14,7 +16,7 @@ _STYLES = (
     (r"^  saved\b|<- saved\b", "bold blue"),
     (r"^  (?:overwritten|leaked|cleared|step|backward|at) |<- (?:overwritten|culprit)\b|^  stopped:", "bold red"),
     (r"^  needed\b|<- needed\b", "bold magenta"),
-    (r"^ +\|  \^+$", "bold red"),
+    (r"^ +\| +\^+$", "bold red"),
     (r"^ +\d* [|=]", "not bold blue"),
     (r"^  patched:", "bold green"),
     (r"^  help:", "bold cyan"),
@@ -37,15 +39,23 @@ def show(text: str, stream: TextIO | None = None) -> None:
 
 def show_if_possible(text: str) -> None:
     """As `show`, for a running program: a standard error that has closed is no reason to end its training."""
-    with contextlib.suppress(OSError, ValueError):
-        stream: Any = sys.stderr
-        if stream is not sys.__stderr__ or not stream:
-            show(text)
+    stream: Any = sys.stderr
+    if stream is None:  # as under pythonw
+        return
+    with contextlib.suppress(OSError, ValueError), bars_aside():
+        if sys.stderr is not sys.__stderr__:
+            _show_on_fresh_line(text, stream)
             return
         # Text left in Python's own buffer would fail again at exit, and change the exit status.
         stream.flush()
         with open(stream.fileno(), "w", encoding=stream.encoding, closefd=False) as ours:
-            show(text, ours)
+            _show_on_fresh_line(text, ours)
+
+
+def _show_on_fresh_line(text: str, stream: TextIO) -> None:
+    if start := fresh_line(stream, text):
+        stream.write(start)
+    show(text, stream)
 
 
 def _takes_colour(stream: TextIO) -> bool:

@@ -13,6 +13,7 @@ from gradsafe_plugins.report.console import show_if_possible
 from gradsafe_plugins.report.job_files import name_for_process
 from gradsafe_plugins.report.live import LiveFile
 from gradsafe_plugins.report.model import Finding, Report
+from gradsafe_plugins.report.progress_bars import log_clear_of_bars
 from gradsafe_plugins.report.storage import check_writable, is_stream
 from gradsafe_plugins.report.text import render_finding
 from gradsafe_plugins.session.ranks import Ranks
@@ -135,6 +136,6 @@ class Output:
         if rank:
             show_if_possible(f"[rank {rank}] {text}")  # frameworks mute the loggers of other ranks
         elif logger.hasHandlers():
-            logger.log(level if logger.isEnabledFor(level) else logging.WARNING, "%s", text)
+            log_clear_of_bars(logger, level if logger.isEnabledFor(level) else logging.WARNING, text)
         else:
             show_if_possible(text)

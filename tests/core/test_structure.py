@@ -25,6 +25,7 @@ NOT_TORCHS = {
     **dict.fromkeys(["_models", "_optimizers"], "frameworks/accelerate.py"),
     "_clip_grad_norm_dtensor_aware": "accelerate/accelerator.py",  # Accelerator
     **dict.fromkeys(["_inner_count", "_accumulative_counts"], "frameworks/mm.py"),
+    "_instances": "report/progress_bars.py",  # tqdm
     "_train_loop": "mmcv_hooks/",
     "_recreate_cm": "unedited/loop.py",  # contextlib
     # Our own, used by their class or its neighbour.
