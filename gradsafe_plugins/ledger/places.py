@@ -8,7 +8,7 @@ import os
 import sys
 import sysconfig
 import weakref
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 from typing import Iterator, List, Optional, Tuple
 
 import torch
@@ -17,7 +17,9 @@ from torch import nn
 from gradsafe_plugins._torch.compilers import GENERATED_CODE
 from gradsafe_plugins._torch.modules import MODULE_CALL, SCOPED_CALL
 from gradsafe_plugins.launch import Program
-from gradsafe_plugins.report.model import MAX_STACK, Frame
+from gradsafe_plugins.ledger.cells import cell_and_line
+from gradsafe_plugins.report.model import MAX_SOURCE, MAX_STACK, Frame
+from gradsafe_plugins.report.phrases import cell_file
 
 # The user's frames, innermost first, and the innermost running module.
 Place = Tuple[List[Tuple[CodeType, int]], Optional["weakref.ref[nn.Module]"]]
@@ -117,6 +119,17 @@ def _learn(frame: FrameType) -> tuple[CodeType, int] | None:
     return _user_lines.setdefault((id(code), frame.f_lasti), (code, frame.f_lineno))
 
 
+def passed_by(entry: TracebackType) -> tuple[CodeType, int]:
+    """The frame of a place, for one that an exception has passed."""
+    code = entry.tb_frame.f_code
+    return _user_lines.setdefault((id(code), entry.tb_lasti), (code, entry.tb_lineno))
+
+
+def instruction_of(place: Place) -> int | None:
+    """The offset in the innermost frame's code. Each instruction has a pair of its own, so capturing it is free."""
+    return next((offset for (_, offset), known in _user_lines.copy().items() if known is place[0][0]), None)
+
+
 def call_site(whole_stack: bool, own_frames: int) -> tuple[Place, object]:
     """Here, and an identity that tells call sites apart, also where they go through one helper function.
 
@@ -156,9 +169,11 @@ def frames_of(place: Place) -> list[Frame]:
 
 
 def source_of(file: str, line: int) -> str:
-    return linecache.getline(file, line).rstrip()[:400]
+    return linecache.getline(file, line).rstrip()[:MAX_SOURCE]
 
 
 def _frame(code: CodeType, line: int) -> Frame:
-    file = code.co_filename
-    return Frame(file if file.startswith("<") else os.path.abspath(file), line, code.co_name, source_of(file, line))
+    file, source = code.co_filename, source_of(code.co_filename, line)
+    if in_cell := cell_and_line(file, line):
+        file, line = cell_file(in_cell[0]), in_cell[1]
+    return Frame(file if file.startswith("<") else os.path.abspath(file), line, code.co_name, source)

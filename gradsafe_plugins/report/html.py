@@ -8,6 +8,7 @@ import re
 from typing import Callable
 
 from gradsafe_plugins.report import phrases
+from gradsafe_plugins.report.callers import callers_of
 from gradsafe_plugins.report.merge import Merged
 from gradsafe_plugins.report.model import Finding, Frame, Report, TimelineEntry
 from gradsafe_plugins.report.text import summary_line
@@ -106,13 +107,15 @@ def _finding(number: int, finding: Finding, seen_in: list[str]) -> str:
 def _place(place: phrases.Excerpt) -> str:
     site = place.site
     stack = ""
-    if len(site.stack) > 1:
+    if callers := callers_of(site):
         frames = "".join(
             f"<li>{_location(frame)} in {_text(frame.function)} <code>{_text(frame.source.strip())}</code></li>"
-            for frame in site.stack
+            for frame in (*reversed(callers), site)
         )
         stack = f"<details><summary>call stack</summary><ol>{frames}</ol></details>"
-    source = _text(site.source.strip())
+    before, expression, after = map(_text, phrases.around_expression(site))
+    is_marked = place.role == "culprit" and expression
+    source = before + (f"<mark>{expression}</mark>" if is_marked else expression) + after
     excerpt = f'<pre><span class="line">{site.line}</span><code>{source}</code></pre>' if source else ""
     return (
         f'<li class="{place.role}"><span class="label">{place.label}</span>'

@@ -15,6 +15,7 @@ MAX_FINDINGS = 200
 MAX_VICTIMS = 16
 MAX_STACK = 24
 MAX_TIMELINE = 40
+MAX_SOURCE = 400  # characters of a line
 
 
 @dataclass
@@ -36,6 +37,9 @@ class Site(Frame):
     module_class: str | None = None  # its class, such as "torch.nn.modules.activation.ReLU"
     operation: str | None = None  # of a culprit, the write ("__iadd__"); of a victim, the node ("ReluBackward0")
     tensor: str | None = None  # of a victim, such as "float32[2, 128]"
+    # Of a culprit: `source[column:end_column]` is the guilty expression. They do not tell two sites apart.
+    column: int | None = field(default=None, compare=False)  # None if only the line is known
+    end_column: int | None = field(default=None, compare=False)  # None too if it goes on in the next line
 
 
 @dataclass

@@ -6,15 +6,18 @@ import os
 import re
 import unicodedata
 from dataclasses import dataclass
-from typing import Callable
+from typing import Callable, Iterable, Sequence
 
 from gradsafe_plugins.explanations import CATALOGUE
-from gradsafe_plugins.report.model import Finding, Frame, Site, TimelineEntry
+from gradsafe_plugins.report.model import MAX_SOURCE, MAX_VICTIMS, Finding, Frame, Site, TimelineEntry
 
 _CULPRIT_LABELS = {rule: explanation.culprit_label for rule, explanation in CATALOGUE.items()}
 _VICTIM_LABELS = {rule: explanation.victim_label for rule, explanation in CATALOGUE.items()}
 _OPTIMIZER_LABELS = {"stepped": "optimizer", "leaked_into": "leaked into", "meant_for": "meant for"}
 _STOCK_PYTORCH = {"raises": "would have raised an error", "silent": "would have stayed silent"}
+_CELL = re.compile(r"<(Cell In\[\d+\])>")
+# A comment at the end of a line. One that holds a quote may be the inside of a string, so it does not count.
+_COMMENT = re.compile(r"\s+#[^'\"]*$")
 
 
 @dataclass
@@ -32,13 +35,35 @@ def excerpts(finding: Finding) -> list[Excerpt]:
     found = [Excerpt("saved", "comes from", finding.origin, _details(finding.origin))] if finding.origin else []
     label = _VICTIM_LABELS.get(finding.rule, "saved")
     culprit, backward = finding.culprit, finding.backward
-    found += [Excerpt("saved", label, victim, _details(victim)) for victim in finding.victims if victim != culprit]
+    by_line: dict[tuple[str, int], list[Site]] = {}
+    for victim in finding.victims:
+        if victim != culprit:
+            by_line.setdefault((victim.file, victim.line), []).append(victim)
+    at_least = "at least " if len(finding.victims) >= MAX_VICTIMS else ""  # no more are recorded
+    for victims in by_line.values():
+        times = f"({at_least}{len(victims)} times) " if len(victims) > 1 else ""
+        found.append(Excerpt("saved", label, victims[0], (times + _details(*victims)).rstrip()))
     if culprit:
         found.append(Excerpt("culprit", _CULPRIT_LABELS.get(finding.rule, "at"), culprit, _details(culprit)))
     reads_saved = bool(finding.victims) or _CULPRIT_LABELS.get(finding.rule) == "overwritten"
     if backward and not (culprit and (culprit.file, culprit.line) == (backward.file, backward.line)):
         found.append(Excerpt("needed", "needed" if reads_saved else "backward", backward, ""))
     return found
+
+
+def around_expression(site: Site) -> tuple[str, str, str]:
+    """Its line as the text before, of and after the guilty expression, or all of its code if that is not known.
+
+    The middle is empty if the expression lies past the part of a very long line that a report holds.
+    """
+    source, start, end = site.source.rstrip(), site.column, site.end_column
+    if start is not None and start >= len(source) and start >= MAX_SOURCE:
+        return source.lstrip(), "", ""
+    indent, code_end = len(source) - len(source.lstrip()), len(_COMMENT.sub("", source[:MAX_SOURCE]))
+    end = code_end if end is None else end
+    if start is None or not indent <= start < min(end, len(source)):
+        start, end = indent, code_end
+    return source[indent:start], source[start:end], source[max(start, end) :]
 
 
 def facts(finding: Finding) -> list[tuple[str, str]]:
@@ -69,7 +94,7 @@ def event_places(finding: Finding) -> Callable[[Frame], str]:
     sites = [finding.culprit, *(entry.site for entry in (*finding.timeline, *finding.corrected))]
     if finding.culprit and len({site.file for site in sites if site}) == 1:
         return lambda site: f"line {site.line}"
-    return lambda site: f"{os.path.basename(site.file)}:{site.line}"
+    return lambda site: location(site) if is_cell(site.file) else f"{os.path.basename(site.file)}:{site.line}"
 
 
 def event(entry: TimelineEntry) -> str:
@@ -83,7 +108,22 @@ def action(entry: TimelineEntry) -> str:
 
 
 def location(frame: Frame) -> str:
-    return f"{short_path(frame.file)}:{frame.line}"
+    cell = _CELL.fullmatch(frame.file)
+    return f"{cell[1]}, line {frame.line}" if cell else f"{short_path(frame.file)}:{frame.line}"
+
+
+def locations(frames: Sequence[Frame]) -> str:
+    joint = "; " if any(is_cell(frame.file) for frame in frames) else ", "  # a place in a cell has a comma of its own
+    return joint.join(map(location, frames))
+
+
+def cell_file(number: int) -> str:
+    """What a report holds as the file of a notebook's cell."""
+    return f"<Cell In[{number}]>"
+
+
+def is_cell(file: str) -> bool:
+    return bool(_CELL.fullmatch(file))
 
 
 def short_path(file: str) -> str:
@@ -120,6 +160,15 @@ def _escape_if_hidden(match: re.Match[str]) -> str:
     return match[0].encode("unicode_escape").decode("ascii") if hidden else match[0]
 
 
-def _details(site: Site) -> str:
-    what = ", ".join(part for part in (site.operation, site.tensor) if part)
-    return " ".join(part for part in (site.module and f"in {site.module}", what and f"({what})") if part)
+def _details(*sites: Site) -> str:
+    """Of sites that share their line."""
+    modules = _one_for_all((site.module for site in sites), "other module")
+    operations = _one_for_all((site.operation for site in sites), "other operation")
+    tensors = _one_for_all((site.tensor for site in sites), "other shape")
+    what = ", ".join(part for part in (operations, tensors) if part)
+    return " ".join(part for part in (modules and f"in {modules}", what and f"({what})") if part)
+
+
+def _one_for_all(names: Iterable[str | None], other: str) -> str:
+    first, *rest = dict.fromkeys(name for name in names if name) or [""]
+    return f"{first} and {rest[0] if len(rest) == 1 else counted(len(rest), other)}" if rest else first

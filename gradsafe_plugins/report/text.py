@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import re
 import unicodedata
 from collections import Counter
 from itertools import zip_longest
 from typing import Callable, Sequence
 
 from gradsafe_plugins.report import phrases
-from gradsafe_plugins.report.model import Checked, Finding, Frame, Report, TimelineEntry
+from gradsafe_plugins.report.callers import callers_of
+from gradsafe_plugins.report.model import Checked, Finding, Frame, Report, Site, TimelineEntry
 from gradsafe_plugins.report.phrases import counted, printable, printable_lines
 
 _MAX_SOURCE_WIDTH = 160
 _MAX_COLUMN_WIDTH = 54
 _MAX_CALLERS = 3
-# A comment at the end of a line. One that holds a quote may be the inside of a string, so it does not count.
-_COMMENT = re.compile(r"\s+#[^'\"]*$")
+_LEAD_IN = 40  # characters kept before an expression that lies far to the right
 
 
 def render_finding(finding: Finding) -> str:
@@ -110,9 +109,7 @@ def _paragraph(label: str, text: str, indent: int) -> list[str]:
 def _excerpt(place: phrases.Excerpt) -> list[str]:
     site = place.site
     heading = printable(f"  {place.label:<12} {phrases.location(site)} {place.details}").rstrip()
-    source = printable(site.source.strip())
-    if len(source) > _MAX_SOURCE_WIDTH:
-        source = source[:_MAX_SOURCE_WIDTH] + "..."
+    source, carets = _marked(site)
     if place.role == "needed":
         return [f"{heading}  {source}"]
     lines = [heading]
@@ -120,11 +117,26 @@ def _excerpt(place: phrases.Excerpt) -> list[str]:
         lines.append(f"{site.line:>9} |  {source}")
     if place.role == "culprit":
         if source:
-            lines.append(f"{'':>9} |  {'^' * _width(_COMMENT.sub('', source))}")
-        callers = site.stack[-2::-1][:_MAX_CALLERS]
-        if callers:
-            lines.append(printable(f"{'':>9} = called from {', '.join(map(phrases.location, callers))}"))
+            lines.append(f"{'':>9} |  {carets}")
+        if callers := callers_of(site)[:_MAX_CALLERS]:
+            lines.append(printable(f"{'':>9} = called from {phrases.locations(callers)}"))
     return lines
+
+
+def _marked(site: Site) -> tuple[str, str]:
+    """Its line, cut so that the expression is in view, and the carets that go under it."""
+    before, expression, after = phrases.around_expression(site)
+    source = printable(before + expression + after)
+    start, end = len(printable(before)), len(printable(before + expression))  # a tab's width depends on its column
+    if before and not expression:
+        source = source[:_MAX_SOURCE_WIDTH] + "..."
+        start, end = len(source) - 3, len(source)
+    else:
+        if end > _MAX_SOURCE_WIDTH and (dropped := start - _LEAD_IN - 3) > 0:
+            source, start, end = "..." + source[dropped + 3 :], start - dropped, end - dropped
+        if len(source) > _MAX_SOURCE_WIDTH:
+            source = source[:_MAX_SOURCE_WIDTH] + "..."
+    return source, " " * _width(source[:start]) + "^" * _width(source[start:end])
 
 
 def _timelines(finding: Finding) -> list[str]:
@@ -160,4 +172,5 @@ def _padded(text: str, width: int) -> str:
 
 def _width(text: str) -> int:
     """In terminal cells."""
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 0 if unicodedata.combining(c) else 1 for c in text)
+    spacing = (character for character in text if unicodedata.category(character) not in ("Mn", "Me"))
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in spacing)

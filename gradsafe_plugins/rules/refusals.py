@@ -15,7 +15,7 @@ from gradsafe_plugins.errors import GradSafeError
 from gradsafe_plugins.heap import is_exactly
 from gradsafe_plugins.ledger import statements
 from gradsafe_plugins.ledger.named_values import look_up
-from gradsafe_plugins.ledger.places import Place, is_user_frame
+from gradsafe_plugins.ledger.places import Place, is_user_frame, passed_by
 
 _LONGEST_CONTAINER = 64
 
@@ -41,7 +41,12 @@ class Refusal:
         self.modules: list[nn.Module] = [frame.f_locals["self"] for frame in calls if "self" in frame.f_locals]
         self._frames = [(frame, line) for frame, line in passed if is_user_frame(frame)]
         module = weakref.ref(self.modules[0]) if self.modules else None
-        self.place: Place = [(frame.f_code, line) for frame, line in self._frames], module
+        frames, entry = [], error.__traceback__
+        while entry is not None:
+            if is_user_frame(entry.tb_frame):
+                frames.append(passed_by(entry))
+            entry = entry.tb_next
+        self.place: Place = frames[::-1], module
 
     def suspect(self, fits: Callable[[Tensor], bool], telling: str) -> Suspect:
         """The first tensor of the failing line that fits, followed out through the calls that passed it in."""

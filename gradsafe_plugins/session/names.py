@@ -14,13 +14,16 @@ from typing import Any, Iterable, Iterator, Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradsafe_plugins._torch.entry_points import EXPOSURE
 from gradsafe_plugins._torch.modules import children_of
 from gradsafe_plugins._torch.optimizers import is_set_up
 from gradsafe_plugins._torch.sharding import own_path
 from gradsafe_plugins.heap import attributes_of, instances_of, is_exactly, locals_of
+from gradsafe_plugins.ledger.cells import is_ipythons
+from gradsafe_plugins.ledger.columns import columns_of
 from gradsafe_plugins.ledger.gradients import Gradients
 from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.places import Place, frames_of, is_user_frame, module_of, user_frames
+from gradsafe_plugins.ledger.places import Place, frames_of, instruction_of, is_user_frame, module_of, user_frames
 from gradsafe_plugins.report.model import Site
 from gradsafe_plugins.variables import Named, reachable
 
@@ -84,6 +87,14 @@ class Names:
             site.module_class = f"{type(module).__module__}.{type(module).__qualname__}"
         return site
 
+    def culprit(self, place: Place | None, operation: str | None) -> Site | None:
+        """As `site`, with the columns of the expression that was running."""
+        site = self.site(place, operation)
+        # A write through NumPy is found by tracing, which sees only whole lines.
+        if site and place and operation != EXPOSURE and (offset := instruction_of(place)) is not None:
+            site.column, site.end_column = columns_of(place[0][0][0], place[0][0][1] or 0, offset)
+        return site
+
     def optimizer(self, info: OptimizerInfo) -> str:
         if info not in self._optimizers:
             steppers = (info.engine and info.engine(), info.optimizer())
@@ -145,7 +156,7 @@ def frame_variables(ended: Sequence[FrameType] = ()) -> Iterable[Named]:
         # The outer name says more: a helper calls every optimizer `opt`.
         level = [*locals_of(frame).items(), *level, *list(frame.f_globals.items())]
     level += list(vars(sys.modules.get("__main__", sys)).items())
-    return {(name, id(value)): (name, value) for name, value in level}.values()
+    return {(name, id(value)): (name, value) for name, value in level if not is_ipythons(name, value)}.values()
 
 
 def _unwrapped(value: Any) -> Any:

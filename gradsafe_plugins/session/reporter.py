@@ -263,7 +263,7 @@ class Reporter:
             message,
             advice,
             iteration,
-            culprit=self.names.site(alarm.culprit, alarm.operation),
+            culprit=self.names.culprit(alarm.culprit, alarm.operation),
             backward=self.names.site(alarm.backward.place if alarm.backward else None),
             optimizers=names,
             origin=self.names.site(alarm.origin),

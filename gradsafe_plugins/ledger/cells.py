@@ -1,0 +1,51 @@
+"""IPython runs a cell under the name of a file that does not exist. This finds the cell and line that the user sees."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import linecache
+import re
+import sys
+from typing import Any
+
+
+def running_shell() -> Any:
+    """IPython's, or None. It imports nothing."""
+    module = sys.modules.get("IPython.core.getipython")
+    return None if module is None else module.get_ipython()
+
+
+def cell_and_line(file: str, line: int) -> tuple[int, int] | None:
+    """The number in the cell's prompt, and the line as it was typed. None for a file that is no cell."""
+    shell = running_shell()
+    number = None if shell is None else _prompt_number(shell, file)
+    if number is None:
+        return None
+    ran, history = tuple(linecache.getlines(file)), shell.history_manager.input_hist_raw
+    # What a magic such as %%capture runs inside a cell is given the next cell's number.
+    typed = {at: _typed_lines(ran, history[at]) for at in (number, number - 1) if 0 < at < len(history)}
+    for at, lines in typed.items():
+        if line in lines:
+            return at, lines[line]
+    return number, line
+
+
+def is_ipythons(name: str, value: object) -> bool:
+    """Whether IPython made this variable, as it does `_` and `Out` for what a cell has shown."""
+    shell = running_shell()
+    return shell is not None and name in shell.user_ns_hidden and shell.user_ns_hidden[name] is value
+
+
+def _prompt_number(shell: Any, file: str) -> int | None:
+    label = shell.compile.format_code_name(file) if hasattr(shell.compile, "format_code_name") else None
+    found = re.match(r"(?:In ?\[|<ipython-input-)(\d+)", label[1] if label else file)  # IPython 7 has only the name
+    return int(found[1]) if found else None
+
+
+@functools.lru_cache(maxsize=64)
+def _typed_lines(ran: tuple[str, ...], typed: str) -> dict[int, int]:
+    """IPython drops blank lines at the top of a cell, and joins those of a continued `!` or `%` command."""
+    left, right = ([line.strip() for line in lines] for lines in (ran, typed.splitlines()))
+    blocks = difflib.SequenceMatcher(None, left, right, autojunk=False).get_matching_blocks()
+    return {start + step: typed_start + step for start, typed_start, size in blocks for step in range(1, size + 1)}
