@@ -113,6 +113,7 @@ class Report:
     ended: bool | None = None  # False while the run goes on, or if it was killed; None if not recorded
     world_size: int | None = None  # the number of ranks
     job: str | None = None  # shared by the processes of one `gradsafe run` or `exec`
+    root: str | None = None  # the project's top folder, by which a baseline's files are found in another checkout
 
     @property
     def has_trained(self) -> bool:
