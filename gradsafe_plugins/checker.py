@@ -48,8 +48,11 @@ class Checker:
         report_path: str | os.PathLike[str] | None = Settings.report_path,
         max_copy_mb: float = Settings.max_copy_mb,
         always_on: bool = Settings.always_on,
+        baseline: str | os.PathLike[str] | None = Settings.baseline,
     ) -> None:
-        self.settings = Settings(check_iters, on_violation, strict, ignore, report_path, max_copy_mb, always_on)
+        self.settings = Settings(
+            check_iters, on_violation, strict, ignore, report_path, max_copy_mb, always_on, baseline
+        )
         self.report = Report()
         self._reporter: Reporter | None = None
         self._member: Member | None = None

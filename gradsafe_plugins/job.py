@@ -18,8 +18,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from gradsafe_plugins.report.gate import NEVER
 from gradsafe_plugins.report.job_files import name_for_process, new_job_name
 from gradsafe_plugins.report.model import Report
+from gradsafe_plugins.report.roots import project_root
 from gradsafe_plugins.report.storage import read_report
 from gradsafe_plugins.settings import Settings
 
@@ -39,6 +41,9 @@ class Job:
     console: list[int] | None  # identifies the owner's standard error
     settings: Settings
     report_paths: list[str] = field(default_factory=list)  # as given; each process makes a name of its own from them
+    root: str | None = None  # of the project in which the command was given
+    fail_on: str = NEVER  # of the innermost command
+    branch: str = ""  # marks the reports of the processes below a second `gradsafe run` or `exec`
 
     @classmethod
     def open(cls, settings: Settings) -> Job:
@@ -46,7 +51,7 @@ class Job:
         chosen = tempfile.tempdir
         folder = tempfile.mkdtemp(prefix="gradsafe-job-")
         tempfile.tempdir = chosen  # Python remembers the folder, and the program may yet set TMPDIR
-        job = cls(new_job_name(), folder, os.getpid(), _console(), settings, _report_paths(settings))
+        job = cls(new_job_name(), folder, os.getpid(), _console(), settings, _report_paths(settings), project_root())
         job.take_charge()
         return job
 
@@ -62,7 +67,8 @@ class Job:
     def narrowed(self, inner: Settings) -> Job:
         """The same job, for the processes below a second `gradsafe run` or `exec` in it."""
         paths = list(dict.fromkeys([*self.report_paths, *_report_paths(inner)]))
-        return replace(self, settings=self.settings.merged_with(inner), report_paths=paths)
+        branch = f"{self.branch}+{os.urandom(4).hex()}"
+        return replace(self, settings=self.settings.merged_with(inner), report_paths=paths, branch=branch)
 
     def take_charge(self) -> None:
         """For the owner, also after it has replaced itself by `exec`."""
@@ -173,12 +179,12 @@ class Job:
         return sorted({note.read_text(encoding="utf-8", errors="replace") for note in notes} - {""})
 
     def path_for_verdict(self, name: str) -> Path:
-        return Path(self.folder, f"{name}.json")
+        return Path(self.folder, f"{name}{self.branch}.json")
 
     def reports(self) -> dict[str, Report]:
-        """Of the processes that have trained, by the names under which they show that they are alive."""
+        """Of this branch's processes that have trained, by the names under which they show that they are alive."""
         found = {}
-        for path in sorted(Path(self.folder).glob("*.json")):
+        for path in sorted(Path(self.folder).glob(f"*{self.branch}*.json" if self.branch else "*.json")):
             try:
                 found[path.stem] = read_report(path)
             except ValueError as error:

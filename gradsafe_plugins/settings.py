@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import PurePath
 from typing import Sequence
 
+from gradsafe_plugins.report.job_files import is_among_files_of
 from gradsafe_plugins.report.model import SEVERITIES, Frame
 
 POLICIES = ("patch", "anomaly", "raise")
@@ -23,6 +24,7 @@ class Settings:
     report_path: str | os.PathLike[str] | None = None
     max_copy_mb: float = 2048
     always_on: bool = True
+    baseline: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         if self.check_iters != "all" and (type(self.check_iters) is not int or self.check_iters < 1):
@@ -32,8 +34,9 @@ class Settings:
         for name in ("strict", "always_on"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
-        if not isinstance(self.report_path, (str, os.PathLike, type(None))) or self.report_path == "":
-            raise ValueError(f"report_path must be the path of a file or None, not {self.report_path!r}")
+        for name, path in (("report_path", self.report_path), ("baseline", self.baseline)):
+            if not isinstance(path, (str, os.PathLike, type(None))) or path == "":
+                raise ValueError(f"{name} must be the path of a file or None, not {path!r}")
         if type(self.max_copy_mb) not in (int, float) or not self.max_copy_mb >= 0:
             raise ValueError(f"max_copy_mb must be a number, 0 or more, not {self.max_copy_mb!r}")
         try:
@@ -56,11 +59,29 @@ class Settings:
                 return True
         return False
 
+    def check_spares_baseline(self, report: str | os.PathLike[str] | None, without: str = "baseline=None") -> None:
+        """A run that replaced its own baseline would fail on a new fault once, and then never again."""
+        if report is None or self.baseline is None:
+            return
+        if is_among_files_of(self.baseline, report) or is_among_files_of(report, self.baseline):
+            raise ValueError(
+                f"the report {os.fspath(report)!r} would replace the baseline; "
+                f"name another file, or make a new baseline with {without}"
+            )
+
     def merged_with(self, inner: Settings) -> Settings:
         """For nested checkers: what the outer one leaves at its default, the inner one decides."""
         default = Settings()
         unset = {name: getattr(inner, name) for name in self.names() if getattr(self, name) == getattr(default, name)}
         return replace(self, **{**unset, "ignore": (*self.ignore, *inner.ignore)})
+
+
+def ignore_entry_from(folder: str | os.PathLike[str], entry: str) -> str:
+    """The entry with its path taken from that folder. One that is not there, such as a library's, stays as it is."""
+    rule, path, line = _parse_ignore(entry)
+    if not path or not os.path.exists(os.path.join(folder, path)):
+        return entry
+    return f"{rule}:{os.path.normpath(os.path.join(folder, path))}" + ("" if line is None else f":{line}")
 
 
 def _parse_ignore(entry: object) -> tuple[str, str, int | None]:

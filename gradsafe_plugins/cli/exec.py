@@ -2,7 +2,7 @@
 
 The command's exit status and the signals sent to gradsafe are passed on.
 If gradsafe stopped a process, the status is 1 even where the error was caught.
-gradsafe's options go before the command.
+gradsafe's options go before the command. Those that are not given are taken from [tool.gradsafe] in pyproject.toml.
 
   gradsafe exec torchrun --nproc-per-node 8 train.py
   gradsafe exec --report report.json accelerate launch train.py
@@ -15,10 +15,10 @@ import argparse
 import os
 
 from gradsafe_plugins.cli import UsageError
-from gradsafe_plugins.cli.options import add_settings, job_for, settings_from
+from gradsafe_plugins.cli.options import add_settings, job_for
 from gradsafe_plugins.follow import children, process
 from gradsafe_plugins.follow.command import exit_as, run_command
-from gradsafe_plugins.follow.verdict import give_verdict
+from gradsafe_plugins.follow.verdict import give_verdict, judge_branch
 
 _USAGE = "[options] COMMAND [args]"
 
@@ -33,7 +33,7 @@ def main(options: argparse.Namespace) -> int:
     words = options.words[1:] if options.words[:1] == ["--"] else options.words
     if not words:
         raise UsageError(f"name what to run: gradsafe exec {_USAGE}")
-    job = job_for(settings_from(options, [word for word in words if os.path.isfile(word)]))
+    job = job_for(options, [word for word in words if os.path.isfile(word)])
     is_owner = job.owner == os.getpid()
     inherited = process.current()
     if inherited is not None:
@@ -49,5 +49,5 @@ def main(options: argparse.Namespace) -> int:
             job.close()
         hint = f"; for a script, write `gradsafe run {words[0]}`" if words[0].endswith(".py") else ""
         raise UsageError(f"cannot run {words[0]!r}: {error.strerror}{hint}") from None
-    has_stopped = is_owner and give_verdict(job, None, status)
-    return exit_as(status or int(has_stopped))
+    has_failed = give_verdict(job, None, status) if is_owner else judge_branch(job)
+    return exit_as(status or int(has_failed))

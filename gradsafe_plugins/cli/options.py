@@ -1,74 +1,110 @@
-"""The options that `run` and `exec` share, and the job that they describe."""
+"""The options that `run`, `exec` and `report` share, and the job that they describe."""
 
 from __future__ import annotations
 
 import argparse
 import os
-from typing import Iterable
+from dataclasses import replace
+from typing import Any, Iterable
 
 from gradsafe_plugins.cli import UsageError
 from gradsafe_plugins.follow import process
 from gradsafe_plugins.job import Job
+from gradsafe_plugins.project import overridden, project_settings, settings_among
+from gradsafe_plugins.report.baseline import Baseline
+from gradsafe_plugins.report.gate import LEVELS, NEVER
 from gradsafe_plugins.report.storage import check_writable
 from gradsafe_plugins.settings import POLICIES, Settings
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
     default = Settings()
-    parser.add_argument(
+    # A flag that is not given leaves no value, so that one that gives the default still wins over pyproject.toml.
+    add = parser.add_argument_group("settings", argument_default=argparse.SUPPRESS).add_argument
+    add(
         "--check-iters",
         type=_count_or_word,
-        default=default.check_iters,
         metavar="N|all",
-        help="how many iterations to watch (default: %(default)s)",
+        help=f"how many iterations to watch (default: {default.check_iters})",
     )
-    parser.add_argument(
+    add(
         "--on-violation",
         choices=POLICIES,
-        default=default.on_violation,
-        help="on an error: repair it and keep training, hand over to anomaly mode, or stop (default: %(default)s)",
+        help="on an error: repair it and keep training, hand over to anomaly mode, or stop "
+        f"(default: {default.on_violation})",
     )
-    parser.add_argument("--strict", action="store_true", help="warnings count as errors and stop the run")
-    parser.add_argument(
+    add("--strict", action="store_true", help="warnings count as errors and stop the run")
+    add("--no-strict", dest="strict", action="store_false", help="they do not (the default)")
+    add(
         "--ignore",
         action="append",
-        default=[],
         metavar="RULE[:PATH[:LINE]]",
         help="silence a rule, everywhere or in one place; can be repeated",
     )
-    parser.add_argument("--report", dest="report_path", metavar="FILE", help="write the report to this JSON file")
-    parser.add_argument(
+    add("--report", dest="report_path", metavar="FILE", help="write the report to this JSON file")
+    add(
         "--max-copy-mb",
         type=float,
-        default=default.max_copy_mb,
         metavar="MB",
-        help="the most memory that copies of saved tensors may hold at once (default: %(default)s)",
+        help=f"the most memory that copies of saved tensors may hold at once (default: {default.max_copy_mb})",
     )
-    parser.add_argument(
+    add("--always-on", action="store_true", help="after the watched iterations, keep a tripwire on (the default)")
+    add(
         "--no-always-on",
         dest="always_on",
         action="store_false",
         help="after the watched iterations, only keep repairing the faults that they showed",
     )
+    add_gate(parser)
 
 
-def settings_from(options: argparse.Namespace, programs: Iterable[str]) -> Settings:
-    """`programs` are files that the report must not replace."""
-    values = {name: getattr(options, name) for name in Settings.names()}
+def add_gate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the gate", argument_default=argparse.SUPPRESS).add_argument
+    add(
+        "--fail-on",
+        choices=LEVELS,
+        help="finish, then exit with 1 if there is such a finding or a worse one, repaired or not, "
+        f"or if nothing was checked (default: {NEVER})",
+    )
+    add("--baseline", metavar="REPORT.json", help="this report's findings are still repaired, and fail nothing")
+    add("--no-baseline", dest="baseline", action="store_const", const=None, help="use none, as when making a new one")
+    parser.add_argument("--no-config", action="store_true", help="do not read [tool.gradsafe] in pyproject.toml")
+
+
+def chosen_values(options: argparse.Namespace) -> dict[str, Any]:
+    """The settings and `fail_on`: those of the flags that were given, and else those of pyproject.toml."""
+    flags = {name: value for name, value in vars(options).items() if name in (*Settings.names(), "fail_on")}
     try:
-        if options.report_path:
-            check_writable(options.report_path)
-            # The program may change directory.
-            path = values["report_path"] = os.path.join(os.getcwd(), options.report_path)
-            if path.endswith(".py") or os.path.realpath(path) in map(os.path.realpath, programs):
-                raise ValueError(f"--report {options.report_path} would overwrite a program; name a .json file")
-        return Settings(**values)
+        project = {} if getattr(options, "no_config", False) else project_settings()
     except ValueError as error:
         raise UsageError(str(error)) from None
+    return {"fail_on": NEVER, **overridden(project, flags)}
 
 
-def job_for(settings: Settings) -> Job:
-    """A new job, unless this command is itself part of one."""
+def job_for(options: argparse.Namespace, programs: Iterable[str]) -> Job:
+    """A new job, unless this command is itself part of one. `programs` are files that the report must not replace."""
+    values = chosen_values(options)
+    return replace(_job_with(_settings_from(values, programs)), fail_on=values["fail_on"])
+
+
+def _settings_from(values: dict[str, Any], programs: Iterable[str]) -> Settings:
+    try:
+        if report := values.get("report_path"):
+            check_writable(report)
+            # The program may change directory.
+            path = values["report_path"] = os.path.join(os.getcwd(), report)
+            if path.endswith(".py") or os.path.realpath(path) in map(os.path.realpath, programs):
+                raise ValueError(f"--report {report} would overwrite a program; name a .json file")
+        if values.get("baseline"):
+            values["baseline"] = os.fspath(Baseline.read(values["baseline"]))
+        settings = settings_among(values)
+        settings.check_spares_baseline(settings.report_path, "--no-baseline")
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    return settings
+
+
+def _job_with(settings: Settings) -> Job:
     follower = process.current()
     if follower is not None and follower.job.awaits_verdict:
         return follower.job.narrowed(settings)

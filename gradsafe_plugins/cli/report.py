@@ -1,10 +1,11 @@
-"""Show saved reports, as text or as a page.
+"""Show saved reports, as text, as a page or as SARIF.
 
 Several files are merged: a fault that they share is shown once. The name that was given to --report
 stands for the files of all the job's processes.
 
   gradsafe report report.json
   gradsafe report report.rank*.json --html report.html
+  gradsafe report report.json --baseline baseline.json --fail-on error --sarif report.sarif
 """
 
 from __future__ import annotations
@@ -13,13 +14,19 @@ import argparse
 import os
 import sys
 
+from gradsafe_plugins import __version__
 from gradsafe_plugins.cli import UsageError
+from gradsafe_plugins.cli.options import add_gate, chosen_values
+from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.console import show
+from gradsafe_plugins.report.gate import failure_of
 from gradsafe_plugins.report.html import render_html
 from gradsafe_plugins.report.job_files import read_job
 from gradsafe_plugins.report.merge import Merged, merge, note_missing_ranks
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.report.phrases import printable
+from gradsafe_plugins.report.roots import project_root
+from gradsafe_plugins.report.sarif import render_sarif
 from gradsafe_plugins.report.storage import check_writable, write_atomically
 from gradsafe_plugins.report.text import render_report, summary_line
 
@@ -27,22 +34,46 @@ from gradsafe_plugins.report.text import render_report, summary_line
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE.json", help="written by --report or report_path")
     parser.add_argument("--html", metavar="FILE", help="write one self-contained page instead of the text")
+    parser.add_argument("--sarif", metavar="FILE", help="write SARIF 2.1.0 instead, with paths from the current folder")
+    add_gate(parser)
 
 
 def main(options: argparse.Namespace) -> int:
+    values = chosen_values(options)
     try:
         reports = _read(options.files)
         merged = merge(reports)
         if len(reports) > 1 or not all(map(os.path.exists, options.files)):
             note_missing_ranks(merged, reports.values())
-        if options.html is None:
-            show(_as_text(merged), sys.stdout)
-        else:
-            _write_page(merged, options.html, options.files)
-            show(f"{summary_line(merged.report)}\nwrote {printable(options.html)}", sys.stdout)
+        baseline = values.get("baseline")
+        if "baseline" in values:  # otherwise the run's own baseline stands
+            merged.report.root = merged.report.root or project_root()
+            (Baseline("", []) if baseline is None else Baseline.read(baseline)).recount(merged.report)
+        _present(merged, options, baseline)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    return 0
+    failure = failure_of(merged.report, values["fail_on"])
+    if failure:
+        show(failure, sys.stdout)
+    return int(bool(failure))
+
+
+def _present(merged: Merged, options: argparse.Namespace, baseline: str | None) -> None:
+    inputs = [*options.files, *filter(None, [baseline])]
+    texts = {}
+    if options.html is not None:
+        _check_target("html", options.html, inputs)
+        texts[options.html] = render_html(merged)
+    if options.sarif is not None:
+        _check_target("sarif", options.sarif, [*inputs, *texts])
+        texts[options.sarif] = render_sarif(merged.report, __version__, has_baseline=baseline is not None)
+    for path, text in texts.items():
+        try:
+            write_atomically(text, path)
+        except OSError as error:
+            raise ValueError(f"cannot write the report to {path!r}: {error.strerror}") from None
+    written = [f"wrote {printable(path)}" for path in texts]
+    show("\n".join([summary_line(merged.report), *written]) if texts else _as_text(merged), sys.stdout)
 
 
 def _read(names: list[str]) -> dict[str, Report]:
@@ -59,12 +90,9 @@ def _as_text(merged: Merged) -> str:
     return f"merged from {printable(', '.join(merged.sources))}\n\n{render_report(merged.report, merged.seen_in)}"
 
 
-def _write_page(merged: Merged, path: str, inputs: list[str]) -> None:
+def _check_target(form: str, path: str, inputs: list[str]) -> None:
     # `--html report.rank*.json` is an easy slip, and it would destroy the first rank's report.
-    if path.lower().endswith((".json", ".py")) or os.path.realpath(path) in map(os.path.realpath, inputs):
-        raise ValueError(f"--html {path} would overwrite a report or a program; name an .html file")
+    is_named_like_input = path.lower().endswith((".json", ".py")) and not path.lower().endswith(f".{form}.json")
+    if is_named_like_input or os.path.realpath(path) in map(os.path.realpath, inputs):
+        raise ValueError(f"--{form} {path} would overwrite a report or a program; end its name in .{form}")
     check_writable(path)
-    try:
-        write_atomically(render_html(merged), path)
-    except OSError as error:
-        raise ValueError(f"cannot write the report to {path!r}: {error.strerror}") from None

@@ -3,9 +3,11 @@
 The program starts as it would under `python`, and the Python processes that it starts are checked too.
 Its exit status is passed on; if gradsafe stopped a process, the status is 1 even where the error was caught.
 gradsafe's options go before the script; everything after it belongs to the script.
+Options that are not given are taken from [tool.gradsafe] in pyproject.toml.
 
   gradsafe run train.py --epochs 3
   gradsafe run --on-violation raise --report report.json -m package.train
+  gradsafe run --fail-on error --baseline baseline.json train.py
 """
 
 from __future__ import annotations
@@ -16,11 +18,11 @@ import os
 import signal
 import sys
 
-from gradsafe_plugins.cli.options import add_settings, job_for, settings_from
+from gradsafe_plugins.cli.options import add_settings, job_for
 from gradsafe_plugins.cli.program import add_program_arguments, program_from
 from gradsafe_plugins.errors import bug_count
 from gradsafe_plugins.follow.process import follow
-from gradsafe_plugins.follow.verdict import Verdict, others_are_training
+from gradsafe_plugins.follow.verdict import Verdict, judge_branch, others_are_training
 from gradsafe_plugins.job import Job
 
 
@@ -31,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     program = program_from(options)
-    job = job_for(settings_from(options, [program.target]))
+    job = job_for(options, [program.target])
+    process_id = os.getpid()  # a forked child returns here too
     follower = follow(job.ticket)
     verdict = Verdict(job, follower)
     atexit.register(verdict.give_at_exit)  # before the program's handlers, so that it runs after them
@@ -43,6 +46,9 @@ def main(options: argparse.Namespace) -> int:
     verdict.status = status or int(has_stopped)  # the program may have caught the stop
     if job.owner == os.getpid() and not _has_children_at_work(job):
         verdict.give()
+    elif job.branch and os.getpid() == process_id:
+        has_failed = judge_branch(job)
+        verdict.status = verdict.status or int(has_failed)
     return ending.exit_status() or verdict.status
 
 

@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Callable
 
 from gradsafe_plugins.follow.command import exit_as
 from gradsafe_plugins.job import Job
+from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.console import show_if_possible
+from gradsafe_plugins.report.gate import NEVER, failure_of
 from gradsafe_plugins.report.merge import merge, note_missing_ranks
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.report.storage import is_stream, write_report
@@ -44,8 +46,8 @@ class Verdict:
             return
         self._is_given = True
         self._follower.leave()
-        has_stopped = give_verdict(self._job, self._follower.reporter, self.status)
-        self.status = self.status or int(has_stopped)
+        has_failed = give_verdict(self._job, self._follower.reporter, self.status)
+        self.status = self.status or int(has_failed)
 
     def give_at_exit(self) -> None:
         chosen, was_given = self.status, self._is_given
@@ -69,7 +71,7 @@ def others_are_training(job: Job) -> bool:
 
 
 def give_verdict(job: Job, own: Reporter | None, status: int) -> bool:
-    """End the job, whose command ended with `status`. Returns whether gradsafe has stopped any of its processes."""
+    """End the job, whose command ended with `status`. Returns whether it fails the gate, or a process was stopped."""
     deadline = time.monotonic() + (0 if status else GRACE_SECONDS)
     while others_are_training(job) and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -96,13 +98,36 @@ def give_verdict(job: Job, own: Reporter | None, status: int) -> bool:
     verdict.blind_spots += [note for note in notes if not any(note in spot for spot in verdict.blind_spots)]
     if others:
         note_missing_ranks(merged, reports.values())
+    _recount(job, verdict)
     for finding in verdict.findings:
         if not job.was_shown(finding.identity):
             say(render_finding(finding))
     if others or not (own and own.ranks.rank):  # of ranks that are each a job of their own, the first speaks
         say(summary_line(verdict, len(reports)))
     job.close()
-    return any(finding.outcome == "stopped" for finding in verdict.findings)
+    return _fails_gate(job, verdict) or any(finding.outcome == "stopped" for finding in verdict.findings)
+
+
+def judge_branch(job: Job) -> bool:
+    """For a command inside another's job: whether its own processes fail its own gate."""
+    if job.fail_on == NEVER:
+        return False
+    verdict = merge(job.reports() or {"": Report()}).report
+    _recount(job, verdict)
+    return _fails_gate(job, verdict)
+
+
+def _recount(job: Job, verdict: Report) -> None:
+    if job.settings.baseline is not None:
+        with suppress(ValueError):  # it was removed meanwhile, so each process's word stands
+            Baseline.read(job.settings.baseline).recount(verdict)
+
+
+def _fails_gate(job: Job, verdict: Report) -> bool:
+    failure = failure_of(verdict, job.fail_on)
+    if failure:
+        show_if_possible(failure)  # not through the program's logging, which may go to a file
+    return bool(failure)
 
 
 def _ended(job: Job, name: str, report: Report) -> Report:

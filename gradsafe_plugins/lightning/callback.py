@@ -33,6 +33,7 @@ class GradSafeCallback(Callback):
         report_path: Where to write the report as JSON.
         max_copy_mb: The most memory that copies of saved tensors may take.
         always_on: Whether the tripwire guards the batches after the watched ones.
+        baseline: An earlier report. Its findings are repaired, shown as known, and stop nothing.
     """
 
     # LightningCLI builds its options from this signature, so the settings are spelled out.
@@ -46,6 +47,7 @@ class GradSafeCallback(Callback):
         report_path: str | os.PathLike[str] | None = Settings.report_path,
         max_copy_mb: float = Settings.max_copy_mb,
         always_on: bool = Settings.always_on,
+        baseline: str | os.PathLike[str] | None = Settings.baseline,
     ) -> None:
         self.checker = Checker(
             check_iters=check_iters,
@@ -55,6 +57,7 @@ class GradSafeCallback(Callback):
             report_path=report_path,
             max_copy_mb=max_copy_mb,
             always_on=always_on,
+            baseline=baseline,
         )
         self._mailbox = Mailbox()
         self._logged_count: int | None = None

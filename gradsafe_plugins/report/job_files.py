@@ -22,9 +22,19 @@ def name_for_process(path: Path, rank: int | None, number: int = 1) -> Path:
     return path.with_name(f"{path.stem}{marks}{path.suffix}")
 
 
+def is_among_files_of(file: str | os.PathLike[str], report: str | os.PathLike[str]) -> bool:
+    """Whether a job that is asked for `report` may write `file`."""
+    one, path = Path(os.path.realpath(file)), Path(os.path.realpath(report))
+    return one == path or (one.parent == path.parent and bool(_marked_names(path).fullmatch(one.name)))
+
+
+def _marked_names(path: Path) -> re.Pattern[str]:
+    return re.compile(rf"{re.escape(path.stem)}(?=\.)(\.rank\d+)?(\.process\d+)?{re.escape(path.suffix)}")
+
+
 def _names_of_processes(path: Path) -> list[Path]:
     """The files beside `path` that `name_for_process` may have named."""
-    marked = re.compile(rf"{re.escape(path.stem)}(?=\.)(\.rank\d+)?(\.process\d+)?{re.escape(path.suffix)}")
+    marked = _marked_names(path)
     try:
         return sorted(other for other in path.parent.iterdir() if other != path and marked.fullmatch(other.name))
     except OSError:

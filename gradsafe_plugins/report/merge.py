@@ -49,6 +49,7 @@ def merge(files: Mapping[str, Report]) -> Merged:
     endings = {report.ended for report in reports.values()}
     ended = False if False in endings else None if None in endings else True
     merged = Report(list(findings.values()), _blind_spots(reports), checked, ended=ended)
+    merged.root = next((report.root for report in reports.values() if report.root), None)
     return Merged(merged, list(reports), [list(sources) for sources in seen_in.values()])
 
 
@@ -94,6 +95,7 @@ def _combined(one: Finding, other: Finding) -> Finding:
         count=max(one.count, other.count),
         copied_bytes=max(one.copied_bytes, other.copied_bytes),
         unchecked_ranks=max(one.unchecked_ranks, other.unchecked_ranks),
+        known=one.known and other.known,
         victims=list(victims.values())[:MAX_VICTIMS],
         forward_traceback=one.forward_traceback or other.forward_traceback,
     )

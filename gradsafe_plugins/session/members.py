@@ -9,12 +9,14 @@ import signal
 import sys
 import threading
 import weakref
+from dataclasses import replace
 from typing import Any, Iterator
 
 from gradsafe_plugins._torch.process_groups import disown_default_group
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.job import Job
 from gradsafe_plugins.ledger.places import here, source_of
+from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.session import Session
 from gradsafe_plugins.settings import Settings
@@ -75,11 +77,20 @@ def prepare(
     for member in _members[::-1]:
         if member.owner() is None and member.started_by == _starting_line():
             member.leave(None)
+    for one in (settings, *(member.settings for member in _members)):
+        one.check_spares_baseline(settings.report_path)
     session = _members[0].session if _members else Session(resumed or Reporter(settings))
+    try:
+        settings = replace(settings, baseline=Baseline.read(settings.baseline)) if settings.baseline else settings
+    except ValueError as error:
+        if job is None:
+            raise
+        session.reporter.note_blind_spot(str(error))  # the command has read it, so this may be another machine
     if job is None:
         session.reporter.output.add_path(settings.report_path)
     else:
         session.reporter.output.join(job)
+        session.reporter.report.root = job.root
     return Member(owner, settings, session)
 
 

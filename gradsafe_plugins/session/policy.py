@@ -12,6 +12,7 @@ from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.report.model import Finding
 from gradsafe_plugins.rules import RULES
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
+from gradsafe_plugins.rules.step_before_backward import StepBeforeBackward
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.window import Window
 
@@ -33,6 +34,9 @@ class Policy:
         self._awaited: set[int] = set()  # ids of the findings for which anomaly mode is on
 
     def after_backward(self, backward: Backward, now: Moment) -> list[Finding]:
+        baseline = self._reporter.baseline
+        if baseline is not None and baseline.lists(StepBeforeBackward.name):
+            now = now._replace(policy="patch")  # the run may go on, and its steps will show whether a graph is stale
         alarms = [alarm for rule in self._backward_rules for alarm in rule.after_backward(backward, now)]
         return [finding for _, finding in self._decide(alarms, backward.failure)] if alarms else []
 
@@ -47,11 +51,14 @@ class Policy:
 
     def foresee_exit(self, now: Moment) -> list[Alarm]:
         """What would be found if the run ended now."""
-        return self._heard(alarm for rule in self._rules for alarm in rule.at_exit(now))
+        return [alarm for alarm in self._at_exit(now) if not self._reporter.ignores(alarm.rule.name, alarm.culprit)]
+
+    def _at_exit(self, now: Moment) -> list[Alarm]:
+        return [alarm for rule in self._rules for alarm in rule.at_exit(now)]
 
     def at_exit(self, now: Moment) -> None:
         if not self._reporter.has_stopped:
-            self._decide(self.foresee_exit(now))
+            self._decide(self._at_exit(now))
 
     def at_error(self, error: BaseException) -> None:
         """`error` has ended the run, and stays as it is."""
@@ -70,7 +77,7 @@ class Policy:
             self.wants_anomaly, self._anomaly_since = True, iteration
 
     def _heard(self, alarms: Iterable[Alarm]) -> list[Alarm]:
-        return [alarm for alarm in alarms if not self._reporter.ignores(alarm.rule.name, alarm.culprit)]
+        return [alarm for alarm in alarms if not self._reporter.silences(alarm)]
 
     def _decide(self, alarms: list[Alarm], failure: str = "") -> list[tuple[Alarm, Finding]]:
         """Record the alarms, and return those that count."""
@@ -98,6 +105,8 @@ class Policy:
         settings, window = self._reporter.settings, self._window
         if alarm.stops:
             return True
+        if finding.known:
+            return False
         if alarm.severity != "error":
             return settings.strict and alarm.severity == "warning"
         if settings.on_violation != "anomaly":

@@ -9,7 +9,9 @@ from typing import Sequence
 from gradsafe_plugins.errors import GradSafeError, bug_count
 from gradsafe_plugins.ledger.events import Write
 from gradsafe_plugins.ledger.places import Place, frames_of, line_of, module_of
+from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.model import MAX_FINDINGS, MAX_VICTIMS, Finding, Report
+from gradsafe_plugins.report.roots import project_root
 from gradsafe_plugins.report.text import render_finding, summary_line, window_line
 from gradsafe_plugins.rules.rule import Alarm
 from gradsafe_plugins.rules.saved_tensor_mutated import SavedTensorMutated
@@ -23,6 +25,8 @@ from gradsafe_plugins.settings import Settings
 
 _BUG = "gradsafe met a bug of its own, so it vouches for nothing after that"
 _UNCHECKED_RANKS = "{} of {} ranks ran without gradsafe; start the whole job with `gradsafe exec`"
+_IGNORED_FAULT = "{} occurred, and was ignored"
+_IGNORED_WRITE = "{} is ignored, so writes that may have reached a saved tensor were left to PyTorch"
 _ITERATIONS_TO_FIND_LINE = 2
 
 
@@ -39,7 +43,7 @@ class Reporter:
     """Keeps the report of a run, and says what is new in it."""
 
     def __init__(self, settings: Settings) -> None:
-        self.report = Report(ended=False)
+        self.report = Report(ended=False, root=project_root())
         self.ranks = Ranks()
         self.output = Output(self.ranks)
         self.names = Names()
@@ -62,6 +66,11 @@ class Reporter:
     @property
     def has_news(self) -> bool:
         return bool(self._untold or self._raised)
+
+    @property
+    def baseline(self) -> Baseline | None:
+        baseline = self.settings.baseline
+        return baseline if isinstance(baseline, Baseline) else None
 
     def use(self, settings: Settings) -> None:
         self.settings = settings
@@ -89,7 +98,17 @@ class Reporter:
 
     def ignores_write(self, write: Write) -> bool:
         rule = SavedTensorMutated if write.step is None else StepBeforeBackward
-        return bool(self.settings.ignore) and self.ignores(rule.name, write.place)
+        is_ignored = bool(self.settings.ignore) and self.ignores(rule.name, write.place)
+        if is_ignored:
+            self.note_blind_spot(_IGNORED_WRITE.format(rule.name))
+        return is_ignored
+
+    def silences(self, alarm: Alarm) -> bool:
+        """Whether it is ignored. The run is then not called clean, unless it is only a note."""
+        is_ignored = self.ignores(alarm.rule.name, alarm.culprit)
+        if is_ignored and alarm.severity != "note":
+            self.note_blind_spot(_IGNORED_FAULT.format(alarm.rule.name))
+        return is_ignored
 
     def ignores_some_write(self) -> bool:
         return any(
@@ -116,7 +135,10 @@ class Reporter:
             is_new = entry is None
             if entry is None:
                 entry = _Entry(self._finding(alarm, iteration), alarm)
-                if len(self._entries) >= MAX_FINDINGS and not alarm.stops:
+                self._add_details(entry, alarm)
+                if self.baseline is not None:
+                    entry.finding.known = self.baseline.knows(entry.finding, self.report.root)
+                if not alarm.stops and not self._has_room_for(entry.finding):
                     self.note_blind_spot(f"only the first {MAX_FINDINGS} findings are listed")
                     return entry.finding, True
                 self._entries[key] = entry
@@ -128,10 +150,17 @@ class Reporter:
                 if alarm.stops or alarm.forward_traceback:
                     renewed = self._finding(alarm, iteration)
                     entry.finding.message, entry.finding.advice = renewed.message, renewed.advice
-            self._add_details(entry, alarm)
+                self._add_details(entry, alarm)
             if is_new:
                 self._save()
             return entry.finding, is_new
+
+    def _has_room_for(self, new: Finding) -> bool:
+        """Past the limit, only for the first of its kind: a gate must not pass because the list was full."""
+        findings = self.report.findings
+        return len(findings) < MAX_FINDINGS or all(
+            (it.severity, it.known) != (new.severity, new.known) for it in findings
+        )
 
     def count_again(self, findings: list[Finding]) -> None:
         for finding in findings:

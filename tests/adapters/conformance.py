@@ -289,6 +289,11 @@ class Conformance:
     def test_ignore_silences_a_rule(self):
         assert self.checked(UnclearedPyramid(), strict=True, ignore=["missing-zero-grad"]).findings == []
 
+    def test_a_baseline_lets_its_finding_pass(self, tmp_path):
+        (tmp_path / "baseline.json").write_text(json.dumps(self.checked(UnclearedPyramid()).to_dict()))
+        report = self.checked(UnclearedPyramid(), strict=True, baseline=str(tmp_path / "baseline.json"))
+        assert [(finding.rule, finding.known) for finding in report.findings] == [("missing-zero-grad", True)]
+
     def test_a_bad_setting_is_refused_at_once(self):
         with pytest.raises(ValueError, match="on_violation must be one of"):
             self.attach(on_violation="repair")

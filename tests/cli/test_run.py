@@ -66,10 +66,12 @@ def test_every_setting_reaches_the_checker(write, gradsafe, tmp_path):
         "import torch\nprint(active_checker().settings)",
     )
     flags = "--check-iters all --on-violation anomaly --strict --ignore stale-graph --ignore gradient-leak:a.py:3"
-    result = gradsafe("run", *flags.split(), "--report", "r.json", "--max-copy-mb", "0.5", "--no-always-on", "train.py")
+    baseline = write("b.json", '{"schema": 1, "findings": []}')
+    more = "--report r.json --max-copy-mb 0.5 --no-always-on --baseline b.json"
+    result = gradsafe("run", *flags.split(), *more.split(), "train.py")
 
     ignored = "stale-graph", "gradient-leak:a.py:3"
-    wanted = Settings("all", "anomaly", True, ignored, str(tmp_path / "r.json"), 0.5, False)
+    wanted = Settings("all", "anomaly", True, ignored, str(tmp_path / "r.json"), 0.5, False, str(baseline))
     assert all(getattr(wanted, name) != getattr(Settings(), name) for name in Settings.names())
     assert result.stdout == f"{wanted}\n", result.stderr
     assert "nothing was checked" in result.stderr

@@ -19,6 +19,7 @@ NOT_TORCHS = {
     "_getframe": "",  # sys
     "_exit": ("fix/worker.py", "follow/verdict.py"),  # os
     **dict.fromkeys(["_bootstrap", "_popen", "_target"], "follow/children.py"),  # multiprocessing
+    "_replace": "session/policy.py",  # NamedTuple
     "_gradsafe_boot": "follow/boot/",
     **dict.fromkeys(["_start", "_reporter"], "checker.py"),
     **dict.fromkeys(["_run_module_as_main", "_shutdown"], "launch.py"),  # runpy, threading

@@ -1,0 +1,130 @@
+"""The findings of an earlier run, which later runs go on repairing but do not fail on."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+import re
+from typing import Iterable
+
+from gradsafe_plugins.report.job_files import read_job
+from gradsafe_plugins.report.model import Finding, Frame, Report, Site
+from gradsafe_plugins.report.roots import is_same_file
+
+# Spaces, and a comment at the end of a line. One that holds a quote may be the inside of a string.
+_LAYOUT = re.compile(r"#[^'\"]*$|\s+")
+
+
+class Baseline:
+    """Each of its findings excuses one line, so a second line with the same text is a new fault.
+
+    It serves as its own path in `Settings`, so that many checkers can share one reading.
+    """
+
+    def __init__(self, path: str, reports: Iterable[Report]) -> None:
+        self._path = path
+        self._listed = [(finding, report.root) for report in reports for finding in report.findings]
+        self._excused: dict[object, object] = {}  # the identity of a later finding, by that of the listed one
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> Baseline:
+        """With the files of its job's other processes. Raises ValueError if one is missing or damaged."""
+        if isinstance(path, Baseline):
+            return path
+        try:
+            return cls(os.path.abspath(path), read_job(os.fspath(path)).values())
+        except ValueError as error:
+            raise ValueError(f"the baseline cannot be used: {error}") from None
+
+    def __fspath__(self) -> str:
+        return self._path
+
+    def __repr__(self) -> str:
+        return repr(self._path)
+
+    def lists(self, rule: str) -> bool:
+        return any(listed.rule == rule for listed, _ in self._listed)
+
+    def knows(self, finding: Finding, root: str | None) -> bool:
+        """For a finding of a run in the project at `root`. The first line to ask for a listed one keeps it."""
+        if finding.culprit is None:
+            return self._knows_without_culprit(finding, root)
+        for _, listed in self._matches(finding, root):
+            if self._excused.setdefault(listed, finding.identity) == finding.identity:
+                return True
+        return False
+
+    def known_among(self, report: Report) -> set[object]:
+        """The identities of a whole run's known findings. Of identical lines, the nearest to the listed one is."""
+        known: set[object] = {
+            finding.identity
+            for finding in report.findings
+            if finding.culprit is None and self._knows_without_culprit(finding, report.root)
+        }
+        pairs = [(*match, it.identity) for it in report.findings for match in self._matches(it, report.root)]
+        taken = set()
+        for _, listed, identity in sorted(pairs, key=lambda pair: pair[0]):
+            if listed not in taken and identity not in known:
+                taken.add(listed)
+                known.add(identity)
+        return known
+
+    def recount(self, merged: Report) -> None:
+        """Two processes may each have taken one listed finding for a different line."""
+        known = self.known_among(merged)
+        for finding in merged.findings:
+            finding.known = finding.identity in known
+
+    def _matches(self, finding: Finding, root: str | None) -> list[tuple[int, object]]:
+        """The distance in lines and the identity of each listed finding that this may be, nearest first."""
+        new = finding.culprit
+        found = [
+            (abs(old.line - new.line), listed.identity)
+            for listed, old_root in self._listed
+            if new and (old := listed.culprit) and listed.rule == finding.rule
+            if _is_same_line(old, old_root, new, root) and not _is_copy(new, old)
+        ]
+        return sorted(found, key=lambda match: match[0])
+
+    def _knows_without_culprit(self, finding: Finding, root: str | None) -> bool:
+        """A writer may be found only later in the run, or never. The line that saved the tensor stands in for it."""
+        alike = [(listed, old_root) for listed, old_root in self._listed if listed.rule == finding.rule]
+        if not finding.victims:
+            return any(listed.identity == finding.identity for listed, _ in alike)
+        return all(
+            any(_is_same_line(old, old_root, new, root) for listed, old_root in alike for old in listed.victims)
+            for new in finding.victims
+        )
+
+
+def _is_same_line(old: Frame, old_root: str | None, new: Frame, root: str | None) -> bool:
+    is_same_text = _text(old.source) == _text(new.source) and (bool(new.source) or old.line == new.line)
+    return is_same_text and is_same_file(old.file, old_root, new.file, root)
+
+
+def _text(source: str) -> str:
+    return _LAYOUT.sub("", source)
+
+
+def _is_copy(new: Site, old: Site) -> bool:
+    """Whether the listed line is still in its function, and this is another. A run need not execute both."""
+    lines = linecache.getlines(new.file)
+    text = _text(new.source)
+    twins = [number for number, line in enumerate(lines, 1) if text and _text(line) == text]
+    if len(twins) < 2 or new.line not in twins:
+        return False
+    try:
+        tree = ast.parse("".join(lines))
+    except (SyntaxError, ValueError):
+        return False
+    scopes = {line: _scope_of(line, tree) for line in twins}
+    in_function = [line for line in twins if scopes[line][-1] == old.function]
+    in_class = [line for line in in_function if (old.module_class or "").rpartition(".")[2] in scopes[line]]
+    return new.line not in (in_class or in_function or twins)
+
+
+def _scope_of(line: int, tree: ast.Module) -> list[str]:
+    """The names of the classes and functions around it, outermost first."""
+    definitions = (it for it in ast.walk(tree) if isinstance(it, (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)))
+    return ["<module>", *(it.name for it in definitions if it.lineno <= line <= (it.end_lineno or 0))]
