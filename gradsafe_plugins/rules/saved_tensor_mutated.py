@@ -14,11 +14,8 @@ from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
 
 _SYMBOLS = dict(add="+", sub="-", mul="*", div="/", truediv="/", floordiv="//", mod="%", pow="**")  # noqa: C408
 _ADVICE = {
-    "__setitem__": "assign into a copy (`x = x.clone()` first), or clone the tensor where it is used",
-    "out=": "drop `out=` and keep the result, so that each call gets a tensor of its own",
     "data": "use a copy (`.clone()`) in the forward pass, or assign `.data` after backward",
-    "numpy": "give torch a copy of the array (`torch.tensor(array)`), or give NumPy a copy of the tensor",
-    "TorchScript": "make the in-place operation inside the scripted code out-of-place",
+    "numpy": "clone the tensor where it is saved, so that backward keeps values that NumPy cannot reach",
     "buffer broadcast": "pass `broadcast_buffers=False` to DistributedDataParallel, or run one forward a backward",
     "embedding_renorm_": "`max_norm` rewrites the weight at each lookup: use `weight.clone()` in the earlier operation",
 }
@@ -26,7 +23,14 @@ _UNKNOWN_WRITER = (
     "clone the tensor where it is used. The writer is one that gradsafe cannot tap, such as a C++ extension, "
     "compiled code or a function that was put in a variable; look between the two lines above"
 )
-_WITHOUT_CLONE = ("out=", "TorchScript", "buffer broadcast")  # their advice also holds for compiled code
+_OTHER_FORMS = {
+    "__setitem__": "`x = x.clone()` before the write",
+    "out=": "dropping `out=` and keeping the result",
+    "TorchScript": "making the write inside the scripted code out-of-place",
+}
+# An edit that takes the write away runs without an error, and changes the network if something else holds the tensor.
+_KEEPS_THE_WRITE = "clone the tensor where it is saved, which keeps the write"
+_ONLY_IF_UNSHARED = "is right only if nothing else sees this tensor, such as the caller, a view or a list"
 _NO_COPY = (
     "A copy made inside compiled code does not protect a saved tensor: "
     "the compiler may drop it, or make it again in backward from the overwritten values"
@@ -60,31 +64,34 @@ class SavedTensorMutated(Rule):
 def _advice(operation: str, versionless: bool, line: Line | None, is_compiled: bool) -> str:
     if "_norm" in operation and not operation.endswith("_"):
         return "this call updates running statistics that an eval-mode call saved: run it first, or after backward"
-    if is_compiled and operation not in _WITHOUT_CLONE:
-        has_no_form = versionless or not operation or operation in _ADVICE
-        first = "make the write after backward, or bind the name to a new tensor instead of writing"
-        return f"{first if has_no_form else _out_of_place(operation, line) + ', or write after backward'}. {_NO_COPY}"
+    is_hidden = versionless and operation not in _OTHER_FORMS
+    if is_compiled and operation != "buffer broadcast":
+        has_no_form = is_hidden or operation in ("", "__setitem__", *_ADVICE)
+        form = "binding the name to a new tensor" if has_no_form else _out_of_place(operation, line)
+        return f"make the write after backward; {form} {_ONLY_IF_UNSHARED}. {_NO_COPY}"
     if operation in _ADVICE:
         return _ADVICE[operation]
     if not operation:
         return _UNKNOWN_WRITER
-    if versionless:
-        return "a write through `.data` is hidden from autograd, not harmless: write to a `.clone()`, or after backward"
+    if is_hidden:
+        return f"{_KEEPS_THE_WRITE}, or write after backward. A write through `.data` is hidden, not harmless"
     return (
-        f"{_out_of_place(operation, line)}. If other code relies on seeing this write, clone the tensor where it is "
-        "saved instead; `gradsafe fix` checks such edits and prints the diff"
+        f"{_KEEPS_THE_WRITE}; {_out_of_place(operation, line)} {_ONLY_IF_UNSHARED}. "
+        "`gradsafe fix` checks such edits and prints the diff"
     )
 
 
 def _out_of_place(operation: str, line: Line | None) -> str:
+    if operation in _OTHER_FORMS:
+        return _OTHER_FORMS[operation]
     operator = re.fullmatch(r"__i(\w+)__", operation)
     if not operator or operator.group(1) not in _SYMBOLS:
-        return f"try the out-of-place form of `{operation}` (for a layer, `inplace=False`)"
+        return f"the out-of-place form of `{operation}` (for a layer, `inplace=False`)"
     symbol = _SYMBOLS[operator.group(1)]
     source = source_of(*line) if line else ""
     target = re.match(rf"\s*([\w.]+)\s*{re.escape(symbol)}=", source)
     name = target.group(1) if target else "x"
-    return f"try `{name} = {name} {symbol} ...`"
+    return f"`{name} = {name} {symbol} ...`"
 
 
 RULE = SavedTensorMutated
