@@ -7,7 +7,7 @@ from typing import Collection, Iterator
 
 import libcst as cst
 
-from gradsafe_plugins.fix import syntax
+from gradsafe_plugins.fix import probes, syntax
 from gradsafe_plugins.fix.source import Change, Edit, Source
 
 # Autograd nodes whose backward reads their own result.
@@ -35,7 +35,7 @@ def clone_saved(source: Source, code: cst.CSTNode, node_name: str, written: Coll
     ]
     if len({source.text(view) for view in views}) > 1 and not _SAVES_RESULT.match(node_name):
         # `p[:, 0] * p[:, 1]` saves both, and a finding cannot tell them apart.
-        changes = [Change(source, view, syntax.cloned) for view in views]
+        changes = _clones(source, views)
         yield Edit("clone each view of the tensor where it is saved", changes, partial=True)
 
     seen = set()
@@ -46,12 +46,16 @@ def clone_saved(source: Source, code: cst.CSTNode, node_name: str, written: Coll
         seen.add(text)
         # `z.t() @ z` saves z twice.
         twins = [other for other in operands if source.text(other) == text and not _is_cloned(source, other)]
-        changes = [Change(source, twin, syntax.cloned) for twin in twins or [expression]]
+        changes = _clones(source, twins or [expression])
         yield Edit(f"clone {_abridged(text)} where it is saved", changes, partial=True)
 
     places = [operand for operand in operands if syntax.is_place(operand) and not _is_cloned(source, operand)]
     if len(places) > 1:  # aliases under names of their own
-        yield Edit("clone every operand", [Change(source, place, syntax.cloned) for place in places], partial=True)
+        yield Edit("clone every operand", _clones(source, places), partial=True)
+
+
+def _clones(source: Source, nodes: list[cst.BaseExpression]) -> list[Change]:
+    return [change for node in nodes for change in probes.clone(source, node)]
 
 
 def _is_view_of(source: Source, node: cst.BaseExpression, names: Collection[str]) -> bool:

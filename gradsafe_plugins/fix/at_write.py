@@ -1,13 +1,14 @@
-"""Edits where the tensor is overwritten."""
+"""Edits where the tensor is overwritten. Each takes the write away from its memory, so each has probes."""
 
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Iterator
 
 import libcst as cst
 
-from gradsafe_plugins.fix import syntax
+from gradsafe_plugins.fix import probes, syntax
 from gradsafe_plugins.fix.source import Change, Edit, Source
 
 # In-place methods that have no out-of-place twin with the same meaning.
@@ -24,59 +25,67 @@ _PRODUCTS = (cst.Multiply, cst.Divide, cst.FloorDivide, cst.Modulo, cst.MatrixMu
 def out_of_place(source: Source, code: cst.CSTNode) -> Iterator[Edit]:
     """`x += y` -> `x = x + y`, `x.mul_(y)` -> `x = x.mul(y)`, `f(out=x)` -> `x = f()`."""
     if isinstance(code, cst.AugAssign) and _can_rebind(code.target):
-        yield Edit("use an out-of-place operator", [Change(source, code, _expanded)])
+        change = Change(source, code, _expanded, lambda updated: _expanded(updated, probes.sparing(updated.target)))
+        yield Edit("use an out-of-place operator", [change, probes.checked(source, code)])
 
     calls = syntax.find(code, cst.Call)
     methods = [call for call in calls if _writes(call)]
     if methods and not any(_ONLY_IN_PLACE.match(syntax.called_name(call)) for call in methods):
         changes = [Change(source, call, _without_underscore) for call in methods]
-        yield from _keeping_result(source, code, "use an out-of-place method", changes)
+        yield from _keeping_result(source, code, "use an out-of-place method", changes, methods)
     for call in calls:
         if syntax.keyword(call, "out"):
-            change = Change(source, call, lambda updated: syntax.without_argument(updated, "out"))
-            yield from _keeping_result(source, code, "drop out=", [change])
+            change = Change(source, call, _without_out, lambda updated: probes.beside(_without_out(updated), updated))
+            yield from _keeping_result(source, code, "drop out=", [change], [call])
 
 
 def not_in_place(source: Source, code: cst.CSTNode, callee: str | None = None) -> Iterator[Edit]:
     """`inplace=False` in a call or an assignment. `callee` names what may take the flag by position."""
     summary = "set inplace=False"
     if isinstance(code, cst.Assign) and source.text(code.targets[0].target).endswith(".inplace"):
-        yield Edit(summary, [Change(source, code.value, lambda _: cst.Name("False"))])
+        yield Edit(summary, [_to_false(source, code.value)])
     for call in syntax.find(code, cst.Call):
         flag = syntax.keyword(call, "inplace")
         is_known = syntax.called_name(call) in (callee, *_TAKE_INPLACE_LAST)
         if flag is None and call.args and is_known and not call.args[-1].keyword:
             flag = call.args[-1] if source.text(call.args[-1].value) in ("True", "inplace") else None
         if flag is not None and source.text(flag.value) != "False":
-            change = Change(source, flag.value, lambda _: cst.Name("False"))
             if isinstance(code, cst.Expr) and code.value is call and syntax.is_place(call.args[0].value):
-                yield from _keeping_result(source, code, summary, [change])
+                change = replace(_to_false(source, flag.value), probed=None)
+                yield from _keeping_result(source, code, summary, [change], [call])
             else:
-                yield Edit(summary, [change])
+                yield Edit(summary, [_to_false(source, flag.value)])
 
 
 def override_default(source: Source, code: cst.CSTNode, callee: str) -> Iterator[Edit]:
     """Pass `inplace=False` to a constructor whose default is True."""
     for call in syntax.find(code, cst.Call):
         if syntax.called_name(call) == callee and not syntax.keyword(call, "inplace"):
-            change = Change(source, call, lambda updated: syntax.with_keyword(updated, "inplace", "False"))
+            change = Change(
+                source,
+                call,
+                lambda updated: syntax.with_keyword(updated, "inplace", "False"),
+                lambda updated: syntax.with_keyword(updated, "inplace", probes.FLAG),
+            )
             yield Edit("pass inplace=False", [change])
 
 
 def clone_before(source: Source, code: cst.CSTNode) -> Iterator[Edit]:
     """`x[i] = y` -> `x = x.clone(); x[i] = y`."""
-    for place in written_places(source, code):
-        name = source.text(place)
-        change = syntax.surround(source, code, f"{name} = {name}.clone()")
-        if change:
-            yield Edit(f"clone {name} before the write", [change])
+    return _renewals(source, code, written_places(source, code), "write")
+
+
+def clone_before_call(source: Source, code: cst.CSTNode) -> Iterator[Edit]:
+    """`f(x)` -> `x = x.clone(); f(x)`, where `f` writes. The caller goes on with the clone, and so sees the write."""
+    arguments = (arg.value for call in syntax.find(code, cst.Call) for arg in call.args if not arg.star)
+    places = {
+        source.text(node): node for node in arguments if _can_rebind(node) and not syntax.is_library(source, node)
+    }
+    return (replace(edit, partial=True) for edit in _renewals(source, code, list(places.values()), "call"))
 
 
 def fresh_statistics(source: Source, code: cst.CSTNode, module_path: str) -> Iterator[Edit]:
     """Give a norm layer new running statistics before the call that updates them."""
-
-    def renewal(layer: str, indent: str = "") -> str:
-        return "".join(f"{indent}{layer}.{name} = {layer}.{name}.clone()\n" for name in ("running_mean", "running_var"))
 
     callees = []
     for call in syntax.find(code, cst.Call):
@@ -89,8 +98,8 @@ def fresh_statistics(source: Source, code: cst.CSTNode, module_path: str) -> Ite
     layer = syntax.unused_name(source, "layer")
     for name in sorted(callees, key=lambda name: name.rpartition(".")[2] not in path):
         search = f'for {layer} in {name}.modules():\n    if getattr({layer}, "running_mean", None) is not None:\n'
-        for before in (renewal(name), search + renewal(layer, " " * 8)):
-            change = syntax.surround(source, code, before)
+        for owner, opening, indent in ((name, "", ""), (layer, search, " " * 8)):
+            change = _renewal(source, code, [f"{owner}.running_mean", f"{owner}.running_var"], opening, indent)
             if change:
                 yield Edit(f"clone the running statistics of {name}", [change])
 
@@ -130,17 +139,53 @@ def _written_by(source: Source, call: cst.Call) -> cst.BaseExpression | None:
     return None
 
 
-def _keeping_result(source: Source, code: cst.CSTNode, summary: str, changes: list[Change]) -> Iterator[Edit]:
-    """A call that stood alone now has to assign its result."""
-    if not (isinstance(code, cst.Expr) and isinstance(code.value, cst.Call)):
-        yield Edit(summary, changes)
+def _renewals(source: Source, code: cst.CSTNode, places: list[cst.BaseExpression], what: str) -> Iterator[Edit]:
+    for name in map(source.text, places):
+        change = _renewal(source, code, [name])
+        if change:
+            yield Edit(f"clone {name} before the {what}", [change])
+
+
+def _renewal(source: Source, code: cst.CSTNode, names: list[str], opening: str = "", indent: str = "") -> Change | None:
+    """Bind each name to a clone before `code`."""
+    plain, probed = (
+        syntax.surround(source, code, opening + "".join(f"{indent}{form(name)}\n" for name in names))
+        for form in ("{0} = {0}.clone()".format, probes.renewal)
+    )
+    return replace(plain, probed=probed.rewrite) if plain and probed else None
+
+
+def _to_false(source: Source, flag: cst.BaseExpression) -> Change:
+    return Change(source, flag, lambda _: cst.Name("False"), lambda _: cst.parse_expression(probes.FLAG))
+
+
+def _keeping_result(
+    source: Source, code: cst.CSTNode, summary: str, changes: list[Change], calls: list[cst.Call]
+) -> Iterator[Edit]:
+    """The changes make `calls` write no more. One that stood alone now has to assign its result."""
+    written = [node for node in (_written_by(source, call) for call in calls) if node is not None]
+    if len(written) < len(calls) or any(_is_read_beside(source, code, node, calls) for node in written):
         return
-    target: cst.BaseExpression | None = code.value
-    while isinstance(target, cst.Call):
-        target = _written_by(source, target)
-    if target is not None and _can_rebind(target):
-        assign = Change(source, code, lambda updated: syntax.assignment(target, updated.value, updated))
-        yield Edit(summary, [*changes, assign])
+    changes = [*changes, *(probes.spared(source, node) for node in written)]
+    if isinstance(code, cst.Expr) and isinstance(code.value, cst.Call):
+        target: cst.BaseExpression | None = code.value
+        while isinstance(target, cst.Call):
+            target = _written_by(source, target)
+        if target is None or not _can_rebind(target):
+            return
+        changes.append(Change(source, code, lambda updated: syntax.assignment(target, updated.value, updated)))
+    yield Edit(summary, [*changes, probes.checked(source, code)])
+
+
+def _is_read_beside(source: Source, code: cst.CSTNode, written: cst.BaseExpression, calls: list[cst.Call]) -> bool:
+    """As the last `x` of `x = x.clamp_(0, 9) + x`. It sees the write, and is gone before a probe can look."""
+    passed = {*syntax.assigned_in(code), *(node for call in calls for node in syntax.walk(call))}
+    others = (node for node in syntax.walk(code) if node not in passed and syntax.is_place(node))
+    return any(source.text(node) == source.text(written) for node in others)
+
+
+def _without_out(call: cst.Call) -> cst.Call:
+    return syntax.without_argument(call, "out")
 
 
 def _writes(call: cst.Call) -> bool:
@@ -169,9 +214,11 @@ def _without_underscore(call: cst.Call) -> cst.Call:
     return call.with_changes(func=name)
 
 
-def _expanded(statement: cst.AugAssign) -> cst.Assign:
+def _expanded(statement: cst.AugAssign, operand: cst.BaseExpression | None = None) -> cst.Assign:
     kind = getattr(cst, type(statement.operator).__name__[: -len("Assign")])
     value = statement.value
     binds_tighter = isinstance(value, cst.BinaryOperation) and kind in _SUMS and isinstance(value.operator, _PRODUCTS)
-    result = cst.BinaryOperation(statement.target, kind(), value if binds_tighter else syntax.bracketed(value))
+    result = cst.BinaryOperation(
+        operand or statement.target, kind(), value if binds_tighter else syntax.bracketed(value)
+    )
     return syntax.assignment(statement.target, result, statement)

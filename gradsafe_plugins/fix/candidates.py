@@ -10,8 +10,8 @@ from gradsafe_plugins.fix.source import Edit, Workspace
 from gradsafe_plugins.fix.trial import Facts, Stack, stack_of
 from gradsafe_plugins.report.model import Finding, Site
 
-LEAK = "gradient-leak"
-EDITABLE_RULES = (LEAK, "step-before-backward", "saved-tensor-mutated")
+LEAK, MUTATION = "gradient-leak", "saved-tensor-mutated"
+EDITABLE_RULES = (LEAK, "step-before-backward", MUTATION)
 
 _CALLERS = 3  # how many frames, from the innermost, are searched for a place to edit
 
@@ -84,7 +84,12 @@ def _for_write(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator
     if not written:
         yield from _in_torchscript(workspace, facts)
     yield from _at_victims(workspace, facts, finding.victims, written, slice(-1, None))
-    yield from reorder.move_write(workspace, _stack(culprit), _stack(finding.backward))
+    # Where the line of the save also runs for tensors that nothing overwrites, this copies the victim alone.
+    callers = _stack(culprit)[-1 - _CALLERS : -1 if written else None]
+    for source, code in (found for place in callers[::-1] for found in workspace.code_at(*place)):
+        yield from at_write.clone_before_call(source, code)
+    if culprit and (culprit.file, culprit.line) not in facts.used_writes:
+        yield from reorder.move_write(workspace, _stack(culprit), _stack(finding.backward))
     yield from _at_victims(workspace, facts, finding.victims, written, slice(-_CALLERS, -1))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Iterable
 
 import torch
 
@@ -12,6 +13,7 @@ from gradsafe_plugins.fix.comparison import Digest
 _PROJECTIONS = 8
 _ROW = 1024
 _ROWS_AT_ONCE = 1024
+_BUCKETS = 8192
 
 
 def digest(tensor: torch.Tensor | None) -> Digest | None:
@@ -31,6 +33,25 @@ def digest(tensor: torch.Tensor | None) -> Digest | None:
             projections = [total + more for total, more in zip(projections, part.tolist())]
             squares += values.dot(values).tolist()
     return Digest(tuple(tensor.shape), math.sqrt(squares), tuple(projections), non_finite)
+
+
+def sketch(tensors: Iterable[torch.Tensor | None], sizes: Iterable[int]) -> list[float]:
+    """The distance between two sketches is that between the tensors: exactly up to 8,192 elements, then to about 1%.
+
+    Each element is added to one bucket with a random sign. `sizes` keeps the place of a tensor that is missing.
+    """
+    buckets, start = torch.zeros(_BUCKETS, dtype=torch.float64, device="cpu"), 0
+    with torch.no_grad():
+        for tensor, size in zip(tensors, sizes):
+            generator = torch.Generator().manual_seed(start)
+            chunks = () if tensor is None else _plain_values(tensor.detach()).reshape(-1).split(128 * _BUCKETS)
+            for chunk in chunks:
+                signs = torch.randint(2, chunk.shape, generator=generator, device="cpu") * 2 - 1
+                values = chunk.cpu().double().nan_to_num(0.0, 0.0, 0.0) * signs
+                rows = torch.cat([values, values.new_zeros(-len(values) % _BUCKETS)]).view(-1, _BUCKETS)
+                buckets += rows.sum(0).roll(start % _BUCKETS)
+            start += size
+    return buckets.tolist()
 
 
 def number_digest(value: float) -> Digest:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import weakref
 from types import FrameType
-from typing import Any, Callable, Iterator, NoReturn
+from typing import Any, Callable, Iterator, NoReturn, Sequence
 
 import torch
 from torch import Tensor, distributed, nn
@@ -15,11 +15,12 @@ from torch.optim import Optimizer
 from gradsafe_plugins._torch.compilers import has_compiled_code
 from gradsafe_plugins._torch.engine import EngineCall
 from gradsafe_plugins._torch.modules import own_state
+from gradsafe_plugins.fix.audit import Audit
 from gradsafe_plugins.fix.comparison import LOSSES, Comparison, Sample, Series
-from gradsafe_plugins.fix.digest import digest, number_digest
+from gradsafe_plugins.fix.digest import digest, number_digest, sketch
 from gradsafe_plugins.fix.horizon import Horizon
 from gradsafe_plugins.fix.scope import names_for, parameters_of
-from gradsafe_plugins.fix.trial import BackwardCall, Outcome, Stack, Trial, stack_of
+from gradsafe_plugins.fix.trial import NO_OPTIMIZER, BackwardCall, Outcome, Stack, Trial, Update, stack_of
 from gradsafe_plugins.ledger.graph import leaf_of, roots_of, walk
 from gradsafe_plugins.ledger.places import frames_of, here, user_frames
 from gradsafe_plugins.replacements import Replacements
@@ -49,6 +50,9 @@ class Recorder:
         self._state: dict[Series, Sample] = {}
         self._kept: list[nn.Module | None] = []
         self._recording = Recording(Replacements(), self)
+        self._audit = Audit(self._refute, lambda: self._recording.in_backward) if trial.audits else None
+        if self._audit:
+            self._outcome.audited = self._audit.result
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         self._number(optimizer)
@@ -64,6 +68,13 @@ class Recorder:
             self.finish()
         self._record(LOSSES, [digest(output) for output in call.outputs if isinstance(output, Tensor)])
 
+        if self._audit:
+            self._audit.before_backward()
+        if self._session:
+            outcome.saved_bytes = max(outcome.saved_bytes, self._session.saved_bytes())
+            used = filter(None, self._session.writes_that_were_used())
+            outcome.facts.used_writes.update((os.path.abspath(file), line) for file, line in used)
+
         leaves = [leaf for leaf in map(leaf_of, walk(roots_of(call.outputs))) if leaf is not None]
         self._note_call(stack, call, leaves)
         left_out = self._trial.left_out.get(stack, ())
@@ -73,7 +84,7 @@ class Recorder:
             result = call.run()
         if not outcome.facts.steps:
             gradients = [leaf.grad for leaf in leaves] if call.accumulates else result
-            self._record(_BY_HAND, [digest(gradient) for gradient in gradients])
+            self._record_gradients(NO_OPTIMIZER, _BY_HAND, gradients, leaves if call.accumulates else call.inputs)
         return result
 
     def on_update(self, optimizer: Optimizer) -> None:
@@ -85,8 +96,10 @@ class Recorder:
         if self._session and number not in self._names:
             self._names[number] = self._session.name_of(optimizer)
         self._outcome.measured.pop(_BY_HAND, None)  # what counts is what the optimizers apply
+        self._outcome.updates.pop(NO_OPTIMIZER, None)
         series = Series("gradient", f"the gradient that {type(optimizer).__name__} #{number + 1} applies")
-        self._record(series, [digest(parameter.grad) for parameter in parameters_of(optimizer)])
+        parameters = parameters_of(optimizer)
+        self._record_gradients(number, series, [parameter.grad for parameter in parameters], parameters)
 
     def on_stepped(self) -> None:
         # Not at the next backward: an edit may have moved a write from before that one to after it.
@@ -103,6 +116,7 @@ class Recorder:
             for series, sample in (self._state if self._state and not has_ended else self._measure_state()).items():
                 self._record(series, sample)
             failure = self._comparison.finish() if self._comparison else ""
+            failure = failure or (self._audit.last_doubt() if self._audit else "")
             outcome.differs = bool(failure)
         outcome.failure, outcome.has_ended, outcome.has_compiled = failure, has_ended, has_compiled_code()
         outcome.extent = self._horizon.extent
@@ -112,6 +126,22 @@ class Recorder:
             outcome.report = self._session.reporter.report
             self._describe_findings()
         self._deliver(outcome)
+
+    def _refute(self, reason: str) -> None:
+        self._outcome.differs = True
+        self.finish(reason)
+
+    def _record_gradients(
+        self, number: int, series: Series, gradients: Sequence[Tensor | None], owners: Sequence[Any]
+    ) -> None:
+        sample = [digest(gradient) for gradient in gradients]
+        if self._trial.sketches:
+            sizes = [
+                owner.numel() if isinstance(owner, Tensor) and not isinstance(owner, _LAZY) else 0 for owner in owners
+            ]
+            update = Update(self._horizon.iterations, sample, sketch(gradients, sizes))
+            self._outcome.updates.setdefault(number, []).append(update)
+        self._record(series, sample)
 
     def _record(self, series: Series, sample: Sample) -> None:
         if os.getpid() != self._process:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Collection, Iterator, Sequence
 
 import libcst as cst
 
@@ -11,6 +11,12 @@ from gradsafe_plugins.fix.source import Change, Edit, Source, Workspace
 from gradsafe_plugins.fix.trial import BackwardCall, Facts, Stack
 
 Follows = Callable[[cst.BaseStatement], bool]
+
+# Calls that look at no tensor but those that their statement names.
+_PLAIN_CALLS = frozenset(
+    {"print", "format", "len", "int", "float", "str", "round", "item", "mean", "sum", "append", "zero_grad", "time"}
+    | {"info", "debug", "warning", "log", "write", "add_scalar", "set_description", "set_postfix"}
+)
 
 
 class Order:
@@ -91,6 +97,19 @@ class Order:
         whole = self.body[self.start]
         return self._relocate([whole], [_without_blank_lines(whole)])
 
+    def must_run(self, could_notice: Callable[[cst.CSTNode], bool]) -> set[tuple[str, int]]:
+        """The conditional statements that a move passes. The comparison speaks for them only if they ran."""
+        lines = set()
+        for statement in self.body[self.start + 1 : self.end + 1]:
+            for small in syntax.find(statement, cst.BaseSmallStatement):  # type: ignore[type-abstract]
+                holder = self.source.parent(small)
+                if holder is not statement and could_notice(small):
+                    shares_line = isinstance(holder, cst.SimpleStatementSuite)
+                    lines.add(self.source.line(small) * (-1 if shares_line else 1))
+                branches = (part for choice in syntax.find(small, cst.IfExp) for part in (choice.body, choice.orelse))
+                lines.update(-self.source.line(branch) for branch in branches if could_notice(branch))
+        return {(self.source.path, line) for line in lines}
+
     def _relocate(self, removed: list[cst.BaseStatement], moved: Sequence[cst.BaseStatement]) -> list[Change] | None:
         crossed = [statement for statement in self.body[self.start + 1 : self.end + 1] if statement not in removed]
         if any(self._is_rebound(statement, by=crossed) for statement in moved):
@@ -110,9 +129,16 @@ def move_write(workspace: Workspace, culprit: Stack, backward: Stack) -> Iterato
     # An assignment's result is probably needed before the backward.
     if order is None or any(isinstance(a.target, cst.Name) for a in syntax.find(order.culprit, cst.AssignTarget)):
         return
+    source = order.source
+    places = (node for node in syntax.walk(order.body[order.start]) if syntax.is_place(node))
+    named = {source.text(node) for node in places if not syntax.is_library(source, node)} - {"self"}
+
+    def could_notice(code: cst.CSTNode) -> bool:
+        return _mentions(source, code, named) or not _called_in(code) <= _PLAIN_CALLS
+
     for changes in (order.move(lambda _: False), order.move_whole()):
         if changes:
-            yield Edit("move the write after the backward", changes)
+            yield Edit("move the write after the backward", changes, must_run=order.must_run(could_notice))
 
 
 def move_step(workspace: Workspace, facts: Facts, culprit: Stack, backward: Stack) -> Iterator[Edit]:
@@ -167,7 +193,9 @@ def gradient_first(workspace: Workspace, facts: Facts, culprit: Stack, backward:
         and len(line.body) == 1
     ):
         replacement = Change(source, line, lambda old: _in_place_of(old, late))
-        yield Edit("compute the second gradient before the step", [insertion, replacement])
+        parts = {source.text(node) for node in syntax.walk(losses[0]) if syntax.is_place(node)}
+        must_run = order.must_run(lambda code: any(source.text(node) in parts for node in syntax.assigned_in(code)))
+        yield Edit("compute the second gradient before the step", [insertion, replacement], must_run=must_run)
 
 
 def _moves(workspace: Workspace, order: Order, crossed: dict[Stack, BackwardCall], stepped: set[int]) -> Iterator[Edit]:
@@ -181,11 +209,11 @@ def _moves(workspace: Workspace, order: Order, crossed: dict[Stack, BackwardCall
     }
 
     def mentions_optimizer(statement: cst.BaseStatement) -> bool:
-        return any(syntax.is_place(node) and source.text(node) in handles for node in syntax.walk(statement))
+        return _mentions(source, statement, handles)
 
     def finishes_step(statement: cst.BaseStatement) -> bool:
         """A scheduler, the scaler's update, a clear, or weight clipping."""
-        called = {syntax.called_name(call) for call in syntax.find(statement, cst.Call)}
+        called = _called_in(statement)
         if any("backward" in name for name in called):
             return False
         is_own_clear = "zero_grad" in called and mentions_optimizer(statement)
@@ -203,16 +231,30 @@ def _moves(workspace: Workspace, order: Order, crossed: dict[Stack, BackwardCall
     guards = list(restrict.restrictions(workspace, {stack: crossed[stack] for stack in leaking}, leaking))
     moves = [changes for changes in (order.move(finishes_step), order.move(belongs_to_step)) if changes]
 
+    def uses_weights(code: cst.CSTNode) -> bool:
+        return _mentions(source, code, stepped_modules) and not _called_in(code) <= {"zero_grad", "train", "eval"}
+
+    def edit(summary: str, changes: list[Change]) -> Edit:
+        return Edit(summary, changes, must_run=order.must_run(uses_weights))
+
     for changes in moves:
         for guard in guards[:1]:
-            yield Edit(f"move the step after the backward, and {guard.summary}", [*guard.changes, *changes])
-        yield Edit("move the step after the backward", changes)
+            yield edit(f"move the step after the backward, and {guard.summary}", [*guard.changes, *changes])
+        yield edit("move the step after the backward", changes)
     for guard in guards[1:]:
         for changes in moves:
-            yield Edit(f"move the step after the backward, and {guard.summary}", [*guard.changes, *changes])
+            yield edit(f"move the step after the backward, and {guard.summary}", [*guard.changes, *changes])
     whole = order.move_whole()
     if whole and not any(map(finishes_step, order.body[order.start + 1 : order.end])):
-        yield Edit("move the whole update after the backward", whole)
+        yield edit("move the whole update after the backward", whole)
+
+
+def _mentions(source: Source, code: cst.CSTNode, places: Collection[str | None]) -> bool:
+    return any(syntax.is_place(node) and source.text(node) in places for node in syntax.walk(code))
+
+
+def _called_in(code: cst.CSTNode) -> set[str]:
+    return {syntax.called_name(call) for call in syntax.find(code, cst.Call)}
 
 
 def _only_clears(statement: cst.BaseStatement, source: Source, modules: set[str | None]) -> bool:

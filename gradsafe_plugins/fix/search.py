@@ -1,20 +1,23 @@
-"""Tries candidate edits until the program has no finding and still computes what the repaired run does."""
+"""Records what the repaired program computes, then has it edited until it does the same with no finding."""
 
 from __future__ import annotations
 
 import os
 import time
 from dataclasses import dataclass, field, replace
-from typing import Callable, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 from gradsafe_plugins.fix import candidates, comparison
-from gradsafe_plugins.fix.progress import faults, line_origins
+from gradsafe_plugins.fix.at_write import written_places
+from gradsafe_plugins.fix.cures import Cures, key_of
 from gradsafe_plugins.fix.runner import Runner
-from gradsafe_plugins.fix.source import Edit, UneditableError, Workspace
+from gradsafe_plugins.fix.runs import NoProof, Runs, name_of
+from gradsafe_plugins.fix.source import Workspace
+from gradsafe_plugins.fix.stock import Deviation, deviations
 from gradsafe_plugins.fix.trial import Outcome, Stack, Trial
+from gradsafe_plugins.fix.twins import Twins, twins_of
 from gradsafe_plugins.launch import Program
-from gradsafe_plugins.report import phrases
-from gradsafe_plugins.report.model import MAX_VICTIMS, SEVERITIES, Finding
+from gradsafe_plugins.report.model import SEVERITIES, Finding
 from gradsafe_plugins.settings import Settings
 
 _NOTES = [rule for rule, severity in SEVERITIES.items() if severity == "note"]  # they stand in no edit's way
@@ -25,8 +28,16 @@ class Limits:
     """How much a search may try."""
 
     iterations: int | None = None  # None: the checker's window, or longer until something is found
-    runs: int = 40
+    runs: int = 60
     seconds: float = 300  # for each run
+
+
+class Cost(NamedTuple):
+    """What an edit does to memory, in bytes."""
+
+    saved_before: int = 0  # for one backward, at most
+    saved_after: int = 0
+    largest_copy: int = 0
 
 
 @dataclass
@@ -41,10 +52,10 @@ class Result:
     runs: int = 0
     refusal: str = ""  # why there is no edit
     output: str = ""  # the end of the program's output, if it failed
-
-
-class _NoProof(Exception):
-    """No edit can be proved. The message says why."""
+    cost: Cost = field(default_factory=Cost)
+    twins: list[Twins] = field(default_factory=list)
+    deviations: list[Deviation] = field(default_factory=list)  # of stock PyTorch, if a fault is silent there
+    disproved: list[Finding] = field(default_factory=list)  # those whose usual cure changed the results
 
 
 class Search:
@@ -53,13 +64,11 @@ class Search:
     def __init__(
         self, runner: Runner, program: Program, limits: Limits, ignore: Sequence[str], tell: Callable[[str], None]
     ) -> None:
-        self._runner = runner
+        self._runs = Runs(runner, limits.runs, tell)
         self._limits = limits
-        self._tell = tell
         self._workspace = Workspace()
         self._result = Result()
         self._left_out: dict[Stack, set[int]] = {}  # without which the checker stops the unedited program
-        self._refuted: set[object] = set()  # edits that changed the results, and so would again after other edits
         self._eager: comparison.Measurements | None = None  # of a compiled program, when nothing is compiled
         self._trial = Trial(program, os.getcwd(), limits.seconds, (*ignore, *_NOTES))
 
@@ -68,26 +77,25 @@ class Search:
             outcome = self._first_run()
             if outcome.report.findings:
                 self._take_reference(outcome)
-                while outcome.report.findings:
-                    outcome = self._cure_one(outcome)
-                self._result.files = self._workspace.edited()
-        except _NoProof as refusal:
+                self._cure_all(outcome)
+        except NoProof as refusal:
             self._result.refusal = str(refusal)
+        self._result.runs = self._runs.count
         return self._result
 
     def _first_run(self) -> Outcome:
         least = self._limits.iterations or int(Settings().check_iters)
         first = replace(self._trial, iterations=least, waits_for_finding=self._limits.iterations is None)
         started = time.monotonic()
-        outcome = self._run("looking for faults", first)
+        outcome = self._runs.run("looking for faults", first)
         while stale := candidates.stale_leaks(outcome.facts, outcome.report.findings):
             self._result.findings = outcome.report.findings
             for stack, optimizers in stale.items():
                 self._left_out[stack] = self._left_out.get(stack, set()) | optimizers
             first, started = replace(first, left_out=self._left_out), time.monotonic()
-            outcome = self._run("looking again, with gradient that leaks into the next step left out", first)
+            outcome = self._runs.run("looking again, with gradient that leaks into the next step left out", first)
             if not outcome.report.findings and not outcome.failure:
-                raise _NoProof("gradient from an old graph leaks into a later step; pass inputs= to that backward")
+                raise NoProof("gradient from an old graph leaks into a later step; pass inputs= to that backward")
         # An edit can turn a loop into an endless one.
         seconds = min(self._limits.seconds, 60 + 5 * (time.monotonic() - started))
         self._trial = replace(self._trial, extent=outcome.extent, seconds=seconds)
@@ -97,14 +105,14 @@ class Search:
         self._result.iterations, self._result.has_ended = outcome.iterations, outcome.has_ended
         for finding in findings:
             if finding.outcome == "stopped":
-                raise _NoProof(f"{_name(finding)} cannot be repaired, so there is no run to check an edit against")
+                raise NoProof(f"{name_of(finding)} cannot be repaired, so there is no run to check an edit against")
         self._require_success(outcome)
         if not outcome.extent.backwards:
-            raise _NoProof("no backward ran in the program's own process, so nothing was checked")
+            raise NoProof("no backward ran in the program's own process, so nothing was checked")
         for finding in findings:
             if finding.rule not in candidates.EDITABLE_RULES:
-                raise _NoProof(
-                    f"{_name(finding)} depends on what you meant, so it gets no edit. "
+                raise NoProof(
+                    f"{name_of(finding)} depends on what you meant, so it gets no edit. "
                     f"Follow its advice, or pass --ignore {finding.rule} to fix the rest"
                 )
         return outcome
@@ -112,111 +120,72 @@ class Search:
     def _take_reference(self, first: Outcome) -> None:
         leaks = candidates.leaks(first.facts, first.report.findings)
         unedited = replace(self._trial, left_out={**self._left_out, **leaks})
+        is_silent = any(finding.stock_pytorch == "silent" for finding in first.report.findings)
         if leaks:
-            first = self._run("recording the run with the leak left out", unedited)
+            first = self._runs.run("recording the run with the leak left out", unedited)
             self._require_success(first)
         losses = [digest for sample in first.measured[comparison.LOSSES] for digest in sample if digest]
         if all(digest.non_finite for digest in losses):
-            raise _NoProof("every loss is NaN or infinite, so any edit would seem to match")
-        again = self._run("repeating it", replace(unedited, expected=comparison.essential(first.measured)))
+            raise NoProof("every loss is NaN or infinite, so any edit would seem to match")
+        repeat = replace(unedited, expected=comparison.essential(first.measured), sketches=is_silent)
+        again = self._runs.run("repeating it", repeat)
         if again.differs:
-            raise _NoProof(
+            raise NoProof(
                 f"two runs of the unedited program already differ ({again.failure}), so no edit can be checked. "
-                "Seed every generator, use deterministic kernels, and do not let a run resume from the last one's files"
+                "Seed every generator, and use deterministic kernels"
             )
         self._require_success(again)
         self._trial = replace(self._trial, expected=comparison.repeatable(first.measured, again.measured))
         if first.has_compiled:
             self._take_eager_reference(replace(unedited, eager=True), first)
+        if is_silent:
+            self._compare_with_stock(again)
 
     def _take_eager_reference(self, trial: Trial, compiled: Outcome) -> None:
         """The compiler may get the unedited and the edited program wrong in the same way."""
-        eager = self._run("recording it with torch.compile off", trial)
+        eager = self._runs.run("recording it with torch.compile off", trial)
         self._require_success(eager)
         difference = comparison.compiled_difference(compiled.measured, eager.measured)
         if difference:
-            raise _NoProof(
+            raise NoProof(
                 f"the compiled and the eager run of the unedited program disagree ({difference}), so no edit can be "
                 "checked. Half precision rounds differently when compiled: try float32, or TORCHDYNAMO_DISABLE=1"
             )
         repeatable = self._trial.expected or {}
         self._eager = {series: eager.measured[series] for series in repeatable if series in eager.measured}
 
-    def _cure_one(self, current: Outcome) -> Outcome:
-        findings = current.report.findings
-        leaks = [finding for finding in findings if finding.rule == candidates.LEAK]
-        targets = leaks or [min(findings, key=lambda finding: candidates.EDITABLE_RULES.index(finding.rule))]
-        tried: list[dict[str, bytes]] = []
-        refuted = set(self._refuted) if targets[0].rule == "saved-tensor-mutated" else set()
-        for edit in candidates.candidates(self._workspace, current.facts, targets):
-            if self._identity(edit) in refuted:
-                continue
-            try:
-                files = edit.render()
-            except (UneditableError, UnicodeError) as error:
-                self._workspace.problems[edit.changes[0].source.path] = str(error)
-                continue
-            if files not in tried:
-                tried.append(files)
-                outcome = self._try(edit, files, current, targets)
-                if outcome is not None:
-                    self._workspace.current.update(files)
-                    return outcome
-        reason = f"no edit held, of {len(tried)} tried," if tried else "there is no edit to try"
-        raise _NoProof("; ".join([f"{reason} for {_name(targets[0])}", *self._workspace.problems.values()]))
+    def _compare_with_stock(self, exact: Outcome) -> None:
+        stock = replace(self._trial, checked=False, expected=None, sketches=True)
+        self._result.deviations = deviations(exact, self._runs.run("the unedited program in stock PyTorch", stock))
 
-    def _try(self, edit: Edit, files: dict[str, bytes], current: Outcome, targets: list[Finding]) -> Outcome | None:
-        """The edited program's outcome, if the edit holds."""
-        trial = replace(self._trial, overlay={**self._workspace.current, **files})
-        place = edit.changes[0]
-        where = f"{os.path.basename(place.source.path)}:{place.source.line(place.node)}"
-        outcome = self._run(f"{where}: {edit.summary}", trial)
-        if outcome.differs:
-            self._refuted.add(self._identity(edit))
-        objection = outcome.failure or self._objection(edit, files, current, targets, outcome)
-        if not objection and not outcome.report.findings:
-            self._tell("    holds, with no finding left")
-            objection = self._run("the edited program in stock PyTorch", replace(trial, checked=False)).failure
-            if not objection and self._eager is not None:
-                eager = replace(trial, checked=False, eager=True, expected=self._eager)
-                objection = self._run("the edited program with torch.compile off", eager).failure
-        self._tell(f"    no: {objection}" if objection else "    holds")
-        return None if objection else outcome
+    def _cure_all(self, unedited: Outcome) -> None:
+        result, outcome = self._result, unedited
+        cures = Cures(self._runs, self._workspace, self._trial, self._eager)
+        try:
+            while outcome.report.findings:
+                outcome = cures.cure_one(outcome)
+        finally:
+            result.disproved = [finding for finding in result.findings if key_of(finding) in cures.disproved]
+        result.files = self._workspace.edited()
+        result.cost = Cost(unedited.saved_bytes, outcome.saved_bytes, cures.largest_copy)
+        if cures.executed:
+            roots = {os.path.realpath(self._trial.folder), *map(os.path.dirname, result.files)}
+            result.twins = twins_of(self._faulty_lines(), roots, cures.executed)
 
-    def _identity(self, edit: Edit) -> object:
-        source, node = edit.changes[0].source, edit.changes[0].node
-        origins = line_origins(self._workspace.original[source.path], source.data)
-        return source.path, origins.get(source.line(node)), edit.summary
-
-    def _objection(
-        self, edit: Edit, files: dict[str, bytes], current: Outcome, targets: list[Finding], outcome: Outcome
-    ) -> str:
-        origins = {path: line_origins(self._workspace.current[path], data) for path, data in files.items()}
-        before, after = faults(current.report.findings, {}), faults(outcome.report.findings, origins)
-        aimed_at = faults(targets, {})
-        added = [fault.rule for fault in after - before if fault.victim is None]
-        if added:
-            return f"it causes a new {min(added)} finding"
-        if aimed_at <= after or (aimed_at & after and not edit.partial):
-            return "the finding remains"
-        # A victim that merely goes by another name is no progress, unless it was hidden by the cap on their number.
-        if len(after) >= len(before) and all(len(finding.victims) < MAX_VICTIMS for finding in targets):
-            return "the finding remains"
-        return ""
-
-    def _run(self, purpose: str, trial: Trial) -> Outcome:
-        if self._result.runs >= self._limits.runs:
-            raise _NoProof(f"no edit was proven in {phrases.counted(self._limits.runs, 'run')}; --max-runs allows more")
-        self._result.runs += 1
-        self._tell(f"run {self._result.runs}: {purpose}")
-        return self._runner.run(trial)
+    def _faulty_lines(self) -> list[bytes]:
+        """Those that the edit changes, and those that overwrite a saved tensor in plain sight."""
+        original, lines = Workspace(), []
+        for before, after in self._result.files.values():
+            kept = set(map(bytes.strip, after.splitlines()))
+            lines += [line for line in before.splitlines() if line.strip() not in kept and b"backward" not in line]
+        for finding in self._result.findings:
+            culprit = finding.culprit
+            for source, code in original.code_at(culprit.file, culprit.line) if culprit else ():
+                if finding.rule == candidates.MUTATION and written_places(source, code):
+                    lines.append(source.data.splitlines()[source.line(code) - 1])
+        return lines
 
     def _require_success(self, outcome: Outcome) -> None:
         if outcome.failure:
             self._result.output = outcome.output
-            raise _NoProof(f"the unedited program did not get through its run: {outcome.failure}")
-
-
-def _name(finding: Finding) -> str:
-    site = finding.culprit or next(iter(finding.victims), None)
-    return f"the {finding.rule} finding" + (f" at {phrases.location(site)}" if site else "")
+            raise NoProof(f"the unedited program did not get through its run: {outcome.failure}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tokenize
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Any, Callable, Iterator, Sequence
 
@@ -72,8 +72,8 @@ class Source:
                 pending += [child for child in node.children[::-1] if child in self._spans and self.spans(child, line)]
         return found
 
-    def render(self, changes: Sequence[Change]) -> bytes:
-        edited = self._lines_of(self.module.visit(_Rewriter(changes)))
+    def render(self, changes: Sequence[Change], probed: bool = False) -> bytes:
+        edited = self._lines_of(self.module.visit(_Rewriter(changes, probed)))
         original = self.data.splitlines(keepends=True)
         if len(original) != len(self._printed):
             raise UneditableError(f"LibCST does not reproduce the lines of {self.path}")
@@ -93,6 +93,7 @@ class Change:
     source: Source
     node: cst.CSTNode
     rewrite: Callable[[Any], Any]
+    probed: Callable[[Any], Any] | None = None  # takes its place in an audit
 
 
 @dataclass
@@ -102,11 +103,18 @@ class Edit:
     summary: str
     changes: list[Change]
     partial: bool = False  # it may cure only some victims of its finding
+    # Real path and line of code that a moved statement passes and that could notice. The line is negated where it
+    # cannot be told whether that code ran.
+    must_run: set[tuple[str, int]] = field(default_factory=set)
 
-    def render(self) -> dict[str, bytes]:
+    @property
+    def is_probed(self) -> bool:
+        return any(change.probed for change in self.changes)
+
+    def render(self, probed: bool = False) -> dict[str, bytes]:
         sources = {change.source.path: change.source for change in self.changes}
         return {
-            path: source.render([change for change in self.changes if change.source is source])
+            path: source.render([change for change in self.changes if change.source is source], probed)
             for path, source in sources.items()
         }
 
@@ -158,14 +166,15 @@ class Workspace:
 class _Rewriter(cst.CSTTransformer):
     """Applies changes to a syntax tree."""
 
-    def __init__(self, changes: Sequence[Change]) -> None:
+    def __init__(self, changes: Sequence[Change], probed: bool) -> None:
         super().__init__()
+        self._probed = probed
         self._changes = changes
 
     def on_leave(self, original_node: Any, updated_node: Any) -> Any:
         for change in self._changes:
             if change.node is original_node:
-                updated_node = change.rewrite(updated_node)
+                updated_node = ((self._probed and change.probed) or change.rewrite)(updated_node)
         if isinstance(updated_node, cst.FlattenSentinel):  # two changes may have added statements around one
             nested = (node if isinstance(node, cst.FlattenSentinel) else [node] for node in updated_node)
             return cst.FlattenSentinel([node for nodes in nested for node in nodes])

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Sequence, Tuple
+from typing import NamedTuple, Sequence, Tuple
 
-from gradsafe_plugins.fix.comparison import Measurements
+from gradsafe_plugins.fix.comparison import Measurements, Sample
 from gradsafe_plugins.launch import Program
 from gradsafe_plugins.report.model import Frame, Report
 
 Line = Tuple[str, int]  # file and line
 Stack = Tuple[Line, ...]  # the user's frames, outermost first
+
+AUDIT = "__gradsafe_audit__"  # the built-in name under which probes find the audit
+NO_OPTIMIZER = -1
 
 
 def stack_of(frames: Sequence[Frame]) -> Stack:
@@ -41,6 +44,8 @@ class Trial:
     extent: Extent | None = None  # if set, stop where that earlier run did instead
     left_out: dict[Stack, set[int]] = field(default_factory=dict)  # backward -> optimizers that get nothing from it
     expected: Measurements | None = None  # stop at the first difference from these
+    audits: bool = False  # the overlay holds probes; needs `eager`, and no checker
+    sketches: bool = False  # record each update
 
 
 @dataclass
@@ -73,6 +78,24 @@ class Facts:
     inplace_set_at: dict[str, list[Stack]] = field(default_factory=dict)  # by the path of a culprit's module
     scripted: list[tuple[str, int, int]] = field(default_factory=list)  # file, first and last line of TorchScript
     compiled: set[Line] = field(default_factory=set)  # lines that run inside a torch.compile region
+    used_writes: set[Line] = field(default_factory=set)  # culprits whose new values are saved before the backward
+
+
+@dataclass
+class Audited:
+    """What an audit saw, if it found no fault with the edit."""
+
+    probes: int = 0  # that were reached
+    largest_copy: int = 0  # in bytes
+    lines: dict[str, set[int]] = field(default_factory=dict)  # that ran, by file
+
+
+class Update(NamedTuple):
+    """The gradient that an optimizer applies in one step."""
+
+    iteration: int
+    sample: Sample
+    sketch: list[float]
 
 
 @dataclass
@@ -89,3 +112,6 @@ class Outcome:
     has_ended: bool = False  # by itself, rather than at the limit
     has_compiled: bool = False
     output: str = ""  # the end of what it printed
+    saved_bytes: int = 0  # for one backward, at most; measured only under the checker
+    audited: Audited = field(default_factory=Audited)
+    updates: dict[int, list[Update]] = field(default_factory=dict)  # by the optimizer's number

@@ -7,7 +7,9 @@ from torch.optim import Optimizer
 from gradsafe_plugins._torch import optimizers, process_groups, self_test
 from gradsafe_plugins._torch.engine import tap_engine
 from gradsafe_plugins.errors import GradSafeError, our_code
+from gradsafe_plugins.ledger import footprint
 from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins.ledger.places import Line
 from gradsafe_plugins.ledger.replicas import Replicas
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.session.backwards import Backwards
@@ -105,6 +107,12 @@ class Session:
     def name_of(self, optimizer: Optimizer) -> str:
         """As findings call it."""
         return self.reporter.names.optimizer(self._ledger.gradients.info(optimizer))
+
+    def saved_bytes(self) -> int:
+        return footprint.saved_bytes(self._ledger.saves)
+
+    def writes_that_were_used(self) -> set[Line | None]:
+        return footprint.writes_that_were_used(self._ledger.saves)
 
     def _tap(self, replacements: Replacements) -> None:
         tap_engine(replacements, self._backwards.run)

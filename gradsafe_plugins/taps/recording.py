@@ -50,7 +50,7 @@ class Recording:
         self.compiled: set[tuple[str, int]] = set()  # file and line
         self._replacements = replacements
         self._listener = listener
-        self._in_backward = False
+        self.in_backward = False
         compilers.prepare()
         tap_engine(replacements, self._backward)
         tap_steps(replacements, self._step, listener.on_optimizer)
@@ -81,13 +81,13 @@ class Recording:
         self._replacements.replace(owner, name, tapped)
 
     def _backward(self, call: EngineCall) -> Any:
-        if self._in_backward or in_transform() or compilers.is_compiling():
+        if self.in_backward or in_transform() or compilers.is_compiling():
             return call.run()
-        self._in_backward = True
+        self.in_backward = True
         try:
             return self._listener.on_backward(call)
         finally:
-            self._in_backward = False
+            self.in_backward = False
 
     def _step(
         self, optimizer: Optimizer, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

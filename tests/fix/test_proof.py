@@ -70,7 +70,7 @@ def test_the_last_run_has_no_checker_even_if_the_program_starts_one(project):
         """
     project.write("train.py", loop(before=before))
     assert "y = y + 1" in project.edited()["train.py"]
-    assert (project.folder / "checked.txt").read_text().split() == ["True", "True", "True", "False"]
+    assert (project.folder / "checked.txt").read_text().split() == ["True", "True", "True", "False", "False"]
 
 
 @pytest.mark.parametrize("policy", ["raise", "anomaly"])

@@ -1,0 +1,167 @@
+"""An edit must stay right long after its proof: each holder here is read only once the trial runs are over."""
+
+import runpy
+import textwrap
+
+import pytest
+import torch
+
+PRELUDE = """\
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+net = nn.Linear(4, 4)
+opt = torch.optim.SGD(net.parameters(), lr=0.1)
+kept = []
+"""
+RECALL = "\nif it > 10:\n    loss = loss + (net(x) * kept[0].detach()).sum()"
+HALVE = "def halve(t):\n    t /= 2\n    return t\n"
+# name: definitions, then a loop body in which SAFE(...) marks what the correct program clones
+SHARED = {
+    "the caller": (HALVE, "y = SAFE(net(x).sigmoid())\nloss = halve(y).sum()\nif it > 10:\n    loss += y.pow(2).sum()"),
+    "the caller's waiting operand": (
+        "def limit(t):\n    t.clamp_(max=2 if it <= 10 else 0.5)\n    return t",
+        "y = SAFE(net(x).sigmoid())\ny = y + limit(y)\nloss = y.pow(2).sum()",
+    ),
+    "the same statement": (
+        "",
+        "y = SAFE(net(x).sigmoid())\ny = y + y.clamp_(max=2 if it <= 10 else 0.5)\nloss = y.pow(2).sum()",
+    ),
+    "a list": ("", "y = SAFE(net(x).sigmoid())\nkept.append(y)\ny *= 2\nloss = y.sum()" + RECALL),
+    "a list that starts late": (
+        "",
+        "y = SAFE(net(x).sigmoid())\nif it == 9:\n    kept.append(y)\ny *= 2\nloss = y.sum()" + RECALL,
+    ),
+    "a list that starts late, on one line": (
+        "",
+        "y = SAFE(net(x).sigmoid())\nif it == 9: kept.append(y)\ny *= 2\nloss = y.sum()" + RECALL,
+    ),
+    "a list that a helper starts late": (
+        "def remember(t):\n    if it == 9:\n        kept.append(t.detach())",
+        "y = SAFE(net(x).sigmoid())\nremember(y)\ny *= 2\nloss = y.sum()" + RECALL,
+    ),
+    "a detached alias": ("", "y = SAFE(net(x).sigmoid())\nkept.append(y.detach())\ny.mul_(2)\nloss = y.sum()" + RECALL),
+    "an attribute": (
+        "",
+        "y = net.last = SAFE(net(x).sigmoid())\ny[0] = 0\nloss = y.sum()\nif it > 10:\n    loss += net.last.sum()",
+    ),
+    "a list that lives for one call": (
+        "def score(x):\n    y = SAFE(net(x).sigmoid())\n    parts = [y]\n    y += 1\n"
+        "    return parts[0].pow(2).sum() if it > 10 else y.sum()",
+        "loss = score(x)",
+    ),
+    "a closure": (
+        "",
+        "y = SAFE(net(x).sigmoid())\nf = lambda t=y: t.pow(2).sum()\ny += 1\nloss = f() if it > 10 else y.sum()",
+    ),
+    "a layer's input": (
+        "act = nn.ELU(inplace=True)",
+        "y = SAFE(net(x).tanh())\nloss = act(y).sum()\nif it > 10:\n    loss += y.pow(2).sum()",
+    ),
+    "a table that is read an epoch later": (
+        "table = torch.ones(8, 8, 4)\ndef penalty(y, table, row):\n    loss = (y * SAFE(table[row])).sum()\n"
+        "    table[row] = y.detach()\n    return loss",
+        "loss = penalty(net(x), table, it % 8) / 20",
+    ),
+    "a NumPy table": (
+        "table = np.ones((8, 8, 4), 'float32')",
+        "row = torch.from_numpy(table[it % 8])\nloss = (net(x) * SAFE(row)).sum() / 20\nrow += 1",
+    ),
+    "a buffer that out= fills": (
+        "table = torch.ones(8, 8, 4)",
+        "row = table[it % 8]\nloss = (net(x) * SAFE(row)).sum() / 20\ntorch.mul(x, 2, out=row)",
+    ),
+    "a call that writes its argument late": (
+        "table = torch.ones(8, 8, 4)\ndef bump(t):\n    t += 1",
+        "row = table[it % 8]\nloss = net(SAFE(row)).pow(2).sum() / 20\nbump(row)",
+    ),
+}
+# name: definitions, the loop body, and the edit, which nothing forbids
+UNSHARED = {
+    "handed down a Sequential": (
+        "class Shift(nn.Module):\n    def forward(self, t):\n        t += 1\n        return t\n"
+        "layers = nn.Sequential(net, nn.Sigmoid(), Shift())",
+        "loss = layers(x).pow(2).sum()",
+        "t = t + 1",
+    ),
+    "a variable that is not read again": (
+        "act = nn.ELU(inplace=True)",
+        "with torch.enable_grad():\n    y = net(x).tanh()\n    z = act(y)\nloss = z.sum()",
+        "nn.ELU(inplace=False)",
+    ),
+    "an attribute that is bound anew": (
+        "",
+        "net.y = net(x).tanh()\nnet.y += 1\nloss = net.y.sum()",
+        "net.y = net.y + 1",
+    ),
+    "a branch that only prints": (
+        "",
+        "y = net(x).tanh()\nif it == 99:\n    print(y.shape, y.mean())\ny += 1\nloss = y.sum()",
+        "y = y + 1",
+    ),
+    "under the program's own hooks": (
+        "",
+        "with torch.autograd.graph.save_on_cpu():\n    y = net(x).tanh()\n    y += 1\nloss = y.sum()",
+        "y = y + 1",
+    ),
+}
+
+
+def program(definitions, body):
+    loop = f"x = torch.randn(8, 4)\n{body}\nopt.zero_grad()\n(loss / 20).backward()\nopt.step()\n"
+    return f"{PRELUDE}{definitions}\nfor it in range(24):\n{textwrap.indent(loop, '    ')}"
+
+
+def weights(project, text):
+    return runpy.run_path(str(project.write("final.py", text)), {"SAFE": torch.clone})["net"].weight
+
+
+def unmarked(text):
+    while "SAFE(" in text:
+        before, _, rest = text.partition("SAFE(")
+        end = next(at for at in range(len(rest)) if rest[: at + 1].count(")") > rest[: at + 1].count("("))
+        text = before + rest[:end] + rest[end + 1 :]
+    return text
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_the_write_is_kept_for(project, name):
+    correct = program(*SHARED[name])
+    project.write("train.py", unmarked(correct))
+    edited = project.edited()["train.py"]
+    assert torch.allclose(weights(project, edited), weights(project, correct), rtol=1e-5, atol=1e-6), edited
+
+
+@pytest.mark.parametrize("name", UNSHARED)
+def test_the_plain_edit_is_offered_for_a_tensor(project, name):
+    *parts, edit = UNSHARED[name]
+    project.write("train.py", program(*parts))
+    assert edit in project.edited()["train.py"], "\n".join(project.progress)
+
+
+CLIP = "def clip():\n    with torch.no_grad():\n        net.weight.clamp_(max=9 if it <= 10 else 0.1)"
+
+
+@pytest.mark.parametrize(
+    "between",
+    ["loss = loss + net(x.exp().requires_grad_()).sum()", "if it > 10:\n    loss = loss + net(x).pow(2).sum()"],
+)
+def test_a_write_that_changes_nothing_yet_is_not_moved_past_its_reader(project, between):
+    project.write("train.py", program(CLIP, f"loss = net(net(x)).sum()\nclip()\n{between}"))
+    result = project.search()
+    assert [finding.outcome for finding in result.findings] == ["repaired"]
+    assert not result.files
+
+
+def test_a_step_is_not_moved_past_an_untried_use_of_its_network(project):
+    critic = "critic = nn.Linear(4, 4)\nopt_c = torch.optim.SGD(critic.parameters(), lr=0.1)"
+    body = (
+        "loss = critic(net(x)).pow(2).sum()\nopt_c.zero_grad()\ncritic(x).sum().backward()\nopt_c.step()\n"
+        "if it > 10:\n    loss = loss + critic(net(x)).sum()"
+    )
+    project.write("train.py", program(critic, body))
+    assert not project.search().files
+    assert any("past train.py:19, which may not have run" in line for line in project.progress), project.progress

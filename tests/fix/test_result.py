@@ -1,0 +1,132 @@
+"""What `fix` says beside its diff: the cost, the lines that it could not try, and how wrong earlier results were."""
+
+import copy
+import re
+
+import pytest
+import torch
+from torch import nn
+
+from gradsafe_plugins import Checker
+from gradsafe_plugins.cli.fix_result import present
+from gradsafe_plugins.fix.digest import sketch
+
+TRUNK = """\
+import torch
+from torch import nn
+
+def normalise(x):
+    x /= x.pow(2).sum(1, keepdim=True).sqrt() + 1e-6
+    return x * 20
+
+def unused(x):
+    x /= x.pow(2).sum(1, keepdim=True).sqrt()+1e-6  # the same
+    return x
+
+layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(40))
+opt = torch.optim.SGD(layers.parameters(), 0.01)
+for _ in range(3):
+    x = torch.randn(32, 8)
+    for index, layer in enumerate(layers):
+        x = torch.relu(layer(x))
+        if index == 2:
+            side = normalise(x)
+    opt.zero_grad()
+    (x.sum() + side.sum()).backward()
+    opt.step()
+"""
+
+
+def told(project, capsys, **options):
+    present(project.search(**options), write=False)
+    return capsys.readouterr()
+
+
+def test_only_the_victim_is_copied_and_the_cost_and_untried_twins_are_told(project, capsys):
+    project.write("train.py", TRUNK)
+    project.write("models/other.py", b"def f(x):\r\n\tx /= x.pow(2).sum(1, keepdim=True).sqrt() + 1e-6\r\n")
+    project.write("env/site-packages/theirs.py", "x /= x.pow(2).sum(1, keepdim=True).sqrt() + 1e-6\n")
+    diff, words = told(project, capsys)
+    assert re.findall(r"^\+ +(.*)", diff, re.M) == [
+        "x /= x.clone().pow(2).sum(1, keepdim=True).sqrt() + 1e-6",
+        "x = x.clone()",
+    ]
+    before, after = map(float, re.search(r"saved activations go from (\S+) kB to (\S+) kB", words).groups())
+    assert 41 <= before < 44 and after - before == pytest.approx(2, abs=0.11)  # 1 kB a layer
+    assert "did not execute it: models/other.py:2, train.py:9\n" in words
+    assert "help:" not in words and "stock PyTorch's gradient" not in words
+
+
+def test_a_dear_edit_is_offered_where_no_cheaper_one_holds(project):
+    project.write("train.py", TRUNK.replace("side = normalise(x)", "side = normalise(*[x])"))
+    result = project.search()
+    assert b"torch.relu(layer(x)).clone()" in next(iter(result.files.values()))[1]
+    assert result.cost.saved_after > 1.9 * result.cost.saved_before
+
+
+def test_disproved_advice_is_not_printed_with_a_refusal(project, capsys):
+    project.write("train.py", TRUNK)
+    assert "help:" in told(project, capsys, runs=2).err
+    words = told(project, capsys, runs=4).err
+    assert "no diff" in words and "help:" not in words
+
+
+@pytest.mark.parametrize(
+    "write", ["y /= 2", "y.div_(2)", "y[0] = 0", "y.data.mul_(2)", "torch.zeros(4, out=y.data)", "act(y)"]
+)
+def test_the_help_leads_with_an_edit_that_keeps_the_write(write):
+    with Checker() as checker:
+        y = torch.ones(4, requires_grad=True).sigmoid()
+        exec(write, {"y": y, "torch": torch, "act": nn.Threshold(1, 0, inplace=True)})
+        y.sum().backward()
+    assert checker.report.findings[0].advice.startswith("clone the tensor where it is saved")
+
+
+SILENT = """\
+import torch
+from torch import nn
+
+torch.manual_seed(1)
+a, b, x = nn.Linear(4, 4), nn.Linear(4, 4), torch.randn(8, 4)
+opt_a, opt_b = torch.optim.SGD(a.parameters(), 0.1), torch.optim.SGD(b.parameters(), 0.1)
+for _ in range(4):
+    opt_a.zero_grad()
+    opt_b.zero_grad()
+    y = a(x).sigmoid()
+    {}
+    {}.pow(2).sum().backward()
+    opt_a.step()
+    opt_b.step()
+"""
+
+
+def test_the_distance_of_stock_gradients_is_told_for_each_optimizer(project, capsys):
+    project.write("train.py", SILENT.format("y.data.mul_(1.5)", "b(y)"))
+    torch.manual_seed(1)
+    a, b, x = nn.Linear(4, 4), nn.Linear(4, 4), torch.randn(8, 4)
+    gradients = []
+    for keep in (torch.clone, lambda y: y):
+        net = copy.deepcopy(a)
+        y = keep(net(x).sigmoid())
+        y.data.mul_(1.5)
+        b(y).pow(2).sum().backward()
+        gradients.append(torch.cat([p.grad.flatten() for p in net.parameters()]))
+    share = (gradients[1] - gradients[0]).norm() / gradients[0].norm()
+    words = told(project, capsys).err
+    assert f"gradient for opt_a was {share:.0%} off the exact one in iteration 0, and up to" in words
+    assert "gradient for opt_b was exact until another optimizer's wrong update had changed the weights" in words
+
+
+def test_a_silent_fault_that_made_no_difference(project, capsys):
+    project.write("train.py", SILENT.format("y.data[:, 0] = 0", "b(y)[:0].sum().add(b(x) + y[:, 1:2])"))
+    words = told(project, capsys).err
+    assert "gradient for opt_a was exact in 4 updates: the fault made no difference" in words
+
+
+def test_sketches_keep_the_distance_between_large_gradients():
+    torch.manual_seed(0)
+    exact = [torch.randn(300, 400), torch.ones(50_000)]
+    wrong = [exact[0] + 0.1, None]
+    sizes = [tensor.numel() for tensor in exact]
+    distance = torch.dist(*(torch.tensor(sketch(tensors, sizes)) for tensors in (exact, wrong)))
+    assert distance == pytest.approx((0.01 * 120_000 + 50_000) ** 0.5, rel=0.03)
