@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 import torch
+from fuzz import fixes
 
 PRELUDE = """\
 import numpy as np
@@ -165,3 +166,8 @@ def test_a_step_is_not_moved_past_an_untried_use_of_its_network(project):
     project.write("train.py", program(critic, body))
     assert not project.search().files
     assert any("past train.py:19, which may not have run" in line for line in project.progress), project.progress
+
+
+def test_random_programs_stay_right_long_after_their_proof(project):
+    verdicts = [fixes.verdict(seed, project.runner, project.folder) for seed in range(8)]
+    assert "WRONG" not in verdicts and verdicts.count("fixed") >= 6

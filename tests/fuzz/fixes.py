@@ -1,0 +1,172 @@
+"""Random faulty programs are fixed on a few iterations, then compared with an oracle over many.
+
+    PYTHONPATH=tests python -m fuzz.fixes --programs 200
+    PYTHONPATH=tests python -m fuzz.fixes --show SEED
+
+Each overwrites a saved tensor whose memory may have other holders. Those are read, or begin to hold it, only after
+the proof's iterations. The oracle is the unedited program under hooks that clone every saved tensor.
+"""
+
+import argparse
+import os
+import random
+import runpy
+import sys
+import tempfile
+import textwrap
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from gradsafe_plugins.fix.runner import Runner
+from gradsafe_plugins.fix.search import Limits, Search
+from gradsafe_plugins.launch import Program
+
+PROOF_ITERATIONS, ITERATIONS = 4, 120
+
+PRELUDE = """\
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+net, head = nn.Linear(4, 4), nn.Linear(4, 4)
+opt = torch.optim.SGD([*net.parameters(), *head.parameters()], lr=0.02)
+table, array = torch.rand(16, 6, 4) - 0.5, np.linspace(-1, 1, 384, dtype="float32").reshape(16, 6, 4)
+head.register_buffer("state", torch.rand(6, 4) - 0.5)
+act, kept, by_name = nn.Hardtanh(-0.3, 0.3, inplace=True), [], {}
+
+
+def remember(t):
+    if it > 30:
+        kept.append(t)
+
+
+def look(t):
+    return (head(t.detach().clone()) * x).mean()
+
+"""
+# Each makes `y`, and has it saved.
+ACTIVATIONS = ["y = net(x).sigmoid()", "y = torch.tanh(net(x))", "y = F.relu(net(x))", "y = net(x).softmax(1)"]
+CONSTANTS = ["y = table[it % 16]", "y = torch.from_numpy(array[it % 16])", "y = head.state", "y = x.sin()"]
+SAVES = ["loss += (net(x) * y).mean()", "loss += head(y).pow(2).mean()", "loss += torch.mul(net(x), y).tanh().mean()"]
+WRITES = [
+    "{} *= 0.9",
+    "{} -= x / 9",
+    "{}.mul_(0.8)",
+    "{}.add_(x, alpha=0.1).tanh_()",
+    "{}[:, 0] = x[:, 1]",
+    "{}[1:3] *= 0.5",
+    "{}.data.mul_(0.7)",
+    "{0} = act({0})",
+    "F.hardtanh({}, -0.2, 0.2, inplace=True)",
+    "{}.clamp_(max=99 if it < 20 else 0.1)",
+    "{0} /= {0}.pow(2).sum() + 1",
+]
+CONSTANT_WRITES = ["torch.sin(x, out={})", "{}.copy_(x)"]
+# How `y` gets another holder, and how that is read.
+HOLDERS = [
+    ("other = y", "other"),
+    ("other = y[:]", "other"),
+    ("other = y.detach()", "other"),
+    ("other = [x, y]", "other[1]"),
+    ("other = {'y': (y,)}", "other['y'][0]"),
+    ("other = lambda held=y: held", "other()"),
+    ("other = iter([y])", "next(other)"),
+    ("other = y.detach().numpy()", "torch.tensor(other)"),
+    ("kept.append(y)", "kept[len(kept) // 2]"),
+    ("by_name[it % 3] = y.data", "by_name[0]"),
+    ("net.last = y", "net.last"),
+    ("if it == 25:\n    kept.append(y)", "kept[0]"),
+    ("if it == 25: by_name['late'] = y.detach()", "by_name['late']"),
+    ("remember(y)", "kept[-1]"),
+]
+
+
+def indented(text):
+    return textwrap.indent(text, "    ")
+
+
+def generate(seed):
+    draw = random.Random(seed)
+    is_constant = draw.random() < 0.4
+    lines = [draw.choice(CONSTANTS if is_constant else ACTIVATIONS)]
+    lines += draw.sample(SAVES, draw.randint(is_constant, 2))
+    holders = draw.sample(HOLDERS, draw.choice([0, 0, 1, 1, 1, 2]))
+    holders = [tuple(text.replace("other", f"other{n}") for text in holder) for n, holder in enumerate(holders)]
+    lines += [making for making, _ in holders]
+
+    write, definitions = draw.choice(WRITES + CONSTANT_WRITES * is_constant), ""
+    place = draw.choice(["here", "here", "function", "nested", "module"])
+    if place == "here":
+        lines.append(write.format("y"))
+    else:
+        body = indented(f"{write.format('t')}\nreturn t")
+        definitions = f"def change(t):\n{body}\n"
+        if place == "nested":
+            definitions += "\n\ndef outer(u):\n    return change(u) * (u if it > 50 else 1)\n"
+        if place == "module":
+            method = indented(f"def forward(self, t):\n{body}")
+            definitions = f"class Change(nn.Module):\n{method}\n\n\nchange = nn.Sequential(nn.Identity(), Change())\n"
+        result = draw.choice(["y", "z"])
+        lines.append(f"{result} = {'outer' if place == 'nested' else 'change'}(y)")
+        lines += ["loss += z.mean()"] if result == "z" else []
+    readings = [reading for _, reading in holders]
+    if draw.random() < 0.6 or place == "here":
+        lines.append("loss += head(y).tanh().mean() + y.mean()")
+    elif draw.random() < 0.5:
+        readings.append("y")
+    lines += [f"if it > 40:\n    loss += look({reading})" for reading in readings]
+
+    body = "\n".join(["loss = net(x).mean() + head(x).mean()", *lines])
+    if draw.random() < 0.5:
+        definitions += f"\n\ndef forward(x):\n{indented(body)}\n    return loss\n"
+        body = "loss = forward(x)"
+    loop = f"x = torch.randn(6, 4)\n{body}\nopt.zero_grad()\nloss.backward()\nopt.step()\n"
+    return f"{PRELUDE}\n{definitions}\n\nfor it in range({ITERATIONS}):\n{indented(loop)}"
+
+
+def final_values(path):
+    variables = runpy.run_path(str(path))
+    tensors = [*variables["net"].parameters(), *variables["head"].state_dict().values(), variables["table"]]
+    return torch.cat([tensor.detach().flatten() for tensor in [*tensors, torch.tensor(variables["array"])]])
+
+
+def verdict(seed, runner, folder):
+    """One of "fixed", "refused", "no finding" and "WRONG". The current folder must be `folder`."""
+    path = folder / "train.py"
+    path.write_text(generate(seed))
+    result = Search(runner, Program("train.py", (), False), Limits(PROOF_ITERATIONS), (), lambda _: None).run()
+    if not result.files:
+        return "refused" if result.refusal else "no finding"
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
+        wanted = final_values(path)
+    path.write_bytes(next(iter(result.files.values()))[1])
+    return "fixed" if torch.allclose(final_values(path), wanted, rtol=1e-4, atol=1e-5) else "WRONG"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--programs", type=int, default=200)
+    parser.add_argument("--first", type=int, default=0, metavar="SEED")
+    parser.add_argument("--show", type=int, metavar="SEED")
+    options = parser.parse_args()
+    if options.show is not None:
+        print(generate(options.show))
+        return 0
+    counts = Counter()
+    with tempfile.TemporaryDirectory() as folder, Runner() as runner:
+        os.chdir(folder)
+        for seed in range(options.first, options.first + options.programs):
+            outcome = verdict(seed, runner, Path(folder))
+            counts[outcome] += 1
+            if outcome in ("WRONG", "refused"):
+                print(f"seed {seed}: {outcome}", flush=True)
+    print(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
+    return int("WRONG" in counts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
