@@ -1,8 +1,12 @@
 """Find a source edit for each finding, prove it by running it, and print it as a diff.
 
-The program is run several times, a few iterations each, with all its side effects: point it
-at a scratch output folder. An edit is offered only if losses and gradients match those of the
-repaired run and no finding remains. The diff goes to standard output, the rest to standard error.
+The program is run several times, a few iterations each. An edit is offered only if losses and
+gradients match those of the repaired run and no finding remains. The diff goes to standard
+output, the rest to standard error.
+
+What the program writes, renames or deletes goes to a scratch layer that is thrown away, and known
+experiment trackers are switched off. Other programs that it starts, native code that opens files
+itself, the network and database servers are not contained. Files that changed anyway are listed.
 
   gradsafe fix train.py --batch-size 2 > fix.diff
   gradsafe fix --write -m package.train
@@ -13,17 +17,31 @@ Exit status: 0 if an edit was proven or nothing was found, 1 if not, or if --wri
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import math
+import os
 import signal
+from contextlib import contextmanager, suppress
+from importlib.machinery import PathFinder
+from typing import Iterator
 
 from gradsafe_plugins.cli import UsageError
 from gradsafe_plugins.cli.fix_result import present, say
 from gradsafe_plugins.cli.program import add_program_arguments, program_from
+from gradsafe_plugins.fix import scratch
 from gradsafe_plugins.fix.runner import Runner
+from gradsafe_plugins.fix.scratch.watch import MAX_FILES, MAX_FILES_IN_FOLDER, MAX_SECONDS, Watch
 from gradsafe_plugins.fix.search import Limits, Search
+from gradsafe_plugins.launch import Program
 from gradsafe_plugins.report.console import show
-from gradsafe_plugins.report.phrases import printable
+from gradsafe_plugins.report.phrases import counted, printable
 from gradsafe_plugins.settings import Settings
+
+_CONTAINED = (
+    "Its files go to a scratch layer that is thrown away, and known trackers are off. "
+    "Not contained: other programs, native code that opens files itself, the network and database servers."
+)
+_CHANGES_SHOWN = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,21 +80,69 @@ def main(options: argparse.Namespace) -> int:
     except ValueError as error:
         raise UsageError(str(error)) from None
     limits = Limits(options.check_iters, options.max_runs, options.timeout)
-    say(
-        f"{program.target} will be run several times (at most {limits.runs}), a few iterations each. "
-        "Whatever it writes or uploads, it will do each time."
-    )
-    # Trials have sessions of their own, so they outlive us unless we get to end them.
-    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    effects = _CONTAINED if scratch.IS_AVAILABLE else "Whatever it writes or uploads, it will do each time."
+    say(f"{program.target} will be run several times (at most {limits.runs}), a few iterations each. {effects}")
+    watch = result = runner = None
+    with suppress(KeyboardInterrupt), _interrupted_once():
+        watch = Watch([os.getcwd(), *_folders_of(program)])
         with Runner() as runner:
             result = Search(runner, program, limits, ignore, lambda line: show(printable(f"  {line}"))).run()
-    except KeyboardInterrupt:
-        say("interrupted; no source file was changed")
-        return 130
+    changes = watch.changes(runner.scratch.touched) if watch and runner else {}  # before --write adds its own
+    if result is None:
+        say("interrupted; no edit was written")
+    status = 130 if result is None else present(result, options.write)
+    _tell_changes(changes, runs_differ=result is not None and "already differ" in result.refusal)
+    if watch and not watch.is_complete:
+        say(
+            f"not every file was checked for changes: the limits are {MAX_FILES:,} files, "
+            f"{MAX_FILES_IN_FOLDER:,} in one folder, and {MAX_SECONDS} s"
+        )
+    return status
+
+
+@contextmanager
+def _interrupted_once() -> Iterator[None]:
+    """Trials outlive us unless we get to end them, and a second signal must not cut that or the tidying short."""
+
+    def interrupt(*_: object) -> None:
+        for number in earlier:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    earlier = {number: signal.getsignal(number) for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
+    try:
+        for number in earlier:
+            signal.signal(number, interrupt)
+        yield
     finally:
-        signal.signal(signal.SIGTERM, earlier_handler)
-    return present(result, options.write)
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def _folders_of(program: Program) -> list[str]:
+    if not program.is_module:
+        path = os.path.realpath(program.target)
+        return [path if os.path.isdir(path) else os.path.dirname(path)]
+    package = program.target.partition(".")[0]
+    spec = PathFinder.find_spec(package, [os.getcwd()]) or importlib.util.find_spec(package)
+    return list((spec and spec.submodule_search_locations) or ())
+
+
+def _tell_changes(changes: dict[str, str], runs_differ: bool) -> None:
+    if not changes:
+        return
+    say(
+        f"warning: {counted(len(changes), 'file')} changed on the disk during the runs, "
+        "through another program or native code:"
+    )
+    here = os.path.join(os.path.realpath(os.getcwd()), "")
+    for path, change in list(changes.items())[:_CHANGES_SHOWN]:
+        show(printable(f"  {change}: {path[len(here) :] if path.startswith(here) else path}"))
+    if len(changes) > _CHANGES_SHOWN:
+        show(f"  and {len(changes) - _CHANGES_SHOWN} more")
+    if runs_differ:
+        say("if the program reads one of these, that is the likely reason why its runs differ")
 
 
 def _count(text: str) -> int:

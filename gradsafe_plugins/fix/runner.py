@@ -1,4 +1,4 @@
-"""Runs each trial in a process of its own."""
+"""Runs each trial in a process of its own, over an empty scratch layer."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import select
 import signal
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
+from gradsafe_plugins.fix.scratch.folder import ScratchFolder
 from gradsafe_plugins.fix.trial import Outcome, Trial
 
 REQUEST, RESULT, OUTPUT = "trial.pickle", "outcome.pickle", "output.txt"
@@ -27,17 +27,18 @@ class Runner:
     def __init__(self, fork: bool = sys.platform == "linux") -> None:
         self._fork = fork
         self._server: subprocess.Popen[bytes] | None = None
-        self._folder = tempfile.TemporaryDirectory(prefix="gradsafe-fix-")
+        self.scratch = ScratchFolder()
 
     def __enter__(self) -> Runner:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stop_server()
-        self._folder.cleanup()
+        self.scratch.remove()
 
     def run(self, trial: Trial) -> Outcome:
-        request, result, output = (Path(self._folder.name, name) for name in (REQUEST, RESULT, OUTPUT))
+        request, result, output = (Path(self.scratch.path, name) for name in (REQUEST, RESULT, OUTPUT))
+        self.scratch.reset()
         request.write_bytes(pickle.dumps(trial))
         result.unlink(missing_ok=True)
         output.write_bytes(b"")
@@ -87,9 +88,9 @@ class Runner:
 
     def _start(self, mode: str, **streams: Any) -> subprocess.Popen[bytes]:
         environment = {"PYTHONHASHSEED": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", **os.environ}
-        with open(Path(self._folder.name, OUTPUT), "ab") as output:
+        with open(Path(self.scratch.path, OUTPUT), "ab") as output:
             return subprocess.Popen(
-                [sys.executable, _BOOT, mode, self._folder.name],
+                [sys.executable, _BOOT, mode, self.scratch.path],
                 env=environment,
                 bufsize=0,
                 start_new_session=True,

@@ -18,9 +18,11 @@ from typing import NoReturn, Sequence
 import torch
 
 from gradsafe_plugins._torch import dynamo, self_test
+from gradsafe_plugins.fix import scratch
 from gradsafe_plugins.fix.overlay import install_overlay
 from gradsafe_plugins.fix.recorder import Recorder
 from gradsafe_plugins.fix.runner import REQUEST, RESULT
+from gradsafe_plugins.fix.scratch.entering import enter
 from gradsafe_plugins.fix.trial import Outcome, Trial
 from gradsafe_plugins.session import members
 from gradsafe_plugins.settings import Settings
@@ -38,14 +40,21 @@ def main(arguments: Sequence[str]) -> None:
     if mode == "serve":
         _serve(Path(folder))
     else:
+        _prepare(Path(folder))
         _run_trial(Path(folder))
+
+
+def _prepare(folder: Path) -> None:
+    self_test.results()  # the slow imports
+    if scratch.IS_AVAILABLE:
+        enter(str(folder))
 
 
 def _serve(folder: Path) -> None:
     """For each line read: fork a trial, and answer with its process id, then with its exit status."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    self_test.results()  # the slow imports
+    _prepare(folder)
     while os.read(0, 1):
         child = os.fork()
         if child == 0:

@@ -20,6 +20,7 @@ NOT_TORCHS = {
     "_exit": ("fix/worker.py", "follow/verdict.py"),  # os
     **dict.fromkeys(["_bootstrap", "_popen", "_target"], "follow/children.py"),  # multiprocessing
     "_replace": "session/policy.py",  # NamedTuple
+    "_sanitize_params": "fix/scratch/python_files.py",  # tempfile
     "_gradsafe_boot": "follow/boot/",
     **dict.fromkeys(["_start", "_reporter"], "checker.py"),
     **dict.fromkeys(["_run_module_as_main", "_shutdown"], "launch.py"),  # runpy, threading

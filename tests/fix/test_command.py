@@ -108,7 +108,7 @@ def test_termination_ends_the_trial_too(project):
     process = subprocess.Popen([sys.executable, "-m", "gradsafe_plugins", "fix", "train.py"], stderr=subprocess.PIPE)
     with open("alive") as pipe:  # opens once the trial runs, and ends once it is gone
         process.terminate()
-        assert b"no source file was changed" in process.communicate(timeout=120)[1]
+        assert b"interrupted" in process.communicate(timeout=120)[1]
         assert select.select([pipe], [], [], 60)[0]
         assert pipe.read() == ""
 

@@ -60,17 +60,19 @@ def test_a_clock_reading_does_not_spoil_the_proof(project):
     assert "y = y + 1" in project.edited()["train.py"]
 
 
-def test_the_last_run_has_no_checker_even_if_the_program_starts_one(project):
+def test_the_last_run_has_no_checker_even_if_the_program_starts_one(project, monkeypatch):
     before = """\
         from gradsafe_plugins import Checker
         from gradsafe_plugins.checker import active_checker
         Checker().start()
-        with open("checked.txt", "a") as log:
-            print(active_checker() is not None, file=log)
+        print("checked:", active_checker() is not None)
         """
+    outcomes, run = [], project.runner.run
+    monkeypatch.setattr(project.runner, "run", lambda trial: outcomes.append(run(trial)) or outcomes[-1])
     project.write("train.py", loop(before=before))
     assert "y = y + 1" in project.edited()["train.py"]
-    assert (project.folder / "checked.txt").read_text().split() == ["True", "True", "True", "False", "False"]
+    checked = [outcome.output.split("checked:")[1].split()[0] for outcome in outcomes]
+    assert checked == ["True", "True", "True", "False", "False"]
 
 
 @pytest.mark.parametrize("policy", ["raise", "anomaly"])

@@ -1,0 +1,27 @@
+"""Puts this process under the layer."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import partial
+
+from gradsafe_plugins.fix.scratch import backstop, children, native, python_files, sqlite
+from gradsafe_plugins.fix.scratch.changes import Layer
+from gradsafe_plugins.fix.scratch.stand_ins import when_loaded
+
+
+def enter(home: str) -> None:
+    """`home` is the real path of a `ScratchFolder`. There is no way back."""
+    sys.dont_write_bytecode = True
+    layer = Layer(home)
+    python_files.install(layer)
+    when_loaded(
+        {
+            **{name: partial(native.install, layer, calls) for name, calls in native.CALLS.items()},
+            "sqlite3": partial(sqlite.install, layer),
+            "subprocess": partial(children.install, layer),
+        }
+    )
+    children.hand_on(layer, os.environ)
+    backstop.install(home)
