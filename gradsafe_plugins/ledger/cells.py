@@ -9,6 +9,8 @@ import re
 import sys
 from typing import Any
 
+_TRACEBACK_PLACE = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
+
 
 def running_shell() -> Any:
     """IPython's, or None. It imports nothing."""
@@ -29,6 +31,25 @@ def cell_and_line(file: str, line: int) -> tuple[int, int] | None:
         if line in lines:
             return at, lines[line]
     return number, line
+
+
+def with_cells_named(traceback: str | None) -> str | None:
+    """From its first cell on, since all before that is IPython's."""
+    if traceback is None or running_shell() is None:
+        return traceback
+
+    def named(place: re.Match[str]) -> str:
+        found = cell_and_line(place[1], int(place[2]))
+        return f"  Cell In[{found[0]}], line {found[1]}" if found else place[0]
+
+    traceback = _TRACEBACK_PLACE.sub(named, traceback)
+    return traceback[max(traceback.find("  Cell In["), 0) :]
+
+
+def cell_run() -> int | None:
+    """Differs for each run of a cell; None outside IPython."""
+    shell = running_shell()
+    return None if shell is None else int(shell.execution_count)
 
 
 def is_ipythons(name: str, value: object) -> bool:

@@ -13,6 +13,7 @@ import torch
 from gradsafe_plugins._torch.engine import Node, forward_traceback
 from gradsafe_plugins._torch.entry_points import HIDDEN_UPDATES
 from gradsafe_plugins._torch.slots import is_training_norm
+from gradsafe_plugins.ledger.cells import with_cells_named
 from gradsafe_plugins.ledger.places import Line, Place, line_of
 
 if TYPE_CHECKING:
@@ -120,7 +121,7 @@ class Read:
         if node is not None:
             self.operation = type(node).__name__
             if torch.is_anomaly_enabled():
-                self.forward_traceback = forward_traceback(node)
+                self.forward_traceback = with_cells_named(forward_traceback(node))
 
     def refuse_repair(self, reason: str) -> None:
         if self.write is not None and not self.loss:

@@ -6,6 +6,8 @@ import os
 import re
 from pathlib import Path
 
+from gradsafe_plugins.report.phrases import is_cell
+
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.+)")
 
 
@@ -28,7 +30,7 @@ def within(file: str, folder: str | None) -> str | None:
 def is_same_file(old: str, old_root: str | None, new: str, new_root: str | None) -> bool:
     """Whether a file of an earlier run, perhaps on another machine, is this one of a later run."""
     old, new = _slashed(old), _slashed(new)
-    if old == new:
+    if old == new or (is_cell(old) and is_cell(new)):  # a cell has a new number at each run
         return True
     installed = [match[1] for match in map(_INSTALLED.fullmatch, (old, new)) if match]
     if len(installed) == 2:

@@ -15,6 +15,7 @@ from typing import Any, Iterator
 from gradsafe_plugins._torch.process_groups import disown_default_group
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.job import Job
+from gradsafe_plugins.ledger.cells import cell_run
 from gradsafe_plugins.ledger.places import here, source_of
 from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.session.reporter import Reporter
@@ -35,6 +36,7 @@ class Member:
         self.settings = settings
         self.session = session
         self.started_by = _starting_line()
+        self.cell_run = cell_run()
 
     @property
     def is_active(self) -> bool:
@@ -74,8 +76,9 @@ def prepare(
         return None
     _abandon_in_child()  # a job's checker starts in another handler of the same fork
     # A notebook cell that is run again drops its earlier checker, which nobody could stop any more.
+    # The traceback of a run that failed may still hold it.
     for member in _members[::-1]:
-        if member.owner() is None and member.started_by == _starting_line():
+        if (member.owner() is None or member.cell_run != cell_run()) and member.started_by == _starting_line():
             member.leave(None)
     for one in (settings, *(member.settings for member in _members)):
         one.check_spares_baseline(settings.report_path)
