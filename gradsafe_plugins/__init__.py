@@ -31,5 +31,15 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """For `%load_ext gradsafe_plugins`."""
+    unload_ipython_extension(shell)
+    importlib.import_module(f"{__name__}.notebook.extension").Extension(shell).load()
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    importlib.import_module(f"{__name__}.notebook.extension").Extension.unload_from(shell)
+
+
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from gradsafe_plugins.report.model import Frame, Site
+from gradsafe_plugins.report.phrases import is_cell
 
 _PACKAGES = (
     *("pytest", "_pytest", "pluggy", "xdist", "execnet", "pytest_asyncio", "anyio", "hypothesis", "nose2", "coverage"),
@@ -25,7 +26,9 @@ def callers_of(site: Site) -> list[Frame]:
     """Innermost first."""
     callers = []
     calls_plumbing = False
-    for frame in site.stack[-2::-1]:
+    # Whatever runs a cell is the notebook's own, wherever it is installed.
+    cells = (at for at, frame in enumerate(site.stack) if is_cell(frame.file) and frame.function == "<module>")
+    for frame in reversed(site.stack[next(cells, 0) : -1]):
         # A tool also runs code that it generates, such as the `python -c` that starts a worker of xdist.
         is_generated = frame.file.startswith("<") and not frame.source
         calls_plumbing = bool(_PLUMBING.search(frame.file.replace("\\", "/"))) or (calls_plumbing and is_generated)

@@ -1,9 +1,8 @@
-"""A report as one self-contained page, with no script and nothing to fetch."""
+"""A report as one self-contained page, with no script and nothing to fetch, or as a part of a notebook's."""
 
 from __future__ import annotations
 
 import html
-import pkgutil
 import re
 from typing import Callable
 
@@ -11,6 +10,7 @@ from gradsafe_plugins.report import phrases
 from gradsafe_plugins.report.callers import callers_of
 from gradsafe_plugins.report.merge import Merged
 from gradsafe_plugins.report.model import Finding, Frame, Report, TimelineEntry
+from gradsafe_plugins.report.style import notebook_style, page_style
 from gradsafe_plugins.report.text import summary_line
 
 # A report is read from a file, so only words that are known here become class names.
@@ -42,16 +42,33 @@ def render_html(merged: Merged) -> str:
     report = merged.report
     parts = [_header(merged), _contents(report.findings)]
     for number, (finding, seen_in) in enumerate(zip(report.findings, merged.seen_in), 1):
-        parts.append(_finding(number, finding, seen_in if len(merged.sources) > 1 else []))
-    if report.blind_spots:
-        spots = "".join(f"<li>{_prose(spot)}</li>" for spot in report.blind_spots)
-        parts.append(
-            '<section class="card warning blind-spots"><h2>Blind spots</h2>'
-            f"<p>gradsafe could not observe these. PyTorch's own check stays in force there.</p><ul>{spots}</ul>"
-            "</section>"
-        )
-    style = pkgutil.get_data("gradsafe_plugins.report", "page.css") or b""
-    return _PAGE.format(style=style.decode(), body="\n".join(filter(None, parts)))
+        parts.append(_finding(finding, seen_in if len(merged.sources) > 1 else [], f' id="finding-{number}"'))
+    parts.append(_blind_spots(report))
+    return _PAGE.format(style=page_style(), body="\n".join(filter(None, parts)))
+
+
+def render_fragment(shown: Report | Finding) -> str:
+    """For a cell's output. It has no ids, since a notebook may hold many."""
+    if isinstance(shown, Finding):
+        body = _finding(shown, [])
+    else:
+        # On a card, so that it is readable whatever the notebook's background.
+        header = f'<header class="card"><h2>{_verdict(shown)}</h2><p>{_text(summary_line(shown))}</p></header>'
+        body = "\n".join([header, *(_finding(finding, []) for finding in shown.findings), _blind_spots(shown)])
+    # These classes keep our headings out of the table of contents, and MathJax off a `$` in the source.
+    body = re.sub(r"<(h[23])>", r'<\1 class="jp-toc-ignore">', body)
+    return f'<style>\n{notebook_style()}</style>\n<div class="gradsafe tex2jax_ignore mathjax_ignore">\n{body}\n</div>'
+
+
+def _blind_spots(report: Report) -> str:
+    if not report.blind_spots:
+        return ""
+    spots = "".join(f"<li>{_prose(spot)}</li>" for spot in report.blind_spots)
+    return (
+        '<section class="card warning blind-spots"><h2>Blind spots</h2>'
+        f"<p>gradsafe could not observe these. PyTorch's own check stays in force there.</p><ul>{spots}</ul>"
+        "</section>"
+    )
 
 
 def _header(merged: Merged) -> str:
@@ -85,7 +102,7 @@ def _contents(findings: list[Finding]) -> str:
     return f"<nav><ol>{links}</ol></nav>"
 
 
-def _finding(number: int, finding: Finding, seen_in: list[str]) -> str:
+def _finding(finding: Finding, seen_in: list[str], anchor: str = "") -> str:
     facts = phrases.facts(finding) + ([("reported by", ", ".join(seen_in))] if seen_in else [])
     parts = [
         f'<p class="tags"><span class="rule">{_text(finding.severity)}[{_text(finding.rule)}]</span> '
@@ -101,7 +118,7 @@ def _finding(number: int, finding: Finding, seen_in: list[str]) -> str:
     if finding.advice:
         parts.append(f'<p class="help"><b>help</b> {_prose(finding.advice)}</p>')
     body = "\n".join(parts)
-    return f'<article class="card {_class(finding.severity)}" id="finding-{number}">\n{body}\n</article>'
+    return f'<article class="card {_class(finding.severity)}"{anchor}>\n{body}\n</article>'
 
 
 def _place(place: phrases.Excerpt) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -54,8 +55,26 @@ class TimelineEntry:
     scaled: bool = False  # of a step: it went through a GradScaler
 
 
-@dataclass
-class Finding:
+class _Shown:
+    """Short as a `repr`, whole when printed, and HTML in a notebook. The renderers import this module."""
+
+    def __repr__(self) -> str:
+        return str(_renderer("text").short_form(self))
+
+    def __str__(self) -> str:
+        text = _renderer("text")
+        return str(text.render_finding(self) if isinstance(self, Finding) else text.render_report(self))
+
+    def _repr_html_(self) -> str:
+        return str(_renderer("html").render_fragment(self))
+
+
+def _renderer(name: str) -> Any:
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+@dataclass(repr=False)
+class Finding(_Shown):
     """One rule, broken at one culprit line."""
 
     rule: str
@@ -102,8 +121,8 @@ class Checked:
         return not self.backwards and not self.tripwire_iterations
 
 
-@dataclass
-class Report:
+@dataclass(repr=False)
+class Report(_Shown):
     """All that one checked run found."""
 
     findings: list[Finding] = field(default_factory=list)

@@ -26,6 +26,9 @@ def fresh_line(stream: Any, text: str) -> str:
     """What to write to `stream` so that `text` starts on an empty line."""
     if hasattr(stream, "rich_proxied_file"):  # rich prints it above its bars
         return ""
+    may_follow_a_bar = "\n" in text or _has_tqdm_bar()
+    if type(stream).__module__.startswith("ipykernel."):  # its descriptor is that of the server's log
+        return "\n" if may_follow_a_bar else ""
     with contextlib.suppress(AttributeError, OSError, ValueError):
         descriptor = stream.fileno()
         if _is_terminal(stream):
@@ -36,7 +39,7 @@ def fresh_line(stream: Any, text: str) -> str:
         if stat.S_ISREG(os.fstat(descriptor).st_mode):
             return "" if _ends_a_line(descriptor) else "\n"
     # A pipe cannot be read back, so a line may be left empty for nothing.
-    return "\n" if "\n" in text or _has_tqdm_bar() or _also_takes_prints(stream) else ""
+    return "\n" if may_follow_a_bar or _also_takes_prints(stream) else ""
 
 
 def log_clear_of_bars(logger: logging.Logger, level: int, text: str) -> None:

@@ -43,6 +43,23 @@ def render_report(report: Report, seen_in: Sequence[Sequence[str]] = ()) -> str:
     return "\n\n".join([*blocks, summary_line(report)])
 
 
+def short_form(shown: Report | Finding) -> str:
+    """Its `repr`."""
+    if isinstance(shown, Finding):
+        place = f" at {phrases.location(shown.culprit)}" if shown.culprit else ""
+        return printable(f"<Finding: {shown.severity}[{shown.rule}]{place}, {shown.outcome}>")
+    checked = shown.checked
+    parts = [
+        "nothing checked"
+        if checked.is_nothing
+        else counted(checked.total_iterations or checked.iterations, "iteration"),
+        _tally(shown.findings) or ("" if checked.is_nothing else "no findings"),
+        counted(len(shown.blind_spots), "blind spot") if shown.blind_spots else "",
+        "not ended" if shown.ended is False else "",
+    ]
+    return f"<Report: {'; '.join(filter(None, parts))}>"
+
+
 def summary_line(report: Report, processes: int = 1) -> str:
     """One line on how long the run was, how much of it was checked, and what was found."""
     ending = "the run had not ended (it was killed, or is still going)" if report.ended is False else ""

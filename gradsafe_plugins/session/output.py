@@ -7,6 +7,7 @@ import logging
 import os
 from pathlib import Path
 from time import monotonic
+from typing import Callable
 
 from gradsafe_plugins.job import Job
 from gradsafe_plugins.report.console import show_if_possible
@@ -26,6 +27,7 @@ class Output:
 
     def __init__(self, ranks: Ranks) -> None:
         self.is_live = False  # there is a file to keep current
+        self.show_finding: Callable[[Finding], None] | None = None  # in place of the log, as in a notebook
         self._ranks = ranks
         self._logger: logging.Logger | None = None
         self._paths: list[Path] = []  # the program's own
@@ -118,7 +120,10 @@ class Output:
         is_below_owner = job is not None and job.owner != os.getpid() and job.awaits_verdict
         is_first_rank = is_below_owner or self._ranks.is_first_to(f"{self._run}/{is_heard}/{subject}")
         if is_first_rank and (job is None or job.note_shown((finding.identity, finding.outcome))):
-            self._emit(render_finding(finding), logging.WARNING)
+            if self.show_finding is not None:
+                self.show_finding(finding)
+            else:
+                self._emit(render_finding(finding), logging.WARNING)
         self.note_shown(finding)
 
     def note_shown(self, finding: Finding) -> None:

@@ -43,8 +43,10 @@ def ask_browser(page_of, tmp_path):
     if BROWSER is None:
         pytest.skip("needs Chromium")
 
-    def ask_browser(report, question, width=1200):
+    def ask_browser(report, question, width=1200, page=None):
         page_of(report)
+        if page is not None:
+            (tmp_path / "page.html").write_text(page, encoding="utf-8")
         harness = tmp_path / "harness.html"
         harness.write_text(HARNESS.format(width=width, question=question), encoding="utf-8")
         flags = ["--headless", "--no-sandbox", "--allow-file-access-from-files", f"--user-data-dir={tmp_path}/profile"]
@@ -82,6 +84,31 @@ def test_the_page_shows_the_source_and_fits_a_phone(report, ask_browser):
 def test_markup_in_any_field_stays_text(report_full_of, ask_browser):
     question = """[all("img, script, h2 b").length, page.title, all(".places pre code")[0].innerText]"""
     assert ask_browser(report_full_of(MARKUP), question) == [0, "gradsafe report", MARKUP]
+
+
+def test_in_a_notebook_styles_cross_in_neither_direction_and_follow_its_theme(report, ask_browser):
+    theirs = '<h2>a</h2><p class="card error help">b</p><table><tr><td><code>c</code></table><pre><mark>d</mark></pre>'
+    question = """{
+        theirs: all("html, body, #theirs *").map(element => {
+            const style = getComputedStyle(element);
+            const names = [...style].filter(name => !/(block|inline)-size|^height|^width|origin/.test(name));
+            return names.map(name => style.getPropertyValue(name));
+        }),
+        cards: all("article:first-of-type").map(card => getComputedStyle(card).backgroundColor),
+        code: all("article:first-of-type .culprit code").slice(0, 1).map(code => getComputedStyle(code).color),
+    }"""
+    host = f'<!DOCTYPE html><style>.output li pre code {{ color: lime }}</style><div id="theirs">{theirs}</div>'
+    ours = report._repr_html_()
+    outputs = f'<div class="output">{ours}</div><div data-jp-theme-light="false">{ours}</div>'
+    alone, together = (ask_browser(report, question, page=host + rest) for rest in ("", outputs))
+    assert together["theirs"] == alone["theirs"]
+    assert together["cards"] == ["rgb(255, 255, 255)", "rgb(26, 32, 43)"]
+    assert together["code"] == ["rgb(27, 34, 48)"]
+
+
+def test_a_notebook_gets_every_field_escaped(report_full_of):
+    fragment = report_full_of(MARKUP)._repr_html_()
+    assert fragment.count("</style>") == 1 and not re.search("<img|<script| id=", fragment)
 
 
 def test_the_page_is_self_contained_and_escapes_every_field(report_full_of, page_of):

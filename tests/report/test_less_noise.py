@@ -117,6 +117,11 @@ def test_only_the_installed_tools_are_left_out(mutation, file, is_shown):
     assert lines_with("called from", mutation) == [f"          = called from {f'{file}:7, ' * is_shown}train.py:40"]
 
 
+def test_whatever_runs_a_cell_is_left_out(mutation):
+    mutation.culprit.stack[:0] = [Frame("/opt/own_kernel.py", 1), Frame("<Cell In[3]>", 9, "<module>")]
+    assert lines_with("called from", mutation) == ["          = called from train.py:40; Cell In[3], line 9"]
+
+
 def test_code_that_a_tool_generated_goes_with_it(mutation):
     mutation.culprit.stack[:0] = [Frame("<string>", 1), Frame("/env/site-packages/execnet/gateway_base.py", 9)]
     assert lines_with("called from", mutation) == ["          = called from train.py:40"]

@@ -1,0 +1,62 @@
+"""One run of a cell under a checker."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradsafe_plugins.checker import Checker
+from gradsafe_plugins.errors import GradSafeError
+from gradsafe_plugins.report.gate import NEVER, failure_of
+from gradsafe_plugins.report.html import render_fragment
+from gradsafe_plugins.report.model import Finding
+from gradsafe_plugins.report.text import render_finding
+from gradsafe_plugins.session import members
+from gradsafe_plugins.settings import Settings
+
+_VARIABLE = "gradsafe_report"
+
+
+class CheckedCell:
+    """Made by the cell's first statement. Raises ValueError for a bad setting."""
+
+    def __init__(self, shell: Any, options: dict[str, Any]) -> None:
+        self.result = shell.displayhook.exec_result  # IPython's record of the running cell, if it has one
+        self._shell = shell
+        self._checker = Checker(**{name: options[name] for name in Settings.names() if name in options})
+        self._fail_on = options.get("fail_on", NEVER)
+        self._is_outermost = False
+
+    def start(self) -> None:
+        self._checker.start()
+        self._shell.user_ns[_VARIABLE] = self._checker.report
+        session = members.lone_session()
+        self._is_outermost = session is not None
+        if session is not None and hasattr(self._shell, "kernel"):  # a terminal shows no HTML
+            session.reporter.output.show_finding = self._show
+
+    def is_ended_by(self, result: Any) -> bool:
+        """Not by that of a cell which this one has run."""
+        return result is None or self.result is None or result.info.raw_cell == self.result.info.raw_cell
+
+    def finish(self, result: Any) -> None:
+        """Stop the checker, and make the cell fail if the last verdict says so."""
+        error = None if result is None else result.error_before_exec or result.error_in_exec
+        try:
+            if error is not None and self._is_outermost:
+                members.leave_all(error)  # the cell did not get as far as stopping those that it started
+            self._checker.stop(error)
+            if failure := failure_of(self._checker.report, self._fail_on):
+                raise GradSafeError(failure, self._checker.report)
+        except GradSafeError as verdict:
+            if error is None:
+                self._fail(result, verdict)
+
+    def _fail(self, result: Any, verdict: GradSafeError) -> None:
+        """The cell's code has ended, so there is nowhere left to raise it."""
+        self._shell.showtraceback((type(verdict), verdict, verdict.__traceback__), exception_only=True)
+        self._shell.last_execution_succeeded = False
+        if result is not None:
+            result.error_in_exec = verdict
+
+    def _show(self, finding: Finding) -> None:
+        self._shell.display_pub.publish({"text/plain": render_finding(finding), "text/html": render_fragment(finding)})
