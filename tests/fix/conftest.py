@@ -1,8 +1,14 @@
+import os
+import subprocess
+import sys
 import textwrap
 
 import pytest
 
 from gradsafe_plugins.fix.runner import Runner
+from gradsafe_plugins.fix.scratch.changes import Layer
+from gradsafe_plugins.fix.scratch.children import hand_on
+from gradsafe_plugins.fix.scratch.folder import ScratchFolder
 from gradsafe_plugins.fix.search import Limits, Search
 from gradsafe_plugins.launch import Program
 
@@ -43,3 +49,20 @@ class Project:
         assert not result.refusal, "\n".join([*self.progress, result.refusal, result.output])
         names = {path: path[len(str(self.folder)) + 1 :] for path in result.files}
         return {names[path]: after.decode() for path, (_, after) in result.files.items()}
+
+
+@pytest.fixture
+def under_layer(tmp_path):
+    """Runs code in `tmp_path`, in a Python without torch that is under a scratch layer. Returns what it printed."""
+    scratch = ScratchFolder()
+
+    def run(*pieces, **environment):
+        environment = {**os.environ, **environment}
+        hand_on(Layer(scratch.path), environment)
+        words = [sys.executable, "-c", "\n".join(map(textwrap.dedent, pieces))]
+        done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=60)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    yield run
+    scratch.remove()

@@ -6,7 +6,7 @@ import os
 import sys
 from functools import partial
 
-from gradsafe_plugins.fix.scratch import backstop, children, native, python_files, sqlite
+from gradsafe_plugins.fix.scratch import backstop, children, hub, native, python_files, sqlite, trackers
 from gradsafe_plugins.fix.scratch.changes import Layer
 from gradsafe_plugins.fix.scratch.stand_ins import when_loaded
 
@@ -19,9 +19,13 @@ def enter(home: str) -> None:
     when_loaded(
         {
             **{name: partial(native.install, layer, calls) for name, calls in native.CALLS.items()},
+            **trackers.switches(layer.temporary),
+            "huggingface_hub.hf_api": hub.switch_off_pushes,
+            "huggingface_hub.repocard": hub.skip_model_cards,
             "sqlite3": partial(sqlite.install, layer),
             "subprocess": partial(children.install, layer),
         }
     )
+    trackers.set_environment()
     children.hand_on(layer, os.environ)
     backstop.install(home)
