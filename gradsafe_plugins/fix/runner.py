@@ -33,8 +33,10 @@ class Runner:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stop_server()
-        self.scratch.remove()
+        try:
+            self._stop_server()
+        finally:
+            self.scratch.remove()
 
     def run(self, trial: Trial) -> Outcome:
         request, result, output = (Path(self.scratch.path, name) for name in (REQUEST, RESULT, OUTPUT))

@@ -5,6 +5,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from disk import files_in
 
 from gradsafe_plugins import cli
 from gradsafe_plugins.cli import fix
@@ -29,6 +31,8 @@ ARGUMENTS = ["--write", "é"]
 
 @pytest.fixture
 def command(project, monkeypatch, capfdbinary):
+    project.runner.scratch.reset()
+    project.runner.scratch.touched.clear()  # by earlier tests
     monkeypatch.setattr(fix, "Runner", lambda: contextlib.nullcontext(project.runner))
 
     def run(*words):
@@ -41,12 +45,15 @@ def command(project, monkeypatch, capfdbinary):
 
 def test_standard_output_is_a_diff_and_nothing_else(project):
     path = project.write("my train.py", PROGRAM)
-    done = subprocess.run([sys.executable, "-m", "gradsafe_plugins", "fix", path.name, *ARGUMENTS], capture_output=True)
-    assert done.returncode == 0, done.stderr
-    assert b"will be run several times" in done.stderr.splitlines()[0]
-    assert done.stdout.startswith(b"--- a/my train.py")
+    with open("fix.diff", "wb") as output, open("fix.log", "wb") as messages:
+        words = [sys.executable, "-m", "gradsafe_plugins", "fix", path.name, *ARGUMENTS]
+        status = subprocess.call(words, stdout=output, stderr=messages)
+    output, messages = ((project.folder / name).read_bytes() for name in ("fix.diff", "fix.log"))
+    assert status == 0 and b"changed on the disk" not in messages, messages
+    assert b"will be run several times" in messages.splitlines()[0]
+    assert output.startswith(b"--- a/my train.py")
     assert path.read_bytes() == PROGRAM
-    subprocess.run(["git", "-c", "core.autocrlf=false", "apply"], input=done.stdout, check=True)
+    subprocess.run(["git", "-c", "core.autocrlf=false", "apply"], input=output, check=True)
     assert path.read_bytes() == EDITED
 
 
@@ -54,7 +61,8 @@ def test_write_follows_a_link_and_a_second_fix_finds_nothing(project, command):
     path = project.write("real.py", PROGRAM)
     link = project.folder / "train.py"
     link.symlink_to(path)
-    assert command("--write", "train.py")[0] == 0
+    status, _, messages = command("--write", "train.py")
+    assert status == 0 and "changed on the disk" not in messages
     assert (path.read_bytes(), link.is_symlink()) == (EDITED, True)
     status, output, messages = command("--write", "train.py")
     assert (status, output) == (0, b"")
@@ -102,15 +110,66 @@ def test_a_crash_shows_the_programs_output_as_text(project, command):
     assert "\x1b" not in messages
 
 
-def test_termination_ends_the_trial_too(project):
+def test_termination_ends_the_trial_and_removes_its_files(project, tmp_path_factory):
     os.mkfifo("alive")
-    project.write("train.py", "import time\npipe = open('alive', 'w')\ntime.sleep(600)")
-    process = subprocess.Popen([sys.executable, "-m", "gradsafe_plugins", "fix", "train.py"], stderr=subprocess.PIPE)
+    program = (
+        "import os, time\nopen('log', 'w')\nos.system('touch escaped')\npipe = open('alive', 'w')\ntime.sleep(600)"
+    )
+    project.write("train.py", program)
+    temporary = tmp_path_factory.mktemp("temporary")
+    words = [sys.executable, "-m", "gradsafe_plugins", "fix", "train.py"]
+    process = subprocess.Popen(words, stderr=subprocess.PIPE, env={**os.environ, "TMPDIR": str(temporary)})
     with open("alive") as pipe:  # opens once the trial runs, and ends once it is gone
+        assert list(temporary.glob("gradsafe-fix-*"))
         process.terminate()
-        assert b"interrupted" in process.communicate(timeout=120)[1]
+        messages = process.communicate(timeout=120)[1]
+        assert b"interrupted" in messages and b"created: escaped" in messages
         assert select.select([pipe], [], [], 60)[0]
         assert pipe.read() == ""
+    assert not list(temporary.glob("gradsafe-fix-*"))
+    assert sorted(os.listdir()) == ["alive", "escaped", "train.py"]
+
+
+RESUMING = """\
+import os, torch
+net = torch.nn.Linear(4, 4)
+opt = torch.optim.SGD(net.parameters(), 0.1)
+if os.path.exists("last.pt"):
+    net.load_state_dict(torch.load("last.pt"))
+for it in range(5):
+    h = net(torch.randn(8, 4)).sigmoid()
+    h *= 2
+    opt.zero_grad()
+    h.sum().backward()
+    opt.step()
+    torch.save(net.state_dict(), "last.pt")
+"""
+
+
+@pytest.mark.parametrize("has_checkpoint", [False, True])
+def test_a_script_that_resumes_gets_its_diff_and_keeps_its_checkpoint(project, command, has_checkpoint):
+    project.write("train.py", RESUMING)
+    if has_checkpoint:
+        torch.save(torch.nn.Linear(4, 4).state_dict(), "last.pt")
+    before = files_in(project.folder)
+    status, output, messages = command("train.py")
+    assert (status, files_in(project.folder)) == (0, before)
+    assert b"-    h *= 2" in output and "changed on the disk" not in messages
+
+
+def test_files_that_another_program_changed_are_named(project, command, tmp_path_factory):
+    elsewhere = tmp_path_factory.mktemp("elsewhere").resolve()
+    escape = f"""\
+os.makedirs({str(elsewhere)!r}, exist_ok=True)
+os.system("echo >> count; echo > {elsewhere}/log; find . -name 'old*' -delete")
+torch.manual_seed(os.path.getsize("count"))
+net = """
+    project.write("train.py", RESUMING.replace("net = ", escape))
+    project.write("data/old\x1b", "")
+    status, _, messages = command("train.py")
+    assert status == 1 and "already differ" in messages and "the likely reason" in messages
+    assert "3 files changed" in messages and "\x1b" not in messages
+    assert all(line in messages for line in ("created: count", f"changed: {elsewhere}/log", "deleted: data/old"))
 
 
 @pytest.mark.parametrize("option", [["--max-runs", "0"], ["--timeout", "nan"], ["--check-iters", "all"]])

@@ -19,7 +19,7 @@ class ScratchFolder:
 
     def __init__(self) -> None:
         self.path = os.path.realpath(tempfile.mkdtemp(prefix="gradsafe-fix-"))
-        self.touched: set[str] = set()  # folders in which a trial wrote; complete after `remove`
+        self.touched: set[str] = set()  # folders in which a trial wrote, as of the last `reset` or `remove`
         self.reset()
 
     def reset(self) -> None:
@@ -29,12 +29,17 @@ class ScratchFolder:
             _remove(folder)
             os.mkdir(folder)
         Path(self.path, COPIED).write_bytes(b"")
+        self._read_notes()
 
     def remove(self) -> None:
+        self._read_notes()
+        _remove(self.path)
+
+    def _read_notes(self) -> None:
         notes = Path(self.path, TOUCHED)
         if notes.exists():
             self.touched.update(os.fsdecode(notes.read_bytes()).split("\0")[:-1])
-        _remove(self.path)
+            notes.unlink()
 
 
 def _remove(folder: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 from gradsafe_plugins.fix.scratch import listing, real
 from gradsafe_plugins.fix.scratch.changes import Layer
-from gradsafe_plugins.fix.scratch.stand_ins import StandIn, rebind
+from gradsafe_plugins.fix.scratch.stand_ins import StandIn, rebind, rebind_in_objects
 
 _READERS = ("stat", "lstat", "access", "readlink", "statvfs", "pathconf", "getxattr", "listxattr")
 _SETTERS = ("chmod", "chown", "utime", "chflags", "setxattr", "removexattr", "lchmod", "lchown", "lchflags")
@@ -42,6 +42,7 @@ def install(layer: Layer) -> None:
         able.update([stand_ins[original] for original in able if original in stand_ins])
     stand_ins[real.open_stream] = StandIn(real.open_stream, _open)
     rebind([*stand_ins.items(), (real.FileIO, FileIO)])
+    rebind_in_objects(stand_ins.items())
     _move_temporary_files(layer)
 
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import gc
 import sys
 from contextlib import suppress
 from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from types import FunctionType, ModuleType
 from typing import Any, Callable, Iterable, Mapping, Union
+
+from gradsafe_plugins.fix.scratch import real
 
 
 class StandIn:
@@ -63,6 +66,16 @@ def rebind(pairs: Iterable[tuple[Any, Any]]) -> None:
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType) and not name.startswith(f"{__package__}."):
             visit(module)
+
+
+def rebind_in_objects(pairs: Iterable[tuple[Any, Any]]) -> None:
+    """After `rebind`, for the originals that dictionaries and attributes hold, such as NumPy's table of openers."""
+    originals, replacements = zip(*pairs)
+    by_id = dict(zip(map(id, originals), replacements))
+    for holder in gc.get_referrers(*originals):
+        names = holder if type(holder) is dict else getattr(holder, "__dict__", None)
+        if type(names) is dict and names is not vars(real) and "__wrapped__" not in names:
+            names.update({name: by_id[id(value)] for name, value in names.items() if id(value) in by_id})
 
 
 def when_loaded(actions: Mapping[str, Callable[[Any], None]]) -> None:

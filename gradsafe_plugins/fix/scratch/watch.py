@@ -32,7 +32,7 @@ class Watch:
         while waiting:
             folder = waiting.popleft()
             paths = _paths_in(folder)
-            if f"{folder}/pyvenv.cfg" in paths and len(self._listed) > 0:
+            if f"{folder}/pyvenv.cfg" in paths and self._listed:  # a virtual environment would use up the limit
                 del self._before[folder]
                 continue
             for path in paths[:MAX_FILES_IN_FOLDER]:
