@@ -112,10 +112,8 @@ def test_a_crash_shows_the_programs_output_as_text(project, command):
 
 def test_termination_ends_the_trial_and_removes_its_files(project, tmp_path_factory):
     os.mkfifo("alive")
-    program = (
-        "import os, time\nopen('log', 'w')\nos.system('touch escaped')\npipe = open('alive', 'w')\ntime.sleep(600)"
-    )
-    project.write("train.py", program)
+    program = "import os, time\nopen('log', 'w')\nos.system('touch escaped')\n"
+    project.write("train.py", program + "pipe = open('alive', 'w')\ntime.sleep(600)")
     temporary = tmp_path_factory.mktemp("temporary")
     words = [sys.executable, "-m", "gradsafe_plugins", "fix", "train.py"]
     process = subprocess.Popen(words, stderr=subprocess.PIPE, env={**os.environ, "TMPDIR": str(temporary)})

@@ -7,6 +7,7 @@ import os
 import stat
 import sys
 from typing import Any
+from urllib.parse import unquote
 
 from gradsafe_plugins.fix.scratch import caches, real
 from gradsafe_plugins.fix.scratch.changes import WRITING
@@ -14,9 +15,11 @@ from gradsafe_plugins.fix.scratch.changes import WRITING
 # Audit events, and how many of their first arguments are changed.
 _EVENTS = {
     **dict.fromkeys(["open", "os.truncate", "os.remove", "os.mkdir", "os.rmdir", "os.symlink"], 1),
+    "sqlite3.connect": 1,
     **dict.fromkeys(["os.chmod", "os.chown", "os.utime", "os.chflags", "os.setxattr", "os.removexattr"], 1),
     **dict.fromkeys(["os.rename", "os.link"], 2),
 }
+_NEVER_WRITTEN = (":memory:", "mode=memory", "immutable=1")
 
 
 def install(home: str) -> None:
@@ -26,7 +29,7 @@ def install(home: str) -> None:
         if event not in _EVENTS or (event == "open" and not args[2] & WRITING):
             return
         for given in args[event == "os.symlink" :][: _EVENTS[event]]:
-            if isinstance(given, int):
+            if isinstance(given, int) or (event == "sqlite3.connect" and _is_harmless_database(given, home)):
                 continue
             path = os.fsdecode(given)
             path = os.path.normpath(path if os.path.isabs(path) else f"{real.getcwd()}/{path}")
@@ -42,6 +45,11 @@ def _is_device(path: str) -> bool:
         return not stat.S_ISREG(real.stat(path).st_mode)
     except OSError:
         return False
+
+
+def _is_harmless_database(database: Any, home: str) -> bool:
+    name = unquote(os.fsdecode(database), errors="surrogateescape")
+    return not name or name.startswith(f"file://{home}/") or any(sign in name for sign in _NEVER_WRITTEN)
 
 
 def _is_deliberate(path: str) -> bool:

@@ -10,7 +10,13 @@ import os
 import sys
 from types import FrameType
 
-_COMPILERS = ("torch._inductor.", "torch.utils.cpp_extension.", "torch.utils.file_baton.", "triton.")
+_COMPILERS = (
+    "torch._inductor.",
+    "torch._functorch._aot_autograd.autograd_cache.",
+    "torch.utils.cpp_extension.",
+    "torch.utils.file_baton.",
+    "triton.",
+)
 _HUGGING_FACE = ("huggingface_hub.", "datasets.", "transformers.dynamic_module_utils.")
 # These act for their caller.
 _GO_BETWEENS = ("gradsafe_plugins.fix.", "os.", "pathlib.", "shutil.", "tempfile.", "zipfile.", "tarfile.")

@@ -6,7 +6,7 @@ import os
 import sys
 from functools import partial
 
-from gradsafe_plugins.fix.scratch import backstop, children, hub, native, python_files, sqlite, trackers
+from gradsafe_plugins.fix.scratch import backstop, children, databases, hub, native, python_files, trackers
 from gradsafe_plugins.fix.scratch.changes import Layer
 from gradsafe_plugins.fix.scratch.stand_ins import when_loaded
 
@@ -22,7 +22,10 @@ def enter(home: str) -> None:
             **trackers.switches(layer.temporary),
             "huggingface_hub.hf_api": hub.switch_off_pushes,
             "huggingface_hub.repocard": hub.skip_model_cards,
-            "sqlite3": partial(sqlite.install, layer),
+            "tensorboard.compat": native.keep_tensorboard_in_python,
+            "sqlite3": partial(databases.install_sqlite, layer),
+            "dbm.gnu": partial(databases.install_dbm, layer, [""]),
+            "dbm.ndbm": partial(databases.install_dbm, layer, [".db", ".dir", ".pag"]),
             "subprocess": partial(children.install, layer),
         }
     )

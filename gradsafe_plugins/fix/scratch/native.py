@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import threading
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, Callable, NamedTuple
 
 from gradsafe_plugins.fix.scratch import real
@@ -80,6 +81,11 @@ def install(layer: Layer, calls: list[Call], module: Any) -> None:
             replaced.append((original, StandIn(original, redirected)))
     if replaced:
         rebind(replaced)
+
+
+def keep_tensorboard_in_python(compat: Any) -> None:
+    """Where TensorFlow is installed, TensorBoard writes through its native code unless it finds this module."""
+    compat.notf = sys.modules["tensorboard.compat.notf"] = ModuleType("tensorboard.compat.notf")
 
 
 def _redirected(layer: Layer, call: Call, original: Callable[..., Any]) -> Callable[..., Any]:

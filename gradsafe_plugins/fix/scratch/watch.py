@@ -26,6 +26,7 @@ class Watch:
         self._started = time.time_ns()
         self._before: dict[str, _State | None] = {}
         self._listed: set[str] = set()  # the folders whose every name is known
+        self._skipped: set[str] = set()
         deadline = time.monotonic() + MAX_SECONDS
         waiting = deque(dict.fromkeys(map(os.path.realpath, folders)))
         self._before.update((folder, _state(folder)) for folder in waiting)
@@ -33,7 +34,7 @@ class Watch:
             folder = waiting.popleft()
             paths = _paths_in(folder)
             if f"{folder}/pyvenv.cfg" in paths and self._listed:  # a virtual environment would use up the limit
-                del self._before[folder]
+                self._skipped.add(folder)
                 continue
             for path in paths[:MAX_FILES_IN_FOLDER]:
                 if len(self._before) >= MAX_FILES or time.monotonic() > deadline:
@@ -59,7 +60,7 @@ class Watch:
                 found[path] = "deleted"
             elif before and path in self._listed and now[0] == before[0]:
                 found.update({new: "created" for new in _paths_in(path) if new not in self._before})
-            else:
+            elif path not in self._skipped:
                 found[path] = "changed"
         shared = {os.path.realpath(tempfile.gettempdir()), "/tmp", "/dev/shm"}  # everybody writes there
         deadline = time.monotonic() + MAX_SECONDS

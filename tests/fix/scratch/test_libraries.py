@@ -77,6 +77,13 @@ PROGRAMS = {
         video.release()
         assert Image.open("c.png").getpixel((0, 0)) == (7, 7, 7) and cv2.VideoCapture("new/a.avi").read()[0]
         """,
+    "tensorboard": """
+        Path("tensorflow.py").write_text("io = 'native code, which cannot be contained'")
+        from torch.utils.tensorboard import SummaryWriter
+        with SummaryWriter("out") as writer:
+            writer.add_scalar("loss", 1)
+        assert b"loss" in next(Path("out").glob("events.*")).read_bytes()
+        """,
     "h5py": """
         import h5py
         for mode in "wa":

@@ -12,7 +12,7 @@ from gradsafe_plugins.fix.scratch.storage import MAX_COPIED_BYTES
 
 PROGRAMS = {
     "logs and archives": """
-        import gzip, logging.handlers, shelve, shutil, tarfile, zipfile
+        import gzip, logging.handlers, shutil, tarfile, zipfile
         logging.basicConfig(handlers=[logging.handlers.RotatingFileHandler("old.txt", maxBytes=30, backupCount=1)])
         logging.error("first")
         logging.error("second")
@@ -26,6 +26,13 @@ PROGRAMS = {
         shutil.copytree("unpacked", "copy")
         shutil.move("copy", "data")
         assert Path("data/copy/sample").read_text() == "sample" and gzip.open("code.tgz").read()
+        """,
+    "shelve": """
+        import shelve
+        for key in "ab":
+            with shelve.open("data/cache") as shelf:
+                shelf[key] = 1
+        assert sorted(shelve.open("data/cache", "r")) == ["a", "b"]
         """,
     "a module that it wrote": """
         import helper
@@ -139,13 +146,15 @@ def test_a_huge_file_is_never_copied(under_layer, unchanged):
 
 def test_a_write_that_slips_past_the_wrappers_is_refused(under_layer, unchanged):
     program = """
-        for function, arguments in (open, ["old.txt", "w"]), (os.remove, ["old.txt"]), (os.rename, ["data", "gone"]):
+        import sqlite3
+        calls = (open, "old.txt", "w"), (os.remove, "old.txt"), (os.rename, "data", "gone"), (sqlite3.connect, "new.db")
+        for function, *arguments in calls:
             try:
                 function.__wrapped__(*arguments)
             except PermissionError as error:
                 print(error)
         """
-    assert under_layer(SETUP, program).count("went past its scratch layer") == 3
+    assert under_layer(SETUP, program).count("went past its scratch layer") == 4
 
 
 def test_a_pipe_reaches_its_reader(under_layer, tmp_path):

@@ -1,4 +1,4 @@
-"""SQLite opens its database, and the journals beside it, in native code."""
+"""SQLite and dbm, which is behind `shelve`, open a database and the files beside it in native code."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gradsafe_plugins.fix.scratch.stand_ins import StandIn, rebind
 _URI_POSITION = 6  # among the arguments after the database
 
 
-def install(layer: Layer, sqlite3: Any) -> None:
+def install_sqlite(layer: Layer, sqlite3: Any) -> None:
     original = sqlite3.connect
 
     def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
@@ -33,3 +33,16 @@ def install(layer: Layer, sqlite3: Any) -> None:
         return original(f"file://{quote(os.fsencode(place))}?{query}", *args[:_URI_POSITION], **{**kwargs, "uri": True})
 
     rebind([(original, StandIn(original, connect))])
+
+
+def install_dbm(layer: Layer, endings: list[str], dbm: Any) -> None:
+    """The library adds one or more of `endings` to the name that it is given."""
+    original = dbm.open
+
+    def open_database(file: Any, flag: str = "r", *args: Any) -> Any:
+        name, flags = os.fsdecode(file), READ if flag.startswith("r") else UPDATE
+        present = [ending for ending in endings if os.path.exists(name + ending)] or endings
+        places = [place_for(layer, name + ending, flags) for ending in present]
+        return original(places[0][: -len(present[0]) or None], flag, *args)
+
+    rebind([(original, StandIn(original, open_database))])
