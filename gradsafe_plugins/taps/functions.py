@@ -6,38 +6,57 @@ function up in order to call it, and everyone else gets torch's own.
 
 from __future__ import annotations
 
+import functools
 import gc
 import importlib
+import itertools
 import sys
 import types
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, FrozenSet, Iterator, Optional
 
 from torch.nn import functional
 
 from gradsafe_plugins._torch import entry_points
 from gradsafe_plugins._torch.compilers import script_as
 from gradsafe_plugins._torch.dynamo import was_traced
-from gradsafe_plugins._torch.entry_points import FUNCTIONAL_OUT, OUT, EntryPoint
+from gradsafe_plugins._torch.entry_points import EXPOSURE, FUNCTIONAL_OUT, OUT, EntryPoint
 from gradsafe_plugins.ledger.places import is_user_file, user_frames
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.taps.callees import Use, bytecode_of
 
 MakeTap = Callable[[Callable[..., Any], EntryPoint], Callable[..., Any]]
+Operations = Optional[FrozenSet[str]]  # the ways to write that are tapped; None for all
 
 _MAX_CALL_SITES = 1024
 _NESTING = 4
 _LONGEST_TABLE = 1000  # a longer list or dict is data
-_modules_with_imports: dict[str, bool] = {}  # whether each module that was looked at holds one of torch's functions
+_modules_looked_at: set[str] = set()
+_modules_with_imports: list[str] = []  # those of them that hold one of torch's functions
+
+
+class _Lease:
+    """Ties the attributes to the checker that is running. They outlive it: to make them takes milliseconds."""
+
+    def __init__(self) -> None:
+        self.make_tap: MakeTap | None = None
+        self.asked: set[_Attribute] = set()
+
+    def pass_to(self, make_tap: MakeTap | None) -> None:
+        self.make_tap = make_tap
+        while self.asked:
+            self.asked.pop().forget()
+
+
+_lease = _Lease()
 
 
 class _Attribute:
     """An attribute of one of torch's modules. The value stays in the module's dictionary."""
 
-    def __init__(self, name: str, function: Any, entry: EntryPoint, make_tap: MakeTap) -> None:
+    def __init__(self, name: str, function: Any, entry: EntryPoint) -> None:
         self._name = name
         self._function = function
         self._entry = entry
-        self._make_tap = make_tap
         self._tap: Callable[..., Any] | None = None
         self._verdicts: dict[tuple[int, int], tuple[Any, types.CodeType]] = {}  # the code keeps its id from reuse
         self._uses = (Use.CALL_WITH_OUT,) if entry.operation == OUT else (Use.CALL, Use.CALL_WITH_OUT)
@@ -57,13 +76,23 @@ class _Attribute:
         return known[0] if value is self._function else value
 
     def _decide(self, code: types.CodeType, offset: int) -> tuple[Any, types.CodeType]:
+        make_tap, tap = _lease.make_tap, self._tap
+        if make_tap is None:
+            return self._function, code
         is_write = bytecode_of(code).use_at(offset) in self._uses
-        if is_write and self._tap is None:
-            self._tap = self._make_tap(self._function, self._entry)
+        if is_write and tap is None:
+            tap = self._tap = make_tap(self._function, self._entry)
         if len(self._verdicts) > _MAX_CALL_SITES:
             self._verdicts.clear()
-        verdict = self._verdicts[id(code), offset] = self._tap if is_write else self._function, code
+        verdict = self._verdicts[id(code), offset] = tap if is_write else self._function, code
+        _lease.asked.add(self)
+        if _lease.make_tap is not make_tap:  # another thread has stopped the checker meanwhile
+            self.forget()
         return verdict
+
+    def forget(self) -> None:
+        self._tap = None
+        self._verdicts.clear()
 
     def __set__(self, module: Any, value: Any) -> None:
         module.__dict__[self._name] = value
@@ -72,27 +101,41 @@ class _Attribute:
         module.__dict__.pop(self._name, None)
 
 
-def tap_functions(replacements: Replacements, make_tap: MakeTap, is_wanted: Callable[[EntryPoint], bool]) -> None:
+def tap_functions(replacements: Replacements, make_tap: MakeTap, operations: Operations) -> None:
     """Give each of torch's modules a class of its own, whose attributes see who is asking."""
-    for module, functions in entry_points.functions().items():
-        attributes: dict[str, Any] = {
-            name: _Attribute(name, function, entry, make_tap)
-            for name, (function, entry) in functions.items()
-            if is_wanted(entry) and entry is not FUNCTIONAL_OUT
-        }
-        if not attributes and not (module is functional and is_wanted(FUNCTIONAL_OUT)):
-            continue
-        kind = type(module)
-        attributes.update(__slots__=(), __module__=kind.__module__, __reduce__=_by_name)
-        replacements.replace(module, "__class__", type(kind.__name__, (kind,), attributes))
+    _lease.pass_to(make_tap)
+    replacements.after_restoring(lambda: _lease.pass_to(None))
+    for module in entry_points.functions():
+        kind: type = type(module)
+        tapped = _tapped_class(module, kind, operations)
+        if tapped is not None:
+            replacements.replace(module, "__class__", tapped)
 
 
-def tap_functional_out(replacements: Replacements, make_tap: MakeTap) -> None:
+@functools.lru_cache(maxsize=64)
+def _tapped_class(module: types.ModuleType, kind: type, operations: Operations) -> type | None:
+    attributes: dict[str, Any] = {
+        name: _Attribute(name, function, entry)
+        for name, (function, entry) in entry_points.functions()[module].items()
+        if is_wanted(entry, operations) and entry is not FUNCTIONAL_OUT
+    }
+    if not attributes and not (module is functional and is_wanted(FUNCTIONAL_OUT, operations)):
+        return None
+    attributes.update(__slots__=(), __module__=kind.__module__, __reduce__=_by_name)
+    return type(kind.__name__, (kind,), attributes)
+
+
+def is_wanted(entry: EntryPoint, operations: Operations) -> bool:
+    """The ways to an alias that has its own version counter always are."""
+    return operations is None or entry.operation in (*operations, EXPOSURE)
+
+
+def tap_functional_out(replacements: Replacements) -> None:
     """Add `out=` to the taps on torch.nn.functional, if it has any. Every layer then pays for a look-up."""
     if vars(type(functional)).get("__reduce__") is _by_name:
         for name, (function, entry) in entry_points.functions()[functional].items():
             if entry is FUNCTIONAL_OUT:
-                replacements.replace(type(functional), name, _Attribute(name, function, entry, make_tap))
+                replacements.replace(type(functional), name, _Attribute(name, function, entry))
 
 
 def _by_name(module: types.ModuleType) -> tuple[Any, ...]:
@@ -103,24 +146,22 @@ def _by_name(module: types.ModuleType) -> tuple[Any, ...]:
 class ImportedNames:
     """Taps on the names that `from torch import relu_` made, where the code only ever calls them."""
 
-    def __init__(self, replacements: Replacements, make_tap: MakeTap, is_wanted: Callable[[EntryPoint], bool]) -> None:
-        self._is_wanted = is_wanted
+    def __init__(self, replacements: Replacements, make_tap: MakeTap, operations: Operations) -> None:
+        self._operations = operations
         self._replacements = replacements
         self._make_tap = make_tap
         self._modules_seen = 0
-        self._entries = {
-            id(function): entry
-            for functions in entry_points.functions().values()
-            for function, entry in functions.values()
-        }
+        self._entries = _entries_by_id()
 
     def follow_imports(self) -> None:
         if self._modules_seen == len(sys.modules):
             return
         self._modules_seen = len(sys.modules)
-        for name in sys.modules.keys() - _modules_with_imports.keys():
-            _modules_with_imports[name] = self._imports_functions(name)
-        modules = (sys.modules.get(name) for name, imports in list(_modules_with_imports.items()) if imports)
+        for name in list(itertools.filterfalse(_modules_looked_at.__contains__, list(sys.modules))):
+            if self._imports_functions(name):
+                _modules_with_imports.append(name)
+            _modules_looked_at.add(name)
+        modules = map(sys.modules.get, _modules_with_imports)
         running = [(frame.f_globals, frame.f_code) for frame in user_frames()]
         namespaces = [*(vars(module) for module in modules if module), *(namespace for namespace, _ in running)]
         for namespace in {id(namespace): namespace for namespace in namespaces}.values():
@@ -143,13 +184,18 @@ class ImportedNames:
             if (
                 uses
                 and not any(was_traced(code) and name in code.co_names for code in codes)
-                and self._is_wanted(entry)
+                and is_wanted(entry, self._operations)
                 and Use.OTHER not in uses
                 and (entry.operation != OUT or Use.CALL_WITH_OUT in uses)
             ):
                 tap = self._make_tap(function, entry)
                 script_as(self._replacements, tap, function)
                 self._replacements.replace(namespace, name, tap)
+
+
+@functools.lru_cache(maxsize=None)
+def _entries_by_id() -> dict[int, EntryPoint]:
+    return {id(function): entry for table in entry_points.functions().values() for function, entry in table.values()}
 
 
 def _mentions(code: types.CodeType, name: str) -> bool:

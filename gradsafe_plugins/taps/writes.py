@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any, Callable, Collection
+from typing import Any, Callable
 
 from torch import Tensor
 from torch.overrides import has_torch_function
 
-from gradsafe_plugins._torch import entry_points
-from gradsafe_plugins._torch.compilers import in_dynamo, is_traced
-from gradsafe_plugins._torch.entry_points import EXPOSURE, EntryPoint
+from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.entry_points import EntryPoint
 from gradsafe_plugins._torch.sharding import is_engines
 from gradsafe_plugins._torch.tensors import (
     DATA,
@@ -22,14 +21,14 @@ from gradsafe_plugins._torch.tensors import (
     without_overrides,
 )
 from gradsafe_plugins.errors import our_code
-from gradsafe_plugins.ledger.gradients import CLEARING_OPERATIONS
 from gradsafe_plugins.ledger.ledger import Ledger
 from gradsafe_plugins.ledger.suspects import Suspect, finish_all
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.taps.announcer import Announcer, Pending
-from gradsafe_plugins.taps.functions import ImportedNames, tap_functional_out, tap_functions
+from gradsafe_plugins.taps.functions import ImportedNames, Operations, is_wanted, tap_functional_out, tap_functions
 from gradsafe_plugins.taps.saves import SaveTap
 from gradsafe_plugins.taps.tripwire import Tripwire
+from gradsafe_plugins.taps.write_wrappers import NOBODY, Listener, Method, wrappers
 
 
 class WriteTaps:
@@ -44,19 +43,16 @@ class WriteTaps:
         self._tripwire = tripwire
         self._imported: ImportedNames | None = None
 
-    def install(self, replacements: Replacements, operations: Collection[str] | None) -> None:
+    def install(self, replacements: Replacements, operations: Operations) -> None:
         """Tap every way to write; or these operations, and the ways to an alias that has its own version counter."""
-
-        def is_wanted(entry: EntryPoint) -> bool:
-            return operations is None or entry.operation in (*operations, EXPOSURE)
-
-        for owner, name, entry in (method for method in entry_points.methods() if is_wanted(method[2])):
-            tap = self._tap(replacements, getattr(owner, name), entry, (owner, name))
-            tap.__module__, tap.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"  # where pickle finds it
-            replacements.replace(owner, name, tap)
-        make_tap = functools.partial(self._tap, replacements)
-        tap_functions(replacements, make_tap, is_wanted)
-        self._imported = ImportedNames(replacements, make_tap, is_wanted)
+        taps, prepare = wrappers(), functools.partial(self._prepare, replacements)
+        replacements.after_restoring(lambda: taps.serve(NOBODY))
+        taps.serve(Listener(self._announcer.thread, self._saves, self._gradients, self._tripwire.is_unheld, prepare))
+        for owner, name, entry, tap in taps.methods:
+            if is_wanted(entry, operations):
+                replacements.replace(owner, name, tap)
+        tap_functions(replacements, taps.wrap, operations)
+        self._imported = ImportedNames(replacements, taps.wrap, operations)
         replacements.after_restoring(self._forget_imports)
         self.follow_imports()
         self._tap_data(replacements)
@@ -64,7 +60,7 @@ class WriteTaps:
             self._tap_resize(replacements, owner)
 
     def install_functional_out(self, replacements: Replacements) -> None:
-        tap_functional_out(replacements, functools.partial(self._tap, replacements))
+        tap_functional_out(replacements)
 
     def install_before_forward(self, replacements: Replacements) -> None:
         """Until the writes are tapped, whatever is reached through `.data` counts as written."""
@@ -91,40 +87,12 @@ class WriteTaps:
     def _forget_imports(self) -> None:
         self._imported = None
 
-    def _tap(
-        self,
-        replacements: Replacements,
-        original: Callable[..., Any],
-        entry: EntryPoint,
-        method: tuple[type, str] | None = None,
-    ) -> Any:
-        thread, saves, gradients = self._announcer.thread, self._saves, self._gradients
-        may_clear = entry.operation in CLEARING_OPERATIONS
-        is_harmless = self._tripwire.is_unheld if entry.writes_first else entry.writes_nothing
-        may_be_overridden = method is not None and entry.writes_first
-        prepare = functools.partial(self._prepare, replacements, original, entry, method)
-
-        def tap(*args: Any, **kwargs: Any) -> Any:
-            if in_dynamo():
-                return original(*args, **kwargs)
-            # The commonest writes by far: a step's, and an activation function's on a tensor that nothing holds yet.
-            is_quiet = thread.quiet_at == saves.count and not (may_clear and gradients.tracking)
-            passes = (is_quiet or is_harmless(args, kwargs)) and not (may_be_overridden and has_torch_function(args))
-            finish = None if passes else prepare(is_quiet, args, kwargs)
-            try:
-                return original(*args, **kwargs)  # one line for all cases: jit.trace compares source lines
-            finally:
-                if finish is not None:
-                    finish()
-
-        return functools.update_wrapper(tap, original)
-
     def _prepare(
         self,
         replacements: Replacements,
         original: Callable[..., Any],
         entry: EntryPoint,
-        method: tuple[type, str] | None,
+        method: Method,
         is_quiet: bool,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
