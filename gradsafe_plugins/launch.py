@@ -130,19 +130,24 @@ def _announce(error: BaseException | None) -> Ending:
         print(error.code, file=sys.stderr)
         return Ending(1, error)
 
-    _drop_our_frames(error, set())
+    drop_our_frames(error)
     sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
     try:
         sys.excepthook(type(error), error, error.__traceback__)
     except SystemExit as chosen_exit:
         return Ending(_announce(chosen_exit).status, error)
     except Exception as hook_error:
-        _drop_our_frames(hook_error, set())
+        drop_our_frames(hook_error)
         print("Error in sys.excepthook:", file=sys.stderr)
         traceback.print_exc()
         print("\nOriginal exception was:", file=sys.stderr)
         sys.__excepthook__(type(error), error, error.__traceback__)
     return Ending(1, error)
+
+
+def drop_our_frames(error: BaseException) -> None:
+    """From its traceback, and those of the errors that led to it."""
+    _drop_our_frames(error, set())
 
 
 def _drop_our_frames(error: BaseException | None, seen: set[int]) -> None:

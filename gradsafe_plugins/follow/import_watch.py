@@ -47,6 +47,7 @@ class _Finder:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        self._overtake_pytest()
         # When one of our own modules is what imports it, the callback must wait for it too, since it needs them.
         if name not in self._names and not name.startswith(_OURS):
             return None
@@ -57,6 +58,14 @@ class _Finder:
                     spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
                 return spec
         return None
+
+    def _overtake_pytest(self) -> None:
+        """It loads every module of a package that has a plugin, as ours does, without asking the finders after it."""
+        ahead = sys.meta_path[: sys.meta_path.index(self)] if self in sys.meta_path else []
+        for position, finder in enumerate(ahead):
+            if type(finder).__name__ == "AssertionRewritingHook":
+                sys.meta_path[position : len(ahead) + 1] = [self, *ahead[position:]]
+                return
 
     def load(self, loader: Any, module: ModuleType) -> None:
         try:

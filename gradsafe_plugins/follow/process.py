@@ -6,8 +6,8 @@ import atexit
 import os
 import sys
 import threading
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, Iterator
 
 from gradsafe_plugins.follow import children, roles
 from gradsafe_plugins.follow.frameworks import attach_when_imported
@@ -33,6 +33,7 @@ class Follower:
         self.reporter: Reporter | None = None
         self._checker: Checker | None = None
         self._trains: bool | None = None  # None until the process's role is known
+        self._stands_aside = False
         self._thread = threading.get_ident()
         self._taps = Replacements()
         self._lookout = Replacements()  # for a backward in a process that was taken not to train
@@ -54,8 +55,35 @@ class Follower:
             ),
             "torch": self._on_torch,
         }
-        self._undo.enter_context(attach_when_imported(lambda: self._checker is not None))
+        self._undo.enter_context(attach_when_imported(self._is_checking))
         self._undo.enter_context(after_imports(waits.items()))
+
+    @contextmanager
+    def standing_aside(self) -> Iterator[None]:
+        """Meanwhile the program starts checkers in place of the job's. Its children are still followed."""
+        checker, process = self._checker, os.getpid()
+        self._stands_aside = True
+        if checker is not None:
+            checker.stop()
+        try:
+            yield
+        finally:
+            if os.getpid() == process:
+                self._stands_aside = False
+                self._resume()
+
+    def _resume(self) -> None:
+        if self._checker is not None:
+            from dataclasses import replace  # slow to load, and every process of a job loads this module
+
+            # Its reporter still has the job's paths.
+            self._checker.settings = replace(self._checker.settings, report_path=None)
+            self._checker.start(resume=True)
+        elif "torch" in sys.modules:
+            self._on_torch()
+
+    def _is_checking(self) -> bool:
+        return self._checker is not None or (self._stands_aside and "torch" in sys.modules)
 
     def stop_checking(self, error: BaseException | None) -> None:
         """The process's work has ended, with `error` if it failed. So do the program's own checkers."""
@@ -81,7 +109,7 @@ class Follower:
         _followers.clear()
 
     def after_fork(self, forked_by: str) -> None:
-        was_checking = self._checker is not None
+        was_checking, self._stands_aside = self._is_checking(), False
         self._checker = self.reporter = None
         self._thread = threading.get_ident()
         # One of these is about to run another program, and the other will say what its child is for.
@@ -94,6 +122,8 @@ class Follower:
             self._on_torch()
 
     def _on_torch(self) -> None:
+        if self._stands_aside:
+            return
         trains = self._trains
         if trains is None:
             trains = not (roles.awaits_target() or roles.is_launcher() or roles.is_compile_worker())

@@ -108,6 +108,15 @@ def give_verdict(job: Job, own: Reporter | None, status: int) -> bool:
     return _fails_gate(job, verdict) or any(finding.outcome == "stopped" for finding in verdict.findings)
 
 
+def hand_in(job: Job, report: Report) -> None:
+    """The report of checkers that stood in for the job's own, and whose findings have been shown."""
+    if report.has_trained:
+        write_report(replace(report, job=job.name), job.path_for_verdict(f"{os.getpid()}-{os.urandom(4).hex()}"))
+        for finding in report.findings:
+            job.note_shown(finding.identity)
+        _store(job, report, show_if_possible)
+
+
 def judge_branch(job: Job) -> bool:
     """For a command inside another's job: whether its own processes fail its own gate."""
     if job.fail_on == NEVER:

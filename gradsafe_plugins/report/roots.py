@@ -11,10 +11,10 @@ from gradsafe_plugins.report.phrases import is_cell
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.+)")
 
 
-def project_root() -> str | None:
-    """The top of the repository around the current folder; else the nearest with a pyproject.toml; else itself."""
+def project_root(folder: str | os.PathLike[str] = ".") -> str | None:
+    """The top of the repository around the folder; else the nearest with a pyproject.toml; else itself."""
     try:
-        here = Path.cwd()
+        here = Path(os.path.abspath(folder))
     except OSError:
         return None
     marked = (it for mark in (".git", "pyproject.toml") for it in (here, *here.parents) if os.path.exists(it / mark))

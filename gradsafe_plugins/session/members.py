@@ -107,6 +107,11 @@ def lone_session() -> Session | None:
     return _members[0].session if len(_members) == 1 else None
 
 
+def running() -> list[Member]:
+    """Outermost first."""
+    return list(_members)
+
+
 def outermost_owner() -> Any:
     return _members[0].owner() if _members else None
 

@@ -103,7 +103,8 @@ class Policy:
 
     def _must_stop(self, alarm: Alarm, finding: Finding, is_new: bool) -> bool:
         settings, window = self._reporter.settings, self._window
-        if alarm.stops:
+        awaits_error = self._reporter.program_awaits_error
+        if (alarm.stock_raises and awaits_error is not None and awaits_error(finding)) or alarm.stops:
             return True
         if finding.known:
             return False

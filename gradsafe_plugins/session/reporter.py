@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass, field
-from typing import Sequence
+from typing import Callable, Sequence
 
 from gradsafe_plugins.errors import GradSafeError, bug_count
 from gradsafe_plugins.ledger.events import Write
@@ -56,6 +56,8 @@ class Reporter:
         self._untold: list[object] = []
         self._lock = threading.RLock()
         self.has_stopped = False  # the program may have caught it
+        # Asked about each fault at which stock PyTorch raises. A test of that error must get it, not a repair.
+        self.program_awaits_error: Callable[[Finding], bool] | None = None
         self._raised: list[Finding] = []  # told only by an error so far
         self._bugs_before = bug_count()
         self._extent = Extent(self.report)

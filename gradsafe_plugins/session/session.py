@@ -27,6 +27,7 @@ class Session:
 
     def __init__(self, reporter: Reporter) -> None:
         self.reporter = reporter
+        self._is_concluded = False
         self._window = window = Window(lambda: reporter.settings)
         can = self_test.capabilities()
         self._ledger = ledger = Ledger(
@@ -82,17 +83,27 @@ class Session:
             error = None
         with our_code():
             try:
-                if error is None:
-                    self._ledger.wiring.compare_values()
-                    self._policy.at_exit(self._course.moment())
-                else:
-                    with self.reporter.names.among_frames_of(error):
-                        self._policy.at_error(error)
+                if error is not None or not self._is_concluded:
+                    self._give_last_verdicts(error)
             except GradSafeError as last_verdict:
                 error = last_verdict
                 raise
             finally:
                 self.reporter.finish(error)
+
+    def conclude(self, error: BaseException | None) -> None:
+        """Give the last verdicts ahead of `stop`, for a run of which only the clearing up is left."""
+        self._is_concluded = True
+        with our_code(), self._course.lock:
+            self._give_last_verdicts(error)
+
+    def _give_last_verdicts(self, error: BaseException | None) -> None:
+        if error is None:
+            self._ledger.wiring.compare_values()
+            self._policy.at_exit(self._course.moment())
+        else:
+            with self.reporter.names.among_frames_of(error):
+                self._policy.at_error(error)
 
     def mark_iteration(self, index: int | None, accumulating: bool) -> None:
         with our_code(), self._course.lock:

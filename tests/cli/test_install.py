@@ -19,10 +19,10 @@ OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", 
 pytest.importorskip("setuptools", minversion="70.1")
 
 
-def run(*command, cwd):
+def run(*command, cwd, status=0):
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH" and not name.startswith("GIT_")}
     result = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == status, result.stdout + result.stderr
     return result.stdout
 
 
@@ -56,7 +56,19 @@ def assert_it_works(scripts, folder):
     assert "When to ignore it" in run(scripts / "gradsafe", "explain", "stale-graph", cwd=folder)
     run(scripts / "gradsafe", "run", "--report", "report.json", "train.py", cwd=folder)
     assert "1 repaired" in run(scripts / "gradsafe", "report", "report.json", "--html", "page.html", cwd=folder)
+    gate = ["--fail-on", "error", "--sarif", "out.sarif"]
+    assert "1 finding" in run(scripts / "gradsafe", "report", "report.json", *gate, cwd=folder, status=1)
     assert "score *= 2" in (folder / "page.html").read_text()
+
+
+def assert_the_plugin_works(scripts, folder):
+    """Also in a job, where pytest finds the package imported already and wants to rewrite its modules."""
+    tests = "from gradsafe_plugins import Checker\ndef test_train():\n    import train\ndef test_nothing():\n    pass\n"
+    (folder / "test_train.py").write_text(tests)
+    command = [scripts / "gradsafe", "exec", scripts / "python", "-m", "pytest", "-Werror::pytest.PytestWarning"]
+    shown = run(*command, "--gradsafe", "test_train.py", cwd=folder, status=1)
+    assert "score *= 2" in shown and "1 failed, 1 passed" in shown
+    assert "1 passed" in run(*command, "test_train.py::test_nothing", cwd=folder)
 
 
 def files_in(package):
@@ -68,6 +80,7 @@ def test_a_wheel(source, scripts, tmp_path):
     (wheel,) = tmp_path.glob("dist/*.whl")
     run(scripts / "python", "-m", "pip", "install", *OFFLINE, "--ignore-installed", wheel, cwd=tmp_path)
     assert_it_works(scripts, tmp_path)
+    assert_the_plugin_works(scripts, tmp_path)
 
 
 @pytest.mark.skipif(shutil.which("git") is None, reason="needs git")

@@ -1,0 +1,33 @@
+"""Sets a run of pytest up for `--gradsafe`."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from gradsafe_plugins.follow import process
+from gradsafe_plugins.follow.frameworks import attach_when_imported
+from gradsafe_plugins.pytest_plugin import TESTS
+from gradsafe_plugins.pytest_plugin.choices import Choices
+from gradsafe_plugins.pytest_plugin.summary import Summary
+from gradsafe_plugins.pytest_plugin.tests import Tests
+
+
+def start(config: pytest.Config) -> None:
+    follower = process.current()
+    job = follower.job if follower else None
+    try:
+        choices = Choices(config, job)
+    except ValueError as error:
+        raise pytest.UsageError(f"--gradsafe: {error}") from None
+    undo = ExitStack()
+    config.add_cleanup(undo.close)
+    # Under `gradsafe run` or `exec`, each test's checker would otherwise join the job's, and share its report.
+    undo.enter_context(follower.standing_aside() if follower else attach_when_imported(lambda: "torch" in sys.modules))
+    tests = Tests(choices)
+    undo.callback(tests.stop)
+    config.pluginmanager.register(tests, TESTS)
+    if not hasattr(config, "workerinput"):  # a worker of xdist's sends its findings with its tests' reports
+        config.pluginmanager.register(Summary(choices, job), "gradsafe-summary")

@@ -1,0 +1,103 @@
+"""Gathers the reports of all tests into one, in the process that has the terminal."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import pytest
+
+from gradsafe_plugins.follow.verdict import hand_in
+from gradsafe_plugins.job import Job
+from gradsafe_plugins.pytest_plugin.choices import Choices
+from gradsafe_plugins.pytest_plugin.tests import ATTRIBUTE
+from gradsafe_plugins.report.gate import brief, failing, failure_of
+from gradsafe_plugins.report.merge import merge
+from gradsafe_plugins.report.model import Checked, Report
+from gradsafe_plugins.report.parse import report_from_json
+from gradsafe_plugins.report.phrases import counted, printable
+from gradsafe_plugins.report.storage import write_report
+from gradsafe_plugins.report.text import render_finding, summary_line
+from gradsafe_plugins.settings import Settings
+
+_MAX_TESTS_NAMED = 3
+
+
+class Summary:
+    """Shows what failed no test, writes the run's report, and fails a run in which no single test is to blame."""
+
+    def __init__(self, choices: Choices, job: Job | None) -> None:
+        self._choices = choices
+        self._job = job
+        self._with_findings: dict[str, Report] = {}  # by test
+        self._amounts: Counter[str] = Counter()
+        self._blind_spots: dict[str, None] = {}
+        self._failed: set[str] = set()
+        self._tests = self._with_backward = 0
+        self._lines: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._tests += report.when == "teardown"
+        if report.failed:
+            self._failed.add(report.nodeid)
+        if hasattr(report, ATTRIBUTE):
+            own = report_from_json(getattr(report, ATTRIBUTE).encode())
+            self._amounts.update({name: amount or 0 for name, amount in vars(own.checked).items()})
+            self._blind_spots.update(dict.fromkeys(own.blind_spots))
+            self._with_backward += not own.checked.is_nothing
+            if own.findings:
+                self._with_findings[report.nodeid] = own
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if not self._tests:  # so that `--collect-only`, or a mistyped name, replaces no report
+            return
+        merged = merge(self._with_findings or {"": Report()})
+        report = Report(merged.report.findings, list(self._blind_spots), Checked(**self._amounts), ended=True)
+        report.root = self._choices.root
+        if session.exitstatus == pytest.ExitCode.INTERRUPTED or session.shouldfail:
+            report.blind_spots.insert(0, "pytest stopped before its last test")
+        failure = self._failure(report)
+        for finding, tests in zip(report.findings, merged.seen_in):
+            is_shown = self._failed.issuperset(tests) and failing([finding], self._choices.gate or "error")
+            is_short = is_shown or (finding.known and finding.outcome != "stopped")
+            text = brief(finding) + ", known" * finding.known if is_short else render_finding(finding)
+            self._lines += [text, f"  found by: {_named(tests)}", ""]
+        self._lines.append(f"{counted(self._tests, 'test')}, {self._with_backward:,} with a backward")
+        self._lines += [f"blind spot: {printable(spot)}" for spot in report.blind_spots[1:]]
+        self._lines.append(summary_line(report))
+        failures = list(filter(None, [failure, self._store(report)]))
+        self._lines += failures
+        if failures and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._lines:
+            terminalreporter.section("gradsafe")
+            terminalreporter.write_line("\n".join(self._lines))
+
+    def _failure(self, report: Report) -> str:
+        """Nothing was checked; or two workers each took one finding of the baseline for a different line."""
+        choices, excused = self._choices, [finding for finding in report.findings if finding.known]
+        if choices.baseline is not None:
+            choices.baseline.recount(report)
+        copies = [finding for finding in excused if not finding.known]
+        if not copies and choices.gate is None:
+            return ""
+        return failure_of(Report(copies, checked=report.checked), choices.gate or "error")
+
+    def _store(self, report: Report) -> str:
+        """Returns what went wrong."""
+        path = self._choices.report_path
+        try:
+            if self._job is not None and self._job.awaits_verdict:
+                hand_in(self._job.narrowed(Settings(report_path=path)), report)
+            elif path is not None:
+                write_report(report, path)
+        except OSError as error:
+            return f"gradsafe: could not write the report: {error}"
+        return ""
+
+
+def _named(tests: list[str]) -> str:
+    more = len(tests) - _MAX_TESTS_NAMED
+    return printable(", ".join(sorted(tests)[:_MAX_TESTS_NAMED])) + (f" and {more:,} more" if more > 0 else "")
