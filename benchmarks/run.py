@@ -14,6 +14,7 @@ import shutil
 import sys
 
 import callgrind
+import plugin_cost
 import start_up
 import timing
 import torch
@@ -146,9 +147,14 @@ def start(options):
     table("Start-up time / bare", rows, start_up.columns(options.rounds))
 
 
+def plugin(options):
+    rows = {"control": "bare again", "plugin": "`--gradsafe`"}
+    table("Milliseconds added to a test", rows, plugin_cost.columns(options.rounds))
+
+
 def main():
     usual = ["speed", "memory", "scaling", "endurance"]  # instructions need Valgrind
-    parts = {part.__name__: part for part in (speed, memory, scaling, endurance, instructions, start)}
+    parts = {part.__name__: part for part in (speed, memory, scaling, endurance, instructions, start, plugin)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--only", action="append", choices=parts, help="a table to print; this and the next three repeat"

@@ -1,4 +1,7 @@
-"""Names the line that overwrote a tensor saved for backward, and keeps training with exact gradients."""
+"""Names the line that overwrote a tensor saved for backward, and keeps training with exact gradients.
+
+PYTEST_DONT_REWRITE: under `gradsafe run`, pytest finds this package imported already, and would warn of that.
+"""
 
 from __future__ import annotations
 

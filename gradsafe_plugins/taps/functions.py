@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import gc
 import importlib
-import itertools
 import sys
 import types
 from typing import Any, Callable, FrozenSet, Iterator, Optional
@@ -30,6 +29,7 @@ Operations = Optional[FrozenSet[str]]  # the ways to write that are tapped; None
 _MAX_CALL_SITES = 1024
 _NESTING = 4
 _LONGEST_TABLE = 1000  # a longer list or dict is data
+_latest_names: list[str] = []  # of all modules; to compare thousands of them is quicker than to look each up
 _modules_looked_at: set[str] = set()
 _modules_with_imports: list[str] = []  # those of them that hold one of torch's functions
 
@@ -157,10 +157,12 @@ class ImportedNames:
         if self._modules_seen == len(sys.modules):
             return
         self._modules_seen = len(sys.modules)
-        for name in list(itertools.filterfalse(_modules_looked_at.__contains__, list(sys.modules))):
+        names = list(sys.modules)
+        for name in [] if names == _latest_names else [it for it in names if it not in _modules_looked_at]:
             if self._imports_functions(name):
                 _modules_with_imports.append(name)
             _modules_looked_at.add(name)
+        _latest_names[:] = names
         modules = map(sys.modules.get, _modules_with_imports)
         running = [(frame.f_globals, frame.f_code) for frame in user_frames()]
         namespaces = [*(vars(module) for module in modules if module), *(namespace for namespace, _ in running)]
