@@ -1,8 +1,8 @@
 """Find a source edit for each finding, prove it by running it, and print it as a diff.
 
 The program is run several times, a few iterations each. An edit is offered only if losses and
-gradients match those of the repaired run and no finding remains. The diff goes to standard
-output, the rest to standard error.
+gradients match those of the repaired run, no finding remains, and nothing else can see memory
+that the edit stops writing to. The diff goes to standard output, the rest to standard error.
 
 What the program writes, renames or deletes goes to a scratch layer that is thrown away, and known
 experiment trackers are switched off. Other programs that it starts, native code that opens files
@@ -27,6 +27,7 @@ from typing import Iterator
 
 from gradsafe_plugins.cli import UsageError
 from gradsafe_plugins.cli.fix_result import present, say
+from gradsafe_plugins.cli.options import add_no_config, chosen_values
 from gradsafe_plugins.cli.program import add_program_arguments, program_from
 from gradsafe_plugins.fix import scratch
 from gradsafe_plugins.fix.runner import Runner
@@ -58,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="RULE[:PATH[:LINE]]",
-        help="leave a finding as it is; can be repeated",
+        help="leave a finding as it is; can be repeated, and adds to `ignore` in pyproject.toml",
     )
     parser.add_argument(
         "--max-runs", type=_count, default=default.runs, metavar="N", help="give up after N runs (default: %(default)s)"
@@ -70,13 +71,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="the longest that one run may take (default: %(default)s)",
     )
+    add_no_config(parser)
     add_program_arguments(parser)
 
 
 def main(options: argparse.Namespace) -> int:
     program = program_from(options)
     try:
-        ignore = Settings(ignore=options.ignore).ignore
+        ignore = Settings(ignore=chosen_values(options)["ignore"]).ignore
     except ValueError as error:
         raise UsageError(str(error)) from None
     limits = Limits(options.check_iters, options.max_runs, options.timeout)

@@ -68,6 +68,10 @@ def add_gate(parser: argparse.ArgumentParser) -> None:
     )
     add("--baseline", metavar="REPORT.json", help="this report's findings are still repaired, and fail nothing")
     add("--no-baseline", dest="baseline", action="store_const", const=None, help="use none, as when making a new one")
+    add_no_config(parser)
+
+
+def add_no_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-config", action="store_true", help="do not read [tool.gradsafe] in pyproject.toml")
 
 

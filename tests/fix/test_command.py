@@ -175,3 +175,13 @@ def test_bad_limits_are_named(option, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["fix", *option, "train.py"])
     assert f"{option[0]}: must be" in capsys.readouterr().err
+
+
+def test_the_projects_ignore_list_applies(project, command):
+    program = PROGRAM.replace(b"\topt.zero_grad()\r\n", b"")
+    project.write("train.py", program)
+    project.write("pyproject.toml", '[tool.gradsafe]\nignore = ["missing-zero-grad"]\nfail_on = "warning"\n')
+    status, output, _ = command("train.py")
+    assert status == 0 and b"+\ty = y.clone()" in output
+    status, output, messages = command("--no-config", "train.py")
+    assert (status, output) == (1, b"") and "--ignore missing-zero-grad" in messages
