@@ -34,7 +34,7 @@ test-jobs: $(VENV)/.frameworks $(LIGHTNING_1)/.installed $(DEEPSPEED)/.installed
 	PYTHONPATH=$(CURDIR)/$(LIGHTNING_1) $(VENV)/bin/pytest -q tests/distributed/test_two_ranks.py -k ddp_fork
 
 test-legacy: $(LEGACY)/.installed $(MMCV_1_3)/.installed
-	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(BY_FILE) tests/core tests/cli tests/report tests/notebook tests/fix tests/distributed tests/adapters
+	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(BY_FILE) tests/core tests/cli tests/report tests/notebook tests/pytest_plugin tests/fix tests/distributed tests/adapters
 	PYTHONPATH=$(CURDIR)/$(MMCV_1_3) $(LEGACY)/bin/pytest $(PYTEST_FLAGS) tests/adapters/test_mmcv*.py
 	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(ON_SECOND_DEVICE)
 
@@ -58,6 +58,7 @@ bench: $(VENV)/.frameworks
 fuzz: $(VENV)/.frameworks
 	PYTHONPATH=tests $(VENV)/bin/python -m fuzz --programs 20000
 	PYTHONPATH=tests $(VENV)/bin/python -m fuzz --programs 2000 --device second
+	PYTHONPATH=tests $(VENV)/bin/python -m fuzz.fixes --programs 300
 
 $(VENV)/.package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
