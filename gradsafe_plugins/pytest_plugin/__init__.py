@@ -17,8 +17,9 @@ TESTS = "gradsafe-tests"  # the name under which the part that checks tests is r
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("gradsafe").addoption
-    add("--gradsafe", action="store_true", help="check each test for overwritten saved tensors and faults of order")
-    add("--no-gradsafe", dest="gradsafe", action="store_false", default=False, help="undo --gradsafe in addopts")
+    purpose = "check each test for overwritten saved tensors and faults of order"
+    add("--gradsafe", action="store_true", default=None, help=purpose)
+    add("--no-gradsafe", dest="gradsafe", action="store_false", default=None, help="undo --gradsafe in addopts")
     add("--gradsafe-fail-on", metavar="error|warning|never", help="the findings that fail a test (default: error)")
     add("--gradsafe-report", metavar="FILE", help="write one JSON report for the whole run")
     add("--gradsafe-baseline", metavar="FILE", help="this report's findings are repaired, and fail no test")
@@ -39,6 +40,11 @@ def pytest_configure(config: pytest.Config) -> None:
         from gradsafe_plugins.pytest_plugin.start import start
 
         start(config)
+    elif config.getoption("gradsafe") is None:
+        # A gate that was asked for must not pass unchecked. Options in `addopts` may well wait for the flag.
+        for word in map(str, config.invocation_params.args):
+            if word.startswith("--gradsafe-"):
+                raise pytest.UsageError(f"{word.partition('=')[0]} checks nothing without --gradsafe")
 
 
 @pytest.fixture

@@ -7,8 +7,10 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
+import pytest
+
 from gradsafe_plugins.errors import GradSafeError
-from gradsafe_plugins.pytest_plugin.expectations import is_in_raises_block, is_in_try_block
+from gradsafe_plugins.pytest_plugin.expectations import Expectations
 from gradsafe_plugins.report.model import Checked, Finding, Report
 from gradsafe_plugins.session import members
 from gradsafe_plugins.session.members import Member
@@ -22,15 +24,15 @@ _SILENT.addHandler(logging.NullHandler())
 class Check:
     """A checker that outlives tests shares its session with theirs, so only what is new counts as this test's."""
 
-    def __init__(self, member: Member, file: str, root: str | None) -> None:
-        self._member, self._session, self._file = member, member.session, file
+    def __init__(self, member: Member, item: pytest.Item, root: str | None) -> None:
+        self._member, self._session, self._expectations = member, member.session, Expectations(item)
         self._reporter = reporter = member.session.reporter
         self.report = reporter.report
         self.lasting = members.running()  # the checkers that are not the test's to end
         self._is_alone = not self.lasting
         self._before = replace(self.report.checked)
         self._spots_before = set(self.report.blind_spots)
-        self._counts = self._count_findings()  # those already handed out
+        self._counts = self.count_findings()  # those already handed out
         self._expected: Counter[object] = Counter()
         self._own: set[object] = set()
         member.join()
@@ -40,10 +42,10 @@ class Check:
             reporter.output.log_to(_SILENT)
 
     @classmethod
-    def start(cls, owner: object, settings: Settings, file: str, root: str | None) -> Check | None:
+    def start(cls, owner: object, settings: Settings, item: pytest.Item, root: str | None) -> Check | None:
         """None where checkers are refused."""
         member = members.prepare(owner, settings)
-        return cls(member, file, root) if member else None
+        return cls(member, item, root) if member else None
 
     @staticmethod
     def running() -> list[Member]:
@@ -67,7 +69,7 @@ class Check:
         if not has_failed:
             self._counts += expected
         found = [it for it in self.report.findings if it.count > self._counts[it.identity]]
-        self._counts = self._count_findings()
+        self._counts = self.count_findings()
         self._own.update(finding.identity for finding in found)
         return found
 
@@ -90,10 +92,10 @@ class Check:
             Checked(*(max((now or 0) - (before or 0), 0) for now, before in amounts)),
         )
 
-    def _count_findings(self) -> Counter[object]:
+    def count_findings(self) -> Counter[object]:
         return Counter({finding.identity: finding.count for finding in self.report.findings})
 
     def _awaits_error(self, finding: Finding) -> bool:
-        is_awaited = is_in_raises_block() or (not finding.known and is_in_try_block(self._file))
+        is_awaited = self._expectations.awaits_error(finding.known)
         self._expected[finding.identity] += is_awaited
         return is_awaited

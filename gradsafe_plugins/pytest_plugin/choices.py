@@ -34,6 +34,8 @@ class Choices:
         settings = settings_among(values)
         self.root = project_root(config.rootpath)
         self.gate: str | None = values.get("fail_on")  # None unless the user chose one
+        # A project's gate does not speak of the few tests that somebody picks to work on.
+        self.needs_backward = bool(config.option.gradsafe_fail_on or (self.gate and not _picks_tests(config)))
         self.report_path = settings.report_path
         self.baseline = Baseline.read(settings.baseline) if settings.baseline else None
         settings.check_spares_baseline(self.report_path, "--gradsafe-no-baseline")
@@ -46,6 +48,8 @@ class Choices:
 
     def of(self, item: pytest.Item) -> Choice | None:
         """None if it opts out. The marker closest to the test wins."""
+        if _spells_out_error(item):
+            return None
         markers = list(item.iter_markers("gradsafe"))
         if not markers:
             return self._unmarked
@@ -59,6 +63,19 @@ class Choices:
                 raise ValueError(f"{' and '.join(_OF_WHOLE_RUN)} belong to the whole run")
             values = overridden(values, checked(given))
         return Choice(settings_among(values), values["fail_on"]) if is_enabled else None
+
+
+def _picks_tests(config: pytest.Config) -> bool:
+    """By file, by name, or by their last outcome."""
+    words, folder = config.invocation_params.args, config.invocation_params.dir
+    has_files = any(word in words and not os.path.isdir(folder / word) for word in config.args)
+    return bool(has_files or config.getoption("keyword", "") or config.getoption("lf", False))
+
+
+def _spells_out_error(item: pytest.Item) -> bool:
+    """Whether it is a doctest that shows a RuntimeError. That compares the class's name, and can take no marker."""
+    examples = getattr(getattr(item, "dtest", None), "examples", ())
+    return any((example.exc_msg or "").startswith("RuntimeError") for example in examples)
 
 
 def _changed_by(job: Job | None) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from contextlib import ExitStack
 
 import pytest
@@ -12,10 +11,12 @@ from gradsafe_plugins.follow.frameworks import attach_when_imported
 from gradsafe_plugins.pytest_plugin import TESTS
 from gradsafe_plugins.pytest_plugin.choices import Choices
 from gradsafe_plugins.pytest_plugin.summary import Summary
-from gradsafe_plugins.pytest_plugin.tests import Tests
+from gradsafe_plugins.pytest_plugin.tests import Tests, has_torch
 
 
 def start(config: pytest.Config) -> None:
+    if not hasattr(pytest, "StashKey"):
+        raise pytest.UsageError(f"--gradsafe needs pytest 7 or later, not {pytest.__version__}")
     follower = process.current()
     job = follower.job if follower else None
     try:
@@ -25,7 +26,7 @@ def start(config: pytest.Config) -> None:
     undo = ExitStack()
     config.add_cleanup(undo.close)
     # Under `gradsafe run` or `exec`, each test's checker would otherwise join the job's, and share its report.
-    undo.enter_context(follower.standing_aside() if follower else attach_when_imported(lambda: "torch" in sys.modules))
+    undo.enter_context(follower.standing_aside() if follower else attach_when_imported(has_torch))
     tests = Tests(choices)
     undo.callback(tests.stop)
     config.pluginmanager.register(tests, TESTS)

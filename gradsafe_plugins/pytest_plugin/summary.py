@@ -31,7 +31,7 @@ class Summary:
         self._job = job
         self._with_findings: dict[str, Report] = {}  # by test
         self._amounts: Counter[str] = Counter()
-        self._blind_spots: dict[str, None] = {}
+        self._blind_spots: dict[str, list[str]] = {}  # with their tests
         self._failed: set[str] = set()
         self._tests = self._with_backward = 0
         self._lines: list[str] = []
@@ -43,13 +43,15 @@ class Summary:
         if hasattr(report, ATTRIBUTE):
             own = report_from_json(getattr(report, ATTRIBUTE).encode())
             self._amounts.update({name: amount or 0 for name, amount in vars(own.checked).items()})
-            self._blind_spots.update(dict.fromkeys(own.blind_spots))
+            for spot in own.blind_spots:
+                self._blind_spots.setdefault(spot, []).append(report.nodeid)
             self._with_backward += not own.checked.is_nothing
             if own.findings:
                 self._with_findings[report.nodeid] = own
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if not self._tests:  # so that `--collect-only`, or a mistyped name, replaces no report
+        # So that `--collect-only`, `--setup-plan` or a mistyped name replaces no report.
+        if not self._tests or session.config.getoption("setuponly", False):
             return
         merged = merge(self._with_findings or {"": Report()})
         report = Report(merged.report.findings, list(self._blind_spots), Checked(**self._amounts), ended=True)
@@ -62,8 +64,9 @@ class Summary:
             is_short = is_shown or (finding.known and finding.outcome != "stopped")
             text = brief(finding) + ", known" * finding.known if is_short else render_finding(finding)
             self._lines += [text, f"  found by: {_named(tests)}", ""]
+        for spot, tests in self._blind_spots.items():
+            self._lines += [f"blind spot: {printable(spot)}", f"  in: {_named(tests)}", ""]
         self._lines.append(f"{counted(self._tests, 'test')}, {self._with_backward:,} with a backward")
-        self._lines += [f"blind spot: {printable(spot)}" for spot in report.blind_spots[1:]]
         self._lines.append(summary_line(report))
         failures = list(filter(None, [failure, self._store(report)]))
         self._lines += failures
@@ -81,7 +84,7 @@ class Summary:
         if choices.baseline is not None:
             choices.baseline.recount(report)
         copies = [finding for finding in excused if not finding.known]
-        if not copies and choices.gate is None:
+        if not copies and not choices.needs_backward:
             return ""
         return failure_of(Report(copies, checked=report.checked), choices.gate or "error")
 

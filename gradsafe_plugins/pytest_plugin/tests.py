@@ -6,7 +6,8 @@ import importlib
 import json
 import sys
 import threading
-from contextlib import ExitStack
+from collections import Counter
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, Generator
 
 import pytest
@@ -16,7 +17,7 @@ from gradsafe_plugins.follow.import_watch import after_import
 from gradsafe_plugins.launch import drop_our_frames
 from gradsafe_plugins.pytest_plugin.choices import Choice, Choices
 from gradsafe_plugins.report.gate import failing
-from gradsafe_plugins.report.model import Report
+from gradsafe_plugins.report.model import Finding, Report
 from gradsafe_plugins.report.text import render_finding
 
 if TYPE_CHECKING:
@@ -28,6 +29,12 @@ Wrapper = Generator[None, Any, None]
 
 _OPTED_OUT = "some tests opted out of being checked"
 _OTHER_THREAD = "a test was not checked, since it first imported torch on another thread"
+_NO_TORCH = "a test was not checked, since something stood in for torch in sys.modules"
+
+
+def has_torch() -> bool:
+    """Not None or a mock in its place, as in the tests of a package to which it is optional."""
+    return isinstance(getattr(sys.modules.get("torch"), "__file__", None), str)
 
 
 class Tests:
@@ -40,10 +47,13 @@ class Tests:
         self._why_unchecked = ""
         self._is_calling = False
         self._remark = ""  # findings, for the report of a test that failed by itself
+        self._unexcused = ""  # findings that an `xfail` of this one test does not speak for
+        self._shared: set[object] = set()  # the findings of the wider fixtures that the running test set up
+        self._blamed: dict[pytest.Item, dict[object, Finding]] = {}  # by identity; they hold for a rerun too
         self._awaiting_torch = ExitStack()
 
     def report(self) -> Report | None:
-        if self._choice is not None:
+        if self._choice is not None and not self._why_unchecked:
             importlib.import_module("torch")  # which starts the checker, if it was waiting
         return self._check.report if self._check else None
 
@@ -53,19 +63,29 @@ class Tests:
             self._check.stop()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if "torch" in sys.modules and session.items and not session.config.option.collectonly:
+        if has_torch() and session.items and not session.config.option.collectonly:
             from gradsafe_plugins._torch import self_test
 
             self_test.results()  # takes seconds, which the first test's time limit should not have to cover
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """pytest calls this after it has read the marks that skip, and before it sets fixtures up."""
-        self.stop()
-        self._choice = self._check = None
         try:
-            self._choice = choice = self._choices.of(item)
+            self._begin(item)
         except ValueError as error:
             raise pytest.fail.Exception(f"the marker `gradsafe` is wrong: {error}", pytrace=False) from None
+
+    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        """A test that a mark skips is never set up, yet the wider fixtures of others may end with it."""
+        if not (self._choice or self._why_unchecked) and (nextitem is None or nextitem.parent is not item.parent):
+            with suppress(ValueError):
+                self._begin(item)
+
+    def _begin(self, item: pytest.Item) -> None:
+        self.stop()
+        self._choice = self._check = None
+        self._shared.clear()
+        self._choice = choice = self._choices.of(item)
         self._why_unchecked = "" if choice else _OPTED_OUT
         if choice is not None:
             # Not imported here: a project may set CUDA_VISIBLE_DEVICES first, or not use torch at all.
@@ -73,19 +93,21 @@ class Tests:
             self._awaiting_torch.enter_context(after_import("torch", lambda: self._start(item, choice, thread)))
 
     def _start(self, item: pytest.Item, choice: Choice, thread: int) -> None:
-        if threading.get_ident() != thread:
-            self._why_unchecked = _OTHER_THREAD
+        if threading.get_ident() != thread or not has_torch():
+            self._why_unchecked = _OTHER_THREAD if has_torch() else _NO_TORCH
             return
         from gradsafe_plugins.pytest_plugin.check import Check
 
-        self._check = Check.start(self, choice.settings, str(item.path), self._choices.root)
+        self._check = Check.start(self, choice.settings, item, self._choices.root)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Wrapper:
         outlives_test = fixturedef.scope != "function"
         before = self._check.running() if self._check and outlives_test else []
+        found = self._check.count_findings() if self._check and outlives_test else Counter()
         yield
         if self._check and outlives_test:
+            self._shared.update(self._check.count_findings() - found)
             self._check.lasting += [member for member in self._check.running() if member not in before]
 
     @pytest.hookimpl(hookwrapper=True)
@@ -97,7 +119,7 @@ class Tests:
         self._is_calling = False
 
     @pytest.hookimpl(specname="pytest_runtest_makereport")
-    def pytest_runtest_makereport_judge(self, call: pytest.CallInfo[None]) -> None:
+    def pytest_runtest_makereport_judge(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
         """pytest calls this once unittest's result is in `call`, and before it makes a report or applies xfail."""
         if call.when == "teardown":
             self.stop()
@@ -110,7 +132,13 @@ class Tests:
             check.end_call(error)
         is_skip = isinstance(error, pytest.skip.Exception)
         findings = failing(check.news(has_failed=error is not None and not is_skip), choice.fail_on)
+        if findings:
+            self._blamed.setdefault(item, {}).update({finding.identity: finding for finding in findings})
+        if call.when != "teardown":  # a rerun does not repeat a wider fixture, and may miss a rare fault
+            findings = list(self._blamed.get(item, {}).values())
         text = "\n\n".join(map(render_finding, findings))
+        if any(call.when == "teardown" or finding.identity in self._shared for finding in findings):
+            self._unexcused = text
         if findings and (error is None or is_skip):
             call.excinfo = _raised(_Failure(text, check.report))
         elif type(error) is GradSafeError:
@@ -120,15 +148,21 @@ class Tests:
             self._remark = text
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Wrapper:
-        self._remark = ""
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Wrapper:
+        self._remark = self._unexcused = ""
         report = (yield).get_result()
-        if report.failed and call.excinfo and isinstance(call.excinfo.value, _Failure):
+        if self._unexcused and hasattr(report, "wasxfail"):
+            del report.wasxfail
+            report.outcome, report.longrepr = "failed", self._unexcused
+        elif report.failed and call.excinfo and isinstance(call.excinfo.value, _Failure):
             report.longrepr = str(call.excinfo.value)
         elif self._remark and hasattr(report.longrepr, "addsection"):
             report.longrepr.addsection("gradsafe", self._remark)
         if call.when == "teardown":
             own = self._check.own_report() if self._check else Report(blind_spots=[self._why_unchecked])
+            of_all_attempts = dict(self._blamed.get(item, {}))
+            of_all_attempts.update({finding.identity: finding for finding in own.findings})
+            own.findings = list(of_all_attempts.values())
             if own.has_trained or self._why_unchecked:
                 setattr(report, ATTRIBUTE, json.dumps(own.to_dict()))
             self._choice, self._check, self._why_unchecked = None, None, ""

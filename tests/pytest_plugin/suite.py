@@ -2,7 +2,9 @@
 
 import logging
 import unittest
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -154,6 +156,22 @@ def test_passes_expecting(program):
         program()
 
 
+def test_passes_expecting_in_other_words():
+    with pytest.raises(RuntimeError) if expected else nullcontext():
+        expected()
+    case = SimpleNamespace(outcome=pytest.raises(RuntimeError))
+    with case.outcome:
+        expected()
+    with ExitStack() as stack:
+        stack.enter_context(pytest.raises(RuntimeError))
+        expected()
+
+
+def test_passes_expecting_from_a_thread():
+    with ThreadPoolExecutor(1) as pool, pytest.raises(RuntimeError):
+        pool.submit(expected).result()
+
+
 def test_passes_catching():
     try:
         expected()
@@ -180,7 +198,36 @@ def test_xfails():
     loud()
 
 
+@pytest.fixture(scope="class")
+def shared_setup():
+    silent()
+
+
+@pytest.fixture(scope="class")
+def shared_teardown():
+    yield
+    silent()
+
+
+class TestSharedFixtures:
+    @pytest.mark.xfail(reason="something else")
+    def test_fails(self, shared_setup):
+        raise KeyError
+
+    @pytest.mark.xfail(reason="something else")
+    def test_xfails(self, shared_setup, shared_teardown):
+        raise KeyError
+
+    @pytest.mark.skip
+    def test_errs(self):
+        pass
+
+
 class TestUnit(unittest.TestCase):
+    @unittest.expectedFailure
+    def test_xfails(self):
+        loud()
+
     def test_fails(self):
         silent()
 

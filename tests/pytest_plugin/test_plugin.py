@@ -31,6 +31,32 @@ TWINS = """
     def test_second():
         twice(False, True)
 """
+# As the plugins for flaky tests do it.
+RERUN = """
+    from _pytest.runner import runtestprotocol
+
+    def pytest_runtest_protocol(item, nextitem):
+        if item.name == "test_rare":
+            runtestprotocol(item, nextitem=nextitem, log=False)
+"""
+RARE_FAULT = """
+    '''
+    >>> h = torch.ones(2, requires_grad=True).exp()
+    >>> h.mul_(2).sum().backward()  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    RuntimeError: one of the variables needed for gradient computation ...
+    '''
+    import torch
+
+    attempts = []
+
+    def test_rare():
+        attempts.append(1)
+        h = torch.ones(2, requires_grad=True).exp()
+        if len(attempts) == 1:
+            h *= 2
+        h.sum().backward()
+"""
 
 
 class Run:
@@ -52,7 +78,7 @@ class Run:
 
 def outcome(case):
     kinds = {"failure": "fails", "error": "errs", "skipped": "skips"}
-    return "passes" if not len(case) else "xfails" if case[0].get("type") == "pytest.xfail" else kinds[case[0].tag]
+    return "passes" if not len(case) else "xfails" if case[0].get("type") == "pytest.xfail" else kinds[case[-1].tag]
 
 
 @pytest.fixture(scope="module", params=["", "-n 1"])
@@ -87,7 +113,7 @@ def test_the_summary_shows_a_warning_once_with_its_tests(run):
     )
     assert "help:" in warning
     assert warning.endswith("test_suite.py::test_fails_on_warning, test_suite.py::test_passes_unheard")
-    assert "some tests opted out" in run.summary
+    assert "some tests opted out of being checked\n  in: test_suite.py::TestOptedOut::test_passes\n" in run.summary
 
 
 def test_one_report_holds_the_whole_run_but_for_expected_errors(run):
@@ -152,6 +178,38 @@ def test_it_leaves_importing_torch_to_the_tests_and_a_gate_that_checked_nothing_
     assert Run(tmp_path, "--gradsafe").status == 0
     run = Run(tmp_path, "--gradsafe --gradsafe-fail-on=error")
     assert run.status == 1 and "because nothing was checked" in run.summary
+
+
+def test_a_projects_gate_needs_a_backward_only_of_a_whole_run(write, tmp_path):
+    write("pyproject.toml", "[tool.gradsafe]\nfail_on = 'error'")
+    write("tests/test_a.py", "def test_a():\n    pass")
+    statuses = [Run(tmp_path, f"--gradsafe {picked}").status for picked in ("tests", "tests/test_a.py", "-k test_a")]
+    assert statuses == [1, 0, 0]
+    assert Run(tmp_path, "--gradsafe --setup-plan --gradsafe-report=r.json").status == 0
+    assert not (tmp_path / "r.json").exists()
+
+
+def test_a_stand_in_for_torch_is_a_blind_spot(write, tmp_path):
+    write("conftest.py", "import sys, unittest.mock\nsys.modules['torch'] = unittest.mock.MagicMock()")
+    write("test_a.py", "def test_a():\n    pass")
+    run = Run(tmp_path, "--gradsafe")
+    assert run.status == 0 and "stood in for torch" in run.summary, run.out
+
+
+def test_a_rerun_clears_no_finding_and_a_doctest_gets_pytorchs_own_error(write, tmp_path):
+    write("conftest.py", RERUN)
+    write("test_a.py", RARE_FAULT)
+    run = Run(tmp_path, "--gradsafe --doctest-modules --gradsafe-report=r.json")
+    assert [outcome(case) for case in run.cases.values()] == ["passes", "fails"], run.out
+    assert [finding.culprit.source.strip() for finding in read_report(tmp_path / "r.json").findings] == ["h *= 2"]
+
+
+def test_an_option_without_the_flag_is_refused_unless_it_is_in_addopts(write, tmp_path):
+    write("pytest.ini", "[pytest]\naddopts = --gradsafe-fail-on=warning")
+    write("test_a.py", "def test_a():\n    pass")
+    assert Run(tmp_path, "").status == 0
+    run = Run(tmp_path, "--gradsafe-fail-on=error")
+    assert run.status == pytest.ExitCode.USAGE_ERROR and "checks nothing without --gradsafe" in run.err
 
 
 @pytest.mark.parametrize(
