@@ -11,7 +11,8 @@ from typing import Any, Mapping
 from gradsafe_plugins.report.gate import check_level
 from gradsafe_plugins.settings import Settings, ignore_entry_from
 
-_OPENS_TABLE = re.compile(rb"^(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[ \t\[]*tool\W+gradsafe\b(?!-)", re.MULTILINE)
+_OUR_NAME = re.compile(r"gradsafe([-_]plugins)?", re.IGNORECASE)
+_OPENS_TABLE = re.compile(rb"(?:^|[\r\n])(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[ \t\[]*tool\W+gradsafe\b(?!-)")
 
 
 def project_settings(folder: str | os.PathLike[str] = ".") -> dict[str, Any]:
@@ -30,7 +31,8 @@ def project_settings(folder: str | os.PathLike[str] = ".") -> dict[str, Any]:
             if table is not None:
                 return _with_paths_from(home, checked(table))
         except ValueError as error:
-            raise ValueError(f"[tool.gradsafe] in {path}: {error}") from None
+            cause = str(error).replace("True or False", "true or false").replace(" or None", "")  # as TOML has it
+            raise ValueError(f"[tool.gradsafe] in {path}: {cause}") from None
         if os.path.exists(home / ".git"):
             break
     return {}
@@ -66,19 +68,29 @@ def _table_in(path: Path) -> object:
     except OSError:
         return None
     bare = content.replace(b"\0", b"")  # so that a table in UTF-16 is refused, not passed over
-    if b"gradsafe" not in bare:
+    if b"gradsafe" not in bare.lower():
         return None
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
     try:
-        tools = tomllib.loads(content.decode("utf-8-sig")).get("tool")
+        document = tomllib.loads(content.decode("utf-8-sig"))
     except ValueError as error:
         if _OPENS_TABLE.search(bare):
             raise ValueError(f"the file is not valid TOML in UTF-8 ({error})") from None
         return None  # it is not ours to complain about
+    _check_name(document)
+    tools = document.get("tool")
     return tools.get("gradsafe") if isinstance(tools, dict) else None
+
+
+def _check_name(document: dict[str, Any]) -> None:
+    """A gate in a misnamed table would let everything pass."""
+    for prefix, tables in (("", document), ("tool.", document.get("tool")), ("tools.", document.get("tools"))):
+        for name in filter(_OUR_NAME.fullmatch, tables if isinstance(tables, dict) else ()):
+            if prefix + name != "tool.gradsafe":
+                raise ValueError(f"the table is misnamed [{prefix}{name}]")
 
 
 def _with_paths_from(home: Path, values: dict[str, Any]) -> dict[str, Any]:

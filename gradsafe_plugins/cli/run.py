@@ -49,7 +49,7 @@ def main(options: argparse.Namespace) -> int:
     elif job.branch and os.getpid() == process_id:
         has_failed = judge_branch(job)
         verdict.status = verdict.status or int(has_failed)
-    return ending.exit_status() or verdict.status
+    return ending.exit_status() % 256 or verdict.status
 
 
 def _has_children_at_work(job: Job) -> bool:

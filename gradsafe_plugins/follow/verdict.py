@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Callable
 
 from gradsafe_plugins.follow.command import exit_as
+from gradsafe_plugins.follow.sudden_ends import tap_sudden_ends
 from gradsafe_plugins.job import Job
 from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.console import show_if_possible
@@ -39,21 +40,22 @@ class Verdict:
         self.status = 0
         self._job = job
         self._follower = follower
-        self._is_given = False
+        self.is_given = False
+        tap_sudden_ends(job, follower, self)
 
     def give(self) -> None:
-        if self._is_given or self._job.owner != os.getpid():
+        if self.is_given or self._job.owner != os.getpid():
             return
-        self._is_given = True
+        self.is_given = True
         self._follower.leave()
         has_failed = give_verdict(self._job, self._follower.reporter, self.status)
         self.status = self.status or int(has_failed)
 
     def give_at_exit(self) -> None:
-        chosen, was_given = self.status, self._is_given
+        chosen, was_given = self.status, self.is_given
         self.give()
         # Python has taken the exit status already, and forgets a Ctrl-C once it has run more code.
-        if self._is_given and not was_given and (self.status != chosen or self.status < 0):
+        if self.is_given and not was_given and (self.status != chosen or self.status < 0):
             _flush_files()
             os._exit(exit_as(self.status))
 

@@ -26,7 +26,8 @@ def fresh_line(stream: Any, text: str) -> str:
     """What to write to `stream` so that `text` starts on an empty line."""
     if hasattr(stream, "rich_proxied_file"):  # rich prints it above its bars
         return ""
-    may_follow_a_bar = "\n" in text or _has_tqdm_bar()
+    is_finding = "\n" in text and not text.startswith("gradsafe: failed")  # the gate's lines follow the summary
+    may_follow_a_bar = is_finding or _has_tqdm_bar()
     if type(stream).__module__.startswith("ipykernel."):  # its descriptor is that of the server's log
         return "\n" if may_follow_a_bar else ""
     with contextlib.suppress(AttributeError, OSError, ValueError):

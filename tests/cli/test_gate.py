@@ -47,6 +47,21 @@ def test_a_command_inside_a_job_answers_for_its_own_processes(write, gradsafe):
     assert result.stderr.count("because of 1 finding") == 2 and result.stderr.count(NOTHING_CHECKED) == 1
 
 
+def test_a_program_that_restarts_itself_or_skips_its_exit_handlers_still_meets_the_gate(write, gradsafe):
+    write("quit.py", "import os\nos._exit(0)")
+    write("train.py", FAULTY + "import os, sys\nos.execlp(sys.executable, sys.executable, 'quit.py')")
+    result = gradsafe("run", "--fail-on", "error", "train.py")
+    assert result.returncode == 1 and "because of 1 finding" in result.stderr
+    assert result.stderr.count("overwritten before backward") == 1
+
+
+@pytest.mark.parametrize(("ending", "status"), [("os._exit(0)", 1), ("os._exit(7)", 7), ("sys.exit(256)", 1)])
+def test_the_gate_holds_however_the_program_ends(ending, status, write, gradsafe):
+    write("idle.py", f"import os, sys\n{ending}")
+    result = gradsafe("run", "--fail-on", "error", "idle.py")
+    assert result.returncode == status and result.stderr.endswith(NOTHING_CHECKED)
+
+
 @pytest.mark.parametrize("command", [["run"], ["exec", sys.executable]])
 def test_nothing_checked_fails_and_a_programs_own_status_is_kept(command, write, gradsafe):
     write("idle.py", "import sys\nsys.exit(int(sys.argv[1]))")
@@ -124,10 +139,13 @@ def test_paths_start_at_the_nearest_file_with_the_table(write, tmp_path):
         ("[tool.gradsafe]\nfail-on = 'error'", "unknown key 'fail-on'; the keys are check_iters, on_violation,"),
         ("[tool.gradsafe]\nfail_on = 'note'", "fail_on must be one of error, warning, never, not 'note'"),
         ("[tool.gradsafe]\non_violation = 'stop'", "on_violation must be one of patch, anomaly, raise, not 'stop'"),
-        ("[tool.gradsafe]\nstrict = 'yes'", "strict must be True or False"),
+        ("[tool.gradsafe]\nstrict = 'yes'", "strict must be true or false"),
         ("[tool.gradsafe]\nbaseline = 3", "baseline must be the path of a file"),
         ("[tool.gradsafe]\nignore = ['leak']", "unknown rule 'leak' in ignore; the rules are"),
         ("[tool.gradsafe.ignore]\nstale-graph = 'a.py'", "ignore must be a list"),
+        ("[tool.gradsafe-plugins]\nfail_on = 'error'", "the table is misnamed [tool.gradsafe-plugins]"),
+        ("[GradSafe]\nfail_on = 'error'", "the table is misnamed [GradSafe]"),
+        (b"[project]\r[tool.gradsafe]\rstrict = true\r", "not valid TOML"),
         ("[tool]\ngradsafe = true", "must be a table"),
         ("[project\n[tool.gradsafe]\nstrict = true", "not valid TOML"),
         ("[tool.gradsafe]\nstrict = true".encode("utf-16"), "not valid TOML in UTF-8"),
