@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from gradsafe_plugins.checker import Checker
 from gradsafe_plugins.errors import GradSafeError
 from gradsafe_plugins.report.gate import NEVER, failure_of
 from gradsafe_plugins.report.html import render_fragment
-from gradsafe_plugins.report.model import Finding
+from gradsafe_plugins.report.model import Finding, Report
 from gradsafe_plugins.report.text import render_finding
 from gradsafe_plugins.session import members
 from gradsafe_plugins.settings import Settings
@@ -23,12 +24,15 @@ class CheckedCell:
         self.result = shell.displayhook.exec_result  # IPython's record of the running cell, if it has one
         self._shell = shell
         self._checker = Checker(**{name: options[name] for name in Settings.names() if name in options})
+        self._checker.settings.check_spares_baseline(options.get("report_path"), "--no-baseline")
         self._fail_on = options.get("fail_on", NEVER)
         self._is_outermost = False
+        self._earlier: dict[object, int] = {}  # the count of each finding, from a checker that an earlier cell started
 
     def start(self) -> None:
         self._checker.start()
         self._shell.user_ns[_VARIABLE] = self._checker.report
+        self._earlier = {finding.identity: finding.count for finding in self._checker.report.findings}
         session = members.lone_session()
         self._is_outermost = session is not None
         if session is not None and hasattr(self._shell, "kernel"):  # a terminal shows no HTML
@@ -45,11 +49,15 @@ class CheckedCell:
             if error is not None and self._is_outermost:
                 members.leave_all(error)  # the cell did not get as far as stopping those that it started
             self._checker.stop(error)
-            if failure := failure_of(self._checker.report, self._fail_on):
+            if failure := failure_of(self._own_report(), self._fail_on):
                 raise GradSafeError(failure, self._checker.report)
         except GradSafeError as verdict:
             if error is None:
                 self._fail(result, verdict)
+
+    def _own_report(self) -> Report:
+        report = self._checker.report
+        return replace(report, findings=[it for it in report.findings if it.count > self._earlier.get(it.identity, 0)])
 
     def _fail(self, result: Any, verdict: GradSafeError) -> None:
         """The cell's code has ended, so there is nowhere left to raise it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import shlex
 from typing import Any, NoReturn
 
@@ -38,4 +39,7 @@ def options_in(line: str) -> dict[str, Any]:
         parser.error(str(error).lower())
     if (options.get("report_path") or "").lower().endswith((".py", ".ipynb")):
         parser.error(f"--report {options['report_path']} would overwrite a program; name a .json file")
+    for name in ("report_path", "baseline"):
+        if options.get(name):
+            options[name] = os.path.expanduser(options[name])  # as a shell would have
     return options

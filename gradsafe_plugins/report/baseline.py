@@ -12,8 +12,7 @@ from gradsafe_plugins.report.job_files import read_job
 from gradsafe_plugins.report.model import Finding, Frame, Report, Site
 from gradsafe_plugins.report.roots import is_same_file
 
-# Spaces, and a comment at the end of a line. One that holds a quote may be the inside of a string.
-_LAYOUT = re.compile(r"#[^'\"]*$|\s+")
+_STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|#.*""")
 
 
 class Baseline:
@@ -104,7 +103,8 @@ def _is_same_line(old: Frame, old_root: str | None, new: Frame, root: str | None
 
 
 def _text(source: str) -> str:
-    return _LAYOUT.sub("", source)
+    """Without spaces, and without a closing comment."""
+    return "".join(_STRING_OR_COMMENT.sub(r"\1", source).split())
 
 
 def _is_copy(new: Site, old: Site) -> bool:

@@ -57,6 +57,8 @@ def _result(finding: Finding, root: str | None) -> dict[str, Any]:
     main = next((place for place in places if place.role == "culprit"), places[0] if places else None)
     related = [place for place in places if place is not main]
     text = f"{finding.message}. Help: {finding.advice}" if finding.advice else finding.message
+    if finding.culprit and finding.culprit.file.startswith("<"):  # a cell or a doctest has no file to point at
+        text = f"At {phrases.location(finding.culprit)}: {text}"
     return {
         "ruleId": finding.rule,
         "level": finding.severity,

@@ -82,6 +82,14 @@ def test_it_holds_in_another_checkout_but_not_for_another_file_of_that_name(has_
     assert known(run_in("ci", "a/net.py", PROGRAM.replace("*= 2", "*= 3"), baseline=baseline)) == [False]
 
 
+def test_a_comment_may_hold_quotes_and_a_string_a_hash(baseline, run_in):
+    program = PROGRAM.replace("h *= 2", "h *= len('#1')")
+    run_in("project", "net.py", program, report_path=baseline)
+    commented = program.replace("('#1')", "('#1')  # don't \"fix\" this")
+    assert known(run_in("project", "net.py", commented, baseline=baseline)) == [True]
+    assert known(run_in("project", "net.py", program.replace("#1", "#12"), baseline=baseline)) == [False]
+
+
 def test_it_holds_where_the_package_is_installed(baseline, run_in):
     run_in("laptop", "src/a/net.py", PROGRAM, report_path=baseline)
     assert known(run_in("ci", "../env/site-packages/a/net.py", PROGRAM, baseline=baseline)) == [True]

@@ -230,6 +230,8 @@ def test_a_silent_cell_ends_its_checker_too(notebook):
         ("--report missing/r.json", "does not exist"),
         ("--report Untitled.ipynb", "would overwrite a program"),
         ("--baseline missing.json", "missing.json"),
+        ("--baseline ~/missing.json", os.path.expanduser("~/missing.json")),
+        ("--baseline b.json --report b.json", "with --no-baseline"),
     ],
 )
 def test_a_bad_option_is_one_line_and_runs_nothing(notebook, options, cause):
@@ -243,6 +245,14 @@ def test_options_take_variables_and_help_lists_them(notebook):
     run = notebook.run("%%gradsafe --check-iters {window}\nfor _ in range(5): weight.exp().sum().backward()")
     assert "5 iterations: 2 watched" in run.printed
     assert "--check-iters N|all" in notebook.value("get_ipython().object_inspect('%%gradsafe')['docstring']")
+
+
+def test_a_cell_does_not_fail_for_what_a_longer_checker_found_before_it(notebook):
+    notebook.run("longer = Checker()\nlonger.start()\n" + FAULT)
+    notebook.run("%%gradsafe --fail-on error\nweight.exp().sum().backward()")
+    run = notebook.run("%%gradsafe --fail-on error\n" + FAULT, "error")
+    notebook.run("longer.stop()")
+    assert "because of 1 finding" in run.errors[0]["evalue"]
 
 
 def test_a_baseline_holds_when_the_cell_has_another_number(notebook):

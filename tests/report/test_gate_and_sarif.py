@@ -95,6 +95,12 @@ def test_sarif_gives_the_three_places_from_the_current_folder(mutation, write, t
     assert run["invocations"][0]["toolExecutionNotifications"][0]["message"]["text"] == "a thread"
 
 
+def test_sarif_names_a_place_that_has_no_file_in_its_message(mutation):
+    mutation.culprit.file = "<Cell In[3]>"
+    (result,) = sarif_of(saved("r.json", mutation))["runs"][0]["results"]
+    assert result["message"]["text"].startswith(r"At Cell In\[3\], line 116: ")
+
+
 def test_sarif_tells_known_from_new(mutation):
     log = sarif_of("--baseline", saved("b.json", mutation), saved("r.json", moved(mutation, 50), mutation))
     assert [result["baselineState"] for result in log["runs"][0]["results"]] == ["new", "unchanged"]
