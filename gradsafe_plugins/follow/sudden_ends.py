@@ -26,13 +26,13 @@ def tap_sudden_ends(job: Job, follower: Follower, verdict: Verdict) -> None:
 
     @functools.wraps(leave)
     def judge_and_leave(status: int) -> None:
-        if job.owner == os.getpid() and not verdict.is_given:
-            verdict.status = status % 256
+        # A failure needs no verdict, and a watchdog's must not wait for one.
+        if not status % 256 and job.owner == os.getpid() and not verdict.is_given:
             try:
                 follower.stop_checking(None)
                 verdict.give()
             except BaseException:
-                leave(status or 1)  # no verdict is no pass
+                leave(1)  # no verdict is no pass
             status = verdict.status
         leave(status)
 
@@ -56,6 +56,6 @@ def tap_sudden_ends(job: Job, follower: Follower, verdict: Verdict) -> None:
         return hand_over
 
     taps = Replacements()
-    taps.replace(os, "_exit", judge_and_leave)
-    for name in ("execv", "execve"):  # the others call these
-        taps.replace(os, name, handing_over(getattr(os, name)))
+    for tap in (judge_and_leave, handing_over(os.execv), handing_over(os.execve)):  # the other `exec*` call these
+        tap.__module__ = "os"  # where pickle will find it
+        taps.replace(os, tap.__name__, tap)

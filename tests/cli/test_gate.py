@@ -57,9 +57,9 @@ def test_a_program_that_restarts_itself_or_skips_its_exit_handlers_still_meets_t
 
 @pytest.mark.parametrize(("ending", "status"), [("os._exit(0)", 1), ("os._exit(7)", 7), ("sys.exit(256)", 1)])
 def test_the_gate_holds_however_the_program_ends(ending, status, write, gradsafe):
-    write("idle.py", f"import os, sys\n{ending}")
+    write("idle.py", f"import os, pickle, sys\npickle.dumps(os._exit)\n{ending}")
     result = gradsafe("run", "--fail-on", "error", "idle.py")
-    assert result.returncode == status and result.stderr.endswith(NOTHING_CHECKED)
+    assert (result.returncode, result.stderr.endswith(NOTHING_CHECKED)) == (status, status == 1)
 
 
 @pytest.mark.parametrize("command", [["run"], ["exec", sys.executable]])

@@ -17,7 +17,8 @@ SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8"
 # Private names that are not torch's, and the part of the package that may use each.
 NOT_TORCHS = {
     "_getframe": "",  # sys
-    "_exit": ("fix/worker.py", "follow/verdict.py"),  # os
+    "_exit": ("fix/worker.py", "follow/verdict.py", "follow/sudden_ends.py"),  # os
+    "_current_frames": "pytest_plugin/expectations.py",  # sys
     **dict.fromkeys(["_bootstrap", "_popen", "_target"], "follow/children.py"),  # multiprocessing
     "_replace": "session/policy.py",  # NamedTuple
     "_sanitize_params": "fix/scratch/python_files.py",  # tempfile
