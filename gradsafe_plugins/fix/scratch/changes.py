@@ -213,6 +213,17 @@ class Layer(View):
             self._storage.mirror(entry)
         return entry.upper
 
+    def for_filling(self, path: Any) -> str:
+        """A folder in which native code can create files in its stead."""
+        with self._storage.locked():
+            entry = self._target(path, follow=True)
+            if entry.is_exempt:
+                return entry.path
+            if not entry.is_folder:
+                raise real.error(errno.ENOTDIR if entry.mode else errno.ENOENT)
+            self._storage.mirror(entry)
+        return entry.upper
+
 
 def _is_open_for_writing(descriptor: int) -> bool:
     import fcntl  # not on Windows

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from functools import partial
 
-from gradsafe_plugins.fix.scratch import backstop, children, databases, hub, native, python_files, trackers
+from gradsafe_plugins.fix.scratch import (
+    backstop,
+    children,
+    databases,
+    hub,
+    native,
+    python_files,
+    shared_memory,
+    trackers,
+)
 from gradsafe_plugins.fix.scratch.changes import Layer
 from gradsafe_plugins.fix.scratch.stand_ins import when_loaded
 
@@ -26,9 +34,11 @@ def enter(home: str) -> None:
             "sqlite3": partial(databases.install_sqlite, layer),
             "dbm.gnu": partial(databases.install_dbm, layer, [""]),
             "dbm.ndbm": partial(databases.install_dbm, layer, [".db", ".dir", ".pag"]),
-            "subprocess": partial(children.install, layer),
+            "subprocess": partial(children.install_subprocess, layer),
+            "multiprocessing.shared_memory": partial(shared_memory.note_memory, home),
+            "multiprocessing.resource_tracker": partial(shared_memory.note_semaphores, home),
         }
     )
     trackers.set_environment()
-    children.hand_on(layer, os.environ)
+    children.install_os(layer)
     backstop.install(home)

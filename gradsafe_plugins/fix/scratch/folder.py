@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from gradsafe_plugins.fix.scratch import real
+from gradsafe_plugins.fix.scratch import real, shared_memory
 from gradsafe_plugins.fix.scratch.storage import COPIED, TOUCHED
 from gradsafe_plugins.fix.scratch.view import View
 
@@ -32,10 +32,15 @@ class ScratchFolder:
         self._read_notes()
 
     def remove(self) -> None:
-        self._read_notes()
-        _remove(self.path)
+        try:
+            self._read_notes()
+            _remove(self.path)
+        except KeyboardInterrupt:  # large checkpoints take a while
+            _remove(self.path)
+            raise
 
     def _read_notes(self) -> None:
+        shared_memory.remove_noted(self.path)
         notes = Path(self.path, TOUCHED)
         if notes.exists():
             self.touched.update(os.fsdecode(notes.read_bytes()).split("\0")[:-1])

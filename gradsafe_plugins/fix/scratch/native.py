@@ -16,7 +16,9 @@ from gradsafe_plugins.fix.scratch.storage import TooLargeError
 from gradsafe_plugins.fix.scratch.view import NOWHERE
 
 READ, UPDATE, WRITE = os.O_RDONLY, os.O_RDWR | os.O_CREAT, os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-_KEYWORDS = ("filename", "file_name", "path", "name", "source", "f", "arg")  # by which these calls take their path
+FILL = -1  # the path is a folder, in which files are created
+# By which these calls take their path.
+_KEYWORDS = ("filename", "file_name", "file", "folder", "path", "name", "source", "where", "f", "arg")
 _MODES = {"r": READ, "r+": os.O_RDWR, "w": WRITE, "x": UPDATE | os.O_EXCL, "w-": UPDATE | os.O_EXCL}
 
 
@@ -47,8 +49,10 @@ CALLS = {
         Call("from_file", _if_shared),
     ],
     "torch.autograd.profiler": [Call("profile.export_chrome_trace", WRITE, 1)],
+    "torch.distributed": [Call("FileStore.__init__", UPDATE, 1)],
     "safetensors": [Call("serialize_file", WRITE, 1), Call("safe_open", READ)],
     "tokenizers": [Call("Tokenizer.save", WRITE, 1), Call("Tokenizer.from_file", READ)],
+    "tokenizers.models": [Call("Model.save", FILL, 1)],
     "cv2": [
         *(Call(name, WRITE) for name in ("imwrite", "imwritemulti", "VideoWriter")),
         *(Call(name, READ) for name in ("imread", "imreadmulti", "VideoCapture")),
@@ -56,6 +60,12 @@ CALLS = {
     "torchvision.io.image": [Call("write_file", WRITE), Call("read_file", READ), Call("decode_image", READ)],
     "h5py": [Call("File.__init__", _by_mode, 1)],
     "pyarrow": [Call("memory_map", _by_mode), Call("OSFile", _by_mode)],
+    "pyarrow.parquet": [
+        Call("ParquetWriter.__init__", WRITE, 1),
+        Call("ParquetFile.__init__", READ, 1),
+        *(Call(name, READ) for name in ("read_table", "read_schema", "read_metadata")),
+    ],
+    "soundfile": [Call("SoundFile.__init__", _by_mode, 1)],
     "ctypes": [Call("CDLL.__init__", READ, 1)],
 }
 
@@ -92,11 +102,14 @@ def _redirected(layer: Layer, call: Call, original: Callable[..., Any]) -> Calla
     def redirected(*args: Any, **kwargs: Any) -> Any:
         if getattr(_thread, "is_redirected", False):  # one of these calls may hand its path on to another
             return original(*args, **kwargs)
+        if kwargs.get("filesystem") is not None and getattr(kwargs["filesystem"], "type_name", "") != "local":
+            return original(*args, **kwargs)  # pyarrow does not open this path on the disk
         flags = call.flags if isinstance(call.flags, int) else call.flags(*args[call.position + 1 :], **kwargs)
         if len(args) > call.position:
             args = (*args[: call.position], place_for(layer, args[call.position], flags), *args[call.position + 1 :])
         else:
-            kwargs.update({key: place_for(layer, kwargs[key], flags) for key in _KEYWORDS if key in kwargs})
+            for key in [key for key in _KEYWORDS if key in kwargs][:1]:
+                kwargs[key] = place_for(layer, kwargs[key], flags)
         _thread.is_redirected = True
         try:
             return original(*args, **kwargs)
@@ -111,13 +124,15 @@ def place_for(layer: Layer, path: Any, flags: int) -> Any:
     if not isinstance(path, (str, bytes, os.PathLike)) or not os.fspath(path) or "://" in os.fsdecode(path):
         return path
     try:
-        if flags != READ:
+        if flags == FILL:
+            place = layer.for_filling(path)
+        elif flags != READ:
             place = layer.for_writing(path, flags)
         else:
             entry = layer.find(path)
             if not entry.mode and entry.source == entry.path:
                 return path  # perhaps no path at all, but the name of a library or a pattern
-            place = entry.holder
+            place = (entry.source_folder or entry.upper) if entry.is_folder else entry.holder
             if _is_same_file(path, place):
                 return path
     except TooLargeError as error:

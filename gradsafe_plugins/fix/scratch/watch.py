@@ -40,10 +40,12 @@ class Watch:
                 if len(self._before) >= MAX_FILES or time.monotonic() > deadline:
                     self.is_complete = False
                     return
-                if path not in self._before:
+                while path not in self._before:
                     state = self._before[path] = _state(path)
                     if state and stat.S_ISDIR(state[0]):
                         waiting.append(path)
+                    elif state and stat.S_ISLNK(state[0]):  # checkpoints are often kept on another disk
+                        path = os.path.realpath(path)
             if len(paths) > MAX_FILES_IN_FOLDER:
                 self.is_complete = False
             else:
@@ -56,9 +58,9 @@ class Watch:
             now = _state(path)
             if now == before:
                 continue
-            if now is None:
-                found[path] = "deleted"
-            elif before and path in self._listed and now[0] == before[0]:
+            if now is None or before is None:
+                found[path] = "deleted" if now is None else "created"
+            elif path in self._listed and now[0] == before[0]:
                 found.update({new: "created" for new in _paths_in(path) if new not in self._before})
             elif path not in self._skipped:
                 found[path] = "changed"
@@ -73,7 +75,9 @@ class Watch:
         return {
             path: change
             for path, change in sorted(found.items())
-            if not _is_our_output(path) and found.get(os.path.dirname(path)) not in ("deleted", "created")
+            if not _is_our_output(path)
+            and not path.endswith("/.git/index")  # `git status` refreshes it
+            and found.get(os.path.dirname(path)) not in ("deleted", "created")
         }
 
     def _is_recent(self, path: str) -> bool:

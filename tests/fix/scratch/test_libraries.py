@@ -64,6 +64,9 @@ PROGRAMS = {
         os.mkdir("new")
         Tokenizer(models.WordLevel({"a": 0}, "a")).save("new/tokenizer.json")
         assert Tokenizer.from_file("new/tokenizer.json").get_vocab() == {"a": 0}
+        for folder in "new", ".":
+            assert Tokenizer(models.BPE({"a": 0}, [])).model.save(folder)
+            assert Path(folder, "vocab.json").read_text() == '{"a":0}'
         """,
     "cv2 torchvision": """
         import cv2, torchvision
@@ -96,6 +99,25 @@ PROGRAMS = {
         with pyarrow.OSFile("last.pt", "wb") as file:
             file.write(b"data")
         assert pyarrow.memory_map("last.pt").read() == b"data"
+        from pyarrow import parquet
+        table = pyarrow.table({"a": [1]})
+        os.mkdir("new")
+        for name in "last.pt", "new/a.parquet":
+            parquet.write_table(table, name)
+            assert parquet.read_table(name) == parquet.ParquetFile(name).read() == table
+        assert parquet.read_table("new") == table
+        """,
+    "soundfile": """
+        import soundfile
+        os.mkdir("new")
+        for name in "last.pt", "new/a.wav":
+            soundfile.write(name, [0.5], 8000, format="WAV")
+            assert list(soundfile.read(name)[0]) == [0.5]
+        """,
+    "torch.distributed": """
+        store = torch.distributed.FileStore("meeting", 2)  # as behind init_method="file://..."
+        store.set("key", "value")
+        assert store.get("key") == b"value" and os.path.exists("meeting")
         """,
     "multiprocessing": """
         class Cached(torch.utils.data.Dataset):

@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 from disk import files_in
 
+from gradsafe_plugins.fix.scratch.shared_memory import remove_noted
 from gradsafe_plugins.fix.scratch.storage import MAX_COPIED_BYTES
 
 PROGRAMS = {
@@ -79,6 +80,18 @@ PROGRAMS = {
         subprocess.run([sys.executable, "child.py"], cwd="run", env={}, check=True)
         assert os.system(f"{sys.executable} -c 'import helper, os; os.remove(helper.__file__)'") == 0
         assert Path("old.txt").read_text() == "old\\nrun" and not os.path.exists("helper.py")
+        """,
+    "python children after PYTHONPATH was set": """
+        import multiprocessing
+        os.environ["PYTHONPATH"] = "data"
+        child = multiprocessing.get_context("spawn").Process(target=exec, args=["open('old.txt', 'a').write('1')"])
+        child.start()
+        child.join()
+        del os.environ["PYTHONPATH"]
+        Path("data/adds.py").write_text("open(%r, 'a').write('2')" % os.path.abspath("old.txt"))
+        for start in "PYTHONPATH=data", "export A=1 PYTHONPATH='data' &&", "cd data;":
+            assert os.system(f"{start} {sys.executable} -m adds") == 0
+        assert Path("old.txt").read_text() == "old\\n1222"
         """,
     "processes append at once": """
         children = []
@@ -155,6 +168,23 @@ def test_a_write_that_slips_past_the_wrappers_is_refused(under_layer, unchanged)
                 print(error)
         """
     assert under_layer(SETUP, program).count("went past its scratch layer") == 4
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs /dev/shm")
+def test_shared_memory_goes_with_the_run_that_made_it(under_layer):
+    program = """
+        import multiprocessing, signal
+        from multiprocessing import resource_tracker, shared_memory
+        memory = shared_memory.SharedMemory(create=True, size=1)
+        lock = multiprocessing.get_context("spawn").Lock()
+        print(os.environ["GRADSAFE_SCRATCH"], memory.name, "sem." + lock._semlock.name[1:], sep="\\n", flush=True)
+        os.kill(resource_tracker._resource_tracker._pid, signal.SIGKILL)
+        os._exit(0)
+        """
+    home, *names = under_layer(SETUP, program).splitlines()
+    assert set(names) <= set(os.listdir("/dev/shm"))
+    remove_noted(home)
+    assert set(names).isdisjoint(os.listdir("/dev/shm"))
 
 
 def test_a_pipe_reaches_its_reader(under_layer, tmp_path):

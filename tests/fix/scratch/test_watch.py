@@ -18,6 +18,20 @@ def test_each_kind_of_change_is_named_once(tmp_path):
     assert watching.is_complete
 
 
+def test_links_are_followed_out_of_the_project(tmp_path):
+    for name in "project/.git/index", "disk/run/last.pt", "best.pt":
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    for name, target in {"runs": "../disk", "best": "../best.pt", "loop": "loop", "here": "."}.items():
+        (tmp_path / "project" / name).symlink_to(target)
+    watching = watch.Watch([tmp_path / "project"])
+    (tmp_path / "disk/run/last.pt").unlink()
+    for name in "best.pt", "project/.git/index":
+        (tmp_path / name).write_text("new")
+    expected = {"best.pt": "changed", "disk/run/last.pt": "deleted"}
+    assert watching.changes([]) == {str(tmp_path / name): change for name, change in expected.items()}
+
+
 def test_a_crowded_folder_is_admitted_to_and_does_not_hide_the_rest(tmp_path, monkeypatch):
     monkeypatch.setattr(watch, "MAX_FILES_IN_FOLDER", 5)
     monkeypatch.setattr(watch, "MAX_FILES", 20)
