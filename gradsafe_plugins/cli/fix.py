@@ -5,8 +5,9 @@ gradients match those of the repaired run, no finding remains, and nothing else 
 that the edit stops writing to. The diff goes to standard output, the rest to standard error.
 
 What the program writes, renames or deletes goes to a scratch layer that is thrown away, and known
-experiment trackers are switched off. Other programs that it starts, native code that opens files
-itself, the network and database servers are not contained. Files that changed anyway are listed.
+experiment trackers are switched off. Other programs except rm, cp and their kin, native code that
+opens files itself, the network and database servers are not contained. Files that changed anyway
+are listed.
 
   gradsafe fix train.py --batch-size 2 > fix.diff
   gradsafe fix --write -m package.train
@@ -21,7 +22,7 @@ import importlib.util
 import math
 import os
 import signal
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from typing import Iterator
 
@@ -40,7 +41,8 @@ from gradsafe_plugins.settings import Settings
 
 _CONTAINED = (
     "Its files go to a scratch layer that is thrown away, and known trackers are off. "
-    "Not contained: other programs, native code that opens files itself, the network and database servers."
+    "Not contained: other programs except rm, cp and their kin, native code that opens files itself, "
+    "the network and database servers."
 )
 _CHANGES_SHOWN = 10
 
@@ -83,17 +85,22 @@ def main(options: argparse.Namespace) -> int:
         raise UsageError(str(error)) from None
     limits = Limits(options.check_iters, options.max_runs, options.timeout)
     effects = _CONTAINED if scratch.IS_AVAILABLE else "Whatever it writes or uploads, it will do each time."
-    say(f"{program.target} will be run several times (at most {limits.runs}), a few iterations each. {effects}")
-    watch = result = runner = None
-    with suppress(KeyboardInterrupt), _interrupted_once():
-        watch = Watch([os.getcwd(), *_folders_of(program)])
-        with Runner() as runner:
-            result = Search(runner, program, limits, ignore, lambda line: show(printable(f"  {line}"))).run()
-    changes = watch.changes(runner.scratch.touched) if watch and runner else {}  # before --write adds its own
-    if result is None:
-        say("interrupted; no edit was written")
-    status = 130 if result is None else present(result, options.write)
-    _tell_changes(changes, runs_differ=result is not None and "already differ" in result.refusal)
+    watch = result = runner = changes = None
+    status = 130
+    with _interrupted_once():
+        try:
+            say(f"{program.target} will be run several times (at most {limits.runs}), a few iterations each. {effects}")
+            watch = Watch([os.getcwd(), *_folders_of(program)])
+            with Runner() as runner:
+                result = Search(runner, program, limits, ignore, lambda line: show(printable(f"  {line}"))).run()
+            changes = watch.changes(runner.scratch.touched)  # before --write adds its own
+            status = present(result, options.write)
+        except KeyboardInterrupt:
+            say("interrupted; no edit was written" if changes is None else "interrupted")
+        finally:  # also if the reader of the diff has gone
+            if changes is None and watch and runner:
+                changes = watch.changes(runner.scratch.touched)
+            _tell_changes(changes or {}, runs_differ=result is not None and "already differ" in result.refusal)
     if watch and not watch.is_complete:
         say(
             f"not every file was checked for changes: the limits are {MAX_FILES:,} files, "
@@ -111,7 +118,7 @@ def _interrupted_once() -> Iterator[None]:
             signal.signal(number, signal.SIG_IGN)
         raise KeyboardInterrupt
 
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
     earlier = {number: signal.getsignal(number) for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
     try:
         for number in earlier:

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import select
+import signal
 import subprocess
 import sys
 
@@ -112,7 +113,7 @@ def test_a_crash_shows_the_programs_output_as_text(project, command):
 
 def test_termination_ends_the_trial_and_removes_its_files(project, tmp_path_factory):
     os.mkfifo("alive")
-    program = "import os, time\nopen('log', 'w')\nos.system('touch escaped')\n"
+    program = "import os, time\nopen('log', 'w')\nos.system('echo > escaped')\n"
     project.write("train.py", program + "pipe = open('alive', 'w')\ntime.sleep(600)")
     temporary = tmp_path_factory.mktemp("temporary")
     words = [sys.executable, "-m", "gradsafe_plugins", "fix", "train.py"]
@@ -126,6 +127,20 @@ def test_termination_ends_the_trial_and_removes_its_files(project, tmp_path_fact
         assert pipe.read() == ""
     assert not list(temporary.glob("gradsafe-fix-*"))
     assert sorted(os.listdir()) == ["alive", "escaped", "train.py"]
+
+
+def test_termination_during_write_is_undone(project, command, monkeypatch):
+    path = project.write("train.py", PROGRAM)
+    replace = os.replace
+
+    def replace_and_terminate(*paths):
+        replace(*paths)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(os, "replace", replace_and_terminate)
+    status, _, messages = command("--write", "train.py")
+    assert (status, path.read_bytes(), os.listdir()) == (130, PROGRAM, ["train.py"])
+    assert messages.endswith("interrupted\n")
 
 
 RESUMING = """\
