@@ -86,6 +86,7 @@ def expected_version(error: RuntimeError) -> int | None:
 
 Handler = Callable[[Callable[[Node], Any], Node], Any]
 _handlers: list[Handler] = []
+_keepers: set[Replacements] = set()  # our getters are in while there is one
 
 
 def _get(getter: Callable[[Node], Any], node: Node) -> Any:
@@ -111,12 +112,26 @@ def _use_getters(tapped: bool) -> None:
         ctypes.pythonapi.PyType_Modified(kind)
 
 
+def keep_getters(replacements: Replacements) -> None:
+    """Put our getters in. Without a handler they pass through, so they may stay from one checker to the next."""
+
+    def release() -> None:
+        _keepers.discard(replacements)
+        if not _keepers:
+            _use_getters(tapped=False)
+
+    if replacements not in _keepers:
+        replacements.after_restoring(release)
+        if not _keepers:
+            _use_getters(tapped=True)
+        _keepers.add(replacements)
+
+
 def tap_getters(replacements: Replacements, handler: Handler) -> None:
     """Tap `node._saved_*`. `handler` is given torch's own getter and the node."""
     replacements.after_restoring(_handlers.clear)
-    replacements.after_restoring(lambda: _use_getters(tapped=False))
     _handlers.append(handler)
-    _use_getters(tapped=True)
+    keep_getters(replacements)
 
 
 def tap_saved_tensors(replacements: Replacements, handler: Handler) -> None:

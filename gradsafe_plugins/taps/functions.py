@@ -11,6 +11,7 @@ import gc
 import importlib
 import sys
 import types
+from contextlib import suppress
 from typing import Any, Callable, FrozenSet, Iterator, Optional
 
 from torch.nn import functional
@@ -29,7 +30,7 @@ Operations = Optional[FrozenSet[str]]  # the ways to write that are tapped; None
 _MAX_CALL_SITES = 1024
 _NESTING = 4
 _LONGEST_TABLE = 1000  # a longer list or dict is data
-_latest_names: list[str] = []  # of all modules; to compare thousands of them is quicker than to look each up
+_latest_imports: set[tuple[int, str]] = set()  # the count of modules and the newest, when they were last looked at
 _modules_looked_at: set[str] = set()
 _modules_with_imports: list[str] = []  # those of them that hold one of torch's functions
 
@@ -157,17 +158,24 @@ class ImportedNames:
         if self._modules_seen == len(sys.modules):
             return
         self._modules_seen = len(sys.modules)
-        names = list(sys.modules)
-        for name in [] if names == _latest_names else [it for it in names if it not in _modules_looked_at]:
-            if self._imports_functions(name):
-                _modules_with_imports.append(name)
-            _modules_looked_at.add(name)
-        _latest_names[:] = names
+        self._look_at_new_modules()
         modules = map(sys.modules.get, _modules_with_imports)
         running = [(frame.f_globals, frame.f_code) for frame in user_frames()]
         namespaces = [*(vars(module) for module in modules if module), *(namespace for namespace, _ in running)]
         for namespace in {id(namespace): namespace for namespace in namespaces}.values():
             self._tap(namespace, [code for owner, code in running if owner is namespace])
+
+    def _look_at_new_modules(self) -> None:
+        with suppress(RuntimeError):  # another thread is importing
+            if (len(sys.modules), next(reversed(sys.modules))) in _latest_imports:
+                return
+        names = list(sys.modules)
+        for name in [it for it in names if it not in _modules_looked_at]:
+            if self._imports_functions(name):
+                _modules_with_imports.append(name)
+            _modules_looked_at.add(name)
+        _latest_imports.clear()
+        _latest_imports.add((len(names), names[-1]))
 
     def _imports_functions(self, name: str) -> bool:
         module = sys.modules.get(name)
