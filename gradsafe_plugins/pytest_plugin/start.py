@@ -28,7 +28,7 @@ def start(config: pytest.Config) -> None:
     # Under `gradsafe run` or `exec`, each test's checker would otherwise join the job's, and share its report.
     undo.enter_context(follower.standing_aside() if follower else attach_when_imported(has_torch))
     tests = Tests(choices)
-    undo.callback(tests.stop)
+    undo.callback(tests.leave_torch)
     config.pluginmanager.register(tests, TESTS)
     if not hasattr(config, "workerinput"):  # a worker of xdist's sends its findings with its tests' reports
         config.pluginmanager.register(Summary(choices, job), "gradsafe-summary")

@@ -16,6 +16,7 @@ from gradsafe_plugins.errors import GradSafeError
 from gradsafe_plugins.follow.import_watch import after_import
 from gradsafe_plugins.launch import drop_our_frames
 from gradsafe_plugins.pytest_plugin.choices import Choice, Choices
+from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.report.gate import failing
 from gradsafe_plugins.report.model import Finding, Report
 from gradsafe_plugins.report.text import render_finding
@@ -51,6 +52,7 @@ class Tests:
         self._shared: set[object] = set()  # the findings of the wider fixtures that the running test set up
         self._blamed: dict[pytest.Item, dict[object, Finding]] = {}  # by identity; they hold for a rerun too
         self._awaiting_torch = ExitStack()
+        self._between_tests = Replacements()  # what is slow to put in, and does nothing without a checker
 
     def report(self) -> Report | None:
         if self._choice is not None and not self._why_unchecked:
@@ -61,6 +63,10 @@ class Tests:
         self._awaiting_torch.close()
         if self._check is not None:
             self._check.stop()
+
+    def leave_torch(self) -> None:
+        self.stop()
+        self._between_tests.restore()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if has_torch() and session.items and not session.config.option.collectonly:
@@ -87,7 +93,9 @@ class Tests:
         self._shared.clear()
         self._choice = choice = self._choices.of(item)
         self._why_unchecked = "" if choice else _OPTED_OUT
-        if choice is not None:
+        if choice is None:
+            self.leave_torch()
+        else:
             # Not imported here: a project may set CUDA_VISIBLE_DEVICES first, or not use torch at all.
             thread = threading.get_ident()
             self._awaiting_torch.enter_context(after_import("torch", lambda: self._start(item, choice, thread)))
@@ -96,8 +104,11 @@ class Tests:
         if threading.get_ident() != thread or not has_torch():
             self._why_unchecked = _OTHER_THREAD if has_torch() else _NO_TORCH
             return
+        from gradsafe_plugins._torch import self_test, slots
         from gradsafe_plugins.pytest_plugin.check import Check
 
+        if self_test.capabilities().repair:
+            slots.keep_getters(self._between_tests)
         self._check = Check.start(self, choice.settings, item, self._choices.root)
 
     @pytest.hookimpl(hookwrapper=True)

@@ -142,6 +142,7 @@ class TestOptedOut:
     def test_passes(self):
         silent()
         assert not hasattr(torch.Tensor.mul_, "__wrapped__")
+        assert not isinstance(type(hidden().grad_fn)._saved_result, property)
 
     @pytest.mark.gradsafe(enabled=True, fail_on="never")
     def test_passes_reading_the_report(self, gradsafe_report):
