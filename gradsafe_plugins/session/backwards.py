@@ -30,11 +30,11 @@ from gradsafe_plugins.session.proof import Proof
 from gradsafe_plugins.session.repeats import Repeats
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.steps import Steps
+from gradsafe_plugins.session.unwatched import UnwatchedForwards
 from gradsafe_plugins.session.window import Window
 
 _FIRST_SURVEY, _SURVEYED_IN_A_ROW = 28, 4
 _TAPS = 2  # frames of ours around a backward
-_OTHER_THREAD = "a forward pass ran on a thread that gradsafe does not hook; only PyTorch's own check applied there"
 _CAPTURED = "a backward was captured in a CUDA graph, whose replays pass no tap"
 
 
@@ -59,6 +59,7 @@ class Backwards:
         self._steps = steps
         self._proof = Proof(ledger, course)
         self._repeats = Repeats()
+        self._unwatched = UnwatchedForwards(course.can.dates)
         self._survey_at = _FIRST_SURVEY  # a count of backwards
         self._thread = 0  # of the last backward that was not at rest
 
@@ -211,8 +212,8 @@ class Backwards:
         self._course.adoption.follow(window.iteration)
         if window.reopenings and window.iteration <= window.opened_at:
             self._adopt(backward)
-        elif not self._saves.count and threading.active_count() > 1 and roots_of(backward.outputs):
-            reporter.note_blind_spot(_OTHER_THREAD)
+        elif spot := self._unwatched.blind_spot(roots_of(backward.outputs), self._saves.count > 0):
+            reporter.note_blind_spot(spot)
 
     def _adopt(self, backward: Backward) -> list[Read]:
         """Return a read for each slot that PyTorch would refuse."""

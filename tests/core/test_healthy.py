@@ -6,6 +6,7 @@ import pickle
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -240,6 +241,23 @@ def test_a_forward_on_an_unhooked_thread_is_a_blind_spot(device):
         thread.start()
         thread.join()
     assert any("thread" in spot for spot in checker.report.blind_spots)
+
+
+@pytest.mark.parametrize("rest", [torch.sum, lambda y: y.exp().sum()])
+def test_a_forward_from_before_the_checker_is_a_blind_spot(device, rest):
+    y = torch.ones(3, device=device, requires_grad=True).sigmoid()
+    with Checker() as checker:
+        rest(y).backward()
+    assert ["before the checker" in spot for spot in checker.report.blind_spots] == [True]
+
+
+@pytest.mark.parametrize("is_forward_on_thread", [False, True])
+def test_a_thread_is_a_blind_spot_only_if_it_made_the_graph(device, is_forward_on_thread):
+    view = torch.ones(3, device=device, requires_grad=True).view(3)  # older than the checker, and saves nothing
+    with Checker() as checker, ThreadPoolExecutor(1) as pool:
+        theirs = pool.submit(torch.exp, view).result()
+        (theirs if is_forward_on_thread else view).sum().backward()
+    assert ["thread" in spot for spot in checker.report.blind_spots] == [True] * is_forward_on_thread
 
 
 def test_a_late_step_on_an_unhooked_thread_is_not_mistaken_for_a_fault(device):
