@@ -25,13 +25,16 @@ _PRODUCTS = (cst.Multiply, cst.Divide, cst.FloorDivide, cst.Modulo, cst.MatrixMu
 def out_of_place(source: Source, code: cst.CSTNode) -> Iterator[Edit]:
     """`x += y` -> `x = x + y`, `x.mul_(y)` -> `x = x.mul(y)`, `f(out=x)` -> `x = f()`."""
     if isinstance(code, cst.AugAssign) and _can_rebind(code.target):
-        change = Change(source, code, _expanded, lambda updated: _expanded(updated, probes.sparing(updated.target)))
+        change = Change(source, code, _expanded, _expanded_with_probes)
         yield Edit("use an out-of-place operator", [change, probes.checked(source, code)])
 
     calls = syntax.find(code, cst.Call)
     methods = [call for call in calls if _writes(call)]
     if methods and not any(_ONLY_IN_PLACE.match(syntax.called_name(call)) for call in methods):
-        changes = [Change(source, call, _without_underscore) for call in methods]
+        changes = [
+            Change(source, call, _without_underscore, lambda updated: probes.alike(_without_underscore(updated)))
+            for call in methods
+        ]
         yield from _keeping_result(source, code, "use an out-of-place method", changes, methods)
     for call in calls:
         if syntax.keyword(call, "out"):
@@ -212,6 +215,11 @@ def _without_underscore(call: cst.Call) -> cst.Call:
     if isinstance(call.func, cst.Attribute):
         return call.with_changes(func=call.func.with_changes(attr=name))
     return call.with_changes(func=name)
+
+
+def _expanded_with_probes(statement: cst.AugAssign) -> cst.Assign:
+    expanded = _expanded(statement, probes.sparing(statement.target))
+    return expanded.with_changes(value=probes.alike(expanded.value))
 
 
 def _expanded(statement: cst.AugAssign, operand: cst.BaseExpression | None = None) -> cst.Assign:

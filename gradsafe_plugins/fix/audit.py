@@ -15,6 +15,7 @@ import time
 from types import FrameType
 from typing import Any, Callable, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from gradsafe_plugins._torch.compilers import run_unscripted
@@ -37,6 +38,7 @@ class _Loan(NamedTuple):
 
     viewer: str  # of the original
     holdings: set[Holding]
+    words: set[str]
     memory: Memory
     alias: Tensor
     values: Tensor
@@ -63,6 +65,7 @@ class Audit:
         gc.freeze = lambda: None
         self._coverage = Coverage()
         self._holdings: set[Holding] = set()  # of the tensors that the edit takes to have no other holder
+        self._words: set[str] = set()  # by which other code could reach them, or the edited line
         self.result = Audited(lines=self._coverage.lines)
 
     def before_backward(self) -> None:
@@ -74,15 +77,28 @@ class Audit:
     def last_doubt(self) -> str:
         """Why the edit may be unsafe although no probe saw it fail; empty if it is not."""
         sys.settrace(None)
-        return self._coverage.doubt_about(self._holdings)
+        return self._coverage.doubt_about(self._holdings, self._words)
 
-    def spare(self, tensor: T) -> T:
-        """The unedited program writes to this tensor, and the edited one does not."""
+    def spare(self, tensor: T, attribute: str = "") -> T:
+        """The unedited program writes to this tensor, and the edited one does not. It may lie in an `attribute`."""
         if self._follows(tensor):
             assert isinstance(tensor, Tensor)
-            self._spared.append(Memory(tensor))
-            self._holdings |= self._coverage.holdings_of(self._spared[-1].key, sys._getframe(1))
+            if tensor.requires_grad and not torch.is_grad_enabled():
+                self._refute("with gradients off, the new tensor would lose the graph of the old one")
+            memory, frame = Memory(tensor), sys._getframe(1)
+            self._spared.append(memory)
+            self._holdings |= self._coverage.holdings_of(memory.key, frame)
+            self._words |= self._coverage.ways_to(memory.key, frame)
+            if attribute:
+                # A state dict holds aliases of the buffers. For a norm layer's statistics there is no other edit.
+                self._words |= {f".{attribute}", *([] if attribute.startswith("running_") else [".state_dict"])}
         return tensor
+
+    def alike(self, result: T) -> T:
+        """An in-place operation keeps its tensor's dtype, where promotion or autocast may give this one another."""
+        if self._spared and isinstance(result, Tensor) and all(result.dtype != old.dtype for old in self._spared):
+            self._refute(f"the result would be {result.dtype} instead of {self._spared[-1].dtype}")
+        return result
 
     def first(self, value: T, _: object) -> T:
         return value
@@ -116,7 +132,8 @@ class Audit:
         holdings = self._coverage.holdings_of(original.key, frame)
         if is_lent:
             with unobserved():
-                loan = _Loan(viewer, holdings, Memory(clone), clone.detach(), clone.clone(), version_of(clone))
+                words, alias = self._coverage.ways_to(original.key, frame), clone.detach()
+                loan = _Loan(viewer, holdings, words, Memory(clone), alias, clone.clone(), version_of(clone))
             self._loans.append((_depth(frame), loan))
         elif viewer:
             self._refute(f"{viewer} would be left with other memory than the clone")
@@ -129,7 +146,7 @@ class Audit:
         frame = sys._getframe(1)
         depth = _depth(frame)
         while self._loans and self._loans[-1][0] >= depth:
-            viewer, holdings, memory, alias, values, version = self._loans.pop()[1]
+            viewer, holdings, words, memory, alias, values, version = self._loans.pop()[1]
             is_written = version_of(alias) != version or not same_values(alias, values)
             del alias
             if is_written and viewer:
@@ -139,6 +156,7 @@ class Audit:
                 self._refute(f"{keeper} would keep the clone, and miss what is written to the original")
             if keeper:
                 self._holdings |= holdings
+                self._words |= words
         return result
 
     def _check_spared(self, frame: FrameType, result: object, is_settled: bool) -> None:

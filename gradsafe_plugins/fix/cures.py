@@ -11,6 +11,7 @@ from gradsafe_plugins.fix.comparison import Measurements
 from gradsafe_plugins.fix.progress import faults, line_origins
 from gradsafe_plugins.fix.runs import NoProof, Runs, name_of
 from gradsafe_plugins.fix.source import Edit, UneditableError, Workspace
+from gradsafe_plugins.fix.store import is_installed
 from gradsafe_plugins.fix.trial import Audited, Line, Outcome, Trial
 from gradsafe_plugins.report.model import MAX_VICTIMS, Finding
 from gradsafe_plugins.report.phrases import size
@@ -75,7 +76,9 @@ class Cures:
     def _candidates(self, current: Outcome, targets: list[Finding]) -> Iterator[tuple[Edit, dict[str, bytes]]]:
         seen: list[dict[str, bytes]] = []
         refuted = set(self._refuted) if targets[0].rule == candidates.MUTATION else set()
-        for edit in candidates.candidates(self._workspace, current.facts, targets):
+        edits = candidates.candidates(self._workspace, current.facts, targets)
+        # --write cannot apply an edit to an installed package, so those come last.
+        for edit in sorted(edits, key=lambda edit: any(is_installed(change.source.path) for change in edit.changes)):
             if self._identity(edit) in refuted:
                 continue
             try:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import bisect
 import dis
 import functools
+import itertools
 import re
 from types import CodeType, FrameType
-from typing import Callable, Iterable, Iterator
+from typing import Callable, Collection, Iterable, Iterator
+
+from gradsafe_plugins.heap import variable_names
 
 _ACCESS = re.compile(r"(LOAD|STORE|DELETE)_(?:FAST|NAME|GLOBAL|DEREF|CLASSDEREF|CLOSURE|FROM_DICT)")
 _ALWAYS_JUMPS = re.compile(r"JUMP(_FORWARD|_ABSOLUTE|_BACKWARD.*)?$")
@@ -15,7 +18,15 @@ _LEAVES = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _READ_BY_NAME = frozenset({"locals", "vars", "globals", "eval", "exec", "f_locals"})
 _DESCRIPTIONS = frozenset({"shape", "size", "dim", "ndim", "dtype", "device"})  # say nothing of a tensor's values
 _NEW_MEMORY = frozenset({"clone", "item", "tolist", "sum", "mean", "std", "norm", "min", "max", "abs", "any", "all"})
+_SAME_MEMORY = frozenset(
+    {"view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "t", "transpose", "permute", "narrow", "select"}
+    | {"expand", "expand_as", "detach", "contiguous", "to", "type", "type_as", "float", "cpu", "cuda", "from_numpy"}
+    | {"as_tensor", "get", "pop", "getattr", "next"}
+)
 _ENDS_STATEMENT = ("STORE_", "POP_TOP")
+_ENDS = (*_ENDS_STATEMENT, *_LEAVES)
+
+RESULT = "return"  # stands for a variable, where a function returned the tensor
 
 
 def may_read(frame: FrameType, name: str) -> bool:
@@ -30,14 +41,38 @@ def has_loaded_twice(frame: FrameType, name: str) -> bool:
     return flow.loads_in_statement(flow.index_at(frame.f_lasti), name) > 1
 
 
-def chances_to_share(code: CodeType, name: str, offset: int | None) -> Iterator[tuple[int, bool]]:
+def chances_to_share(code: CodeType, name: str, offset: int | None, own: Collection[str]) -> Iterator[tuple[int, bool]]:
     """The lines at which the value that a variable has at `offset` may have been given to, or taken from, another.
 
     With no offset, it is the value of an argument. Each line comes with whether only a part of it may have run.
+    `own` names the program's functions, which may return any tensor.
     """
     flow = _flow_of(code)
+    if name == RESULT:
+        yield from (flow.line_of(at) for at in flow.returns() if flow.may_be_old(at, own))
+        return
     uses = flow.uses_after_entry(name) if offset is None else flow.uses_before(flow.index_at(offset), name)
-    return (flow.line_of(at) for at in uses if flow.may_share(at, name))
+    yield from (flow.line_of(at) for at in uses if flow.may_share(at, name, own))
+    for inner in codes_in(code)[1:]:
+        if name in (inner.co_names if code.co_name == "<module>" else inner.co_freevars):
+            yield from _flow_of(inner).uses_of(name, ("LOAD_GLOBAL", "LOAD_DEREF"))
+
+
+def mentions(code: CodeType, word: str) -> Iterator[tuple[int, bool]]:
+    """The lines that could take hold of `name`, however it is reached, or of the attribute `.name`."""
+    name = word.lstrip(".")
+    if name in (*code.co_names, *variable_names(code)):
+        yield from _flow_of(code).uses_of(name, ("LOAD_",) if name == word else ("LOAD_ATTR", "LOAD_METHOD"))
+
+
+def names_read(code: CodeType) -> set[str]:
+    steps = dis.get_instructions(code)
+    return {step.argval for step in steps if step.opcode in dis.hasname and step.opname.startswith("LOAD_")}
+
+
+def codes_in(code: CodeType) -> list[CodeType]:
+    """It, and the functions and classes that it defines at any depth."""
+    return [code, *(deep for inner in code.co_consts if isinstance(inner, CodeType) for deep in codes_in(inner))]
 
 
 class _Flow:
@@ -87,12 +122,30 @@ class _Flow:
         reached = _closure([end], lambda at: [] if ("STORE", name) in self._accesses[at] else predecessors.get(at, []))
         return [at for at in reached if self._first_use(at, name) and self._end_of(at) != self._end_of(end)]
 
-    def may_share(self, at: int, name: str) -> bool:
-        """What a call or an operator returns is taken to be new, and so `x = f(x)` shares nothing."""
+    def uses_of(self, name: str, loads: tuple[str, ...]) -> Iterator[tuple[int, bool]]:
+        for at, (step, following) in enumerate(zip(self._steps, self._steps[1:])):
+            is_load = step.opname.startswith(loads) and step.opname != "LOAD_CONST" and step.argval == name
+            if is_load and _attribute_read_by(following) not in _NEW_MEMORY | _DESCRIPTIONS:
+                yield self.line_of(at)
+
+    def returns(self) -> list[int]:
+        return [at for at, step in enumerate(self._steps) if step.opname == "RETURN_VALUE" and at in self._usual]
+
+    def may_be_old(self, at: int, own: Collection[str]) -> bool:
+        """Whether what is assigned or returned here may be memory that was there before. A layer's result is not."""
+        made = self._steps[at - 1]
+        if self._steps[at].is_jump_target:  # `a if c else b`
+            return self._steps[at].opname.startswith("STORE_") or made.opname != "LOAD_CONST"
+        if made.opname.startswith("CALL"):
+            statement = itertools.takewhile(lambda step: not step.opname.startswith(_ENDS), self._steps[at - 1 :: -1])
+            return any(step.argval in _SAME_MEMORY or step.argval in own for step in statement if _is_named(step))
+        is_new = made.opname.startswith(("BINARY_", "INPLACE_")) or made.opname == "LOAD_CONST"
+        return not is_new or made.opname in ("BINARY_SUBSCR", "BINARY_SLICE") or made.argrepr == "[]"
+
+    def may_share(self, at: int, name: str, own: Collection[str]) -> bool:
+        """`x = f(x)` is judged by its assignment."""
         if ("STORE", name) in self._accesses[at]:
-            made = self._steps[at - 1]
-            is_new = made.opname.startswith(("CALL", "BINARY_", "INPLACE_")) or made.opname == "LOAD_CONST"
-            return not is_new or made.opname in ("BINARY_SUBSCR", "BINARY_SLICE") or made.argrepr == "[]"
+            return self.may_be_old(at, own)
         following = self._steps[at + 1]
         if following.opname.startswith(("RETURN_", "BINARY_OP")) or _attribute_read_by(following) in _NEW_MEMORY:
             return False
@@ -105,8 +158,7 @@ class _Flow:
 
     def _end_of(self, at: int) -> int:
         """The last instruction of its statement."""
-        ends = (*_ENDS_STATEMENT, *_LEAVES)
-        return next((end for end in range(at, len(self._steps)) if self._steps[end].opname.startswith(ends)), at)
+        return next((end for end in range(at, len(self._steps)) if self._steps[end].opname.startswith(_ENDS)), at)
 
     def _first_use(self, at: int, name: str | None) -> str:
         return next((kind for kind, used in self._accesses[at] if used == name), "")
@@ -142,6 +194,10 @@ def _closure(starts: Iterable[int], neighbours: Callable[[int], list[int]]) -> I
             pending += neighbours(at)
 
 
+def _is_named(step: dis.Instruction) -> bool:
+    return step.opcode in dis.hasname or step.opcode in dis.hasfree
+
+
 def _sets_handler(step: dis.Instruction) -> bool:
     return step.opname.startswith("SETUP_") and step.opcode in dis.hasjrel
 
@@ -158,8 +214,5 @@ def _accesses(step: dis.Instruction, following: dis.Instruction | None) -> list[
 
 
 def _globals_read_inside(code: CodeType) -> Iterator[str]:
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            steps = dis.get_instructions(inner)
-            yield from (step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-            yield from _globals_read_inside(inner)
+    for inner in codes_in(code)[1:]:
+        yield from (step.argval for step in dis.get_instructions(inner) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))

@@ -15,18 +15,27 @@ FLAG = f"{AUDIT}.no"
 
 def spared(source: Source, written: cst.BaseExpression) -> Change:
     """Marks an expression whose tensor is no longer written. It needs a `checked`."""
-    return _probe(source, written, "spare")
+    return Change(source, written, _same, sparing)
 
 
 def sparing(expression: cst.BaseExpression) -> cst.Call:
-    return _call("spare", expression)
+    holder = expression
+    while isinstance(holder, cst.Subscript):
+        holder = holder.value
+    attribute = holder.attr.value if isinstance(holder, cst.Attribute) and holder.attr.value != "data" else ""
+    return _call("spare", expression, cst.SimpleString(repr(attribute)))
+
+
+def alike(result: cst.BaseExpression) -> cst.Call:
+    """Marks what takes the place of a spared tensor."""
+    return _call("alike", result)
 
 
 def beside(edited: cst.Call, original: cst.Call) -> cst.BaseExpression:
     """Evaluates the original's `out=` too, and with it the probe that is in there."""
     out = syntax.keyword(original, "out")
     assert out is not None
-    return _call("first", edited, out.value)
+    return alike(_call("first", edited, out.value))
 
 
 def checked(source: Source, code: cst.CSTNode) -> Change:
@@ -40,7 +49,8 @@ def checked(source: Source, code: cst.CSTNode) -> Change:
 
 def renewal(place: str) -> str:
     """Of `place = place.clone()`."""
-    return f"{place} = {AUDIT}.spare({place}).clone(); {AUDIT}.check()"
+    spared_place = cst.Module([]).code_for_node(sparing(cst.parse_expression(place)))
+    return f"{place} = {spared_place}.clone(); {AUDIT}.check()"
 
 
 def clone(source: Source, node: cst.BaseExpression) -> list[Change]:

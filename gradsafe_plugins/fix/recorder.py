@@ -99,7 +99,11 @@ class Recorder:
         self._outcome.updates.pop(NO_OPTIMIZER, None)
         series = Series("gradient", f"the gradient that {type(optimizer).__name__} #{number + 1} applies")
         parameters = parameters_of(optimizer)
-        self._record_gradients(number, series, [parameter.grad for parameter in parameters], parameters)
+        gradients = [parameter.grad for parameter in parameters]
+        scale = getattr(optimizer, "grad_scale", None)  # a fused step unscales by itself
+        if isinstance(scale, Tensor):
+            gradients = [None if gradient is None else gradient / scale for gradient in gradients]
+        self._record_gradients(number, series, gradients, parameters)
 
     def on_stepped(self) -> None:
         # Not at the next backward: an edit may have moved a write from before that one to after it.
@@ -122,6 +126,8 @@ class Recorder:
         outcome.extent = self._horizon.extent
         outcome.iterations = self._horizon.iterations + (has_ended and outcome.extent.backwards > 0)
         outcome.facts.scripted, outcome.facts.compiled = list(self._recording.scripted), self._recording.compiled
+        for call in outcome.facts.backwards.values():
+            call.idle = set(call.names).difference(*outcome.facts.steps.values())
         if self._session:
             outcome.report = self._session.reporter.report
             self._describe_findings()
@@ -139,7 +145,7 @@ class Recorder:
             sizes = [
                 owner.numel() if isinstance(owner, Tensor) and not isinstance(owner, _LAZY) else 0 for owner in owners
             ]
-            update = Update(self._horizon.iterations, sample, sketch(gradients, sizes))
+            update = Update(self._horizon.iterations, self._horizon.extent.backwards, sample, sketch(gradients, sizes))
             self._outcome.updates.setdefault(number, []).append(update)
         self._record(series, sample)
 
@@ -166,11 +172,15 @@ class Recorder:
 
     def _note_call(self, stack: Stack, call: EngineCall, leaves: list[Tensor]) -> None:
         calls = self._outcome.facts.backwards
+        reached = set(map(id, call.inputs or leaves))
         if stack not in calls:
             # The program may end, and drop its modules, before their state is recorded.
             self._kept = [reference() for reference in self._recording.modules]
-        known = calls.setdefault(stack, BackwardCall(call.accumulates))
-        reached = set(map(id, call.inputs or leaves))
+            strays = self._strays()
+            calls[stack] = BackwardCall(
+                call.accumulates, has_strays=bool(strays), reaches_strays=bool(strays & reached)
+            )
+        known = calls[stack]
         frame = next(user_frames(), None)
         for number, optimizer in self._live():
             if frame is not None and number not in known.names:
@@ -179,6 +189,13 @@ class Recorder:
                 known.reaches.add(number)
                 if call.accumulates:
                     self._last_reached_by[number] = known
+
+    def _strays(self) -> set[int]:
+        """The ids of parameters in no optimizer."""
+        modules = (module for module in self._kept if not isinstance(module, (type(None), torch.jit.ScriptModule)))
+        values = (value for module in modules for value in own_state(module).values())
+        held = (id(parameter) for _, optimizer in self._live() for parameter in parameters_of(optimizer))
+        return {id(value) for value in values if issubclass(type(value), nn.Parameter)}.difference(held)
 
     def _describe_findings(self) -> None:
         facts = self._outcome.facts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Callable, Collection, Iterator, Sequence
 
 import libcst as cst
@@ -15,8 +16,10 @@ Follows = Callable[[cst.BaseStatement], bool]
 # Calls that look at no tensor but those that their statement names.
 _PLAIN_CALLS = frozenset(
     {"print", "format", "len", "int", "float", "str", "round", "item", "mean", "sum", "append", "zero_grad", "time"}
-    | {"info", "debug", "warning", "log", "write", "add_scalar", "set_description", "set_postfix"}
+    | {"info", "debug", "warning", "log", "write", "add_scalar", "set_description", "set_postfix", "get_last_lr"}
 )
+# Calls that may name a network or its optimizer on either side of the step.
+_UNAWARE_OF_STEP = re.compile(r"backward|requires_grad|toggle_optimizer|freeze|^(train|eval|list|parameters)$")
 
 
 class Order:
@@ -100,7 +103,8 @@ class Order:
     def must_run(self, could_notice: Callable[[cst.CSTNode], bool]) -> set[tuple[str, int]]:
         """The conditional statements that a move passes. The comparison speaks for them only if they ran."""
         lines = set()
-        for statement in self.body[self.start + 1 : self.end + 1]:
+        passed = self.body[self.start + 1 : self.end + 1]
+        for statement in (*passed, *self.functions_behind(passed)):
             for small in syntax.find(statement, cst.BaseSmallStatement):  # type: ignore[type-abstract]
                 holder = self.source.parent(small)
                 if holder is not statement and could_notice(small):
@@ -109,6 +113,28 @@ class Order:
                 branches = (part for choice in syntax.find(small, cst.IfExp) for part in (choice.body, choice.orelse))
                 lines.update(-self.source.line(branch) for branch in branches if could_notice(branch))
         return {(self.source.path, line) for line in lines}
+
+    def functions_behind(self, statements: Sequence[cst.BaseStatement]) -> list[cst.FunctionDef]:
+        """Those of this file that the statements may call, at any depth."""
+        around = self.source.lineage(self.block)
+        functions = [node for node in syntax.find(self.source.module, cst.FunctionDef) if node not in around]
+        found = list(statements)
+        for code in found:  # grows while it is read
+            called = _called_in(code) - {"step"}
+            found += [function for function in functions if function.name.value in called and function not in found]
+        return [code for code in found[len(statements) :] if isinstance(code, cst.FunctionDef)]
+
+    def uses(self, statement: cst.BaseStatement, words: set[str]) -> bool:
+        """Whether it, or a function behind it, does something with these names that a step could matter to."""
+        for code in (statement, *self.functions_behind([statement])):
+            parts = [node for node in syntax.walk(code) if isinstance(node, cst.BaseSmallStatement)]
+            for part in (*parts, *syntax.find(code, cst.For)):
+                head = part.iter if isinstance(part, cst.For) else part
+                keys = (index.value for index in syntax.find(head, cst.Index))
+                named = syntax.names_in(head) | {key.raw_value for key in keys if isinstance(key, cst.SimpleString)}
+                if named & words and _may_notice_step(part):
+                    return True
+        return False
 
     def _relocate(self, removed: list[cst.BaseStatement], moved: Sequence[cst.BaseStatement]) -> list[Change] | None:
         crossed = [statement for statement in self.body[self.start + 1 : self.end + 1] if statement not in removed]
@@ -136,7 +162,7 @@ def move_write(workspace: Workspace, culprit: Stack, backward: Stack) -> Iterato
     def could_notice(code: cst.CSTNode) -> bool:
         return _mentions(source, code, named) or not _called_in(code) <= _PLAIN_CALLS
 
-    for changes in (order.move(lambda _: False), order.move_whole()):
+    for changes in (order.move(_never), order.move_whole()):
         if changes:
             yield Edit("move the write after the backward", changes, must_run=order.must_run(could_notice))
 
@@ -173,7 +199,7 @@ def gradient_first(workspace: Workspace, facts: Facts, culprit: Stack, backward:
     if not (isinstance(invoked, cst.Call) and isinstance(invoked.func, cst.Attribute)):
         return
     losses = [arg.value for arg in invoked.args if not arg.keyword] or [invoked.func.value]
-    lists = restrict.parameter_lists(call, facts.steps.get(culprit, set()))
+    lists = restrict.parameter_lists(call, facts.steps.get(culprit, set()), source)
     if not lists or "backward" not in syntax.called_name(invoked) or "torch" not in syntax.imported_names(source):
         return
     grads, parameter, grad = (syntax.unused_name(source, name) for name in ("grads", "param", "grad"))
@@ -194,8 +220,11 @@ def gradient_first(workspace: Workspace, facts: Facts, culprit: Stack, backward:
     ):
         replacement = Change(source, line, lambda old: _in_place_of(old, late))
         parts = {source.text(node) for node in syntax.walk(losses[0]) if syntax.is_place(node)}
-        must_run = order.must_run(lambda code: any(source.text(node) in parts for node in syntax.assigned_in(code)))
-        yield Edit("compute the second gradient before the step", [insertion, replacement], must_run=must_run)
+        passed = order.body[order.start : order.end]
+        assigned = (node for code in (*passed, *order.functions_behind(passed)) for node in syntax.assigned_in(code))
+        # A term that is added after the step would be lost, and its weight may be 0 so far.
+        if parts.isdisjoint(map(source.text, assigned)):
+            yield Edit("compute the second gradient before the step", [insertion, replacement])
 
 
 def _moves(workspace: Workspace, order: Order, crossed: dict[Stack, BackwardCall], stepped: set[int]) -> Iterator[Edit]:
@@ -207,6 +236,11 @@ def _moves(workspace: Workspace, order: Order, crossed: dict[Stack, BackwardCall
         for node in [getattr(call.func, "value", None), *(arg.value for arg in call.args)]
         if isinstance(node, cst.CSTNode) and syntax.is_place(node) and source.text(node) != "self"
     }
+
+    known = [call.names[number] for call in crossed.values() for number in stepped & set(call.names)]
+    stepped_modules = {names.module for names in known}
+    network_words = {word for names in known for word in names.network_words}
+    optimizer_words = {word for names in known for word in names.optimizer_words}
 
     def mentions_optimizer(statement: cst.BaseStatement) -> bool:
         return _mentions(source, statement, handles)
@@ -223,30 +257,55 @@ def _moves(workspace: Workspace, order: Order, crossed: dict[Stack, BackwardCall
         return (
             finishes_step(statement)
             or mentions_optimizer(statement)
+            or (order.uses(statement, optimizer_words) and not order.uses(statement, network_words))
             or _only_clears(statement, source, stepped_modules)
         )
 
-    stepped_modules = {call.names[number].module for call in crossed.values() for number in stepped & set(call.names)}
+    def passes_a_use(follows: Follows) -> bool:
+        """Even one that ran proves nothing: a schedule or a loss weight may take effect later."""
+        between = order.body[order.start + 1 : order.end]
+        passed = (*(statement for statement in between if not follows(statement)), order.body[order.end])
+        return any(order.uses(statement, network_words | optimizer_words) for statement in passed)
+
     leaking = {stack: stepped for stack, call in crossed.items() if call.accumulates and call.reaches & stepped}
     guards = list(restrict.restrictions(workspace, {stack: crossed[stack] for stack in leaking}, leaking))
-    moves = [changes for changes in (order.move(finishes_step), order.move(belongs_to_step)) if changes]
+    safe = (follows for follows in (finishes_step, belongs_to_step) if not passes_a_use(follows))
+    moves = list(filter(None, map(order.move, safe)))
 
     def uses_weights(code: cst.CSTNode) -> bool:
         return _mentions(source, code, stepped_modules) and not _called_in(code) <= {"zero_grad", "train", "eval"}
 
-    def edit(summary: str, changes: list[Change]) -> Edit:
-        return Edit(summary, changes, must_run=order.must_run(uses_weights))
+    def edit(summary: str, changes: list[Change], guard: Edit | None = None) -> Edit:
+        must_run = order.must_run(uses_weights)
+        if guard:
+            return Edit(f"{summary}, and {guard.summary}", [*guard.changes, *changes], False, must_run | guard.must_run)
+        return Edit(summary, changes, must_run=must_run)
 
     for changes in moves:
         for guard in guards[:1]:
-            yield edit(f"move the step after the backward, and {guard.summary}", [*guard.changes, *changes])
+            yield edit("move the step after the backward", changes, guard)
         yield edit("move the step after the backward", changes)
     for guard in guards[1:]:
         for changes in moves:
-            yield edit(f"move the step after the backward, and {guard.summary}", [*guard.changes, *changes])
+            yield edit("move the step after the backward", changes, guard)
     whole = order.move_whole()
-    if whole and not any(map(finishes_step, order.body[order.start + 1 : order.end])):
+    if whole and not any(map(finishes_step, order.body[order.start + 1 : order.end])) and not passes_a_use(_never):
         yield edit("move the whole update after the backward", whole)
+
+
+def _never(statement: cst.BaseStatement) -> bool:
+    return False
+
+
+def _may_notice_step(code: cst.CSTNode) -> bool:
+    """All but logging, clearing, freezing and the backward itself."""
+    targets = syntax.assigned_in(code)
+    written = [node for node in targets if isinstance(node, (cst.Attribute, cst.Subscript))]
+    if any("requires_grad" not in syntax.names_in(node) for node in written):
+        return True
+    if isinstance(code, (cst.Assign, cst.AugAssign)) and not written and not syntax.is_place(code.value):
+        return True  # as `loss += critic.weight.sum()`
+    return any(not _UNAWARE_OF_STEP.search(name) for name in _called_in(code) - _PLAIN_CALLS)
 
 
 def _mentions(source: Source, code: cst.CSTNode, places: Collection[str | None]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Iterator, Mapping
 
 import libcst as cst
@@ -9,6 +10,8 @@ import libcst as cst
 from gradsafe_plugins.fix import syntax
 from gradsafe_plugins.fix.source import Change, Edit, Source, Workspace
 from gradsafe_plugins.fix.trial import BackwardCall, Expressions, Stack
+
+_FREEZES = re.compile(r"requires_grad_?\((?!\)|True\))|\.requires_grad\s*=(?!=|\s*True\b)|freeze\w*\(")
 
 
 def restrictions(
@@ -27,15 +30,21 @@ def restrictions(
         for rank in range(max(map(len, choices.values()))):
             chosen = [edits[min(rank, len(edits) - 1)] for edits in choices.values()]
             summary = ", ".join(dict.fromkeys(edit.summary for edit in chosen))
-            yield Edit(summary, [change for edit in chosen for change in edit.changes])
+            must_run = {line for edit in chosen for line in edit.must_run}
+            yield Edit(summary, [change for edit in chosen for change in edit.changes], must_run=must_run)
 
 
-def parameter_lists(call: BackwardCall, excluded: set[int]) -> list[str]:
-    """Expressions for the parameters that a backward is meant for, the likeliest first."""
+def parameter_lists(call: BackwardCall, excluded: set[int], source: Source | None = None) -> list[str]:
+    """Expressions for the parameters that a backward is meant for, the likeliest first.
+
+    They must also serve once the program freezes a layer, or begins to train one.
+    """
     lists = []
+    may_freeze = bool(source and _lines_that_freeze(source))
     for optimizers in (call.last_before - excluded, call.reaches - excluded):
-        parts = [_parameters(call.names.get(number, Expressions())) for number in sorted(optimizers)]
-        if parts and all(parts):
+        named = (call.names.get(number, Expressions()) for number in sorted(optimizers | (call.idle - excluded)))
+        parts = [_parameters(names, may_freeze, call.has_strays) for names in named]
+        if optimizers and all(parts):
             items = (part[len("list(") : -1] if part.startswith("list(") else part for part in parts)
             lists.append(parts[0] if len(parts) == 1 else f"[{', '.join('*' + item for item in items)}]")
     return list(dict.fromkeys(lists))
@@ -49,11 +58,13 @@ def _backward_statements(workspace: Workspace, stack: Stack) -> list[tuple[Sourc
     ] or found
 
 
-def _for_one_backward(source: Source, code: cst.CSTNode, call: BackwardCall, excluded: set[int]) -> Iterator[Edit]:
-    for invoked in syntax.find(code, cst.Call):
-        if "backward" in syntax.called_name(invoked) and not syntax.keyword(invoked, "inputs"):
-            for inputs in parameter_lists(call, excluded):
-                yield Edit("pass inputs= to the backward", [_with_inputs(source, invoked, inputs)])
+def _for_one_backward(source: Source, code: cst.CSTNode, call: BackwardCall, excluded: set[int]) -> list[Edit]:
+    edits = [
+        Edit("pass inputs= to the backward", [_with_inputs(source, invoked, inputs)])
+        for invoked in syntax.find(code, cst.Call)
+        if "backward" in syntax.called_name(invoked) and not syntax.keyword(invoked, "inputs")
+        for inputs in parameter_lists(call, excluded, source)
+    ]
 
     # Reentrant checkpoints refuse inputs=, and the parameters that the backward is meant for may have no name here.
     shielded = [call.names.get(number, Expressions()) for number in sorted(excluded)]
@@ -61,17 +72,28 @@ def _for_one_backward(source: Source, code: cst.CSTNode, call: BackwardCall, exc
         before, after = ("".join(f"{n.module}.requires_grad_({flag})\n" for n in shielded) for flag in (False, True))
         change = syntax.surround(source, code, before, after)
         if change:
-            yield Edit("freeze the other network during the backward", [change])
+            # It would undo the program's own freezing.
+            edit = Edit("freeze the other network during the backward", [change], must_run=_lines_that_freeze(source))
+            # inputs= would keep the gradient from parameters that no optimizer holds, which may be updated by hand.
+            edits.insert(0 if call.reaches_strays else len(edits), edit)
+    return edits
+
+
+def _lines_that_freeze(source: Source) -> set[tuple[str, int]]:
+    statements = syntax.find(source.module, cst.BaseSmallStatement)  # type: ignore[type-abstract]
+    return {(source.path, source.line(code)) for code in statements if _FREEZES.search(source.text(code))}
 
 
 def _with_inputs(source: Source, call: cst.Call, inputs: str) -> Change:
     return Change(source, call, lambda updated: syntax.with_keyword(updated, "inputs", inputs))
 
 
-def _parameters(names: Expressions) -> str:
-    """`inputs=` refuses frozen parameters."""
+def _parameters(names: Expressions, may_freeze: bool, may_grow: bool) -> str:
+    """`inputs=` refuses frozen parameters. Only the optimizer knows those that it is given later."""
     members = names.sequence or (names.module and f"{names.module}.parameters()")
-    if members and names.has_frozen:
+    if may_grow and names.optimizer:
+        members = None
+    if members and (names.has_frozen or may_freeze):
         return f"[p for p in {members} if p.requires_grad]"
     if members:
         return names.sequence or f"list({members})"

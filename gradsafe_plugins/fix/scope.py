@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from types import FrameType
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import torch
 from torch import nn
 
 from gradsafe_plugins._torch.modules import children_of, parameters_in
 from gradsafe_plugins.fix.trial import Expressions
-from gradsafe_plugins.heap import is_exactly, locals_of
+from gradsafe_plugins.heap import attributes_of, is_exactly, locals_of
+from gradsafe_plugins.ledger.places import user_frames
 from gradsafe_plugins.variables import reachable
 
 
@@ -34,7 +36,31 @@ def names_for(optimizer: torch.optim.Optimizer, frame: FrameType) -> Expressions
                 names.sequence = names.sequence or expression
         elif value is optimizer or _wraps(value, optimizer):
             names.optimizer = names.optimizer or expression
+
+    def is_network(value: Any) -> bool:
+        if issubclass(type(value), nn.Module):
+            value = list(parameters_in(value))
+        held = value if is_exactly(value, list, tuple) else [value]
+        return len(held) > 0 and all(id(item) in wanted for item in held)
+
+    def is_optimizer(value: object) -> bool:
+        return value is optimizer or _wraps(value, optimizer)
+
+    names.network_words = words_for(is_network)
+    names.optimizer_words = words_for(
+        lambda value: is_optimizer(value) or is_optimizer(attributes_of(value).get("optimizer"))  # a scheduler
+    )
     return names
+
+
+def words_for(is_meant: Callable[[Any], bool]) -> set[str]:
+    """The variables, attributes and keys under which the user's running functions know such values."""
+    words: set[str] = set()
+    for frame in user_frames():
+        found = [expression for expression, value in _reachable(frame) if is_meant(value)]
+        outermost = (text for text in found if not any(text.startswith(f"{other}.") for other in found))
+        words.update(re.findall(r"\w+", text)[-1] for text in outermost)
+    return words - {"self"}
 
 
 def _reachable(frame: FrameType) -> Iterator[tuple[str, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Callable, NamedTuple, Sequence
 
@@ -14,6 +15,7 @@ from gradsafe_plugins.fix.runner import Runner
 from gradsafe_plugins.fix.runs import NoProof, Runs, name_of
 from gradsafe_plugins.fix.source import Workspace
 from gradsafe_plugins.fix.stock import Deviation, deviations
+from gradsafe_plugins.fix.store import is_installed
 from gradsafe_plugins.fix.trial import Outcome, Stack, Trial
 from gradsafe_plugins.fix.twins import Twins, twins_of
 from gradsafe_plugins.launch import Program
@@ -169,15 +171,18 @@ class Search:
         result.files = self._workspace.edited()
         result.cost = Cost(unedited.saved_bytes, outcome.saved_bytes, cures.largest_copy)
         if cures.executed:
-            roots = {os.path.realpath(self._trial.folder), *map(os.path.dirname, result.files)}
+            roots = {
+                os.path.realpath(self._trial.folder),
+                *(os.path.dirname(path) for path in result.files if not is_installed(path)),
+            }
             result.twins = twins_of(self._faulty_lines(), roots, cures.executed)
 
     def _faulty_lines(self) -> list[bytes]:
         """Those that the edit changes, and those that overwrite a saved tensor in plain sight."""
         original, lines = Workspace(), []
         for before, after in self._result.files.values():
-            kept = set(map(bytes.strip, after.splitlines()))
-            lines += [line for line in before.splitlines() if line.strip() not in kept and b"backward" not in line]
+            old, new = (Counter(map(bytes.strip, data.splitlines())) for data in (before, after))
+            lines += [line for line in old - new if b"backward" not in line]
         for finding in self._result.findings:
             culprit = finding.culprit
             for source, code in original.code_at(culprit.file, culprit.line) if culprit else ():

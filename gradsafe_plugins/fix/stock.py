@@ -25,7 +25,7 @@ class Deviation:
     updates: int  # that were compared
     first: Error | None = None
     largest: Error | None = None
-    is_inherited: bool = False  # it was exact until another optimizer's wrong update had changed the weights
+    is_inherited: bool = False  # it was still exact when another optimizer's first went wrong
 
 
 def deviations(exact: Outcome, stock: Outcome) -> list[Deviation]:
@@ -33,11 +33,15 @@ def deviations(exact: Outcome, stock: Outcome) -> list[Deviation]:
     names = {number: name for name, numbers in exact.facts.optimizers.items() for number in numbers}
     pairs: dict[str, list[tuple[Update, Update]]] = {}
     for number, updates in exact.updates.items():
-        pairs.setdefault(names.get(number, ""), []).extend(zip(updates, stock.updates.get(number, ())))
+        # A gradient scaler may skip other steps in one run than in the other.
+        theirs = {update.backwards: update for update in stock.updates.get(number, ())}
+        both = (update for update in updates if update.backwards in theirs and not _is_broken(update))
+        pairs.setdefault(names.get(number, ""), []).extend((update, theirs[update.backwards]) for update in both)
     found = [_deviation(name, compared) for name, compared in pairs.items() if compared]
     earliest = min((deviation.first.iteration for deviation in found if deviation.first), default=0)
     for deviation in found:
-        deviation.is_inherited = deviation.first is not None and deviation.first.iteration > earliest
+        until = deviation.first.iteration if deviation.first else earliest
+        deviation.is_inherited = any(earliest <= update.iteration < until for update, _ in pairs[deviation.optimizer])
     return found
 
 
@@ -50,5 +54,9 @@ def _deviation(optimizer: str, pairs: list[tuple[Update, Update]]) -> Deviation:
 
 def _error(exact: Update, stock: Update) -> Error:
     norm = math.hypot(*(digest.norm for digest in exact.sample if digest))
-    is_broken = any(digest.non_finite for digest in stock.sample if digest)
-    return Error(exact.iteration, math.inf if is_broken or not norm else math.dist(exact.sketch, stock.sketch) / norm)
+    share = math.inf if _is_broken(stock) or not norm else math.dist(exact.sketch, stock.sketch) / norm
+    return Error(exact.iteration, share)
+
+
+def _is_broken(update: Update) -> bool:
+    return any(digest.non_finite for digest in update.sample if digest)

@@ -56,6 +56,9 @@ class Expressions:
     module: str | None = None
     sequence: str | None = None
     has_frozen: bool = False
+    # Every name for the network or a part of it, and for the optimizer or its scheduler, here or in a caller.
+    network_words: set[str] = field(default_factory=set)
+    optimizer_words: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -66,6 +69,9 @@ class BackwardCall:
     names: dict[int, Expressions] = field(default_factory=dict)
     reaches: set[int] = field(default_factory=set)
     last_before: set[int] = field(default_factory=set)  # optimizers that stepped before another backward reached them
+    idle: set[int] = field(default_factory=set)  # optimizers that never stepped, and may later
+    has_strays: bool = False  # the program has parameters in no optimizer
+    reaches_strays: bool = False
 
 
 @dataclass
@@ -94,6 +100,7 @@ class Update(NamedTuple):
     """The gradient that an optimizer applies in one step."""
 
     iteration: int
+    backwards: int  # so far
     sample: Sample
     sketch: list[float]
 

@@ -36,7 +36,7 @@ class Memory:
 
     def __init__(self, tensor: Tensor) -> None:
         with unobserved():
-            self.key = storage_key(tensor)
+            self.key, self.dtype = storage_key(tensor), tensor.dtype
             self._storage = WeakStorage(tensor)
             self._tensors = [weakref.ref(item) for item in (tensor, base_of(tensor)) if item is not None]
             self._may_be_numpy = not is_resizable(storage_of(tensor)) and may_be_numpy(tensor)

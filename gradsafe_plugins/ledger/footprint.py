@@ -8,11 +8,21 @@ from gradsafe_plugins.ledger.saved import SavedTensors
 
 
 def saved_bytes(saves: SavedTensors) -> int:
-    """Each storage counts once. Weights and gradsafe's own copies do not."""
+    """Each storage counts once, as far as it is saved: a batch may be a slice of the whole data set.
+
+    Weights and gradsafe's own copies do not count.
+    """
     weights = {key for _, key, _ in saves.parameters}
-    tensors = {saved.key: saved.tensor for saved in (*saves.intact, *saves.damaged) if saved.key not in weights}
+    whole: dict[int, int] = {}
+    views: dict[int, set[tuple[object, int]]] = {}
     with without_overrides():
-        return sum(bytes_in_storage(tensor) for tensor in tensors.values() if has_memory(tensor))
+        for saved in (*saves.intact, *saves.damaged):
+            tensor = saved.tensor
+            if saved.key not in weights and has_memory(tensor):
+                whole[saved.key] = bytes_in_storage(tensor)
+                view = tensor.storage_offset(), tensor.numel() * tensor.element_size()
+                views.setdefault(saved.key, set()).add(view)
+    return sum(min(whole[key], sum(size for _, size in views[key])) for key in whole)
 
 
 def writes_that_were_used(saves: SavedTensors) -> set[Line | None]:

@@ -1,5 +1,6 @@
 """An edit must stay right long after its proof: each holder here is read only once the trial runs are over."""
 
+import copy
 import runpy
 import textwrap
 
@@ -75,6 +76,43 @@ SHARED = {
         "table = torch.ones(8, 8, 4)",
         "row = table[it % 8]\nloss = (net(x) * SAFE(row)).sum() / 20\ntorch.mul(x, 2, out=row)",
     ),
+    "a later caller": (
+        HALVE + "table = torch.ones(4)",
+        "loss = (halve(SAFE(net(x).sigmoid())) * table.clone()).sum()\nif it == 9:\n    halve(table)",
+    ),
+    "a later use of the layer": (
+        "act = nn.ELU(inplace=True)\ndef extra(z):\n    act(z)\n    return z.pow(2).sum()",
+        "loss = act(SAFE(net(x).tanh())).sum()\nif it > 10:\n    loss = loss + extra(net(x))",
+    ),
+    "a late reader of an attribute": (
+        "def keep():\n    kept.append(net.y)",
+        "net.y = SAFE(net(x).sigmoid())\nif it == 9:\n    keep()\nnet.y *= 2\nloss = net.y.sum()" + RECALL,
+    ),
+    "a late reader of a global": (
+        "def keep():\n    kept.append(y)",
+        "y = SAFE(net(x).sigmoid())\nif it == 9:\n    keep()\ny *= 2\nloss = y.sum()" + RECALL,
+    ),
+    "a helper that is handed a dict": (
+        "def remember(d):\n    if it == 9:\n        kept.append(d['y'])",
+        "y = SAFE(net(x).sigmoid())\nremember({'y': y})\ny *= 2\nloss = y.sum()" + RECALL,
+    ),
+    "a cache that is returned late": (
+        "kept = [torch.ones(8, 4)]\ndef get():\n    if it == 9:\n        return kept[0]\n"
+        "    return SAFE(net(x).sigmoid())",
+        "y = get()\ny *= 2\nloss = (y + net(x)).sum()" + RECALL,
+    ),
+    "a table that is chosen late": (
+        "kept = [torch.ones(8, 4)]",
+        "y = kept[0] if it == 9 else SAFE(net(x).sigmoid())\ny *= 2\nloss = (y + net(x)).sum()" + RECALL,
+    ),
+    "a graph that counts after a warm-up": (
+        "",
+        "y = SAFE(net(x).sigmoid())\nwith torch.no_grad():\n    y.mul_(2)\nloss = net(x).sum() + (it > 10) * y.sum()",
+    ),
+    "a dtype that counts after a warm-up": (
+        "",
+        "y = SAFE(net(x).bfloat16().sigmoid())\ny += x * (it > 10)\nloss = y.float().pow(2).sum()",
+    ),
     "a call that writes its argument late": (
         "table = torch.ones(8, 8, 4)\ndef bump(t):\n    t += 1",
         "row = table[it % 8]\nloss = net(SAFE(row)).pow(2).sum() / 20\nbump(row)",
@@ -102,6 +140,11 @@ UNSHARED = {
         "",
         "y = net(x).tanh()\nif it == 99:\n    print(y.shape, y.mean())\ny += 1\nloss = y.sum()",
         "y = y + 1",
+    ),
+    "a function that nothing else calls but dead code": (
+        HALVE + "def unused():\n    halve(kept[0])",
+        "loss = halve(net(x).sigmoid()).sum()",
+        "t = t / 2",
     ),
     "under the program's own hooks": (
         "",
@@ -164,8 +207,54 @@ def test_a_step_is_not_moved_past_an_untried_use_of_its_network(project):
         "if it > 10:\n    loss = loss + critic(net(x)).sum()"
     )
     project.write("train.py", program(critic, body))
-    assert not project.search().files
-    assert any("past train.py:19, which may not have run" in line for line in project.progress), project.progress
+    result = project.search()
+    assert [finding.rule for finding in result.findings] == ["step-before-backward"] and not result.files
+    assert not any("move the step" in line for line in project.progress), project.progress
+
+
+GAN = """\
+critic, late = nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False)
+opt_c = torch.optim.SGD(critic.parameters(), lr=0.1)
+schedule = torch.optim.lr_scheduler.StepLR(opt_c, 10)
+def tick():
+    schedule.step()
+def shrink():
+    if it > 10:
+        critic.weight.data *= 0.9
+"""
+EARLY_STEP = (
+    "loss = SAFE(critic)(net(late(x))).tanh().sum()\nopt_c.zero_grad()\ncritic(x).sum().backward()\nopt_c.step()\n"
+)
+THAW = "if it == 9:\n    late.requires_grad_(True)\n    "
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        "tick()",
+        "shrink()",
+        "if it == 9:\n    opt_c.param_groups[0]['lr'] = 0.01",
+        THAW + "opt.add_param_group({'params': late.parameters()})",
+    ],
+)
+def test_a_moved_step_stays_right_when_this_takes_effect(project, between):
+    correct = program(GAN, EARLY_STEP + between)
+    project.write("train.py", unmarked(correct))
+    edited = project.edited()["train.py"]
+    wanted = runpy.run_path(str(project.write("wanted.py", correct)), {"SAFE": copy.deepcopy})["net"].weight
+    assert torch.allclose(weights(project, edited), wanted, rtol=1e-5, atol=1e-6), edited
+
+
+def test_inputs_names_an_optimizer_that_has_not_stepped_yet(project):
+    waiting = "opt_late = torch.optim.SGD(late.parameters(), lr=0.1)"
+    project.write("train.py", program(GAN + waiting, unmarked(EARLY_STEP)))
+    assert "*[p for p in late.parameters() if p.requires_grad]" in project.edited()["train.py"]
+
+
+def test_no_edit_loses_a_term_whose_weight_is_still_zero(project):
+    project.write("train.py", program(GAN, unmarked(EARLY_STEP) + "loss = loss + (it > 10) * critic(net(x)).sum()"))
+    result = project.search()
+    assert result.findings and not result.files
 
 
 def test_random_programs_stay_right_long_after_their_proof(project):

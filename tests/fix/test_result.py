@@ -9,7 +9,9 @@ from torch import nn
 
 from gradsafe_plugins import Checker
 from gradsafe_plugins.cli.fix_result import present
-from gradsafe_plugins.fix.digest import sketch
+from gradsafe_plugins.fix.digest import digest, sketch
+from gradsafe_plugins.fix.stock import Deviation, deviations
+from gradsafe_plugins.fix.trial import Outcome, Update
 
 TRUNK = """\
 import torch
@@ -64,6 +66,27 @@ def test_a_dear_edit_is_offered_where_no_cheaper_one_holds(project):
     assert result.cost.saved_after > 1.9 * result.cost.saved_before
 
 
+def test_a_data_set_that_the_batch_is_a_slice_of_is_no_saved_activation(project):
+    project.write("train.py", TRUNK.replace("torch.randn(32, 8)", "torch.randn(200_000, 8)[:32]"))
+    cost = project.search().cost
+    assert cost.saved_before < cost.saved_after < 50_000
+
+
+def test_the_twin_of_a_changed_line_in_the_same_file(project):
+    line = "act = nn.ELU(inplace=True)\n"
+    loop = SILENT.format("act(y)", "b(y)").replace("for _", f"def unused():\n    {line}{line}for _")
+    project.write("train.py", loop.replace("act(y)", "z = act(y)").replace("b(y)", "b(z)"))
+    assert [[line for _, line in twins.places] for twins in project.search().twins] == [[8]]
+
+
+def test_the_users_own_file_is_edited_rather_than_a_package(project):
+    project.write("site-packages/theirs.py", "def squash(t):\n    return t.sigmoid()\n")
+    opening = "import sys\nsys.path.append('site-packages')\nfrom theirs import squash\n"
+    loop = SILENT.format("y = squash(y)\n    z = y[:]\n    z *= 2", "b(y)")
+    project.write("train.py", opening + loop)
+    assert list(project.edited()) == ["train.py"]
+
+
 def test_disproved_advice_is_not_printed_with_a_refusal(project, capsys):
     project.write("train.py", TRUNK)
     assert "help:" in told(project, capsys, runs=2).err
@@ -115,6 +138,20 @@ def test_the_distance_of_stock_gradients_is_told_for_each_optimizer(project, cap
     words = told(project, capsys).err
     assert f"gradient for opt_a was {share:.0%} off the exact one in iteration 0, and up to" in words
     assert "gradient for opt_b was exact until another optimizer's wrong update had changed the weights" in words
+
+
+def test_an_optimizer_that_steps_later_is_not_said_to_inherit_its_error(project, capsys):
+    text = SILENT.format("z = b(y)\n    y.data.mul_(1.5)", "z").replace("opt_b.step()", "if _ % 2: opt_b.step()")
+    project.write("train.py", text)
+    assert re.search(r"opt_b was \d+% off the exact one in iteration 1", told(project, capsys).err)
+
+
+def test_updates_are_paired_across_a_skipped_step():
+    def run(*iterations):
+        gradients = {it: [torch.full((2,), it + 1.0)] for it in iterations}
+        return Outcome(updates={0: [Update(it, it + 1, [digest(*g)], sketch(g, [2])) for it, g in gradients.items()]})
+
+    assert deviations(run(0, 1, 2), run(1, 2)) == [Deviation("", 2)]
 
 
 def test_a_silent_fault_that_made_no_difference(project, capsys):
