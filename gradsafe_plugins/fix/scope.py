@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from types import FrameType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, Callable, Iterator
 
 import torch
@@ -46,11 +46,19 @@ def names_for(optimizer: torch.optim.Optimizer, frame: FrameType) -> Expressions
     def is_optimizer(value: object) -> bool:
         return value is optimizer or _wraps(value, optimizer)
 
-    names.network_words = words_for(is_network)
-    names.optimizer_words = words_for(
-        lambda value: is_optimizer(value) or is_optimizer(attributes_of(value).get("optimizer"))  # a scheduler
-    )
+    names.network_words = words_for(lambda value: any(map(is_network, _with_subjects(value))))
+    names.optimizer_words = words_for(lambda value: any(map(is_optimizer, _with_subjects(value))))
     return names
+
+
+def _with_subjects(value: Any) -> list[object]:
+    """The value, and what it works on if it is a helper such as a scheduler, a moving average or a lambda."""
+    if type(value) is FunctionType:
+        names = value.__code__.co_names if value.__name__ == "<lambda>" else ()
+        return [value.__globals__.get(name) for name in names]
+    if issubclass(type(value), (nn.Module, ModuleType, type, torch.Tensor, torch.optim.Optimizer)):
+        return [value]
+    return [value, *attributes_of(value).values()]
 
 
 def words_for(is_meant: Callable[[Any], bool]) -> set[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import sys
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, Iterator, Mapping, NamedTuple
 
 from torch import Tensor, nn
@@ -37,7 +37,7 @@ class Coverage:
         self.lines: dict[str, set[int]] = {}  # that ran, by file
         self._passed: dict[int, tuple[WeakStorage, set[Holding]]] = {}  # by storage: the calls that it went through
         self._ran: dict[int, CodeType] = {}  # by id
-        self._module_names: dict[int, set[str]] = {}  # by the module's id
+        self._names: dict[int, set[str]] = {}  # by the id of a module or of a function's code
         sys.settrace(self._on_call)
 
     def holdings_of(self, key: int, frame: FrameType | None) -> set[Holding]:
@@ -57,7 +57,7 @@ class Coverage:
         names = set(_HOOKS)
         while frame is not None:
             if frame.f_code in entered and frame.f_code.co_name != "forward":
-                names.add(frame.f_code.co_name)
+                names |= {frame.f_code.co_name, *self._names_of(frame.f_code)}
             elif frame.f_code is MODULE_CALL:
                 variables = locals_of(frame)
                 if any(storage_key(tensor) == key for _, tensor in _tensors_in(variables)):
@@ -90,10 +90,10 @@ class Coverage:
     def sweep(self) -> None:
         self._passed = {key: entry for key, entry in self._passed.items() if not entry[0].is_gone()}
 
-    def _names_of(self, module: nn.Module) -> set[str]:
-        if id(module) not in self._module_names:
-            self._module_names[id(module)] = words_for(lambda value: value is module)
-        return self._module_names[id(module)]
+    def _names_of(self, callee: nn.Module | CodeType) -> set[str]:
+        if id(callee) not in self._names:
+            self._names[id(callee)] = words_for(lambda value: _is_edited_with(value, callee))
+        return self._names[id(callee)]
 
     def _live_code(self) -> list[CodeType]:
         """All of the program's, but for functions and classes that did not run and that no live code names."""
@@ -133,6 +133,17 @@ class Coverage:
             if key not in self._passed:
                 self._passed[key] = WeakStorage(tensor), set()
             self._passed[key][1].add(Holding(frame.f_code, name, offset))
+
+
+def _is_edited_with(value: Any, callee: nn.Module | CodeType) -> bool:
+    """Whether a call of `value` runs the same code, or gets its `inplace` flag from the same line."""
+    if isinstance(callee, CodeType):
+        function = value if type(value) is FunctionType else inspect.getattr_static(type(value), "__call__", None)
+        return type(function) is FunctionType and function.__code__ is callee
+    if type(value) is not type(callee) or not type(value).__module__.startswith("torch."):
+        return type(value) is type(callee)
+    flag = vars(callee).get("inplace")
+    return value is callee or (not isinstance(flag, (bool, type(None))) and vars(value).get("inplace") is flag)
 
 
 def _tensors_in(variables: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:

@@ -84,6 +84,10 @@ SHARED = {
         "act = nn.ELU(inplace=True)\ndef extra(z):\n    act(z)\n    return z.pow(2).sum()",
         "loss = act(SAFE(net(x).tanh())).sum()\nif it > 10:\n    loss = loss + extra(net(x))",
     ),
+    "a later use of a layer from the same line": (
+        "act, other = (nn.ELU(inplace=True) for _ in range(2))",
+        "loss = act(SAFE(net(x).tanh())).sum()\nif it > 10:\n    z = net(x)\n    loss = loss + (other(z) * z).sum()",
+    ),
     "a late reader of an attribute": (
         "def keep():\n    kept.append(net.y)",
         "net.y = SAFE(net(x).sigmoid())\nif it == 9:\n    keep()\nnet.y *= 2\nloss = net.y.sum()" + RECALL,
@@ -218,9 +222,13 @@ opt_c = torch.optim.SGD(critic.parameters(), lr=0.1)
 schedule = torch.optim.lr_scheduler.StepLR(opt_c, 10)
 def tick():
     schedule.step()
-def shrink():
-    if it > 10:
-        critic.weight.data *= 0.9
+class Shrink:
+    def __init__(self, model):
+        self.model = model
+    def __call__(self):
+        if it > 10:
+            self.model.weight.data *= 0.9
+shrink = Shrink(critic)
 """
 EARLY_STEP = (
     "loss = SAFE(critic)(net(late(x))).tanh().sum()\nopt_c.zero_grad()\ncritic(x).sum().backward()\nopt_c.step()\n"

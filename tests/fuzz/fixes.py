@@ -42,6 +42,12 @@ act, kept, by_name = nn.Hardtanh(-0.3, 0.3, inplace=True), [], {}
 def remember(t):
     if it > 30:
         kept.append(t)
+    return t
+
+
+def remember_first(items):
+    if it > 30:
+        kept.append(items[0])
 
 
 def look(t):
@@ -82,6 +88,9 @@ HOLDERS = [
     ("if it == 25:\n    kept.append(y)", "kept[0]"),
     ("if it == 25: by_name['late'] = y.detach()", "by_name['late']"),
     ("remember(y)", "kept[-1]"),
+    ("remember_first([y, x])", "kept[-1]"),
+    ("y = remember(y) if it > 30 else y", "kept[-1]"),
+    ("if it % 30 == 29:\n    y = table[0]", "table[0]"),
 ]
 
 
@@ -113,6 +122,7 @@ def generate(seed):
         result = draw.choice(["y", "z"])
         lines.append(f"{result} = {'outer' if place == 'nested' else 'change'}(y)")
         lines += ["loss += z.mean()"] if result == "z" else []
+        lines += ["if it > 30:\n    change(table[(it + 8) % 16])"] if draw.random() < 0.3 else []
     readings = [reading for _, reading in holders]
     if draw.random() < 0.6 or place == "here":
         lines.append("loss += head(y).tanh().mean() + y.mean()")
