@@ -20,6 +20,7 @@ from torch import Tensor
 
 from gradsafe_plugins._torch.compilers import run_unscripted
 from gradsafe_plugins._torch.tensors import has_memory, same_values, unobserved, version_of
+from gradsafe_plugins.fix.occasional_copies import OccasionalCopies
 from gradsafe_plugins.fix.trial import AUDIT, Audited
 from gradsafe_plugins.fix.untried import Coverage, Holding
 from gradsafe_plugins.fix.viewers import Memory
@@ -54,6 +55,7 @@ class Audit:
         self._in_backward = in_backward
         self._process = os.getpid()
         self._saves = LooseSaves(Replacements())
+        self._copies = OccasionalCopies(Replacements())
         self._spared: list[Memory] = []
         self._loans: list[tuple[int, _Loan]] = []  # each with the depth of its frame
         self._searched: set[object] = set()
@@ -70,6 +72,7 @@ class Audit:
 
     def before_backward(self) -> None:
         self._saves.sweep()
+        self._copies.sweep()
         self._coverage.sweep()
         if self._spared or self._loans:
             self._refute("it could not be followed to the end of its statement")
@@ -178,6 +181,8 @@ class Audit:
         return value.numel() > 0
 
     def _viewer(self, memory: Memory, frame: FrameType, result: object, is_settled: bool) -> str:
+        if maker := self._copies.maker_of(memory.key):
+            return f"the input of `{maker}`, which it does not always copy,"
         self._saves.release(memory.key)
         site, started = call_site(whole_stack=False, own_frames=1)[1], time.monotonic()
         viewer = memory.viewer(frame, result, is_settled, self._seconds < _SEARCH_SECONDS or site not in self._searched)

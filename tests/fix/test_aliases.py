@@ -117,6 +117,16 @@ SHARED = {
         "",
         "y = SAFE(net(x).bfloat16().sigmoid())\ny += x * (it > 10)\nloss = y.float().pow(2).sum()",
     ),
+    "the input of a dropout that is switched off late": (
+        "drop = nn.Dropout(0.1)",
+        "h = net(x)\ny = drop.train(it <= 10)(h)\nloss = SAFE(y).pow(2).sum()\n"
+        "y += 1\nloss = (loss + (y * h).sum()) / 99",
+    ),
+    "the input of a reshape that copies all but a short batch": (
+        "",
+        "h = net(x[:1] if it > 10 else x)\ny = h.t().reshape(-1)\nloss = SAFE(y).pow(2).sum()\n"
+        "y += 1\nloss = (loss + y.sum() + h.pow(2).sum()) / 99",
+    ),
     "a call that writes its argument late": (
         "table = torch.ones(8, 8, 4)\ndef bump(t):\n    t += 1",
         "row = table[it % 8]\nloss = net(SAFE(row)).pow(2).sum() / 20\nbump(row)",
