@@ -9,6 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 from gradsafe_plugins.report.storage import read_report
 
@@ -148,7 +149,8 @@ def test_in_a_job_each_test_still_has_its_own_checker(under, flags, tmp_path):
     command = f"{under} --report job.json {sys.executable * (under == 'exec')}"
     run = Run(tmp_path, f"--gradsafe {flags} {' '.join(chosen)}", under=command)
     assert [outcome(case) for case in run.cases.values()] == ["fails", "passes", "fails"], run.out
-    assert run.err == "gradsafe: checked 2 iterations (2 backwards, 0 steps, 4 saved tensors); 2 errors (2 repaired)\n"
+    saved = f"{4 + torch.__version__.startswith('1.')} saved tensors"  # torch 1 shows hooks the 2 of `h *= 2`
+    assert run.err == f"gradsafe: checked 2 iterations (2 backwards, 0 steps, {saved}); 2 errors (2 repaired)\n"
     assert len(read_report(tmp_path / "job.json").findings) == 2
 
 
