@@ -11,11 +11,12 @@ PYTEST_FLAGS ?= -q -n 2
 ON_SECOND_DEVICE := --device second tests/core tests/second_device
 # These start several processes each, and would take `test` past its time limit.
 JOBS := tests/distributed tests/jobs
+FIX := tests/fix
 # A file's tests share their launches, which each of pytest's workers would otherwise repeat.
 BY_FILE := --dist loadfile
 export OMP_NUM_THREADS := 1
 
-.PHONY: demo test test-jobs test-legacy test-cuda lint bench fuzz
+.PHONY: demo test test-fix test-jobs test-legacy test-cuda lint bench fuzz
 
 demo: $(VENV)/.package
 	@echo "=== Stock PyTorch ==="
@@ -24,10 +25,13 @@ demo: $(VENV)/.package
 	$(VENV)/bin/gradsafe run examples/demo.py
 
 test: $(VENV)/.frameworks $(LIGHTNING_1)/.installed
-	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(addprefix --ignore=,$(JOBS))
+	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(addprefix --ignore=,$(JOBS) $(FIX))
 	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(ON_SECOND_DEVICE)
 	PYTHONPATH=$(CURDIR)/$(LIGHTNING_1) $(VENV)/bin/pytest $(PYTEST_FLAGS) \
 		tests/adapters/test_lightning.py tests/adapters/test_lightning_1.py -k "pytorch_lightning or test_lightning_1"
+
+test-fix: $(VENV)/.frameworks
+	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(FIX)
 
 test-jobs: $(VENV)/.frameworks $(LIGHTNING_1)/.installed $(DEEPSPEED)/.installed
 	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(BY_FILE) $(JOBS)
