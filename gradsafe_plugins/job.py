@@ -178,8 +178,8 @@ class Job:
         notes = Path(self.folder).glob("*.note")
         return sorted({note.read_text(encoding="utf-8", errors="replace") for note in notes} - {""})
 
-    def path_for_verdict(self, name: str) -> Path:
-        return Path(self.folder, f"{name}{self.branch}.json")
+    def new_path_for_verdict(self) -> Path:
+        return Path(self.folder, f"{os.getpid()}-{os.urandom(4).hex()}{self.branch}.json")
 
     def reports(self) -> dict[str, Report]:
         """Of this branch's processes that have trained, by the names under which they show that they are alive."""

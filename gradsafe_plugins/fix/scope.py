@@ -25,6 +25,10 @@ def names_for(optimizer: torch.optim.Optimizer, frame: FrameType) -> Expressions
     parameters = parameters_of(optimizer)
     wanted = set(map(id, parameters))
     names = Expressions(has_frozen=not all(parameter.requires_grad for parameter in parameters))
+
+    def is_optimizer(value: object) -> bool:
+        return value is optimizer or _wraps(value, optimizer)
+
     for expression, value in _reachable(frame):
         # type(), since isinstance() would wake a lazy proxy.
         kind = type(value)
@@ -34,7 +38,7 @@ def names_for(optimizer: torch.optim.Optimizer, frame: FrameType) -> Expressions
         elif is_exactly(value, list, tuple):
             if len(value) == len(wanted) and set(map(id, value)) == wanted:
                 names.sequence = names.sequence or expression
-        elif value is optimizer or _wraps(value, optimizer):
+        elif is_optimizer(value):
             names.optimizer = names.optimizer or expression
 
     def is_network(value: Any) -> bool:
@@ -42,9 +46,6 @@ def names_for(optimizer: torch.optim.Optimizer, frame: FrameType) -> Expressions
             value = list(parameters_in(value))
         held = value if is_exactly(value, list, tuple) else [value]
         return len(held) > 0 and all(id(item) in wanted for item in held)
-
-    def is_optimizer(value: object) -> bool:
-        return value is optimizer or _wraps(value, optimizer)
 
     names.network_words = words_for(lambda value: any(map(is_network, _with_subjects(value))))
     names.optimizer_words = words_for(lambda value: any(map(is_optimizer, _with_subjects(value))))

@@ -44,7 +44,7 @@ def tap_sudden_ends(job: Job, follower: Follower, verdict: Verdict) -> None:
             report = follower.reporter.report if follower.reporter else None
             if job.owner != os.getpid() or report is None or not report.has_trained:
                 return execute(*args, **kwargs)
-            path = job.path_for_verdict(f"{os.getpid()}-{os.urandom(4).hex()}")
+            path = job.new_path_for_verdict()
             with suppress(OSError):
                 write_report(replace(report, ended=True), path)
             try:

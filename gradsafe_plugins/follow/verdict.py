@@ -113,7 +113,7 @@ def give_verdict(job: Job, own: Reporter | None, status: int) -> bool:
 def hand_in(job: Job, report: Report) -> None:
     """The report of checkers that stood in for the job's own, and whose findings have been shown."""
     if report.has_trained:
-        write_report(replace(report, job=job.name), job.path_for_verdict(f"{os.getpid()}-{os.urandom(4).hex()}"))
+        write_report(replace(report, job=job.name), job.new_path_for_verdict())
         for finding in report.findings:
             job.note_shown(finding.identity)
         _store(job, report, show_if_possible)

@@ -32,7 +32,7 @@ class CheckedCell:
     def start(self) -> None:
         self._checker.start()
         self._shell.user_ns[_VARIABLE] = self._checker.report
-        self._earlier = {finding.identity: finding.count for finding in self._checker.report.findings}
+        self._earlier = self._checker.report.counts()
         session = members.lone_session()
         self._is_outermost = session is not None
         if session is not None and hasattr(self._shell, "kernel"):  # a terminal shows no HTML

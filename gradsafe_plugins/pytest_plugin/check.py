@@ -32,7 +32,7 @@ class Check:
         self._is_alone = not self.lasting
         self._before = replace(self.report.checked)
         self._spots_before = set(self.report.blind_spots)
-        self._counts = self.count_findings()  # those already handed out
+        self._counts = self.report.counts()  # those already handed out
         self._expected: Counter[object] = Counter()
         self._own: set[object] = set()
         member.join()
@@ -69,7 +69,7 @@ class Check:
         if not has_failed:
             self._counts += expected
         found = [it for it in self.report.findings if it.count > self._counts[it.identity]]
-        self._counts = self.count_findings()
+        self._counts = self.report.counts()
         self._own.update(finding.identity for finding in found)
         return found
 
@@ -91,9 +91,6 @@ class Check:
             [spot for spot in self.report.blind_spots if spot not in self._spots_before],
             Checked(*(max((now or 0) - (before or 0), 0) for now, before in amounts)),
         )
-
-    def count_findings(self) -> Counter[object]:
-        return Counter({finding.identity: finding.count for finding in self.report.findings})
 
     def _awaits_error(self, finding: Finding) -> bool:
         is_awaited = self._expectations.awaits_error(finding.known)

@@ -115,10 +115,10 @@ class Tests:
     def pytest_fixture_setup(self, fixturedef: Any) -> Wrapper:
         outlives_test = fixturedef.scope != "function"
         before = self._check.running() if self._check and outlives_test else []
-        found = self._check.count_findings() if self._check and outlives_test else Counter()
+        found = self._check.report.counts() if self._check and outlives_test else Counter()
         yield
         if self._check and outlives_test:
-            self._shared.update(self._check.count_findings() - found)
+            self._shared.update(self._check.report.counts() - found)
             self._check.lasting += [member for member in self._check.running() if member not in before]
 
     @pytest.hookimpl(hookwrapper=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -137,6 +138,10 @@ class Report(_Shown):
     @property
     def has_trained(self) -> bool:
         return bool(self.checked.total_iterations or self.findings)
+
+    def counts(self) -> Counter[object]:
+        """How often each finding has occurred so far, by its identity."""
+        return Counter({finding.identity: finding.count for finding in self.findings})
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **asdict(self)}

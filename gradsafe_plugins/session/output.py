@@ -54,7 +54,7 @@ class Output:
     def join(self, job: Job) -> None:
         self._job, self._job_paths = job, list(map(Path, job.report_paths))
         if job.owner != os.getpid():
-            self._for_verdict = job.path_for_verdict(f"{os.getpid()}-{os.urandom(4).hex()}")
+            self._for_verdict = job.new_path_for_verdict()
             self._job_paths.append(self._for_verdict)
         self.is_live |= bool(self._job_paths)
 
