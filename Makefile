@@ -1,4 +1,4 @@
-# Every target but test-cuda sets up what it needs. The test environments hold the versions that the kits pin.
+# Every target but test-cuda and bench-cuda sets up what it needs. The test environments hold the versions that the kits pin.
 PYTHON ?= python3
 VENV := .venv
 LEGACY := .venv-legacy
@@ -16,7 +16,7 @@ FIX := tests/fix
 BY_FILE := --dist loadfile
 export OMP_NUM_THREADS := 1
 
-.PHONY: demo test test-fix test-jobs test-legacy test-cuda lint bench fuzz
+.PHONY: demo test test-fix test-jobs test-legacy test-cuda lint bench bench-cuda fuzz
 
 demo: $(VENV)/.package
 	@echo "=== Stock PyTorch ==="
@@ -42,13 +42,14 @@ test-legacy: $(LEGACY)/.installed $(MMCV_1_3)/.installed
 	PYTHONPATH=$(CURDIR)/$(MMCV_1_3) $(LEGACY)/bin/pytest $(PYTEST_FLAGS) tests/adapters/test_mmcv*.py
 	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(ON_SECOND_DEVICE)
 
-# Installs nothing: $(PYTHON) needs a CUDA build of torch, torchvision, rich and the packages of the `test` extra.
-# A failed test fails the target only after the benchmark has run, since time on a GPU is dear.
-test-cuda: export PYTHONPATH := $(CURDIR)
+# These two install nothing: $(PYTHON) needs a CUDA build of torch, torchvision, and gradsafe's and the tests' packages.
+test-cuda bench-cuda: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
 test-cuda:
-	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"test-cuda: torch {torch.__version__} sees no CUDA device")'
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal --device cuda $(CUDA_FLAGS) tests/cuda tests/core; tests=$$?; \
-	$(PYTHON) benchmarks/run.py --device cuda --only speed --only memory --rounds 20 $(BENCH_FLAGS) && exit $$tests
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal --device cuda $(CUDA_FLAGS) tests/cuda tests/core
+
+bench-cuda:
+	$(PYTHON) benchmarks/run.py --device cuda --only speed --only memory --rounds 20 $(BENCH_FLAGS)
 
 lint: $(VENV)/.frameworks
 	$(VENV)/bin/ruff check .

@@ -314,6 +314,9 @@ def _checkpoints() -> None:
 
     with _tapping() as replacements:
         hooks.tap_stack(replacements, push=on_push)
+        # For CPU inputs, torch would ask which accelerator there is. That starts the CUDA driver.
+        if hasattr(torch.utils.checkpoint, "DefaultDeviceType"):
+            replacements.replace(torch.utils.checkpoint.DefaultDeviceType, "_default_device_type", "cpu")
         torch.utils.checkpoint.checkpoint(torch.exp, _leaf(), use_reentrant=False, preserve_rng_state=False)
     _require(any(map(hooks.is_checkpoints, packs)), "to recognise the hooks of the non-reentrant kind")
 
