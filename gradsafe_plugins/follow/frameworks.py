@@ -8,8 +8,8 @@ import sys
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator
 
-from gradsafe_plugins.follow.import_watch import Awaited, after_imports
 from gradsafe_plugins.follow.old_mmcv import install_when_imported
+from gradsafe_plugins.import_watch import Awaited, after_imports
 from gradsafe_plugins.replacements import Replacements
 
 _STRATEGY = ("on_train_start", "on_train_batch_start", "on_train_end", "teardown")

@@ -6,7 +6,7 @@ import sys
 from contextlib import ExitStack, contextmanager
 from typing import Iterator
 
-from gradsafe_plugins.follow.import_watch import after_import
+from gradsafe_plugins.import_watch import after_import
 
 _RUNNER = "mmcv.runner"
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Iterator
 
 from gradsafe_plugins.follow import children, roles
 from gradsafe_plugins.follow.frameworks import attach_when_imported
-from gradsafe_plugins.follow.import_watch import after_imports
+from gradsafe_plugins.import_watch import after_imports
 from gradsafe_plugins.replacements import Replacements
 
 if TYPE_CHECKING:

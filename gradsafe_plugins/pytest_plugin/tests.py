@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generator
 import pytest
 
 from gradsafe_plugins.errors import GradSafeError
-from gradsafe_plugins.follow.import_watch import after_import
+from gradsafe_plugins.import_watch import after_import
 from gradsafe_plugins.launch import drop_our_frames
 from gradsafe_plugins.pytest_plugin.choices import Choice, Choices
 from gradsafe_plugins.replacements import Replacements
