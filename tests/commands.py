@@ -41,3 +41,10 @@ def python(tmp_path):
 @pytest.fixture
 def gradsafe(python):
     return lambda *words, **options: python("-m", "gradsafe_plugins", *words, **options)
+
+
+@pytest.fixture
+def restricted(python):
+    """Run the command with some of the restrictions of `restrictions.py`."""
+    script = os.path.join(os.path.dirname(__file__), "restrictions.py")
+    return lambda names, *words, **options: python(script, names, "-m", "gradsafe_plugins", *words, **options)

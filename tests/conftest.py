@@ -9,7 +9,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 import second_device
 import torch
-from commands import gradsafe, python, write  # noqa: F401
+from commands import gradsafe, python, restricted, write  # noqa: F401
 
 REQUIRE_SECOND_DEVICE = "GRADSAFE_REQUIRE_SECOND_DEVICE"
 IN_OWN_PROCESS = "GRADSAFE_TEST_IN_OWN_PROCESS"

@@ -121,11 +121,6 @@ def tap_script_sources(replacements: Replacements, on_read: Callable[[str | None
     replacements.replace(sources, "get_source_lines_and_file", tapped)
 
 
-def run_unscripted() -> None:
-    """From here on TorchScript leaves Python code as it is in this process."""
-    importlib.import_module("torch.jit._state").disable()
-
-
 def has_compiled_code() -> bool:
     with contextlib.suppress(KeyError, AttributeError):
         return bool(sys.modules["torch._dynamo.utils"].counters["stats"]["unique_graphs"])

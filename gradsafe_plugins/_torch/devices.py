@@ -64,6 +64,18 @@ def all_finite(tensors: Iterable[Any]) -> bool:
         return not flags or bool(torch.stack([flag.to(flags[0].device) for flag in flags]).all())
 
 
+def use_repeatable_kernels(is_strict: bool) -> None:
+    """For good, whatever the program asks of cuDNN. With `is_strict`, a kernel that has no such form raises."""
+    cudnn: Any = torch.backends.cudnn
+    cudnn.deterministic = True
+    type(cudnn).benchmark = property(lambda _: False, lambda _, value: None)
+    type(cudnn).deterministic = property(lambda _: True, lambda _, value: None)
+    if is_strict or RELEASE >= (1, 11):
+        torch.use_deterministic_algorithms(True, **({} if is_strict else {"warn_only": True}))
+    if find("torch.utils.deterministic", "fill_uninitialized_memory"):
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
 def is_inside_autocast() -> bool:
     """On this thread. A block counts even if it is disabled: only leaving the outermost one drops the cached casts."""
     torch.autocast_increment_nesting()

@@ -1,18 +1,16 @@
-"""Find a source edit for each finding, prove it by running it, and print it as a diff.
+"""Find a source edit for each finding, check it by running it, and print it as a diff.
 
-The program is run several times, a few iterations each. An edit is offered only if losses and
-gradients match those of the repaired run, no finding remains, and nothing else can see memory
-that the edit stops writing to. The diff goes to standard output, the rest to standard error.
+The diff on standard output is a safe edit: it cannot change what the program means. Shorter edits
+that matched in the same runs are listed on standard error, each with what it assumes.
 
-What the program writes, renames or deletes goes to a scratch layer that is thrown away, and known
-experiment trackers are switched off. Other programs except rm, cp and their kin, native code that
-opens files itself, the network and database servers are not contained. Files that changed anyway
-are listed.
+The program is run several times, a few iterations each. On Linux the kernel contains these runs:
+what they write is thrown away or refused, and they have no network. Elsewhere fix asks first.
 
   gradsafe fix train.py --batch-size 2 > fix.diff
-  gradsafe fix --write -m package.train
+  gradsafe fix --pick 1 --write -m package.train
+  gradsafe fix --check mine.diff train.py
 
-Exit status: 0 if an edit was proven or nothing was found, 1 if not, or if --write could not write.
+Exit status: 0 if no finding remains or your edit matches, 1 if not, or if --write could not write.
 """
 
 from __future__ import annotations
@@ -22,34 +20,51 @@ import importlib.util
 import math
 import os
 import signal
+import sys
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import Iterator
 
 from gradsafe_plugins.cli import UsageError
-from gradsafe_plugins.cli.fix_result import present, say
+from gradsafe_plugins.cli.fix_result import present, present_check, say
 from gradsafe_plugins.cli.options import add_no_config, chosen_values
 from gradsafe_plugins.cli.program import add_program_arguments, program_from
-from gradsafe_plugins.fix import scratch
+from gradsafe_plugins.fix.containment import LANDLOCK, NAMESPACES, NOTHING, Containment
+from gradsafe_plugins.fix.diff import Files, files_changed_by
 from gradsafe_plugins.fix.runner import Runner
-from gradsafe_plugins.fix.scratch.watch import MAX_FILES, MAX_FILES_IN_FOLDER, MAX_SECONDS, Watch
-from gradsafe_plugins.fix.search import Limits, Search
+from gradsafe_plugins.fix.runs import Runs
+from gradsafe_plugins.fix.search import check, search
+from gradsafe_plugins.fix.trial import Trial
 from gradsafe_plugins.launch import Program
 from gradsafe_plugins.report.console import show
-from gradsafe_plugins.report.phrases import counted, printable
+from gradsafe_plugins.report.model import SEVERITIES
+from gradsafe_plugins.report.phrases import printable
 from gradsafe_plugins.settings import Settings
 
-_CONTAINED = (
-    "Its files go to a scratch layer that is thrown away, and known trackers are off. "
-    "Not contained: other programs except rm, cp and their kin, native code that opens files itself, "
-    "the network and database servers."
-)
-_CHANGES_SHOWN = 10
+_WAYS = {
+    NAMESPACES: "contained by Linux namespaces: what it writes is thrown away",
+    LANDLOCK: "contained by Landlock in a throwaway copy of the project: other folders are read-only",
+    NOTHING: "uncontained in a throwaway copy of the project: what it changes elsewhere or sends, it does each time",
+}
+_NOTES = [rule for rule, severity in SEVERITIES.items() if severity == "note"]  # they stand in no edit's way
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    default = Limits()
     parser.add_argument("--write", action="store_true", help="also apply the edit to the files")
+    parser.add_argument("--pick", type=_count, metavar="N", help="take alternative N in place of the safe edit")
+    parser.add_argument("--check", type=Path, metavar="FILE.diff", help="compare your own edit with the repaired run")
+    parser.add_argument(
+        "--scratch",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="another folder whose writes are thrown away; can be repeated",
+    )
+    parser.add_argument("--allow-network", action="store_true", help="let every run download and upload")
+    parser.add_argument(
+        "--uncontained", action="store_true", help="run in a copy of the project, with no protection from the kernel"
+    )
     parser.add_argument(
         "--check-iters",
         type=_count,
@@ -64,12 +79,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="leave a finding as it is; can be repeated, and adds to `ignore` in pyproject.toml",
     )
     parser.add_argument(
-        "--max-runs", type=_count, default=default.runs, metavar="N", help="give up after N runs (default: %(default)s)"
+        "--max-runs", type=_count, default=60, metavar="N", help="give up after N runs (default: %(default)s)"
     )
     parser.add_argument(
         "--timeout",
         type=_seconds,
-        default=default.seconds,
+        default=300,
         metavar="SECONDS",
         help="the longest that one run may take (default: %(default)s)",
     )
@@ -83,30 +98,64 @@ def main(options: argparse.Namespace) -> int:
         ignore = Settings(ignore=chosen_values(options)["ignore"]).ignore
     except ValueError as error:
         raise UsageError(str(error)) from None
-    limits = Limits(options.check_iters, options.max_runs, options.timeout)
-    effects = _CONTAINED if scratch.IS_AVAILABLE else "Whatever it writes or uploads, it will do each time."
-    watch = result = runner = changes = None
-    status = 130
+    if options.check and (options.write or options.pick):
+        raise UsageError("--check judges your own edit, so it takes neither --write nor --pick")
+    own_edit = _read_diff(options.check) if options.check else None
     with _interrupted_once():
+        ending = "interrupted; no edit was written"
         try:
-            say(f"{program.target} will be run several times (at most {limits.runs}), a few iterations each. {effects}")
-            watch = Watch([os.getcwd(), *_folders_of(program)])
+            containment = _containment(options, program)
+            say(_announcement(program, containment, options.max_runs))
+            trial = Trial(
+                program,
+                os.getcwd(),
+                options.timeout,
+                containment,
+                (*ignore, *_NOTES),
+                iterations=options.check_iters or int(Settings().check_iters),
+                waits_for_finding=options.check_iters is None,
+            )
             with Runner() as runner:
-                result = Search(runner, program, limits, ignore, lambda line: show(printable(f"  {line}"))).run()
-            changes = watch.changes(runner.scratch.touched)  # before --write adds its own
-            status = present(result, options.write)
+                runs = Runs(runner, options.max_runs, lambda line: show(printable(f"  {line}")))
+                result = check(runs, trial, own_edit) if own_edit else search(runs, trial)
+            ending = "interrupted"
+            return present_check(result) if own_edit else present(result, options.write, options.pick)
         except KeyboardInterrupt:
-            say("interrupted; no edit was written" if changes is None else "interrupted")
-        finally:  # also if the reader of the diff has gone
-            if changes is None and watch and runner:
-                changes = watch.changes(runner.scratch.touched)
-            _tell_changes(changes or {}, runs_differ=result is not None and "already differ" in result.refusal)
-    if watch and not watch.is_complete:
-        say(
-            f"not every file was checked for changes: the limits are {MAX_FILES:,} files, "
-            f"{MAX_FILES_IN_FOLDER:,} in one folder, and {MAX_SECONDS} s"
-        )
-    return status
+            say(ending)
+            return 130
+
+
+def _announcement(program: Program, containment: Containment, runs: int) -> str:
+    network = ", and it has no network" if containment.is_offline else ", but it may use the network"
+    way = _WAYS[containment.way] + ("" if containment.way == NOTHING else network)
+    return f"{program.target} will be run several times (at most {runs}), {way}"
+
+
+def _read_diff(path: Path) -> Files:
+    try:
+        return files_changed_by(path.read_bytes())
+    except OSError as error:  # git may be missing, too
+        raise UsageError(f"--check needs {error.filename}: {error.strerror}") from None
+    except ValueError as error:
+        raise UsageError(printable(f"cannot check {path}: {error}")) from None
+
+
+def _containment(options: argparse.Namespace, program: Program) -> Containment:
+    scratch = tuple(map(os.path.realpath, options.scratch))
+    folders = (*map(os.path.realpath, [os.getcwd(), *_folders_of(program)]), *scratch)
+    containment = Containment(NOTHING, folders, scratch, options.allow_network)
+    if options.uncontained:
+        return containment
+    containment = containment.strongest()
+    if containment.way == NOTHING:
+        announcement = _announcement(program, containment, options.max_runs)
+        problem = f"this system allows neither namespaces nor Landlock, so {announcement}"
+        if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+            raise UsageError(printable(f"{problem}. Pass --uncontained to accept that"))
+        print(f"gradsafe: {printable(problem)}. Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise UsageError("nothing was run")
+    return containment
 
 
 @contextmanager
@@ -136,22 +185,6 @@ def _folders_of(program: Program) -> list[str]:
     package = program.target.partition(".")[0]
     spec = PathFinder.find_spec(package, [os.getcwd()]) or importlib.util.find_spec(package)
     return list((spec and spec.submodule_search_locations) or ())
-
-
-def _tell_changes(changes: dict[str, str], runs_differ: bool) -> None:
-    if not changes:
-        return
-    say(
-        f"warning: {counted(len(changes), 'file')} changed on the disk during the runs, "
-        "through another program or native code:"
-    )
-    here = os.path.join(os.path.realpath(os.getcwd()), "")
-    for path, change in list(changes.items())[:_CHANGES_SHOWN]:
-        show(printable(f"  {change}: {path[len(here) :] if path.startswith(here) else path}"))
-    if len(changes) > _CHANGES_SHOWN:
-        show(f"  and {len(changes) - _CHANGES_SHOWN} more")
-    if runs_differ:
-        say("if the program reads one of these, that is the likely reason why its runs differ")
 
 
 def _count(text: str) -> int:

@@ -1,4 +1,4 @@
-"""Tells the user what `gradsafe fix` found and proved, and writes the edit if asked to."""
+"""Tells the user what `gradsafe fix` found, and writes an edit if asked to."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ import os
 import sys
 from dataclasses import replace
 
-from gradsafe_plugins.fix.diff import diff_root, unified_diff
-from gradsafe_plugins.fix.search import Cost, Result
+from gradsafe_plugins.fix.candidates import EDITABLE_RULES
+from gradsafe_plugins.fix.diff import changed_lines, diff_root, unified_diff
+from gradsafe_plugins.fix.runs import name_of
+from gradsafe_plugins.fix.search import Fix, Result
 from gradsafe_plugins.fix.stock import Deviation
 from gradsafe_plugins.fix.store import WriteError, is_installed, write_all
 from gradsafe_plugins.fix.twins import Twins
 from gradsafe_plugins.report.console import show
+from gradsafe_plugins.report.model import Finding
 from gradsafe_plugins.report.phrases import counted, printable, printable_lines, short_path, size
 from gradsafe_plugins.report.text import render_finding
 
@@ -20,58 +23,125 @@ _OUTPUT_LINES = 20
 _TWINS_SHOWN = 5
 
 
-def present(result: Result, write: bool) -> int:
-    for finding in result.findings:
-        if finding in result.disproved:
-            finding = replace(finding, advice="", corrected=[])
-        # A proven edit takes the place of general advice.
-        show(f"\n{render_finding(replace(finding, advice='') if result.files else finding)}")
-    if result.output.strip():
-        show("\nThe program's last output:")
-        show("\n".join(f"  | {line}" for line in printable_lines(result.output.strip())[-_OUTPUT_LINES:]))
-    show("")
-    for spot in result.blind_spots:
-        show(f"blind spot: {printable(spot)}")
+def present(result: Result, write: bool = False, pick: int | None = None) -> int:
+    """Show a search's result, and return the exit status."""
+    fix = result.safe if pick is None else dict(enumerate(result.alternatives, 1)).get(pick)
+    remaining = fix.remaining if fix else result.findings
+    _show_findings(result, remaining)
     for deviation in result.deviations:
-        say(_deviation(deviation))
-    iterations = counted(result.iterations, "iteration")
-    if result.refusal:
-        say(f"no diff: {result.refusal}")
-        return 1
-    if not result.files:
+        say(_deviation(deviation, "stock PyTorch's gradient", "the fault made no difference there"))
+    iterations = counted(result.unedited.iterations, "iteration")
+    if not result.findings and not result.stop:
         later = "; the run was stopped there, and a fault that starts later needs a larger --check-iters"
-        say(f"nothing to fix in {iterations}{'' if result.has_ended else later}")
+        say(f"nothing to fix in {iterations}{'' if result.unedited.has_ended else later}")
         return 0
 
-    root = diff_root(result.files)
-    _print_diff(unified_diff(result.files, root))
-    say(f"proven over {iterations} of this configuration: no finding, and the corrected run's losses and gradients")
-    say(_cost(result.cost))
+    if fix:
+        _print_diff(unified_diff(fix.files, diff_root(fix.files)))
+        matched = f"matched the repaired run's losses and gradients for {iterations}"
+        safe = f"this edit is safe: it changes only which memory backward reads. It {matched}"
+        say(f"alternative {pick} {matched}. {_assumption(fix)}" if pick else safe)
+        say(f"cost: {_cost(fix, result)}")
     for twins in result.twins:
         say(_twins(twins))
+    if not (fix and pick):
+        _show_alternatives(result, iterations)
+    if result.stop:
+        say(f"{'the search ended early' if fix else 'no diff'}: {result.stop}")
+    elif pick and not fix:
+        say(f"no diff: --pick {pick} was given, but the runs found {counted(len(result.alternatives), 'alternative')}")
+    if fix or not (result.stop or pick):
+        for finding in remaining:
+            say(f"{'not fixed' if fix else 'no diff'}: {_why_it_remains(finding, result)}")
+    return int(fix is None or not _apply(fix, write) or bool(remaining))
+
+
+def present_check(result: Result) -> int:
+    """Show how the user's own edit compares with the repaired run, and return the exit status."""
+    _show_findings(result, [])
+    if result.stop:
+        say(f"your edit was not checked: {result.stop}")
+        return 1
+    if result.edited.failure and not result.edited.report.findings:
+        _show_output(result.edited.output)
+    for deviation in result.deviations:
+        say(_deviation(deviation, "with your edit, the gradient", "it equals the repaired run's"))
+    left = result.edited.report.findings
+    for finding in left:
+        say(f"with your edit, the program has {name_of(finding)}: {finding.message}")
+    difference = result.difference or ("its gradients differ" if any(it.first for it in result.deviations) else "")
+    if difference:
+        say(f"your edit does not match the repaired run: {difference}")
+    else:
+        iterations = counted(min(result.unedited.iterations, result.edited.iterations), "iteration")
+        say(f"your edit matches the repaired run for {iterations}; that says nothing of code that runs only later")
+    return int(bool(difference) or any(finding.rule in EDITABLE_RULES for finding in left))
+
+
+def _show_findings(result: Result, remaining: list[Finding]) -> None:
+    for finding in result.findings:  # an edit takes the place of general advice
+        show(f"\n{render_finding(finding if finding in remaining else replace(finding, advice=''))}")
+    _show_output(result.stop.output if result.stop else "")
+    show("")
+    for spot in result.unedited.report.blind_spots:
+        show(f"blind spot: {printable(spot)}")
+
+
+def _show_output(output: str) -> None:
+    if output.strip():
+        show("\nThe program's last output:")
+        show("\n".join(f"  | {line}" for line in printable_lines(output.strip())[-_OUTPUT_LINES:]))
+
+
+def _show_alternatives(result: Result, iterations: str) -> None:
+    if result.alternatives:
+        say(f"these alternatives matched for {iterations}, but each rests on an assumption; --pick N takes one:")
+    for number, fix in enumerate(result.alternatives, 1):
+        show(printable(f"  {number}. {'; '.join(fix.titles)}"))
+        for line in changed_lines(fix.files):
+            text = line.decode(errors="backslashreplace")
+            show(printable(f"       {text[0]} {text[1:].strip()}"))
+        show(printable(f"     {_assumption(fix)}"))
+        show(f"     Cost: {_cost(fix, result)}.")
+
+
+def _assumption(fix: Fix) -> str:
+    return f"It assumes that {', and that '.join(dict.fromkeys(fix.assumptions))}."
+
+
+def _why_it_remains(finding: Finding, result: Result) -> str:
+    if finding.rule not in EDITABLE_RULES or finding.outcome == "stopped":
+        advice = f"Follow its advice, or pass --ignore {finding.rule}"
+        return f"{name_of(finding)} depends on what you meant, so it gets no edit. {advice}"
+    numbers = [str(number) for number, fix in enumerate(result.alternatives, 1) if finding not in fix.remaining]
+    cure = f"--pick {' or '.join(numbers)} fixes it" if numbers else "the list of runs above says what was tried"
+    return f"no safe edit was found for {name_of(finding)}; {cure}"
+
+
+def _apply(fix: Fix, write: bool) -> bool:
+    """Write the files, or say how to. Returns False if writing failed."""
     if not write:
+        root = diff_root(fix.files)
         place = "" if root == os.path.realpath(os.getcwd()) else f" in {root}"
-        installed = any(map(is_installed, result.files))
+        installed = any(map(is_installed, fix.files))
         hint = "; it touches an installed package, which --write leaves alone" if installed else ", or add --write"
         say(f"apply the diff with `git apply`{place}{hint}")
-        return 0
+        return True
     try:
-        write_all(result.files)
+        write_all(fix.files)
     except WriteError as error:
         say(f"nothing was written: {error}")
-        return 1
-    say(f"wrote {', '.join(os.path.relpath(path) for path in result.files)}")
-    return 0
+        return False
+    say(f"wrote {', '.join(os.path.relpath(path) for path in fix.files)}")
+    return True
 
 
-def _deviation(deviation: Deviation) -> str:
-    gradient = (
-        f"stock PyTorch's gradient for {deviation.optimizer}" if deviation.optimizer else "stock PyTorch's gradient"
-    )
+def _deviation(deviation: Deviation, subject: str, if_exact: str) -> str:
+    gradient = f"{subject} for {deviation.optimizer}" if deviation.optimizer else subject
     updates = counted(deviation.updates, "update" if deviation.optimizer else "backward")
     first, largest = deviation.first, deviation.largest
     if first is None or largest is None:
-        return f"{gradient} was exact in {updates}: the fault made no difference there"
+        return f"{gradient} was exact in {updates}: {if_exact}"
     worst = f"up to {_share(largest.share)} off in {updates}"
     if deviation.is_inherited:
         return f"{gradient} was exact until another optimizer's wrong update had changed the weights, then {worst}"
@@ -84,20 +154,18 @@ def _share(share: float) -> str:
     return f"{share:,.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
-def _cost(cost: Cost) -> str:
-    before, after, copy = cost
-    if after == before:
-        saved = f"saved activations stay at {size(before)}"
-    else:
-        change = f" ({after / before - 1:+.1%})" if before else ""
-        saved = f"saved activations go from {size(before)} to {size(after)}{change}"
-    return f"cost: {saved}" + (f"; the largest tensor that the edit makes has {size(copy)}" if copy else "")
+def _cost(fix: Fix, result: Result) -> str:
+    saved = result.unedited.saved_bytes
+    if not fix.added_bytes:
+        return f"saved activations stay at {size(saved)}"
+    share = f" ({fix.added_bytes / saved:+.1%})" if saved else ""
+    return f"up to {size(fix.added_bytes)} more for each backward, beside {size(saved)} of saved activations{share}"
 
 
 def _twins(twins: Twins) -> str:
     places = [f"{short_path(file)}:{line}" for file, line in twins.places[:_TWINS_SHOWN]]
     more = f" and {len(twins.places) - len(places):,} more" if len(twins.places) > len(places) else ""
-    return f"`{twins.text}` also stands where this run did not execute it: {', '.join(places)}{more}"
+    return f"`{twins.text}` also stands where it did no harm in this run, or did not run: {', '.join(places)}{more}"
 
 
 def _print_diff(diff: bytes) -> None:

@@ -1,1 +1,1 @@
-"""Derives source edits from findings, and proves each one by running it."""
+"""Derives source edits from findings, and runs each one to compare it with the repaired program."""

@@ -1,4 +1,4 @@
-"""Edits where the tensor is overwritten. Each takes the write away from its memory, so each has probes."""
+"""Edits where the tensor is overwritten. Each takes the write away from whatever else holds that tensor."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Iterator
 
 import libcst as cst
 
-from gradsafe_plugins.fix import probes, syntax
+from gradsafe_plugins.fix import syntax
 from gradsafe_plugins.fix.source import Change, Edit, Source
 
 # In-place methods that have no out-of-place twin with the same meaning.
@@ -21,32 +21,31 @@ _TAKE_INPLACE_LAST = ("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "sil
 _SUMS = (cst.Add, cst.Subtract)
 _PRODUCTS = (cst.Multiply, cst.Divide, cst.FloorDivide, cst.Modulo, cst.MatrixMultiply)
 
+_UNSHARED = "no other code expects to see this write"
+_NEW_RESULT = (_UNSHARED, "a new tensor of the result's dtype serves as well")
+
 
 def out_of_place(source: Source, code: cst.CSTNode) -> Iterator[Edit]:
     """`x += y` -> `x = x + y`, `x.mul_(y)` -> `x = x.mul(y)`, `f(out=x)` -> `x = f()`."""
     if isinstance(code, cst.AugAssign) and _can_rebind(code.target):
-        change = Change(source, code, _expanded, _expanded_with_probes)
-        yield Edit("use an out-of-place operator", [change, probes.checked(source, code)])
+        yield Edit("use an out-of-place operator", [Change(source, code, _expanded)], _NEW_RESULT)
 
     calls = syntax.find(code, cst.Call)
     methods = [call for call in calls if _writes(call)]
     if methods and not any(_ONLY_IN_PLACE.match(syntax.called_name(call)) for call in methods):
-        changes = [
-            Change(source, call, _without_underscore, lambda updated: probes.alike(_without_underscore(updated)))
-            for call in methods
-        ]
-        yield from _keeping_result(source, code, "use an out-of-place method", changes, methods)
+        changes = [Change(source, call, _without_underscore) for call in methods]
+        yield from _keeping_result(source, code, "use an out-of-place method", changes)
     for call in calls:
         if syntax.keyword(call, "out"):
-            change = Change(source, call, _without_out, lambda updated: probes.beside(_without_out(updated), updated))
-            yield from _keeping_result(source, code, "drop out=", [change], [call])
+            change = Change(source, call, lambda updated: syntax.without_argument(updated, "out"))
+            yield from _keeping_result(source, code, "drop out=", [change])
 
 
 def not_in_place(source: Source, code: cst.CSTNode, callee: str | None = None) -> Iterator[Edit]:
     """`inplace=False` in a call or an assignment. `callee` names what may take the flag by position."""
     summary = "set inplace=False"
     if isinstance(code, cst.Assign) and source.text(code.targets[0].target).endswith(".inplace"):
-        yield Edit(summary, [_to_false(source, code.value)])
+        yield Edit(summary, [_to_false(source, code.value)], (_UNSHARED,))
     for call in syntax.find(code, cst.Call):
         flag = syntax.keyword(call, "inplace")
         is_known = syntax.called_name(call) in (callee, *_TAKE_INPLACE_LAST)
@@ -54,23 +53,17 @@ def not_in_place(source: Source, code: cst.CSTNode, callee: str | None = None) -
             flag = call.args[-1] if source.text(call.args[-1].value) in ("True", "inplace") else None
         if flag is not None and source.text(flag.value) != "False":
             if isinstance(code, cst.Expr) and code.value is call and syntax.is_place(call.args[0].value):
-                change = replace(_to_false(source, flag.value), probed=None)
-                yield from _keeping_result(source, code, summary, [change], [call])
+                yield from _keeping_result(source, code, summary, [_to_false(source, flag.value)])
             else:
-                yield Edit(summary, [_to_false(source, flag.value)])
+                yield Edit(summary, [_to_false(source, flag.value)], (_UNSHARED,))
 
 
 def override_default(source: Source, code: cst.CSTNode, callee: str) -> Iterator[Edit]:
     """Pass `inplace=False` to a constructor whose default is True."""
     for call in syntax.find(code, cst.Call):
         if syntax.called_name(call) == callee and not syntax.keyword(call, "inplace"):
-            change = Change(
-                source,
-                call,
-                lambda updated: syntax.with_keyword(updated, "inplace", "False"),
-                lambda updated: syntax.with_keyword(updated, "inplace", probes.FLAG),
-            )
-            yield Edit("pass inplace=False", [change])
+            change = Change(source, call, lambda updated: syntax.with_keyword(updated, "inplace", "False"))
+            yield Edit("pass inplace=False", [change], (_UNSHARED,))
 
 
 def clone_before(source: Source, code: cst.CSTNode) -> Iterator[Edit]:
@@ -85,26 +78,6 @@ def clone_before_call(source: Source, code: cst.CSTNode) -> Iterator[Edit]:
         source.text(node): node for node in arguments if _can_rebind(node) and not syntax.is_library(source, node)
     }
     return (replace(edit, partial=True) for edit in _renewals(source, code, list(places.values()), "call"))
-
-
-def fresh_statistics(source: Source, code: cst.CSTNode, module_path: str) -> Iterator[Edit]:
-    """Give a norm layer new running statistics before the call that updates them."""
-
-    callees = []
-    for call in syntax.find(code, cst.Call):
-        callee = call.func
-        if isinstance(callee, cst.Attribute) and callee.attr.value in ("train", "forward"):
-            callee = callee.value
-        if syntax.is_place(callee) and not syntax.is_library(source, callee):
-            callees.append(source.text(callee))
-    path = module_path.split(".")
-    layer = syntax.unused_name(source, "layer")
-    for name in sorted(callees, key=lambda name: name.rpartition(".")[2] not in path):
-        search = f'for {layer} in {name}.modules():\n    if getattr({layer}, "running_mean", None) is not None:\n'
-        for owner, opening, indent in ((name, "", ""), (layer, search, " " * 8)):
-            change = _renewal(source, code, [f"{owner}.running_mean", f"{owner}.running_var"], opening, indent)
-            if change:
-                yield Edit(f"clone the running statistics of {name}", [change])
 
 
 def written_places(source: Source, code: cst.CSTNode) -> list[cst.BaseExpression]:
@@ -144,32 +117,20 @@ def _written_by(source: Source, call: cst.Call) -> cst.BaseExpression | None:
 
 def _renewals(source: Source, code: cst.CSTNode, places: list[cst.BaseExpression], what: str) -> Iterator[Edit]:
     for name in map(source.text, places):
-        change = _renewal(source, code, [name])
-        if change:
-            yield Edit(f"clone {name} before the {what}", [change])
-
-
-def _renewal(source: Source, code: cst.CSTNode, names: list[str], opening: str = "", indent: str = "") -> Change | None:
-    """Bind each name to a clone before `code`."""
-    plain, probed = (
-        syntax.surround(source, code, opening + "".join(f"{indent}{form(name)}\n" for name in names))
-        for form in ("{0} = {0}.clone()".format, probes.renewal)
-    )
-    return replace(plain, probed=probed.rewrite) if plain and probed else None
+        if change := syntax.surround(source, code, f"{name} = {name}.clone()\n"):
+            yield Edit(
+                f"clone {name} before the {what}",
+                [change],
+                (f"nothing else holds `{name}` and expects to see the write",),
+            )
 
 
 def _to_false(source: Source, flag: cst.BaseExpression) -> Change:
-    return Change(source, flag, lambda _: cst.Name("False"), lambda _: cst.parse_expression(probes.FLAG))
+    return Change(source, flag, lambda _: cst.Name("False"))
 
 
-def _keeping_result(
-    source: Source, code: cst.CSTNode, summary: str, changes: list[Change], calls: list[cst.Call]
-) -> Iterator[Edit]:
-    """The changes make `calls` write no more. One that stood alone now has to assign its result."""
-    written = [node for node in (_written_by(source, call) for call in calls) if node is not None]
-    if len(written) < len(calls) or any(_is_read_beside(source, code, node, calls) for node in written):
-        return
-    changes = [*changes, *(probes.spared(source, node) for node in written)]
+def _keeping_result(source: Source, code: cst.CSTNode, summary: str, changes: list[Change]) -> Iterator[Edit]:
+    """The changes make calls write no more. One that stood alone now has to assign its result."""
     if isinstance(code, cst.Expr) and isinstance(code.value, cst.Call):
         target: cst.BaseExpression | None = code.value
         while isinstance(target, cst.Call):
@@ -177,18 +138,7 @@ def _keeping_result(
         if target is None or not _can_rebind(target):
             return
         changes.append(Change(source, code, lambda updated: syntax.assignment(target, updated.value, updated)))
-    yield Edit(summary, [*changes, probes.checked(source, code)])
-
-
-def _is_read_beside(source: Source, code: cst.CSTNode, written: cst.BaseExpression, calls: list[cst.Call]) -> bool:
-    """As the last `x` of `x = x.clamp_(0, 9) + x`. It sees the write, and is gone before a probe can look."""
-    passed = {*syntax.assigned_in(code), *(node for call in calls for node in syntax.walk(call))}
-    others = (node for node in syntax.walk(code) if node not in passed and syntax.is_place(node))
-    return any(source.text(node) == source.text(written) for node in others)
-
-
-def _without_out(call: cst.Call) -> cst.Call:
-    return syntax.without_argument(call, "out")
+    yield Edit(summary, changes, _NEW_RESULT)
 
 
 def _writes(call: cst.Call) -> bool:
@@ -217,16 +167,9 @@ def _without_underscore(call: cst.Call) -> cst.Call:
     return call.with_changes(func=name)
 
 
-def _expanded_with_probes(statement: cst.AugAssign) -> cst.Assign:
-    expanded = _expanded(statement, probes.sparing(statement.target))
-    return expanded.with_changes(value=probes.alike(expanded.value))
-
-
-def _expanded(statement: cst.AugAssign, operand: cst.BaseExpression | None = None) -> cst.Assign:
+def _expanded(statement: cst.AugAssign) -> cst.Assign:
     kind = getattr(cst, type(statement.operator).__name__[: -len("Assign")])
     value = statement.value
     binds_tighter = isinstance(value, cst.BinaryOperation) and kind in _SUMS and isinstance(value.operator, _PRODUCTS)
-    result = cst.BinaryOperation(
-        operand or statement.target, kind(), value if binds_tighter else syntax.bracketed(value)
-    )
+    result = cst.BinaryOperation(statement.target, kind(), value if binds_tighter else syntax.bracketed(value))
     return syntax.assignment(statement.target, result, statement)

@@ -25,7 +25,7 @@ class Digest(NamedTuple):
 class Series(NamedTuple):
     """One quantity that is followed through a run."""
 
-    kind: str  # "loss", "gradient", "state" or "readout"
+    kind: str  # "loss", "gradient", "state", "variable" or "readout"
     label: str
 
     @property
@@ -68,7 +68,7 @@ class Comparison:
     def finish(self) -> str:
         for series, samples in self._expected.items():
             # Whether a discarded module is still there depends on the garbage collector.
-            if series.kind != "state" and self._counts[series] < len(samples):
+            if series.kind not in ("state", "variable") and self._counts[series] < len(samples):
                 return f"{series.label} occurs {self._counts[series]} times instead of {len(samples)}"
         return ""
 

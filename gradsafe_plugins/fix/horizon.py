@@ -10,7 +10,6 @@ from gradsafe_plugins.report.model import Finding
 
 # How long a run waits for a fault that starts late, or for an update under accumulation.
 _PATIENCE_ITERATIONS = 1000
-_PATIENCE_SECONDS = 30
 _ITERATIONS_AFTER_FINDING = 3
 
 
@@ -27,7 +26,6 @@ class Horizon:
         self._updates_since_finding = 0
         self._postponed = 0
         self._started = time.monotonic()
-        self._first_backward: float | None = None
 
     @property
     def in_last_iteration(self) -> bool:
@@ -39,7 +37,6 @@ class Horizon:
 
     def admits(self, backward: Stack, findings: Sequence[Finding], optimizers: int) -> bool:
         """Count a backward, unless the run should stop before it."""
-        self._first_backward = self._first_backward or time.monotonic()
         if len(findings) != self._findings:
             self._findings, self._found_at, self._updates_since_finding = len(findings), self.iterations, 0
             self.extent.last_iteration_from = None
@@ -67,13 +64,12 @@ class Horizon:
         return True
 
     def _is_enough(self, iterations: int, optimizers: int) -> bool:
-        now = time.monotonic()
-        if now - self._started > self._trial.seconds / 2:  # better a shorter proof than a killed run
+        if time.monotonic() - self._started > self._trial.seconds / 2:  # better a shorter comparison than a killed run
             return True
         if iterations < self._trial.iterations:
             return False
         waited = iterations - self._found_at
-        is_impatient = waited >= _PATIENCE_ITERATIONS or now - (self._first_backward or now) > _PATIENCE_SECONDS
+        is_impatient = waited >= _PATIENCE_ITERATIONS
         if not self._findings:
             return is_impatient or not self._trial.waits_for_finding
         has_updated = self._updates_since_finding >= 2 * min(optimizers, 2)

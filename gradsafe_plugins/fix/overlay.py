@@ -6,24 +6,28 @@ import builtins
 import io
 import linecache
 import os
-import sys
 import tokenize
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import CodeType
-from typing import IO, Any, Mapping
+from typing import IO, Any, Callable, Mapping
 
 
-def install_overlay(files: Mapping[str, bytes]) -> None:
+def install_overlay(files: Mapping[str, bytes], real_path: Callable[[Any], str]) -> None:
     """`files` maps real paths to contents. There is no way back: a trial's process ends with it."""
-    sys.dont_write_bytecode = True
     if not files:
         return
+    for path in files:
+        if not os.path.exists(path):  # a new module must be found; the working folder is a throwaway one
+            new = Path(os.path.relpath(path, real_path(".")))
+            new.parent.mkdir(parents=True, exist_ok=True)
+            new.touch()
     get_data, get_code, real_open = SourceFileLoader.get_data, SourceFileLoader.get_code, builtins.open
 
     def contents(path: object) -> bytes | None:
         if not isinstance(path, (str, os.PathLike)):
             return None
-        return files.get(os.path.realpath(path))
+        return files.get(real_path(path))
 
     def overlaid_data(loader: SourceFileLoader, path: str) -> bytes:
         data = contents(path)

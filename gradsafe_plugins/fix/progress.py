@@ -6,8 +6,8 @@ import os
 from difflib import SequenceMatcher
 from typing import Mapping, NamedTuple, Sequence
 
-from gradsafe_plugins.fix.trial import Line
-from gradsafe_plugins.report.model import Finding, Site
+from gradsafe_plugins.fix.trial import Line, Outcome
+from gradsafe_plugins.report.model import MAX_VICTIMS, Finding, Site
 
 LineMaps = Mapping[str, Mapping[int, int]]  # real path -> line after an edit -> line before it
 
@@ -21,21 +21,41 @@ class Fault(NamedTuple):
     saver: tuple[str | None, str] | None  # the victim's node and module
 
 
-def faults(findings: Sequence[Finding], origins: LineMaps) -> set[Fault]:
+def lack_of_progress(
+    old: Outcome, new: Outcome, origins: LineMaps, targets: Sequence[Finding], may_be_partial: bool
+) -> str:
+    before, after, aimed_at = (
+        _faults(old.report.findings, {}),
+        _faults(new.report.findings, origins),
+        _faults(targets, {}),
+    )
+    if added := [fault.rule for fault in after - before if fault.victim is None]:
+        return f"it causes a new {min(added)} finding"
+    # A victim that merely goes by another name is no progress, and one may have been hidden by the cap on their number.
+    is_capped = any(len(finding.victims) >= MAX_VICTIMS for finding in targets)
+    if aimed_at <= after or (
+        not is_capped and (len(after) >= len(before) or (aimed_at & after and not may_be_partial))
+    ):
+        return "the finding remains"
+    return ""
+
+
+def place_before(site: Site | None, origins: LineMaps) -> Line | None:
+    if site is None:
+        return None
+    path = os.path.realpath(site.file)
+    return path, origins[path].get(site.line, 0) if path in origins else site.line
+
+
+def _faults(findings: Sequence[Finding], origins: LineMaps) -> set[Fault]:
     """Each pair of culprit and victim, at the lines that they had before the edit."""
-
-    def place(site: Site | None) -> Line | None:
-        if site is None:
-            return None
-        path = os.path.realpath(site.file)
-        return path, origins[path].get(site.line, 0) if path in origins else site.line
-
     found = set()
     for finding in findings:
-        found.add(Fault(finding.rule, place(finding.culprit), None, None))
+        culprit = place_before(finding.culprit, origins)
+        found.add(Fault(finding.rule, culprit, None, None))
         for victim in finding.victims:
             saver = victim.operation, (victim.module or "").partition(".")[2]
-            found.add(Fault(finding.rule, place(finding.culprit), place(victim), saver))
+            found.add(Fault(finding.rule, culprit, place_before(victim, origins), saver))
     return found
 
 

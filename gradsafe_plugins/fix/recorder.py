@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import weakref
 from types import FrameType
 from typing import Any, Callable, Iterator, NoReturn, Sequence
@@ -15,14 +16,15 @@ from torch.optim import Optimizer
 from gradsafe_plugins._torch.compilers import has_compiled_code
 from gradsafe_plugins._torch.engine import EngineCall
 from gradsafe_plugins._torch.modules import own_state
-from gradsafe_plugins.fix.audit import Audit
 from gradsafe_plugins.fix.comparison import LOSSES, Comparison, Sample, Series
 from gradsafe_plugins.fix.digest import digest, number_digest, sketch
 from gradsafe_plugins.fix.horizon import Horizon
-from gradsafe_plugins.fix.scope import names_for, parameters_of
-from gradsafe_plugins.fix.trial import NO_OPTIMIZER, BackwardCall, Outcome, Stack, Trial, Update, stack_of
+from gradsafe_plugins.fix.scope import held_tensors, names_for, parameters_of
+from gradsafe_plugins.fix.store import is_installed
+from gradsafe_plugins.fix.trial import NO_OPTIMIZER, BackwardCall, Line, Outcome, Stack, Trial, Update, stack_of
+from gradsafe_plugins.heap import attributes_of
 from gradsafe_plugins.ledger.graph import leaf_of, roots_of, walk
-from gradsafe_plugins.ledger.places import frames_of, here, user_frames
+from gradsafe_plugins.ledger.places import frames_of, here, is_user_file, user_frames
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.report.model import Site
 from gradsafe_plugins.session.names import Names
@@ -36,12 +38,19 @@ _BY_HAND = Series("gradient", "the gradient that backward returns")
 class Recorder:
     """Listens to a trial. `deliver` ends the process, so that no `finally` saves a half-trained model."""
 
-    def __init__(self, trial: Trial, session: Session | None, deliver: Callable[[Outcome], NoReturn]) -> None:
+    def __init__(
+        self,
+        trial: Trial,
+        session: Session | None,
+        unedited_line: Callable[[str, int], Line],
+        deliver: Callable[[Outcome], NoReturn],
+    ) -> None:
         self._trial = trial
         self._session = session
+        self._unedited_line = unedited_line
         self._deliver = deliver
         self._process = os.getpid()
-        self._outcome = Outcome()
+        self.outcome = Outcome()
         self._horizon = Horizon(trial)
         self._comparison = None if trial.expected is None else Comparison(trial.expected)
         self._optimizers: list[weakref.ref[Optimizer]] = []
@@ -50,9 +59,8 @@ class Recorder:
         self._state: dict[Series, Sample] = {}
         self._kept: list[nn.Module | None] = []
         self._recording = Recording(Replacements(), self)
-        self._audit = Audit(self._refute, lambda: self._recording.in_backward) if trial.audits else None
-        if self._audit:
-            self._outcome.audited = self._audit.result
+        self._variables: dict[str, weakref.ref[Any]] | None = None
+        self._cloned_bytes = 0  # since the last backward
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         self._number(optimizer)
@@ -62,14 +70,15 @@ class Recorder:
             return call.run()
         if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
             self.finish("it trains in several processes; give it the options for one")
-        outcome, stack = self._outcome, _stack_here()
+        outcome, stack = self.outcome, _stack_here()
         findings = self._session.reporter.report.findings if self._session else []
         if not self._horizon.admits(stack, findings, len(self._optimizers)):
             self.finish()
         self._record(LOSSES, [digest(output) for output in call.outputs if isinstance(output, Tensor)])
 
-        if self._audit:
-            self._audit.before_backward()
+        outcome.cloned_bytes, self._cloned_bytes = max(outcome.cloned_bytes, self._cloned_bytes), 0
+        if self._variables is None:
+            self._variables = held_tensors()
         if self._session:
             outcome.saved_bytes = max(outcome.saved_bytes, self._session.saved_bytes())
             used = filter(None, self._session.writes_that_were_used())
@@ -77,7 +86,7 @@ class Recorder:
 
         leaves = [leaf for leaf in map(leaf_of, walk(roots_of(call.outputs))) if leaf is not None]
         self._note_call(stack, call, leaves)
-        left_out = self._trial.left_out.get(stack, ())
+        left_out = self._trial.left_out.get(tuple(self._unedited_line(*line) for line in stack), ())
         with _left_out(
             [p for number, optimizer in self._live() if number in left_out for p in parameters_of(optimizer)]
         ):
@@ -89,14 +98,14 @@ class Recorder:
 
     def on_update(self, optimizer: Optimizer) -> None:
         number = self._number(optimizer)
-        self._outcome.facts.steps.setdefault(_stack_here(), set()).add(number)
+        self.outcome.facts.steps.setdefault(_stack_here(), set()).add(number)
         if number in self._last_reached_by:
             self._last_reached_by.pop(number).last_before.add(number)
         self._horizon.note_update()
         if self._session and number not in self._names:
             self._names[number] = self._session.name_of(optimizer)
-        self._outcome.measured.pop(_BY_HAND, None)  # what counts is what the optimizers apply
-        self._outcome.updates.pop(NO_OPTIMIZER, None)
+        self.outcome.measured.pop(_BY_HAND, None)  # what counts is what the optimizers apply
+        self.outcome.updates.pop(NO_OPTIMIZER, None)
         series = Series("gradient", f"the gradient that {type(optimizer).__name__} #{number + 1} applies")
         parameters = parameters_of(optimizer)
         gradients = [parameter.grad for parameter in parameters]
@@ -114,13 +123,15 @@ class Recorder:
         label = f"a number that {frame.f_code.co_name} in {os.path.basename(frame.f_code.co_filename)} reads"
         self._record(Series("readout", label), [number_digest(value)])
 
+    def on_clone(self, size: int) -> None:
+        self._cloned_bytes += size
+
     def finish(self, failure: str = "", has_ended: bool = False) -> NoReturn:
-        outcome = self._outcome
+        outcome = self.outcome
         if not failure:
             for series, sample in (self._state if self._state and not has_ended else self._measure_state()).items():
                 self._record(series, sample)
             failure = self._comparison.finish() if self._comparison else ""
-            failure = failure or (self._audit.last_doubt() if self._audit else "")
             outcome.differs = bool(failure)
         outcome.failure, outcome.has_ended, outcome.has_compiled = failure, has_ended, has_compiled_code()
         outcome.extent = self._horizon.extent
@@ -133,10 +144,6 @@ class Recorder:
             self._describe_findings()
         self._deliver(outcome)
 
-    def _refute(self, reason: str) -> None:
-        self._outcome.differs = True
-        self.finish(reason)
-
     def _record_gradients(
         self, number: int, series: Series, gradients: Sequence[Tensor | None], owners: Sequence[Any]
     ) -> None:
@@ -145,17 +152,17 @@ class Recorder:
             sizes = [
                 owner.numel() if isinstance(owner, Tensor) and not isinstance(owner, _LAZY) else 0 for owner in owners
             ]
-            update = Update(self._horizon.iterations, self._horizon.extent.backwards, sample, sketch(gradients, sizes))
-            self._outcome.updates.setdefault(number, []).append(update)
+            update = Update(self._horizon.iterations, sample, sketch(gradients, sizes))
+            self.outcome.updates.setdefault(number, []).append(update)
         self._record(series, sample)
 
     def _record(self, series: Series, sample: Sample) -> None:
         if os.getpid() != self._process:
             return  # a data loader's worker
-        self._outcome.measured.setdefault(series, []).append(sample)
+        self.outcome.measured.setdefault(series, []).append(sample)
         difference = self._comparison.add(series, sample) if self._comparison else ""
         if difference:
-            self._outcome.differs = True
+            self.outcome.differs = True
             self.finish(f"{difference} in iteration {self._horizon.iterations}")
 
     def _measure_state(self) -> dict[Series, Sample]:
@@ -168,10 +175,15 @@ class Recorder:
             for name, value in own_state(module).items():
                 if isinstance(value, Tensor) and not isinstance(value, _LAZY):
                     state[Series("state", f"{name} of {type(module).__name__} #{number + 1}")] = [digest(value)]
+        for expression, variable in (self._variables or {}).items():
+            if (values := variable()) is not None:  # it has outlived its iteration, as a table or a queue does
+                state[Series("variable", f"`{expression}`")] = [
+                    digest(values if isinstance(values, Tensor) else torch.tensor(values.copy()))
+                ]
         return state
 
     def _note_call(self, stack: Stack, call: EngineCall, leaves: list[Tensor]) -> None:
-        calls = self._outcome.facts.backwards
+        calls = self.outcome.facts.backwards
         reached = set(map(id, call.inputs or leaves))
         if stack not in calls:
             # The program may end, and drop its modules, before their state is recorded.
@@ -198,8 +210,12 @@ class Recorder:
         return {id(value) for value in values if issubclass(type(value), nn.Parameter)}.difference(held)
 
     def _describe_findings(self) -> None:
-        facts = self._outcome.facts
-        for finding in self._outcome.report.findings:
+        facts = self.outcome.facts
+        files = {name: attributes_of(module).get("__file__") for name, module in list(sys.modules.items())}
+        facts.imported = [
+            file for name, file in files.items() if file and is_user_file(file, name) and not is_installed(file)
+        ]
+        for finding in self.outcome.report.findings:
             if finding.culprit and finding.culprit.module:
                 facts.inplace_set_at[finding.culprit.module] = self._inplace_set_at(finding.culprit)
         for number, name in self._names.items():

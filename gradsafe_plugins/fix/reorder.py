@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import re
+import contextlib
 from typing import Callable, Collection, Iterator, Sequence
 
 import libcst as cst
 
 from gradsafe_plugins.fix import restrict, syntax
-from gradsafe_plugins.fix.source import Change, Edit, Source, Workspace
+from gradsafe_plugins.fix.source import Change, Edit, NotTried, Source, Workspace
 from gradsafe_plugins.fix.trial import BackwardCall, Facts, Stack
 
 Follows = Callable[[cst.BaseStatement], bool]
 
-# Calls that look at no tensor but those that their statement names.
-_PLAIN_CALLS = frozenset(
-    {"print", "format", "len", "int", "float", "str", "round", "item", "mean", "sum", "append", "zero_grad", "time"}
-    | {"info", "debug", "warning", "log", "write", "add_scalar", "set_description", "set_postfix", "get_last_lr"}
-)
-# Calls that may name a network or its optimizer on either side of the step.
-_UNAWARE_OF_STEP = re.compile(r"backward|requires_grad|toggle_optimizer|freeze|^(train|eval|list|parameters)$")
+_STEP_CAN_WAIT = "no code between the old place and the new one needs the stepped weights or changes that optimizer"
+_WRITE_CAN_WAIT = "no code between the old place and the new one needs the new values"
 
 
 class Order:
@@ -29,7 +24,6 @@ class Order:
         self.source = source
         self.depth = depth  # of this frame in both stacks
         self.culprit = syntax.statement_of(source, culprit)
-        self.backward = backward
         above_culprit, above_backward = source.lineage(culprit), source.lineage(backward)
         self.block = next(node for node in above_culprit if node in above_backward)
         self.body: list[cst.BaseStatement] = []
@@ -42,16 +36,16 @@ class Order:
             )
 
     @classmethod
-    def of(cls, workspace: Workspace, culprit: Stack, backward: Stack) -> Order | None:
+    def of(cls, workspace: Workspace, culprit: Stack, backward: Stack) -> Order:
         depth = next((depth for depth, (a, b) in enumerate(zip(culprit, backward)) if a != b), None)
-        if depth is None or culprit[depth][0] != backward[depth][0]:
-            return None
-        for source, first in workspace.code_at(*culprit[depth]):
-            for second in source.code_at(backward[depth][1]):
-                order = cls(source, depth, first, second)
-                if order.start < order.end and not order._may_leave_early():
-                    return order
-        return None
+        if depth is not None and culprit[depth][0] == backward[depth][0]:
+            for source, first in workspace.code_at(*culprit[depth]):
+                for order in (cls(source, depth, first, second) for second in source.code_at(backward[depth][1])):
+                    if order.start < order.end and order._may_leave_early():
+                        raise NotTried("it would have to pass a `return`, `yield`, `break` or `continue`")
+                    if order.start < order.end:
+                        return order
+        raise NotTried("it does not stand above the backward in one block of code")
 
     def _may_leave_early(self) -> bool:
         """Then a moved step could be skipped on a path that no trial takes."""
@@ -100,42 +94,6 @@ class Order:
         whole = self.body[self.start]
         return self._relocate([whole], [_without_blank_lines(whole)])
 
-    def must_run(self, could_notice: Callable[[cst.CSTNode], bool]) -> set[tuple[str, int]]:
-        """The conditional statements that a move passes. The comparison speaks for them only if they ran."""
-        lines = set()
-        passed = self.body[self.start + 1 : self.end + 1]
-        for statement in (*passed, *self.functions_behind(passed)):
-            for small in syntax.find(statement, cst.BaseSmallStatement):  # type: ignore[type-abstract]
-                holder = self.source.parent(small)
-                if holder is not statement and could_notice(small):
-                    shares_line = isinstance(holder, cst.SimpleStatementSuite)
-                    lines.add(self.source.line(small) * (-1 if shares_line else 1))
-                branches = (part for choice in syntax.find(small, cst.IfExp) for part in (choice.body, choice.orelse))
-                lines.update(-self.source.line(branch) for branch in branches if could_notice(branch))
-        return {(self.source.path, line) for line in lines}
-
-    def functions_behind(self, statements: Sequence[cst.BaseStatement]) -> list[cst.FunctionDef]:
-        """Those of this file that the statements may call, at any depth."""
-        around = self.source.lineage(self.block)
-        functions = [node for node in syntax.find(self.source.module, cst.FunctionDef) if node not in around]
-        found = list(statements)
-        for code in found:  # grows while it is read
-            called = _called_in(code) - {"step"}
-            found += [function for function in functions if function.name.value in called and function not in found]
-        return [code for code in found[len(statements) :] if isinstance(code, cst.FunctionDef)]
-
-    def uses(self, statement: cst.BaseStatement, words: set[str]) -> bool:
-        """Whether it, or a function behind it, does something with these names that a step could matter to."""
-        for code in (statement, *self.functions_behind([statement])):
-            parts = [node for node in syntax.walk(code) if isinstance(node, cst.BaseSmallStatement)]
-            for part in (*parts, *syntax.find(code, cst.For)):
-                head = part.iter if isinstance(part, cst.For) else part
-                keys = (index.value for index in syntax.find(head, cst.Index))
-                named = syntax.names_in(head) | {key.raw_value for key in keys if isinstance(key, cst.SimpleString)}
-                if named & words and _may_notice_step(part):
-                    return True
-        return False
-
     def _relocate(self, removed: list[cst.BaseStatement], moved: Sequence[cst.BaseStatement]) -> list[Change] | None:
         crossed = [statement for statement in self.body[self.start + 1 : self.end + 1] if statement not in removed]
         if any(self._is_rebound(statement, by=crossed) for statement in moved):
@@ -150,30 +108,20 @@ class Order:
         return any(self.source.text(target) in read for line in by for target in syntax.assigned_in(line))
 
 
-def move_write(workspace: Workspace, culprit: Stack, backward: Stack) -> Iterator[Edit]:
+def move_write(workspace: Workspace, facts: Facts, culprit: Stack, backward: Stack) -> Iterator[Edit]:
     order = Order.of(workspace, culprit, backward)
-    # An assignment's result is probably needed before the backward.
-    if order is None or any(isinstance(a.target, cst.Name) for a in syntax.find(order.culprit, cst.AssignTarget)):
-        return
-    source = order.source
-    places = (node for node in syntax.walk(order.body[order.start]) if syntax.is_place(node))
-    named = {source.text(node) for node in places if not syntax.is_library(source, node)} - {"self"}
-
-    def could_notice(code: cst.CSTNode) -> bool:
-        return _mentions(source, code, named) or not _called_in(code) <= _PLAIN_CALLS
-
-    for changes in (order.move(_never), order.move_whole()):
-        if changes:
-            yield Edit("move the write after the backward", changes, must_run=order.must_run(could_notice))
+    assigns = any(isinstance(it.target, cst.Name) for it in syntax.find(order.culprit, cst.AssignTarget))
+    if assigns or culprit[-1] in facts.used_writes:
+        raise NotTried("its result is used before the backward")
+    for changes in filter(None, (order.move(lambda _: False), order.move_whole())):
+        yield Edit("move the write after the backward", changes, (_WRITE_CAN_WAIT,))
+    raise NotTried("a variable that it needs is bound anew before the backward")
 
 
 def move_step(workspace: Workspace, facts: Facts, culprit: Stack, backward: Stack) -> Iterator[Edit]:
     """Past the backward that was reported, and failing that, past the later ones too."""
     stepped = facts.steps.get(culprit, set())
-    first = Order.of(workspace, culprit, backward)
-    if first is None:
-        return
-    depth = first.depth
+    depth = Order.of(workspace, culprit, backward).depth
     file, line = culprit[depth]
     later = {
         stack: call
@@ -184,47 +132,10 @@ def move_step(workspace: Workspace, facts: Facts, culprit: Stack, backward: Stac
         and stack[depth][1] > line
     }
     for target in sorted(later, key=lambda stack: stack[depth]):
-        order = Order.of(workspace, culprit, target) if target[depth] >= backward[depth] else None
-        if order:
+        if target[depth] >= backward[depth]:
             crossed = {stack: call for stack, call in later.items() if stack[depth] <= target[depth]}
-            yield from _moves(workspace, order, crossed, stepped)
-
-
-def gradient_first(workspace: Workspace, facts: Facts, culprit: Stack, backward: Stack) -> Iterator[Edit]:
-    """For optimizers that share parameters: one `.grad` cannot hold both gradients until both have stepped."""
-    order, call = Order.of(workspace, culprit, backward), facts.backwards.get(backward)
-    if order is None or call is None or not isinstance(order.backward, cst.Expr):
-        return
-    source, invoked = order.source, order.backward.value
-    if not (isinstance(invoked, cst.Call) and isinstance(invoked.func, cst.Attribute)):
-        return
-    losses = [arg.value for arg in invoked.args if not arg.keyword] or [invoked.func.value]
-    lists = restrict.parameter_lists(call, facts.steps.get(culprit, set()), source)
-    if not lists or "backward" not in syntax.called_name(invoked) or "torch" not in syntax.imported_names(source):
-        return
-    grads, parameter, grad = (syntax.unused_name(source, name) for name in ("grads", "param", "grad"))
-    retain = ", retain_graph=True" if syntax.keyword(invoked, "retain_graph") else ""
-    early = f"{grads} = torch.autograd.grad({source.text(losses[0])}, {lists[0]}, allow_unused=True{retain})"
-    late = cst.parse_statement(
-        f"for {parameter}, {grad} in zip({lists[0]}, {grads}):\n"
-        f"    if {grad} is not None:\n"
-        f"        {parameter}.grad = {grad}.clone() if {parameter}.grad is None else {parameter}.grad + {grad}\n"
-    )
-    line = syntax.statement_of(source, order.backward)
-    insertion = syntax.surround(source, order.body[order.start], early)
-    if (
-        insertion
-        and line is order.body[order.end]
-        and isinstance(line, cst.SimpleStatementLine)
-        and len(line.body) == 1
-    ):
-        replacement = Change(source, line, lambda old: _in_place_of(old, late))
-        parts = {source.text(node) for node in syntax.walk(losses[0]) if syntax.is_place(node)}
-        passed = order.body[order.start : order.end]
-        assigned = (node for code in (*passed, *order.functions_behind(passed)) for node in syntax.assigned_in(code))
-        # A term that is added after the step would be lost, and its weight may be 0 so far.
-        if parts.isdisjoint(map(source.text, assigned)):
-            yield Edit("compute the second gradient before the step", [insertion, replacement])
+            yield from _moves(workspace, Order.of(workspace, culprit, target), crossed, stepped)
+    raise NotTried("a variable that it needs is bound anew before the backward")
 
 
 def _moves(workspace: Workspace, order: Order, crossed: dict[Stack, BackwardCall], stepped: set[int]) -> Iterator[Edit]:
@@ -239,8 +150,6 @@ def _moves(workspace: Workspace, order: Order, crossed: dict[Stack, BackwardCall
 
     known = [call.names[number] for call in crossed.values() for number in stepped & set(call.names)]
     stepped_modules = {names.module for names in known}
-    network_words = {word for names in known for word in names.network_words}
-    optimizer_words = {word for names in known for word in names.optimizer_words}
 
     def mentions_optimizer(statement: cst.BaseStatement) -> bool:
         return _mentions(source, statement, handles)
@@ -257,55 +166,26 @@ def _moves(workspace: Workspace, order: Order, crossed: dict[Stack, BackwardCall
         return (
             finishes_step(statement)
             or mentions_optimizer(statement)
-            or (order.uses(statement, optimizer_words) and not order.uses(statement, network_words))
             or _only_clears(statement, source, stepped_modules)
         )
 
-    def passes_a_use(follows: Follows) -> bool:
-        """Even one that ran proves nothing: a schedule or a loss weight may take effect later."""
-        between = order.body[order.start + 1 : order.end]
-        passed = (*(statement for statement in between if not follows(statement)), order.body[order.end])
-        return any(order.uses(statement, network_words | optimizer_words) for statement in passed)
-
     leaking = {stack: stepped for stack, call in crossed.items() if call.accumulates and call.reaches & stepped}
-    guards = list(restrict.restrictions(workspace, {stack: crossed[stack] for stack in leaking}, leaking))
-    safe = (follows for follows in (finishes_step, belongs_to_step) if not passes_a_use(follows))
-    moves = list(filter(None, map(order.move, safe)))
-
-    def uses_weights(code: cst.CSTNode) -> bool:
-        return _mentions(source, code, stepped_modules) and not _called_in(code) <= {"zero_grad", "train", "eval"}
-
-    def edit(summary: str, changes: list[Change], guard: Edit | None = None) -> Edit:
-        must_run = order.must_run(uses_weights)
-        if guard:
-            return Edit(f"{summary}, and {guard.summary}", [*guard.changes, *changes], False, must_run | guard.must_run)
-        return Edit(summary, changes, must_run=must_run)
-
-    for changes in moves:
-        for guard in guards[:1]:
-            yield edit("move the step after the backward", changes, guard)
-        yield edit("move the step after the backward", changes)
-    for guard in guards[1:]:
+    guards: list[Edit] = []
+    with contextlib.suppress(NotTried):
+        guards += restrict.restrictions(workspace, crossed, leaking)
+    moves = list(filter(None, map(order.move, (finishes_step, belongs_to_step))))
+    summary = "move the step after the backward"
+    for guard in (*guards[:1], None, *guards[1:]):
         for changes in moves:
-            yield edit("move the step after the backward", changes, guard)
+            if guard is None:
+                yield Edit(summary, changes, (_STEP_CAN_WAIT,))
+            else:
+                yield Edit(
+                    f"{summary}, and {guard.summary}", [*guard.changes, *changes], (_STEP_CAN_WAIT, *guard.assumptions)
+                )
     whole = order.move_whole()
-    if whole and not any(map(finishes_step, order.body[order.start + 1 : order.end])) and not passes_a_use(_never):
-        yield edit("move the whole update after the backward", whole)
-
-
-def _never(statement: cst.BaseStatement) -> bool:
-    return False
-
-
-def _may_notice_step(code: cst.CSTNode) -> bool:
-    """All but logging, clearing, freezing and the backward itself."""
-    targets = syntax.assigned_in(code)
-    written = [node for node in targets if isinstance(node, (cst.Attribute, cst.Subscript))]
-    if any("requires_grad" not in syntax.names_in(node) for node in written):
-        return True
-    if isinstance(code, (cst.Assign, cst.AugAssign)) and not written and not syntax.is_place(code.value):
-        return True  # as `loss += critic.weight.sum()`
-    return any(not _UNAWARE_OF_STEP.search(name) for name in _called_in(code) - _PLAIN_CALLS)
+    if whole and not any(map(finishes_step, order.body[order.start + 1 : order.end])):
+        yield Edit("move the whole update after the backward", whole, (_STEP_CAN_WAIT,))
 
 
 def _mentions(source: Source, code: cst.CSTNode, places: Collection[str | None]) -> bool:
@@ -325,8 +205,3 @@ def _only_clears(statement: cst.BaseStatement, source: Source, modules: set[str 
 def _without_blank_lines(statement: cst.BaseStatement) -> cst.BaseStatement:
     comments: Sequence[cst.EmptyLine] = [line for line in syntax.leading_lines(statement) if line.comment]
     return syntax.led_by(statement, comments)
-
-
-def _in_place_of(old: cst.SimpleStatementLine, new: cst.BaseStatement) -> cst.BaseStatement:
-    comment = old.trailing_whitespace.comment
-    return syntax.led_by(new, [*old.leading_lines, *([cst.EmptyLine(comment=comment)] if comment else [])])

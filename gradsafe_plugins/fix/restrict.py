@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import re
 from typing import Iterator, Mapping
 
 import libcst as cst
 
 from gradsafe_plugins.fix import syntax
-from gradsafe_plugins.fix.source import Change, Edit, Source, Workspace
+from gradsafe_plugins.fix.source import Change, Edit, NotTried, Source, Workspace
 from gradsafe_plugins.fix.trial import BackwardCall, Expressions, Stack
 
-_FREEZES = re.compile(r"requires_grad_?\((?!\)|True\))|\.requires_grad\s*=(?!=|\s*True\b)|freeze\w*\(")
+_ONLY_THESE = "this loss is meant to train only the listed parameters, also later in the run"
 
 
 def restrictions(
     workspace: Workspace, calls: Mapping[Stack, BackwardCall], excluded: Mapping[Stack, set[int]]
 ) -> Iterator[Edit]:
     """Each edit covers every backward in `excluded`."""
+    if not all(stack in calls and calls[stack].accumulates for stack in excluded):
+        raise NotTried("the gradient comes from `torch.autograd.grad`")
     choices = {
         stack[-1:]: [
             edit
@@ -30,20 +31,19 @@ def restrictions(
         for rank in range(max(map(len, choices.values()))):
             chosen = [edits[min(rank, len(edits) - 1)] for edits in choices.values()]
             summary = ", ".join(dict.fromkeys(edit.summary for edit in chosen))
-            must_run = {line for edit in chosen for line in edit.must_run}
-            yield Edit(summary, [change for edit in chosen for change in edit.changes], must_run=must_run)
+            assumptions = tuple(text for edit in chosen for text in edit.assumptions)
+            yield Edit(summary, [change for edit in chosen for change in edit.changes], assumptions)
+    raise NotTried("the backward has `inputs=` already, or no variable there names the parameters that it is meant for")
 
 
-def parameter_lists(call: BackwardCall, excluded: set[int], source: Source | None = None) -> list[str]:
-    """Expressions for the parameters that a backward is meant for, the likeliest first.
-
-    They must also serve once the program freezes a layer, or begins to train one.
-    """
+def parameter_lists(call: BackwardCall, excluded: set[int]) -> list[str]:
+    """Expressions for the parameters that a backward is meant for, the likeliest first."""
     lists = []
-    may_freeze = bool(source and _lines_that_freeze(source))
     for optimizers in (call.last_before - excluded, call.reaches - excluded):
-        named = (call.names.get(number, Expressions()) for number in sorted(optimizers | (call.idle - excluded)))
-        parts = [_parameters(names, may_freeze, call.has_strays) for names in named]
+        idle = {number for number in call.idle - excluded if _parameters(call.names[number], call.has_strays)}
+        parts = [
+            _parameters(call.names.get(number, Expressions()), call.has_strays) for number in sorted(optimizers | idle)
+        ]
         if optimizers and all(parts):
             items = (part[len("list(") : -1] if part.startswith("list(") else part for part in parts)
             lists.append(parts[0] if len(parts) == 1 else f"[{', '.join('*' + item for item in items)}]")
@@ -60,10 +60,10 @@ def _backward_statements(workspace: Workspace, stack: Stack) -> list[tuple[Sourc
 
 def _for_one_backward(source: Source, code: cst.CSTNode, call: BackwardCall, excluded: set[int]) -> list[Edit]:
     edits = [
-        Edit("pass inputs= to the backward", [_with_inputs(source, invoked, inputs)])
+        Edit("pass inputs= to the backward", [_with_inputs(source, invoked, inputs)], (_ONLY_THESE,))
         for invoked in syntax.find(code, cst.Call)
         if "backward" in syntax.called_name(invoked) and not syntax.keyword(invoked, "inputs")
-        for inputs in parameter_lists(call, excluded, source)
+        for inputs in parameter_lists(call, excluded)
     ]
 
     # Reentrant checkpoints refuse inputs=, and the parameters that the backward is meant for may have no name here.
@@ -72,28 +72,24 @@ def _for_one_backward(source: Source, code: cst.CSTNode, call: BackwardCall, exc
         before, after = ("".join(f"{n.module}.requires_grad_({flag})\n" for n in shielded) for flag in (False, True))
         change = syntax.surround(source, code, before, after)
         if change:
-            # It would undo the program's own freezing.
-            edit = Edit("freeze the other network during the backward", [change], must_run=_lines_that_freeze(source))
+            frozen = " and ".join(f"`{names.module}`" for names in shielded)
+            assumption = f"this loss is not meant to train {frozen}, of which you never freeze a part"
+            edit = Edit("freeze the other network during the backward", [change], (assumption,))
             # inputs= would keep the gradient from parameters that no optimizer holds, which may be updated by hand.
             edits.insert(0 if call.reaches_strays else len(edits), edit)
     return edits
-
-
-def _lines_that_freeze(source: Source) -> set[tuple[str, int]]:
-    statements = syntax.find(source.module, cst.BaseSmallStatement)  # type: ignore[type-abstract]
-    return {(source.path, source.line(code)) for code in statements if _FREEZES.search(source.text(code))}
 
 
 def _with_inputs(source: Source, call: cst.Call, inputs: str) -> Change:
     return Change(source, call, lambda updated: syntax.with_keyword(updated, "inputs", inputs))
 
 
-def _parameters(names: Expressions, may_freeze: bool, may_grow: bool) -> str:
+def _parameters(names: Expressions, may_grow: bool) -> str:
     """`inputs=` refuses frozen parameters. Only the optimizer knows those that it is given later."""
     members = names.sequence or (names.module and f"{names.module}.parameters()")
     if may_grow and names.optimizer:
         members = None
-    if members and (names.has_frozen or may_freeze):
+    if members and names.has_frozen:
         return f"[p for p in {members} if p.requires_grad]"
     if members:
         return names.sequence or f"list({members})"

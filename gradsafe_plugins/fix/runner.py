@@ -1,24 +1,31 @@
-"""Runs each trial in a process of its own, over an empty scratch layer."""
+"""Runs each trial in a process of its own, and removes what it has written."""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import pickle
 import select
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
-from gradsafe_plugins.fix.scratch.folder import ScratchFolder
+from gradsafe_plugins.fix.containment.project_copy import real_paths_in
 from gradsafe_plugins.fix.trial import Outcome, Trial
 
-REQUEST, RESULT, OUTPUT = "trial.pickle", "outcome.pickle", "output.txt"
+REQUEST, RESULT, OUTPUT, RUN = "trial.pickle", "outcome.pickle", "output.txt", "run"
 
 _OUTPUT_BYTES = 4000
 _BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
+# The trials share these, so that each kernel is compiled once.
+_COMPILER_CACHES = (
+    "TORCHINDUCTOR_CACHE_DIR TRITON_CACHE_DIR TORCH_EXTENSIONS_DIR CUDA_CACHE_PATH NUMBA_CACHE_DIR CUPY_CACHE_DIR"
+)
 
 
 class Runner:
@@ -27,7 +34,7 @@ class Runner:
     def __init__(self, fork: bool = sys.platform == "linux") -> None:
         self._fork = fork
         self._server: subprocess.Popen[bytes] | None = None
-        self.scratch = ScratchFolder()
+        self._home = os.path.realpath(tempfile.mkdtemp(prefix="gradsafe-fix-"))
 
     def __enter__(self) -> Runner:
         return self
@@ -35,29 +42,32 @@ class Runner:
     def __exit__(self, *exception: object) -> None:
         try:
             self._stop_server()
-        finally:
-            self.scratch.remove()
+            _remove(self._home)
+        finally:  # Ctrl-C may have cut that short
+            _remove(self._home)
 
     def run(self, trial: Trial) -> Outcome:
-        request, result, output = (Path(self.scratch.path, name) for name in (REQUEST, RESULT, OUTPUT))
-        self.scratch.reset()
+        request, result, output, run = (Path(self._home, name) for name in (REQUEST, RESULT, OUTPUT, RUN))
+        _remove(str(run))
         request.write_bytes(pickle.dumps(trial))
         result.unlink(missing_ok=True)
         output.write_bytes(b"")
-        status = self._run_forked(trial.seconds) if self._fork else self._run_spawned(trial.seconds)
+        with trial.containment.lending_vacant_folders():
+            status = self._run_forked(trial.seconds) if self._fork else self._run_spawned(trial.seconds)
 
         if result.exists():
             outcome: Outcome = pickle.loads(result.read_bytes())
         elif status is None:
-            outcome = Outcome(failure=f"it was still running after {trial.seconds:.0f} s")
+            outcome = Outcome(failure=f"it was still running after {trial.seconds:.0f} s; --timeout allows more")
         else:
-            outcome = Outcome(
-                failure=f"it died of signal {-status}" if status < 0 else f"it exited with status {status}"
+            ending = (
+                f"died of signal {abs(status) % 128}" if status < 0 or status > 128 else f"exited with status {status}"
             )
+            outcome = Outcome(failure=f"it {ending}")
         with output.open("rb") as stream:
             stream.seek(max(0, output.stat().st_size - _OUTPUT_BYTES))
             outcome.output = stream.read().decode(errors="replace")
-        return outcome
+        return _with_real_paths(outcome, str(run))
 
     def _run_spawned(self, seconds: float) -> int | None:
         process = self._start("once", stdin=subprocess.DEVNULL)
@@ -81,18 +91,21 @@ class Runner:
         if not child:
             self._stop_server()
             return server.returncode
+        in_time = False
         try:
-            in_time = select.select([server.stdout], [], [], seconds)[0]
+            in_time = bool(select.select([server.stdout], [], [], seconds)[0])
         finally:
-            _kill_group(int(child))  # also its data loader's workers
-            status = server.stdout.readline()
+            if not in_time:
+                _kill_group(int(child))
+            status = server.stdout.readline()  # comes once all of the trial's processes are gone
         return int(status or 1) if in_time else None
 
     def _start(self, mode: str, **streams: Any) -> subprocess.Popen[bytes]:
-        environment = {"PYTHONHASHSEED": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", **os.environ}
-        with open(Path(self.scratch.path, OUTPUT), "ab") as output:
+        caches = {name: os.path.join(self._home, name.lower()) for name in _COMPILER_CACHES.split()}
+        environment = {"PYTHONHASHSEED": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", **os.environ, **caches}
+        with open(Path(self._home, OUTPUT), "ab") as output:
             return subprocess.Popen(
-                [sys.executable, _BOOT, mode, self.scratch.path],
+                [sys.executable, _BOOT, mode, self._home],
                 env=environment,
                 bufsize=0,
                 start_new_session=True,
@@ -104,6 +117,32 @@ class Runner:
             with self._server:
                 self._server.kill()
             self._server = None
+
+
+def _with_real_paths(outcome: Outcome, run: str) -> Outcome:
+    """A trial that ran in a copy names the copy's files. Pickling visits every string, wherever it lies."""
+
+    class Writer(pickle.Pickler):
+        def persistent_id(self, value: object) -> str | None:
+            return real_paths_in(value, run) if type(value) is str and run in value else None
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, text: str) -> str:
+            return text
+
+    stream = io.BytesIO()
+    Writer(stream).dump(outcome)
+    restored: Outcome = Reader(io.BytesIO(stream.getvalue())).load()
+    return restored
+
+
+def _remove(folder: str) -> None:
+    """An overlay, like some programs, leaves folders that their owner may not read."""
+    for parent, names, _ in os.walk(folder):
+        for path in (os.path.join(parent, name) for name in names):
+            if not os.path.islink(path):
+                os.chmod(path, 0o700)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _kill_group(leader: int) -> None:

@@ -1,4 +1,4 @@
-"""The runs of one search: counted, and announced to the user."""
+"""The runs of one `gradsafe fix`: counted, and announced to the user."""
 
 from __future__ import annotations
 
@@ -10,28 +10,29 @@ from gradsafe_plugins.report import phrases
 from gradsafe_plugins.report.model import Finding
 
 
-class NoProof(Exception):
-    """No edit can be proved. The message says why."""
+class CannotGoOn(Exception):
+    """No further edit can be checked. The message says why."""
+
+    def __init__(self, reason: str, output: str = "") -> None:
+        super().__init__(reason)
+        self.output = output  # the end of the program's, if it failed
 
 
 class Runs:
     """Runs trials until the allowance is used up."""
 
     def __init__(self, runner: Runner, allowed: int, tell: Callable[[str], None]) -> None:
-        self.count = 0
+        self.left = self._allowed = allowed
         self.tell = tell
         self._runner = runner
-        self._allowed = allowed
-
-    @property
-    def left(self) -> int:
-        return self._allowed - self.count
 
     def run(self, purpose: str, trial: Trial) -> Outcome:
         if not self.left:
-            raise NoProof(f"no edit was proven in {phrases.counted(self._allowed, 'run')}; --max-runs allows more")
-        self.count += 1
-        self.tell(f"run {self.count}: {purpose}")
+            raise CannotGoOn(
+                f"the limit of {phrases.counted(self._allowed, 'run')} was reached; --max-runs allows more"
+            )
+        self.left -= 1
+        self.tell(f"run {self._allowed - self.left}: {purpose}")
         return self._runner.run(trial)
 
 

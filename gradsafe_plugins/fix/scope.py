@@ -1,9 +1,10 @@
-"""Finds what the user's code calls an optimizer and its parameters."""
+"""Finds what the user's code calls an optimizer, its parameters, and the tensors that it holds."""
 
 from __future__ import annotations
 
-import re
-from types import FrameType, FunctionType, ModuleType
+import weakref
+from itertools import islice
+from types import FrameType, ModuleType
 from typing import Any, Callable, Iterator
 
 import torch
@@ -14,6 +15,8 @@ from gradsafe_plugins.fix.trial import Expressions
 from gradsafe_plugins.heap import attributes_of, is_exactly, locals_of
 from gradsafe_plugins.ledger.places import user_frames
 from gradsafe_plugins.variables import reachable
+
+_MAX_TENSORS, _MAX_ELEMENTS = 200, 10**7
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -26,10 +29,7 @@ def names_for(optimizer: torch.optim.Optimizer, frame: FrameType) -> Expressions
     wanted = set(map(id, parameters))
     names = Expressions(has_frozen=not all(parameter.requires_grad for parameter in parameters))
 
-    def is_optimizer(value: object) -> bool:
-        return value is optimizer or _wraps(value, optimizer)
-
-    for expression, value in _reachable(frame):
+    for expression, value in _reachable(frame, _members):
         # type(), since isinstance() would wake a lazy proxy.
         kind = type(value)
         if issubclass(kind, nn.Module):
@@ -38,45 +38,38 @@ def names_for(optimizer: torch.optim.Optimizer, frame: FrameType) -> Expressions
         elif is_exactly(value, list, tuple):
             if len(value) == len(wanted) and set(map(id, value)) == wanted:
                 names.sequence = names.sequence or expression
-        elif is_optimizer(value):
+        elif value is optimizer or _wraps(value, optimizer):
             names.optimizer = names.optimizer or expression
-
-    def is_network(value: Any) -> bool:
-        if issubclass(type(value), nn.Module):
-            value = list(parameters_in(value))
-        held = value if is_exactly(value, list, tuple) else [value]
-        return len(held) > 0 and all(id(item) in wanted for item in held)
-
-    names.network_words = words_for(lambda value: any(map(is_network, _with_subjects(value))))
-    names.optimizer_words = words_for(lambda value: any(map(is_optimizer, _with_subjects(value))))
     return names
 
 
-def _with_subjects(value: Any) -> list[object]:
-    """The value, and what it works on if it is a helper such as a scheduler, a moving average or a lambda."""
-    if type(value) is FunctionType:
-        names = value.__code__.co_names if value.__name__ == "<lambda>" else ()
-        return [value.__globals__.get(name) for name in names]
-    if issubclass(type(value), (nn.Module, ModuleType, type, torch.Tensor, torch.optim.Optimizer)):
-        return [value]
-    return [value, *attributes_of(value).values()]
-
-
-def words_for(is_meant: Callable[[Any], bool]) -> set[str]:
-    """The variables, attributes and keys under which the user's running functions know such values."""
-    words: set[str] = set()
+def held_tensors() -> dict[str, weakref.ref[Any]]:
+    """The tensors and NumPy arrays near the running functions' variables, as far as they are cheap to compare."""
+    found: dict[str, weakref.ref[Any]] = {}
+    elements = 0
     for frame in user_frames():
-        found = [expression for expression, value in _reachable(frame) if is_meant(value)]
-        outermost = (text for text in found if not any(text.startswith(f"{other}.") for other in found))
-        words.update(re.findall(r"\w+", text)[-1] for text in outermost)
-    return words - {"self"}
+        for expression, value in _reachable(frame, _contents):
+            is_array = type(value).__name__ == "ndarray" and value.dtype.name in ("float32", "float64", "int64")
+            if is_array or (type(value) is torch.Tensor and not getattr(value, "is_nested", False)):
+                size = value.size if is_array else value.numel()
+                if elements + size <= _MAX_ELEMENTS and len(found) < _MAX_TENSORS:
+                    found[expression], elements = weakref.ref(value), elements + size
+    return found
 
 
-def _reachable(frame: FrameType) -> Iterator[tuple[str, Any]]:
+def _contents(expression: str, value: Any) -> list[tuple[str, object]]:
+    if is_exactly(value, list, tuple, dict):
+        items = value.items() if type(value) is dict else enumerate(value)
+        return [(f"{expression}[{key!r}]", item) for key, item in islice(items, 16) if is_exactly(key, int, str)]
+    is_opaque = issubclass(type(value), (type, ModuleType, torch.optim.Optimizer))
+    return [] if is_opaque else [(f"{expression}.{name}", item) for name, item in attributes_of(value).items()]
+
+
+def _reachable(frame: FrameType, members: Callable[[str, Any], list[tuple[str, object]]]) -> Iterator[tuple[str, Any]]:
     own = locals_of(frame)
     shadowed = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *own}
     variables = [*own.items(), *(item for item in frame.f_globals.items() if item[0] not in shadowed)]
-    return reachable(((name, value) for name, value in variables if name.isidentifier()), _members)
+    return reachable(((name, value) for name, value in variables if name.isidentifier()), members)
 
 
 def _members(expression: str, value: object) -> list[tuple[str, object]]:

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import os
 import tokenize
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Any, Callable, Iterator, Sequence
 
 import libcst as cst
-from libcst.metadata import MetadataWrapper, ParentNodeProvider, PositionProvider
+from libcst.metadata import (
+    ImportAssignment,
+    MetadataWrapper,
+    ParentNodeProvider,
+    PositionProvider,
+    QualifiedNameSource,
+    ScopeProvider,
+)
 
 MAX_SOURCE_BYTES = 2_000_000
 
@@ -18,6 +25,10 @@ _HEADED = (cst.If, cst.While, cst.For, cst.With)
 
 class UneditableError(Exception):
     """A file cannot be edited without harm. The message says why."""
+
+
+class NotTried(Exception):
+    """Ends the edits of one kind. The message says why there were none, in case there were none."""
 
 
 class Source:
@@ -36,6 +47,7 @@ class Source:
             wrapper = MetadataWrapper(self.module, unsafe_skip_copy=True)
             self._spans = wrapper.resolve(PositionProvider)
             self._parents = wrapper.resolve(ParentNodeProvider)
+            self._scopes = wrapper.resolve(ScopeProvider)
             self._printed = self._lines_of(self.module)
         except (SyntaxError, UnicodeError, RecursionError, cst.ParserSyntaxError, cst.CSTValidationError) as error:
             raise UneditableError(f"LibCST cannot parse {path}: {str(error).splitlines()[0]}") from None
@@ -51,6 +63,20 @@ class Source:
 
     def parent(self, node: cst.CSTNode) -> cst.CSTNode:
         return self._parents[node]
+
+    def imported_as(self, node: cst.CSTNode) -> str:
+        """Such as "torch.nn.functional.relu" for `F.relu`. It is empty unless only an import binds that name."""
+        scope = self._scopes.get(node)
+        names = scope.get_qualified_names_for(node) if scope and isinstance(node, (cst.Name, cst.Attribute)) else ()
+        is_imported = len(names) == 1 and all(name.source is QualifiedNameSource.IMPORT for name in names)
+        return next(iter(names)).name if is_imported and "(" not in self.text(node) else ""
+
+    def binds(self, statement: cst.CSTNode, name: str) -> str | None:
+        """The package that a name stands for in a statement. It is empty for anything else, and None for nothing."""
+        scope = next(filter(None, map(self._scopes.get, self.lineage(statement))))
+        bindings = scope[name]
+        is_imported = all(isinstance(it, ImportAssignment) and isinstance(it.node, cst.Import) for it in bindings)
+        return None if not bindings else name if is_imported else ""
 
     def lineage(self, node: cst.CSTNode) -> list[cst.CSTNode]:
         """The node and all that contain it, innermost first."""
@@ -72,8 +98,8 @@ class Source:
                 pending += [child for child in node.children[::-1] if child in self._spans and self.spans(child, line)]
         return found
 
-    def render(self, changes: Sequence[Change], probed: bool = False) -> bytes:
-        edited = self._lines_of(self.module.visit(_Rewriter(changes, probed)))
+    def render(self, changes: Sequence[Change]) -> bytes:
+        edited = self._lines_of(self.module.visit(_Rewriter(changes)))
         original = self.data.splitlines(keepends=True)
         if len(original) != len(self._printed):
             raise UneditableError(f"LibCST does not reproduce the lines of {self.path}")
@@ -93,7 +119,6 @@ class Change:
     source: Source
     node: cst.CSTNode
     rewrite: Callable[[Any], Any]
-    probed: Callable[[Any], Any] | None = None  # takes its place in an audit
 
 
 @dataclass
@@ -102,19 +127,13 @@ class Edit:
 
     summary: str
     changes: list[Change]
+    assumptions: tuple[str, ...] = ()  # each goes on from "It assumes that"; a safe edit has none
     partial: bool = False  # it may cure only some victims of its finding
-    # Real path and line of code that a moved statement passes and that could notice. The line is negated where it
-    # cannot be told whether that code ran.
-    must_run: set[tuple[str, int]] = field(default_factory=set)
 
-    @property
-    def is_probed(self) -> bool:
-        return any(change.probed for change in self.changes)
-
-    def render(self, probed: bool = False) -> dict[str, bytes]:
+    def render(self) -> dict[str, bytes]:
         sources = {change.source.path: change.source for change in self.changes}
         return {
-            path: source.render([change for change in self.changes if change.source is source], probed)
+            path: source.render([change for change in self.changes if change.source is source])
             for path, source in sources.items()
         }
 
@@ -123,34 +142,31 @@ class Workspace:
     """The user's files as first read, and as edited so far. Nothing here touches the disk but to read."""
 
     def __init__(self) -> None:
-        self.original: dict[str, bytes] = {}
-        self.current: dict[str, bytes] = {}
-        self.problems: dict[str, str] = {}
-        self._parsed: dict[str, Source] = {}
+        self.edited: dict[str, bytes] = {}  # by real path
+        self.problems: dict[str, str] = {}  # why files cannot be edited
+        self._original: dict[str, bytes] = {}
+        self._parsed: dict[tuple[str, bytes], Source] = {}
 
-    def read(self, file: str) -> str | None:
-        """Pin a file's contents, and return its real path."""
+    def contents(self, file: str) -> bytes:
+        """Before any edit."""
         path = os.path.realpath(file)
-        if path not in self.original:
+        if path not in self._original:
             try:
                 with open(path, "rb") as stream:
-                    self.original[path] = self.current[path] = stream.read()
+                    self._original[path] = stream.read()
             except OSError as error:
-                self.problems[path] = f"cannot read {file}: {error.strerror}"
-                return None
-        return path
+                self.problems[path] = f"{file} cannot be read: {error.strerror}"
+        return self._original.get(path, b"")
 
     def source(self, file: str) -> Source | None:
-        path = self.read(file)
-        if path is None or path in self.problems:
-            return None
-        if path not in self._parsed or self._parsed[path].data != self.current[path]:
+        path = os.path.realpath(file)
+        key = path, self.edited.get(path) or self.contents(path)
+        if key not in self._parsed and path not in self.problems:
             try:
-                self._parsed[path] = Source(path, self.current[path])
+                self._parsed[key] = Source(*key)
             except UneditableError as error:
                 self.problems[path] = str(error)
-                return None
-        return self._parsed[path]
+        return self._parsed.get(key)
 
     def code_at(self, file: str, line: int) -> Iterator[tuple[Source, cst.CSTNode]]:
         source = self.source(file)
@@ -158,23 +174,18 @@ class Workspace:
             for node in source.code_at(line):
                 yield source, node
 
-    def edited(self) -> dict[str, tuple[bytes, bytes]]:
-        """Path -> contents before and after."""
-        return {path: (old, self.current[path]) for path, old in self.original.items() if old != self.current[path]}
-
 
 class _Rewriter(cst.CSTTransformer):
     """Applies changes to a syntax tree."""
 
-    def __init__(self, changes: Sequence[Change], probed: bool) -> None:
+    def __init__(self, changes: Sequence[Change]) -> None:
         super().__init__()
-        self._probed = probed
         self._changes = changes
 
     def on_leave(self, original_node: Any, updated_node: Any) -> Any:
         for change in self._changes:
             if change.node is original_node:
-                updated_node = ((self._probed and change.probed) or change.rewrite)(updated_node)
+                updated_node = change.rewrite(updated_node)
         if isinstance(updated_node, cst.FlattenSentinel):  # two changes may have added statements around one
             nested = (node if isinstance(node, cst.FlattenSentinel) else [node] for node in updated_node)
             return cst.FlattenSentinel([node for nodes in nested for node in nodes])

@@ -1,9 +1,10 @@
-"""How far the gradients of stock PyTorch were from the exact ones, where a fault raises no error."""
+"""How far the gradients of a run in stock PyTorch are from the exact ones."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 from gradsafe_plugins.fix.comparison import same_sample
@@ -34,15 +35,20 @@ def deviations(exact: Outcome, stock: Outcome) -> list[Deviation]:
     pairs: dict[str, list[tuple[Update, Update]]] = {}
     for number, updates in exact.updates.items():
         # A gradient scaler may skip other steps in one run than in the other.
-        theirs = {update.backwards: update for update in stock.updates.get(number, ())}
-        both = (update for update in updates if update.backwards in theirs and not _is_broken(update))
-        pairs.setdefault(names.get(number, ""), []).extend((update, theirs[update.backwards]) for update in both)
+        ours, theirs = _by_time(updates), _by_time(stock.updates.get(number, []))
+        both = [(update, theirs[time]) for time, update in ours.items() if time in theirs and not _is_broken(update)]
+        pairs.setdefault(names.get(number, ""), []).extend(both)
     found = [_deviation(name, compared) for name, compared in pairs.items() if compared]
     earliest = min((deviation.first.iteration for deviation in found if deviation.first), default=0)
     for deviation in found:
         until = deviation.first.iteration if deviation.first else earliest
         deviation.is_inherited = any(earliest <= update.iteration < until for update, _ in pairs[deviation.optimizer])
     return found
+
+
+def _by_time(updates: list[Update]) -> dict[tuple[int, int], Update]:
+    iterations = groupby(updates, lambda update: update.iteration)
+    return {(iteration, index): update for iteration, group in iterations for index, update in enumerate(group)}
 
 
 def _deviation(optimizer: str, pairs: list[tuple[Update, Update]]) -> Deviation:

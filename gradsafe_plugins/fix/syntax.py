@@ -69,18 +69,18 @@ def is_tensor_index(node: cst.CSTNode) -> bool:
     return isinstance(first.value, (cst.Comparison, cst.Ellipsis)) or bool(find(first, cst.BitInvert))
 
 
-def imported_names(source: Source) -> set[str]:
-    names = set()
-    for alias in find(source.module, cst.ImportAlias):
-        names.add(source.text(alias.asname.name if alias.asname else alias.name).split(".")[0])
-    return names
-
-
 def is_library(source: Source, node: cst.CSTNode) -> bool:
     """Whether it is an imported name or a path below one, such as `torch.nn.functional`."""
-    while isinstance(node, cst.Attribute):
-        node = node.value
-    return isinstance(node, cst.Name) and node.value in imported_names(source)
+    return bool(source.imported_as(node))
+
+
+def suspends(node: cst.CSTNode) -> bool:
+    return any(isinstance(inner, (cst.Yield, cst.Await, cst.Asynchronous)) for inner in walk(node))
+
+
+def abridged(text: str) -> str:
+    words = " ".join(text.split())
+    return words if len(words) <= 40 else words[:37] + "..."
 
 
 def bracketed(node: cst.BaseExpression) -> cst.BaseExpression:
@@ -166,6 +166,8 @@ def surround(source: Source, node: cst.CSTNode, before: str, after: str = "") ->
     return Change(source, statement, rewrite)
 
 
-def unused_name(source: Source, wanted: str) -> str:
-    taken = names_in(source.module)
-    return next(name for name in (wanted, *(f"{wanted}_{n}" for n in range(2, len(taken) + 3))) if name not in taken)
+def preceded_by(new: cst.BaseStatement, statement: Any) -> Any:
+    """Put `new` between a statement and the comments above it, unless another change has done so."""
+    if isinstance(statement, cst.FlattenSentinel):
+        return statement
+    return cst.FlattenSentinel([led_by(new, leading_lines(statement)), led_by(statement, [])])

@@ -6,18 +6,22 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Sequence, Tuple
 
 from gradsafe_plugins.fix.comparison import Measurements, Sample
+from gradsafe_plugins.fix.containment import Containment
 from gradsafe_plugins.launch import Program
-from gradsafe_plugins.report.model import Frame, Report
+from gradsafe_plugins.report.model import Frame, Report, Site
 
 Line = Tuple[str, int]  # file and line
 Stack = Tuple[Line, ...]  # the user's frames, outermost first
 
-AUDIT = "__gradsafe_audit__"  # the built-in name under which probes find the audit
 NO_OPTIMIZER = -1
 
 
 def stack_of(frames: Sequence[Frame]) -> Stack:
     return tuple((frame.file, frame.line) for frame in frames)
+
+
+def stack_at(site: Site | None) -> Stack:
+    return stack_of(site.stack or [site]) if site else ()
 
 
 @dataclass
@@ -35,8 +39,11 @@ class Trial:
     program: Program
     folder: str  # the working directory
     seconds: float  # after which it is killed
+    containment: Containment
     ignore: Sequence[str] = ()
     overlay: dict[str, bytes] = field(default_factory=dict)  # real path -> contents
+    origins: dict[str, dict[int, int]] = field(default_factory=dict)  # real path -> edited line -> unedited line
+    is_strict: bool = True  # a kernel that cannot repeat its results raises an error
     checked: bool = True  # False: stock PyTorch, with no checker and so no repair
     eager: bool = False  # torch.compile does nothing
     iterations: int = 0  # at least
@@ -44,7 +51,6 @@ class Trial:
     extent: Extent | None = None  # if set, stop where that earlier run did instead
     left_out: dict[Stack, set[int]] = field(default_factory=dict)  # backward -> optimizers that get nothing from it
     expected: Measurements | None = None  # stop at the first difference from these
-    audits: bool = False  # the overlay holds probes; needs `eager`, and no checker
     sketches: bool = False  # record each update
 
 
@@ -56,9 +62,6 @@ class Expressions:
     module: str | None = None
     sequence: str | None = None
     has_frozen: bool = False
-    # Every name for the network or a part of it, and for the optimizer or its scheduler, here or in a caller.
-    network_words: set[str] = field(default_factory=set)
-    optimizer_words: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -84,23 +87,14 @@ class Facts:
     inplace_set_at: dict[str, list[Stack]] = field(default_factory=dict)  # by the path of a culprit's module
     scripted: list[tuple[str, int, int]] = field(default_factory=list)  # file, first and last line of TorchScript
     compiled: set[Line] = field(default_factory=set)  # lines that run inside a torch.compile region
+    imported: list[str] = field(default_factory=list)  # the user's own files
     used_writes: set[Line] = field(default_factory=set)  # culprits whose new values are saved before the backward
-
-
-@dataclass
-class Audited:
-    """What an audit saw, if it found no fault with the edit."""
-
-    probes: int = 0  # that were reached
-    largest_copy: int = 0  # in bytes
-    lines: dict[str, set[int]] = field(default_factory=dict)  # that ran, by file
 
 
 class Update(NamedTuple):
     """The gradient that an optimizer applies in one step."""
 
     iteration: int
-    backwards: int  # so far
     sample: Sample
     sketch: list[float]
 
@@ -119,6 +113,7 @@ class Outcome:
     has_ended: bool = False  # by itself, rather than at the limit
     has_compiled: bool = False
     output: str = ""  # the end of what it printed
+    subjects: list[str] = field(default_factory=list)  # paths and addresses that the error may concern
     saved_bytes: int = 0  # for one backward, at most; measured only under the checker
-    audited: Audited = field(default_factory=Audited)
+    cloned_bytes: int = 0  # by the user's code between two backwards, at most
     updates: dict[int, list[Update]] = field(default_factory=dict)  # by the optimizer's number

@@ -13,48 +13,42 @@ import sys
 import traceback
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn, Sequence
+from typing import Callable, NoReturn, Sequence
 
 import torch
 
-from gradsafe_plugins._torch import dynamo, self_test
-from gradsafe_plugins.fix import scratch
+from gradsafe_plugins._torch import devices, dynamo, self_test
+from gradsafe_plugins.fix import trackers
+from gradsafe_plugins.fix.containment.project_copy import TooLargeError, real_paths_in
+from gradsafe_plugins.fix.containment.refusals import subjects_of
 from gradsafe_plugins.fix.overlay import install_overlay
 from gradsafe_plugins.fix.recorder import Recorder
-from gradsafe_plugins.fix.runner import REQUEST, RESULT
-from gradsafe_plugins.fix.scratch.entering import enter
-from gradsafe_plugins.fix.trial import Outcome, Trial
+from gradsafe_plugins.fix.runner import REQUEST, RESULT, RUN
+from gradsafe_plugins.fix.trial import Line, Outcome, Trial
+from gradsafe_plugins.report.model import MAX_STACK, Frame
 from gradsafe_plugins.session import members
 from gradsafe_plugins.settings import Settings
-
-
-class _AlwaysRepairing(Settings):
-    """The program's own Checker or adapter may ask for a stop, which would leave no run to compare an edit with."""
-
-    def merged_with(self, inner: Settings) -> Settings:
-        return super().merged_with(replace(inner, on_violation="patch", strict=False))
+from gradsafe_plugins.taps import saves
 
 
 def main(arguments: Sequence[str]) -> None:
-    mode, folder = arguments
+    mode, home = arguments
+    sys.dont_write_bytecode = True
+    saves.SAVE_DEPTH = MAX_STACK  # type: ignore[attr-defined]  # the line to edit may be far above an installed model
     if mode == "serve":
-        _serve(Path(folder))
+        _serve(Path(home))
     else:
-        _prepare(Path(folder))
-        _run_trial(Path(folder))
+        _run_trial(Path(home))
 
 
-def _prepare(folder: Path) -> None:
-    self_test.results()  # the slow imports
-    if scratch.IS_AVAILABLE:
-        enter(str(folder))
-
-
-def _serve(folder: Path) -> None:
+def _serve(home: Path) -> None:
     """For each line read: fork a trial, and answer with its process id, then with its exit status."""
+    from gradsafe_plugins.fix.containment import kernel  # only Linux can import it
+
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    _prepare(folder)
+    self_test.results()  # the slow imports
+    kernel.set_option(kernel.CHILD_SUBREAPER)
     while os.read(0, 1):
         child = os.fork()
         if child == 0:
@@ -62,53 +56,78 @@ def _serve(folder: Path) -> None:
             print(os.getpid(), file=answers)
             answers.close()
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            _run_trial(folder)
-        status = os.waitpid(child, 0)[1]
-        print(-os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status), file=answers)
+            _run_trial(home)
+        status = kernel.wait_for(child)
+        kernel.end_descendants()
+        print(status, file=answers)
 
 
-def _run_trial(folder: Path) -> NoReturn:
-    process = os.getpid()
-
+def _run_trial(home: Path) -> NoReturn:
     def deliver(outcome: Outcome) -> NoReturn:
-        if os.getpid() == process:
-            partial = folder / f"{RESULT}.partial"
-            partial.write_bytes(pickle.dumps(outcome))
-            partial.replace(folder / RESULT)
+        partial = home / f"{RESULT}.partial"
+        partial.write_bytes(pickle.dumps(outcome))
+        partial.replace(home / RESULT)
         _exit(0)
 
     try:
-        trial: Trial = pickle.loads((folder / REQUEST).read_bytes())
-        if hasattr(signal, "alarm"):
-            signal.alarm(math.ceil(trial.seconds) + 10)  # in case nobody is left to kill it
+        trial: Trial = pickle.loads((home / REQUEST).read_bytes())
         os.chdir(trial.folder)
-        install_overlay(trial.overlay)
-        _seed()
-        if trial.eager:
-            dynamo.run_eagerly()
-        settings = _AlwaysRepairing(check_iters="all", ignore=trial.ignore)
-        member = members.prepare(trial, settings) if trial.checked else None
-        recorder = Recorder(trial, member.session if member else None, deliver)
-        if member:
-            member.join()
-        else:
-            members.refuse_checkers()  # the program's own Checker or adapter would repair what the edit has missed
-        error = trial.program.run().error
-        if member:
-            member.leave(error)
-        recorder.finish(_describe(error) if error else "", has_ended=True)
+        _run_contained(trial, str(home / RUN), deliver)
+    except TooLargeError as error:
+        deliver(Outcome(failure=str(error)))
     except BaseException:
         traceback.print_exc()
     _exit(1)
 
 
-def _seed() -> None:
+def _run_contained(trial: Trial, run: str, deliver: Callable[[Outcome], NoReturn]) -> None:
+    def unedited_line(file: str, line: int) -> Line:
+        file = real_paths_in(file, run)
+        return file, trial.origins.get(os.path.realpath(file), {}).get(line, line)
+
+    class TrialSettings(Settings):
+        def merged_with(self, inner: Settings) -> Settings:
+            # The program's own Checker may ask for a stop, which would leave no run to compare an edit with.
+            return super().merged_with(replace(inner, on_violation="patch", strict=False))
+
+        def ignores(self, rule: str, culprit: Frame | None) -> bool:
+            return super().ignores(rule, culprit and Frame(*unedited_line(culprit.file, culprit.line)))
+
+    program, copy = trial.program, trial.containment.enter(run)
+    os.chdir(copy.path_of(trial.folder) if copy else trial.folder)
+    if copy:
+        target, *arguments = map(copy.redirected, (program.target, *program.arguments))
+        program = replace(program, target=target, arguments=tuple(arguments))
+    if hasattr(signal, "alarm"):
+        signal.alarm(math.ceil(trial.seconds) + 10)  # in case nobody is left to kill it
+    install_overlay(trial.overlay, lambda path: os.path.realpath(real_paths_in(os.path.abspath(path), run)))
+    _make_repeatable(trial)
+    settings = TrialSettings(check_iters="all", ignore=trial.ignore)
+    member = members.prepare(trial, settings) if trial.checked else None
+    recorder, process = Recorder(trial, member.session if member else None, unedited_line, deliver), os.getpid()
+    if member:
+        member.join()
+    else:
+        members.refuse_checkers()  # the program's own Checker or adapter would repair what the edit has missed
+    with trackers.switched_off(run):
+        error = program.run().error
+    if os.getpid() != process:  # the program has forked
+        _exit(0)
+    if member:
+        member.leave(error)
+    recorder.outcome.subjects = list(subjects_of(error))
+    recorder.finish(_describe(error) if error else "", has_ended=True)
+
+
+def _make_repeatable(trial: Trial) -> None:
     random.seed(0)
     torch.manual_seed(0)
-    torch.backends.cudnn.deterministic = True
-    dynamo.draw_as_eager()
     with contextlib.suppress(ImportError):
         importlib.import_module("numpy").random.seed(0)
+    devices.use_repeatable_kernels(trial.is_strict)
+    dynamo.draw_as_eager()
+    if trial.eager:
+        dynamo.run_eagerly()
 
 
 def _describe(error: BaseException) -> str:

@@ -39,6 +39,9 @@ class Listener(Protocol):
     def on_readout(self, frame: FrameType, value: float) -> None:
         """The user's code turned a tensor into a number."""
 
+    def on_clone(self, size: int) -> None:
+        """The user's code cloned this many bytes."""
+
 
 class Recording:
     """Follows a program's modules, backwards, steps and printed numbers."""
@@ -50,7 +53,7 @@ class Recording:
         self.compiled: set[tuple[str, int]] = set()  # file and line
         self._replacements = replacements
         self._listener = listener
-        self.in_backward = False
+        self._in_backward = False
         compilers.prepare()
         tap_engine(replacements, self._backward)
         tap_steps(replacements, self._step, listener.on_optimizer)
@@ -59,6 +62,7 @@ class Recording:
         self._after(nn.Module, "__setattr__", self._attribute_set)
         for name in ("item", "__float__"):
             self._after(Tensor, name, self._read_out)
+        self._after(Tensor, "clone", self._cloned)
         compilers.tap_script_sources(replacements, self._source_read)
         with contextlib.suppress(Exception):  # the checker reports a missing seam
             dynamo.tap_backends(replacements, self._compile)
@@ -81,13 +85,13 @@ class Recording:
         self._replacements.replace(owner, name, tapped)
 
     def _backward(self, call: EngineCall) -> Any:
-        if self.in_backward or in_transform() or compilers.is_compiling():
+        if self._in_backward or in_transform() or compilers.is_compiling():
             return call.run()
-        self.in_backward = True
+        self._in_backward = True
         try:
             return self._listener.on_backward(call)
         finally:
-            self.in_backward = False
+            self._in_backward = False
 
     def _step(
         self, optimizer: Optimizer, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -120,6 +124,10 @@ class Recording:
             frame = frame.f_back
         if frame is not None and isinstance(value, (int, float)) and is_user_frame(frame):
             self._listener.on_readout(frame, value)
+
+    def _cloned(self, clone: Tensor, *_: Any, **options: Any) -> None:
+        if is_user_frame(sys._getframe(2)):
+            self._listener.on_clone(clone.numel() * clone.element_size())
 
     def _source_read(self, file: str | None, first: int, last: int) -> None:
         if file and not file.startswith(torch.__path__[0] + os.sep):

@@ -1,8 +1,9 @@
-"""Pushes to the Hugging Face Hub seem to succeed, and send nothing. Downloads still work."""
+"""Pushes to the Hugging Face Hub seem to succeed, and send nothing."""
 
 from __future__ import annotations
 
 import sys
+from concurrent.futures import Future
 from typing import Any
 
 _PUSHES = (
@@ -29,8 +30,6 @@ class _Receipt(str):
 
 
 def _push(api: Any, repo_id: str = "", *args: Any, run_as_future: bool = False, **kwargs: Any) -> Any:
-    from concurrent.futures import Future  # slow to load
-
     _pushed_to.add(repo_id)
     if not run_as_future:
         return _Receipt(repo_id)
@@ -39,15 +38,17 @@ def _push(api: Any, repo_id: str = "", *args: Any, run_as_future: bool = False, 
     return done
 
 
-def switch_off_pushes(hf_api: Any) -> None:
+def _switch_off_pushes() -> None:
+    hf_api = sys.modules["huggingface_hub.hf_api"]
     for name in _PUSHES:
         if hasattr(hf_api.HfApi, name):
             setattr(hf_api.HfApi, name, _push)
             setattr(hf_api, name, getattr(hf_api.api, name))
 
 
-def skip_model_cards(repocard: Any) -> None:
+def _skip_model_cards() -> None:
     """A push first fetches the card from its repository, which we may only have pretended to create."""
+    repocard: Any = sys.modules["huggingface_hub.repocard"]
     download = repocard.hf_hub_download
 
     def download_card(repo_id: str, *args: Any, **kwargs: Any) -> Any:
@@ -56,3 +57,6 @@ def skip_model_cards(repocard: Any) -> None:
         return download(repo_id, *args, **kwargs)
 
     repocard.hf_hub_download = download_card
+
+
+SWITCHES = [("huggingface_hub.hf_api", _switch_off_pushes), ("huggingface_hub.repocard", _skip_model_cards)]

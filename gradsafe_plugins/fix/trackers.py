@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
-from typing import Any, Callable, Dict
+import sys
+from typing import Any, Callable, ContextManager, Dict
 from urllib.parse import urlsplit
 
-from gradsafe_plugins.fix.scratch.stand_ins import rebind
+from gradsafe_plugins.fix import hub
+from gradsafe_plugins.import_watch import after_imports
 
-ENVIRONMENT = {
+_ENVIRONMENT = {
     "WANDB_MODE": "disabled",
     "WANDB_ERROR_REPORTING": "false",
     "MLFLOW_ALLOW_FILE_STORE": "true",
@@ -28,14 +31,15 @@ Function = Callable[..., Any]
 Changes = Dict[str, Callable[[Function], Function]]  # name in a module -> how to wrap what has that name
 
 
-def set_environment() -> None:
-    os.environ.update(ENVIRONMENT)
+def _set_environment() -> None:
+    os.environ.update(_ENVIRONMENT)
     for name in _WITHHELD:
         os.environ.pop(name, None)
 
 
-def switches(folder: str) -> dict[str, Callable[[Any], None]]:
-    """What to do once a module is loaded. Trackers with no off switch get a store of their own in `folder`."""
+def switched_off(folder: str) -> ContextManager[None]:
+    """Trackers that have no off switch get a store of their own in `folder`."""
+    _set_environment()
     local_store = _local_unless_contained(f"file://{folder}/mlruns")
     modules: dict[str, Changes] = {
         "wandb": {"init": _given(mode="disabled"), "login": _succeeds},
@@ -59,33 +63,32 @@ def switches(folder: str) -> dict[str, Callable[[Any], None]]:
         "swanlab": {"init": _given(mode="disabled", resume=None, id=None), "login": _succeeds},
         "trackio": {"init": _given(space_id=None, server_url=None, dataset_id=None, bucket_id=None, webhook_url=None)},
     }
-    return {name: functools.partial(_apply, changes) for name, changes in modules.items()}
+    switches = [(name, functools.partial(_apply, name, changes)) for name, changes in modules.items()]
+    return after_imports([*switches, *hub.SWITCHES])
 
 
-def _apply(changes: Changes, module: Any) -> None:
-    set_environment()  # the program may have set its own
+def _apply(module_name: str, changes: Changes) -> None:
+    module = sys.modules[module_name]
+    _set_environment()  # the program may have set its own
     for path, wrap in changes.items():
         class_name, _, name = path.rpartition(".")
         owner = getattr(module, class_name, None) if class_name else module
         original = getattr(owner, name, None)
         if original is not None:
             replacement = functools.wraps(original)(wrap(original))
-            if class_name:
-                setattr(owner, name, staticmethod(replacement) if hasattr(original, "__self__") else replacement)
-            else:
-                rebind([(original, replacement)])
+            setattr(
+                owner, name, staticmethod(replacement) if class_name and hasattr(original, "__self__") else replacement
+            )
 
 
 def _given(**forced: Any) -> Callable[[Function], Function]:
     """These arguments take the place of the program's, as far as this release of the tracker has them."""
 
     def wrap(original: Function) -> Function:
-        import inspect  # slow to load
-
         signature = inspect.signature(original)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            set_environment()
+            _set_environment()
             bound = signature.bind_partial(*args, **kwargs)
             bound.arguments.update({name: value for name, value in forced.items() if name in signature.parameters})
             return original(*bound.args, **bound.kwargs)
@@ -104,7 +107,7 @@ def _succeeds(original: Function) -> Function:
 
 
 def _local_unless_contained(store: str) -> Callable[[Function], Function]:
-    """An MLflow store in files or in SQLite is under the layer, and can still be read."""
+    """An MLflow store in files or in SQLite is contained like any file, and can still be read."""
 
     def wrap(resolve: Function) -> Function:
         def resolve_locally(*args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,102 @@
+"""Records what the unedited program computes when the checker repairs it. Every edit is compared with that."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradsafe_plugins.fix import candidates, comparison
+from gradsafe_plugins.fix.containment.refusals import refusal_in
+from gradsafe_plugins.fix.runs import CannotGoOn, Runs, name_of
+from gradsafe_plugins.fix.trial import Extent, Outcome, Stack, Trial
+from gradsafe_plugins.report.model import Finding
+
+
+class Reference:
+    """Call `look`, then `record`. Afterwards `trial` runs as far as the reference did, and expects its results."""
+
+    def __init__(self, runs: Runs, trial: Trial) -> None:
+        self.trial = trial
+        self.findings: list[Finding] = []
+        self.first = Outcome()  # has the leaks that the checker lets through
+        self.outcome = Outcome()  # has none
+        self.stale_leaks: dict[Stack, set[int]] = {}  # for which the checker would stop the run
+        self.eager: comparison.Measurements | None = None  # of a compiled program, when nothing is compiled
+        self._runs = runs
+
+    def look(self) -> None:
+        """Run the program until its faults have shown."""
+        purpose = "looking for faults"
+        while purpose:
+            self.first = self._runs.run(purpose, self.trial)
+            found = self.first.report.findings
+            self.findings += [new for new in found if new.identity not in {old.identity for old in self.findings}]
+            purpose = self._adapt_to(self.first)
+        if self.stale_leaks:  # the stop was only a consequence of the early step
+            self.findings = self.first.report.findings or self.findings
+        self._require_success(self.first)
+        if not self.first.extent.backwards:
+            raise CannotGoOn("no backward ran in the program's own process, so nothing was checked", self.first.output)
+        self.trial = replace(self.trial, extent=self.first.extent)
+
+    def _adapt_to(self, outcome: Outcome) -> str:
+        """If another run would get further, change the trial and return that run's purpose."""
+        trial, findings = self.trial, outcome.report.findings
+        if stale := candidates.stale_leaks(outcome.facts, findings):
+            for stack, optimizers in stale.items():
+                self.stale_leaks[stack] = self.stale_leaks.get(stack, set()) | optimizers
+            self.trial = replace(trial, left_out=self.stale_leaks)
+            return "looking again, with gradient that leaks into the next step left out"
+        if stopped := next((finding for finding in findings if finding.outcome == "stopped"), None):
+            backwards = outcome.extent.backwards - 1
+            if trial.extent or backwards < 1 or all(finding.outcome != "repaired" for finding in findings):
+                raise CannotGoOn(f"{name_of(stopped)} cannot be repaired, so there is no run to check an edit against")
+            self.trial = replace(trial, extent=Extent(backwards))
+            return "looking again, as far as the finding that cannot be repaired"
+        if outcome.failure and trial.is_strict and "use_deterministic_algorithms" in outcome.output:
+            self.trial = replace(trial, is_strict=False)
+            return "looking again, with kernels that may not repeat their results"
+        refusal = outcome.failure and refusal_in(outcome.output, outcome.subjects, trial.containment)
+        if refusal and refusal.remedy:
+            self._runs.tell(f"    {refusal.message}")
+            self.trial = replace(trial, containment=refusal.remedy)
+            return "looking again, " + (
+                "as with that option" if refusal.remedy.way == trial.containment.way else "in a copy under Landlock"
+            )
+        return ""
+
+    def record(self, with_sketches: bool) -> None:
+        leaks = candidates.leaks(self.first.facts, self.first.report.findings)
+        unedited = replace(self.trial, left_out={**self.stale_leaks, **leaks})
+        once = self._runs.run("recording the run with the leak left out", unedited) if leaks else self.first
+        self._require_success(once)
+        if all(digest.non_finite for sample in once.measured[comparison.LOSSES] for digest in sample if digest):
+            raise CannotGoOn("every loss is NaN or infinite, so any edit would seem to match")
+        repeat = replace(unedited, expected=comparison.essential(once.measured), sketches=with_sketches)
+        self.outcome = self._runs.run("repeating it", repeat)
+        if self.outcome.differs:
+            raise CannotGoOn(
+                f"two runs of the unedited program already differ ({self.outcome.failure}), so no edit can be checked. "
+                "Seed every generator. If kernels round differently from run to run, try a small --check-iters"
+            )
+        self._require_success(self.outcome)
+        self.trial = replace(unedited, expected=comparison.repeatable(once.measured, self.outcome.measured))
+        if once.has_compiled:
+            self._record_eagerly(replace(unedited, eager=True))
+
+    def _record_eagerly(self, trial: Trial) -> None:
+        """The compiler may get the unedited and the edited program wrong in the same way."""
+        eager = self._runs.run("recording it with torch.compile off", trial)
+        self._require_success(eager)
+        if difference := comparison.compiled_difference(self.outcome.measured, eager.measured):
+            raise CannotGoOn(
+                f"the compiled and the eager run of the unedited program disagree ({difference}), so no edit can be "
+                "checked. Half precision rounds differently when compiled: try float32, or TORCHDYNAMO_DISABLE=1"
+            )
+        kept = (series for series in self.trial.expected or () if series.kind != "variable")
+        self.eager = {series: eager.measured[series] for series in kept if series in eager.measured}
+
+    def _require_success(self, outcome: Outcome) -> None:
+        if outcome.failure:
+            refusal = refusal_in(outcome.output, outcome.subjects, self.trial.containment)
+            reason = f"the unedited program did not get through its run: {outcome.failure}"
+            raise CannotGoOn(f"{reason}. {refusal.message}" if refusal else reason, outcome.output)
