@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 import os
 import sys
 from dataclasses import replace
+from typing import Iterator
 
 from gradsafe_plugins.fix.candidates import EDITABLE_RULES
-from gradsafe_plugins.fix.diff import changed_lines, diff_root, unified_diff
+from gradsafe_plugins.fix.diff import diff_root, unified_diff
 from gradsafe_plugins.fix.runs import name_of
 from gradsafe_plugins.fix.search import Fix, Result
 from gradsafe_plugins.fix.stock import Deviation
 from gradsafe_plugins.fix.store import WriteError, is_installed, write_all
-from gradsafe_plugins.fix.twins import Twins
+from gradsafe_plugins.fix.trial import Line
 from gradsafe_plugins.report.console import show
 from gradsafe_plugins.report.model import Finding
 from gradsafe_plugins.report.phrases import counted, printable, printable_lines, short_path, size
 from gradsafe_plugins.report.text import render_finding
 
 _OUTPUT_LINES = 20
-_TWINS_SHOWN = 5
+_PLACES_SHOWN = 5
 
 
 def present(result: Result, write: bool = False, pick: int | None = None) -> int:
@@ -42,8 +44,8 @@ def present(result: Result, write: bool = False, pick: int | None = None) -> int
         safe = f"this edit is safe: it changes only which memory backward reads. It {matched}"
         say(f"alternative {pick} {matched}. {_assumption(fix)}" if pick else safe)
         say(f"cost: {_cost(fix, result)}")
-    for twins in result.twins:
-        say(_twins(twins))
+    for text, places in result.same_lines.items():
+        say(_same_line(text, places))
     if not (fix and pick):
         _show_alternatives(result, iterations)
     if result.stop:
@@ -98,11 +100,18 @@ def _show_alternatives(result: Result, iterations: str) -> None:
         say(f"these alternatives matched for {iterations}, but each rests on an assumption; --pick N takes one:")
     for number, fix in enumerate(result.alternatives, 1):
         show(printable(f"  {number}. {'; '.join(fix.titles)}"))
-        for line in changed_lines(fix.files):
-            text = line.decode(errors="backslashreplace")
-            show(printable(f"       {text[0]} {text[1:].strip()}"))
+        for line in _changed_lines(fix):
+            show(printable(f"       {line}"))
         show(printable(f"     {_assumption(fix)}"))
         show(f"     Cost: {_cost(fix, result)}.")
+
+
+def _changed_lines(fix: Fix) -> Iterator[str]:
+    """Yield the lines of a short diff, with no headers and no indentation."""
+    for versions in fix.files.values():
+        old, new = ([line.decode(errors="backslashreplace") for line in data.splitlines()] for data in versions)
+        for line in list(difflib.unified_diff(old, new, n=1))[3:]:
+            yield "  ..." if line.startswith("@") else f"{line[0]} {line[1:].strip()}".rstrip()
 
 
 def _assumption(fix: Fix) -> str:
@@ -162,10 +171,10 @@ def _cost(fix: Fix, result: Result) -> str:
     return f"up to {size(fix.added_bytes)} more for each backward, beside {size(saved)} of saved activations{share}"
 
 
-def _twins(twins: Twins) -> str:
-    places = [f"{short_path(file)}:{line}" for file, line in twins.places[:_TWINS_SHOWN]]
-    more = f" and {len(twins.places) - len(places):,} more" if len(twins.places) > len(places) else ""
-    return f"`{twins.text}` also stands where it did no harm in this run, or did not run: {', '.join(places)}{more}"
+def _same_line(text: str, places: list[Line]) -> str:
+    shown = [f"{short_path(file)}:{line}" for file, line in places[:_PLACES_SHOWN]]
+    more = f" and {len(places) - len(shown):,} more" if len(places) > len(shown) else ""
+    return f"`{text}` also stands where it did no harm in this run, or did not run: {', '.join(shown)}{more}"
 
 
 def _print_diff(diff: bytes) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 from typing import Iterator
 
 import libcst as cst
@@ -66,18 +65,15 @@ def override_default(source: Source, code: cst.CSTNode, callee: str) -> Iterator
             yield Edit("pass inplace=False", [change], (_UNSHARED,))
 
 
-def clone_before(source: Source, code: cst.CSTNode) -> Iterator[Edit]:
-    """`x[i] = y` -> `x = x.clone(); x[i] = y`."""
-    return _renewals(source, code, written_places(source, code), "write")
-
-
-def clone_before_call(source: Source, code: cst.CSTNode) -> Iterator[Edit]:
-    """`f(x)` -> `x = x.clone(); f(x)`, where `f` writes. The caller goes on with the clone, and so sees the write."""
+def clone_before(source: Source, code: cst.CSTNode, is_culprit: bool = True) -> Iterator[Edit]:
+    """`x[i] = y` -> `x = x.clone(); x[i] = y`, or `f(x)` -> `x = x.clone(); f(x)` where `f` writes."""
     arguments = (arg.value for call in syntax.find(code, cst.Call) for arg in call.args if not arg.star)
-    places = {
-        source.text(node): node for node in arguments if _can_rebind(node) and not syntax.is_library(source, node)
-    }
-    return (replace(edit, partial=True) for edit in _renewals(source, code, list(places.values()), "call"))
+    passed = [node for node in arguments if _can_rebind(node) and not source.imported_as(node)]
+    written = written_places(source, code) if is_culprit else []
+    for name in dict.fromkeys(map(source.text, written or passed)):
+        if change := syntax.surround(source, code, f"{name} = {name}.clone()\n"):
+            assumption = f"nothing else holds `{name}` and expects to see the write"
+            yield Edit(f"clone {name} before the {'write' if written else 'call'}", [change], (assumption,))
 
 
 def written_places(source: Source, code: cst.CSTNode) -> list[cst.BaseExpression]:
@@ -96,7 +92,7 @@ def written_places(source: Source, code: cst.CSTNode) -> list[cst.BaseExpression
             if _can_rebind(target) and not is_assigned_item:
                 places.setdefault(source.text(target), target)
             if isinstance(target, cst.Call) and isinstance(target.func, cst.Attribute):
-                target = None if syntax.is_library(source, target.func) else target.func.value
+                target = None if source.imported_as(target.func) else target.func.value
             elif isinstance(target, cst.Subscript) or (isinstance(target, cst.Attribute) and _is_data(target)):
                 target = target.value
             else:
@@ -108,21 +104,11 @@ def _written_by(source: Source, call: cst.Call) -> cst.BaseExpression | None:
     out = syntax.keyword(call, "out")
     if out:
         return out.value
-    if _writes(call) and isinstance(call.func, cst.Attribute) and not syntax.is_library(source, call.func):
+    if _writes(call) and isinstance(call.func, cst.Attribute) and not source.imported_as(call.func):
         return call.func.value
     if call.args and (_writes(call) or syntax.keyword(call, "inplace") or _is_flagged_by_position(source, call)):
         return call.args[0].value
     return None
-
-
-def _renewals(source: Source, code: cst.CSTNode, places: list[cst.BaseExpression], what: str) -> Iterator[Edit]:
-    for name in map(source.text, places):
-        if change := syntax.surround(source, code, f"{name} = {name}.clone()\n"):
-            yield Edit(
-                f"clone {name} before the {what}",
-                [change],
-                (f"nothing else holds `{name}` and expects to see the write",),
-            )
 
 
 def _to_false(source: Source, flag: cst.BaseExpression) -> Change:

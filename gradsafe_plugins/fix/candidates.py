@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from itertools import chain
 from typing import Iterator, Sequence, Tuple
 
 from gradsafe_plugins.fix import at_write, reorder, restrict, safe_edits
@@ -37,8 +37,7 @@ def short_kinds(workspace: Workspace, facts: Facts, findings: Sequence[Finding])
         yield "inputs=", restrict.restrictions(workspace, facts.backwards, {backward: facts.steps.get(culprit, set())})
         yield "moving the step", reorder.move_step(workspace, facts, culprit, backward)
     else:
-        yield "an out-of-place form", _out_of_place(workspace, facts, finding)
-        yield "a clone before the write", _clones(workspace, culprit)
+        yield "an edit of the write", chain(_out_of_place(workspace, facts, finding), _clones(workspace, culprit))
         yield "moving the write", reorder.move_write(workspace, facts, culprit, backward)
 
 
@@ -85,18 +84,12 @@ def _out_of_place(workspace: Workspace, facts: Facts, finding: Finding) -> Itera
     for depth in range(1, _CALLERS + 2):
         for line in dict.fromkeys(stack[-depth] for stack in stacks if len(stack) >= depth):
             for source, code in workspace.code_at(*line):
-                # One call of a Sequential is the culprit for all its layers.
-                edits = (
-                    *at_write.not_in_place(source, code, class_name),
-                    *at_write.override_default(source, code, class_name),
-                )
-                yield from (replace(edit, partial=True) for edit in edits)
-    raise NotTried("the line that writes has no such form, and no `inplace` flag was found for it")
+                yield from at_write.not_in_place(source, code, class_name)
+                yield from at_write.override_default(source, code, class_name)
 
 
 def _clones(workspace: Workspace, culprit: Stack) -> Iterator[Edit]:
     for depth, line in enumerate(culprit[::-1][:_CALLERS]):
         for source, code in workspace.code_at(*line):
-            writes_here = depth == 0 and at_write.written_places(source, code)
-            yield from (at_write.clone_before if writes_here else at_write.clone_before_call)(source, code)
-    raise NotTried("no variable on the way to the write can be bound to a clone")
+            yield from at_write.clone_before(source, code, is_culprit=depth == 0)
+    raise NotTried("it has no out-of-place form, no `inplace` flag, and no variable that can be bound to a clone")

@@ -38,13 +38,6 @@ def unified_diff(files: Files, root: str) -> bytes:
     return b"".join(lines)
 
 
-def changed_lines(files: Files) -> list[bytes]:
-    """Each with its + or -."""
-    pairs = ([data.splitlines() for data in versions] for _, versions in sorted(files.items()))
-    lines = (line for old, new in pairs for line in list(difflib.diff_bytes(difflib.unified_diff, old, new, n=0))[2:])
-    return [line for line in lines if not line.startswith(b"@")]
-
-
 def files_changed_by(diff: bytes) -> Files:
     """The files on the disk may be from before the diff or from after it. Raises ValueError if they are neither."""
     if diff.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell redirects

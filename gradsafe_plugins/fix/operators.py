@@ -15,20 +15,9 @@ _ELEMENTWISE = {"relu", "sigmoid", "tanh", "softmax", "log_softmax", "exp", "sqr
 _ELEMENTWISE |= {"reciprocal", "square", "pow", "clamp", "logsumexp", "gelu", "silu", "elu", "leaky_relu", "softplus"}
 _OF_TWO_TENSORS = {"matmul", "mm", "bmm", "linear", "conv1d", "conv2d", "conv3d", "cosine_similarity", "cross_entropy"}
 _OF_TWO_TENSORS |= {"nll_loss", "mse_loss", "l1_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
-_OF_ONE_TENSOR = _ELEMENTWISE - {"pow"} | {
-    "log",
-    "sum",
-    "mean",
-    "std",
-    "var",
-    "norm",
-    "normalize",
-    "layer_norm",
-    "clone",
-}
-_OPERATORS = (
-    _ELEMENTWISE | _OF_ONE_TENSOR | _OF_TWO_TENSORS | {"add", "sub", "mul", "div", "rand", "randn", "zeros", "ones"}
-)
+_OF_ONE_TENSOR = {"log", "sum", "mean", "std", "var", "norm", "normalize", "layer_norm", "clone"}
+_OF_ONE_TENSOR |= _ELEMENTWISE - {"pow"}
+_OPERATORS = _OF_ONE_TENSOR | _OF_TWO_TENSORS | {"pow", "add", "sub", "mul", "div", "rand", "randn", "zeros", "ones"}
 _INPLACE_AT = {"relu": 1, "silu": 1, "elu": 2, "leaky_relu": 2}  # the position of that flag
 
 _VIEWS = {"t", "transpose", "permute", "view", "reshape", "flatten", "squeeze", "unsqueeze", "detach"}
@@ -64,15 +53,11 @@ def is_number(node: cst.CSTNode) -> bool:
 def is_tensor(source: Source, node: cst.CSTNode) -> bool:
     """Whether it cannot be a number or `None` instead."""
     if isinstance(node, cst.BinaryOperation) and isinstance(node.operator, _ARITHMETIC):
-        return isinstance(node.operator, cst.MatrixMultiply) or any(
-            is_tensor(source, side) for side in (node.left, node.right)
-        )
-    if isinstance(node, cst.Subscript):
-        return (
-            any(isinstance(part.slice, cst.Slice) for part in node.slice[len(node.slice) == 1 :])
-            or (len(node.slice) > 1 and isinstance(node.slice[0].slice, cst.Slice))
-            or is_tensor(source, node.value)
-        )
+        has_tensor = is_tensor(source, node.left) or is_tensor(source, node.right)
+        return has_tensor or isinstance(node.operator, cst.MatrixMultiply)
+    if isinstance(node, cst.Subscript):  # as in `x[:, 0]`
+        has_slice = any(isinstance(part.slice, cst.Slice) for part in node.slice)
+        return (has_slice and len(node.slice) > 1) or is_tensor(source, node.value)
     if isinstance(node, cst.Name):
         value = _only_value(source, node)
         return value is not None and is_tensor(source, value)
@@ -82,7 +67,7 @@ def is_tensor(source: Source, node: cst.CSTNode) -> bool:
 def is_read_tensor(source: Source, node: cst.CSTNode) -> bool:
     """Whether it is a tensor that an operator reads at once, so that a clone would serve as well."""
     reader = _reader_of(source, node)
-    if reader is None or not all(_has_no_effect(source, part) for part in reader.children if not _holds(part, node)):
+    if reader is None or not all(_has_no_effect(source, it) for it in reader.children if node not in syntax.walk(it)):
         return False
     if isinstance(reader, cst.Call):
         name, tensors = operator_of(source, reader), [arg.value for arg in reader.args if not arg.keyword]
@@ -108,7 +93,7 @@ def _only_value(source: Source, variable: cst.Name) -> cst.BaseExpression | None
     # Any function may reach a global, and an inner function may reach this one's variables.
     inner = (node for node in syntax.walk(scope or variable) if isinstance(node, (*_SCOPES, cst.Global, cst.Nonlocal)))
     is_private = isinstance(scope, cst.FunctionDef) and all(
-        node is scope or name not in syntax.names_in(node) for node in inner
+        it is scope or name not in syntax.names_in(it) for it in inner
     )
     for node, parent in zip(lineage, lineage[1:]):
         if isinstance(parent, (cst.SimpleStatementLine, cst.SimpleStatementSuite, cst.IndentedBlock, cst.Module)):
@@ -124,10 +109,8 @@ def _only_value(source: Source, variable: cst.Name) -> cst.BaseExpression | None
             if isinstance(last, cst.Assign) and [source.text(it.target) for it in last.targets] == [name]:
                 return last.value
             uses = [use for use in syntax.find(code, cst.Name) if use.value == name]
-            is_harmless = (
-                "set_grad_enabled" not in syntax.names_in(code) if is_private else _has_no_effect(source, code)
-            )
-            if not is_harmless or not all(_is_only_read(source, use) for use in uses):
+            is_fine = "set_grad_enabled" not in syntax.names_in(code) if is_private else _has_no_effect(source, code)
+            if not is_fine or not all(_is_only_read(source, use) for use in uses):
                 return None
     return None
 
@@ -138,9 +121,8 @@ def _reader_of(source: Source, node: cst.CSTNode) -> cst.CSTNode | None:
     if isinstance(parent, cst.BinaryOperation):
         return parent if isinstance(parent.operator, _ARITHMETIC) else None
     if isinstance(parent, cst.AugAssign):
-        return (
-            parent if node is parent.value and is_tensor(source, node) and isinstance(parent.target, cst.Name) else None
-        )
+        is_read = node is parent.value and is_tensor(source, node) and isinstance(parent.target, cst.Name)
+        return parent if is_read else None
     if isinstance(parent, (cst.Arg, cst.Attribute)) and node is parent.value:
         call = source.parent(parent)
         return call if operator_of(source, call) else None
@@ -158,7 +140,3 @@ def _has_no_effect(source: Source, code: cst.CSTNode) -> bool:
     calls = syntax.find(code, cst.Call)
     is_known = (syntax.called_name(call) in _VIEWS | _METADATA or operator_of(source, call) for call in calls)
     return all(is_known) and not syntax.suspends(code)
-
-
-def _holds(outer: cst.CSTNode, node: cst.CSTNode) -> bool:
-    return node in syntax.walk(outer)

@@ -21,23 +21,14 @@ class Fault(NamedTuple):
     saver: tuple[str | None, str] | None  # the victim's node and module
 
 
-def lack_of_progress(
-    old: Outcome, new: Outcome, origins: LineMaps, targets: Sequence[Finding], may_be_partial: bool
-) -> str:
-    before, after, aimed_at = (
-        _faults(old.report.findings, {}),
-        _faults(new.report.findings, origins),
-        _faults(targets, {}),
-    )
+def lack_of_progress(old: Outcome, new: Outcome, origins: LineMaps, targets: Sequence[Finding]) -> str:
+    before, after = _faults(old.report.findings, {}), _faults(new.report.findings, origins)
     if added := [fault.rule for fault in after - before if fault.victim is None]:
         return f"it causes a new {min(added)} finding"
     # A victim that merely goes by another name is no progress, and one may have been hidden by the cap on their number.
     is_capped = any(len(finding.victims) >= MAX_VICTIMS for finding in targets)
-    if aimed_at <= after or (
-        not is_capped and (len(after) >= len(before) or (aimed_at & after and not may_be_partial))
-    ):
-        return "the finding remains"
-    return ""
+    remains = _faults(targets, {}) <= after or (len(after) >= len(before) and not is_capped)
+    return "the finding remains" if remains else ""
 
 
 def place_before(site: Site | None, origins: LineMaps) -> Line | None:

@@ -87,9 +87,8 @@ class Recorder:
         leaves = [leaf for leaf in map(leaf_of, walk(roots_of(call.outputs))) if leaf is not None]
         self._note_call(stack, call, leaves)
         left_out = self._trial.left_out.get(tuple(self._unedited_line(*line) for line in stack), ())
-        with _left_out(
-            [p for number, optimizer in self._live() if number in left_out for p in parameters_of(optimizer)]
-        ):
+        shielded = [p for number, optimizer in self._live() if number in left_out for p in parameters_of(optimizer)]
+        with _left_out(shielded):
             result = call.run()
         if not outcome.facts.steps:
             gradients = [leaf.grad for leaf in leaves] if call.accumulates else result
@@ -137,8 +136,6 @@ class Recorder:
         outcome.extent = self._horizon.extent
         outcome.iterations = self._horizon.iterations + (has_ended and outcome.extent.backwards > 0)
         outcome.facts.scripted, outcome.facts.compiled = list(self._recording.scripted), self._recording.compiled
-        for call in outcome.facts.backwards.values():
-            call.idle = set(call.names).difference(*outcome.facts.steps.values())
         if self._session:
             outcome.report = self._session.reporter.report
             self._describe_findings()
@@ -149,9 +146,7 @@ class Recorder:
     ) -> None:
         sample = [digest(gradient) for gradient in gradients]
         if self._trial.sketches:
-            sizes = [
-                owner.numel() if isinstance(owner, Tensor) and not isinstance(owner, _LAZY) else 0 for owner in owners
-            ]
+            sizes = [it.numel() if isinstance(it, Tensor) and not isinstance(it, _LAZY) else 0 for it in owners]
             update = Update(self._horizon.iterations, sample, sketch(gradients, sizes))
             self.outcome.updates.setdefault(number, []).append(update)
         self._record(series, sample)
@@ -177,9 +172,8 @@ class Recorder:
                     state[Series("state", f"{name} of {type(module).__name__} #{number + 1}")] = [digest(value)]
         for expression, variable in (self._variables or {}).items():
             if (values := variable()) is not None:  # it has outlived its iteration, as a table or a queue does
-                state[Series("variable", f"`{expression}`")] = [
-                    digest(values if isinstance(values, Tensor) else torch.tensor(values.copy()))
-                ]
+                tensor = values if isinstance(values, Tensor) else torch.tensor(values.copy())
+                state[Series("variable", f"`{expression}`")] = [digest(tensor)]
         return state
 
     def _note_call(self, stack: Stack, call: EngineCall, leaves: list[Tensor]) -> None:
@@ -188,10 +182,7 @@ class Recorder:
         if stack not in calls:
             # The program may end, and drop its modules, before their state is recorded.
             self._kept = [reference() for reference in self._recording.modules]
-            strays = self._strays()
-            calls[stack] = BackwardCall(
-                call.accumulates, has_strays=bool(strays), reaches_strays=bool(strays & reached)
-            )
+            calls[stack] = BackwardCall(call.accumulates)
         known = calls[stack]
         frame = next(user_frames(), None)
         for number, optimizer in self._live():
@@ -202,19 +193,11 @@ class Recorder:
                 if call.accumulates:
                     self._last_reached_by[number] = known
 
-    def _strays(self) -> set[int]:
-        """The ids of parameters in no optimizer."""
-        modules = (module for module in self._kept if not isinstance(module, (type(None), torch.jit.ScriptModule)))
-        values = (value for module in modules for value in own_state(module).values())
-        held = (id(parameter) for _, optimizer in self._live() for parameter in parameters_of(optimizer))
-        return {id(value) for value in values if issubclass(type(value), nn.Parameter)}.difference(held)
-
     def _describe_findings(self) -> None:
         facts = self.outcome.facts
         files = {name: attributes_of(module).get("__file__") for name, module in list(sys.modules.items())}
-        facts.imported = [
-            file for name, file in files.items() if file and is_user_file(file, name) and not is_installed(file)
-        ]
+        own = (file for name, file in files.items() if file and is_user_file(file, name) and not is_installed(file))
+        facts.imported = sorted({*own, *(file for stack in facts.backwards for file, _ in stack[:1])})
         for finding in self.outcome.report.findings:
             if finding.culprit and finding.culprit.module:
                 facts.inplace_set_at[finding.culprit.module] = self._inplace_set_at(finding.culprit)
@@ -242,8 +225,7 @@ class Recorder:
 
     def _live(self) -> Iterator[tuple[int, Optimizer]]:
         for number, reference in enumerate(self._optimizers):
-            optimizer = reference()
-            if optimizer is not None:
+            if (optimizer := reference()) is not None:
                 yield number, optimizer
 
 

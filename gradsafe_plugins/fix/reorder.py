@@ -49,16 +49,8 @@ class Order:
 
     def _may_leave_early(self) -> bool:
         """Then a moved step could be skipped on a path that no trial takes."""
-        for statement in self.body[self.start : self.end + 1]:
-            for node in syntax.walk(statement):
-                if isinstance(node, (cst.Return, cst.Yield, cst.Break, cst.Continue)):
-                    ends_at = (
-                        (cst.For, cst.While) if isinstance(node, (cst.Break, cst.Continue)) else (cst.FunctionDef,)
-                    )
-                    above = self.source.lineage(node)
-                    if not any(isinstance(outer, ends_at) for outer in above[: above.index(statement) + 1]):
-                        return True
-        return False
+        passed = self.body[self.start : self.end + 1]
+        return any(_leaves(statement, (cst.Return, cst.Yield, cst.Break, cst.Continue)) for statement in passed)
 
     def move(self, follows: Follows) -> list[Change] | None:
         """Move the culprit, and the later statements that `follows` picks, under copies of their conditions."""
@@ -81,10 +73,8 @@ class Order:
             if is_whole and not isinstance(owner, cst.Try):
                 removed, moved = [current], [_without_blank_lines(current)]
             elif isinstance(current, cst.If) and not self._is_rebound(current.test, by=[self.body[self.start]]):
-                test = (
-                    current.test if owner is current else cst.UnaryOperation(cst.Not(), syntax.bracketed(current.test))
-                )
-                moved = [cst.If(test, cst.IndentedBlock(moved))]
+                otherwise = cst.UnaryOperation(cst.Not(), syntax.bracketed(current.test))
+                moved = [cst.If(current.test if owner is current else otherwise, cst.IndentedBlock(moved))]
             elif not isinstance(current, cst.With):
                 return None
         return self._relocate(removed, moved)
@@ -122,18 +112,12 @@ def move_step(workspace: Workspace, facts: Facts, culprit: Stack, backward: Stac
     """Past the backward that was reported, and failing that, past the later ones too."""
     stepped = facts.steps.get(culprit, set())
     depth = Order.of(workspace, culprit, backward).depth
-    file, line = culprit[depth]
-    later = {
-        stack: call
-        for stack, call in facts.backwards.items()
-        if stack[:depth] == culprit[:depth]
-        and len(stack) > depth
-        and stack[depth][0] == file
-        and stack[depth][1] > line
-    }
-    for target in sorted(later, key=lambda stack: stack[depth]):
+    callers, (file, line) = culprit[:depth], culprit[depth]
+    nearby = (stack for stack in facts.backwards if stack[:depth] == callers and len(stack) > depth)
+    later = sorted(stack for stack in nearby if stack[depth][0] == file and stack[depth][1] > line)
+    for target in later:
         if target[depth] >= backward[depth]:
-            crossed = {stack: call for stack, call in later.items() if stack[depth] <= target[depth]}
+            crossed = {stack: facts.backwards[stack] for stack in later if stack[depth] <= target[depth]}
             yield from _moves(workspace, Order.of(workspace, culprit, target), crossed, stepped)
     raise NotTried("a variable that it needs is bound anew before the backward")
 
@@ -147,59 +131,41 @@ def _moves(workspace: Workspace, order: Order, crossed: dict[Stack, BackwardCall
         for node in [getattr(call.func, "value", None), *(arg.value for arg in call.args)]
         if isinstance(node, cst.CSTNode) and syntax.is_place(node) and source.text(node) != "self"
     }
-
-    known = [call.names[number] for call in crossed.values() for number in stepped & set(call.names)]
-    stepped_modules = {names.module for names in known}
-
-    def mentions_optimizer(statement: cst.BaseStatement) -> bool:
-        return _mentions(source, statement, handles)
+    modules = {call.names[number].module for call in crossed.values() for number in stepped & set(call.names)}
 
     def finishes_step(statement: cst.BaseStatement) -> bool:
         """A scheduler, the scaler's update, a clear, or weight clipping."""
-        called = _called_in(statement)
+        called = set(map(syntax.called_name, syntax.find(statement, cst.Call)))
         if any("backward" in name for name in called):
             return False
-        is_own_clear = "zero_grad" in called and mentions_optimizer(statement)
+        is_own_clear = "zero_grad" in called and _mentions(source, statement, handles)
         return is_own_clear or not called.isdisjoint({"step", "update", "clamp_", "clip_"})
 
     def belongs_to_step(statement: cst.BaseStatement) -> bool:
-        return (
-            finishes_step(statement)
-            or mentions_optimizer(statement)
-            or _only_clears(statement, source, stepped_modules)
-        )
+        clears = (f"{module}.zero_grad" for module in modules)
+        return finishes_step(statement) or _mentions(source, statement, {*handles, *clears})
 
     leaking = {stack: stepped for stack, call in crossed.items() if call.accumulates and call.reaches & stepped}
     guards: list[Edit] = []
     with contextlib.suppress(NotTried):
         guards += restrict.restrictions(workspace, crossed, leaking)
     moves = list(filter(None, map(order.move, (finishes_step, belongs_to_step))))
-    summary = "move the step after the backward"
-    for guard in (*guards[:1], None, *guards[1:]):
+    for guard in (*guards[:1], Edit("", []), *guards[1:]):
+        summary = ", and ".join(filter(None, ["move the step after the backward", guard.summary]))
         for changes in moves:
-            if guard is None:
-                yield Edit(summary, changes, (_STEP_CAN_WAIT,))
-            else:
-                yield Edit(
-                    f"{summary}, and {guard.summary}", [*guard.changes, *changes], (_STEP_CAN_WAIT, *guard.assumptions)
-                )
+            yield Edit(summary, [*guard.changes, *changes], (_STEP_CAN_WAIT, *guard.assumptions))
     whole = order.move_whole()
     if whole and not any(map(finishes_step, order.body[order.start + 1 : order.end])):
         yield Edit("move the whole update after the backward", whole, (_STEP_CAN_WAIT,))
 
 
-def _mentions(source: Source, code: cst.CSTNode, places: Collection[str | None]) -> bool:
+def _leaves(code: cst.CSTNode, exits: tuple[type, ...]) -> bool:
+    inner = (cst.Return, cst.Yield) if isinstance(code, (cst.For, cst.While)) else exits
+    return isinstance(code, exits) or any(_leaves(child, inner) for child in code.children)
+
+
+def _mentions(source: Source, code: cst.CSTNode, places: Collection[str]) -> bool:
     return any(syntax.is_place(node) and source.text(node) in places for node in syntax.walk(code))
-
-
-def _called_in(code: cst.CSTNode) -> set[str]:
-    return {syntax.called_name(call) for call in syntax.find(code, cst.Call)}
-
-
-def _only_clears(statement: cst.BaseStatement, source: Source, modules: set[str | None]) -> bool:
-    return any(
-        source.text(call.func) == f"{name}.zero_grad" for call in syntax.find(statement, cst.Call) for name in modules
-    )
 
 
 def _without_blank_lines(statement: cst.BaseStatement) -> cst.BaseStatement:

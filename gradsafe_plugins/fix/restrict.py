@@ -40,10 +40,7 @@ def parameter_lists(call: BackwardCall, excluded: set[int]) -> list[str]:
     """Expressions for the parameters that a backward is meant for, the likeliest first."""
     lists = []
     for optimizers in (call.last_before - excluded, call.reaches - excluded):
-        idle = {number for number in call.idle - excluded if _parameters(call.names[number], call.has_strays)}
-        parts = [
-            _parameters(call.names.get(number, Expressions()), call.has_strays) for number in sorted(optimizers | idle)
-        ]
+        parts = [_parameters(call.names.get(number, Expressions())) for number in sorted(optimizers)]
         if optimizers and all(parts):
             items = (part[len("list(") : -1] if part.startswith("list(") else part for part in parts)
             lists.append(parts[0] if len(parts) == 1 else f"[{', '.join('*' + item for item in items)}]")
@@ -53,9 +50,7 @@ def parameter_lists(call: BackwardCall, excluded: set[int]) -> list[str]:
 def _backward_statements(workspace: Workspace, stack: Stack) -> list[tuple[Source, cst.CSTNode]]:
     """A line may hold several statements, and a framework may call backward under another name."""
     found = list(workspace.code_at(*stack[-1])) if stack else []
-    return [
-        (source, code) for source, code in found if any("backward" in name for name in syntax.names_in(code))
-    ] or found
+    return [it for it in found if any("backward" in name for name in syntax.names_in(it[1]))] or found
 
 
 def _for_one_backward(source: Source, code: cst.CSTNode, call: BackwardCall, excluded: set[int]) -> list[Edit]:
@@ -74,9 +69,7 @@ def _for_one_backward(source: Source, code: cst.CSTNode, call: BackwardCall, exc
         if change:
             frozen = " and ".join(f"`{names.module}`" for names in shielded)
             assumption = f"this loss is not meant to train {frozen}, of which you never freeze a part"
-            edit = Edit("freeze the other network during the backward", [change], (assumption,))
-            # inputs= would keep the gradient from parameters that no optimizer holds, which may be updated by hand.
-            edits.insert(0 if call.reaches_strays else len(edits), edit)
+            edits.append(Edit("freeze the other network during the backward", [change], (assumption,)))
     return edits
 
 
@@ -84,11 +77,9 @@ def _with_inputs(source: Source, call: cst.Call, inputs: str) -> Change:
     return Change(source, call, lambda updated: syntax.with_keyword(updated, "inputs", inputs))
 
 
-def _parameters(names: Expressions, may_grow: bool) -> str:
-    """`inputs=` refuses frozen parameters. Only the optimizer knows those that it is given later."""
+def _parameters(names: Expressions) -> str:
+    """`inputs=` refuses frozen parameters."""
     members = names.sequence or (names.module and f"{names.module}.parameters()")
-    if may_grow and names.optimizer:
-        members = None
     if members and names.has_frozen:
         return f"[p for p in {members} if p.requires_grad]"
     if members:

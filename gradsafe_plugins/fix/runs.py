@@ -22,17 +22,15 @@ class Runs:
     """Runs trials until the allowance is used up."""
 
     def __init__(self, runner: Runner, allowed: int, tell: Callable[[str], None]) -> None:
-        self.left = self._allowed = allowed
+        self._count, self._allowed = 0, allowed
         self.tell = tell
         self._runner = runner
 
     def run(self, purpose: str, trial: Trial) -> Outcome:
-        if not self.left:
-            raise CannotGoOn(
-                f"the limit of {phrases.counted(self._allowed, 'run')} was reached; --max-runs allows more"
-            )
-        self.left -= 1
-        self.tell(f"run {self._allowed - self.left}: {purpose}")
+        if self._count == self._allowed:
+            raise CannotGoOn(f"--max-runs allows only {phrases.counted(self._allowed, 'run')}")
+        self._count += 1
+        self.tell(f"run {self._count}: {purpose}")
         return self._runner.run(trial)
 
 

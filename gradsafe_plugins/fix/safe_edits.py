@@ -23,6 +23,7 @@ _KEEP_DTYPE = (cst.AddAssign, cst.SubtractAssign, cst.MultiplyAssign, cst.Divide
 _METHODS_THAT_KEEP_DTYPE = {"add_", "sub_", "mul_", "div_", "neg_", "abs_", "clamp_", "relu_", "sigmoid_", "tanh_"}
 _SAVES_RESULT = re.compile(r"(Relu|Sigmoid|Tanh|Softmax|LogSoftmax|Exp|Sqrt|Rsqrt|Reciprocal)Backward\d*$")
 _FORBIDS_HOOKS = re.compile(rb"torch\.func\b|import func\b|functorch|jit\.script\(|to_torchscript|fullgraph")
+_TORCH_IMPORT = re.compile(r"(\s*#.*\n)*\s*(from|import) torch\b")
 _MAX_CLONED_LINES, _MAX_BLOCKS = 3, 2  # beyond these, one block further out reads better
 
 
@@ -58,28 +59,23 @@ def clones(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Edi
     overwriting = workspace.code_at(*stack_at(finding.culprit)[-1]) if finding.culprit else ()
     written = {source.text(node) for source, code in overwriting for node in at_write.written_places(source, code)}
     for victim in finding.victims:
-        result = _SAVES_RESULT.match(victim.operation or "")
-        if is_installed(victim.file) and not all(is_installed(file) for file, _ in stack_at(victim)):
+        is_in_library = is_installed(victim.file) and not all(is_installed(file) for file, _ in stack_at(victim))
+        if is_in_library or (victim.module_class or "").startswith("torch."):
             continue
         for source, code in workspace.code_at(victim.file, victim.line):
             nodes = [
-                node
-                for node in syntax.walk(code)
-                if isinstance(node, cst.BaseExpression) and not _is_cloned(source, node)
+                it for it in syntax.walk(code) if isinstance(it, cst.BaseExpression) and not _is_cloned(source, it)
             ]
-            if result:
-                groups = [
-                    [node]
-                    for node in nodes
-                    if operators.operator_of(source, node).replace("_", "") == result[1].lower()
-                ]
+            if result := _SAVES_RESULT.match(victim.operation or ""):
+                name = result[1].lower()
+                groups = [[node] for node in nodes if operators.operator_of(source, node).replace("_", "") == name]
             elif (victim.file, victim.line) in facts.compiled:
                 continue  # the compiler may drop the clone, or make it again in backward from the overwritten tensor
             else:
                 groups = _operands(source, nodes, written)
             for group in groups:
                 what = " and ".join(dict.fromkeys(syntax.abridged(source.text(node)) for node in group))
-                yield Edit(f"clone {what}", [Change(source, node, syntax.cloned) for node in group], partial=True)
+                yield Edit(f"clone {what}", [Change(source, node, syntax.cloned) for node in group])
     raise NotTried("the source does not show a torch operator that saves the tensor and only reads it")
 
 
@@ -105,18 +101,15 @@ def hooks(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Edit
         if spares_model:
             stack = stack[: sum(map(operator.eq, stack, stack_at(finding.backward))) + 1]
         own = [line for line in stack if not is_installed(line[0])] or stack
-        chains.append(
-            [found for line in own[::-1] if line not in facts.compiled for found in _statements(workspace, *line)]
-        )
+        eager = (line for line in own[::-1] if line not in facts.compiled)
+        chains.append([found for line in eager for found in _statements(workspace, *line)])
     if not chains or not all(chains):
         raise NotTried("a tensor is saved where no statement can take the block")
-    levels = [
-        _blocks({chain[min(depth, len(chain) - 1)] for chain in chains}) for depth in range(max(map(len, chains)))
-    ]
+    depths = range(max(map(len, chains)))
+    levels = [_blocks({chain[min(depth, len(chain) - 1)] for chain in chains}) for depth in depths]
     write = syntax.abridged(finding.culprit.source.partition("#")[0]) if finding.culprit else ""
-    writer = (
-        f"`{write}`" if write.isascii() and write.isprintable() and write[-3:] not in ("", "...") else "a later line"
-    )
+    is_quotable = write.isascii() and write.isprintable() and write[-3:] not in ("", "...")
+    writer = f"`{write}`" if is_quotable else "a later line"
     comment = f"# Save copies for backward, since {writer} overwrites the originals before it runs."
     for blocks in sorted(levels, key=lambda blocks: max(len(blocks), _MAX_BLOCKS)):
         yield Edit("save copies in a `with` block", [change for block in blocks for change in _wrap(block, comment)])
@@ -156,12 +149,8 @@ def _wrap(block: list[Statement], comment: str) -> list[Change]:
     if source.binds(first, "torch") is None:
         # Not at the top of the file: what a script does before it imports torch may matter.
         importing = cst.parse_statement("import torch")
-        lines = (
-            line
-            for line in source.module.body
-            if re.match(r"(from|import) torch\b", source.text(syntax.led_by(line, [])))
-        )
-        neighbour = next((line for line in lines if source.line(line) < source.line(first)), None)
+        earlier = (line for line in source.module.body if source.line(line) < source.line(first))
+        neighbour = next((line for line in earlier if _TORCH_IMPORT.match(source.text(line))), None)
         if neighbour:
             changes.append(Change(source, neighbour, lambda line: syntax.preceded_by(importing, line)))
         else:

@@ -74,11 +74,7 @@ def _reachable(frame: FrameType, members: Callable[[str, Any], list[tuple[str, o
 
 def _members(expression: str, value: object) -> list[tuple[str, object]]:
     if type(value) is dict:
-        return (
-            [(f'{expression}["{key}"]', item) for key, item in value.items() if _is_plain_name(key)]
-            if len(value) < 32
-            else []
-        )
+        return [(f'{expression}["{key}"]', item) for key, item in islice(value.items(), 32) if _is_plain_name(key)]
     if expression != "self" and not issubclass(type(value), nn.Module):
         return []
     members = {**getattr(value, "__dict__", {}), **(children_of(value) if isinstance(value, nn.Module) else {})}

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from gradsafe_plugins.fix import candidates
+from gradsafe_plugins.fix import at_write
 from gradsafe_plugins.fix.comparison import Comparison
 from gradsafe_plugins.fix.cures import Cures, Version
-from gradsafe_plugins.fix.diff import Files, changed_lines
+from gradsafe_plugins.fix.diff import Files
 from gradsafe_plugins.fix.progress import line_origins
 from gradsafe_plugins.fix.reference import Reference
 from gradsafe_plugins.fix.runs import CannotGoOn, Runs
 from gradsafe_plugins.fix.source import Workspace
 from gradsafe_plugins.fix.stock import Deviation, deviations
-from gradsafe_plugins.fix.trial import Outcome, Trial
-from gradsafe_plugins.fix.twins import Twins, twins_of
+from gradsafe_plugins.fix.trial import Line, Outcome, Trial, stack_at
 from gradsafe_plugins.report.model import Finding
 
 
@@ -39,7 +37,7 @@ class Result:
     safe: Fix | None = None
     alternatives: list[Fix] = field(default_factory=list)
     stop: CannotGoOn | None = None  # what ended the runs early
-    twins: list[Twins] = field(default_factory=list)
+    same_lines: dict[str, list[Line]] = field(default_factory=dict)  # a faulty line's text -> its other places
     deviations: list[Deviation] = field(default_factory=list)  # of the unedited program, or of the user's edit
     difference: str = ""  # the first that the user's edit makes, or how it fails
     edited: Outcome = field(default_factory=Outcome)  # of the user's edit
@@ -51,34 +49,48 @@ def search(runs: Runs, trial: Trial) -> Result:
 
     def fix_of(version: Version) -> Fix:
         files = {path: (workspace.contents(path), data) for path, data in version.files.items()}
-        added = version.bytes_beyond(Version(reference.outcome))
+        edited, unedited = version.outcome, reference.outcome
+        added = max(edited.saved_bytes - unedited.saved_bytes, edited.cloned_bytes - unedited.cloned_bytes, 0)
         return Fix(files, version.titles, version.assumptions, added, cures.remaining(version))
 
     try:
         reference.look()
-        if Version(reference.first).editable:
-            is_silent = any(finding.stock_pytorch == "silent" for finding in Version(reference.first).editable)
+        if editable := Version(reference.first).editable:
+            is_silent = any(finding.stock_pytorch == "silent" for finding in editable)
             reference.record(with_sketches=is_silent)
             if is_silent:
-                stock = replace(reference.trial, checked=False, expected=None, sketches=True, left_out={})
-                result.deviations = deviations(
-                    reference.outcome, runs.run("the unedited program in stock PyTorch", stock)
-                )
+                unchecked = replace(reference.trial, checked=False, expected=None, sketches=True, left_out={})
+                stock = runs.run("the unedited program in stock PyTorch", unchecked)
+                result.deviations = deviations(reference.outcome, stock)
             for version in cures.safe_versions():
                 result.safe = fix_of(version)
             runs.tell("looking for shorter edits")
-            for fix in map(fix_of, cures.short_versions()):
-                if fix.assumptions and not any(
-                    fix.files == known.files for known in (result.safe, *result.alternatives) if known
-                ):
+            for fix in map(fix_of, cures.short_versions(Version(reference.first))):
+                if fix.assumptions and all(fix.files != known.files for known in result.alternatives):
                     result.alternatives.append(fix)
     except CannotGoOn as stop:
         result.stop = stop
     result.unedited, result.findings = reference.first, reference.findings
-    result.alternatives.sort(key=lambda fix: len(changed_lines(fix.files)))
-    writes = [finding.culprit for finding in result.findings if finding.rule == candidates.MUTATION and finding.culprit]
-    result.twins = twins_of(workspace, writes, os.path.realpath(trial.folder)) if result.safe else []
+    result.same_lines = _same_lines(workspace, reference.first)
     return result
+
+
+def _same_lines(workspace: Workspace, unedited: Outcome) -> dict[str, list[Line]]:
+    """Where else the program's files have a line that overwrote a saved tensor. Spacing and comments do not count."""
+
+    def code(line: bytes) -> bytes:
+        return b"".join(line.partition(b"#")[0].split())
+
+    workspace.edited = {}
+    culprits = {stack_at(it.culprit)[-1]: it.culprit.source for it in Version(unedited).editable if it.culprit}
+    writes = (culprits[at] for at in culprits if any(at_write.written_places(*it) for it in workspace.code_at(*at)))
+    wanted = {code(text.encode(errors="replace")): text.strip() for text in writes}
+    found: dict[str, list[Line]] = {}
+    for file in sorted(set(unedited.facts.imported) if wanted else ()):
+        for number, line in enumerate(workspace.contents(file).splitlines(), 1):
+            if code(line) in wanted and (file, number) not in culprits:
+                found.setdefault(wanted[code(line)], []).append((file, number))
+    return found
 
 
 def check(runs: Runs, trial: Trial, files: Files) -> Result:

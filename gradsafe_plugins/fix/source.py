@@ -4,19 +4,11 @@ from __future__ import annotations
 
 import os
 import tokenize
-from dataclasses import dataclass
 from difflib import SequenceMatcher
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import libcst as cst
-from libcst.metadata import (
-    ImportAssignment,
-    MetadataWrapper,
-    ParentNodeProvider,
-    PositionProvider,
-    QualifiedNameSource,
-    ScopeProvider,
-)
+from libcst import metadata
 
 MAX_SOURCE_BYTES = 2_000_000
 
@@ -44,10 +36,10 @@ class Source:
             lines = iter(data.splitlines(keepends=True))
             self._encoding = tokenize.detect_encoding(lambda: next(lines, b""))[0]
             self.module = cst.parse_module(data.decode(self._encoding))
-            wrapper = MetadataWrapper(self.module, unsafe_skip_copy=True)
-            self._spans = wrapper.resolve(PositionProvider)
-            self._parents = wrapper.resolve(ParentNodeProvider)
-            self._scopes = wrapper.resolve(ScopeProvider)
+            wrapper = metadata.MetadataWrapper(self.module, unsafe_skip_copy=True)
+            self._spans = wrapper.resolve(metadata.PositionProvider)
+            self._parents = wrapper.resolve(metadata.ParentNodeProvider)
+            self._scopes = wrapper.resolve(metadata.ScopeProvider)
             self._printed = self._lines_of(self.module)
         except (SyntaxError, UnicodeError, RecursionError, cst.ParserSyntaxError, cst.CSTValidationError) as error:
             raise UneditableError(f"LibCST cannot parse {path}: {str(error).splitlines()[0]}") from None
@@ -68,14 +60,14 @@ class Source:
         """Such as "torch.nn.functional.relu" for `F.relu`. It is empty unless only an import binds that name."""
         scope = self._scopes.get(node)
         names = scope.get_qualified_names_for(node) if scope and isinstance(node, (cst.Name, cst.Attribute)) else ()
-        is_imported = len(names) == 1 and all(name.source is QualifiedNameSource.IMPORT for name in names)
+        is_imported = len(names) == 1 and all(name.source is metadata.QualifiedNameSource.IMPORT for name in names)
         return next(iter(names)).name if is_imported and "(" not in self.text(node) else ""
 
     def binds(self, statement: cst.CSTNode, name: str) -> str | None:
         """The package that a name stands for in a statement. It is empty for anything else, and None for nothing."""
         scope = next(filter(None, map(self._scopes.get, self.lineage(statement))))
         bindings = scope[name]
-        is_imported = all(isinstance(it, ImportAssignment) and isinstance(it.node, cst.Import) for it in bindings)
+        is_imported = all(isinstance(getattr(binding, "node", None), cst.Import) for binding in bindings)
         return None if not bindings else name if is_imported else ""
 
     def lineage(self, node: cst.CSTNode) -> list[cst.CSTNode]:
@@ -104,16 +96,15 @@ class Source:
         if len(original) != len(self._printed):
             raise UneditableError(f"LibCST does not reproduce the lines of {self.path}")
         # LibCST drops a few oddities, such as a space before `except X :`. Untouched lines keep their own bytes.
-        for first, last, start, stop in _unchanged(self._printed, edited):
-            edited[start:stop] = original[first:last]
+        for first, start, size in SequenceMatcher(None, self._printed, edited, autojunk=False).get_matching_blocks():
+            edited[start : start + size] = original[first : first + size]
         return b"".join(edited)
 
     def _lines_of(self, module: cst.Module) -> list[bytes]:
         return module.code.encode(self._encoding).splitlines(keepends=True)
 
 
-@dataclass
-class Change:
+class Change(NamedTuple):
     """Replaces `node` with what `rewrite` makes of it, after the changes inside it."""
 
     source: Source
@@ -121,14 +112,12 @@ class Change:
     rewrite: Callable[[Any], Any]
 
 
-@dataclass
-class Edit:
+class Edit(NamedTuple):
     """Changes that are tried together."""
 
     summary: str
     changes: list[Change]
     assumptions: tuple[str, ...] = ()  # each goes on from "It assumes that"; a safe edit has none
-    partial: bool = False  # it may cure only some victims of its finding
 
     def render(self) -> dict[str, bytes]:
         sources = {change.source.path: change.source for change in self.changes}
@@ -190,8 +179,3 @@ class _Rewriter(cst.CSTTransformer):
             nested = (node if isinstance(node, cst.FlattenSentinel) else [node] for node in updated_node)
             return cst.FlattenSentinel([node for nodes in nested for node in nodes])
         return updated_node
-
-
-def _unchanged(before: list[bytes], after: list[bytes]) -> Iterator[tuple[int, int, int, int]]:
-    for first, start, size in SequenceMatcher(None, before, after, autojunk=False).get_matching_blocks():
-        yield first, first + size, start, start + size

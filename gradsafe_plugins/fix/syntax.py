@@ -69,11 +69,6 @@ def is_tensor_index(node: cst.CSTNode) -> bool:
     return isinstance(first.value, (cst.Comparison, cst.Ellipsis)) or bool(find(first, cst.BitInvert))
 
 
-def is_library(source: Source, node: cst.CSTNode) -> bool:
-    """Whether it is an imported name or a path below one, such as `torch.nn.functional`."""
-    return bool(source.imported_as(node))
-
-
 def suspends(node: cst.CSTNode) -> bool:
     return any(isinstance(inner, (cst.Yield, cst.Await, cst.Asynchronous)) for inner in walk(node))
 
@@ -99,12 +94,8 @@ def assignment(target: Any, value: cst.BaseExpression, replaces: cst.BaseSmallSt
 
 
 def with_keyword(call: cst.Call, name: str, value: str) -> cst.Call:
-    """Set a keyword argument, keeping the layout of a call that has one argument a line."""
-    expression = cst.parse_expression(value)
-    present = keyword(call, name)
-    if present:
-        return call.with_changes(args=[a.with_changes(value=expression) if a is present else a for a in call.args])
-    added = cst.Arg(expression, cst.Name(name), _TIGHT_EQUAL)
+    """Add a keyword argument, keeping the layout of a call that has one argument a line."""
+    added = cst.Arg(cst.parse_expression(value), cst.Name(name), _TIGHT_EQUAL)
     if not call.args:
         return call.with_changes(args=[added])
     *others, last = call.args

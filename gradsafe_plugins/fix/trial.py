@@ -72,9 +72,6 @@ class BackwardCall:
     names: dict[int, Expressions] = field(default_factory=dict)
     reaches: set[int] = field(default_factory=set)
     last_before: set[int] = field(default_factory=set)  # optimizers that stepped before another backward reached them
-    idle: set[int] = field(default_factory=set)  # optimizers that never stepped, and may later
-    has_strays: bool = False  # the program has parameters in no optimizer
-    reaches_strays: bool = False
 
 
 @dataclass

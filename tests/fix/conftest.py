@@ -1,15 +1,14 @@
 import os
-import subprocess
-import sys
 import textwrap
 
 import pytest
 
+from gradsafe_plugins.fix.containment import NOTHING, Containment
+from gradsafe_plugins.fix.diff import files_changed_by
 from gradsafe_plugins.fix.runner import Runner
-from gradsafe_plugins.fix.scratch.changes import Layer
-from gradsafe_plugins.fix.scratch.children import hand_on
-from gradsafe_plugins.fix.scratch.folder import ScratchFolder
-from gradsafe_plugins.fix.search import Limits, Search
+from gradsafe_plugins.fix.runs import Runs
+from gradsafe_plugins.fix.search import check, search
+from gradsafe_plugins.fix.trial import Trial
 from gradsafe_plugins.launch import Program
 
 
@@ -39,30 +38,26 @@ class Project:
         path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
         return path
 
-    def search(self, target="train.py", *, ignore=(), is_module=False, **limits):
-        limits = Limits(**{"iterations": 4, **limits})
-        return Search(self.runner, Program(target, (), is_module), limits, ignore, self.progress.append).run()
+    def search(self, target="train.py", **options):
+        return search(*self._prepare(target, **options))
+
+    def check(self, diff, target="train.py", **options):
+        return check(*self._prepare(target, **options), files_changed_by(diff))
 
     def edited(self, target="train.py", **options):
-        """File name -> text after the proven edit."""
+        """File name -> text after the safe edit, which must leave no finding."""
         result = self.search(target, **options)
-        assert not result.refusal, "\n".join([*self.progress, result.refusal, result.output])
-        names = {path: path[len(str(self.folder)) + 1 :] for path in result.files}
-        return {names[path]: after.decode() for path, (_, after) in result.files.items()}
+        assert result.safe and not result.safe.remaining and not result.stop, self.story(result)
+        return self.texts(result.safe)
 
+    def texts(self, fix):
+        return {os.path.relpath(path, self.folder): after.decode() for path, (_, after) in fix.files.items()}
 
-@pytest.fixture
-def under_layer(tmp_path):
-    """Runs code in `tmp_path`, in a Python without torch that is under a scratch layer. Returns what it printed."""
-    scratch = ScratchFolder()
+    def story(self, result):
+        return "\n".join([*self.progress, *((str(result.stop), result.stop.output) if result.stop else ())])
 
-    def run(*pieces, **environment):
-        environment = {**os.environ, **environment}
-        hand_on(Layer(scratch.path), environment)
-        words = [sys.executable, "-c", "\n".join(map(textwrap.dedent, pieces))]
-        done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=60)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    yield run
-    scratch.remove()
+    def _prepare(self, target, is_module=False, runs=60, seconds=300, iterations=4, **options):
+        containment = Containment(NOTHING, (str(self.folder),)).strongest()
+        program = Program(target, (), is_module)
+        trial = Trial(program, str(self.folder), seconds, containment, iterations=iterations, **options)
+        return Runs(self.runner, runs, self.progress.append), trial
