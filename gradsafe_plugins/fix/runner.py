@@ -7,7 +7,6 @@ import io
 import os
 import pickle
 import select
-import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from gradsafe_plugins.fix.containment.project_copy import real_paths_in
+from gradsafe_plugins.fix.containment.project_copy import real_paths_in, remove
 from gradsafe_plugins.fix.trial import Outcome, Trial
 
 REQUEST, RESULT, OUTPUT, RUN = "trial.pickle", "outcome.pickle", "output.txt", "run"
@@ -42,13 +41,13 @@ class Runner:
     def __exit__(self, *exception: object) -> None:
         try:
             self._stop_server()
-            _remove(self._home)
+            remove(self._home)
         finally:  # Ctrl-C may have cut that short
-            _remove(self._home)
+            remove(self._home)
 
     def run(self, trial: Trial) -> Outcome:
         request, result, output, run = (Path(self._home, name) for name in (REQUEST, RESULT, OUTPUT, RUN))
-        _remove(str(run))
+        remove(str(run))
         request.write_bytes(pickle.dumps(trial))
         result.unlink(missing_ok=True)
         output.write_bytes(b"")
@@ -59,11 +58,10 @@ class Runner:
             outcome: Outcome = pickle.loads(result.read_bytes())
         elif status is None:
             outcome = Outcome(failure=f"it was still running after {trial.seconds:.0f} s; --timeout allows more")
+        elif status < 0 or status > 128:
+            outcome = Outcome(failure=f"it died of signal {abs(status) % 128}")
         else:
-            ending = (
-                f"died of signal {abs(status) % 128}" if status < 0 or status > 128 else f"exited with status {status}"
-            )
-            outcome = Outcome(failure=f"it {ending}")
+            outcome = Outcome(failure=f"it exited with status {status}")
         with output.open("rb") as stream:
             stream.seek(max(0, output.stat().st_size - _OUTPUT_BYTES))
             outcome.output = stream.read().decode(errors="replace")
@@ -134,15 +132,6 @@ def _with_real_paths(outcome: Outcome, run: str) -> Outcome:
     Writer(stream).dump(outcome)
     restored: Outcome = Reader(io.BytesIO(stream.getvalue())).load()
     return restored
-
-
-def _remove(folder: str) -> None:
-    """An overlay, like some programs, leaves folders that their owner may not read."""
-    for parent, names, _ in os.walk(folder):
-        for path in (os.path.join(parent, name) for name in names):
-            if not os.path.islink(path):
-                os.chmod(path, 0o700)
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _kill_group(leader: int) -> None:

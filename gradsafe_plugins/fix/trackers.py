@@ -6,7 +6,7 @@ import functools
 import inspect
 import os
 import sys
-from typing import Any, Callable, ContextManager, Dict
+from typing import Any, Callable, ContextManager
 from urllib.parse import urlsplit
 
 from gradsafe_plugins.fix import hub
@@ -28,7 +28,6 @@ _ENVIRONMENT = {
 _WITHHELD = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL", "TRACKIO_WEBHOOK_URL")
 
 Function = Callable[..., Any]
-Changes = Dict[str, Callable[[Function], Function]]  # name in a module -> how to wrap what has that name
 
 
 def _set_environment() -> None:
@@ -40,9 +39,10 @@ def _set_environment() -> None:
 def switched_off(folder: str) -> ContextManager[None]:
     """Trackers that have no off switch get a store of their own in `folder`."""
     _set_environment()
-    local_store = _local_unless_contained(f"file://{folder}/mlruns")
-    modules: dict[str, Changes] = {
-        "wandb": {"init": _given(mode="disabled"), "login": _succeeds},
+    os.environ["CLEARML_CACHE_DIR"] = folder
+    local_store = functools.partial(_local_unless_contained, f"file://{folder}/mlruns")
+    modules: dict[str, dict[str, Function]] = {  # each substitute gets the original as its first argument
+        "wandb": {"init": _given(mode="disabled"), "login": _skipped},
         "mlflow.tracking._tracking_service.utils": {"_resolve_tracking_uri": local_store},
         "mlflow.tracking._model_registry.utils": {"_resolve_registry_uri": local_store},
         "mlflow.tracking.fluent": {"start_run": _given(run_id=None, experiment_id=None)},
@@ -60,61 +60,48 @@ def switched_off(folder: str) -> ContextManager[None]:
         "aim.sdk.repo": {"Repo.__init__": _given(path=folder, init=True)},
         "aim.sdk.run": {"Run.__init__": _given(run_hash=None)},
         "dvclive": {"Live.__init__": _given(save_dvc_exp=False)},
-        "swanlab": {"init": _given(mode="disabled", resume=None, id=None), "login": _succeeds},
+        "swanlab": {"init": _given(mode="disabled", resume=None, id=None), "login": _skipped},
+        "huggingface_hub.hf_api": {owner + name: hub.pretend for owner in ("", "HfApi.") for name in hub.PUSHES},
+        "huggingface_hub.repocard": {"hf_hub_download": hub.download_card},
         "trackio": {"init": _given(space_id=None, server_url=None, dataset_id=None, bucket_id=None, webhook_url=None)},
     }
-    switches = [(name, functools.partial(_apply, name, changes)) for name, changes in modules.items()]
-    return after_imports([*switches, *hub.SWITCHES])
+    return after_imports((name, functools.partial(_apply, name, changes)) for name, changes in modules.items())
 
 
-def _apply(module_name: str, changes: Changes) -> None:
+def _apply(module_name: str, changes: dict[str, Function]) -> None:
     module = sys.modules[module_name]
     _set_environment()  # the program may have set its own
-    for path, wrap in changes.items():
+    for path, substitute in changes.items():
         class_name, _, name = path.rpartition(".")
         owner = getattr(module, class_name, None) if class_name else module
-        original = getattr(owner, name, None)
-        if original is not None:
-            replacement = functools.wraps(original)(wrap(original))
-            setattr(
-                owner, name, staticmethod(replacement) if class_name and hasattr(original, "__self__") else replacement
-            )
+        if hasattr(owner, name):
+            _replace(owner, name, substitute)
 
 
-def _given(**forced: Any) -> Callable[[Function], Function]:
+def _replace(owner: Any, name: str, substitute: Function) -> None:
+    original = getattr(owner, name)
+    call = functools.wraps(original)(lambda *args, **kwargs: substitute(original, *args, **kwargs))
+    setattr(owner, name, staticmethod(call) if inspect.isclass(owner) and inspect.ismethod(original) else call)
+
+
+def _given(**forced: Any) -> Function:
     """These arguments take the place of the program's, as far as this release of the tracker has them."""
 
-    def wrap(original: Function) -> Function:
-        signature = inspect.signature(original)
+    def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        _set_environment()
+        bound = inspect.signature(original).bind_partial(*args, **kwargs)
+        bound.arguments.update({name: value for name, value in forced.items() if name in bound.signature.parameters})
+        return original(*bound.args, **bound.kwargs)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            _set_environment()
-            bound = signature.bind_partial(*args, **kwargs)
-            bound.arguments.update({name: value for name, value in forced.items() if name in signature.parameters})
-            return original(*bound.args, **bound.kwargs)
-
-        return call
-
-    return wrap
+    return call
 
 
-def _skipped(original: Function) -> Function:
-    return lambda *args, **kwargs: None
+def _skipped(*args: Any, **kwargs: Any) -> bool:
+    return True  # as a login does that has succeeded
 
 
-def _succeeds(original: Function) -> Function:
-    return lambda *args, **kwargs: True
-
-
-def _local_unless_contained(store: str) -> Callable[[Function], Function]:
+def _local_unless_contained(store: str, resolve: Function, /, *args: Any, **kwargs: Any) -> Any:
     """An MLflow store in files or in SQLite is contained like any file, and can still be read."""
-
-    def wrap(resolve: Function) -> Function:
-        def resolve_locally(*args: Any, **kwargs: Any) -> Any:
-            uri = resolve(*args, **kwargs)
-            is_local = urlsplit(str(uri)).scheme in ("", "file", "sqlite") and not str(uri).startswith("databricks")
-            return uri if is_local else store
-
-        return resolve_locally
-
-    return wrap
+    uri = resolve(*args, **kwargs)
+    is_local = urlsplit(str(uri)).scheme in ("", "file", "sqlite") and not str(uri).startswith("databricks")
+    return uri if is_local else store

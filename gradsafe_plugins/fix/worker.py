@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import importlib
 import math
+import multiprocessing.process
 import os
 import pickle
 import random
 import signal
 import sys
+import tempfile
 import traceback
 from dataclasses import replace
 from pathlib import Path
@@ -47,7 +49,9 @@ def _serve(home: Path) -> None:
 
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    tempfile.tempdir = str(home)  # Inductor chooses a folder there on import, which the trials must be able to write
     self_test.results()  # the slow imports
+    tempfile.tempdir = None
     kernel.set_option(kernel.CHILD_SUBREAPER)
     while os.read(0, 1):
         child = os.fork()
@@ -71,7 +75,6 @@ def _run_trial(home: Path) -> NoReturn:
 
     try:
         trial: Trial = pickle.loads((home / REQUEST).read_bytes())
-        os.chdir(trial.folder)
         _run_contained(trial, str(home / RUN), deliver)
     except TooLargeError as error:
         deliver(Outcome(failure=str(error)))
@@ -95,6 +98,7 @@ def _run_contained(trial: Trial, run: str, deliver: Callable[[Outcome], NoReturn
 
     program, copy = trial.program, trial.containment.enter(run)
     os.chdir(copy.path_of(trial.folder) if copy else trial.folder)
+    vars(multiprocessing.process)["ORIGINAL_DIR"] = os.getcwd()  # where a spawned process looks for the script
     if copy:
         target, *arguments = map(copy.redirected, (program.target, *program.arguments))
         program = replace(program, target=target, arguments=tuple(arguments))

@@ -6,7 +6,6 @@ This guards against what ordinary programs do. It is no defence against one that
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 import tempfile
 from contextlib import contextmanager, suppress
@@ -14,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Iterator
 
-from gradsafe_plugins.fix.containment.project_copy import ProjectCopy
+from gradsafe_plugins.fix.containment.project_copy import ProjectCopy, remove
 
 if sys.platform == "linux":
     from gradsafe_plugins.fix.containment import kernel, landlock, namespaces
@@ -62,10 +61,8 @@ class Containment:
                 folder.mkdir(parents=True, exist_ok=True)
             yield
         finally:
-            for path in [entry for folder in vacant if folder.is_dir() for entry in folder.iterdir()]:
-                shutil.rmtree(path, ignore_errors=True) if path.is_dir() and not path.is_symlink() else path.unlink(
-                    True
-                )
+            for path in [entry for folder in vacant for entry in folder.glob("*")]:
+                remove(str(path))
             for path in sorted(missing, reverse=True):
                 with suppress(OSError):
                     path.rmdir()
@@ -86,9 +83,8 @@ class Containment:
             namespaces.enter(home, run, set(map(existing_folder, folders)), self.is_offline)
             return None
         is_protected = self.way == LANDLOCK
-        copy = ProjectCopy(
-            run, [*self.folders, *(caches if is_protected and self.folders else ())], links_large_files=is_protected
-        )
+        folders = [*self.folders, *(caches if is_protected and self.folders else ())]
+        copy = ProjectCopy(run, folders, links_large_files=is_protected)
         copy.make()
         copy.redirect_environment()
         if is_protected:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
-import stat
 import sys
 import tempfile
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Iterable, Iterator
@@ -18,7 +17,9 @@ LARGE_FILE_BYTES = 8 * 10**6
 _LINKING_BYTES, _LINKING_ENTRIES, _CROWDED_FOLDER = 200 * 10**6, 20_000, 2000
 _MAX_BYTES, _MAX_ENTRIES = 2 * 10**9, 50_000
 _COPY = "copy"
-_ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")
+_ENVIRONMENTS = {"pyvenv.cfg", "conda-meta"}
+# Alone, in a list, after `=` or in a URL that names no host.
+_ABSOLUTE_PATH = re.compile(r"(?<![^=:;/])(?<!:/)(/(?!/)|[A-Za-z]:[\\/](?!/))([^:;]|:[^/:])*")
 
 
 class TooLargeError(Exception):
@@ -30,6 +31,17 @@ def real_paths_in(text: str, run: str) -> str:
     return text.replace(os.path.join(run, _COPY, ""), Path(run).anchor)
 
 
+def remove(path: str) -> None:
+    """Remove a file or a folder. An overlay, like some programs, leaves folders that their owner may not read."""
+    with suppress(OSError):
+        if os.path.islink(path) or not os.path.isdir(path):
+            return os.unlink(path)
+        os.chmod(path, 0o700)
+        for name in os.listdir(path):
+            remove(os.path.join(path, name))
+        os.rmdir(path)
+
+
 class ProjectCopy:
     """A file's copy lies at its own absolute path below one folder. Links beside it keep `../data` working."""
 
@@ -37,70 +49,66 @@ class ProjectCopy:
         self._run = Path(run)
         self._anchor = Path(self._run.anchor)
         self._roots = set(map(Path, roots)) - {self._anchor}
+        self._above_roots = {parent for root in self._roots for parent in root.parents} - {self._anchor}
         self._links_large_files = links_large_files  # a link is safe only if the kernel refuses writes through it
 
     def path_of(self, real: str | Path) -> str:
         return str(Path(self._run, _COPY, Path(real).relative_to(self._anchor)))
 
-    def redirected(self, word: str) -> str:
-        """An argument such as `--out=/project/runs`, with a path that leads into the copy."""
-        option, equals, path = ("", "", word) if os.path.isabs(word) else word.partition("=")
-        real = Path(os.path.realpath(path)) if os.path.isabs(path) else None
-        if real is None or self._roots.isdisjoint([real, *real.parents]):
-            return word
-        return option + equals + self.path_of(real) + os.sep * path.endswith(os.sep)
+    def redirected(self, text: str) -> str:
+        """An argument such as `--out=/project/runs`, or a variable's value, with paths that lead into the copy."""
+
+        def redirect(path: re.Match[str]) -> str:
+            real = Path(os.path.realpath(path[0]))
+            is_copied = real in self._above_roots or self._roots.intersection([real, *real.parents])
+            return self.path_of(real) + os.sep * path[0].endswith(os.sep) if is_copied else path[0]
+
+        return _ABSOLUTE_PATH.sub(redirect, text)
 
     def redirect_environment(self) -> None:
-        for name in os.environ.keys() - {"PATH"}:
-            os.environ[name] = os.pathsep.join(map(self.redirected, os.environ[name].split(os.pathsep)))
+        os.environ.update({name: self.redirected(value) for name, value in os.environ.items() if name != "PATH"})
         sys.path[:] = map(self.redirected, sys.path)
         os.environ["TMPDIR"] = tempfile.tempdir = str(self._run)
 
     def make(self) -> None:
-        for path, action in list(self._plan()):  # so that a folder is refused before any of it is copied
-            place = self.path_of(path)
-            if action == "enter":
-                os.makedirs(place)
-            elif action == "copy":
+        roots = filter(os.path.exists, self._roots)
+        copied = {self._anchor, *(path for root in roots for path in (*root.parents, *self._worth_copying(root)))}
+        for path in sorted(copied, reverse=True):  # a folder comes after its entries, which would change its time
+            place = Path(self.path_of(path))
+            (place if path.is_dir() else place.parent).mkdir(parents=True, exist_ok=True)
+            if not path.is_dir():
                 shutil.copy2(path, place)
-            else:
+                continue
+            for entry in (path / name for name in _names_in(path) if path / name not in copied):
                 with suppress(OSError):  # Windows may forbid links
-                    os.symlink(self.redirected(os.readlink(path)) if path.is_symlink() else path, place)
+                    (place / entry.name).symlink_to(
+                        self.redirected(os.readlink(entry)) if entry.is_symlink() else entry
+                    )
+            os.utime(place, (path.stat().st_atime, path.stat().st_mtime))  # a program may resume from the newest
 
-    def _plan(self) -> Iterator[tuple[Path, str]]:
-        """Each path with "enter", "copy" or "link", the shallowest first."""
-        needed = {path for root in self._roots for path in (root, *root.parents) if os.path.exists(path)}
-        sizes: Counter[Path] = Counter()
-        counts: Counter[Path] = Counter()
-        pending: list[tuple[Path, Path | None]] = [(self._anchor, None)]
-        for path, root in pending:  # grows while it is read
-            root = path if path in self._roots else root
-            status = names = None
-            if path in needed or path == self._anchor or (root and path != self._run.parent):
-                with suppress(OSError):
-                    status = path.lstat()
-                    names = os.listdir(path) if stat.S_ISDIR(status.st_mode) else None
-            is_file = status is not None and stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK)
-            size = status.st_size if status and is_file else 0
-            if root and path not in needed:
-                is_large = size > LARGE_FILE_BYTES or len(names or ()) > _CROWDED_FOLDER
-                is_late = sizes[root] + size > _LINKING_BYTES or counts[root] > _LINKING_ENTRIES
-                if (self._links_large_files and (is_large or is_late)) or set(_ENVIRONMENTS) & set(names or ()):
-                    is_file, names, size = False, None, 0
-            if (
-                root
-                and not self._links_large_files
-                and (sizes[root] + size > _MAX_BYTES or counts[root] > _MAX_ENTRIES)
-            ):
+    def _worth_copying(self, root: Path) -> Iterator[Path]:
+        """The root, and the files and folders below it that are not to be linked. The shallowest come first."""
+        found, total = [root], 0
+        for path in found:  # grows while it is read
+            if os.path.islink(path) or not os.access(path, os.R_OK) or not (path.is_file() or path.is_dir()):
+                continue
+            names, size = _names_in(path), path.stat().st_size * path.is_file()
+            is_large = size > LARGE_FILE_BYTES or len(names) > _CROWDED_FOLDER
+            is_late = total + size > _LINKING_BYTES or len(found) > _LINKING_ENTRIES
+            is_foreign = path == self._run.parent or _ENVIRONMENTS.intersection(names)
+            if path != root and (is_foreign or (self._links_large_files and (is_large or is_late))):
+                continue
+            total += size
+            found += [path / name for name in names]
+            if not self._links_large_files and (total > _MAX_BYTES or len(found) > _MAX_ENTRIES):
                 raise TooLargeError(
                     f"{root} holds more than {_MAX_BYTES // 10**9} GB or {_MAX_ENTRIES:,} files, which is too much to "
                     "copy for each run. Move the data elsewhere, and leave a symbolic link in its place"
                 )
-            if root:
-                sizes[root] += size
-                counts[root] += len(names or ())
-            is_entered = names is not None or (path in needed and not is_file)
-            yield path, "enter" if is_entered else "copy" if is_file else "link"
-            if is_entered:
-                children = {path / name for name in names or ()} | {it for it in needed - {path} if it.parent == path}
-                pending += [(child, root) for child in sorted(children)]
+            yield path
+
+
+def _names_in(path: Path) -> list[str]:
+    with suppress(OSError):
+        return sorted(os.listdir(path))
+    return []

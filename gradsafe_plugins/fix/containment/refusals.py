@@ -8,15 +8,13 @@ import traceback
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple
+from typing import Iterator, NamedTuple
 
 from gradsafe_plugins.fix.containment import LANDLOCK, NAMESPACES, Containment, existing_folder
+from gradsafe_plugins.fix.containment.project_copy import LARGE_FILE_BYTES
 
-_WRITES = {
-    NAMESPACES: "Read-only file system|cannot be opened",
-    LANDLOCK: "Permission denied|cannot be opened",
-}
-_DATABASES = "readonly database|unable to open database file"
+_WRITES = {NAMESPACES: "Read-only file system", LANDLOCK: "Permission denied"}
+_UNEXPLAINED_WRITES = "cannot be opened|readonly database|unable to open database file"
 # An overlay cannot rename an old folder, nor change a file of a user or group that the namespace does not know.
 _BEYOND_OVERLAYS = "Invalid cross-device link|Value too large for defined data type"
 _CONNECTIONS = (
@@ -39,17 +37,13 @@ def subjects_of(error: BaseException | None) -> Iterator[str]:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        variables = frames[-1].f_locals if frames else {}
-        if (
-            frames
-            and frames[-1].f_globals.get("__name__", "").endswith(("socket", "connection"))
-            and "host" in variables
-        ):
-            yield f"{variables['host']}:{variables.get('port')}"
-        named: list[Any] = [getattr(error, name, None) for name in ("filename2", "filename")]
-        for value in named if any(named) else [] if len(frames) < 2 else variables.values():
+        variables = frames[-1].f_locals if len(frames) > 1 else {}  # those of a library, not of the script
+        if "host" in variables and "port" in variables:
+            yield f"{variables['host']}:{variables['port']}"
+        for value in (getattr(error, "filename2", None), getattr(error, "filename", None), *variables.values()):
             with suppress(TypeError, ValueError, OSError):
-                yield os.path.realpath(os.fsdecode(value)) if issubclass(type(value), (str, Path)) else ""
+                if issubclass(type(value), (str, Path)) and (os.sep in str(value) or os.path.lexists(str(value))):
+                    yield os.path.realpath(str(value))
         error = error.__cause__ or error.__context__
 
 
@@ -57,12 +51,12 @@ def refusal_in(output: str, subjects: list[str], containment: Containment) -> Re
     """`output` is the end of what a failed run printed."""
     for line in map(str.strip, reversed(output.splitlines())):
         if containment.is_offline and re.search(_CONNECTIONS, line):
-            address = next((f" to {subject}" for subject in subjects if subject and not os.path.isabs(subject)), "")
+            address = next((f" to {subject}" for subject in subjects if not os.path.isabs(subject)), "")
             return Refusal(f"A connection{address} was refused ({line[:200]}). --allow-network allows it")
         if containment.way == NAMESPACES and re.search(_BEYOND_OVERLAYS, line):
             in_copy = replace(containment, way=LANDLOCK)
             return Refusal(f"An overlay cannot do this ({line[:200]})", in_copy if in_copy.works() else None)
-        if containment.way in _WRITES and re.search(f"{_WRITES[containment.way]}|{_DATABASES}", line):
+        if containment.way in _WRITES and re.search(f"{_WRITES[containment.way]}|{_UNEXPLAINED_WRITES}", line):
             paths = [os.path.realpath(quoted or bare) for quoted, bare in _PATH.findall(line)]
             return _refused_write(line, [*paths, *filter(os.path.isabs, subjects)], containment)
     return None
@@ -70,7 +64,9 @@ def refusal_in(output: str, subjects: list[str], containment: Containment) -> Re
 
 def _refused_write(line: str, paths: list[str], containment: Containment) -> Refusal:
     for path in paths:
-        place = path if containment.way == LANDLOCK and os.path.isfile(path) else existing_folder(path)
+        path = os.path.dirname(path) if path in containment.folders else path  # to remove it is to change its parent
+        is_linked = containment.way == LANDLOCK and os.path.isfile(path) and os.path.getsize(path) > LARGE_FILE_BYTES
+        place = path if is_linked else existing_folder(path)
         if place not in containment.folders:
             wider = replace(containment, folders=(*containment.folders, place))
             return Refusal(f"A write to {path} was refused. --scratch {place} allows it, and throws it away", wider)

@@ -59,7 +59,7 @@ def supervise(writable: Sequence[str], is_offline: bool) -> None:
 
 
 class _Judge:
-    """Answers the kernel. Its verdicts are error numbers, and 0 lets a call go on."""
+    """Answers the kernel. A verdict is an error number, 0 to skip the call, or None to let it go on."""
 
     def __init__(self, kinds: dict[int, str], writable: Sequence[str]) -> None:
         self._kinds = kinds
@@ -75,9 +75,9 @@ class _Judge:
                     error = self._verdict(f"/proc/{thread}", self._kinds[number], arguments)
                 except (OSError, ValueError, OverflowError, struct.error):
                     error = errno.EACCES
-                fcntl.ioctl(listener, _SEND, struct.pack("QqiI", identity, 0, -error, not error))
+                fcntl.ioctl(listener, _SEND, struct.pack("QqiI", identity, 0, -(error or 0), error is None))
 
-    def _verdict(self, process: str, kind: str, arguments: list[int]) -> int:
+    def _verdict(self, process: str, kind: str, arguments: list[int]) -> int | None:
         def read(address: int, size: int) -> bytes:
             with open(f"{process}/mem", "rb", buffering=0) as memory:
                 return os.pread(memory.fileno(), size, address) if address else b""
@@ -87,35 +87,31 @@ class _Judge:
         if kind in ("path", "fd", "at"):
             name = read({"path": arguments[0], "fd": 0, "at": arguments[1]}[kind], 4096).partition(b"\0")[0]
             path = os.path.join(opened, os.fsdecode(name).replace("/proc/self", process))
-            return 0 if f"{os.path.realpath(path)}/".startswith(self._writable) else errno.EACCES
+            refusal = 0 if os.path.islink(path) else errno.EACCES  # `cp -a` and `tar` set the times of a link itself
+            return None if f"{os.path.realpath(path)}/".startswith(self._writable) else refusal
         if kind == "bind":
             self._own_sockets.add(opened[len("socket:[") : -1])
-            return 0
+            return None
         if kind == "sendmsg":
             return self._verdict_on_address(read(*struct.unpack("QI", read(arguments[1], 12))))
         return self._verdict_on_address(read(*(arguments[1:3] if kind == "connect" else arguments[4:6])))
 
-    def _verdict_on_address(self, address: bytes) -> int:
+    def _verdict_on_address(self, address: bytes) -> int | None:
         family = struct.unpack_from("H", address)[0] if address else socket.AF_UNSPEC
         if family == socket.AF_UNIX:
             name = address[2:].partition(b"\0")[0] or address[2:].replace(b"\0", b"@")
             servers = {row[6] for row in _rows("unix") if " ".join(row[7:]) == os.fsdecode(name)} - {"0"}
-            return 0 if servers & self._own_sockets else errno.ECONNREFUSED
+            return None if servers & self._own_sockets else errno.ECONNREFUSED
         if family not in (socket.AF_INET, socket.AF_INET6):
-            return 0
+            return None
         host = socket.inet_ntop(family, address[4:8] if family == socket.AF_INET else address[8:24])
-        if not _is_local(host):
+        if host not in ("::", "::1", "0.0.0.0") and not host.startswith(("127.", "::ffff:127.")):
             return errno.ENETUNREACH
         rows = [*(row for row in _rows("tcp", "tcp6") if row[3] == _LISTENING), *_rows("udp", "udp6")]
         servers = {row[9] for row in rows if row[1].endswith(f":{address[2:4].hex().upper()}")}
-        return 0 if servers and servers <= self._own_sockets else errno.ECONNREFUSED
+        return None if servers and servers <= self._own_sockets else errno.ECONNREFUSED
 
 
 def _rows(*tables: str) -> list[list[str]]:
     paths = filter(Path.exists, (Path("/proc/net", table) for table in tables))
     return [line.split() for path in paths for line in os.fsdecode(path.read_bytes()).splitlines()[1:]]
-
-
-def _is_local(host: str) -> bool:
-    host = host.replace("::ffff:", "")
-    return host in ("::", "::1", "0.0.0.0") or host.startswith("127.")
