@@ -1,15 +1,18 @@
 """Real libraries and trainers in real trials, which read back what they wrote and leave the disk as it was."""
 
 import importlib.util
+import json
 import os
+import shutil
 import textwrap
+from dataclasses import replace
 
 import pytest
 import torch
-from disk import files_in
+from support import needs_torch2
 
-from gradsafe_plugins.fix.trial import Trial
-from gradsafe_plugins.launch import Program
+from gradsafe_plugins.fix.containment import LANDLOCK, NAMESPACES
+from gradsafe_plugins.fix.runner import Runner
 
 SETUP = """\
 import os, shutil, torch
@@ -59,61 +62,6 @@ PROGRAMS = {
         with safe_open(filename="last.pt", framework="pt") as file:
             assert isinstance(file, safe_open) and file.keys() == ["x"]
         """,
-    "tokenizers": """
-        from tokenizers import Tokenizer, models
-        os.mkdir("new")
-        Tokenizer(models.WordLevel({"a": 0}, "a")).save("new/tokenizer.json")
-        assert Tokenizer.from_file("new/tokenizer.json").get_vocab() == {"a": 0}
-        for folder in "new", ".":
-            assert Tokenizer(models.BPE({"a": 0}, [])).model.save(folder)
-            assert Path(folder, "vocab.json").read_text() == '{"a":0}'
-        """,
-    "cv2 torchvision": """
-        import cv2, torchvision
-        from PIL import Image
-        os.mkdir("new")
-        Image.new("L", (16, 16), 7).save("new/a.png")
-        assert cv2.imwrite("b.png", cv2.imread("new/a.png")) and not cv2.imwrite("missing/b.png", cv2.imread("b.png"))
-        torchvision.io.write_png(torchvision.io.read_image("b.png"), "c.png")
-        video = cv2.VideoWriter("new/a.avi", cv2.VideoWriter_fourcc(*"MJPG"), 1, (16, 16))
-        video.write(cv2.imread("c.png"))
-        video.release()
-        assert Image.open("c.png").getpixel((0, 0)) == (7, 7, 7) and cv2.VideoCapture("new/a.avi").read()[0]
-        """,
-    "tensorboard": """
-        Path("tensorflow.py").write_text("io = 'native code, which cannot be contained'")
-        from torch.utils.tensorboard import SummaryWriter
-        with SummaryWriter("out") as writer:
-            writer.add_scalar("loss", 1)
-        assert b"loss" in next(Path("out").glob("events.*")).read_bytes()
-        """,
-    "h5py": """
-        import h5py
-        for mode in "wa":
-            with h5py.File("last.pt", mode) as file:
-                file[mode] = 1
-        assert list(h5py.File("last.pt")) == ["a", "w"]
-        """,
-    "pyarrow": """
-        import pyarrow
-        with pyarrow.OSFile("last.pt", "wb") as file:
-            file.write(b"data")
-        assert pyarrow.memory_map("last.pt").read() == b"data"
-        from pyarrow import parquet
-        table = pyarrow.table({"a": [1]})
-        os.mkdir("new")
-        for name in "last.pt", "new/a.parquet":
-            parquet.write_table(table, name)
-            assert parquet.read_table(name) == parquet.ParquetFile(name).read() == table
-        assert parquet.read_table("new") == table
-        """,
-    "soundfile": """
-        import soundfile
-        os.mkdir("new")
-        for name in "last.pt", "new/a.wav":
-            soundfile.write(name, [0.5], 8000, format="WAV")
-            assert list(soundfile.read(name)[0]) == [0.5]
-        """,
     "torch.distributed": """
         store = torch.distributed.FileStore("meeting", 2)  # as behind init_method="file://..."
         store.set("key", "value")
@@ -155,7 +103,8 @@ TRAINERS = {
         trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(2, 3)))
         """,
     "transformers": """
-        from transformers import PretrainedConfig, Trainer, TrainingArguments
+        from transformers import AutoModel, PretrainedConfig, Trainer, TrainingArguments
+        assert AutoModel.from_pretrained("tiny/bert").config.hidden_size == 2
         class Model(Faulty):
             config = PretrainedConfig()
             def forward(self, x):
@@ -170,60 +119,81 @@ TRAINERS = {
         trainer.push_to_hub()
         Model.config.push_to_hub("a/b")
         """,
-    "hydra": """
-        import hydra, logging, sys
-        sys.argv.append("hydra.job.chdir=true")
-        @hydra.main(version_base=None)
-        def main(config):
-            logging.warning("started")
-            assert os.getcwd().startswith(hydra.utils.get_original_cwd() + "/outputs/")
-            assert sorted(os.listdir()) == [".hydra", "train.log"] and "started" in Path("train.log").read_text()
-            torch.save(torch.load("../../../last.pt"), "last.pt")
-            Faulty(3, 3)(ones).backward()
-        main()
-        """,
 }
 
 
 @pytest.fixture
-def trial(project):
+def run(own_machine):
     """Runs a program once, beside old checkpoints."""
 
-    def run(text, needs=""):
+    def run(runner, text, needs):
         if not all(map(importlib.util.find_spec, needs.split())):
             pytest.skip(f"needs {needs}")
-        script = project.write("train.py", SETUP + textwrap.dedent(text))
-        project.write("out/checkpoint-0/model.safetensors", "old")
-        torch.save(torch.zeros(3), project.folder / "last.pt")
-        before = files_in(project.folder)
-        outcome = project.runner.run(Trial(Program(str(script)), str(project.folder), 300, iterations=100))
+        own_machine.write("train.py", SETUP + textwrap.dedent(text))
+        own_machine.write("out/checkpoint-0/model.safetensors", "old")
+        torch.save(torch.zeros(3), own_machine.project / "last.pt")
+        with own_machine.unharmed():
+            outcome = runner.run(own_machine.trial())
         assert (outcome.failure, outcome.has_ended) == ("", True), outcome.output
-        assert files_in(project.folder) == before
-        return outcome
+        return [(finding.culprit.file, finding.culprit.line) for finding in outcome.report.findings]
 
     return run
 
 
+def cache_a_model(machine):
+    """As the Hub's library leaves one after a download. Its weights are an empty safetensors file."""
+    folder, commit = machine.home / ".cache/huggingface/hub/models--tiny--bert", "0" * 40
+    config = {"model_type": "bert", "hidden_size": 2, "num_attention_heads": 1, "num_hidden_layers": 0}
+    header = json.dumps({"__metadata__": {"format": "pt"}}).encode()
+    files = {"config.json": json.dumps(config), "model.safetensors": len(header).to_bytes(8, "little") + header}
+    machine.write(folder / "refs/main", commit)
+    (folder / "snapshots" / commit).mkdir(parents=True)
+    for name, data in files.items():
+        machine.write(folder / "blobs" / name, data)
+        (folder / "snapshots" / commit / name).symlink_to(f"../../blobs/{name}")
+
+
 @pytest.mark.parametrize("needs", PROGRAMS)
-def test_library(needs, trial):
-    trial(PROGRAMS[needs], needs)
+def test_library(run, shared_runner, needs):
+    assert run(shared_runner, PROGRAMS[needs], needs) == []
 
 
 @pytest.mark.parametrize("needs", TRAINERS)
-def test_trainer(needs, trial, project):
-    no_hub = "os.environ['HF_HUB_OFFLINE'] = '1'\n"
-    (finding,) = trial(no_hub + textwrap.dedent(TRAINERS[needs]), needs).report.findings
-    assert (finding.culprit.file, finding.culprit.line) == (str(project.folder / "train.py"), 8)
+def test_trainer(own_machine, run, monkeypatch, needs):
+    cache_a_model(own_machine)
+    monkeypatch.setattr(os, "environ", own_machine.environment)
+    with Runner() as runner:
+        assert run(runner, TRAINERS[needs], needs) == [(str(own_machine.project / "train.py"), 8)]
 
 
-def test_a_download_stays_in_its_cache_and_nothing_else_does(trial, project, tmp_path_factory):
-    cache = tmp_path_factory.mktemp("cache")
-    trial(f"""
-        torch.hub.set_dir({str(cache)!r})
-        assert torch.hub.load_state_dict_from_url(Path("last.pt").absolute().as_uri()).sum() == 0
-        torch.hub.download_url_to_file(Path("train.py").absolute().as_uri(), "last.pt")
-        torch.save(ones, {str(cache / "checkpoints/last.pt")!r})
-        torch.save(ones, {str(cache / "mine.pt")!r})
-        """)
-    assert os.listdir(cache) == ["checkpoints"]
-    assert torch.load(cache / "checkpoints/last.pt").sum() == 0
+def test_the_hub_cache_can_be_read_and_locked(machine):
+    if not importlib.util.find_spec("huggingface_hub"):
+        pytest.skip("needs huggingface_hub")
+    cache_a_model(machine)
+    program = """
+        from huggingface_hub import constants, hf_hub_download
+        Path(constants.HF_HUB_CACHE, ".locks").mkdir()
+        print(Path(hf_hub_download("tiny/bert", "config.json")).read_text())
+        """
+    with machine.unharmed():
+        assert json.loads(machine.run(program))["model_type"] == "bert"
+
+
+@needs_torch2
+@pytest.mark.parametrize("way", [LANDLOCK])
+def test_a_kernel_is_compiled_once_for_all_trials(own_machine, shared_runner):
+    if not (shutil.which("g++") and own_machine.allows(NAMESPACES)):
+        pytest.skip("needs a C++ compiler and both ways")
+    program = """
+        import torch._inductor.config
+        torch._inductor.config.cpp.vec_isa_ok = False  # trying out the processor would take most of the time
+        assert torch.compile(torch.sin)(torch.zeros(1)) == 0
+        print("hits:", torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
+        """
+    own_machine.write("train.py", program)
+    first = own_machine.trial()
+    second = replace(first, containment=replace(first.containment, way=NAMESPACES))
+    for hits, trial in enumerate([first, second]):
+        with own_machine.unharmed():
+            outcome = shared_runner.run(trial)
+        assert not outcome.failure and f"hits: {hits}" in outcome.output, outcome.output

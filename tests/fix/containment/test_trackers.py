@@ -1,11 +1,9 @@
 """Real trackers, told to log to a server of ours, which must hear nothing. Each is tested where it is installed."""
 
 import importlib.util
-import select
-import socket
+import textwrap
 
 import pytest
-from disk import files_in
 
 PROGRAMS = {
     "wandb": """
@@ -105,14 +103,13 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("tracker", PROGRAMS)
-def test_a_tracker_sends_nothing_and_leaves_no_file(tracker, under_layer, tmp_path):
+def test_a_tracker_works_and_sends_nothing_even_if_it_could(own_machine, serve, tracker):
     if not importlib.util.find_spec(tracker):
         pytest.skip(f"needs {tracker}")
-    before = files_in(tmp_path)
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        url = f"http://127.0.0.1:{server.getsockname()[1]}"
-        proxies = dict.fromkeys(["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"], url)
-        setup = f"import base64, json, os\nURL = {url!r}\n"
-        under_layer(setup, PROGRAMS[tracker], HOME=str(tmp_path), no_proxy="", NO_PROXY="", **proxies)
-        assert not select.select([server], [], [], 0)[0]
-    assert files_in(tmp_path) == before
+    server = serve()
+    proxies = dict.fromkeys(["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"], server.url)
+    own_machine.environment.update(proxies, no_proxy="", NO_PROXY="")
+    program = f"import base64, json\nURL = {server.url!r}\n{textwrap.dedent(PROGRAMS[tracker])}"
+    with own_machine.unharmed():
+        own_machine.run(program, allows_network=True)
+    assert server.heard == []
