@@ -220,12 +220,12 @@ def test_a_mount_below_the_project(machine, is_named):
     assert printed.split() == ["precious", "precious", str(len(LARGE)), "False"]
 
 
-@pytest.mark.parametrize("way", [NAMESPACES])
-def test_the_root_folder_can_be_a_scratch_folder(own_machine):
+@pytest.mark.parametrize("way, user", [(NAMESPACES, "root")])
+def test_the_root_folder_can_be_a_scratch_folder(machine):
     """It is the nearest that exists when a program writes to a new folder such as /output."""
-    path = str(own_machine.write(own_machine.outside / "data"))
-    with own_machine.unharmed():
-        printed = own_machine.run(f"os.remove({path!r}); print(os.path.exists({path!r}))", scratch=["/"])
+    path = str(machine.write(machine.outside / "data"))
+    with machine.unharmed():
+        printed = machine.run(f"os.remove({path!r}); print(os.path.exists({path!r}))", scratch=["/"])
     assert printed == "False\n"
 
 
