@@ -6,6 +6,7 @@ import difflib
 import math
 import os
 import sys
+import textwrap
 from dataclasses import replace
 from typing import Iterator
 
@@ -107,11 +108,13 @@ def _show_alternatives(result: Result, iterations: str) -> None:
 
 
 def _changed_lines(fix: Fix) -> Iterator[str]:
-    """Yield the lines of a short diff, with no headers and no indentation."""
+    """Yield the lines of a short diff, with no headers and as little indentation as keeps its shape."""
     for versions in fix.files.values():
         old, new = ([line.decode(errors="backslashreplace") for line in data.splitlines()] for data in versions)
-        for line in list(difflib.unified_diff(old, new, n=1))[3:]:
-            yield "  ..." if line.startswith("@") else f"{line[0]} {line[1:].strip()}".rstrip()
+        lines = list(difflib.unified_diff(old, new, n=1))[3:]
+        texts = textwrap.dedent("\n".join("" if line[0] == "@" else line[1:].expandtabs(4) for line in lines))
+        for line, text in zip(lines, texts.split("\n")):
+            yield "  ..." if line[0] == "@" else f"{line[0]} {text}".rstrip()
 
 
 def _assumption(fix: Fix) -> str:

@@ -1,13 +1,13 @@
 import os
 import textwrap
+from dataclasses import replace
 
 import pytest
 
 from gradsafe_plugins.fix.containment import NOTHING, Containment
-from gradsafe_plugins.fix.diff import files_changed_by
 from gradsafe_plugins.fix.runner import Runner
 from gradsafe_plugins.fix.runs import Runs
-from gradsafe_plugins.fix.search import check, search
+from gradsafe_plugins.fix.search import search
 from gradsafe_plugins.fix.trial import Trial
 from gradsafe_plugins.launch import Program
 
@@ -38,11 +38,10 @@ class Project:
         path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
         return path
 
-    def search(self, target="train.py", **options):
-        return search(*self._prepare(target, **options))
-
-    def check(self, diff, target="train.py", **options):
-        return check(*self._prepare(target, **options), files_changed_by(diff))
+    def search(self, target="train.py", is_module=False, runs=60, seconds=300, iterations=4, **options):
+        containment = Containment(NOTHING, (str(self.folder),)).strongest()
+        trial = Trial(Program(target, (), is_module), str(self.folder), seconds, containment, iterations=iterations)
+        return search(Runs(self.runner, runs, self.progress.append), replace(trial, **options))
 
     def edited(self, target="train.py", **options):
         """File name -> text after the safe edit, which must leave no finding."""
@@ -55,9 +54,3 @@ class Project:
 
     def story(self, result):
         return "\n".join([*self.progress, *((str(result.stop), result.stop.output) if result.stop else ())])
-
-    def _prepare(self, target, is_module=False, runs=60, seconds=300, iterations=4, **options):
-        containment = Containment(NOTHING, (str(self.folder),)).strongest()
-        program = Program(target, (), is_module)
-        trial = Trial(program, str(self.folder), seconds, containment, iterations=iterations, **options)
-        return Runs(self.runner, runs, self.progress.append), trial

@@ -1,16 +1,15 @@
 import contextlib
 import os
-import select
 import signal
 import subprocess
 import sys
 
 import pytest
-import torch
 from disk import files_in
 
 from gradsafe_plugins import cli
 from gradsafe_plugins.cli import fix
+from gradsafe_plugins.fix.diff import unified_diff
 
 PROGRAM = """\
 # coding: latin-1
@@ -26,14 +25,13 @@ for it in range(5):
 \ty.sum().backward()
 \topt.step()
 """.replace("\n", "\r\n").encode("latin-1")
-EDITED = PROGRAM.replace(b"\ty[:, 0]", b"\ty = y.clone()\r\n\ty[:, 0]")
+EDITED = PROGRAM.replace(b".sigmoid()", b".sigmoid().clone()")
+SHORTER = PROGRAM.replace(b"\ty[:, 0]", b"\ty = y.clone()\r\n\ty[:, 0]")
 ARGUMENTS = ["--write", "é"]
 
 
 @pytest.fixture
 def command(project, monkeypatch, capfdbinary):
-    project.runner.scratch.reset()
-    project.runner.scratch.touched.clear()  # by earlier tests
     monkeypatch.setattr(fix, "Runner", lambda: contextlib.nullcontext(project.runner))
 
     def run(*words):
@@ -50,7 +48,7 @@ def test_standard_output_is_a_diff_and_nothing_else(project):
         words = [sys.executable, "-m", "gradsafe_plugins", "fix", path.name, *ARGUMENTS]
         status = subprocess.call(words, stdout=output, stderr=messages)
     output, messages = ((project.folder / name).read_bytes() for name in ("fix.diff", "fix.log"))
-    assert status == 0 and b"changed on the disk" not in messages, messages
+    assert status == 0, messages
     assert b"will be run several times" in messages.splitlines()[0]
     assert output.startswith(b"--- a/my train.py")
     assert path.read_bytes() == PROGRAM
@@ -63,8 +61,7 @@ def test_write_follows_a_link_and_a_second_fix_finds_nothing(project, command):
     link = project.folder / "train.py"
     link.symlink_to(path)
     status, _, messages = command("--write", "train.py")
-    assert status == 0 and "changed on the disk" not in messages
-    assert (path.read_bytes(), link.is_symlink()) == (EDITED, True)
+    assert (status, path.read_bytes(), link.is_symlink()) == (0, EDITED, True), messages
     status, output, messages = command("--write", "train.py")
     assert (status, output) == (0, b"")
     assert "nothing to fix in 5 iterations" in messages
@@ -74,11 +71,11 @@ def test_an_installed_file_gets_a_diff_but_no_write(project, command):
     path = project.write("site-packages/train.py", PROGRAM)
     status, output, messages = command("--write", str(path))
     assert (status, path.read_bytes()) == (1, PROGRAM)
-    assert b"+\ty = y.clone()" in output
+    assert b".clone()" in output
     assert "installed package" in messages
 
 
-def test_a_file_saved_during_the_proof_gets_a_diff_but_no_write(project, command, monkeypatch):
+def test_a_file_saved_during_the_runs_gets_a_diff_but_no_write(project, command, monkeypatch):
     path = project.write("train.py", PROGRAM)
     run = project.runner.run
 
@@ -90,11 +87,11 @@ def test_a_file_saved_during_the_proof_gets_a_diff_but_no_write(project, command
     monkeypatch.setattr(project.runner, "run", save_meanwhile)
     status, output, messages = command("--write", "train.py")
     assert (status, path.read_bytes()) == (1, PROGRAM + b"# mine\r\n")
-    assert b"+\ty = y.clone()" in output
+    assert b".clone()" in output
     assert "changed while" in messages
 
 
-def test_without_a_proof_the_advice_is_given_in_words(project, command):
+def test_without_an_edit_the_advice_is_given_in_words(project, command):
     unseeded = PROGRAM.replace(b"net = ", b"torch.seed(); net = ")
     path = project.write("train.py", unseeded)
     status, output, messages = command("--write", "train.py")
@@ -111,24 +108,6 @@ def test_a_crash_shows_the_programs_output_as_text(project, command):
     assert "\x1b" not in messages
 
 
-def test_termination_ends_the_trial_and_removes_its_files(project, tmp_path_factory):
-    os.mkfifo("alive")
-    program = "import os, time\nopen('log', 'w')\nos.system('echo > escaped')\n"
-    project.write("train.py", program + "pipe = open('alive', 'w')\ntime.sleep(600)")
-    temporary = tmp_path_factory.mktemp("temporary")
-    words = [sys.executable, "-m", "gradsafe_plugins", "fix", "train.py"]
-    process = subprocess.Popen(words, stderr=subprocess.PIPE, env={**os.environ, "TMPDIR": str(temporary)})
-    with open("alive") as pipe:  # opens once the trial runs, and ends once it is gone
-        assert list(temporary.glob("gradsafe-fix-*"))
-        process.terminate()
-        messages = process.communicate(timeout=120)[1]
-        assert b"interrupted" in messages and b"created: escaped" in messages
-        assert select.select([pipe], [], [], 60)[0]
-        assert pipe.read() == ""
-    assert not list(temporary.glob("gradsafe-fix-*"))
-    assert sorted(os.listdir()) == ["alive", "escaped", "train.py"]
-
-
 def test_termination_during_write_is_undone(project, command, monkeypatch):
     path = project.write("train.py", PROGRAM)
     replace = os.replace
@@ -143,49 +122,68 @@ def test_termination_during_write_is_undone(project, command, monkeypatch):
     assert messages.endswith("interrupted\n")
 
 
-RESUMING = """\
-import os, torch
-net = torch.nn.Linear(4, 4)
-opt = torch.optim.SGD(net.parameters(), 0.1)
-if os.path.exists("last.pt"):
-    net.load_state_dict(torch.load("last.pt"))
-for it in range(5):
-    h = net(torch.randn(8, 4)).sigmoid()
-    h *= 2
-    opt.zero_grad()
-    h.sum().backward()
-    opt.step()
-    torch.save(net.state_dict(), "last.pt")
-"""
+def test_an_alternative_is_listed_with_its_assumption_and_can_be_picked(project, command):
+    path = project.write("train.py", PROGRAM)
+    status, output, messages = command("--write", "--pick", "9", "train.py")
+    assert (status, output, path.read_bytes()) == (1, b"", PROGRAM)
+    assert "  1. train.py:9: clone y before the write\n" in messages
+    assert "It assumes that nothing else holds `y` and expects to see the write.\n" in messages
+    assert "--pick 9 was given, but the runs found 1 alternative" in messages
+    status, output, messages = command("--write", "--pick", "1", "train.py")
+    assert (status, path.read_bytes()) == (0, SHORTER) and b"+\ty = y.clone()" in output
+    assert "alternative 1 matched" in messages and "It assumes that" in messages and "edit is safe" not in messages
 
 
-@pytest.mark.parametrize("has_checkpoint", [False, True])
-def test_a_script_that_resumes_gets_its_diff_and_keeps_its_checkpoint(project, command, has_checkpoint):
-    project.write("train.py", RESUMING)
-    if has_checkpoint:
-        torch.save(torch.nn.Linear(4, 4).state_dict(), "last.pt")
+def own_diff(project, edited):
+    path = project.write("train.py", PROGRAM)
+    project.write("mine.diff", unified_diff({str(path): (PROGRAM, edited)}, str(project.folder)))
+    return path
+
+
+@pytest.mark.parametrize("is_applied", [False, True])
+def test_check_accepts_a_right_edit(project, command, is_applied):
+    path = own_diff(project, SHORTER)
+    path.write_bytes(SHORTER if is_applied else PROGRAM)
     before = files_in(project.folder)
-    status, output, messages = command("train.py")
-    assert (status, files_in(project.folder)) == (0, before)
-    assert b"-    h *= 2" in output and "changed on the disk" not in messages
+    status, output, messages = command("--check", "mine.diff", "train.py")
+    assert (status, output, files_in(project.folder)) == (0, b"", before), messages
+    assert "your edit matches the repaired run for 5 iterations" in messages
 
 
-def test_files_that_another_program_changed_are_named(project, command, tmp_path_factory):
-    elsewhere = tmp_path_factory.mktemp("elsewhere").resolve()
-    escape = f"""\
-os.makedirs({str(elsewhere)!r}, exist_ok=True)
-os.system("echo >> count; echo > {elsewhere}/log; find . -name 'old*' -delete")
-torch.manual_seed(os.path.getsize("count"))
-net = """
-    project.write("train.py", RESUMING.replace("net = ", escape))
-    project.write("data/old\x1b", "")
-    status, _, messages = command("train.py")
-    assert status == 1 and "already differ" in messages and "the likely reason" in messages
-    assert "3 files changed" in messages and "\x1b" not in messages
-    assert all(line in messages for line in ("created: count", f"changed: {elsewhere}/log", "deleted: data/old"))
+def test_check_says_how_far_off_a_pasted_fix_is(project, command):
+    own_diff(project, PROGRAM.replace(b"y[:, 0] = 0", b"y.data[:, 0] = 0").replace(b"y.sum()", b"(y * 1.5).sum()"))
+    status, _, messages = command("--check", "mine.diff", "train.py")
+    assert status == 1 and "your edit does not match the repaired run" in messages
+    assert "the gradient for opt was 50% off the exact one in iteration 0" in messages
+    assert "with your edit, the program has the saved-tensor-mutated finding" in messages
 
 
-@pytest.mark.parametrize("option", [["--max-runs", "0"], ["--timeout", "nan"], ["--check-iters", "all"]])
+def test_check_shows_the_error_that_an_edit_leaves(project, command):
+    own_diff(project, PROGRAM.replace(b"y[:, 0] = 0", b"y[:, :1] = 0"))
+    status, _, messages = command("--check", "mine.diff", "train.py")
+    assert status == 1 and "does not match the repaired run: it raised RuntimeError: one of the variables" in messages
+
+
+@pytest.mark.parametrize(
+    ("contents", "options", "reason"),
+    [
+        (None, [], "--check needs mine.diff: No such file"),
+        (b"no diff at all", [], "cannot check mine.diff"),
+        (b"--- a/train.py\n+++ b/train.py\n@@ -1 +1 @@\n-a\n+b\n", [], "it fits the files neither"),
+        (b"", ["--write"], "neither --write nor --pick"),
+    ],
+)
+def test_check_names_what_is_wrong_with_its_input(project, command, contents, options, reason):
+    project.write("train.py", PROGRAM)
+    if contents is not None:
+        project.write("mine.diff", contents)
+    status, _, messages = command("--check", "mine.diff", *options, "train.py")
+    assert status == 2 and reason in messages
+
+
+@pytest.mark.parametrize(
+    "option", [["--max-runs", "0"], ["--timeout", "nan"], ["--check-iters", "all"], ["--pick", "0"]]
+)
 def test_bad_limits_are_named(option, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["fix", *option, "train.py"])
@@ -197,6 +195,6 @@ def test_the_projects_ignore_list_applies(project, command):
     project.write("train.py", program)
     project.write("pyproject.toml", '[tool.gradsafe]\nignore = ["missing-zero-grad"]\nfail_on = "warning"\n')
     status, output, _ = command("train.py")
-    assert status == 0 and b"+\ty = y.clone()" in output
+    assert status == 0 and b".clone()" in output
     status, output, messages = command("--no-config", "train.py")
-    assert (status, output) == (1, b"") and "--ignore missing-zero-grad" in messages
+    assert status == 1 and b".clone()" in output and "--ignore missing-zero-grad" in messages

@@ -18,24 +18,26 @@ def forward(x):
 
 while True:
     opt.zero_grad()
-    forward(torch.randn(4, 4)).pow(2).mean().backward()
+    loss = forward(torch.randn(4, 4)).pow(2).mean()
+    loss.backward()
     opt.step()
 """
 
 
 @needs_torch2
-def test_an_edit_inside_a_region_is_proved_against_an_eager_run(project):
+def test_an_edit_inside_a_region_is_compared_with_an_eager_run(project):
     project.write("train.py", PROGRAM.format("    z += x\n    return z"))
-    assert "z = z + x" in project.edited()["train.py"]
-    assert any("edited program with torch.compile off" in line for line in project.progress)
+    result = project.search()
+    assert ".tanh().clone()" in project.texts(result.safe)["train.py"]
+    assert "z = z + x" in project.texts(result.alternatives[0])["train.py"]
+    assert sum("the same with torch.compile off" in line for line in project.progress) == 2
 
 
 @needs_torch2
-def test_no_clone_is_tried_where_compiled_code_saves(project):
+def test_what_compiled_code_saves_is_copied_outside_it(project):
     project.write("train.py", PROGRAM.format("    out = z @ queue\n    queue[0] = x[0]\n    return out"))
-    result = project.search()
-    assert [finding.outcome for finding in result.findings] == ["repaired"]
-    assert not result.files and not any("train.py:9: clone" in line for line in project.progress)
+    assert "lambda t: t):\n        loss = forward(" in project.edited()["train.py"]
+    assert not any("train.py:9: clone" in line for line in project.progress)
 
 
 def test_a_run_that_was_cut_short_is_not_called_clean(project, capsys):

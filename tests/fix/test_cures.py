@@ -16,7 +16,7 @@ a, b = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4
 opt_a, opt_b = torch.optim.SGD(a.parameters(), lr=0.3), torch.optim.SGD(b.parameters(), lr=0.3, momentum=0.5)
 """
 
-# name: the faulty loop body, the correct one, what the edit must contain, and any definitions
+# name: the faulty loop body, the correct one, what the safe edit or an alternative must contain, and any definitions
 ONE_LOSS = {
     "operator": ("y = a(x).relu()\ny += x\nloss = b(y).sum()", "loss = b(a(x).relu() + x).sum()", "y = y + x", ""),
     "method": (
@@ -64,7 +64,7 @@ ONE_LOSS = {
     "running statistics": (
         "loss = b(net.eval()(a(x))).sum()\nloss = loss + b(net.train()(a(x * 3))).sum()",
         "loss = b(copy.deepcopy(net).eval()(a(x))).sum() + b(net.train()(a(x * 3))).sum()",
-        "layer.running_var = layer.running_var.clone()",
+        "saved_tensors_hooks",
         "import copy\nnet = nn.Sequential(nn.BatchNorm1d(4))",
     ),
     "torchscript": (
@@ -128,35 +128,35 @@ def weights(path):
     return torch.cat([p.detach().flatten() for name in "ab" for p in variables[name].parameters()])
 
 
-def check(project, faulty, correct, expected, definitions="", **options):
+def check(project, faulty, correct, expected, definitions="", has_safe_edit=True, **options):
     path = project.write("train.py", program(faulty, definitions))
-    edited = project.edited(**options)["train.py"]
+    result = project.search(**options)
     assert path.read_text() == program(faulty, definitions)
-    assert expected in edited
-    got, wanted = (
-        weights(project.write(*file)) for file in [("got.py", edited), ("wanted.py", program(correct, definitions))]
-    )
-    assert torch.allclose(got, wanted, rtol=1e-5, atol=1e-6)
-    again = project.search("got.py", **options)
-    assert (again.findings, again.files, again.refusal) == ([], {}, "")
+    assert bool(result.safe and not result.safe.remaining) == has_safe_edit, project.story(result)
+    texts = [project.texts(fix)["train.py"] for fix in [result.safe] * has_safe_edit + result.alternatives]
+    assert any(expected in text for text in texts), project.story(result)
+    assert all(fix.assumptions and not fix.remaining for fix in result.alternatives)
+    wanted = weights(project.write("wanted.py", program(correct, definitions)))
+    for text in texts:
+        assert torch.allclose(weights(project.write("got.py", text)), wanted, rtol=1e-5, atol=1e-6), text
 
 
 @pytest.mark.parametrize("name", ONE_LOSS)
 def test_mutation(project, name):
     faulty, correct, expected, definitions = ONE_LOSS[name]
-    check(project, faulty + UPDATE, correct + UPDATE, expected, definitions, iterations=None)
+    check(project, faulty + UPDATE, correct + UPDATE, expected, definitions, waits_for_finding=True)
 
 
 @pytest.mark.parametrize("name", TWO_LOSSES)
 def test_order_and_leak(project, name):
     faulty, expected, definitions = TWO_LOSSES[name]
-    check(project, LOSSES + faulty, LOSSES + EACH_ITS_OWN, expected, definitions)
+    check(project, LOSSES + faulty, LOSSES + EACH_ITS_OWN, expected, definitions, has_safe_edit="leak" not in name)
 
 
 def test_a_leak_in_a_program_with_a_strict_checker_of_its_own(project):
     loop = program(LOSSES + TWO_LOSSES["leak"][0], "from gradsafe_plugins import Checker\nChecker(strict=True).start()")
     project.write("train.py", loop)
-    assert INPUTS in project.edited()["train.py"]
+    assert INPUTS in project.texts(project.search().alternatives[0])["train.py"]
 
 
 def test_optimizers_that_share_parameters(project):
@@ -168,7 +168,7 @@ def test_optimizers_that_share_parameters(project):
         "ga = torch.autograd.grad(loss_a, both[:2], retain_graph=True)\ngb = torch.autograd.grad(loss_b, both)\n"
         "for p, g in [*zip(both, [0.3 * g for g in ga]), *zip(both, [0.1 * g for g in gb])]:\n    p.data -= g"
     )
-    check(project, losses + faulty, losses + correct, "torch.autograd.grad(loss_b, both", shared)
+    check(project, losses + faulty, losses + correct, "saved_tensors_hooks", shared)
 
 
 def test_a_teacher_averaged_before_the_backward(project):
@@ -186,7 +186,8 @@ def test_a_teacher_averaged_before_the_backward(project):
 def test_a_leak_through_a_reentrant_checkpoint(project):
     losses = LOSSES.replace("b(fake).pow", "checkpoint(b[2], b[:2](fake), use_reentrant=True).pow")
     definitions = "from torch.utils.checkpoint import checkpoint"
-    check(project, losses + TWO_LOSSES["leak"][0], LOSSES + EACH_ITS_OWN, "b.requires_grad_(False)", definitions)
+    faulty = losses + TWO_LOSSES["leak"][0]
+    check(project, faulty, LOSSES + EACH_ITS_OWN, "b.requires_grad_(False)", definitions, has_safe_edit=False)
 
 
 def test_no_optimizer(project):

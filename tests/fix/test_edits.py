@@ -1,12 +1,13 @@
 """The text of candidate edits. Nothing is run here."""
 
+import contextlib
 import textwrap
 
 import pytest
 
-from gradsafe_plugins.fix import at_save, at_write, reorder, restrict, syntax
+from gradsafe_plugins.fix import at_write, reorder, restrict, syntax
 from gradsafe_plugins.fix.progress import line_origins
-from gradsafe_plugins.fix.source import MAX_SOURCE_BYTES, Change, Source, UneditableError, Workspace
+from gradsafe_plugins.fix.source import MAX_SOURCE_BYTES, Change, NotTried, Source, UneditableError, Workspace
 from gradsafe_plugins.fix.trial import BackwardCall, Expressions, Facts
 
 IMPORTS = "import torch\nimport torch.nn.functional as F\n"
@@ -73,16 +74,6 @@ def test_clone_before_the_write(before, line, after):
     assert edits(at_write.clone_before, before, line=line)[0] == after
 
 
-def test_clone_of_a_saved_result_comes_before_its_operands():
-    assert edits(at_save.clone_saved, "y = head(F.relu(x))", "ReluBackward0", ())[0] == "y = head(F.relu(x).clone())"
-
-
-def test_clone_of_the_written_operand_comes_first_and_covers_each_use():
-    assert (
-        edits(at_save.clone_saved, "g = w * z.t() @ z", "MmBackward0", {"z"})[0] == "g = w * z.clone().t() @ z.clone()"
-    )
-
-
 @pytest.mark.parametrize(
     ("before", "after"),
     [
@@ -127,6 +118,13 @@ def test_a_file_that_cannot_be_edited_is_named(data):
         Source("odd.py", data)
 
 
+def rendered(generator, path):
+    found = []
+    with contextlib.suppress(NotTried):
+        found += generator
+    return [edit.render()[str(path)].decode() for edit in found]
+
+
 def moves(tmp_path, text):
     text = textwrap.dedent(text)
     path = tmp_path.resolve() / "a.py"
@@ -135,8 +133,7 @@ def moves(tmp_path, text):
     call = BackwardCall(
         True, {0: Expressions(module="dis"), 1: Expressions(module="gen")}, reaches={0, 1}, last_before={1}
     )
-    found = reorder.move_step(Workspace(), Facts({backward: call}, {step: {0}}), step, backward)
-    return [edit.render()[str(path)].decode() for edit in found]
+    return rendered(reorder.move_step(Workspace(), Facts({backward: call}, {step: {0}}), step, backward), path)
 
 
 def test_a_moved_step_takes_its_condition_comment_clear_and_scheduler(tmp_path):

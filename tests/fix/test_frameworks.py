@@ -28,8 +28,11 @@ def version_of(distribution):
 
 
 def edited(project, text):
+    """Return the lines of the first alternative. There must be a safe edit too."""
     project.write("train.py", NETWORKS + textwrap.dedent(text))
-    return [line.strip() for line in project.edited()["train.py"].splitlines()]
+    result = project.search()
+    assert result.safe and not result.safe.remaining and result.alternatives, project.story(result)
+    return [line.strip() for line in project.texts(result.alternatives[0])["train.py"].splitlines()]
 
 
 def assert_in_order(lines, *wanted):

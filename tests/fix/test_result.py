@@ -1,4 +1,4 @@
-"""What `fix` says beside its diff: the cost, the lines that it could not try, and how wrong earlier results were."""
+"""What `fix` says beside its diff: the cost, the same line elsewhere, and how wrong earlier results were."""
 
 import copy
 import re
@@ -44,39 +44,21 @@ def told(project, capsys, **options):
     return capsys.readouterr()
 
 
-def test_only_the_victim_is_copied_and_the_cost_and_untried_twins_are_told(project, capsys):
-    project.write("train.py", TRUNK)
+def test_the_cost_of_each_edit_and_the_same_line_elsewhere_are_told(project, capsys):
+    project.write("train.py", "import models.other\n" + TRUNK)
     project.write("models/other.py", b"def f(x):\r\n\tx /= x.pow(2).sum(1, keepdim=True).sqrt() + 1e-6\r\n")
-    project.write("env/site-packages/theirs.py", "x /= x.pow(2).sum(1, keepdim=True).sqrt() + 1e-6\n")
     diff, words = told(project, capsys)
-    assert re.findall(r"^\+ +(.*)", diff, re.M) == [
-        "x /= x.clone().pow(2).sum(1, keepdim=True).sqrt() + 1e-6",
-        "x = x.clone()",
-    ]
-    before, after = map(float, re.search(r"saved activations go from (\S+) kB to (\S+) kB", words).groups())
-    assert 41 <= before < 44 and after - before == pytest.approx(2, abs=0.11)  # 1 kB a layer
-    assert "did not execute it: models/other.py:2, train.py:9\n" in words
-    assert "help:" not in words and "stock PyTorch's gradient" not in words
-
-
-def test_a_dear_edit_is_offered_where_no_cheaper_one_holds(project):
-    project.write("train.py", TRUNK.replace("side = normalise(x)", "side = normalise(*[x])"))
-    result = project.search()
-    assert b"torch.relu(layer(x)).clone()" in next(iter(result.files.values()))[1]
-    assert result.cost.saved_after > 1.9 * result.cost.saved_before
+    assert "+        x = torch.relu(layer(x)).clone()" in diff
+    safe, short = re.findall(r"ost: up to (\S+) kB more for each backward, beside (\S+) kB", words)
+    assert 40 <= float(safe[0]) < 44 and 41 <= float(safe[1]) < 44  # 1 kB a layer
+    assert float(short[0]) == pytest.approx(2, abs=0.11) and re.search(r"\+ +x = x.clone\(\)", words)
+    assert "or did not run: models/other.py:2, train.py:10\n" in words
+    assert "help:" not in words and "stock PyTorch's gradient" not in words and "prove" not in words
 
 
 def test_a_data_set_that_the_batch_is_a_slice_of_is_no_saved_activation(project):
     project.write("train.py", TRUNK.replace("torch.randn(32, 8)", "torch.randn(200_000, 8)[:32]"))
-    cost = project.search().cost
-    assert cost.saved_before < cost.saved_after < 50_000
-
-
-def test_the_twin_of_a_changed_line_in_the_same_file(project):
-    line = "act = nn.ELU(inplace=True)\n"
-    loop = SILENT.format("act(y)", "b(y)").replace("for _", f"def unused():\n    {line}{line}for _")
-    project.write("train.py", loop.replace("act(y)", "z = act(y)").replace("b(y)", "b(z)"))
-    assert [[line for _, line in twins.places] for twins in project.search().twins] == [[8]]
+    assert 0 < project.search(runs=2).unedited.saved_bytes < 50_000
 
 
 def test_the_users_own_file_is_edited_rather_than_a_package(project):
@@ -85,13 +67,6 @@ def test_the_users_own_file_is_edited_rather_than_a_package(project):
     loop = SILENT.format("y = squash(y)\n    z = y[:]\n    z *= 2", "b(y)")
     project.write("train.py", opening + loop)
     assert list(project.edited()) == ["train.py"]
-
-
-def test_disproved_advice_is_not_printed_with_a_refusal(project, capsys):
-    project.write("train.py", TRUNK)
-    assert "help:" in told(project, capsys, runs=2).err
-    words = told(project, capsys, runs=4).err
-    assert "no diff" in words and "help:" not in words
 
 
 @pytest.mark.parametrize(
@@ -149,7 +124,7 @@ def test_an_optimizer_that_steps_later_is_not_said_to_inherit_its_error(project,
 def test_updates_are_paired_across_a_skipped_step():
     def run(*iterations):
         gradients = {it: [torch.full((2,), it + 1.0)] for it in iterations}
-        return Outcome(updates={0: [Update(it, it + 1, [digest(*g)], sketch(g, [2])) for it, g in gradients.items()]})
+        return Outcome(updates={0: [Update(it, [digest(*g)], sketch(g, [2])) for it, g in gradients.items()]})
 
     assert deviations(run(0, 1, 2), run(1, 2)) == [Deviation("", 2)]
 

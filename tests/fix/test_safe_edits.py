@@ -1,4 +1,4 @@
-"""An edit must stay right long after its proof: each holder here is read only once the trial runs are over."""
+"""The safe edit must stay right long after its runs. Each program here changes its ways only once they are over."""
 
 import copy
 import runpy
@@ -132,40 +132,6 @@ SHARED = {
         "row = table[it % 8]\nloss = net(SAFE(row)).pow(2).sum() / 20\nbump(row)",
     ),
 }
-# name: definitions, the loop body, and the edit, which nothing forbids
-UNSHARED = {
-    "handed down a Sequential": (
-        "class Shift(nn.Module):\n    def forward(self, t):\n        t += 1\n        return t\n"
-        "layers = nn.Sequential(net, nn.Sigmoid(), Shift())",
-        "loss = layers(x).pow(2).sum()",
-        "t = t + 1",
-    ),
-    "a variable that is not read again": (
-        "act = nn.ELU(inplace=True)",
-        "with torch.enable_grad():\n    y = net(x).tanh()\n    z = act(y)\nloss = z.sum()",
-        "nn.ELU(inplace=False)",
-    ),
-    "an attribute that is bound anew": (
-        "",
-        "net.y = net(x).tanh()\nnet.y += 1\nloss = net.y.sum()",
-        "net.y = net.y + 1",
-    ),
-    "a branch that only prints": (
-        "",
-        "y = net(x).tanh()\nif it == 99:\n    print(y.shape, y.mean())\ny += 1\nloss = y.sum()",
-        "y = y + 1",
-    ),
-    "a function that nothing else calls but dead code": (
-        HALVE + "def unused():\n    halve(kept[0])",
-        "loss = halve(net(x).sigmoid()).sum()",
-        "t = t / 2",
-    ),
-    "under the program's own hooks": (
-        "",
-        "with torch.autograd.graph.save_on_cpu():\n    y = net(x).tanh()\n    y += 1\nloss = y.sum()",
-        "y = y + 1",
-    ),
-}
 
 
 def program(definitions, body):
@@ -175,6 +141,12 @@ def program(definitions, body):
 
 def weights(project, text):
     return runpy.run_path(str(project.write("final.py", text)), {"SAFE": torch.clone})["net"].weight
+
+
+def safely_edited(project):
+    fix = fixes.safe_edit(project.runner, project.folder).safe
+    assert fix and not fix.remaining
+    return project.texts(fix)["train.py"]
 
 
 def unmarked(text):
@@ -189,41 +161,19 @@ def unmarked(text):
 def test_the_write_is_kept_for(project, name):
     correct = program(*SHARED[name])
     project.write("train.py", unmarked(correct))
-    edited = project.edited()["train.py"]
+    edited = safely_edited(project)
     assert torch.allclose(weights(project, edited), weights(project, correct), rtol=1e-5, atol=1e-6), edited
-
-
-@pytest.mark.parametrize("name", UNSHARED)
-def test_the_plain_edit_is_offered_for_a_tensor(project, name):
-    *parts, edit = UNSHARED[name]
-    project.write("train.py", program(*parts))
-    assert edit in project.edited()["train.py"], "\n".join(project.progress)
 
 
 CLIP = "def clip():\n    with torch.no_grad():\n        net.weight.clamp_(max=9 if it <= 10 else 0.1)"
 
 
-@pytest.mark.parametrize(
-    "between",
-    ["loss = loss + net(x.exp().requires_grad_()).sum()", "if it > 10:\n    loss = loss + net(x).pow(2).sum()"],
-)
-def test_a_write_that_changes_nothing_yet_is_not_moved_past_its_reader(project, between):
-    project.write("train.py", program(CLIP, f"loss = net(net(x)).sum()\nclip()\n{between}"))
+def test_a_write_that_changes_nothing_yet_is_not_moved_past_its_reader(project):
+    body = "loss = net(net(x)).sum()\nclip()\nloss = loss + net(x.exp().requires_grad_()).sum()"
+    project.write("train.py", program(CLIP, body))
     result = project.search()
-    assert [finding.outcome for finding in result.findings] == ["repaired"]
-    assert not result.files
-
-
-def test_a_step_is_not_moved_past_an_untried_use_of_its_network(project):
-    critic = "critic = nn.Linear(4, 4)\nopt_c = torch.optim.SGD(critic.parameters(), lr=0.1)"
-    body = (
-        "loss = critic(net(x)).pow(2).sum()\nopt_c.zero_grad()\ncritic(x).sum().backward()\nopt_c.step()\n"
-        "if it > 10:\n    loss = loss + critic(net(x)).sum()"
-    )
-    project.write("train.py", program(critic, body))
-    result = project.search()
-    assert [finding.rule for finding in result.findings] == ["step-before-backward"] and not result.files
-    assert not any("move the step" in line for line in project.progress), project.progress
+    assert result.safe and not result.alternatives
+    assert "not tried: moving the write, since its result is used before the backward" in project.progress
 
 
 GAN = """\
@@ -253,28 +203,17 @@ THAW = "if it == 9:\n    late.requires_grad_(True)\n    "
         "shrink()",
         "if it == 9:\n    opt_c.param_groups[0]['lr'] = 0.01",
         THAW + "opt.add_param_group({'params': late.parameters()})",
+        "if it > 10:\n    loss = loss + critic(net(x)).sum()",
     ],
 )
-def test_a_moved_step_stays_right_when_this_takes_effect(project, between):
+def test_the_edit_for_an_early_step_stays_right_when_this_takes_effect(project, between):
     correct = program(GAN, EARLY_STEP + between)
     project.write("train.py", unmarked(correct))
-    edited = project.edited()["train.py"]
+    edited = safely_edited(project)
     wanted = runpy.run_path(str(project.write("wanted.py", correct)), {"SAFE": copy.deepcopy})["net"].weight
     assert torch.allclose(weights(project, edited), wanted, rtol=1e-5, atol=1e-6), edited
 
 
-def test_inputs_names_an_optimizer_that_has_not_stepped_yet(project):
-    waiting = "opt_late = torch.optim.SGD(late.parameters(), lr=0.1)"
-    project.write("train.py", program(GAN + waiting, unmarked(EARLY_STEP)))
-    assert "*[p for p in late.parameters() if p.requires_grad]" in project.edited()["train.py"]
-
-
-def test_no_edit_loses_a_term_whose_weight_is_still_zero(project):
-    project.write("train.py", program(GAN, unmarked(EARLY_STEP) + "loss = loss + (it > 10) * critic(net(x)).sum()"))
-    result = project.search()
-    assert result.findings and not result.files
-
-
-def test_random_programs_stay_right_long_after_their_proof(project):
+def test_random_programs_stay_right_long_after_their_runs(project):
     verdicts = [fixes.verdict(seed, project.runner, project.folder) for seed in range(8)]
     assert "WRONG" not in verdicts and verdicts.count("fixed") >= 6
