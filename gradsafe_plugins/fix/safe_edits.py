@@ -108,8 +108,7 @@ def hooks(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Edit
     depths = range(max(map(len, chains)))
     levels = [_blocks({chain[min(depth, len(chain) - 1)] for chain in chains}) for depth in depths]
     write = syntax.abridged(finding.culprit.source.partition("#")[0]) if finding.culprit else ""
-    is_quotable = write.isascii() and write.isprintable() and write[-3:] not in ("", "...")
-    writer = f"`{write}`" if is_quotable else "a later line"
+    writer = f"`{write}`" if write and write.isascii() and write.isprintable() else "a later line"
     comment = f"# Save copies for backward, since {writer} overwrites the originals before it runs."
     for blocks in sorted(levels, key=lambda blocks: max(len(blocks), _MAX_BLOCKS)):
         yield Edit("save copies in a `with` block", [change for block in blocks for change in _wrap(block, comment)])
