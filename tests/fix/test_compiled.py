@@ -35,7 +35,8 @@ def test_an_edit_inside_a_region_is_compared_with_an_eager_run(project):
 
 @needs_torch2
 def test_what_compiled_code_saves_is_copied_outside_it(project):
-    project.write("train.py", PROGRAM.format("    out = z @ queue\n    queue[0] = x[0]\n    return out"))
+    program = PROGRAM.format("    return z @ queue").replace("    loss.back", "    queue[0] += 1\n    loss.back")
+    project.write("train.py", program)
     assert "lambda t: t):\n        loss = forward(" in project.edited()["train.py"]
     assert not any("train.py:9: clone" in line for line in project.progress)
 

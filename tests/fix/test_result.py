@@ -49,9 +49,11 @@ def test_the_cost_of_each_edit_and_the_same_line_elsewhere_are_told(project, cap
     project.write("models/other.py", b"def f(x):\r\n\tx /= x.pow(2).sum(1, keepdim=True).sqrt() + 1e-6\r\n")
     diff, words = told(project, capsys)
     assert "+        x = torch.relu(layer(x)).clone()" in diff
-    safe, short = re.findall(r"ost: up to (\S+) kB more for each backward, beside (\S+) kB", words)
-    assert 40 <= float(safe[0]) < 44 and 41 <= float(safe[1]) < 44  # 1 kB a layer
-    assert float(short[0]) == pytest.approx(2, abs=0.11) and re.search(r"\+ +x = x.clone\(\)", words)
+    added, saved = map(
+        float, re.search(r"cost: up to (\S+) kB more for each backward, beside (\S+) kB", words).groups()
+    )
+    assert added == 41 and 41 <= saved < 44  # 1 kB for each layer, and for the operand
+    assert f"Cost: saved activations stay at {saved} kB." in words
     assert "or did not run: models/other.py:2, train.py:10\n" in words
     assert "help:" not in words and "stock PyTorch's gradient" not in words and "prove" not in words
 

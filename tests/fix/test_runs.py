@@ -46,7 +46,7 @@ def test_an_alternative_that_loses_an_update_of_a_buffer_is_dropped(project):
     project.write("train.py", loop(body + UPDATE, "net.register_buffer('average', torch.ones(4))"))
     result = project.search()
     assert "\n    average += 1" in project.texts(result.safe)["train.py"]
-    assert "    no: average of Linear #1 differs" in project.progress
+    assert "    no: average of Linear #1 differs in iteration 4" in project.progress
     assert all("\n    average += 1" in project.texts(fix)["train.py"] for fix in result.alternatives)
 
 
@@ -54,7 +54,7 @@ def test_an_alternative_that_loses_an_update_of_a_table_is_dropped(project):
     body = "row = table[next(rows)]\ny = net(row)\nrow += 1\n"
     project.write("train.py", loop(body + UPDATE, "table, rows = torch.ones(99, 8, 4), iter(range(99))"))
     result = project.search()
-    assert "    no: `table` differs" in project.progress
+    assert "    no: `table` differs in iteration 4" in project.progress
     assert not any("row = row" in project.texts(fix)["train.py"] for fix in result.alternatives)
 
 
