@@ -43,7 +43,7 @@ def files_changed_by(diff: bytes) -> Files:
     if diff.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell redirects
         diff = diff.decode("utf-16").encode()
     diff = _with_plain_line_ends(diff[len(codecs.BOM_UTF8) :] if diff.startswith(codecs.BOM_UTF8) else diff)
-    diff = diff.replace(b"\n\\ No newline at end of file", b"")
+    diff = diff.replace(b"\n\\ No newline at end of file", b"").rstrip(b"\n") + b"\n"
     errors = []
     for root, strip, reverse in itertools.product([os.getcwd(), project_root() or "."], ["-p1", "-p0"], [False, True]):
         try:

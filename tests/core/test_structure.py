@@ -17,11 +17,10 @@ SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8"
 # Private names that are not torch's, and the part of the package that may use each.
 NOT_TORCHS = {
     "_getframe": "",  # sys
-    "_exit": ("fix/worker.py", "follow/verdict.py", "follow/sudden_ends.py"),  # os
+    "_exit": ("fix/worker.py", "fix/containment/kernel.py", "follow/verdict.py", "follow/sudden_ends.py"),  # os
     "_current_frames": "pytest_plugin/expectations.py",  # sys
     **dict.fromkeys(["_bootstrap", "_popen", "_target"], "follow/children.py"),  # multiprocessing
     "_replace": "session/policy.py",  # NamedTuple
-    "_sanitize_params": "fix/scratch/python_files.py",  # tempfile
     "_gradsafe_boot": "follow/boot/",
     **dict.fromkeys(["_start", "_reporter"], "checker.py"),
     **dict.fromkeys(["_run_module_as_main", "_shutdown"], "launch.py"),  # runpy, threading

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from gradsafe_plugins.fix.diff import diff_root, unified_diff
+from gradsafe_plugins.fix.diff import diff_root, files_changed_by, unified_diff
 from gradsafe_plugins.fix.store import WriteError, write_all
 
 
@@ -25,6 +25,27 @@ def test_git_applies_the_diff_in_a_subfolder_of_a_repository(tmp_path, name, bef
     diff = unified_diff({str(path): (before, after)}, str(root))
     subprocess.run(["git", "-c", "core.autocrlf=false", "apply"], input=diff, cwd=root, check=True)
     assert path.read_bytes() == after
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode(),
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.replace("a/", "").replace("b/", "").encode(),
+        lambda text: text.encode() + b"\n\n",
+        lambda text: text.encode().rstrip(),
+    ],
+)
+@pytest.mark.parametrize("on_disk", [b"a\nx\n", b"a\r\nx\r\n", b"a\ny\n"])
+def test_a_diff_is_read_however_it_was_saved(tmp_path, monkeypatch, save, on_disk):
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path.resolve() / "é.py"
+    path.write_bytes(on_disk)
+    diff = save("--- a/é.py\n+++ b/é.py\n@@ -1,2 +1,2 @@\n a\n-x\n+y\n")
+    assert files_changed_by(diff) == {str(path): (b"a\nx\n", b"a\ny\n")}
+    assert path.read_bytes() == on_disk
 
 
 def test_the_diff_never_climbs_out_of_its_root(tmp_path, monkeypatch):
