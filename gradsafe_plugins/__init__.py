@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from gradsafe_plugins.report.model import Finding, Report, Site
     from gradsafe_plugins.settings import Settings
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Checker", "Finding", "GradSafeError", "Report", "Settings", "Site"]
 
 _HOMES = {
