@@ -86,7 +86,7 @@ def _same_lines(workspace: Workspace, unedited: Outcome) -> dict[str, list[Line]
     writes = (culprits[at] for at in culprits if any(at_write.written_places(*it) for it in workspace.code_at(*at)))
     wanted = {code(text.encode(errors="replace")): text.strip() for text in writes}
     found: dict[str, list[Line]] = {}
-    for file in sorted(set(unedited.facts.imported) if wanted else ()):
+    for file in unedited.facts.imported if wanted else ():
         for number, line in enumerate(workspace.contents(file).splitlines(), 1):
             if code(line) in wanted and (file, number) not in culprits:
                 found.setdefault(wanted[code(line)], []).append((file, number))
