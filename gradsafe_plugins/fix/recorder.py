@@ -197,7 +197,8 @@ class Recorder:
         facts = self.outcome.facts
         files = {name: attributes_of(module).get("__file__") for name, module in list(sys.modules.items())}
         own = (file for name, file in files.items() if file and is_user_file(file, name) and not is_installed(file))
-        facts.imported = sorted({*map(os.path.abspath, own), *(file for stack in facts.backwards for file, _ in stack[:1])})
+        scripts = (file for stack in facts.backwards for file, _ in stack[:1])  # `__main__` may have been put back
+        facts.imported = sorted({*map(os.path.abspath, own), *scripts})
         for finding in self.outcome.report.findings:
             if finding.culprit and finding.culprit.module:
                 facts.inplace_set_at[finding.culprit.module] = self._inplace_set_at(finding.culprit)

@@ -29,10 +29,6 @@ def enter(home: str, layers: str, folders: Collection[str], is_offline: bool) ->
     mounts = {os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), point)) for point in table}
     servers = re.findall(r" (/.*)", os.fsdecode(Path("/proc/net/unix").read_bytes()))
     _unshare(_NEW_MOUNTS | _NEW_IPC | _NEW_PIDS | _NEW_NETWORK * is_offline)
-    if first := os.fork():
-        kernel.exit_with(first)
-    kernel.set_option(kernel.PARENT_DEATH_SIGNAL, signal.SIGKILL)
-
     _mount("none", "/", flags=_RECURSIVE | _PRIVATE)
     _mount(home, home, flags=_BIND)
     _set_read_only("/", True)
@@ -50,7 +46,6 @@ def enter(home: str, layers: str, folders: Collection[str], is_offline: bool) ->
         if os.statvfs(folder).f_flag & os.ST_RDONLY:
             _cover(folder, layers, mounts)
     _mount(".", home, flags=_BIND)
-    _mount("proc", "/proc", "proc")
 
     if is_offline:
         with socket.socket() as control:
@@ -59,6 +54,12 @@ def enter(home: str, layers: str, folders: Collection[str], is_offline: bool) ->
             with suppress(OSError):
                 if Path(path).is_socket():
                     _mount(os.devnull, path, flags=_BIND)
+
+    # Not earlier: after a fork, LLVM's OpenMP writes a file to /dev/shm that is named after the new process id.
+    if first := os.fork():
+        kernel.exit_with(first)
+    kernel.set_option(kernel.PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    _mount("proc", "/proc", "proc")
     if trial := os.fork():  # the first process of a namespace ignores signals, and takes all others with it
         kernel.exit_with(trial)
 

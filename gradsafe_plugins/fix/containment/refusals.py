@@ -58,7 +58,10 @@ def refusal_in(output: str, subjects: list[str], containment: Containment) -> Re
             return Refusal(f"An overlay cannot do this ({line[:200]})", in_copy if in_copy.works() else None)
         if containment.way in _WRITES and re.search(f"{_WRITES[containment.way]}|{_UNEXPLAINED_WRITES}", line):
             paths = [os.path.realpath(quoted or bare) for quoted, bare in _PATH.findall(line)]
-            return _refused_write(line, [*paths, *filter(os.path.isabs, subjects)], containment)
+            known = [subject for subject in subjects if os.path.isabs(subject)]
+            # Without quotes, the line does not show where a path with a space ends.
+            spaced = [path for path in known if " " in path and path in line]
+            return _refused_write(line, [*spaced, *paths, *known], containment)
     return None
 
 

@@ -251,3 +251,18 @@ def test_devices_and_what_a_gpu_driver_writes_stay_usable(machine):
         print(Path("/proc/self/comm").read_text())
         """
     assert machine.run(program).strip() == "cuda-EvtHandlr"
+
+
+@pytest.mark.parametrize("way", [NAMESPACES])
+def test_what_a_library_writes_after_each_fork_is_contained(machine):
+    """LLVM's OpenMP, which conda's torch uses, would otherwise find the file of another process with the same id."""
+    code = f"""
+        import os, tempfile
+        from gradsafe_plugins.fix.containment import Containment
+        project = os.getcwd()
+        os.register_at_fork(after_in_child=lambda: open(f"{{project}}/{{os.getpid()}}", "w"))
+        Containment({NAMESPACES!r}, (project,)).enter(tempfile.mkdtemp() + "/run")
+        print(*sorted(os.listdir(project)))
+        """
+    done = machine.python("-c", textwrap.dedent(code))
+    assert (done.stdout, os.listdir(machine.project)) == ("1 2\n", []), done.stderr

@@ -2,8 +2,9 @@
 
 import pytest
 
-from gradsafe_plugins.fix.containment import LANDLOCK, NAMESPACES
+from gradsafe_plugins.fix.containment import LANDLOCK, NAMESPACES, Containment
 from gradsafe_plugins.fix.containment.project_copy import LARGE_FILE_BYTES
+from gradsafe_plugins.fix.containment.refusals import refusal_in
 from gradsafe_plugins.fix.reference import Reference
 from gradsafe_plugins.fix.runs import CannotGoOn, Runs
 
@@ -86,3 +87,10 @@ def test_a_connection_is_named(look, serve):
 def test_another_error_is_not_blamed_on_containment(look):
     with pytest.raises(CannotGoOn, match=r"FileNotFoundError.*'missing'$"):
         look("open('missing')")
+
+
+def test_a_path_with_a_space_is_named_in_full_though_the_error_does_not_quote_it(own_machine):
+    path = str(own_machine.write(own_machine.outside / "last.pt"))
+    output = f"RuntimeError: open file failed: {path} cannot be opened"
+    refusal = refusal_in(output, [path], Containment(NAMESPACES, ()))
+    assert refusal.message.startswith(f"A write to {path} was refused. --scratch {own_machine.outside} allows")
