@@ -22,7 +22,7 @@ def enter(folders: Sequence[str], is_offline: bool) -> None:
     attributes = struct.pack("3Q", writing, 0, _OWN_SIGNALS_ONLY * (version >= 6))
     rules = kernel.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
 
-    writable = [*folders, os.path.realpath("/dev/shm")]
+    writable = [*folders, seccomp.SHARED_MEMORY]
     # The CUDA driver opens its devices for writing, and names its threads through /proc.
     devices = [path for path in Path("/dev").iterdir() if not path.is_symlink() and path.name != "shm"]
     usable = ["/proc", *(str(path) for path in devices if path.is_char_device() or path.is_dir())]
@@ -33,4 +33,4 @@ def enter(folders: Sequence[str], is_offline: bool) -> None:
     kernel.set_option(kernel.NO_NEW_PRIVILEGES)
     kernel.call("syscall", _RESTRICT_SELF, rules, 0)
     os.close(rules)
-    seccomp.supervise(writable, is_offline)
+    seccomp.supervise(folders, is_offline)

@@ -81,9 +81,8 @@ class ProjectCopy:
                 continue
             for entry in (path / name for name in _names_in(path) if path / name not in copied):
                 with suppress(OSError):  # Windows may forbid links
-                    (place / entry.name).symlink_to(
-                        self.redirected(os.readlink(entry)) if entry.is_symlink() else entry
-                    )
+                    target = self.redirected(os.readlink(entry)) if entry.is_symlink() else entry
+                    (place / entry.name).symlink_to(target)
             os.utime(place, (path.stat().st_atime, path.stat().st_mtime))  # a program may resume from the newest
 
     def _worth_copying(self, root: Path) -> Iterator[Path]:

@@ -7,6 +7,7 @@ import sqlite3
 import textwrap
 
 import pytest
+from disk import files_in
 
 from gradsafe_plugins.fix.containment import LANDLOCK, NAMESPACES, NOTHING
 from gradsafe_plugins.fix.containment.project_copy import LARGE_FILE_BYTES
@@ -238,6 +239,27 @@ def test_shared_temporary_folders_are_thrown_away_too(machine, place):
         assert machine.run(program) == "precious\n" and not os.path.exists(f"{folder}.new")
     finally:
         shutil.rmtree(folder)
+
+
+def test_data_that_lies_in_shared_memory_is_not_lost(machine):
+    folder = shutil.copytree(machine.write("kept").parent, f"/dev/shm/{machine.top.name}")
+    program = f"""
+        os.chdir({folder!r})
+        Path("../{machine.top.name}.new").touch()
+        for line in "rm kept", "echo > kept", "mv kept ..", "mv ../{machine.top.name}.new kept", "chmod 0 kept":
+            subprocess.run(line, shell=True)
+        shutil.rmtree({folder!r}, ignore_errors=True)
+        """
+    try:
+        for path in folder, f"{folder}/kept":
+            os.chmod(path, 0o777)
+        before = files_in(folder)
+        machine.run(program)
+        assert files_in(folder) == before
+    finally:
+        shutil.rmtree(folder)
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(f"{folder}.new")
 
 
 def test_devices_and_what_a_gpu_driver_writes_stay_usable(machine):
