@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import sys
 import threading
 import types
@@ -104,21 +103,6 @@ def script_as(replacements: Replacements, wrapper: Callable[..., Any], original:
 def script_classes() -> list[Any]:
     """Those whose instances run scripted code when called."""
     return [kind for kind in (find("torch._C", "ScriptFunction"), find("torch._C", "ScriptMethod")) if kind]
-
-
-def tap_script_sources(replacements: Replacements, on_read: Callable[[str | None, int, int], None]) -> None:
-    """`on_read` is given the file, first and last line of each function that TorchScript compiles."""
-    sources = importlib.import_module("torch._sources")
-    original = sources.get_source_lines_and_file
-
-    @functools.wraps(original)
-    def tapped(*args: Any, **kwargs: Any) -> Any:
-        lines, first, file = found = original(*args, **kwargs)
-        if not is_traced() and replacements.live:
-            on_read(file, first, first + len(lines) - 1)
-        return found
-
-    replacements.replace(sources, "get_source_lines_and_file", tapped)
 
 
 def has_compiled_code() -> bool:

@@ -16,14 +16,12 @@ from gradsafe_plugins.fix.runs import name_of
 from gradsafe_plugins.fix.search import Fix, Result
 from gradsafe_plugins.fix.stock import Deviation
 from gradsafe_plugins.fix.store import WriteError, is_installed, write_all
-from gradsafe_plugins.fix.trial import Line
 from gradsafe_plugins.report.console import show
 from gradsafe_plugins.report.model import Finding
-from gradsafe_plugins.report.phrases import counted, printable, printable_lines, short_path, size
+from gradsafe_plugins.report.phrases import counted, printable, printable_lines, size
 from gradsafe_plugins.report.text import render_finding
 
 _OUTPUT_LINES = 20
-_PLACES_SHOWN = 5
 
 
 def present(result: Result, write: bool = False, pick: int | None = None) -> int:
@@ -45,8 +43,6 @@ def present(result: Result, write: bool = False, pick: int | None = None) -> int
         safe = f"this edit is safe: it changes only which memory backward reads. It {matched}"
         say(f"alternative {pick} {matched}. {_assumption(fix)}" if pick else safe)
         say(f"cost: {_cost(fix, result)}")
-    for text, places in result.same_lines.items():
-        say(_same_line(text, places))
     if not (fix and pick):
         _show_alternatives(result, iterations)
     if result.stop:
@@ -172,12 +168,6 @@ def _cost(fix: Fix, result: Result) -> str:
         return f"saved activations stay at {size(saved)}"
     share = f" ({fix.added_bytes / saved:+.1%})" if saved else ""
     return f"up to {size(fix.added_bytes)} more for each backward, beside {size(saved)} of saved activations{share}"
-
-
-def _same_line(text: str, places: list[Line]) -> str:
-    shown = [f"{short_path(file)}:{line}" for file, line in places[:_PLACES_SHOWN]]
-    more = f" and {len(places) - len(shown):,} more" if len(places) > len(shown) else ""
-    return f"`{text}` also stands where it did no harm in this run, or did not run: {', '.join(shown)}{more}"
 
 
 def _print_diff(diff: bytes) -> None:

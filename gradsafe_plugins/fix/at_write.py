@@ -57,14 +57,6 @@ def not_in_place(source: Source, code: cst.CSTNode, callee: str | None = None) -
                 yield Edit(summary, [_to_false(source, flag.value)], (_UNSHARED,))
 
 
-def override_default(source: Source, code: cst.CSTNode, callee: str) -> Iterator[Edit]:
-    """Pass `inplace=False` to a constructor whose default is True."""
-    for call in syntax.find(code, cst.Call):
-        if syntax.called_name(call) == callee and not syntax.keyword(call, "inplace"):
-            change = Change(source, call, lambda updated: syntax.with_keyword(updated, "inplace", "False"))
-            yield Edit("pass inplace=False", [change], (_UNSHARED,))
-
-
 def clone_before(source: Source, code: cst.CSTNode, is_culprit: bool = True) -> Iterator[Edit]:
     """`x[i] = y` -> `x = x.clone(); x[i] = y`, or `f(x)` -> `x = x.clone(); f(x)` where `f` writes."""
     arguments = (arg.value for call in syntax.find(code, cst.Call) for arg in call.args if not arg.star)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from itertools import chain
 from typing import Iterator, Sequence, Tuple
 
-from gradsafe_plugins.fix import at_write, reorder, restrict, safe_edits
+from gradsafe_plugins.fix import at_write, hazards, reorder, restrict, safe_edits
 from gradsafe_plugins.fix.source import Edit, NotTried, Workspace
 from gradsafe_plugins.fix.trial import Facts, Stack, stack_at
-from gradsafe_plugins.report.model import Finding
+from gradsafe_plugins.report.model import Finding, Site
 
 LEAK, EARLY_STEP, MUTATION = "gradient-leak", "step-before-backward", "saved-tensor-mutated"
 EDITABLE_RULES = (LEAK, EARLY_STEP, MUTATION)
@@ -18,12 +18,20 @@ Kind = Tuple[str, Iterator[Edit]]  # a name, and its edits; they may end with a 
 _CALLERS = 3  # how many frames, from the innermost, are searched for a place to edit
 
 
+def why_none_is_safe(workspace: Workspace, facts: Facts, finding: Finding) -> str:
+    """For these findings, a copy would take PyTorch's error away and might leave a wrong gradient."""
+    if finding.rule == LEAK or any(hazards.shared_gradients(finding)):
+        return "a loss reaches two optimizers, and only you know which of them it should train"
+    files = facts.imported if finding.rule == EARLY_STEP else []
+    file = next((file for file in files if hazards.CHECKPOINTS.search(workspace.contents(file))), None)
+    return f"{file} uses checkpoints, whose recomputation would read the stepped weights" if file else ""
+
+
 def safe_kinds(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Kind]:
     if finding.rule == MUTATION:
         yield "a safe out-of-place form", safe_edits.out_of_place(workspace, finding)
-    if finding.rule != LEAK:
-        yield "a safe clone", safe_edits.clones(workspace, facts, finding)
-        yield "a `with` block", safe_edits.hooks(workspace, facts, finding)
+    yield "a safe clone", safe_edits.clones(workspace, facts, finding)
+    yield "a `with` block", safe_edits.hooks(workspace, facts, finding)
 
 
 def short_kinds(workspace: Workspace, facts: Facts, findings: Sequence[Finding]) -> Iterator[Kind]:
@@ -36,8 +44,8 @@ def short_kinds(workspace: Workspace, facts: Facts, findings: Sequence[Finding])
         # The backward may need the stepped weights only for gradients that nobody uses.
         yield "inputs=", restrict.restrictions(workspace, facts.backwards, {backward: facts.steps.get(culprit, set())})
         yield "moving the step", reorder.move_step(workspace, facts, culprit, backward)
-    else:
-        yield "an edit of the write", chain(_out_of_place(workspace, facts, finding), _clones(workspace, culprit))
+    elif site := finding.culprit:
+        yield "an edit of the write", chain(_out_of_place(workspace, facts, site), _clones(workspace, culprit))
         yield "moving the write", reorder.move_write(workspace, facts, culprit, backward)
 
 
@@ -68,24 +76,17 @@ def stale_leaks(facts: Facts, findings: Sequence[Finding]) -> dict[Stack, set[in
     return found
 
 
-def _out_of_place(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Edit]:
-    culprit = finding.culprit
-    here = list(workspace.code_at(culprit.file, culprit.line)) if culprit else []
-    if not any(at_write.written_places(source, code) for source, code in here):
-        # A finding can only name the call of a scripted function, so every write inside one is a suspect.
-        lines = ((file, line) for file, first, last in facts.scripted for line in range(first, last + 1))
-        here += dict.fromkeys(found for line in lines for found in workspace.code_at(*line))
-    for source, code in here:
+def _out_of_place(workspace: Workspace, facts: Facts, culprit: Site) -> Iterator[Edit]:
+    for source, code in workspace.code_at(culprit.file, culprit.line):
         yield from at_write.out_of_place(source, code)
         yield from at_write.not_in_place(source, code)
 
-    class_name = ((culprit and culprit.module_class) or "").rpartition(".")[2]
-    stacks = facts.inplace_set_at.get((culprit and culprit.module) or "", [])
+    class_name = (culprit.module_class or "").rpartition(".")[2]
+    stacks = facts.inplace_set_at.get(culprit.module or "", [])
     for depth in range(1, _CALLERS + 2):
         for line in dict.fromkeys(stack[-depth] for stack in stacks if len(stack) >= depth):
             for source, code in workspace.code_at(*line):
                 yield from at_write.not_in_place(source, code, class_name)
-                yield from at_write.override_default(source, code, class_name)
 
 
 def _clones(workspace: Workspace, culprit: Stack) -> Iterator[Edit]:

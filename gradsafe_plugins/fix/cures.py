@@ -6,13 +6,13 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Iterable, Iterator
 
-from gradsafe_plugins.fix import candidates
+from gradsafe_plugins.fix import candidates, hazards
 from gradsafe_plugins.fix.progress import lack_of_progress, line_origins, place_before
 from gradsafe_plugins.fix.reference import Reference
 from gradsafe_plugins.fix.runs import Runs, name_of
 from gradsafe_plugins.fix.source import Edit, NotTried, UneditableError, Workspace
 from gradsafe_plugins.fix.store import is_installed
-from gradsafe_plugins.fix.trial import Outcome, Trial, stack_at
+from gradsafe_plugins.fix.trial import Extent, Outcome, Trial, stack_at
 from gradsafe_plugins.report.model import Finding
 
 
@@ -50,9 +50,6 @@ class Cures:
         while finding := next((it for it in version.editable if self._key(version, it) not in tried), None):
             key, edited = self._key(version, finding), version
             tried.add(key)
-            if finding.rule == candidates.LEAK or stack_at(finding.backward) in reference.stale_leaks:
-                self._runs.tell(f"no edit is safe for {name_of(finding)}: only you know which loss trains what")
-                continue
             # Half a cure could take PyTorch's error away, and leave a wrong gradient.
             while rest := next((it for it in edited.editable if self._key(edited, it) == key), None):
                 if (further := self._with_safe_edit(trial, edited, rest)) is None:
@@ -77,7 +74,7 @@ class Cures:
                 if only_one:
                     return
         # Another finding may have a short edit.
-        if not edited and (version.assumptions or len(findings) > 1) and targets[0].rule != candidates.LEAK:
+        if not edited and (version.assumptions or len(findings) > 1):
             edited = self._with_safe_edit(trial, version, targets[0])
             yield from self.short_versions(edited, only_one) if edited else ()
 
@@ -90,8 +87,14 @@ class Cures:
         return [finding for finding in self._reference.findings if finding.identity not in identities]
 
     def _with_safe_edit(self, trial: Trial, version: Version, finding: Finding) -> Version | None:
-        kinds = candidates.safe_kinds(self._workspace, version.outcome.facts, finding)
-        return self._first_match(trial, version, [finding], kinds)
+        workspace, facts = self._workspace, version.outcome.facts
+        reason = candidates.why_none_is_safe(workspace, facts, finding)
+        if trial.left_out and stack_at(finding.backward) in self._reference.stale_leaks:
+            reason = "its backward leaves gradient for the next step, and only you know if it should"
+        if reason:
+            self._runs.tell(f"no edit is safe for {name_of(finding)}: {reason}")
+            return None
+        return self._first_match(trial, version, [finding], candidates.safe_kinds(workspace, facts, finding))
 
     def _first_match(
         self, trial: Trial, version: Version, targets: list[Finding], kinds: Iterable[candidates.Kind]
@@ -132,7 +135,8 @@ class Cures:
         title = f"{os.path.basename(source.path)}:{line}: {edit.summary}"
         trial = replace(trial, overlay=files, origins=self._origins(files))
         outcome = self._runs.run(title, trial)
-        edited = Version(outcome, files, (*version.titles, title), (*version.assumptions, *edit.assumptions))
+        assumptions = (*version.assumptions, *edit.assumptions, *hazards.shared_gradients(targets[0]))
+        edited = Version(outcome, files, (*version.titles, title), assumptions)
         before = {path: version.files.get(path) or self._workspace.contents(path) for path in files}
         moved = {path: line_origins(before[path], files[path]) for path in files}
         objection = outcome.failure or lack_of_progress(version.outcome, outcome, moved, targets)
@@ -142,6 +146,11 @@ class Cures:
             if not objection and self._reference.eager is not None:
                 eager = replace(stock, eager=True, expected=self._reference.eager)
                 objection = self._runs.run("the same with torch.compile off", eager).failure
+            stopped = self._reference.stopped
+            if not objection and stopped and stopped.stock_pytorch == "raises":
+                further = replace(stock, expected=None, extent=Extent(outcome.extent.backwards + 1))
+                if not self._runs.run("the same, one backward further", further).failure:
+                    objection = f"it would take away PyTorch's error for {name_of(stopped)}, which it does not cure"
         self._runs.tell(f"    no: {objection}" if objection else "    matches")
         return None if objection else edited
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from difflib import SequenceMatcher
-from typing import Mapping, NamedTuple, Sequence
+from typing import Mapping, Sequence
 
 from gradsafe_plugins.fix.trial import Line, Outcome
 from gradsafe_plugins.report.model import MAX_VICTIMS, Finding, Site
@@ -12,18 +12,9 @@ from gradsafe_plugins.report.model import MAX_VICTIMS, Finding, Site
 LineMaps = Mapping[str, Mapping[int, int]]  # real path -> line after an edit -> line before it
 
 
-class Fault(NamedTuple):
-    """A finding, in a form that can be compared between runs."""
-
-    rule: str
-    culprit: Line | None
-    victim: Line | None
-    saver: tuple[str | None, str] | None  # the victim's node and module
-
-
 def lack_of_progress(old: Outcome, new: Outcome, origins: LineMaps, targets: Sequence[Finding]) -> str:
     before, after = _faults(old.report.findings, {}), _faults(new.report.findings, origins)
-    if added := [fault.rule for fault in after - before if fault.victim is None]:
+    if added := [rule for rule, _, victim in after - before if victim is None]:
         return f"it causes a new {min(added)} finding"
     # A victim that merely goes by another name is no progress, and one may have been hidden by the cap on their number.
     is_capped = any(len(finding.victims) >= MAX_VICTIMS for finding in targets)
@@ -38,15 +29,15 @@ def place_before(site: Site | None, origins: LineMaps) -> Line | None:
     return path, origins[path].get(site.line, 0) if path in origins else site.line
 
 
-def _faults(findings: Sequence[Finding], origins: LineMaps) -> set[Fault]:
-    """Each pair of culprit and victim, at the lines that they had before the edit."""
-    found = set()
+def _faults(findings: Sequence[Finding], origins: LineMaps) -> set[tuple[str, Line | None, object]]:
+    """Each rule and culprit, alone and with each victim, at the lines that they had before the edit."""
+    found: set[tuple[str, Line | None, object]] = set()
     for finding in findings:
         culprit = place_before(finding.culprit, origins)
-        found.add(Fault(finding.rule, culprit, None, None))
+        found.add((finding.rule, culprit, None))
         for victim in finding.victims:
             saver = victim.operation, (victim.module or "").partition(".")[2]
-            found.add(Fault(finding.rule, culprit, place_before(victim, origins), saver))
+            found.add((finding.rule, culprit, (place_before(victim, origins), saver)))
     return found
 
 

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from gradsafe_plugins._torch.compilers import has_compiled_code
 from gradsafe_plugins._torch.engine import EngineCall
 from gradsafe_plugins._torch.modules import own_state
-from gradsafe_plugins.fix.comparison import LOSSES, Comparison, Sample, Series
+from gradsafe_plugins.fix.comparison import LOSSES, Comparison, Sample, Series, same_sample
 from gradsafe_plugins.fix.digest import digest, number_digest, sketch
 from gradsafe_plugins.fix.horizon import Horizon
 from gradsafe_plugins.fix.scope import held_tensors, names_for, parameters_of
@@ -128,14 +128,17 @@ class Recorder:
     def finish(self, failure: str = "", has_ended: bool = False) -> NoReturn:
         outcome = self.outcome
         if not failure:
-            for series, sample in (self._state if self._state and not has_ended else self._measure_state()).items():
-                self._record(series, sample)
+            for series, now in self._measure_state().items():
+                # An edit may have moved a write to after the last step.
+                wanted = (self._trial.expected or {}).get(series)
+                is_final = has_ended or (wanted and same_sample(now, wanted[0]))
+                self._record(series, now if is_final else self._state.get(series, now))
             failure = self._comparison.finish() if self._comparison else ""
             outcome.differs = bool(failure)
         outcome.failure, outcome.has_ended, outcome.has_compiled = failure, has_ended, has_compiled_code()
         outcome.extent = self._horizon.extent
         outcome.iterations = self._horizon.iterations + (has_ended and outcome.extent.backwards > 0)
-        outcome.facts.scripted, outcome.facts.compiled = list(self._recording.scripted), self._recording.compiled
+        outcome.facts.compiled = self._recording.compiled
         if self._session:
             outcome.report = self._session.reporter.report
             self._describe_findings()
@@ -198,7 +201,7 @@ class Recorder:
         files = {name: attributes_of(module).get("__file__") for name, module in list(sys.modules.items())}
         own = (file for name, file in files.items() if file and is_user_file(file, name) and not is_installed(file))
         scripts = (file for stack in facts.backwards for file, _ in stack[:1])  # `__main__` may have been put back
-        facts.imported = sorted({*map(os.path.abspath, own), *scripts})
+        facts.imported = [*map(os.path.abspath, own), *scripts]
         for finding in self.outcome.report.findings:
             if finding.culprit and finding.culprit.module:
                 facts.inplace_set_at[finding.culprit.module] = self._inplace_set_at(finding.culprit)

@@ -19,6 +19,7 @@ class Reference:
         self.findings: list[Finding] = []
         self.first = Outcome()  # has the leaks that the checker lets through
         self.outcome = Outcome()  # has none
+        self.stopped: Finding | None = None  # it cannot be repaired, so the runs end just before it
         self.stale_leaks: dict[Stack, set[int]] = {}  # for which the checker would stop the run
         self.eager: comparison.Measurements | None = None  # of a compiled program, when nothing is compiled
         self._runs = runs
@@ -50,7 +51,7 @@ class Reference:
             backwards = outcome.extent.backwards - 1
             if trial.extent or backwards < 1 or all(finding.outcome != "repaired" for finding in findings):
                 raise CannotGoOn(f"{name_of(stopped)} cannot be repaired, so there is no run to check an edit against")
-            self.trial = replace(trial, extent=Extent(backwards))
+            self.trial, self.stopped = replace(trial, extent=Extent(backwards)), stopped
             return "looking again, as far as the finding that cannot be repaired"
         if outcome.failure and trial.is_strict and "use_deterministic_algorithms" in outcome.output:
             self.trial = replace(trial, is_strict=False)

@@ -79,11 +79,9 @@ def _with_inputs(source: Source, call: cst.Call, inputs: str) -> Change:
 
 def _parameters(names: Expressions) -> str:
     """`inputs=` refuses frozen parameters."""
-    members = names.sequence or (names.module and f"{names.module}.parameters()")
-    if members and names.has_frozen:
-        return f"[p for p in {members} if p.requires_grad]"
-    if members:
-        return names.sequence or f"list({members})"
+    if names.module:
+        members = f"{names.module}.parameters()"
+        return f"[p for p in {members} if p.requires_grad]" if names.has_frozen else f"list({members})"
     if names.optimizer:
         return f'[p for group in {names.optimizer}.param_groups for p in group["params"] if p.requires_grad]'
     return ""

@@ -8,7 +8,7 @@ from typing import Iterator, Tuple
 
 import libcst as cst
 
-from gradsafe_plugins.fix import at_write, operators, syntax
+from gradsafe_plugins.fix import at_write, hazards, operators, syntax
 from gradsafe_plugins.fix.source import Change, Edit, NotTried, Source, Workspace
 from gradsafe_plugins.fix.store import is_installed
 from gradsafe_plugins.fix.trial import Facts, stack_at
@@ -22,7 +22,6 @@ HOOKS = "torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), 
 _KEEP_DTYPE = (cst.AddAssign, cst.SubtractAssign, cst.MultiplyAssign, cst.DivideAssign)
 _METHODS_THAT_KEEP_DTYPE = {"add_", "sub_", "mul_", "div_", "neg_", "abs_", "clamp_", "relu_", "sigmoid_", "tanh_"}
 _SAVES_RESULT = re.compile(r"(Relu|Sigmoid|Tanh|Softmax|LogSoftmax|Exp|Sqrt|Rsqrt|Reciprocal)Backward\d*$")
-_FORBIDS_HOOKS = re.compile(rb"torch\.func\b|import func\b|functorch|jit\.script\(|to_torchscript|fullgraph")
 _TORCH_IMPORT = re.compile(r"(\s*#.*\n)*\s*(from|import) torch\b")
 _MAX_CLONED_LINES, _MAX_BLOCKS = 3, 2  # beyond these, one block further out reads better
 
@@ -94,8 +93,11 @@ def _is_cloned(source: Source, node: cst.CSTNode) -> bool:
 
 def hooks(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Edit]:
     """A `with` block around each statement that saves, and then around those that lead there."""
+    files = workspace.project_files(facts.imported)
+    if file := hazards.backward_that_writes(workspace, files):
+        raise NotTried(f"a backward in {file} writes to a saved tensor, and would then write to its copy")
     # Such code cannot run under hooks, and may first meet the model at the end of training.
-    spares_model = any(_FORBIDS_HOOKS.search(workspace.contents(file)) for file in facts.imported)
+    spares_model = any(hazards.FORBIDS_HOOKS.search(workspace.contents(file)) for file in files)
     chains = []
     for stack in map(stack_at, finding.victims):
         if spares_model:

@@ -30,14 +30,9 @@ def names_for(optimizer: torch.optim.Optimizer, frame: FrameType) -> Expressions
     names = Expressions(has_frozen=not all(parameter.requires_grad for parameter in parameters))
 
     for expression, value in _reachable(frame, _members):
-        # type(), since isinstance() would wake a lazy proxy.
-        kind = type(value)
-        if issubclass(kind, nn.Module):
+        if issubclass(type(value), nn.Module):  # isinstance() would wake a lazy proxy
             if set(map(id, parameters_in(value))) == wanted:
                 names.module = names.module or expression
-        elif is_exactly(value, list, tuple):
-            if len(value) == len(wanted) and set(map(id, value)) == wanted:
-                names.sequence = names.sequence or expression
         elif value is optimizer or _wraps(value, optimizer):
             names.optimizer = names.optimizer or expression
     return names

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from gradsafe_plugins.fix import at_write
+from gradsafe_plugins.fix import hazards
 from gradsafe_plugins.fix.comparison import Comparison
 from gradsafe_plugins.fix.cures import Cures, Version
 from gradsafe_plugins.fix.diff import Files
@@ -14,7 +14,7 @@ from gradsafe_plugins.fix.reference import Reference
 from gradsafe_plugins.fix.runs import CannotGoOn, Runs
 from gradsafe_plugins.fix.source import Workspace
 from gradsafe_plugins.fix.stock import Deviation, deviations
-from gradsafe_plugins.fix.trial import Line, Outcome, Trial, stack_at
+from gradsafe_plugins.fix.trial import Outcome, Trial
 from gradsafe_plugins.report.model import Finding
 
 
@@ -37,7 +37,6 @@ class Result:
     safe: Fix | None = None
     alternatives: list[Fix] = field(default_factory=list)
     stop: CannotGoOn | None = None  # what ended the runs early
-    same_lines: dict[str, list[Line]] = field(default_factory=dict)  # a faulty line's text -> its other places
     deviations: list[Deviation] = field(default_factory=list)  # of the unedited program, or of the user's edit
     difference: str = ""  # the first that the user's edit makes, or how it fails
     edited: Outcome = field(default_factory=Outcome)  # of the user's edit
@@ -71,26 +70,7 @@ def search(runs: Runs, trial: Trial) -> Result:
     except CannotGoOn as stop:
         result.stop = stop
     result.unedited, result.findings = reference.first, reference.findings
-    result.same_lines = _same_lines(workspace, reference.first)
     return result
-
-
-def _same_lines(workspace: Workspace, unedited: Outcome) -> dict[str, list[Line]]:
-    """Where else the program's files have a line that overwrote a saved tensor. Spacing and comments do not count."""
-
-    def code(line: bytes) -> bytes:
-        return b"".join(line.partition(b"#")[0].split())
-
-    workspace.edited = {}
-    culprits = {stack_at(it.culprit)[-1]: it.culprit.source for it in Version(unedited).editable if it.culprit}
-    writes = (culprits[at] for at in culprits if any(at_write.written_places(*it) for it in workspace.code_at(*at)))
-    wanted = {code(text.encode(errors="replace")): text.strip() for text in writes}
-    found: dict[str, list[Line]] = {}
-    for file in unedited.facts.imported if wanted else ():
-        for number, line in enumerate(workspace.contents(file).splitlines(), 1):
-            if code(line) in wanted and (file, number) not in culprits:
-                found.setdefault(wanted[code(line)], []).append((file, number))
-    return found
 
 
 def check(runs: Runs, trial: Trial, files: Files) -> Result:
@@ -100,13 +80,16 @@ def check(runs: Runs, trial: Trial, files: Files) -> Result:
     try:
         reference.look()
         reference.record(with_sketches=True)
+        for assumption in (text for finding in reference.findings for text in hazards.shared_gradients(finding)):
+            runs.tell(f"the repaired run assumes that {assumption}")
         overlay = {path: after for path, (_, after) in files.items()}
         origins = {path: line_origins(*versions) for path, versions in files.items()}
         edited = replace(reference.trial, overlay=overlay, origins=origins, left_out={}, expected=None)
-        stock = result.edited = runs.run("your edit in stock PyTorch", replace(edited, checked=False, sketches=True))
-        result.deviations = deviations(reference.outcome, stock)
-        result.difference = stock.failure or _difference(reference, stock)
-        if not stock.failure:
+        final = {key: it for key, it in (reference.trial.expected or {}).items() if key.kind in ("state", "variable")}
+        stock = runs.run("your edit in stock PyTorch", replace(edited, checked=False, sketches=True, expected=final))
+        result.edited, result.deviations, result.difference = stock, deviations(reference.outcome, stock), stock.failure
+        if stock.differs or not stock.failure:
+            result.difference = _difference(reference, stock)
             result.edited = runs.run("your edit under the checker", edited)
     except CannotGoOn as stop:
         result.stop = stop

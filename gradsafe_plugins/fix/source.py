@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import tokenize
 from difflib import SequenceMatcher
@@ -9,6 +10,8 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import libcst as cst
 from libcst import metadata
+
+from gradsafe_plugins.fix.store import is_installed
 
 MAX_SOURCE_BYTES = 2_000_000
 
@@ -50,9 +53,6 @@ class Source:
     def line(self, node: cst.CSTNode) -> int:
         return self._spans[node].start.line
 
-    def spans(self, node: cst.CSTNode, line: int) -> bool:
-        return self.line(node) <= line <= self._spans[node].end.line
-
     def parent(self, node: cst.CSTNode) -> cst.CSTNode:
         return self._parents[node]
 
@@ -87,7 +87,8 @@ class Source:
             if isinstance(node, cst.BaseSmallStatement) or is_header:
                 found.append(node)
             else:
-                pending += [child for child in node.children[::-1] if child in self._spans and self.spans(child, line)]
+                children = filter(self._spans.get, node.children[::-1])
+                pending += [child for child in children if self.line(child) <= line <= self._spans[child].end.line]
         return found
 
     def render(self, changes: Sequence[Change]) -> bytes:
@@ -146,6 +147,12 @@ class Workspace:
             except OSError as error:
                 self.problems[path] = f"{file} cannot be read: {error.strerror}"
         return self._original.get(path, b"")
+
+    def project_files(self, imported: list[str]) -> list[str]:
+        """Those that a run has imported, and the scripts near the working folder, which may use the same model."""
+        nearby = (path for depth in range(3) for path in glob.glob("*/" * depth + "*.py") if not is_installed(path))
+        readable = (path for path in (*imported, *nearby) if os.path.isfile(path) and os.access(path, os.R_OK))
+        return sorted(set(map(os.path.realpath, readable)))
 
     def source(self, file: str) -> Source | None:
         path = os.path.realpath(file)

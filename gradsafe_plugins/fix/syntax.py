@@ -94,19 +94,10 @@ def assignment(target: Any, value: cst.BaseExpression, replaces: cst.BaseSmallSt
 
 
 def with_keyword(call: cst.Call, name: str, value: str) -> cst.Call:
-    """Add a keyword argument, keeping the layout of a call that has one argument a line."""
     added = cst.Arg(cst.parse_expression(value), cst.Name(name), _TIGHT_EQUAL)
     if not call.args:
         return call.with_changes(args=[added])
     *others, last = call.args
-    if isinstance(last.comma, cst.Comma) and isinstance(call.whitespace_before_args, cst.ParenthesizedWhitespace):
-        plain = cst.TrailingWhitespace()
-        closing = last.comma.whitespace_after
-        if isinstance(closing, cst.ParenthesizedWhitespace):
-            next_line = call.whitespace_before_args.with_changes(first_line=closing.first_line, empty_lines=[])
-            added = added.with_changes(comma=cst.Comma(whitespace_after=closing.with_changes(first_line=plain)))
-            last = last.with_changes(comma=cst.Comma(whitespace_after=next_line))
-            return call.with_changes(args=[*others, last, added])
     added = added.with_changes(comma=last.comma, whitespace_after_arg=last.whitespace_after_arg)
     last = last.with_changes(comma=cst.MaybeSentinel.DEFAULT, whitespace_after_arg=cst.SimpleWhitespace(""))
     return call.with_changes(args=[*others, last, added])

@@ -60,7 +60,6 @@ class Expressions:
 
     optimizer: str | None = None
     module: str | None = None
-    sequence: str | None = None
     has_frozen: bool = False
 
 
@@ -82,7 +81,6 @@ class Facts:
     steps: dict[Stack, set[int]] = field(default_factory=dict)
     optimizers: dict[str, set[int]] = field(default_factory=dict)  # by the names that findings use
     inplace_set_at: dict[str, list[Stack]] = field(default_factory=dict)  # by the path of a culprit's module
-    scripted: list[tuple[str, int, int]] = field(default_factory=list)  # file, first and last line of TorchScript
     compiled: set[Line] = field(default_factory=set)  # lines that run inside a torch.compile region
     imported: list[str] = field(default_factory=list)  # the user's own files
     used_writes: set[Line] = field(default_factory=set)  # culprits whose new values are saved before the backward

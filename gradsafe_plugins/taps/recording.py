@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import sys
 import weakref
 from types import FrameType
 from typing import Any, Callable, Protocol
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -49,7 +47,6 @@ class Recording:
     def __init__(self, replacements: Replacements, listener: Listener) -> None:
         self.modules: list[weakref.ref[nn.Module]] = []  # in the order of their creation, copies included
         self.inplace_flags: list[Place] = []  # where a module's `inplace` was set, with that module
-        self.scripted: dict[tuple[str, int, int], None] = {}  # file, first and last line
         self.compiled: set[tuple[str, int]] = set()  # file and line
         self._replacements = replacements
         self._listener = listener
@@ -63,7 +60,6 @@ class Recording:
         for name in ("item", "__float__"):
             self._after(Tensor, name, self._read_out)
         self._after(Tensor, "clone", self._cloned)
-        compilers.tap_script_sources(replacements, self._source_read)
         with contextlib.suppress(Exception):  # the checker reports a missing seam
             dynamo.tap_backends(replacements, self._compile)
 
@@ -128,7 +124,3 @@ class Recording:
     def _cloned(self, clone: Tensor, *_: Any, **options: Any) -> None:
         if is_user_frame(sys._getframe(2)):
             self._listener.on_clone(clone.numel() * clone.element_size())
-
-    def _source_read(self, file: str | None, first: int, last: int) -> None:
-        if file and not file.startswith(torch.__path__[0] + os.sep):
-            self.scripted[file, first, last] = None

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from gradsafe_plugins.fix import search
 from gradsafe_plugins.fix.containment import NOTHING, Containment
 from gradsafe_plugins.fix.runner import Runner
 from gradsafe_plugins.fix.runs import Runs
-from gradsafe_plugins.fix.search import search
 from gradsafe_plugins.fix.trial import Trial
 from gradsafe_plugins.launch import Program
 
@@ -38,10 +38,11 @@ class Project:
         path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
         return path
 
-    def search(self, target="train.py", is_module=False, runs=60, seconds=300, iterations=4, **options):
+    def search(self, target="train.py", is_module=False, runs=60, seconds=300, iterations=4, check=None, **options):
         containment = Containment(NOTHING, (str(self.folder),)).strongest()
         trial = Trial(Program(target, (), is_module), str(self.folder), seconds, containment, iterations=iterations)
-        return search(Runs(self.runner, runs, self.progress.append), replace(trial, **options))
+        arguments = Runs(self.runner, runs, self.progress.append), replace(trial, **options)
+        return search.check(*arguments, check) if check else search.search(*arguments)
 
     def edited(self, target="train.py", **options):
         """File name -> text after the safe edit, which must leave no finding."""

@@ -70,7 +70,7 @@ ONE_LOSS = {
     "torchscript": (
         "loss = b(squash(a(x))).sum()",
         "loss = b(a(x).exp() / 3).sum()",
-        "e = e / 3",
+        "saved_tensors_hooks",
         "@torch.jit.script\ndef squash(t):\n    e = t.exp()\n    e /= 3\n    return e",
     ),
     "a late fault": (

@@ -79,7 +79,7 @@ def test_clone_before_the_write(before, line, after):
     [
         ("f()", "f(inputs=p)"),
         ("f(a)", "f(a, inputs=p)"),
-        ("f(\n    a,  # why\n)", "f(\n    a,  # why\n    inputs=p,\n)"),
+        ("f(\n    a,  # why\n)", "f(\n    a, inputs=p,  # why\n)"),
         ("f(\n    a\n)", "f(\n    a, inputs=p\n)"),
     ],
 )
@@ -175,7 +175,7 @@ def test_a_step_stays_where_an_untried_path_could_lose_it(tmp_path, text):
 
 
 def test_inputs_leaves_out_frozen_parameters_and_joins_several_optimizers():
-    names = {0: Expressions(module="a", has_frozen=True), 1: Expressions(module="b"), 2: Expressions(sequence="c")}
+    names = {0: Expressions(module="a", has_frozen=True), 1: Expressions(module="b"), 2: Expressions(optimizer="c")}
     call = BackwardCall(True, names, reaches={0, 1, 2}, last_before={0, 1, 2})
     assert restrict.parameter_lists(call, {2}) == ["[*[p for p in a.parameters() if p.requires_grad], *b.parameters()]"]
 

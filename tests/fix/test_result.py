@@ -1,4 +1,4 @@
-"""What `fix` says beside its diff: the cost, the same line elsewhere, and how wrong earlier results were."""
+"""What `fix` says beside its diff: the cost, and how wrong earlier results were."""
 
 import copy
 import re
@@ -21,10 +21,6 @@ def normalise(x):
     x /= x.pow(2).sum(1, keepdim=True).sqrt() + 1e-6
     return x * 20
 
-def unused(x):
-    x /= x.pow(2).sum(1, keepdim=True).sqrt()+1e-6  # the same
-    return x
-
 layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(40))
 opt = torch.optim.SGD(layers.parameters(), 0.01)
 for _ in range(3):
@@ -44,9 +40,8 @@ def told(project, capsys, **options):
     return capsys.readouterr()
 
 
-def test_the_cost_of_each_edit_and_the_same_line_elsewhere_are_told(project, capsys):
-    project.write("train.py", "import models.other\n" + TRUNK)
-    project.write("models/other.py", b"def f(x):\r\n\tx /= x.pow(2).sum(1, keepdim=True).sqrt() + 1e-6\r\n")
+def test_the_cost_of_each_edit_is_told(project, capsys):
+    project.write("train.py", TRUNK)
     diff, words = told(project, capsys)
     assert "+        x = torch.relu(layer(x)).clone()" in diff
     added, saved = map(
@@ -54,7 +49,6 @@ def test_the_cost_of_each_edit_and_the_same_line_elsewhere_are_told(project, cap
     )
     assert added == 41 and 41 <= saved < 44  # 1 kB for each layer, and for the operand
     assert f"Cost: saved activations stay at {saved} kB." in words
-    assert "or did not run: models/other.py:2, train.py:10\n" in words
     assert "help:" not in words and "stock PyTorch's gradient" not in words and "prove" not in words
 
 

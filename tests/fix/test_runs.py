@@ -65,6 +65,14 @@ def test_an_alternative_that_changes_a_metric_is_dropped(project):
     assert any("no: a number that <module> in train.py reads differs" in line for line in project.progress)
 
 
+@pytest.mark.parametrize(("new_place", "difference"), [("queue[0] += 1\n", ""), ("", "`queue` differs")])
+def test_check_tells_a_write_that_comes_after_the_step_from_a_lost_one(project, new_place, difference):
+    forward, definitions = "y = net(torch.randn(8, 4)) + 0 * (net.bias * queue)\n", "queue = torch.ones(8, 4)"
+    path = project.write("train.py", loop(forward + "queue[0] += 1\n" + UPDATE, definitions))
+    files = {str(path): (path.read_bytes(), loop(forward + UPDATE + new_place, definitions).encode())}
+    assert project.search(check=files).difference == difference
+
+
 def test_a_clock_reading_does_not_spoil_the_comparison(project):
     project.write("train.py", loop("torch.tensor(time.time_ns() % 99991).item()\n" + FAULT + UPDATE, "import time"))
     assert "y = y + 1" in project.edited()["train.py"]

@@ -214,6 +214,35 @@ def test_the_edit_for_an_early_step_stays_right_when_this_takes_effect(project, 
     assert torch.allclose(weights(project, edited), wanted, rtol=1e-5, atol=1e-6), edited
 
 
+def test_a_loss_that_reaches_both_networks_keeps_pytorchs_error_unless_the_user_picks(project):
+    body = "loss = critic(net(x)).sum()\nopt_c.zero_grad()\nopt.zero_grad()\n(-loss).backward(retain_graph=True)\n"
+    project.write(
+        "train.py", program(GAN, body + "opt_c.step()").replace("    opt.zero_grad()\n    (loss /", "    (loss /")
+    )
+    result = project.search()
+    assert result.safe is None and result.alternatives, project.story(result)
+    for fix in result.alternatives:
+        assert any(text.startswith("opt is meant to learn from the backward at train.py:") for text in fix.assumptions)
+
+
+def test_an_early_step_of_a_network_with_checkpoints_gets_only_alternatives(project):
+    project.write("train.py", program(GAN + "from torch.utils.checkpoint import checkpoint", unmarked(EARLY_STEP)))
+    result = project.search()
+    assert result.safe is None and result.alternatives
+    assert any("uses checkpoints, whose recomputation" in line for line in project.progress)
+
+
+def test_no_edit_takes_away_the_error_of_a_fault_that_it_does_not_cure(project):
+    cell = "cell, h = nn.Sequential(net, nn.Tanh()), torch.zeros(8, 4)"
+    text = program(cell, "h = cell(h + x)\nh *= 0.9\nloss = h.sum()")
+    project.write("train.py", text.replace("backward()", "backward(retain_graph=True)"))
+    result = project.search()
+    assert any("would take away PyTorch's error for the stale-graph finding" in line for line in project.progress)
+    assert result.safe is None
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        weights(project, project.texts(result.alternatives[0])["train.py"])
+
+
 def test_random_programs_stay_right_long_after_their_runs(project):
     verdicts = [fixes.verdict(seed, project.runner, project.folder) for seed in range(8)]
     assert "WRONG" not in verdicts and verdicts.count("fixed") >= 6

@@ -15,9 +15,10 @@ WITH = f"with {safe_edits.HOOKS}:"
 
 
 @pytest.fixture
-def edits(tmp_path):
+def edits(tmp_path, monkeypatch):
     """Return the edited texts. Comments mark the lines: `# writes`, `# saves`, `# calls` and `# backward`."""
     path = tmp_path.resolve() / "a.py"
+    monkeypatch.chdir(tmp_path)
 
     def edits(kind, text, operation="MulBackward0", imports=IMPORTS):
         text = imports + textwrap.dedent(text)
@@ -143,10 +144,32 @@ def test_a_block_never_stays_open_across_a_yield(edits):
     assert f"{WITH}\n    y = sum" in edited
 
 
-def test_a_model_that_is_scripted_somewhere_gets_no_block(edits):
-    text = "def forward(x):\n    return f(x)  # saves\ny = forward(x)  # calls\ntorch.jit.script(forward)\n"
-    (edited,) = edits(safe_edits.hooks, text + "y.backward()  # backward\n")
+@pytest.mark.parametrize("file", ["export.py", "tools/deploy/run.py"])
+@pytest.mark.parametrize(
+    "use",
+    ["torch.jit.script(net)", "from torch.jit import script", "from torch import nn, func", "torch.export.export(net)"],
+)
+def test_a_model_that_some_script_may_trace_gets_its_block_outside(edits, write, file, use):
+    write(file, use)
+    text = "def forward(x):\n    return f(x)  # saves\ny = forward(x)  # calls\ny.backward()  # backward\n"
+    (edited,) = edits(safe_edits.hooks, text)
     assert f"{WITH}\n    y = forward" in edited
+
+
+@pytest.mark.parametrize(
+    ("statement", "has_block"),
+    [
+        ("table[y] = x", False),
+        ("table.data.mul_(0.9)", False),
+        ("row = table[0]; row += 1", False),
+        ("ctx.saved_tensors[2].zero_()", False),
+        ("grad = grad.clone(); grad[x < 0] = 0", True),
+        ("scaled = table * 2; scaled += 1", True),
+    ],
+)
+def test_no_block_takes_the_update_that_a_backward_makes_to_a_saved_tensor(edits, statement, has_block):
+    backward = f"def backward(ctx, grad):\n    x, y, table = ctx.saved_tensors\n    {statement}\n"
+    assert bool(edits(safe_edits.hooks, backward + "y = f(x)  # saves\n")) == has_block
 
 
 def test_torch_is_imported_beside_its_other_imports(edits):
