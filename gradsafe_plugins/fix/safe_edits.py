@@ -93,10 +93,10 @@ def _is_cloned(source: Source, node: cst.CSTNode) -> bool:
 
 def hooks(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Edit]:
     """A `with` block around each statement that saves, and then around those that lead there."""
-    files = workspace.project_files(facts.imported)
-    if file := hazards.backward_that_writes(workspace, files):
+    if file := hazards.backward_that_writes(workspace, facts.imported):
         raise NotTried(f"a backward in {file} writes to a saved tensor, and would then write to its copy")
     # Such code cannot run under hooks, and may first meet the model at the end of training.
+    files = workspace.project_files(facts.imported)
     spares_model = any(hazards.FORBIDS_HOOKS.search(workspace.contents(file)) for file in files)
     chains = []
     for stack in map(stack_at, finding.victims):

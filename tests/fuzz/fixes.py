@@ -9,6 +9,7 @@ iterations that `fix` runs. The oracle is the unedited program under hooks that 
 
 import argparse
 import contextlib
+import os
 import random
 import runpy
 import sys
@@ -200,7 +201,7 @@ def safe_edit(runner, folder):
 
 
 def verdict(seed, runner, folder):
-    """One of "fixed", "no diff", "no finding" and "WRONG"."""
+    """One of "fixed", "no diff", "no finding" and "WRONG". The current folder must be `folder`."""
     path = folder / "train.py"
     path.write_text(generate(seed))
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
@@ -226,6 +227,7 @@ def main():
         return 0
     counts = Counter()
     with tempfile.TemporaryDirectory() as folder, Runner() as runner:
+        os.chdir(folder)
         for seed in range(options.first, options.first + options.programs):
             outcome = verdict(seed, runner, Path(folder).resolve())
             counts[outcome] += 1
