@@ -18,13 +18,16 @@ Kind = Tuple[str, Iterator[Edit]]  # a name, and its edits; they may end with a 
 _CALLERS = 3  # how many frames, from the innermost, are searched for a place to edit
 
 
-def why_none_is_safe(workspace: Workspace, facts: Facts, finding: Finding) -> str:
+def why_none_is_safe(workspace: Workspace, facts: Facts, finding: Finding, has_leak: bool) -> str:
     """For these findings, a copy would take PyTorch's error away and might leave a wrong gradient."""
-    if finding.rule == LEAK or any(hazards.shared_gradients(finding)):
+    kind = facts.overwritten.get((finding.culprit.file, finding.culprit.line)) if finding.culprit else None
+    if finding.rule == LEAK or (finding.rule == EARLY_STEP and has_leak) or any(hazards.shared_gradients(finding)):
         return "a loss reaches two optimizers, and only you know which of them it should train"
-    files = facts.imported if finding.rule == EARLY_STEP else []
+    if kind == "weight" and not facts.steps:
+        return "the weights are updated by hand, so a leak or a graph from an earlier step could go unnoticed"
+    files = facts.imported if kind or finding.rule == EARLY_STEP else []
     file = next((file for file in files if hazards.CHECKPOINTS.search(workspace.contents(file))), None)
-    return f"{file} uses checkpoints, whose recomputation would read the stepped weights" if file else ""
+    return f"{file} uses checkpoints, whose recomputation would read the new values" if file else ""
 
 
 def safe_kinds(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Kind]:
@@ -52,7 +55,8 @@ def short_kinds(workspace: Workspace, facts: Facts, findings: Sequence[Finding])
 def leaks(facts: Facts, findings: Sequence[Finding]) -> dict[Stack, set[int]]:
     """Each leaking backward, with the optimizers that it leaks into."""
     found: dict[Stack, set[int]] = {}
-    for finding in findings:
+    # Where a loss reaches both networks, the rule cannot tell which way the leak goes.
+    for finding in () if any(map(any, map(hazards.shared_gradients, findings))) else findings:
         stack = stack_at(finding.culprit)
         if finding.rule == LEAK and stack in facts.backwards:
             named = facts.optimizers.get(finding.optimizers["leaked_into"], set())

@@ -12,7 +12,7 @@ from gradsafe_plugins.fix.reference import Reference
 from gradsafe_plugins.fix.runs import Runs, name_of
 from gradsafe_plugins.fix.source import Edit, NotTried, UneditableError, Workspace
 from gradsafe_plugins.fix.store import is_installed
-from gradsafe_plugins.fix.trial import Extent, Outcome, Trial, stack_at
+from gradsafe_plugins.fix.trial import Extent, Outcome, Trial
 from gradsafe_plugins.report.model import Finding
 
 
@@ -88,10 +88,7 @@ class Cures:
 
     def _with_safe_edit(self, trial: Trial, version: Version, finding: Finding) -> Version | None:
         workspace, facts = self._workspace, version.outcome.facts
-        reason = candidates.why_none_is_safe(workspace, facts, finding)
-        if trial.left_out and stack_at(finding.backward) in self._reference.stale_leaks:
-            reason = "its backward leaves gradient for the next step, and only you know if it should"
-        if reason:
+        if reason := candidates.why_none_is_safe(workspace, facts, finding, has_leak=bool(trial.left_out)):
             self._runs.tell(f"no edit is safe for {name_of(finding)}: {reason}")
             return None
         return self._first_match(trial, version, [finding], candidates.safe_kinds(workspace, facts, finding))

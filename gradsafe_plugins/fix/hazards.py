@@ -13,7 +13,7 @@ from gradsafe_plugins.report.model import Finding
 from gradsafe_plugins.report.phrases import location
 
 CHECKPOINTS = re.compile(rb"utils\.checkpoint|utils import .*checkpoint|(gradient|activation)_checkpoint")
-FORBIDS_HOOKS = re.compile(rb"torch(\.| import .*\b)(func|jit|export)\b|functorch|to_torchscript|fullgraph")
+FORBIDS_HOOKS = re.compile(rb"(torch(\.| import .*\b)|\.(?=\w+\.))(func|jit|export)\b|functorch|torchscript|fullgraph")
 
 
 def shared_gradients(finding: Finding) -> Iterator[str]:

@@ -23,7 +23,7 @@ class Horizon:
         self._seen: set[Stack] = set()
         self._findings = 0
         self._found_at = 0
-        self._updates_since_finding = 0
+        self.updates_since_finding = 0
         self._postponed = 0
         self._started = time.monotonic()
 
@@ -32,13 +32,10 @@ class Horizon:
         start = (self._trial.extent or self.extent).last_iteration_from
         return start is not None and self.extent.backwards > start
 
-    def note_update(self) -> None:
-        self._updates_since_finding += 1
-
     def admits(self, backward: Stack, findings: Sequence[Finding], optimizers: int) -> bool:
         """Count a backward, unless the run should stop before it."""
         if len(findings) != self._findings:
-            self._findings, self._found_at, self._updates_since_finding = len(findings), self.iterations, 0
+            self._findings, self._found_at, self.updates_since_finding = len(findings), self.iterations, 0
             self.extent.last_iteration_from = None
         is_new_iteration = self._starts_iteration(backward, findings)
         self.iterations += is_new_iteration
@@ -72,7 +69,7 @@ class Horizon:
         is_impatient = waited >= _PATIENCE_ITERATIONS
         if not self._findings:
             return is_impatient or not self._trial.waits_for_finding
-        has_updated = self._updates_since_finding >= 2 * min(optimizers, 2)
+        has_updated = self.updates_since_finding >= 2 * min(optimizers, 2)
         return waited >= _ITERATIONS_AFTER_FINDING and (has_updated or is_impatient)
 
 

@@ -81,6 +81,8 @@ class Recorder:
             self._variables = held_tensors()
         if self._session:
             outcome.saved_bytes = max(outcome.saved_bytes, self._session.saved_bytes())
+            kinds = self._session.overwritten().items()
+            outcome.facts.overwritten.update({(os.path.abspath(at[0]), at[1]): kind for at, kind in kinds if at})
             used = filter(None, self._session.writes_that_were_used())
             outcome.facts.used_writes.update((os.path.abspath(file), line) for file, line in used)
 
@@ -100,7 +102,7 @@ class Recorder:
         self.outcome.facts.steps.setdefault(_stack_here(), set()).add(number)
         if number in self._last_reached_by:
             self._last_reached_by.pop(number).last_before.add(number)
-        self._horizon.note_update()
+        self._horizon.updates_since_finding += 1
         if self._session and number not in self._names:
             self._names[number] = self._session.name_of(optimizer)
         self.outcome.measured.pop(_BY_HAND, None)  # what counts is what the optimizers apply

@@ -169,5 +169,4 @@ def _mentions(source: Source, code: cst.CSTNode, places: Collection[str]) -> boo
 
 
 def _without_blank_lines(statement: cst.BaseStatement) -> cst.BaseStatement:
-    comments: Sequence[cst.EmptyLine] = [line for line in syntax.leading_lines(statement) if line.comment]
-    return syntax.led_by(statement, comments)
+    return syntax.led_by(statement, [line for line in syntax.leading_lines(statement) if line.comment])

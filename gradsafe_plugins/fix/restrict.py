@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Iterator, Mapping
 
 import libcst as cst
@@ -55,10 +56,10 @@ def _backward_statements(workspace: Workspace, stack: Stack) -> list[tuple[Sourc
 
 def _for_one_backward(source: Source, code: cst.CSTNode, call: BackwardCall, excluded: set[int]) -> list[Edit]:
     edits = [
-        Edit("pass inputs= to the backward", [_with_inputs(source, invoked, inputs)], (_ONLY_THESE,))
+        Edit("pass inputs= to the backward", [Change(source, invoked, add)], (_ONLY_THESE,))
         for invoked in syntax.find(code, cst.Call)
         if "backward" in syntax.called_name(invoked) and not syntax.keyword(invoked, "inputs")
-        for inputs in parameter_lists(call, excluded)
+        for add in (partial(syntax.with_keyword, name="inputs", value=it) for it in parameter_lists(call, excluded))
     ]
 
     # Reentrant checkpoints refuse inputs=, and the parameters that the backward is meant for may have no name here.
@@ -71,10 +72,6 @@ def _for_one_backward(source: Source, code: cst.CSTNode, call: BackwardCall, exc
             assumption = f"this loss is not meant to train {frozen}, of which you never freeze a part"
             edits.append(Edit("freeze the other network during the backward", [change], (assumption,)))
     return edits
-
-
-def _with_inputs(source: Source, call: cst.Call, inputs: str) -> Change:
-    return Change(source, call, lambda updated: syntax.with_keyword(updated, "inputs", inputs))
 
 
 def _parameters(names: Expressions) -> str:

@@ -98,10 +98,12 @@ def hooks(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Edit
     # Such code cannot run under hooks, and may first meet the model at the end of training.
     files = workspace.project_files(facts.imported)
     spares_model = any(hazards.FORBIDS_HOOKS.search(workspace.contents(file)) for file in files)
+    # A framework calls both the forward and the backward from one line, but the user's line may hold both too.
+    callers = stack_at(finding.backward)[: -1 if finding.backward and "backward" in finding.backward.source else None]
     chains = []
     for stack in map(stack_at, finding.victims):
         if spares_model:
-            stack = stack[: sum(map(operator.eq, stack, stack_at(finding.backward))) + 1]
+            stack = stack[: sum(map(operator.eq, stack, callers)) + 1]
         own = [line for line in stack if not is_installed(line[0])] or stack
         eager = (line for line in own[::-1] if line not in facts.compiled)
         chains.append([found for line in eager for found in _statements(workspace, *line)])
@@ -151,9 +153,9 @@ def _wrap(block: list[Statement], comment: str) -> list[Change]:
         # Not at the top of the file: what a script does before it imports torch may matter.
         importing = cst.parse_statement("import torch")
         earlier = (line for line in source.module.body if source.line(line) < source.line(first))
-        neighbour = next((line for line in earlier if _TORCH_IMPORT.match(source.text(line))), None)
-        if neighbour:
-            changes.append(Change(source, neighbour, lambda line: syntax.preceded_by(importing, line)))
-        else:
+        neighbour = next((it for it in earlier if _TORCH_IMPORT.match(source.text(it))), source.lineage(first)[-2])
+        if neighbour is first:
             new.insert(0, importing)
+        else:
+            changes.append(Change(source, neighbour, lambda line: syntax.preceded_by(importing, line)))
     return [Change(source, first, lambda _: cst.FlattenSentinel(new)), *changes]

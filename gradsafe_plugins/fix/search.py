@@ -60,7 +60,7 @@ def search(runs: Runs, trial: Trial) -> Result:
             if is_silent:
                 unchecked = replace(reference.trial, checked=False, expected=None, sketches=True, left_out={})
                 stock = runs.run("the unedited program in stock PyTorch", unchecked)
-                result.deviations = deviations(reference.outcome, stock)
+                result.deviations = [] if stock.failure else deviations(reference.outcome, stock)
             for version in cures.safe_versions():
                 result.safe = fix_of(version)
             runs.tell("looking for shorter edits")

@@ -32,3 +32,10 @@ def writes_that_were_used(saves: SavedTensors) -> set[Line | None]:
         if saved.damage is not None and saved.damage.write.certain:
             writes.setdefault(saved.key, {})[id(saved.damage.write)] = line_of(saved.damage.write.place)
     return {line for key, lines in writes.items() if len(lines) > 1 or saves.intact.get(key) for line in lines.values()}
+
+
+def overwritten(saves: SavedTensors) -> dict[Line | None, str]:
+    """The lines that overwrote a saved tensor which is no activation, each with "weight" or "state"."""
+    weights = {key for _, key, _ in saves.parameters}
+    writes = ((saved.key, saved.damage.write) for saved in saves.damaged if saved.damage is not None)
+    return {line_of(it.place): "weight" if key in weights else "state" for key, it in writes if not it.to_activation}

@@ -125,6 +125,9 @@ class Session:
     def writes_that_were_used(self) -> set[Line | None]:
         return footprint.writes_that_were_used(self._ledger.saves)
 
+    def overwritten(self) -> dict[Line | None, str]:
+        return footprint.overwritten(self._ledger.saves)
+
     def _tap(self, replacements: Replacements) -> None:
         tap_engine(replacements, self._backwards.run)
         process_groups.tap_default_group(replacements, self.reporter.ranks.call_roll)

@@ -232,6 +232,31 @@ def test_an_early_step_of_a_network_with_checkpoints_gets_only_alternatives(proj
     assert any("uses checkpoints, whose recomputation" in line for line in project.progress)
 
 
+def test_a_write_to_a_buffer_in_a_program_with_checkpoints_gets_only_alternatives(project):
+    definitions = "from torch.utils.checkpoint import checkpoint\nbank = torch.ones(4, 4)"
+    project.write("train.py", program(definitions, "loss = (net(x) @ bank).sum()\nbank.copy_(x[:4])"))
+    result = project.search()
+    assert result.safe is None and result.alternatives
+    assert any("uses checkpoints, whose recomputation" in line for line in project.progress)
+
+
+def test_a_graph_that_outlives_an_update_by_hand_keeps_pytorchs_error(project):
+    update = "with torch.no_grad():\n        net.weight -= net.weight.grad / 9"
+    text = program("h = torch.zeros(8, 4)", "h = net(h + x).tanh()\nloss = h.sum()").replace("opt.step()", update)
+    project.write("train.py", text.replace("backward()", "backward(retain_graph=True)"))
+    assert project.search().safe is None
+    assert any("the weights are updated by hand" in line for line in project.progress)
+
+
+def test_no_edit_is_offered_where_a_leak_may_go_either_way(project):
+    body = "score = critic(net(x)).tanh().sum()\nloss = -score\nopt_c.zero_grad()\nopt.zero_grad()\n"
+    body += "critic(x).sum().backward()\nscore.backward(retain_graph=True)\nopt_c.step()"
+    project.write("train.py", program(GAN, body).replace("    opt.zero_grad()\n    (loss /", "    (loss /"))
+    result = project.search()
+    assert "gradient-leak" in [finding.rule for finding in result.findings]
+    assert (result.safe, result.alternatives) == (None, [])
+
+
 def test_no_edit_takes_away_the_error_of_a_fault_that_it_does_not_cure(project):
     cell = "cell, h = nn.Sequential(net, nn.Tanh()), torch.zeros(8, 4)"
     text = program(cell, "h = cell(h + x)\nh *= 0.9\nloss = h.sum()")

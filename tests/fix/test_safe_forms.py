@@ -147,13 +147,19 @@ def test_a_block_never_stays_open_across_a_yield(edits):
 @pytest.mark.parametrize("file", ["export.py", "tools/deploy/run.py"])
 @pytest.mark.parametrize(
     "use",
-    ["torch.jit.script(net)", "from torch.jit import script", "from torch import nn, func", "torch.export.export(net)"],
+    [
+        "torch.jit.script(net)",
+        "th.jit.script(net)",
+        "from torch.jit import script",
+        "from torch import nn, func",
+        "torch.export.export(net)",
+    ],
 )
 def test_a_model_that_some_script_may_trace_gets_its_block_outside(edits, write, file, use):
     write(file, use)
-    text = "def forward(x):\n    return f(x)  # saves\ny = forward(x)  # calls\ny.backward()  # backward\n"
-    (edited,) = edits(safe_edits.hooks, text)
-    assert f"{WITH}\n    y = forward" in edited
+    for call in "y = forward(x)  # calls\ny.backward()  # backward\n", "forward(x).backward()  # calls # backward\n":
+        (edited,) = edits(safe_edits.hooks, "def forward(x):\n    return f(x)  # saves\n" + call)
+        assert f"{WITH}\n    {call[:9]}" in edited
 
 
 @pytest.mark.parametrize(
@@ -175,3 +181,8 @@ def test_no_block_takes_the_update_that_a_backward_makes_to_a_saved_tensor(edits
 def test_torch_is_imported_beside_its_other_imports(edits):
     text = "os.environ['A'] = '1'\nfrom torch import nn\ny = f(x)  # saves\n"
     assert "'1'\nimport torch\nfrom torch import nn\n" in edits(safe_edits.hooks, text, imports="import os\n")[0]
+
+
+def test_torch_is_never_imported_inside_a_function(edits):
+    text = "def f(x):\n    x = torch.clamp(x)\n    return g(x)  # saves\n"
+    assert edits(safe_edits.hooks, text, imports="from common import *\n")[0].startswith("import torch\ndef f(x):")
