@@ -55,8 +55,9 @@ def short_kinds(workspace: Workspace, facts: Facts, findings: Sequence[Finding])
 def leaks(facts: Facts, findings: Sequence[Finding]) -> dict[Stack, set[int]]:
     """Each leaking backward, with the optimizers that it leaks into."""
     found: dict[Stack, set[int]] = {}
-    # Where a loss reaches both networks, the rule cannot tell which way the leak goes.
-    for finding in () if any(map(any, map(hazards.shared_gradients, findings))) else findings:
+    if any(text for finding in findings for text in hazards.shared_gradients(finding)):
+        return found  # where a loss reaches both networks, the rule cannot tell which way the leak goes
+    for finding in findings:
         stack = stack_at(finding.culprit)
         if finding.rule == LEAK and stack in facts.backwards:
             named = facts.optimizers.get(finding.optimizers["leaked_into"], set())
