@@ -6,8 +6,8 @@ import torch.utils.checkpoint
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 CHECKPOINTS = ("reentrant", "non-reentrant", "selective", "hand-written")
-READERS = (*CHECKPOINTS, "ctx", "function", "tensor-hook", "node-hook", "saved-hooks", "thread")
-OTHERS = ("create-graph", "autocast", "modules", "untapped", "rebinding", "metadata")
+CALLBACKS = (*CHECKPOINTS, "ctx", "function", "tensor-hook", "node-hook", "saved-hooks", "thread")
+OTHERS = ("create-graph", "autocast", "modules", "unwrapped", "rebinding", "metadata")
 # These run a backward of their own, which supports neither `inputs=` nor `torch.autograd.grad`.
 NESTED_BACKWARD = frozenset({"reentrant", "hand-written"})
 
@@ -22,4 +22,4 @@ def available_on(device):
         "fused": built_in and TORCH >= (2, 4),
         "numpy": device.type == "cpu",
     }
-    return frozenset(name for name in (*READERS, *OTHERS, *conditional) if conditional.get(name, True))
+    return frozenset(name for name in (*CALLBACKS, *OTHERS, *conditional) if conditional.get(name, True))

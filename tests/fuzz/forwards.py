@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from fuzz import vocabulary as words
 from fuzz.features import NESTED_BACKWARD
+from fuzz.source import Write
 
 MAX_DEPTH = 3
 MAX_BLOCKS = 4
@@ -26,6 +27,14 @@ class Variable:
     writable: bool = True
     recordable: bool = True  # autograd may record a write to it
     lasting: bool = False  # its storage outlives the iteration
+    in_weight: bool = False  # its storage is a weight's
+
+
+def _kind_of_write(template, target):
+    if template in words.NUMPY_WRITES:
+        # gradsafe compares the values of a saved tensor that has a NumPy alias, unless it is a parameter.
+        return Write.UNSEEN if target.in_weight else Write.NOTICED
+    return {words.UNWRAPPED_WRITE: Write.NOTICED, words.UNSEEN_WRITE: Write.UNSEEN}.get(template, Write.WRAPPED)
 
 
 @dataclass
@@ -54,7 +63,7 @@ class Forward:
         self._blocks = 0
 
     def start(self):
-        weights = [Variable(name, recordable=False, lasting=True) for name in ("w0", "w1")]
+        weights = [Variable(name, recordable=False, lasting=True, in_weight=True) for name in ("w0", "w1")]
         running = Variable("running", requires_grad=False, recordable=False, lasting=True)
         scope = Scope([running], weights)
         self.define(scope, "buffer[:3]", requires_grad=False, is_view=True)
@@ -91,6 +100,12 @@ class Forward:
     def not_saving(self, scope):
         self._compute(scope, self.random.choice(words.NOT_SAVING), [])
 
+    def chain(self, scope, length):
+        """Add a recurrence, whose graph has three nodes for each of its steps."""
+        state = self.define(scope, f"{self.pick(scope.differentiable).name} * 1").name
+        with self.source.suite(f"for _ in range({length}):"):
+            self.source.add(f"{state} = ({state} * 0.9 + {self.random.choice(scope.weights).name}).tanh()")
+
     def _compute(self, scope, template, saved):
         named = {"a": self.pick(scope.variables), "b": self.pick(scope.variables)}
         named["w"] = self.random.choice(scope.weights)
@@ -121,6 +136,7 @@ class Forward:
             writable=base.writable and writable,
             recordable=base.recordable,
             lasting=base.lasting,
+            in_weight=base.in_weight,
         )
 
     def target(self, scope):
@@ -136,7 +152,7 @@ class Forward:
         kinds = [words.VERSIONED_WRITES, words.DATA_WRITES]
         kinds += [words.RECORDED_WRITES] * 2 * target.recordable
         kinds += [words.WRITES_WITH_OPERAND] * (target.recordable and target.requires_grad)
-        special = {"untapped": [words.UNTAPPED_WRITE]}
+        special = {"unwrapped": [words.UNWRAPPED_WRITE]}
         if not target.is_view:
             special["rebinding"] = [words.REBINDING_WRITE]
             special["metadata"] = words.METADATA_WRITES if target.recordable else []
@@ -148,8 +164,9 @@ class Forward:
         self.overwrite(scope, target, self.random.choice(kinds))
 
     def overwrite(self, scope, target, templates):
-        text = self.random.choice(templates).format(a=target.name, b=self.pick(scope.variables).name)
-        self.source.add(self.condition + text, writes=True)
+        template = self.random.choice(templates)
+        text = template.format(a=target.name, b=self.pick(scope.variables).name)
+        self.source.add(self.condition + text, writes=_kind_of_write(template, target))
         if scope.runners:
             self.used.add("write-in-block")
 
@@ -232,7 +249,7 @@ class Forward:
         if feature == "modules":
             return (f"modules[{self.random.randrange(2)}](",) * 2
         if feature == "thread":
-            return "on_worker(", "oracle.inline('thread', "
+            return "on_worker(", "oracle.inline('saved', "
         if feature == "saved-hooks":
             call = self.random.choice(list(words.HOOK_CALLS))
             return f"{call}(", f"oracle.inline({words.HOOK_CALLS[call]!r}, "

@@ -1,49 +1,73 @@
 """Gives everything that a backward reads a private copy of the values that forward used. Uses nothing of gradsafe."""
 
 import contextlib
-from collections import namedtuple
 
 import torch
 
-_Slot = namedtuple("_Slot", "way original version copy earlier")
+
+class _Saved:
+    """A tensor that a backward may read, with a copy of its values and the lines that have written to it since."""
+
+    def __init__(self, tensor, way, earlier):
+        self.tensor, self.way, self.earlier = tensor, way, earlier
+        self.copy = tensor.detach().clone()
+        self.writers = set()
+        self._values, self._version = self.copy, tensor._version
+
+    def note_write(self, line):
+        """Count `line` among the writers if the values or the version have changed since the last call."""
+        if self.tensor._version != self._version or not torch.equal(self.tensor, self._values):
+            self.writers.add(line)
+            self._values, self._version = self.tensor.detach().clone(), self.tensor._version
 
 
 class Oracle:
-    """Makes the copies, and notes in `overwritten` each way by which a backward would else have read other values.
+    """Makes the copies, and notes what a backward would have read without them.
 
-    The ways are "slot", "ctx", "closure", "thread" and "recomputation". Slots that the user's own hooks would copy
-    have the way "copied", and are never noted.
+    Attributes:
+        overwritten: Each way by which a backward would have read other values than forward used. The ways are "saved",
+            "ctx", "closure" and "recomputation". A tensor that the user's own hooks would copy has the way "copied",
+            and is never noted.
+        guilty_lines: The lines that changed the values or the version of a tensor between its save and a backward that
+            read it. Only these may be named as culprits.
     """
 
     def __init__(self):
         self.overwritten = set()
-        self.saw_a_version_move = False
-        self._way = "slot"
-        self._slots = []
+        self.guilty_lines = set()
+        self._way = "saved"
+        self._saved = []
         self._by_address = {}
 
     @contextlib.contextmanager
-    def copying_slots(self):
+    def copying_saved_tensors(self):
         try:
             with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
                 yield
         finally:
-            # Slots hold their own graphs, in a cycle that Python cannot collect.
-            self._slots.clear()
-            self._by_address.clear()
+            # The saved tensors hold their own graphs, in a cycle that Python cannot collect.
+            self.begin_iteration()
+
+    def begin_iteration(self):
+        """Forget what was saved, since no program uses a graph in a later iteration."""
+        self._saved.clear()
+        self._by_address.clear()
+
+    def after_write(self, line):
+        for saved in self._saved:
+            saved.note_write(line)
 
     def on_copies(self, way, function, *tensors):
-        """For a function that keeps its arguments for backward without saving them."""
+        """Run a function that keeps its arguments for backward without saving them."""
         return self._watching(way, tensors, lambda: function(*(tensor.clone() for tensor in tensors)))
 
     def once(self, inputs, function, *args, **kwargs):
-        """Stands for a checkpoint: with every slot copied, there is nothing to recompute."""
-        return self._watching("recomputation", inputs, lambda: self.inline("slot", function, *args, **kwargs))
+        """Stand in for a checkpoint: with every saved tensor copied, there is nothing to recompute."""
+        return self._watching("recomputation", inputs, lambda: self.inline("saved", function, *args, **kwargs))
 
     def inline(self, way, function, *args, **kwargs):
-        """Stands for a worker thread or the user's hooks, either of which would displace the copying."""
-        outer = self._way
-        self._way = outer if outer == "thread" else way
+        """Stand in for a worker thread or the user's hooks, either of which would displace the copying."""
+        outer, self._way = self._way, way
         try:
             return function(*args, **kwargs)
         finally:
@@ -51,20 +75,20 @@ class Oracle:
 
     def _pack(self, tensor, way=None):
         # A backward that builds a graph saves our copies, where it would have saved their originals.
-        earlier = self._by_address.get(tensor.data_ptr())
-        copy = tensor.detach().clone()
-        self._slots.append(_Slot(way or self._way, tensor, tensor._version, copy, earlier))
-        self._by_address[copy.data_ptr()] = self._slots[-1]
-        return len(self._slots) - 1
+        saved = _Saved(tensor, way or self._way, earlier=self._by_address.get(tensor.data_ptr()))
+        self._saved.append(saved)
+        self._by_address[saved.copy.data_ptr()] = saved
+        return len(self._saved) - 1
 
     def _unpack(self, index):
-        slot = self._slots[index]
-        while slot is not None:
-            if slot.way != "copied" and not torch.equal(slot.original.detach(), slot.copy):
-                self.overwritten.add(slot.way)
-            self.saw_a_version_move |= slot.way != "copied" and slot.original._version != slot.version
-            slot = slot.earlier
-        return self._slots[index].copy
+        saved = self._saved[index]
+        while saved is not None:
+            if saved.way != "copied":
+                self.guilty_lines |= saved.writers
+                if not torch.equal(saved.tensor.detach(), saved.copy):
+                    self.overwritten.add(saved.way)
+            saved = saved.earlier
+        return self._saved[index].copy
 
     def _watching(self, way, tensors, compute):
         watched = [self._pack(tensor, way) for tensor in tensors]

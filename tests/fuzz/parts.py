@@ -1,5 +1,6 @@
 """The user code that random programs call: Functions, hooks, checkpoints, modules and optimizers."""
 
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -7,6 +8,7 @@ import torch.utils.checkpoint
 from fuzz.features import TORCH
 from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.multiprocessing.reductions import StorageWeakRef
 
 
 def separate(values):
@@ -35,7 +37,7 @@ class Part(nn.Module):
 
 
 class OtherPart(Part):
-    """A module of a second class, which a patch scoped to `Part` alone would miss."""
+    """A module of a second class, so that a repair cannot depend on the class in which a fault first showed."""
 
     def forward(self, function, *args, **kwargs):
         return function(*args, **kwargs)
@@ -110,6 +112,21 @@ def gate_by_node_hook(tensor, gate):
     return result + 0
 
 
+class Activations:
+    """Counts the tensors of a forward whose memory is still in use after it, without keeping any alive."""
+
+    def __init__(self):
+        self.counts = []
+        self._storages = []
+
+    def watch(self, *tensors):
+        storages = (tensor.untyped_storage() if TORCH >= (2, 0) else tensor.storage() for tensor in tensors)
+        self._storages = list(map(StorageWeakRef, storages))
+
+    def count(self):
+        self.counts.append(sum(not storage.expired() for storage in self._storages))
+
+
 def reentrant(function, *args):
     options = {"use_reentrant": True} if TORCH >= (1, 11) else {}
     return torch.utils.checkpoint.checkpoint(function, *args, **options)
@@ -154,6 +171,24 @@ def under_identity_hooks(function, *args, **kwargs):
 def under_cloning_hooks(function, *args, **kwargs):
     with saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda packed: packed):
         return function(*args, **kwargs)
+
+
+def under_offloading_hooks(function, *args, **kwargs):
+    """Keep each saved tensor in a store on the host, and leave only its key in the graph.
+
+    Like an offloader that copies on a side stream, it holds on to each tensor for a few more saves.
+    """
+    store, in_flight = [], deque(maxlen=2)
+
+    def pack(tensor):
+        in_flight.append(tensor)
+        store.append(tensor.detach().to("cpu", copy=True))
+        return len(store) - 1, tensor.device
+
+    with saved_tensors_hooks(pack, lambda key: store[key[0]].to(key[1])):
+        result = function(*args, **kwargs)
+    in_flight.clear()
+    return result
 
 
 def under_save_on_cpu(function, *args, **kwargs):

@@ -5,27 +5,32 @@ import re
 from dataclasses import dataclass, replace
 
 from fuzz import vocabulary as words
-from fuzz.features import CHECKPOINTS, NESTED_BACKWARD, OTHERS, READERS
+from fuzz.features import CALLBACKS, CHECKPOINTS, NESTED_BACKWARD, OTHERS
 from fuzz.forwards import Forward, average
-from fuzz.source import Source
+from fuzz.source import Source, Write
 
 WINDOW = 2
 ITERATIONS = 4
-STARTS = [2, 3, 3, 4, 4, 5, 6, 9, 23]  # of a late fault: as the window closes, after it, and once the tripwire trusts
+STARTS = [2, 3, 3, 4, 4, 5, 6, 9, 23]  # of a late fault: as the window closes, soon after it, and long after it
+CHAIN_LENGTHS = {100: 15, 600: 4, 16000: 1}  # with how often each is drawn; the longest can overflow the C++ stack
 
 # How a program's faults are arranged, and how often. A silent fault that the checker cannot see stands alone.
 PLOTS = {
     "mixed": 60,  # any writes and any order of steps, from the start
     "early-step": 12,  # no write but the steps
     "no-fault": 2,
-    "unseen-write": 4,  # one write that moves no version and passes no tap
+    "offloading": 6,  # no fault, and the whole forward runs under the user's saved-tensor hooks
+    "long-chain": 2,  # no fault, and a deep graph
+    "other-thread": 4,  # no fault, and the training runs on a thread that may be older than the checker
+    "unseen-write": 4,  # one write that moves no version and goes around the wrappers
     "late-write": 4,
     "late-step": 3,
-    "late-joins": 8,  # a late write to the very tensor that a patched write overwrites
+    "late-joins": 8,  # a late write to the very tensor that an earlier fault overwrites
     "late-victim": 4,  # a write from the start, whose tensor is saved once more after the window
     "late-and-loud": 3,  # any writes from the start, and a late one that PyTorch would catch
     "late-mixed": 40,  # any writes and any order of steps, all after the window
 }
+HEALTHY_PLOTS = ("no-fault", "offloading", "long-chain", "other-thread")
 
 
 @dataclass(frozen=True)
@@ -33,15 +38,16 @@ class Program:
     seed: int
     text: str
     oracle: str
-    write_lines: frozenset
+    write_lines: dict  # the kind of `Write` on each line that has one
     settings: dict
     plot: str
     features: frozenset  # those that it uses
     start: int  # the first iteration of a late fault
 
     @property
-    def has_fault_after_window(self):
-        return self.plot.startswith("late") and self.settings["check_iters"] != "all"
+    def has_unchecked_fault(self):
+        """Whether a fault begins after the window, where `always_on=False` has switched the checks off."""
+        return self.plot.startswith("late") and self.settings["check_iters"] != "all" and not self.settings["always_on"]
 
     def without_forward_writes(self):
         def cleaned(text):
@@ -73,6 +79,10 @@ class _Author:
         self.settings["always_on"] = self.random.random() < 0.85
         self.start = self.random.choice(STARTS)
         self.period = self.random.choice([1, 1, 1, 2, 4])  # a rare fault escapes the window that it opens
+        if self.plot == "other-thread":
+            self.used.add(self.random.choice(["new-training-thread", "old-training-thread"]))
+        elif self.random.random() < 0.08:
+            self.used.add("new-training-thread")
 
     @property
     def _is_late(self):
@@ -80,13 +90,15 @@ class _Author:
 
     def _draw_features(self):
         """A few for each program: with all of them at once, nearly every run would stop."""
-        pool = ["function", "modules", "modules"] if self.plot == "late-and-loud" else [*READERS, *OTHERS]
+        pool = ["function", "modules", "modules"] if self.plot == "late-and-loud" else [*CALLBACKS, *OTHERS]
         drawn = self.random.sample(pool, self.random.choice([0, 1, 1, 2, 2, 3]))
         if set(drawn) & set(CHECKPOINTS) and self.random.random() < 0.4:
             drawn.append(self.random.choice(CHECKPOINTS))
         features = set(drawn) & self.available
         if features & {*NESTED_BACKWARD, "selective"}:
             features.discard("create-graph")
+        if self.plot == "offloading":
+            features.discard("saved-hooks")  # Old torch refuses nested hooks.
         return features
 
     def program(self):
@@ -102,7 +114,7 @@ class _Author:
             self.used.add("cap")
             self.settings["max_copy_mb"] = self.random.choice([0, 80, 160, 400]) / 2**20  # a tensor has 72 bytes
         text, oracle = "\n".join(self.source.program), "\n".join(self.source.oracle)
-        write_lines = frozenset(self.source.write_lines)
+        write_lines = self.source.write_lines
         return Program(self.seed, text, oracle, write_lines, self.settings, self.plot, frozenset(self.used), self.start)
 
     def _setup(self):
@@ -128,11 +140,15 @@ class _Author:
         self.forward.statements(scope, self.random.randint(0, 2))
         halves = [average(scope.made[index::2]) for index in range(2)]
         losses = [f"(({half} + w{index}) * target).mean()" for index, half in enumerate(halves)]
+        if self.plot == "offloading":
+            self.source.add(f"activations.watch({', '.join(variable.name for variable in scope.made)})")
         self.source.add(f"return {', '.join(losses)}")
 
     def _planted_fault(self, scope):
         forward = self.forward
-        if self.plot in ("early-step", "no-fault", "late-step"):
+        if self.plot == "long-chain":
+            forward.chain(scope, *self.random.choices(list(CHAIN_LENGTHS), list(CHAIN_LENGTHS.values())))
+        if self.plot in (*HEALTHY_PLOTS, "early-step", "late-step"):
             return
         if self.plot in ("mixed", "late-mixed"):
             forward.write(scope)
@@ -152,13 +168,13 @@ class _Author:
         elif self.plot == "late-write":
             write_late(self.random.choice([loud, silent]))
         elif self.plot == "late-and-loud":
-            write_late([*loud, words.UNTAPPED_WRITE])
+            write_late([*loud, words.UNWRAPPED_WRITE])
         elif self.plot == "late-victim":
             victim = f"modules[1](torch.mul, {target.name}, w1)"
             forward.define(scope, f"{victim} if late else {target.name} + w1")
             forward.overwrite(scope, target, self.random.choice([loud, silent]))
         else:
-            joining = self.random.choice([silent, silent, loud, [words.UNTAPPED_WRITE]])
+            joining = self.random.choice([silent, silent, loud, [words.UNWRAPPED_WRITE]])
             before = self.random.random() < 0.7
             if before:
                 write_late(joining)
@@ -168,12 +184,11 @@ class _Author:
 
     def _iteration(self, updates):
         self.source.add(f"late = iteration in range({self.start}, 99, {self.period})")
-        self.source.add("w0.grad = w1.grad = None")
+        self.source.add("w0.grad = w1.grad = None", "w0.grad = w1.grad = None; oracle.begin_iteration()")
         buffer = "make(6)"
         if "numpy" in self.available and self.random.random() < 0.15:
             buffer = "torch.from_numpy(make(6).numpy().copy())"
-        call = self.random.choice(["forward(", "modules[0](forward, "])
-        self.source.add(f"losses = {call}make(3), {buffer}, late)")
+        self._call_forward(f"make(3), {buffer}, late")
         steps_early = self.plot == "early-step" or (self.plot == "mixed" and self.random.random() < 0.3)
         if self.plot == "late-step" or (self.plot == "late-mixed" and self.random.random() < 0.3):
             with self.source.suite("if late:"):
@@ -184,6 +199,17 @@ class _Author:
             self._early_step(updates)
         else:
             self._steps_last(updates)
+
+    def _call_forward(self, arguments):
+        function, arguments = self.random.choice([("forward", arguments), ("modules[0]", f"forward, {arguments}")])
+        plain = f"losses = {function}({arguments})"
+        if self.plot == "offloading":
+            hooks = self.random.choice(words.OFFLOADING_CALLS)
+            self.used.add(hooks)
+            self.source.add(f"losses = {hooks}({function}, {arguments})", plain)
+            self.source.add("activations.count()")
+        else:
+            self.source.add(plain)
 
     def _early_step(self, updates):
         order = self.random.sample(range(2), 2)
@@ -211,9 +237,9 @@ class _Author:
     def _step(self, updates, index, backward=None):
         if backward and self.prefers_closures and "by-hand" not in self.used:
             self.used.add("closure-step")
-            self.source.add(f"optimizer{index}.step(lambda: {backward})", writes=True)
+            self.source.add(f"optimizer{index}.step(lambda: {backward})", writes=Write.WRAPPED)
         else:
             if backward:
                 self.source.add(backward)
-            self.source.add(updates[index], writes=True)
+            self.source.add(updates[index], writes=Write.WRAPPED)
         self.source.add(f"record(w{index}.grad, w{index}, losses[{index}])")

@@ -3,7 +3,9 @@
 import contextlib
 import io
 import linecache
+import re
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import torch
@@ -20,35 +22,39 @@ VALUES_PER_ITERATION = 6
 class Run:
     values: list = field(default_factory=list)  # after each step: the gradient applied, the weight and the loss
     error: Exception = None
+    live_activations: list = field(default_factory=list)  # how many outlived each forward, if the program offloads
+    # These two belong to the checked run.
     findings: list = field(default_factory=list)
-    values_before_finding: int = 0
-    # These three belong to the oracle's run: see `Oracle`.
-    values_before_overwrite: int = 0  # how many were recorded before a backward read anything overwritten
+    values_before_finding: int = 0  # how many were recorded before the first finding
+    # These four belong to the oracle's run: see `Oracle`.
     overwritten: set = field(default_factory=set)
-    saw_a_version_move: bool = False
+    guilty_lines: set = field(default_factory=set)
+    values_before_overwrite: int = 0  # how many were recorded while `overwritten` was empty
+    values_before_guilt: int = 0  # how many were recorded while `guilty_lines` was empty
 
 
 def run_oracle(program, device):
     oracle = Oracle()
-    run = _run(program, program.oracle, device, oracle.copying_slots(), oracle=oracle)
-    run.overwritten, run.saw_a_version_move = oracle.overwritten, oracle.saw_a_version_move
+    run = _run(program, program.oracle, device, oracle=oracle)
+    run.overwritten, run.guilty_lines = oracle.overwritten, oracle.guilty_lines
     return run
 
 
 def run_stock(program, device):
-    return _run(program, program.text, device, contextlib.nullcontext())
+    return _run(program, program.text, device)
 
 
 def run_checked(program, device):
     checker = Checker(**program.settings)
     with contextlib.redirect_stderr(io.StringIO()):
-        run = _run(program, program.text, device, checker)
+        run = _run(program, program.text, device, checker=checker)
     run.findings = checker.report.findings
     return run
 
 
-def _run(program, text, device, context, oracle=None):
-    run = Run()
+def _run(program, text, device, oracle=None, checker=None):
+    activations = parts.Activations()
+    run = Run(live_activations=activations.counts)
     generator = torch.Generator().manual_seed(program.seed)
     dtype = torch.float32 if "autocast" in program.features else torch.float64  # autocast leaves float64 alone
 
@@ -59,16 +65,37 @@ def _run(program, text, device, context, oracle=None):
         run.values += [tensor.detach().to("cpu", copy=True) for tensor in tensors]
         if oracle is not None and not oracle.overwritten:
             run.values_before_overwrite = len(run.values)
-        if isinstance(context, Checker) and not context.report.findings:
+        if oracle is not None and not oracle.guilty_lines:
+            run.values_before_guilt = len(run.values)
+        if checker is not None and not checker.report.findings:
             run.values_before_finding = len(run.values)
 
-    namespace = {**vars(parts), "__name__": "program", "oracle": oracle}
+    def train():
+        with oracle.copying_saved_tensors() if oracle else contextlib.nullcontext():
+            namespace["train"](make, record, device)
+
+    # The checker searches a program's globals, so they hold only the names that it uses.
+    namespace = {name: getattr(parts, name) for name in vars(parts).keys() & re.findall(r"\w+", text)}
+    namespace.update(__name__="program", oracle=oracle, activations=activations)
     linecache.cache[FILE] = (len(text), None, text.splitlines(keepends=True), FILE)
     exec(compile(text, FILE, "exec"), namespace)
     try:
-        with warnings.catch_warnings(), context:
+        with warnings.catch_warnings(), _training_thread(program) as call, checker or contextlib.nullcontext():
             warnings.simplefilter("ignore")
-            namespace["train"](make, record, device)
+            call(train)
     except Exception as error:
         run.error = error
     return run
+
+
+@contextlib.contextmanager
+def _training_thread(program):
+    """Yield a function that calls its argument on the thread where the program trains."""
+    if "old-training-thread" in program.features:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(int).result()  # A pool starts its thread at the first task.
+            yield lambda train: pool.submit(train).result()
+    elif "new-training-thread" in program.features:
+        yield parts.on_worker
+    else:
+        yield lambda train: train()

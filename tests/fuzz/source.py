@@ -1,20 +1,32 @@
 """Source text written twice at once: as the program, and as its oracle."""
 
 import contextlib
+import enum
+
+
+class Write(enum.Enum):
+    """How much of a write gradsafe can see."""
+
+    WRAPPED = "gradsafe intercepts it, so it can copy the old values and name the line"
+    NOTICED = "gradsafe can only notice it afterwards, by the tensor's version or values"
+    UNSEEN = "nothing shows it"
 
 
 class Source:
     def __init__(self):
         self.program = []
         self.oracle = []
-        self.write_lines = set()
+        self.write_lines = {}
         self._indent = ""
 
-    def add(self, text, oracle=None, writes=False):
+    def add(self, text, oracle=None, writes=None):
+        """Add a line. If it writes to a tensor, `writes` is the `Write` that says how."""
         self.program.append(self._indent + text)
         self.oracle.append(self._indent + (oracle or text))
         if writes:
-            self.write_lines.add(len(self.program))
+            line = len(self.program)
+            self.write_lines[line] = writes
+            self.oracle[-1] += f"; oracle.after_write({line})"
 
     @contextlib.contextmanager
     def suite(self, header):

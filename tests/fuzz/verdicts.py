@@ -1,16 +1,28 @@
-"""The property: the gradient equals the oracle's or the run stops, and a correct program is left alone."""
+"""The judge, which compares a program's checked run with its oracle and with stock PyTorch.
+
+1. A run records every step, unless it stops. What it records is finite and equals the oracle's.
+2. A correct program gets no finding and no stop, has stock PyTorch's bits, and keeps no more activations alive.
+3. A run that stops, or that differs from stock PyTorch, has a finding that says so.
+4. A finding comes no earlier than the fault, and names a line that the oracle saw write to what a backward read.
+5. A run stops only where a copy of a saved tensor may not be enough, or cannot be made.
+
+`_excuse` holds the only exceptions to the first rule.
+"""
 
 import re
 from dataclasses import dataclass, replace
 
 import torch
+from fuzz.features import CHECKPOINTS
 from fuzz.programs import Program
 from fuzz.runs import FILE, VALUES_PER_ITERATION, Run, run_checked, run_oracle, run_stock
+from fuzz.source import Write
+from fuzz.vocabulary import KEEPERS
 
 from gradsafe_plugins import GradSafeError
 
-PASSES = ("untouched", "repaired", "stopped", "missed-as-stock", "stopped in doubt", "illegal")
-FAILURES = ("WRONG", "false alarm", "wrong culprit", "crash")
+PASSES = ("untouched", "repaired", "stopped", "missed-as-stock", "illegal")
+FAILURES = ("WRONG", "broken", "unreported", "false alarm", "disturbed", "wrong culprit", "needless stop", "crash")
 
 _BLAME_A_WRITE = ("saved-tensor-mutated", "step-before-backward")
 _STOCK_CAUGHT_A_WRITE = re.compile("modified by an inplace operation|has been mutated|torch.utils.checkpoint: ")
@@ -54,49 +66,31 @@ def judge(program, device):
 
 
 def outcome_of(program, oracle, stock, checked):
-    """The outcome of three runs of one program, and the reason for it."""
-    error = checked.error
-    if error is not None and not _is_a_stop(error, stock):
-        return "crash", f"{type(error).__name__}: {_first_line(error)}"
+    """Return the outcome of three runs of one program, and the reason for it."""
+    if checked.error is not None and not _is_a_stop(checked.error, stock):
+        return "crash", f"{type(checked.error).__name__}: {_first_line(checked.error)}"
+    if reason := _why_broken(oracle, checked):
+        return "broken", reason
     # What was applied before a stop counts too.
     missed = not _agrees_so_far(program, checked, oracle)
-    if missed and not _is_documented_miss(program, oracle, stock, checked):
+    excuse = _excuse(program, oracle, stock, checked) if missed else ""
+    if missed and not excuse:
         claim = "with a finding" if checked.findings else "without a finding"
-        return "WRONG", f"{claim}, where stock {'raises' if stock.error else 'is silent'}"
-    if _must_be_left_alone(program, oracle, stock):
-        if error is not None and _cannot_be_told_from_a_fault(program, checked):
-            return "stopped in doubt", _stop_reason(checked)
-        if error is not None or checked.findings:
-            return "false alarm", f"{'stop' if error else 'finding'}: {_rules(checked)}"
-        if not _identical_so_far(checked, stock):
-            return "false alarm", "not bit-identical to stock"
-    for finding in checked.findings:
-        if finding.rule in _BLAME_A_WRITE and finding.culprit and _line_of(finding.culprit) not in program.write_lines:
-            return "wrong culprit", finding.rule
-    if error is not None:
-        return "stopped", _stop_reason(checked)
+        return "WRONG", f"{claim}, where stock {'raises' if stock.error else 'is silent'} ({_ways(oracle)})"
+    for outcome, why in (
+        ("false alarm", _why_false_alarm),
+        ("disturbed", _why_disturbed),
+        ("unreported", _why_unreported),
+        ("wrong culprit", _why_wrong_culprit),
+        ("needless stop", _why_needless_stop),
+    ):
+        if reason := why(program, oracle, stock, checked):
+            return outcome, reason
     if missed:
-        return "missed-as-stock", _excuse(program, oracle, checked)
-    if checked.findings:
-        return "repaired", _rules(checked)
-    return "untouched", "" if is_exact(program, stock, oracle) else "exact, without a finding"
-
-
-def _must_be_left_alone(program, oracle, stock):
-    # Without room for a copy, nobody can tell that a write put the same values back.
-    undecidable = "cap" in program.features and oracle.saw_a_version_move
-    # An overwritten value may happen not to move the gradient; it is a fault all the same.
-    return is_exact(program, stock, oracle) and not oracle.overwritten and not undecidable
-
-
-def _cannot_be_told_from_a_fault(program, checked):
-    """One of two weights in a flat buffer is written, and neither a copy nor a tap shows which."""
-    reason = _stop_reason(checked)
-    untapped = "passed no tap" in reason and "saved-hooks" in program.features
-    uncopied = ("no room" in reason and program.plot == "late-step") or (
-        "recomputes part of the graph" in reason and "cap" in program.features
-    )
-    return any(feature.startswith("flat_") for feature in program.features) and (untapped or uncopied)
+        return "missed-as-stock", excuse
+    if checked.error is not None:
+        return "stopped", _stop_reason(checked)
+    return "repaired" if checked.findings else "untouched", _rules(checked)
 
 
 def _is_a_stop(error, stock):
@@ -105,99 +99,143 @@ def _is_a_stop(error, stock):
     return stock.error is not None and bool(_STOCK_CAUGHT_A_WRITE.search(str(error)))
 
 
-def _is_documented_miss(program, oracle, stock, checked):
-    claims = [finding for finding in checked.findings if finding.outcome != "stopped"]
-    if not claims and stock.error is None and _rebinds_what_a_backward_saved(program):
-        return True
-    if checked.findings and _is_missed_before_any_finding(program, oracle, stock, checked):
-        return True
-    ends_like_stock = checked.error is not None or stock.error is None
-    # A recomputation is given its old values even where nothing shows that it needed them, but only in the window.
-    like_stock = _identical_so_far(checked, stock) or (
-        "recomputation" in oracle.overwritten and _agrees_in_window(program, checked, oracle)
-    )
-    # Asking a worker for its clock moves its count of nodes, and with it the last bits.
-    like_stock |= "thread" in oracle.overwritten and _agrees_so_far(program, checked, stock)
-    return bool(not claims and ends_like_stock and like_stock and _excuse(program, oracle, checked))
+def _is_correct(program, oracle, stock):
+    # An overwritten value may happen not to move the gradient; it is a fault all the same.
+    return not oracle.overwritten and is_exact(program, stock, oracle)
 
 
-def _is_missed_before_any_finding(program, oracle, stock, checked):
-    """The run has left the oracle's path just as stock has, and only a later occurrence is within sight."""
-    unclaimed = _cut_to(checked, checked.values_before_finding)
+def _why_broken(oracle, checked):
+    count, expected = len(checked.values), len(oracle.values)
+    if count > expected or (count < expected and checked.error is None):
+        return f"it recorded {count} values of {expected}"
+    if not all(value.isfinite().all() for value in checked.values):
+        return "it recorded NaN or infinity"
+    return ""
+
+
+def _excuse(program, oracle, stock, checked):
+    """Return why the checker could not see the fault that made this run wrong, or "" if it should have seen it."""
+    unclaimed = _cut_to(checked, checked.values_before_finding) if checked.findings else checked
+    if _agrees_so_far(program, unclaimed, oracle) or not _identical_so_far(unclaimed, stock):
+        return ""
+    if not checked.findings and _guilty_writes(program, oracle) == {Write.UNSEEN}:
+        return "a write that moves no version and goes around the wrappers"
     before_late = _cut_to(checked, program.start * VALUES_PER_ITERATION)
-    is_out_of_sight = _is_past_the_tripwire(program) and (
-        oracle.overwritten == {"thread"} or _agrees_so_far(program, before_late, oracle)
+    if program.has_unchecked_fault and _agrees_so_far(program, before_late, oracle):
+        return "a silent fault after the window, with always_on=False"
+    return ""
+
+
+def _why_false_alarm(program, oracle, stock, checked):
+    if checked.error is None and not checked.findings:
+        return ""
+    alarm = f"{'a stop' if checked.error else 'a finding'} ({_rules(checked) or 'no rule'})"
+    if _is_correct(program, oracle, stock):
+        return f"{alarm} in a correct program"
+    if any(finding.rule not in _BLAME_A_WRITE for finding in checked.findings):
+        return f"{alarm} in a program whose only faults are writes"
+    quiet = checked.values_before_finding if checked.findings else len(checked.values)
+    innocent = min(oracle.values_before_guilt, len(stock.values))
+    if quiet // VALUES_PER_ITERATION < innocent // VALUES_PER_ITERATION:
+        return f"{alarm} in an iteration before the first fault"
+    return ""
+
+
+def _why_disturbed(program, oracle, stock, checked):
+    if not _is_correct(program, oracle, stock):
+        return ""
+    if not _identical_so_far(checked, stock):
+        return "it is not bit-identical to stock"
+    if any(count > bare for count, bare in zip(checked.live_activations, stock.live_activations)):
+        return "offloaded activations stay alive"
+    return ""
+
+
+def _why_unreported(program, oracle, stock, checked):
+    outcomes = {finding.outcome for finding in checked.findings}
+    if checked.error is not None:
+        return "" if "stopped" in outcomes else "it stopped, and no finding says so"
+    if outcomes - {"repaired"}:
+        return "it ran to the end with a finding that was not repaired"
+    if not outcomes and (stock.error is not None or not _identical_so_far(checked, stock)):
+        return f"it differs from stock without a finding ({_ways(oracle)})"
+    return ""
+
+
+def _why_wrong_culprit(program, oracle, stock, checked):
+    for finding in checked.findings:
+        if finding.culprit is None:
+            # With `always_on=False`, nothing intercepts a late write unless a repair has kept the checks on.
+            unchecked = program.has_unchecked_fault and checked.values_before_finding >= (
+                program.start * VALUES_PER_ITERATION
+            )
+            if not unchecked and _guilty_writes(program, oracle) <= {Write.WRAPPED}:
+                return f"{finding.rule} names no line"
+        elif culprit_line(finding) not in oracle.guilty_lines:
+            return f"{finding.rule} names a line that overwrote nothing that a backward read"
+    return ""
+
+
+def _why_needless_stop(program, oracle, stock, checked):
+    may_stop = (
+        # The backward may read a tensor other than through autograd, or need its old place in the graph.
+        program.features & {*CHECKPOINTS, *KEEPERS, "create-graph"}
+        # The old values may be gone before a copy is made.
+        or "cap" in program.features
+        or program.has_unchecked_fault
+        or _guilty_writes(program, oracle) - {Write.WRAPPED}
     )
-    return is_out_of_sight and not _agrees_so_far(program, unclaimed, oracle) and _identical_so_far(unclaimed, stock)
+    return _stop_reason(checked) if checked.error is not None and not may_stop else ""
 
 
-def _is_past_the_tripwire(program):
-    """It cannot tell whether another thread's save came before a silent write."""
-    return program.has_fault_after_window and (not program.settings["always_on"] or "thread" in program.features)
-
-
-def _rebinds_what_a_backward_saved(program):
-    """Under hooks such a slot keeps the old data, so the window is exact and sees no fault."""
-    return "create_graph" in program.text and ".data = " in program.text
-
-
-def _agrees_in_window(program, run, oracle):
-    window = program.settings["check_iters"]
-    return window != "all" and _agrees_so_far(program, _cut_to(run, window * VALUES_PER_ITERATION), oracle)
-
-
-def _excuse(program, oracle, checked):
-    """Why a fault of this program may be out of the checker's sight; empty if it may not."""
-    unsaved = sorted(oracle.overwritten - {"slot"})
-    if program.plot == "unseen-write":
-        return "a write that moves no version and passes no tap"
-    if not checked.findings and _rebinds_what_a_backward_saved(program):
-        return "`.data =` on a tensor that a backward saved"
-    before_late = _cut_to(checked, program.start * VALUES_PER_ITERATION)
-    if _is_past_the_tripwire(program) and _agrees_so_far(program, before_late, oracle):
-        return "a silent fault after the window, " + (
-            "with threads" if program.settings["always_on"] else "no tripwire"
-        )
-    return f"read only by: {', '.join(unsaved)}" if unsaved else ""
+def _guilty_writes(program, oracle):
+    return {program.write_lines[line] for line in oracle.guilty_lines}
 
 
 def is_wrong_before_any_overwrite(program, stock, oracle):
-    """As when a reentrant backward adds into a `.grad` that shares memory with the gradient it was handed."""
-    return not _agrees_so_far(program, stock, _cut_to(oracle, oracle.values_before_overwrite))
+    """PyTorch is, for one, when a reentrant backward adds into a `.grad` that shares memory with its own gradient."""
+    return not _agrees_so_far(program, _cut_to(stock, oracle.values_before_overwrite), oracle)
 
 
 def is_wrong_without_its_writes(program, device):
-    """The same fault of PyTorch's, where a write of the forward comes too early for `is_wrong_before_any_overwrite`."""
+    """Look for the same fault of PyTorch's where a write comes too early for `is_wrong_before_any_overwrite`."""
     bare = program.without_forward_writes()
     return is_wrong_before_any_overwrite(bare, run_stock(bare, device), run_oracle(bare, device))
 
 
 def is_exact(program, run, oracle):
-    return run.error is None and _agrees_so_far(program, run, oracle)
+    return run.error is None and len(run.values) == len(oracle.values) and _agrees_so_far(program, run, oracle)
 
 
 def _agrees_so_far(program, run, oracle):
     # Sums are taken in another order, and in bfloat16 a last bit is worth 0.4%.
     tolerance = 1e-2 if "autocast" in program.features else 1e-8
-    return all(
-        got.shape == expected.shape and (got - expected).abs().max() <= tolerance * (expected.abs().max() + 0.01)
-        for got, expected in zip(run.values, oracle.values)
-    )
 
+    def agree(got, expected):
+        if got.shape != expected.shape or got.dtype != expected.dtype:
+            return False
+        return torch.equal(got, expected) or (got - expected).abs().max() <= tolerance * (expected.abs().max() + 0.01)
 
-def _cut_to(run, count):
-    """The run with only its first `count` values."""
-    return replace(run, values=run.values[:count])
+    return len(run.values) <= len(oracle.values) and all(map(agree, run.values, oracle.values))
 
 
 def _identical_so_far(run, stock):
     return len(run.values) <= len(stock.values) and all(map(torch.equal, run.values, stock.values))
 
 
-def _line_of(site):
-    """The innermost line of the program itself."""
-    lines = [frame.line for frame in [*site.stack, site] if frame.file == FILE]
-    return lines[-1] if lines else None
+def _cut_to(run, count):
+    """Return the run with only its first `count` values."""
+    return replace(run, values=run.values[:count])
+
+
+def culprit_line(finding):
+    """Return the innermost line of the program itself in the culprit's stack, or None."""
+    frames = [*finding.culprit.stack, finding.culprit] if finding.culprit else []
+    return next((frame.line for frame in reversed(frames) if frame.file == FILE), None)
+
+
+def _ways(oracle):
+    return "overwritten: " + (", ".join(sorted(oracle.overwritten)) or "nothing")
 
 
 def _rules(run):
@@ -205,11 +243,10 @@ def _rules(run):
 
 
 def _stop_reason(run):
-    if not isinstance(run.error, GradSafeError):
-        return "PyTorch's own error"
-    stopped = [finding.message for finding in run.findings if finding.outcome == "stopped"]
-    last_clause = stopped[0].rpartition("; ")[2] if stopped else _first_line(run.error)
-    return re.sub(r"\d+", "N", re.sub(r"\w+Backward\d*", "a node", last_clause))
+    """Return the last clause of the stop's message, without the details that differ between programs."""
+    message = next(finding.message for finding in run.findings if finding.outcome == "stopped")
+    last_clause = " ".join(message.rpartition("; ")[2].split())
+    return re.sub(r"\d+", "N", re.sub(r"\w+Backward\d*", "a node", last_clause)) or "no reason given"
 
 
 def _first_line(error):

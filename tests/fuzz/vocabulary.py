@@ -32,7 +32,8 @@ CHECKPOINT_CALLS = {
     "selective": "selective",
     "hand-written": "Recompute.apply",
 }
-HOOK_CALLS = {"under_identity_hooks": "slot", "under_cloning_hooks": "copied", "under_save_on_cpu": "slot"}
+HOOK_CALLS = {"under_identity_hooks": "saved", "under_cloning_hooks": "copied", "under_save_on_cpu": "saved"}
+OFFLOADING_CALLS = ["under_offloading_hooks", "under_cloning_hooks", "under_save_on_cpu"]
 
 # Writes that autograd records.
 RECORDED_WRITES = ["{a} += 0.5", "{a}[1:] *= 0.5", "{a}[:, 0] = 0.25", "{a}.neg_()", "{a}.tanh_()", "torch.relu_({a})"]
@@ -47,8 +48,9 @@ VERSIONED_WRITES = [
 ]
 DATA_WRITES = ["{a}.data.add_(0.5)", "{a}.data[2].sub_(0.5)", "{a}.data.mul_(0.8)"]
 REBINDING_WRITE = "{a}.data = {a}.data * 0.5"
-UNTAPPED_WRITE = "torch.Tensor.__base__.mul_({a}.detach(), 0.5)"
-# These move no version and pass no tap.
+# This one moves the version, but goes around the Python methods that gradsafe wraps, as a C++ extension would.
+UNWRAPPED_WRITE = "torch.Tensor.__base__.mul_({a}.detach(), 0.5)"
+# These go around the wrappers and move no version either.
 UNSEEN_WRITE = "torch.Tensor.__base__.mul_({a}.data, 0.5)"
 NUMPY_WRITES = ["{a}.detach().numpy()[1:] *= 0.5", "{a}.detach().numpy().fill(0.25)"]
 
