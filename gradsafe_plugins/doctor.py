@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,19 +19,6 @@ class Row(NamedTuple):
 
     subject: str
     failure: str = ""
-
-
-class _KeepsFactor(torch.autograd.Function):
-    """Reads its factor past autograd's slots, so that only rewinding can repair it."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, factor: Tensor) -> Tensor:
-        ctx.factor = factor
-        return x * factor
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return gradients[0] * ctx.factor, None
 
 
 def usable_device(name: str) -> torch.device:
@@ -53,7 +40,6 @@ def trials(device: torch.device) -> list[Row]:
         "repair of a write": (_write, "saved-tensor-mutated"),
         "repair of a write through .data": (_silent_write, "saved-tensor-mutated"),
         "repair of an early step": (_early_step, "step-before-backward"),
-        "repair by rewinding": (_kept_on_ctx, "saved-tensor-mutated"),
     }
     return [Row(subject, _failure_of(program, rule, device)) for subject, (program, rule) in programs.items()]
 
@@ -91,10 +77,4 @@ def _early_step(x: Tensor, factor: Tensor) -> Tensor:
     loss = (x * factor).sum()
     factor.sum().backward()
     optimizer.step()
-    return loss
-
-
-def _kept_on_ctx(x: Tensor, factor: Tensor) -> Tensor:
-    loss: Tensor = (_KeepsFactor.apply(x, factor) + x * factor).sum() / 2
-    factor.detach().add_(1)
     return loss

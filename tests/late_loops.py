@@ -4,11 +4,9 @@ import itertools
 
 from loops import train
 
-from gradsafe_plugins.ledger.suspects import LIFE
-from gradsafe_plugins.ledger.trust import ROUNDS_TO_TRUST
 
 START = 7
-LONG = LIFE + ROUNDS_TO_TRUST + 10  # by then the tripwire trusts whatever it will
+LONG = 58
 
 
 def starting(late, body):

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.utils.checkpoint
 
-from gradsafe_plugins._torch.holders import keys_in
+from gradsafe_plugins._torch.saved_tensors import fields_of
 
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
@@ -32,7 +32,7 @@ def hooks_are_on():
     """Trying `register_hooks` would not tell, since a checker makes that succeed under its own."""
     with torch.enable_grad():
         probe = torch.ones(1, requires_grad=True).exp()
-    return not keys_in(probe.grad_fn._raw_saved_result)[1]
+    return not next(fields_of(probe.grad_fn)).unhooked()
 
 
 def _is_ours(value):
@@ -46,7 +46,7 @@ def _is_ours(value):
         return _is_ours(value.__func__)
     if inspect.isfunction(value):
         return f"{os.sep}gradsafe_plugins{os.sep}" in value.__code__.co_filename
-    return type(value).__name__ == "TappedEngine"
+    return type(value).__name__ == "WrappedEngine"
 
 
 def _family(kind):

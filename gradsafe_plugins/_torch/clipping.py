@@ -30,7 +30,7 @@ class ScalerHandler(Protocol):
     def step(self, scaler: Any, run: Callable[[], Any], optimizer: Any) -> Any: ...
 
 
-def tap_clips(replacements: Replacements, handler: ClipHandler) -> None:
+def wrap_clips(replacements: Replacements, handler: ClipHandler) -> None:
     """The taps go inside torch's functions, so they are met however those were imported."""
 
     def tapped(limit_name: str, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,7 +83,7 @@ def scaler_class() -> Any:
     return (sys.modules.get("torch.amp.grad_scaler") or sys.modules["torch.cuda.amp.grad_scaler"]).GradScaler
 
 
-def tap_scaling(replacements: Replacements, handler: ScalerHandler) -> None:
+def wrap_scaling(replacements: Replacements, handler: ScalerHandler) -> None:
     def tap(name: str, takes_optimizer: bool) -> None:
         original, handle = getattr(scaler_class(), name), getattr(handler, name)
 
@@ -115,7 +115,7 @@ def probe() -> None:
     limits: list[Any] = []
     replacements = Replacements()
     try:
-        tap_clips(replacements, lambda given, parameters, limit, clip: limits.append(limit))
+        wrap_clips(replacements, lambda given, parameters, limit, clip: limits.append(limit))
         clip_grad.clip_grad_norm_([], 1.0)
         clip_grad.clip_grad_value_([], clip_value=2.0)
     finally:

@@ -35,11 +35,11 @@ def existing_wrappers() -> list[Wrapper]:
     return [wrapper for wrapper in instances_of(Wrapper) if "reducer" in vars(wrapper)]
 
 
-def tap_wrappers(replacements: Replacements, on_made: Callable[[Wrapper], None]) -> None:
-    _tap_after(replacements, Wrapper, _SET_UP, on_made)
+def wrap_wrappers(replacements: Replacements, on_made: Callable[[Wrapper], None]) -> None:
+    _wrap_after(replacements, Wrapper, _SET_UP, on_made)
 
 
-def _tap_after(replacements: Replacements, kind: type, name: str, on_done: Callable[[Any], None]) -> None:
+def _wrap_after(replacements: Replacements, kind: type, name: str, on_done: Callable[[Any], None]) -> None:
     """`on_done` is given the instance, once that method has returned."""
     original = getattr(kind, name)
 
@@ -77,9 +77,9 @@ def is_under_no_sync(wrapper: Wrapper) -> bool:
     return not wrapper.require_backward_grad_sync
 
 
-def tap_reducers(replacements: Replacements, on_prepared: Callable[[object], None]) -> None:
+def wrap_reducers(replacements: Replacements, on_prepared: Callable[[object], None]) -> None:
     """A backward is reduced only if the reducer was prepared for it, which frameworks also do outside `forward`."""
-    _tap_after(replacements, find("torch.distributed", "Reducer"), _PREPARE, on_prepared)
+    _wrap_after(replacements, find("torch.distributed", "Reducer"), _PREPARE, on_prepared)
 
 
 def collectives_so_far(wrapper: Wrapper) -> int:
@@ -91,7 +91,7 @@ def collectives_so_far(wrapper: Wrapper) -> int:
         return 0
 
 
-def tap_collectives(replacements: Replacements, on_collective: Callable[[list[Tensor]], None]) -> None:
+def wrap_collectives(replacements: Replacements, on_collective: Callable[[list[Tensor]], None]) -> None:
     """`on_collective` is given the tensors of each. A function ends in a group's method, however it was imported."""
     skip_code = find("torch._dynamo.eval_frame", "skip_code")
 
@@ -154,7 +154,7 @@ def probe() -> None:
         raise AttributeError(f"torch.distributed no longer uses {', '.join(sorted(missing))}")
     replacements = Replacements()
     try:
-        tap_wrappers(replacements, lambda wrapper: None)
-        tap_reducers(replacements, lambda reducer: None)
+        wrap_wrappers(replacements, lambda wrapper: None)
+        wrap_reducers(replacements, lambda reducer: None)
     finally:
         replacements.restore()

@@ -27,27 +27,27 @@ def _backend(device: torch.device, function: str) -> Any:
     return None if device.type == "cpu" else getattr(getattr(torch, device.type, None), function, None)
 
 
-def wait_for(device: torch.device) -> None:
-    """Until every stream of the device is done."""
-    synchronize = _backend(device, "synchronize")
-    if synchronize is not None and not is_capturing():
-        synchronize(*([] if device.type == "mps" else [device]))
-
-
 class Origin:
-    """The stream on which a tensor was just filled, so that a reader on another can be made to wait."""
+    """The stream on which a copy was just made, so that code that reads it on another can be made to wait."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._current_stream = _backend(tensor.device, "current_stream")
-        self._stream = self._current_stream and self._current_stream(tensor.device)
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._current_stream = _backend(device, "current_stream")
+        self._stream = self._current_stream and self._current_stream(device)
         self._captured = bool(self._stream) and is_capturing()
 
     def before_read(self, tensor: Tensor) -> None:
-        stream = self._current_stream and self._current_stream(tensor.device)
+        stream = self._current_stream and self._current_stream(self.device)
         # A capture starts with the device at rest, and may not wait for a stream outside it.
         if stream != self._stream and self._captured == is_capturing():
             stream.wait_stream(self._stream)
-            values_of(tensor).record_stream(stream)
+            if tensor.device == self.device:
+                values_of(tensor).record_stream(stream)
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy between host and device. CUDA does so through pinned memory, in the order of its stream, with no wait."""
+    return tensor.to(device, non_blocking="cuda" in (tensor.device.type, device.type))
 
 
 def is_all_zero(tensor: Tensor) -> bool:
@@ -80,8 +80,3 @@ def is_inside_autocast() -> bool:
     """On this thread. A block counts even if it is disabled: only leaving the outermost one drops the cached casts."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0
-
-
-def autocast_keeps_casts() -> bool:
-    """Whether this thread is inside an autocast block that reuses its casts of weights."""
-    return is_inside_autocast() and (RELEASE < (1, 11) or torch.is_autocast_cache_enabled())

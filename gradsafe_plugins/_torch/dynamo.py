@@ -64,7 +64,7 @@ def probe() -> None:
         partition.probe()
 
 
-def tap_backends(replacements: Replacements, handler: Callable[[Compilation], Callable[..., Any]]) -> None:
+def wrap_backends(replacements: Replacements, handler: Callable[[Compilation], Callable[..., Any]]) -> None:
     """`handler` returns what is to run in the graph's place. A graph that is to leave the process is left alone."""
     owner = find("torch._dynamo.output_graph", "OutputGraph")
     original = owner.call_user_compiler
@@ -83,7 +83,7 @@ def tap_backends(replacements: Replacements, handler: Callable[[Compilation], Ca
         is_backward = bool(find("torch._dynamo.compiled_autograd", "in_compiled_autograd_region"))
         whole, pieces = Compilation(graph, run, frame.f_code, scope, is_backward=is_backward), Replacements()
         try:
-            _tap_pieces(pieces, whole, handler)
+            _wrap_pieces(pieces, whole, handler)
             return handler(whole)
         finally:
             pieces.restore()
@@ -95,7 +95,7 @@ def tap_backends(replacements: Replacements, handler: Callable[[Compilation], Ca
     )
 
 
-def show_methods_untapped(replacements: Replacements) -> None:
+def show_methods_unwrapped(replacements: Replacements) -> None:
     """In `x.mul_(y.item())` the bound method outlives a graph break. Meeting ours, Dynamo would cut other graphs."""
     builder = find("torch._dynamo.variables.builder", "VariableBuilder")
     original = builder._wrap
@@ -110,7 +110,7 @@ def show_methods_untapped(replacements: Replacements) -> None:
     replacements.replace(builder, "_wrap", _wrap)
 
 
-def _tap_pieces(replacements: Replacements, whole: Compilation, handler: Callable[[Compilation], Any]) -> None:
+def _wrap_pieces(replacements: Replacements, whole: Compilation, handler: Callable[[Compilation], Any]) -> None:
     """Under DDP each piece is compiled alone, so one may overwrite what an earlier one saved."""
     owner = getattr(sys.modules.get("torch._dynamo.backends.distributed"), "SubmodCompiler", None)
     if owner is None:

@@ -50,20 +50,20 @@ class EngineCall:
         self.accumulates = accumulate_grad
 
 
-def tap_engine(replacements: Replacements, handler: Callable[[EngineCall], Any]) -> None:
+def wrap_engine(replacements: Replacements, handler: Callable[[EngineCall], Any]) -> None:
     """Every backward passes it, however it was imported. `handler` must return `call.run()`."""
     engine = Variable._execution_engine
 
-    class TappedEngine(torch._C._ImperativeEngine):
+    class WrappedEngine(torch._C._ImperativeEngine):
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
             if not replacements.live:
                 return engine.run_backward(*args, **kwargs)
             return handler(EngineCall(functools.partial(engine.run_backward, *args, **kwargs), *args, **kwargs))
 
-    replacements.replace(Variable, "_execution_engine", TappedEngine())
+    replacements.replace(Variable, "_execution_engine", WrappedEngine())
 
 
-def tap_functions(
+def wrap_functions(
     replacements: Replacements,
     on_forward: Callable[[Node, FrameType | None], None],
     run_backward: Callable[[Callable[..., Any], Node, tuple[Any, ...]], Any],
@@ -93,7 +93,7 @@ def function_of(ctx: Node) -> Any:
     return ctx._forward_cls
 
 
-def tap_node_hooks(replacements: Replacements, wrap: Callable[[Any], Any]) -> None:
+def wrap_node_hooks(replacements: Replacements, wrap: Callable[[Any], Any]) -> None:
     """`wrap` is given each hook and pre-hook that is registered on a node, and returns the one to register."""
     owner = torch.autograd.function._HookMixin
     original: Callable[..., Any] = owner._register_hook
@@ -115,18 +115,8 @@ def is_accumulator(node: Node) -> bool:
     return type(node).__name__ == "AccumulateGrad"
 
 
-def is_opaque(node: Node) -> bool:
-    """Whether it is of a C++ extension or TorchScript, and shows Python none of its slots."""
-    return type(node).__name__ == "CppFunction"
-
-
 def sequence_number_of(node: Node) -> int | None:
     return node._sequence_nr() if hasattr(node, "_sequence_nr") else None
-
-
-def may_have_built_a_graph() -> bool:
-    """On this thread, so far. Torch 1 does not tell."""
-    return find("torch._C._autograd", "_get_sequence_nr") is None or sequence_number() > 0
 
 
 def forward_traceback(node: Node) -> str | None:
@@ -140,6 +130,11 @@ def forward_traceback(node: Node) -> str | None:
 def in_forward_mode() -> bool:
     """Whether tensors may carry tangents, which autograd saves past every hook."""
     return bool(forward_ad._current_level >= 0)
+
+
+def uses_compiled_autograd() -> bool:
+    """Whether the next backward will be traced and compiled, together with every hook that it runs."""
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
 
 
 def on_engine_thread() -> bool:

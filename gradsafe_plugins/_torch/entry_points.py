@@ -19,7 +19,7 @@ _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift 
 # These end in an underscore but leave values and version alone.
 _NO_WRITE = {"requires_grad_", "detach_", "share_memory_", "rename_", "_coalesced_"}
 # These change which elements a tensor stands for, rather than the elements.
-_REBINDING = frozenset(
+REBINDING = frozenset(
     "t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ as_strided_ resize_ resize_as_ set_".split()  # noqa: SIM905
 )
 _MODULES = ("torch", "torch._VF", "torch._C._nn", "torch.nn.functional", "torch.linalg", "torch.fft", "torch.special")
@@ -38,20 +38,16 @@ class EntryPoint:
     operation: str
     targets: Targets
     statistics: bool = False  # a hidden update of running statistics
-    line: object = None  # of an announced write, whose caller's frame says nothing of it
+
+    @functools.cached_property
+    def is_operator(self) -> bool:
+        """Whether it is a call through `torch.ops`, whose first argument is the operator."""
+        return self.targets is _by_schema
 
     @functools.cached_property
     def writes_first(self) -> bool:
         """Whether its first argument is all that it writes."""
-        return self.targets is _first
-
-    def writes_nothing(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        """A quick test, for the many operators that only read."""
-        return self.targets is _by_schema and id(args[0]) in _reading_operators
-
-    @property
-    def rebinds(self) -> bool:
-        return self.operation in _REBINDING
+        return self.targets is _first and self.operation != EXPOSURE
 
 
 def _first(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
@@ -59,9 +55,9 @@ def _first(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
     return target if isinstance(target, (list, tuple)) else (target,)
 
 
-def announced(operation: str, line: object) -> EntryPoint:
+def announced(operation: str) -> EntryPoint:
     """For a write that is known beforehand, and is given its target as the one argument."""
-    return EntryPoint(operation, _first, line=line)
+    return EntryPoint(operation, _first)
 
 
 def _out(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
@@ -90,6 +86,11 @@ HIDDEN_UPDATES = {
 
 def _broadcast(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
     return args[1] if len(args) > 1 else ()
+
+
+def only_reads(operator: Any) -> bool:
+    """A quick test for the many operators of `torch.ops` that are known to write nothing."""
+    return id(operator) in _reading_operators
 
 
 def _by_schema(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
@@ -169,16 +170,6 @@ def _operators_with_out() -> set[str]:
     }
 
 
-def is_redispatch() -> bool:
-    """Whether a `__torch_dispatch__` is carrying out an operator. Autograd has made its node, and knows its writes."""
-    if _is_excluded is None or not _is_excluded(_AUTOGRAD):
-        return False
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
-        frame = frame.f_back
-    return frame is not None
-
-
 def is_batch_counter(target: Tensor) -> bool:
     """Whether BatchNorm is counting a batch, which no backward reads."""
     if target.dtype != torch.int64 or target.dim():
@@ -187,3 +178,13 @@ def is_batch_counter(target: Tensor) -> bool:
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("gradsafe_plugins."):
         frame = frame.f_back
     return frame.f_globals.get("__name__") == "torch.nn.modules.batchnorm"
+
+
+def is_redispatch() -> bool:
+    """Whether a `__torch_dispatch__` is carrying out an operator. Autograd has made its node, and knows its writes."""
+    if _is_excluded is None or not _is_excluded(_AUTOGRAD):
+        return False
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
+        frame = frame.f_back
+    return frame is not None

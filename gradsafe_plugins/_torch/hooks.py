@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradsafe_plugins._torch import RELEASE, find
 from gradsafe_plugins._torch.compilers import in_dynamo
-from gradsafe_plugins._torch.slots import SLOT
+from gradsafe_plugins._torch.saved_tensors import SAVED_TENSOR
 from gradsafe_plugins._torch.tensors import unobserved
 from gradsafe_plugins.replacements import Replacements
 
@@ -49,7 +49,7 @@ class Stack:
     def __init__(self) -> None:
         self.push: Callable[..., None] = getattr(_autograd, _NAMES["push"])
         self.pop: Callable[[], None] = getattr(_autograd, _NAMES["pop"])
-        self._register = SLOT.register_hooks
+        self._register = SAVED_TENSOR.register_hooks
         self._top = getattr(_autograd, _NAMES["top"], None)
 
     def top(self) -> Pair | None:
@@ -68,7 +68,7 @@ class Stack:
         return probe.pair
 
 
-def tap_stack(replacements: Replacements, **handlers: Callable[..., Any]) -> None:
+def wrap_stack(replacements: Replacements, **handlers: Callable[..., Any]) -> None:
     """Handlers are named push, pop, top, disable and enable. Each is given torch's function, then its arguments."""
 
     def tap(name: str, handler: Callable[..., Any]) -> None:
@@ -86,16 +86,6 @@ def tap_stack(replacements: Replacements, **handlers: Callable[..., Any]) -> Non
     for role, handler in handlers.items():
         if hasattr(_autograd, _NAMES[role]):
             tap(_NAMES[role], handler)
-
-
-def checkpoint_inputs(pack: Any) -> list[Any]:
-    """The slots that keep the arguments of the checkpoint with this pack hook. No graph leads to them."""
-    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or ()))
-    frame = cells["frame"].cell_contents if "frame" in cells else None
-    saver = getattr(frame, "input_saver", None)
-    if saver is not None:
-        return list(saver.grad_fn._raw_saved_tensors) if saver.grad_fn else []
-    return [item for item in getattr(frame, "saved_args", ()) if isinstance(item, SLOT)]
 
 
 def is_checkpoints(code: object) -> bool:

@@ -3,38 +3,18 @@
 from __future__ import annotations
 
 import functools
-import threading
 from types import CodeType
-from typing import Any, Callable, Container, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 from torch import Tensor, nn
 
-from gradsafe_plugins._torch.compilers import in_dynamo, is_traced
+from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins.replacements import Replacements
 
 # The frame whose `self` is the running module. Reading a frame's variables is dear for each one that is unset,
 # so the thin wrapper serves where there is one.
 MODULE_CALL: CodeType = getattr(nn.Module, "_wrapped_call_impl", nn.Module.__call__).__code__
 TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))  # of every module
-
-
-def scoped_call(kind: type, passed_over: Container[int], otherwise: Callable[..., Any]) -> Callable[..., Any]:
-    """A `__call__` for the class `kind`. It takes the place of torch's own for the instances with these ids."""
-    has_wrapper = hasattr(nn.Module, "_wrapped_call_impl")
-    torchs = getattr(nn.Module, "_wrapped_call_impl" if has_wrapper else "_call_impl")
-    parent: Any = next(base for base in kind.__mro__[1:] if "__call__" in vars(base))
-    plain = None if "__call__" in vars(kind) or not has_wrapper else kind
-
-    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_plain = not in_dynamo() and type(self) is plain and parent.__call__ is torchs
-        if is_plain and id(self) in passed_over and self._compiled_call_impl is None:  # nearly every call
-            return self._call_impl(*args, **kwargs)
-        return otherwise(self, *args, **kwargs)
-
-    return __call__
-
-
-SCOPED_CALL: CodeType = scoped_call(nn.Identity, (), id).__code__  # has a `self` as MODULE_CALL has
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
@@ -91,7 +71,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return inner
 
 
-def tap_new_parameters(replacements: Replacements, on_new: Callable[[nn.Module], None]) -> None:
+def wrap_new_parameters(replacements: Replacements, on_new: Callable[[nn.Module], None]) -> None:
     """`on_new` is given each module that gets a parameter."""
     original = nn.Module.register_parameter
 
@@ -102,18 +82,3 @@ def tap_new_parameters(replacements: Replacements, on_new: Callable[[nn.Module],
         return original(module, *args, **kwargs)
 
     replacements.replace(nn.Module, "register_parameter", register_parameter)
-
-
-def tap_threads(replacements: Replacements, run: Callable[..., Any], on_start: Callable[[], None]) -> None:
-    """DataParallel runs each replica in a new thread, whose function goes through `run`. Others call `on_start`."""
-    start = threading.Thread.start
-
-    def tapped_start(thread: Any) -> None:
-        worker = getattr(thread, "_target", None)
-        if replacements.live and getattr(worker, "__module__", "") == "torch.nn.parallel.parallel_apply":
-            thread._target = functools.partial(run, worker)
-        else:
-            on_start()
-        start(thread)
-
-    replacements.replace(threading.Thread, "start", tapped_start)

@@ -42,7 +42,7 @@ def _step_cell(kind: Any) -> types.CellType | None:
     return None
 
 
-def tap_steps(
+def wrap_steps(
     replacements: Replacements, handler: StepHandler, on_created: Callable[[Optimizer], None] | None = None
 ) -> None:
     tapped: dict[int, object] = {}
@@ -78,7 +78,7 @@ def tap_steps(
     replacements.replace(Optimizer, _SETUP, on_set_up)
 
 
-def tap_clears(replacements: Replacements, on_clear: Callable[[Any], None]) -> None:
+def wrap_clears(replacements: Replacements, on_clear: Callable[[Any], None]) -> None:
     """`on_clear` is given the optimizer or module."""
 
     def tap(owner: Any) -> None:
@@ -96,7 +96,7 @@ def tap_clears(replacements: Replacements, on_clear: Callable[[Any], None]) -> N
     tap(torch.nn.Module)
 
 
-def tap_scaler(replacements: Replacements, handler: Callable[[Any, Callable[[], Any]], Any]) -> None:
+def wrap_scaler(replacements: Replacements, handler: Callable[[Any, Callable[[], Any]], Any]) -> None:
     """`handler` is given the optimizer and a function that runs an enabled GradScaler's step."""
     original = scaler_class().step
 
@@ -109,7 +109,7 @@ def tap_scaler(replacements: Replacements, handler: Callable[[Any, Callable[[], 
     replacements.replace(scaler_class(), "step", step)
 
 
-def tap_swaps(replacements: Replacements, before: Callable[[torch.Tensor], None]) -> None:
+def wrap_swaps(replacements: Replacements, before: Callable[[torch.Tensor], None]) -> None:
     """`before` is given each tensor whose contents `swap_tensors` is about to exchange."""
     original = getattr(torch.utils, "swap_tensors", None)
     if original is None:

@@ -51,7 +51,7 @@ def probe() -> None:
     assert find("torch.library", "register_fake")
 
 
-def tap_partitioner(replacements: Replacements, on_saved_input: Callable[[SavedInput], None]) -> None:
+def wrap_partitioner(replacements: Replacements, on_saved_input: Callable[[SavedInput], None]) -> None:
     """For this thread's compilation. It acts before inductor turns anything back into an in-place operation."""
     original, thread = find(*_SEAM), threading.get_ident()
 

@@ -34,7 +34,7 @@ def add_across_ranks(name: str, amount: int) -> int | None:
         return None
 
 
-def tap_default_group(replacements: Replacements, on_group: Callable[[], None]) -> None:
+def wrap_default_group(replacements: Replacements, on_group: Callable[[], None]) -> None:
     """Call `on_group` just after the default group is made, and just before it is destroyed."""
     update = find(_C10D, "_update_default_pg") if distributed.is_available() else None
     if update is None:

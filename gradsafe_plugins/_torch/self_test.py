@@ -21,17 +21,15 @@ from torch import Tensor
 from gradsafe_plugins._torch import (
     clipping,
     compilers,
-    dates,
     ddp,
     dynamo,
     engine,
     entry_points,
-    holders,
     hooks,
     optimizers,
-    slots,
+    saved_tensors,
+    sequence_numbers,
     tensors,
-    wrapped,
 )
 from gradsafe_plugins.replacements import Replacements
 
@@ -43,11 +41,10 @@ class Capabilities:
     repair: bool = True
     order: bool = True
     checkpoints: bool = True
-    stock_slots: bool = True
-    tripwire: bool = True
+    stock_flags: bool = True
     regions: bool = True
     reductions: bool = True
-    dates: bool = True
+    sequence_numbers: bool = True
     clips: bool = True
 
 
@@ -55,11 +52,10 @@ MEANINGS = {
     "repair": "finding and repairing overwritten tensors",
     "order": "checking the order of backward, step and clear",
     "checkpoints": "naming writes inside torch.utils.checkpoint",
-    "stock_slots": "following a requires_grad flag that changes before a double backward",
-    "tripwire": "finding overwritten tensors after the window",
+    "stock_flags": "following a requires_grad flag that changes before a double backward",
     "regions": "seeing the writes inside torch.compile regions",
     "reductions": "checking that DistributedDataParallel averages each gradient",
-    "dates": "telling which line made an old graph",
+    "sequence_numbers": "telling which line made an old graph",
     "clips": "checking clips and gradient scaling",
 }
 
@@ -113,17 +109,13 @@ def _tensor_memory() -> None:
         _require(tensors.version_of(alias) == 1, "an alias to share the version counter")
 
 
-def _rewinding() -> None:
-    tensor = torch.zeros(4, device="cpu")[2:]
-    weak = tensors.WeakStorage(tensor)
-    old = tensors.whole_storage(tensor).clone()
-    tensor.add_(1)
-    whole = weak.whole()
-    assert whole is not None
-    tensors.copy_untapped(whole, old)
-    _require(tensor.tolist() == [0, 0] and tensors.version_of(tensor) == 1, "old bytes to go back unnoticed")
-    del tensor, whole
-    _require(weak.is_gone() and weak.whole() is None, "a weak reference to let the storage go")
+def _weak_storages() -> None:
+    tensor = torch.arange(4, device="cpu")[2:]
+    weak, like = tensors.WeakStorage(tensor), tensors.stand_in(tensor)
+    view = weak.view(like, tensor.device, (1,), 2)
+    _require(view is not None and view.tolist() == [2, 3], "a weak reference to lead to its storage")
+    del tensor, view
+    _require(weak.is_gone(), "a weak reference to let the storage go")
 
 
 def _hook_stack() -> None:
@@ -142,9 +134,9 @@ def _hook_stack() -> None:
         node = _leaf().exp().grad_fn
     finally:
         stack.pop()
-    _require(next(slots.fields_of(node)).unpack()[0].tolist() == [7, 7], "a pushed pair to be used")
+    _require(next(saved_tensors.fields_of(node)).unpack()[0].tolist() == [7, 7], "a pushed pair to be used")
     with _tapping() as replacements:
-        hooks.tap_stack(replacements, **{role: noting(role) for role in ("push", "pop", "disable", "enable")})
+        hooks.wrap_stack(replacements, **{role: noting(role) for role in ("push", "pop", "disable", "enable")})
         with torch.autograd.graph.saved_tensors_hooks(*hooks.UNKNOWN_PAIR):
             _require("push" in seen, "saved_tensors_hooks to pass the tap on push")
         _require("pop" in seen, "saved_tensors_hooks to pass the tap on pop")
@@ -159,7 +151,7 @@ def _engine() -> None:
     leaf = _leaf()
     loss = leaf.sum()
     with _tapping() as replacements:
-        engine.tap_engine(replacements, _ours_only(calls.append, lambda call: call.run()))
+        engine.wrap_engine(replacements, _ours_only(calls.append, lambda call: call.run()))
         loss.backward(retain_graph=True, inputs=[leaf])
     _require(len(calls) == 1 and calls[0].outputs[0] is loss, "backward to pass the tap on the engine")
     flags = calls[0].retains_graph, calls[0].creates_graph, calls[0].accumulates, len(calls[0].inputs)
@@ -181,8 +173,8 @@ def _steps() -> None:
         return step(*args, **kwargs)
 
     with _tapping() as replacements:
-        optimizers.tap_steps(replacements, on_step, seen.append)
-        optimizers.tap_scaler(replacements, lambda optimizer, step: step())
+        optimizers.wrap_steps(replacements, on_step, seen.append)
+        optimizers.wrap_scaler(replacements, lambda optimizer, step: step())
         step_taken_before()
         _require(made_before in seen, "a step to pass the tap in torch's wrapper")
         _require(Probed([_leaf()], {}) in seen, "a new optimizer to be noticed")
@@ -214,8 +206,8 @@ def _functions_and_hooks() -> None:
         return hook
 
     with _tapping() as replacements:
-        engine.tap_functions(replacements, lambda ctx, frame: born.append(ctx), run)
-        engine.tap_node_hooks(replacements, wrap)
+        engine.wrap_functions(replacements, lambda ctx, frame: born.append(ctx), run)
+        engine.wrap_node_hooks(replacements, wrap)
         node = _Identity.apply(_leaf()).grad_fn
         _require(node in born and engine.function_of(node) is _Identity, "a new ctx to pass the tap")
         node.apply(_leaf())
@@ -227,72 +219,34 @@ def _functions_and_hooks() -> None:
 def _slots() -> None:
     factor = _leaf().detach()
     node = (_leaf() * factor).grad_fn
-    (field,) = [field for field in slots.fields_of(node) if field.unpack()]
+    (field,) = [field for field in saved_tensors.fields_of(node) if field.unpack()]
     with _tapping() as replacements:
-        slots.tap_getters(replacements, _ours_only(lambda getter, node: [0], lambda getter, node: getter(node)))
-        slots.tap_saved_tensors(replacements, lambda getter, node: getter(node))
+        saved_tensors.wrap_getters(
+            replacements, _ours_only(lambda getter, node: [0], lambda getter, node: getter(node))
+        )
+        saved_tensors.wrap_saved_tensors(replacements, lambda getter, node: getter(node))
         _require(field.unpack() == [0], "a look at a slot to pass the tap")
-    factor.add_(1)
-    try:
-        field.unpack()
-    except RuntimeError as error:
-        _require(slots.expected_version(error) == 0, "PyTorch's error to name the version")
+    _require(len(field.unhooked()) == 1, "to tell that a tensor was saved with no hooks")
     unpacked: list[object] = []
     field.slots[0].register_hooks(lambda tensor: 7, lambda packed: unpacked.append(packed) or factor)  # type: ignore[func-returns-value]
-    slots.unpack_alone(field.slots[0])
-    _require(unpacked == [7], "a slot to run its hook")
+    saved_tensors.unpack_alone(field.slots[0])
+    _require(unpacked == [7] and not field.unhooked(), "a saved tensor to run its hook")
 
 
 def _slot_layout() -> None:
     other = _leaf()
     node = _leaf().sin().grad_fn
-    field = next(slots.fields_of(node))
-    slots.unhook(field.slots[0], other)
+    field = next(saved_tensors.fields_of(node))
+    saved_tensors.unhook(field.slots[0], other)
     _require(field.unpack()[0] is other, "two slots to trade their contents")
 
 
-def _holders() -> None:
-    def counts(tensor: Tensor) -> tuple[int, int]:
-        storage = tensors.storage_of(tensor)
-        return holders.uses_of(tensor), holders.storage_uses_of(tensors.identity_of(storage))
-
-    leaf, factor = _leaf(), _leaf().detach().clone().neg_()
-    uses, storage_uses = alone = holders.OWN_USES, holders.OWN_STORAGE_USES
-    _require(counts(factor) == alone and not holders.has_accumulator(leaf), "a new tensor to have no other holder")
-    census, is_first_holder = holders.Census([factor]), holders.first_holder_test()
-    before, fresh = census.count([factor]), _leaf()
-    result = (leaf * factor).exp()
-    _require(is_first_holder(fresh) and not any(map(is_first_holder, (factor, result))), "to read counts in memory")
-    _require(before and census.count([factor]) not in (None, before), "to count the holders of many tensors at once")
-    _require(counts(factor) == (uses + 1, storage_uses), "a slot to hold its input")
-    _require(counts(result) == (uses, storage_uses + 1), "a slot to hold the storage of its output")
-    _require(holders.has_accumulator(leaf), "a graph to hold its leaves")
-    node = result.grad_fn.next_functions[0][0]  # type: ignore[union-attr]
-    every_slot = [slot for field in slots.fields_of(node) for slot in field.slots]
-    (slot,) = [slot for slot in every_slot if holders.keys_in(slot)[1]]
-    _require(holders.keys_in(slot) == (tensors.identity_of(factor), tensors.storage_key(factor)), "to see into a slot")
-    _require(not any(map(holders.holds_parts, every_slot)), "to tell an ordinary or empty slot")
-    factor.neg_()
-    _require(holders.tensor_in(slot) is factor and holders.version_in(slot) == 1, "a slot to know its version")
-
-
-def _dates() -> None:
-    _require(dates.own_clock(), "a node to know its thread")
-    before = dates.now()
+def _sequence_numbers() -> None:
+    number_of, next_number = sequence_numbers.number_of, sequence_numbers.next_number
+    number_of(_leaf().exp().grad_fn)  # on old torch, the first call makes nodes of its own
+    before = next_number()
     nodes = _leaf().exp().grad_fn, _Identity.apply(_leaf()).grad_fn
-    _require([*map(dates.date_of, nodes), dates.now()] == [before, before + 1, before + 2], "nodes to be numbered")
-    theirs: list[int] = []
-    thread = threading.Thread(target=lambda: theirs.append(dates.own_clock()))
-    thread.start()
-    thread.join()
-    _require({*map(dates.clock_of, nodes)} == {dates.own_clock()} != {*theirs}, "each thread to have its own number")
-
-
-def _wrapped_nodes() -> None:
-    base = _leaf() * 1
-    base[:1].exp_()
-    _require(type(base.grad_fn).__name__ == wrapped.WRAPPER, "a write to a view to be wrapped")
-    _require(slots.has_slots(type(wrapped.node_inside(base.grad_fn))), "to reach the node of a write to a view")
+    _require([*map(number_of, nodes), next_number()] == [before, before + 1, before + 2], "nodes to be numbered")
 
 
 def _writes() -> None:
@@ -313,7 +267,7 @@ def _checkpoints() -> None:
         push(*pair)
 
     with _tapping() as replacements:
-        hooks.tap_stack(replacements, push=on_push)
+        hooks.wrap_stack(replacements, push=on_push)
         # For CPU inputs, torch would ask which accelerator there is. That starts the CUDA driver.
         if hasattr(torch.utils.checkpoint, "DefaultDeviceType"):
             replacements.replace(torch.utils.checkpoint.DefaultDeviceType, "_default_device_type", "cpu")
@@ -322,7 +276,7 @@ def _checkpoints() -> None:
 
 
 _EVERYTHING = tuple(MEANINGS)
-_REPAIR = ("repair", "checkpoints", "stock_slots", "tripwire", "regions", "reductions", "dates", "clips")
+_REPAIR = ("repair", "checkpoints", "stock_flags", "regions", "reductions", "sequence_numbers", "clips")
 _PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
     "tensor memory": (_tensor_memory, _EVERYTHING),
     "engine": (_engine, _EVERYTHING),
@@ -330,13 +284,11 @@ _PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
     "writes": (_writes, _EVERYTHING),
     "saved-tensor hooks": (_hook_stack, _REPAIR),
     "Functions and hooks": (_functions_and_hooks, _REPAIR),
-    "saved slots": (_slots, _REPAIR),
-    "rewinding": (_rewinding, _REPAIR),
+    "saved tensors": (_slots, _REPAIR),
+    "weak storages": (_weak_storages, _REPAIR),
     "checkpoints": (_checkpoints, ("checkpoints",)),
-    "slot layout": (_slot_layout, ("stock_slots", "tripwire")),
-    "holders": (_holders, ("tripwire",)),
-    "node dates": (_dates, ("tripwire", "dates", "clips")),
-    "wrapped nodes": (_wrapped_nodes, ("tripwire",)),
+    "layout of saved tensors": (_slot_layout, ("stock_flags",)),
+    "sequence numbers": (_sequence_numbers, ("sequence_numbers", "clips")),
     "compiled regions": (dynamo.probe, ("regions",)),
     "DistributedDataParallel": (ddp.probe, ("reductions",)),
     "clips": (clipping.probe, ("clips",)),

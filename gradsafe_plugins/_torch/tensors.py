@@ -23,8 +23,7 @@ identity_of: Callable[[Any], int] = operator.attrgetter("_cdata")  # of a tensor
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 hooks_of: Callable[[Tensor], dict[int, Any] | None] = operator.attrgetter("_backward_hooks")
 set_data: Callable[[Tensor, Tensor], None] = DATA.__set__
-copy_untapped: Callable[[Tensor, Tensor], Tensor] = vars(Tensor.__base__)["copy_"]
-set_item_untapped: Callable[[Tensor, Any, Tensor], None] = vars(Tensor.__base__)["__setitem__"]
+copy_unwrapped: Callable[[Tensor, Tensor], Tensor] = vars(Tensor.__base__)["copy_"]
 without_overrides: Any = find("torch._C", "DisableTorchFunction")
 
 _storage_use_count = find("torch._C", "_storage_Use_Count")
@@ -40,6 +39,10 @@ _COMPRESSED_PARTS = {
 
 storage_of: Callable[[Tensor], Any] = (
     getattr(Tensor, "untyped_storage", None) or getattr(Tensor, "_storage", None) or (lambda tensor: tensor.storage())
+)
+# As `storage_key`, for a plain tensor. It raises RuntimeError for one that has no ordinary storage.
+storage_address: Callable[[Tensor], int] = find("torch._C", "_storage_address") or (
+    lambda tensor: storage_of(tensor)._cdata
 )
 
 
@@ -71,9 +74,9 @@ def storage_key(tensor: Tensor) -> int:
     """Equal for tensors that share memory. One with no ordinary storage, such as a sparse one, stands for itself."""
     try:
         if type(tensor) in PLAIN_TYPES:
-            return storage_of(tensor)._cdata  # type: ignore[no-any-return]
+            return storage_address(tensor)
         with without_overrides():
-            return storage_of(tensor)._cdata  # type: ignore[no-any-return]
+            return storage_address(tensor)
     except RuntimeError:
         return tensor._cdata
 
@@ -156,28 +159,6 @@ def whole_storage(tensor: Tensor) -> Tensor:
     return row.conj() if row.is_conj() else torch._neg_view(row) if row.is_neg() else row
 
 
-MIXES_DTYPES = hasattr(Tensor, "untyped_storage")  # whether `storage_like` can change the type
-
-
-def storage_like(owner: Tensor, kind: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
-    """Elements of the storage of `owner`, taken to be of the type of `kind`'s."""
-    if owner.dtype == kind.dtype:
-        return owner.as_strided(shape, strides, offset)
-    empty = torch.empty(0, dtype=kind.dtype, device=owner.device)
-    set_untapped: Callable[..., Tensor] = vars(Tensor.__base__)["set_"]
-    return set_untapped(empty, storage_of(owner), offset, shape, strides)
-
-
-def fills_storage(tensor: Tensor) -> bool:
-    """Whether an ordinary tensor stands for every element of its storage, and for each only once."""
-    length = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
-        if size != 1 and stride != length:
-            return False
-        length *= size
-    return length == _elements_in_storage(tensor)
-
-
 def has_memory(tensor: Tensor) -> bool:
     """Whether it is an ordinary tensor whose storage holds any bytes."""
     with without_overrides():
@@ -198,23 +179,26 @@ def sorted_shapes(tensors: Iterable[Tensor]) -> tuple[torch.Size, ...]:
         return tuple(sorted(tensor.size() for tensor in tensors))
 
 
-class WeakStorage:
+class WeakStorage(StorageWeakRef):
     """Keeps a storage's key from being reused, without keeping its memory."""
 
+    __slots__ = ("_kind",)
+
     def __init__(self, tensor: Tensor) -> None:
-        with without_overrides():
-            storage = storage_of(tensor)
-            self._dtype, self.device = tensor.dtype, tensor.device
+        storage = storage_of(tensor)
+        super().__init__(storage)  # type: ignore[no-untyped-call]
         self._kind = type(storage)
-        self._reference = StorageWeakRef(storage)
 
     def is_gone(self) -> bool:
-        return bool(self._reference.expired())
+        return bool(self.expired())  # type: ignore[no-untyped-call]
 
-    def whole(self) -> Tensor | None:
-        """As `whole_storage`; None once it is freed."""
-        storage = self._kind._new_with_weak_ptr(self._reference.cdata)
-        return None if storage is None else torch.empty(0, dtype=self._dtype, device=self.device).set_(storage)
+    def view(self, like: Tensor, device: torch.device, strides: Sequence[int], offset: int) -> Tensor | None:
+        """Return its elements in the shape and type of `like`, or None once it is freed."""
+        storage = self._kind._new_with_weak_ptr(self.cdata)
+        if storage is None or not len(storage):
+            return None
+        empty = torch.empty(0, dtype=like.dtype, device=device)
+        return vars(Tensor.__base__)["set_"](empty, storage, offset, like.shape, strides)  # type: ignore[no-any-return]
 
 
 def storage_holders(tensor: Tensor) -> int:
@@ -223,11 +207,6 @@ def storage_holders(tensor: Tensor) -> int:
         return int(_storage_use_count(storage_of(tensor)._cdata)) if _storage_use_count else 0
     except RuntimeError:
         return 0
-
-
-def has_storage_to_itself(tensor: Tensor) -> bool:
-    """False also where torch does not tell. The storage's Python object is one holder, a view's base another."""
-    return 0 < storage_holders(tensor) <= 2 + (tensor._base is not None)
 
 
 def storage_classes() -> list[Any]:
@@ -340,5 +319,8 @@ def stand_in(tensor: Tensor) -> Tensor:
 
 
 def describe(tensor: Tensor) -> str:
+    if type(tensor) not in PLAIN_TYPES and has_torch_function((tensor,)):
+        with without_overrides():
+            return describe(tensor)
     shape = "nested" if getattr(tensor, "is_nested", False) else ", ".join(map(str, tensor.shape))
     return f"{str(tensor.dtype).replace('torch.', '')}[{shape}]"

@@ -23,13 +23,13 @@ from gradsafe_plugins.fix.scope import held_tensors, names_for, parameters_of
 from gradsafe_plugins.fix.store import is_installed
 from gradsafe_plugins.fix.trial import NO_OPTIMIZER, BackwardCall, Line, Outcome, Stack, Trial, Update, stack_of
 from gradsafe_plugins.heap import attributes_of
-from gradsafe_plugins.ledger.graph import leaf_of, roots_of, walk
-from gradsafe_plugins.ledger.places import frames_of, here, is_user_file, user_frames
+from gradsafe_plugins.loop.graph import leaf_of, roots_of, walk
+from gradsafe_plugins.loop.recording import Recording
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.report.model import Site
 from gradsafe_plugins.session.names import Names
 from gradsafe_plugins.session.session import Session
-from gradsafe_plugins.taps.recording import Recording
+from gradsafe_plugins.source.places import frames_of, here, is_user_file, user_frames
 
 _LAZY = (nn.parameter.UninitializedParameter, nn.parameter.UninitializedBuffer)
 _BY_HAND = Series("gradient", "the gradient that backward returns")

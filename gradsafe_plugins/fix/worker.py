@@ -28,15 +28,15 @@ from gradsafe_plugins.fix.recorder import Recorder
 from gradsafe_plugins.fix.runner import REQUEST, RESULT, RUN
 from gradsafe_plugins.fix.trial import Line, Outcome, Trial
 from gradsafe_plugins.report.model import MAX_STACK, Frame
+from gradsafe_plugins.saved import pack_hook
 from gradsafe_plugins.session import members
 from gradsafe_plugins.settings import Settings
-from gradsafe_plugins.taps import saves
 
 
 def main(arguments: Sequence[str]) -> None:
     mode, home = arguments
     sys.dont_write_bytecode = True
-    saves.SAVE_DEPTH = MAX_STACK  # type: ignore[attr-defined]  # the line to edit may be far above an installed model
+    pack_hook.SAVE_DEPTH = MAX_STACK  # type: ignore[attr-defined]  # the line to edit may be far above an installed model
     if mode == "serve":
         _serve(Path(home))
     else:

@@ -34,7 +34,7 @@ def _own_path(environment: MutableMapping[str, str]) -> list[str]:
     return [entry for entry in path.split(os.pathsep) if entry != _BOOT] if path else []
 
 
-def tap_subprocess(replacements: Replacements, ticket: Callable[[], str], on_blind: Callable[[str], None]) -> None:
+def wrap_subprocess(replacements: Replacements, ticket: Callable[[], str], on_blind: Callable[[str], None]) -> None:
     """A program may give its child an environment or a PYTHONPATH of its own making."""
     popen = sys.modules["subprocess"].Popen
     original = popen.__init__
@@ -75,7 +75,7 @@ def ignores_environment(command: object) -> bool:
     return False
 
 
-def tap_multiprocessing(
+def wrap_multiprocessing(
     replacements: Replacements,
     ticket: Callable[[], str],
     on_blind: Callable[[str], None],

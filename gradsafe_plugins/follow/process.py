@@ -49,8 +49,8 @@ class Follower:
         taps, on_blind = self._taps, self._note_blind_spot
         self._undo.callback(taps.restore)
         waits = {
-            "subprocess": lambda: children.tap_subprocess(taps, lambda: self.ticket, on_blind),
-            "multiprocessing.process": lambda: children.tap_multiprocessing(
+            "subprocess": lambda: children.wrap_subprocess(taps, lambda: self.ticket, on_blind),
+            "multiprocessing.process": lambda: children.wrap_multiprocessing(
                 taps, lambda: self.ticket, on_blind, self._enter_worker, self.stop_checking
             ),
             "torch": self._on_torch,
@@ -142,7 +142,7 @@ class Follower:
         atexit.register(lambda: self.stop_checking(_uncaught_error()))
 
     def _look_out(self) -> None:
-        from gradsafe_plugins._torch.engine import tap_engine
+        from gradsafe_plugins._torch.engine import wrap_engine
 
         def admit(call: Any) -> Any:
             self._lookout.restore()
@@ -151,7 +151,7 @@ class Follower:
 
         self._lookout.restore()
         self._lookout = Replacements()
-        tap_engine(self._lookout, admit)
+        wrap_engine(self._lookout, admit)
 
     def _note_blind_spot(self, text: str) -> None:
         self.job.note_blind_spot(text)

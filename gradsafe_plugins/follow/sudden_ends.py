@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from gradsafe_plugins.follow.verdict import Verdict
 
 
-def tap_sudden_ends(job: Job, follower: Follower, verdict: Verdict) -> None:
+def wrap_sudden_ends(job: Job, follower: Follower, verdict: Verdict) -> None:
     """For the rest of the process. Without a gate, the program's way out is left alone."""
     if job.fail_on == NEVER or job.owner != os.getpid():
         return

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Callable
 
 from gradsafe_plugins.follow.command import exit_as
-from gradsafe_plugins.follow.sudden_ends import tap_sudden_ends
+from gradsafe_plugins.follow.sudden_ends import wrap_sudden_ends
 from gradsafe_plugins.job import Job
 from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.console import show_if_possible
@@ -41,7 +41,7 @@ class Verdict:
         self._job = job
         self._follower = follower
         self.is_given = False
-        tap_sudden_ends(job, follower, self)
+        wrap_sudden_ends(job, follower, self)
 
     def give(self) -> None:
         if self.is_given or self._job.owner != os.getpid():

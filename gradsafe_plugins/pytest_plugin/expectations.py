@@ -15,7 +15,7 @@ from typing import Iterator
 import pytest
 
 from gradsafe_plugins.heap import locals_of
-from gradsafe_plugins.ledger.places import is_user_frame
+from gradsafe_plugins.source.places import is_user_frame
 
 _EXPECTS = re.compile(r"raises|^suppress$", re.IGNORECASE)  # pytest.raises, assertRaisesRegex, and their objects
 _CATCHES = re.compile(r"'(RuntimeError|GradSafeError|Exception|BaseException)'")

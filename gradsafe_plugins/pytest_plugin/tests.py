@@ -70,7 +70,7 @@ class Tests:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if has_torch() and session.items and not session.config.option.collectonly:
-            from gradsafe_plugins._torch import self_test
+            from gradsafe_plugins._torch import saved_tensors, self_test
 
             self_test.results()  # takes seconds, which the first test's time limit should not have to cover
 
@@ -104,11 +104,11 @@ class Tests:
         if threading.get_ident() != thread or not has_torch():
             self._why_unchecked = _OTHER_THREAD if has_torch() else _NO_TORCH
             return
-        from gradsafe_plugins._torch import self_test, slots
+        from gradsafe_plugins._torch import saved_tensors, self_test
         from gradsafe_plugins.pytest_plugin.check import Check
 
         if self_test.capabilities().repair:
-            slots.keep_getters(self._between_tests)
+            saved_tensors.keep_getters(self._between_tests)
         self._check = Check.start(self, choice.settings, item, self._choices.root)
 
     @pytest.hookimpl(hookwrapper=True)

@@ -77,7 +77,7 @@ def _extent(checked: Checked) -> str:
         counted(checked.steps, "step"),
         counted(checked.saved_tensors, "saved tensor"),
     ]
-    later = {"under the tripwire": checked.tripwire_iterations, "unchecked": checked.unchecked_iterations}
+    later = {"checked after those": checked.tripwire_iterations, "unchecked": checked.unchecked_iterations}
     if checked.total_iterations is None or not any(later.values()):
         return f"checked {counted(checked.iterations, 'iteration')} ({', '.join(amounts)})"
     shares = [f"{checked.iterations:,} watched ({', '.join(amounts)})"]

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Iterable
 
 from gradsafe_plugins._torch.tensors import sorted_shapes
-from gradsafe_plugins.ledger.events import Clip, Step
-from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.events import Clip, Step
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, position_of, without_roles
 
@@ -38,13 +38,13 @@ class ClipWithoutEffect(Rule):
     name = "clip-without-effect"
 
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
-        optimizer, idle = step.optimizer, self.ledger.clips.idle
+        optimizer, idle = step.optimizer, self.loop.clips.idle
         fresh = optimizer.fresh_backwards() if idle and now.checks_order else None
         if not fresh or _is_clipped(optimizer):
             return
         for clip in list(idle.values()):
             binds = clip.limit is not None and 0 < clip.limit < _ONLY_MEASURES
-            is_next = clip.serial > max(share.serial for share in fresh)
+            is_next = clip.serial > max(contribution.serial for contribution in fresh)
             cause = _cause(clip, optimizer, is_next) if binds and clip.serial > optimizer.used_at else None
             if cause is not None:
                 # From the last step on, so that a clip after it is shown in its own iteration.

@@ -7,28 +7,28 @@ import weakref
 from typing import Iterable
 
 from gradsafe_plugins._torch.tensors import version_of
-from gradsafe_plugins.ledger.events import Backward, Clip, Step
-from gradsafe_plugins.ledger.grad_readers import is_grad_mentioned, reaches_an_input
-from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.places import line_of
-from gradsafe_plugins.ledger.replicas import Replicas
-from gradsafe_plugins.ledger.statements import statement_at
+from gradsafe_plugins.loop.events import Backward, Clip, Step
+from gradsafe_plugins.loop.grad_readers import is_grad_mentioned, reaches_an_input
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, cleared_after_steps, position_of
+from gradsafe_plugins.source.places import line_of
+from gradsafe_plugins.source.statements import statement_at
 
 _LEAST_LOST = 3  # backwards, over steps that each lose equally many; a bad batch is skipped now and then
 _MAX_SITES = 8  # each costs a search of the heap
-_discarded, _history = operator.attrgetter("discarded"), operator.attrgetter("discarded", "shares")
+_discarded, _history = operator.attrgetter("discarded"), operator.attrgetter("discarded", "contributions")
 
 
 class GradientDiscarded(Rule):
-    """Looks for a cleared share of the loss that a step applies. Where no accumulation is declared, it needs more."""
+    """Looks for a cleared contribution of the loss that a step applies. Where no accumulation is declared, it needs more."""
 
     name = "gradient-discarded"
 
-    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
-        super().__init__(ledger, replicas)
+    def __init__(self, loop: Loop, replicas: Replicas) -> None:
+        super().__init__(loop, replicas)
         self._is_read: dict[object, bool] = {}  # by call site that has lost gradient: whether it may have had a use
         self._versions: weakref.WeakKeyDictionary[Backward, int] = weakref.WeakKeyDictionary()  # of its weights
         # For each optimizer: how many backwards its last step lost, and how many steps in a row did.
@@ -53,7 +53,11 @@ class GradientDiscarded(Rule):
             return
         if now.accumulation_start < step.iteration:
             began, before = now.accumulation_serial, step.iteration
-            lost = [share for share in _lost(optimizer) if share.serial > began and share.iteration < before]
+            lost = [
+                contribution
+                for contribution in _lost(optimizer)
+                if contribution.serial > began and contribution.iteration < before
+            ]
         else:
             lost = self._lost_as_a_habit(optimizer) if self._is_read else []
         if lost:
@@ -69,8 +73,11 @@ class GradientDiscarded(Rule):
 
     def _lost_as_a_habit(self, optimizer: OptimizerInfo) -> list[Backward]:
         lost = _lost(optimizer)
-        is_used = any(share.applied or self._is_read.get(share.identity, True) for share in lost)
-        have_moved = len({self._versions.get(share) for share in (*lost, *optimizer.fresh_backwards())} - {None}) > 1
+        is_used = any(contribution.applied or self._is_read.get(contribution.identity, True) for contribution in lost)
+        have_moved = (
+            len({self._versions.get(contribution) for contribution in (*lost, *optimizer.fresh_backwards())} - {None})
+            > 1
+        )
         if not lost or is_used or have_moved or _was_looked_at(optimizer, lost):
             self._streaks.pop(optimizer, None)
             return []
@@ -88,15 +95,17 @@ class GradientDiscarded(Rule):
 def _lost(optimizer: OptimizerInfo) -> list[Backward]:
     """Oldest first. Only the loss that is applied counts: clearing what another loss left behind is right."""
     lost: set[Backward] = set()
-    for discarded, shares in set(map(_history, filter(_discarded, optimizer.gradients))):
-        applied = {share.identity for share in optimizer.fresh(shares) if share.place is not None}
-        lost.update(share for share in discarded if share.identity in applied)
-    return sorted(lost, key=lambda share: share.serial)
+    for discarded, contributions in set(map(_history, filter(_discarded, optimizer.gradients))):
+        applied = {
+            contribution.identity for contribution in optimizer.fresh(contributions) if contribution.place is not None
+        }
+        lost.update(contribution for contribution in discarded if contribution.identity in applied)
+    return sorted(lost, key=lambda contribution: contribution.serial)
 
 
 def _was_looked_at(optimizer: OptimizerInfo, lost: list[Backward]) -> bool:
     """A clip returns the norm, by which a batch may be turned down; and an edit may put the lost gradient back."""
-    kept = min(share.serial for share in optimizer.fresh_backwards())
+    kept = min(contribution.serial for contribution in optimizer.fresh_backwards())
     is_measured = any(lost[0].serial < clip.serial < kept and _is_result_used(clip) for clip in optimizer.clips)
     is_unscaled = optimizer.unscaled_at > kept
     is_edited = not is_unscaled and any(gradient.is_edited for gradient in optimizer.gradients)

@@ -10,11 +10,11 @@ from typing import Dict, Iterable, Iterator, Set
 from torch import Tensor
 
 from gradsafe_plugins._torch.engine import Node
-from gradsafe_plugins.ledger.events import Backward, Step
-from gradsafe_plugins.ledger.graph import passages, roots_of
-from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.replicas import Replicas
+from gradsafe_plugins.loop.events import Backward, Step
+from gradsafe_plugins.loop.graph import passages, roots_of
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, only_for, position_of, without_roles
 
@@ -29,8 +29,8 @@ class GradientLeak(Rule):
 
     name = "gradient-leak"
 
-    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
-        super().__init__(ledger, replicas)
+    def __init__(self, loop: Loop, replicas: Replicas) -> None:
+        super().__init__(loop, replicas)
         self._route_of: weakref.WeakKeyDictionary[Backward, Route] = weakref.WeakKeyDictionary()
         # The passing backward, the other one, the optimizer that applied both, and the one upstream.
         self._undecided: deque[tuple[Backward, Backward, OptimizerInfo, OptimizerInfo]] = deque(maxlen=_MAX_UNDECIDED)
@@ -68,11 +68,13 @@ class GradientLeak(Rule):
         if not now.checks_order:
             return ()
         optimizer = step.optimizer
-        for shares in set(map(optimizer.fresh, optimizer.distinct_shares())):
-            if len(shares) < 2:
+        for contributions in set(map(optimizer.fresh, optimizer.distinct_contributions())):
+            if len(contributions) < 2:
                 continue
             one_a_site = {
-                (share.identity, *share.receivers): share for share in shares if share.place is not None
+                (contribution.identity, *contribution.receivers): contribution
+                for contribution in contributions
+                if contribution.place is not None
             }.values()
             self._undecided += [
                 (passing, other, optimizer, upstream)

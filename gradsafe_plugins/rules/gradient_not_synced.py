@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Iterable
 
-from gradsafe_plugins.ledger.events import Backward, Step
-from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.optimizers import Gradient
-from gradsafe_plugins.ledger.places import frames_of, line_of
-from gradsafe_plugins.ledger.replicas import Cause, Lapse, Replica, Replicas
+from gradsafe_plugins.loop.events import Backward, Step
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.loop.optimizers import Gradient
+from gradsafe_plugins.loop.replicas import Cause, Lapse, Replica, Replicas
 from gradsafe_plugins.report.phrases import location
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
+from gradsafe_plugins.source.places import frames_of, line_of
 
 _MESSAGE = "{stepped}.step() applies gradient that was never averaged across the ranks, so each trains its own model: "
 _HINT = "the ranks drift apart unless their weights are averaged later: {stepped} steps on this rank's own gradient"
@@ -55,21 +55,21 @@ class GradientNotSynced(Rule):
 
     name = "gradient-not-synced"
 
-    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
-        super().__init__(ledger, replicas)
+    def __init__(self, loop: Loop, replicas: Replicas) -> None:
+        super().__init__(loop, replicas)
         self._lapses: dict[int, tuple[Replica, Lapse]] = {}  # the latest, by id of the parameter
         self._reduced_at: dict[int, int] = {}  # the serial of the latest reduced backward, by id of the parameter
         self._cases: dict[object, _Case] = {}
 
     def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
-        if not self.replicas.known or not now.checks_order:
+        if not self.replicas.known or not now.is_watching:
             return ()
         self.replicas.after_backward()
         received = {
             id(gradient.parameter)
             for optimizer in backward.receivers
             for gradient in optimizer.gradients
-            if backward in gradient.shares[-1:]
+            if backward in gradient.contributions[-1:]
         }
         replicas = [replica for replica in list(self.replicas.known.values()) if replica.parameters & received]
         # A parameter may be in two wrappers, of which one is enough.
@@ -86,7 +86,7 @@ class GradientNotSynced(Rule):
         return ()
 
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
-        if not self._lapses or not now.checks_order:
+        if not self._lapses or not now.is_watching:
             return ()
         applied: dict[Replica, tuple[Lapse, list[Gradient]]] = {}
         for gradient in step.optimizer.gradients:
@@ -112,7 +112,7 @@ class GradientNotSynced(Rule):
 
     def _has_reduced_share(self, gradient: Gradient, step: Step) -> bool:
         serial = self._reduced_at.get(id(gradient.parameter))
-        return any(share.serial == serial for share in gradient.fresh_for(step.optimizer))
+        return any(contribution.serial == serial for contribution in gradient.fresh_for(step.optimizer))
 
     def _alarm(self, step: Step, lapse: Lapse) -> Alarm:
         reason, advice = _WORDS[lapse.cause]

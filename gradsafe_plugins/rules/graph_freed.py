@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Iterable, NamedTuple
 
-from gradsafe_plugins.ledger.events import Backward
-from gradsafe_plugins.ledger.graph import roots_of
-from gradsafe_plugins.ledger.origins import FREED_ERROR, OldGraph
+from gradsafe_plugins.loop.events import Backward
+from gradsafe_plugins.loop.graph import roots_of
+from gradsafe_plugins.loop.origins import FREED_ERROR, OldGraph
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, position_of, without_roles
 
@@ -77,7 +77,7 @@ class GraphFreed(Rule):
     _cure = _SUM  # of the latest alarm, which stops the run
 
     def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
-        old = self.ledger.origins.old_graph(backward) if FREED_ERROR in backward.failure else None
+        old = self.loop.origins.old_graph(backward) if FREED_ERROR in backward.failure else None
         if old is None or old.is_stale:
             return
         freed_by = old.freed_by
@@ -110,7 +110,7 @@ class GraphFreed(Rule):
 
     def _cure_for_two_losses(self, old: OldGraph, freed_by: Backward, backward: Backward) -> _Cure:
         """Goes by whom each loss is for. A sum would hand each loss to the other's optimizer."""
-        trainers = self.ledger.origins.trainers
+        trainers = self.loop.origins.trainers
         shared = trainers([read.node for read in old.entrances])
         first, later = set(freed_by.receivers) - shared, trainers(roots_of(backward.outputs)) - shared
         stepped = {info for info in self.gradients.mine() if info.used_at > freed_by.serial}
@@ -147,7 +147,7 @@ class GraphFreed(Rule):
 def _was_cleared(backward: Backward) -> bool:
     """All of its gradient, before any step."""
     gradients = [gradient for info in backward.receivers for gradient in info.gradients]
-    is_kept = backward.applied or any(backward in gradient.shares for gradient in gradients)
+    is_kept = backward.applied or any(backward in gradient.contributions for gradient in gradients)
     return not is_kept and any(backward in gradient.discarded for gradient in gradients)
 
 

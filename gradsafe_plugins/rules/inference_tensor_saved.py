@@ -6,7 +6,7 @@ from typing import Iterable
 
 from torch import Tensor
 
-from gradsafe_plugins.ledger.events import Read
+from gradsafe_plugins.loop.events import Read
 from gradsafe_plugins.rules.refusals import refusal_in
 from gradsafe_plugins.rules.rule import Alarm, Rule
 

@@ -11,9 +11,9 @@ from gradsafe_plugins._torch.hooks import function_behind
 from gradsafe_plugins._torch.modules import children_of, forward_hooks_of, full_backward_hooks_of
 from gradsafe_plugins._torch.tensors import base_of
 from gradsafe_plugins.heap import instances_of
-from gradsafe_plugins.ledger.places import Place, line_of, source_of
 from gradsafe_plugins.rules.refusals import Refusal, Suspect, refusal_in
 from gradsafe_plugins.rules.rule import Alarm, Rule, listed
+from gradsafe_plugins.source.places import Place, line_of, source_of
 
 _OUT_OF_PLACE = "write out of place (`x = x * y` for `x *= y`, `inplace=False`)"
 _MADE_BY_HOOK = "; a forward hook on {} calls `requires_grad_`, which makes a frozen module's output a leaf"
@@ -116,7 +116,7 @@ class InplaceRefused(Rule):
         return Alarm(self, refusal.place, message, kind.advice, stops=True, stock_raises=True, origin=origin)
 
     def _names(self, hooks: list[tuple[nn.Module, Any]]) -> str:
-        return listed(list(dict.fromkeys(self.ledger.wiring.name_of(module) for module, _ in hooks)))
+        return listed(list(dict.fromkeys(self.loop.wiring.name_of(module) for module, _ in hooks)))
 
 
 def _may_come_from_a_hook(suspect: Suspect) -> bool:

@@ -4,28 +4,32 @@ from __future__ import annotations
 
 from typing import Iterable
 
-from gradsafe_plugins.ledger.events import Step
+from gradsafe_plugins.loop.events import Step
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, cleared_after_steps, position_of
 
 
 class MissingZeroGrad(Rule):
-    """Looks for an applied share beneath a fresh one."""
+    """Looks for an applied contribution beneath a fresh one."""
 
     name = "missing-zero-grad"
 
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
         optimizer = step.optimizer
-        for shares in optimizer.distinct_shares() if now.checks_order else ():
-            applied = [share for share in shares if share.serial < optimizer.used_at and optimizer in share.applied]
-            if applied and shares[-1].serial > optimizer.used_at and shares[-1].place is not None:
+        for contributions in optimizer.distinct_contributions() if now.checks_order else ():
+            applied = [
+                contribution
+                for contribution in contributions
+                if contribution.serial < optimizer.used_at and optimizer in contribution.applied
+            ]
+            if applied and contributions[-1].serial > optimizer.used_at and contributions[-1].place is not None:
                 yield Alarm(
                     self,
                     step.place,
                     "{stepped}.step() applies again the gradient of its previous step, which was never cleared",
                     "call `{stepped}.zero_grad()` after each step",
                     {"stepped": optimizer},
-                    backward=shares[-1],
+                    backward=contributions[-1],
                     since=applied[-1].serial,
                 )
                 return

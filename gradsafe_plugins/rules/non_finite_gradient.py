@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Iterable
 
 from gradsafe_plugins._torch.devices import all_finite
-from gradsafe_plugins.ledger.events import Backward, Step
-from gradsafe_plugins.ledger.places import Place
+from gradsafe_plugins.loop.events import Backward, Step
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
+from gradsafe_plugins.source.places import Place
 
 _NAN_ERROR = "returned nan values"
 
@@ -24,7 +24,7 @@ class NonFiniteGradient(Rule):
             yield self._alarm(None, stops=True)
 
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
-        is_checked = now.checks_order and now.policy == "anomaly" and not now.scaled
+        is_checked = now.is_watching and now.policy == "anomaly" and not now.scaled
         if is_checked and not all_finite(gradient.parameter.grad for gradient in step.optimizer.gradients):
             yield self._alarm(step.place, stops=False)
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Iterable
 
 from gradsafe_plugins._torch.tensors import version_of
-from gradsafe_plugins.ledger.events import Backward
-from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.replicas import Replicas
+from gradsafe_plugins.loop.events import Backward
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, without_roles
 
@@ -32,8 +32,8 @@ class OptimizerNeverSteps(Rule):
 
     name = "optimizer-never-steps"
 
-    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
-        super().__init__(ledger, replicas)
+    def __init__(self, loop: Loop, replicas: Replicas) -> None:
+        super().__init__(loop, replicas)
         self._waiting: dict[OptimizerInfo, _Waiting] = {}
         self._last_watched = 0  # iteration
 

@@ -9,16 +9,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradsafe_plugins.heap import instances_of
-from gradsafe_plugins.ledger.events import Backward, Step
-from gradsafe_plugins.ledger.graph import leaves_in, roots_of
-from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.module_tree import ModuleTree
-from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.places import Place
-from gradsafe_plugins.ledger.replicas import Replicas
-from gradsafe_plugins.ledger.wiring import sounds_fixed, stamp_of
+from gradsafe_plugins.loop.events import Backward, Step
+from gradsafe_plugins.loop.graph import leaves_in, roots_of
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.replicas import Replicas
+from gradsafe_plugins.loop.wiring import sounds_fixed, stamp_of
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
 from gradsafe_plugins.rules.wiring_notes import MAX_SEARCHES, Case, grouped, verdicts
+from gradsafe_plugins.source.module_tree import ModuleTree
+from gradsafe_plugins.source.places import Place
 
 _LOOKS = (1, 16)  # which backwards of each call site have their graph walked
 _MAX_SITES = 64
@@ -37,8 +37,8 @@ class ParameterNotOptimized(Rule):
 
     name = "parameter-not-optimized"
 
-    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
-        super().__init__(ledger, replicas)
+    def __init__(self, loop: Loop, replicas: Replicas) -> None:
+        super().__init__(loop, replicas)
         self._backwards: Counter[object] = Counter()  # by call site
         self._noticed: dict[object, set[object]] = {}  # by call site: the stamps of the leaves in its last graph
         self._settled: set[int] = set()  # ids of the parameters that were optimized once, or have been looked up
@@ -55,7 +55,7 @@ class ParameterNotOptimized(Rule):
 
     def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
         site = backward.identity
-        if now.checks_order and backward.receivers and len(self._backwards) <= _MAX_SITES:
+        if now.is_watching and backward.receivers and len(self._backwards) <= _MAX_SITES:
             self._backwards[site] += 1
             if self._noticed.get(site) or self._backwards[site] in _LOOKS:
                 self.survey(backward)
@@ -71,7 +71,7 @@ class ParameterNotOptimized(Rule):
         return bool(self._noticed)
 
     def at_exit(self, now: Moment) -> Iterable[Alarm]:
-        for standing in verdicts(self.ledger.wiring, self._cases):
+        for standing in verdicts(self.loop.wiring, self._cases):
             first = standing[0][0]
             facts = [
                 f"{words} gets gradient, is in no optimizer and never changes{case.cause}" for case, words in standing
@@ -89,7 +89,7 @@ class ParameterNotOptimized(Rule):
 
     def _is_sharded(self) -> bool:
         """The graph then holds other tensors than the optimizer does."""
-        return self.ledger.shards.is_in_use or any(info.sharding is not None for info in self.gradients.mine())
+        return self.loop.shards.is_in_use or any(info.sharding is not None for info in self.gradients.mine())
 
     def _strays(self, backward: Backward) -> list[nn.Parameter]:
         leaves = (leaf for leaf in leaves_in(roots_of(backward.outputs)) if type(leaf) is nn.Parameter)
@@ -112,12 +112,12 @@ class ParameterNotOptimized(Rule):
             module = tree.owners[key][0]
             optimizer = _trainer_of(module, tree, held)
             if optimizer is not None:
-                origin = self.ledger.wiring.made_after(module, optimizer.number)
+                origin = self.loop.wiring.made_after(module, optimizer.number)
                 kind = optimizer, _cause(tree.container_of(key), origin)
                 by_cause.setdefault(kind, []).append(key)
                 origins[kind] = origins.get(kind) or origin
         for (optimizer, cause), keys in by_cause.items():
-            found = grouped(self.ledger.wiring, tree, keys, optimizer, awaits_gradient=False)
+            found = grouped(self.loop.wiring, tree, keys, optimizer, awaits_gradient=False)
             place = optimizer.created or backward.place
             self._cases.append(Case(optimizer, place, *cause, found, backward.iteration, origins[optimizer, cause]))
 

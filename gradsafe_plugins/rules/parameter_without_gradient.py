@@ -11,16 +11,16 @@ from typing import Iterable, Iterator, NamedTuple
 from torch import nn
 
 from gradsafe_plugins._torch.modules import children_of, own_parameters, parameters_in
-from gradsafe_plugins.ledger import statements
-from gradsafe_plugins.ledger.events import Step
-from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.module_tree import ModuleTree
-from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.places import Place, line_of, module_of
-from gradsafe_plugins.ledger.replicas import Replicas
-from gradsafe_plugins.ledger.wiring import sounds_fixed
+from gradsafe_plugins.loop.events import Step
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.replicas import Replicas
+from gradsafe_plugins.loop.wiring import sounds_fixed
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
 from gradsafe_plugins.rules.wiring_notes import MAX_SEARCHES, Case, grouped, verdicts
+from gradsafe_plugins.source import statements
+from gradsafe_plugins.source.module_tree import ModuleTree
+from gradsafe_plugins.source.places import Place, line_of, module_of
 
 _LOOKS = (2, 16)  # at which of an optimizer's watched steps
 _IF_FIXED = ". If it is meant to stay fixed, leave it out of {stepped}"
@@ -60,8 +60,8 @@ class ParameterWithoutGradient(Rule):
 
     name = "parameter-without-gradient"
 
-    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
-        super().__init__(ledger, replicas)
+    def __init__(self, loop: Loop, replicas: Replicas) -> None:
+        super().__init__(loop, replicas)
         self._unfed: weakref.WeakKeyDictionary[OptimizerInfo, _Unfed] = weakref.WeakKeyDictionary()
         self._fed: set[int] = set()  # ids of the parameters that had gradient at some optimizer's step
         self._searches = 0
@@ -69,14 +69,14 @@ class ParameterWithoutGradient(Rule):
 
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
         optimizer = step.optimizer
-        if not now.checks_order or not optimizer.got_gradient or optimizer.sharding is not None:
+        if not now.is_watching or not optimizer.got_gradient or optimizer.sharding is not None:
             return ()
         unfed = self._unfed.get(optimizer)
         if unfed is None or (unfed.parameters and unfed.steps < _LOOKS[-1]):
             without = (item for item in optimizer.gradients if not item.discarded and item.parameter.grad is None)
             keys = {id(item.parameter) for item in without if item.parameter.requires_grad}
             unfed = self._unfed.setdefault(optimizer, _Unfed(keys))
-            self._fed.update(id(item.parameter) for item in optimizer.gradients if item.shares)
+            self._fed.update(id(item.parameter) for item in optimizer.gradients if item.contributions)
             unfed.parameters &= keys - self._fed
             unfed.steps += 1
             if unfed.parameters and unfed.steps in _LOOKS and self._searches < MAX_SEARCHES:
@@ -84,7 +84,7 @@ class ParameterWithoutGradient(Rule):
         return ()
 
     def at_exit(self, now: Moment) -> Iterable[Alarm]:
-        for standing in verdicts(self.ledger.wiring, self._cases):
+        for standing in verdicts(self.loop.wiring, self._cases):
             first = standing[0][0]
             facts = [f"{words} runs and is optimized, but never gets gradient{case.cause}" for case, words in standing]
             yield Alarm(
@@ -99,7 +99,7 @@ class ParameterWithoutGradient(Rule):
 
     def _look_up(self, step: Step, unfed: set[int]) -> None:
         optimizer = step.optimizer
-        places = list(self.ledger.origins.places())
+        places = list(self.loop.origins.places())
         signs = [*self._behind_checkpoints(unfed), *_that_saved(places, unfed)]
         cutting = {
             code for frames, _ in places for code, _ in frames if code.co_name == "forward" and statements.may_cut(code)
@@ -115,11 +115,11 @@ class ParameterWithoutGradient(Rule):
             unfed.difference_update(sign.parameters)
         for parameters, place, cause in by_line.values():
             keys = [key for key in parameters if key in tree.owners and not _seems_fixed(tree.owners[key][0], tree)]
-            found = grouped(self.ledger.wiring, tree, keys, optimizer, awaits_gradient=True)
+            found = grouped(self.loop.wiring, tree, keys, optimizer, awaits_gradient=True)
             self._cases.append(Case(optimizer, place, *cause, found, step.iteration))
 
     def _behind_checkpoints(self, unfed: set[int]) -> Iterator[_Sign]:
-        for held, place, names in self.ledger.wiring.checkpointed():
+        for held, place, names in self.loop.wiring.checkpointed():
             # A function may hold the whole model, and run only the parts that it names.
             parts = [held, *(child for name, child in children_of(held).items() if name in names and child is not None)]
             yield from (

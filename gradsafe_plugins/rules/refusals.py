@@ -1,4 +1,4 @@
-"""What the two rules for torch's refusals share: from the exception to the line, the tensor and where it came from."""
+"""What the two rules for torch's refusals contribution: from the exception to the line, the tensor and where it came from."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any, Callable, NamedTuple
 
 from torch import Tensor, nn
 
-from gradsafe_plugins._torch.modules import MODULE_CALL, SCOPED_CALL
+from gradsafe_plugins._torch.modules import MODULE_CALL
 from gradsafe_plugins._torch.tensors import without_overrides
 from gradsafe_plugins.errors import GradSafeError
 from gradsafe_plugins.heap import is_exactly
-from gradsafe_plugins.ledger import statements
-from gradsafe_plugins.ledger.named_values import look_up
-from gradsafe_plugins.ledger.places import Place, is_user_frame, passed_by
+from gradsafe_plugins.source import statements
+from gradsafe_plugins.source.named_values import look_up
+from gradsafe_plugins.source.places import Place, is_user_frame, passed_by
 
 _LONGEST_CONTAINER = 64
 
@@ -37,7 +37,7 @@ class Refusal:
     def __init__(self, error: BaseException) -> None:
         self.text = str(error)
         passed = list(traceback.walk_tb(error.__traceback__))[::-1]
-        calls = (frame for frame, _ in passed if frame.f_code is MODULE_CALL or frame.f_code is SCOPED_CALL)
+        calls = (frame for frame, _ in passed if frame.f_code is MODULE_CALL)
         self.modules: list[nn.Module] = [frame.f_locals["self"] for frame in calls if "self" in frame.f_locals]
         self._frames = [(frame, line) for frame, line in passed if is_user_frame(frame)]
         module = weakref.ref(self.modules[0]) if self.modules else None

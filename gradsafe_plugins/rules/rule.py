@@ -6,18 +6,18 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Iterable, NamedTuple, Sequence
 
 from gradsafe_plugins.explanations import SEVERITIES
-from gradsafe_plugins.ledger.events import Backward, Read, Step
-from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.places import Place
-from gradsafe_plugins.ledger.replicas import Replicas
+from gradsafe_plugins.loop.events import Backward, Read, Step
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
+from gradsafe_plugins.source.places import Place
 
 
 class Moment(NamedTuple):
     """Where the run stands when a rule is asked."""
 
-    checks_order: bool  # the window is open, so every backward, step and clear has been seen
+    checks_order: bool  # every backward, step and clear has been seen
     policy: str
     anomaly_on: bool = False
     iteration: int = 0
@@ -25,6 +25,7 @@ class Moment(NamedTuple):
     updates: int = 0  # iterations with a step, in this window
     scaled: bool = False  # inside GradScaler.step
     accumulation_serial: int = 0  # when the accumulation began; a run that starts again reuses iteration numbers
+    is_watching: bool = False  # also, the window is open, so a rule may walk the graph or wait for the device
 
 
 @dataclass
@@ -60,9 +61,9 @@ class Rule:
 
     name: ClassVar[str]
 
-    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
-        self.ledger = ledger
-        self.gradients = ledger.gradients
+    def __init__(self, loop: Loop, replicas: Replicas) -> None:
+        self.loop = loop
+        self.gradients = loop.gradients
         self.replicas = replicas
 
     def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:

@@ -7,10 +7,10 @@ import re
 from typing import Iterable
 
 from gradsafe_plugins._torch.dynamo import COMPILED_NODE
-from gradsafe_plugins.ledger.events import Backward
-from gradsafe_plugins.ledger.places import Line, line_of, source_of
-from gradsafe_plugins.rules.overwrites import by_culprit, loss_among, with_hint, with_loss
+from gradsafe_plugins.loop.events import LOST_UNHOOKED, Backward
+from gradsafe_plugins.rules.overwrites import by_culprit, loss_among, with_loss
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
+from gradsafe_plugins.source.places import Line, line_of, source_of
 
 _SYMBOLS = dict(add="+", sub="-", mul="*", div="/", truediv="/", floordiv="//", mod="%", pow="**")  # noqa: C408
 _ADVICE = {
@@ -20,8 +20,12 @@ _ADVICE = {
     "embedding_renorm_": "`max_norm` rewrites the weight at each lookup: use `weight.clone()` in the earlier operation",
 }
 _UNKNOWN_WRITER = (
-    "clone the tensor where it is used. The writer is one that gradsafe cannot tap, such as a C++ extension, "
+    "clone the tensor where it is used. The writer is one that gradsafe cannot intercept, such as a C++ extension, "
     "compiled code or a function that was put in a variable; look between the two lines above"
+)
+_IF_UNHOOKED = (
+    "to have the write named and repaired, leave `always_on` at True, and start the checker before the forward pass "
+    "and before the thread that runs it"
 )
 _OTHER_FORMS = {
     "__setitem__": "`x = x.clone()` before the write",
@@ -51,7 +55,7 @@ class SavedTensorMutated(Rule):
                 self,
                 write.place,
                 with_loss(f"a tensor that {needer} was overwritten before backward read it", reads),
-                with_hint(advice, write, reads, backward),
+                _IF_UNHOOKED if loss_among(reads) == LOST_UNHOOKED else advice,
                 operation=write.operation or None,
                 victims=reads,
                 backward=backward,

@@ -6,9 +6,9 @@ import weakref
 from dataclasses import replace
 from typing import Iterable
 
-from gradsafe_plugins.ledger.events import Backward, Clip, Scale, Step
-from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.replicas import Replicas
+from gradsafe_plugins.loop.events import Backward, Clip, Scale, Step
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, position_of, without_roles
 
@@ -23,12 +23,12 @@ class ScaledGradientUsed(Rule):
 
     name = "scaled-gradient-used"
 
-    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
-        super().__init__(ledger, replicas)
+    def __init__(self, loop: Loop, replicas: Replicas) -> None:
+        super().__init__(loop, replicas)
         self._scaled: weakref.WeakSet[Backward] = weakref.WeakSet()  # by a factor that the program has not read
 
     def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
-        scale = self.ledger.scaling.scale_in(backward) if now.checks_order else None
+        scale = self.loop.scaling.scale_in(backward) if now.checks_order else None
         if scale is not None and scale.value > 1 and not scale.was_read:
             self._scaled.add(backward)
         return ()

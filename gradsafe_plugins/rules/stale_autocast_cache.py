@@ -5,14 +5,14 @@ from __future__ import annotations
 import weakref
 from typing import Iterable, Iterator, NamedTuple
 
-from gradsafe_plugins._torch import dates
+from gradsafe_plugins._torch import sequence_numbers
 from gradsafe_plugins._torch.devices import is_inside_autocast
 from gradsafe_plugins._torch.engine import Node, is_accumulator
-from gradsafe_plugins.ledger.events import Backward, Step
-from gradsafe_plugins.ledger.graph import children, leaf_of, nodes_in, roots_of
-from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.replicas import Replicas
+from gradsafe_plugins.loop.events import Backward, Step
+from gradsafe_plugins.loop.graph import children, leaf_of, nodes_in, roots_of
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, position_of, without_roles
 
@@ -23,7 +23,6 @@ class _StepInBlock(NamedTuple):
     """An optimizer's last step, if it was inside an autocast block."""
 
     date: int
-    clock: int
     updated: set[int]  # ids of the parameters
     since: int  # the serial of its first backward
 
@@ -33,31 +32,29 @@ class StaleAutocastCache(Rule):
 
     name = "stale-autocast-cache"
 
-    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
-        super().__init__(ledger, replicas)
+    def __init__(self, loop: Loop, replicas: Replicas) -> None:
+        super().__init__(loop, replicas)
         self._steps: weakref.WeakKeyDictionary[OptimizerInfo, _StepInBlock] = weakref.WeakKeyDictionary()
 
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
         optimizer = step.optimizer
-        if now.checks_order and self.ledger.origins.has_dates and is_inside_autocast():
-            updated = {id(gradient.parameter) for gradient in optimizer.gradients if gradient.shares}
-            since = min((share.serial for share in optimizer.fresh_backwards()), default=0)
-            self._steps[optimizer] = _StepInBlock(dates.now(), dates.own_clock(), updated, since)
+        if now.is_watching and self.loop.origins.can_compare and is_inside_autocast():
+            updated = {id(gradient.parameter) for gradient in optimizer.gradients if gradient.contributions}
+            since = min((contribution.serial for contribution in optimizer.fresh_backwards()), default=0)
+            self._steps[optimizer] = _StepInBlock(sequence_numbers.next_number(), updated, since)
         elif self._steps:
             self._steps.pop(optimizer, None)
         return ()
 
     def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
-        if not self._steps or not now.checks_order:
+        if not self._steps or not now.is_watching:
             return
         uses = list(_uses_of_casts(roots_of(backward.outputs)))
-        for optimizer, (date, clock, updated, since) in list(self._steps.items()):
+        for optimizer, (date, updated, since) in list(self._steps.items()):
             stale = (
                 user
                 for user, cast, weight in uses
-                if weight in updated
-                and dates.clock_of(cast) == dates.clock_of(user) == clock
-                and dates.date_of(cast) < date <= dates.date_of(user)
+                if weight in updated and sequence_numbers.number_of(cast) < date <= sequence_numbers.number_of(user)
             )
             user, step = next(stale, None), optimizer.last_step
             if user is not None and step is not None:
@@ -69,7 +66,7 @@ class StaleAutocastCache(Rule):
                     "keep only the forward and the loss inside `autocast`. Where a framework owns the block, "
                     "call `torch.clear_autocast_cache()` after the step",
                     {"stepped": optimizer},
-                    victims=list(filter(None, [self.ledger.origins.read_at(user)])),
+                    victims=list(filter(None, [self.loop.origins.read_at(user)])),
                     backward=backward,
                     since=since,
                 )

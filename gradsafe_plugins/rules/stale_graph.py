@@ -5,12 +5,12 @@ from __future__ import annotations
 import weakref
 from typing import Iterable
 
-from gradsafe_plugins.ledger.events import Backward, Read, Step
-from gradsafe_plugins.ledger.graph import leaf_of, roots_of, walk
-from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.origins import FREED_ERROR, CarrierNames, OldGraph
-from gradsafe_plugins.ledger.replicas import Replicas
+from gradsafe_plugins.loop.events import Backward, Read, Step
+from gradsafe_plugins.loop.graph import leaf_of, roots_of, walk
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.origins import FREED_ERROR, CarrierNames, OldGraph
+from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, listed, position_of, without_roles
 from gradsafe_plugins.rules.step_before_backward import StepBeforeBackward
@@ -39,8 +39,8 @@ class StaleGraph(Rule):
 
     name = "stale-graph"
 
-    def __init__(self, ledger: Ledger, replicas: Replicas) -> None:
-        super().__init__(ledger, replicas)
+    def __init__(self, loop: Loop, replicas: Replicas) -> None:
+        super().__init__(loop, replicas)
         self._saw_stale_gradient = False
         self._carriers: weakref.WeakKeyDictionary[Backward, CarrierNames] = weakref.WeakKeyDictionary()
 
@@ -48,12 +48,12 @@ class StaleGraph(Rule):
         """A run that stops at the backward cannot wait for the step to say whom the gradient was for."""
         self._saw_stale_gradient |= bool(backward.stale)
         if FREED_ERROR in backward.failure:
-            old = self.ledger.origins.old_graph(backward)
+            old = self.loop.origins.old_graph(backward)
             return [self._freed(backward, old, now)] if old.is_stale else ()
         if backward.stale and now.checks_order:
-            self._carriers[backward] = self.ledger.origins.carriers(backward)
+            self._carriers[backward] = self.loop.origins.carriers(backward)
         is_lost = any(read.loss for read in backward.reads)
-        if is_lost and not backward.doubts:  # it could not finish
+        if is_lost and not backward.reasons_to_stop:  # it could not finish
             return self._behind_lost_weights(backward)
         return self._foregone(backward) if is_lost or now.policy == "raise" or now.anomaly_on else ()
 
@@ -61,10 +61,10 @@ class StaleGraph(Rule):
         optimizer = step.optimizer
         found: dict[Backward, list[Read]] = {}
         for gradient in optimizer.gradients if self._saw_stale_gradient else ():
-            shares = gradient.fresh_for(optimizer)
-            if gradient.offered is not None and shares and shares[-1].place is None:
-                shares = (gradient.offered,)
-            for backward in shares:
+            contributions = gradient.fresh_for(optimizer)
+            if gradient.offered is not None and contributions and contributions[-1].place is None:
+                contributions = (gradient.offered,)
+            for backward in contributions:
                 read, optimizers = backward.stale.get(id(gradient.parameter), (None, ()))
                 if read is not None and optimizer in optimizers:
                     found.setdefault(backward, []).append(read)
@@ -87,7 +87,7 @@ class StaleGraph(Rule):
         return order
 
     def _freed(self, backward: Backward, old: OldGraph, now: Moment) -> Alarm:
-        carriers = self.ledger.origins.carriers(backward, old.freed_by)
+        carriers = self.loop.origins.carriers(backward, old.freed_by)
         advice, cure = _ADVICE, _detached(carriers)
         if old.entrances:
             advice = (_IF_REMADE if old.is_remade else _IF_MADE_ONCE).format(_named(carriers) or "that value")

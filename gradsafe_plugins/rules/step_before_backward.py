@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Iterable
 
-from gradsafe_plugins.ledger.events import Backward, Step
-from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.records import LOST_SHARDED
+from gradsafe_plugins.loop.events import Backward, Step
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.shards import LOST_SHARDED
 from gradsafe_plugins.report.model import TimelineEntry
-from gradsafe_plugins.rules.overwrites import by_culprit, loss_among, with_hint, with_loss
+from gradsafe_plugins.rules.overwrites import by_culprit, loss_among, with_loss
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, only_for, position_of, without_roles
 
 # `inputs=` and `autograd.grad`, which the other advice relies on, do not work on sharded weights.
@@ -29,12 +29,7 @@ class StepBeforeBackward(Rule):
                 self,
                 step.place,
                 with_loss("{stepped}.step() overwrote weights that a later backward still needed", reads),
-                with_hint(
-                    _IF_SHARDED if loss_among(reads) == LOST_SHARDED else _advice(step, backward),
-                    write,
-                    reads,
-                    backward,
-                ),
+                _IF_SHARDED if loss_among(reads) == LOST_SHARDED else _advice(step, backward),
                 {"stepped": step.optimizer},
                 operation="step",
                 victims=reads,

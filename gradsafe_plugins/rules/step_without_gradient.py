@@ -6,11 +6,14 @@ from dataclasses import replace
 from typing import Iterable
 
 from gradsafe_plugins._torch.devices import is_all_zero
-from gradsafe_plugins.ledger.events import Missing, Step
-from gradsafe_plugins.ledger.optimizers import Gradient
+from gradsafe_plugins.loop.events import Step
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.loop.optimizers import Gradient, OptimizerInfo
+from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
 
+_LEAST_CLEARED = 4  # steps in a row
 _NOTHING_FRESH = "{stepped}.step() has no fresh gradient"
 _KEEP_ORDER = (
     "keep the order: clear, backward, step. If the order is right, "
@@ -21,25 +24,42 @@ _SWAP_LATER = "replace parameters after the step, and in the model as well as in
 
 
 class StepWithoutGradient(Rule):
-    """Looks for a fresh share, unless the optimizer has other ways to its update."""
+    """Looks for a fresh contribution, unless the optimizer has other ways to its update."""
 
     name = "step-without-gradient"
 
+    def __init__(self, loop: Loop, replicas: Replicas) -> None:
+        super().__init__(loop, replicas)
+        # By optimizer and line, once that has applied gradient: in how many steps in a row it was cleared too early.
+        self._cleared: dict[object, int] = {}
+
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
         optimizer = step.optimizer
-        gradients = optimizer.gradients
-        is_missing = step.missing is Missing.SWAPPED or (
-            _has_nothing_fresh(step) if now.checks_order else step.missing is Missing.ALL
-        )
-        if not is_missing or _may_do_without(step):
+        if not now.checks_order:
             return
-        if step.missing is Missing.SWAPPED:
+        if step.has_swapped:
             message, advice = _SWAPPED, _SWAP_LATER
         else:
-            cleared = any(gradient.discarded for gradient in gradients)
+            line = optimizer.number, step.identity
+            if _has_backward_gradient(optimizer):
+                self._cleared[line] = 0
+                return
+            cleared = any(gradient.discarded for gradient in optimizer.gradients)
+            if line in self._cleared:
+                # It skips a batch on purpose, or its backward is a CUDA graph's replay. Only a habit is a fault.
+                is_lost = cleared and not optimizer.has_assigned_gradient()
+                self._cleared[line] = self._cleared[line] + 1 if is_lost else 0
+                if self._cleared[line] < _LEAST_CLEARED:
+                    return
+            if _may_do_without(step):
+                return
+            if any(_is_fresh_by_hand(gradient, step) for gradient in optimizer.gradients):
+                self._cleared.setdefault(line, 0)
+                return
             message, advice = _NOTHING_FRESH + (": it was cleared after backward" if cleared else ""), _KEEP_ORDER
-        since = optimizer.used_at + 1 if now.checks_order else None
-        yield Alarm(self, step.place, message, advice, {"stepped": optimizer}, since=since)
+        if _may_do_without(step):
+            return
+        yield Alarm(self, step.place, message, advice, {"stepped": optimizer}, since=optimizer.used_at + 1)
 
     def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
         name = names["stepped"]
@@ -49,11 +69,9 @@ class StepWithoutGradient(Rule):
         return [replace(entry, optimizers=[name] * (entry.kind != "forward"), role=None) for entry in entries]
 
 
-def _has_nothing_fresh(step: Step) -> bool:
-    gradients = step.optimizer.gradients
-    if any(share.place is not None for gradient in gradients for share in gradient.fresh_for(step.optimizer)):
-        return False
-    return not _may_do_without(step) and not any(_is_fresh_by_hand(gradient, step) for gradient in gradients)
+def _has_backward_gradient(optimizer: OptimizerInfo) -> bool:
+    fresh = (optimizer.fresh(gradient.contributions) for gradient in optimizer.gradients)
+    return any(backward.place is not None for contributions in fresh for backward in contributions)
 
 
 def _may_do_without(step: Step) -> bool:
@@ -75,7 +93,7 @@ def _is_fresh_by_hand(gradient: Gradient, step: Step) -> bool:
     if gradient.fresh_for(step.optimizer) and not gradient.discarded:
         return True
     # Zeros assigned over a backward's gradient are a clear; values in a cleared tensor came by a way we cannot see.
-    return (not gradient.shares or bool(gradient.fresh_for(step.optimizer))) and not is_all_zero(grad)
+    return (not gradient.contributions or bool(gradient.fresh_for(step.optimizer))) and not is_all_zero(grad)
 
 
 RULE = StepWithoutGradient

@@ -1,16 +1,16 @@
-"""What the two notes on parameters share: their suspects, grouped by module and by cause."""
+"""What the two notes on parameters contribution: their suspects, grouped by module and by cause."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Collection, Iterator
 
-from gradsafe_plugins.ledger.module_tree import ModuleTree
-from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.places import Place, line_of
-from gradsafe_plugins.ledger.wiring import Unmoved, Wiring
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.wiring import Unmoved, Wiring
 from gradsafe_plugins.report.phrases import counted
 from gradsafe_plugins.rules.rule import listed
+from gradsafe_plugins.source.module_tree import ModuleTree
+from gradsafe_plugins.source.places import Place, line_of
 
 MAX_SEARCHES = 4  # of the heap, by each rule
 _LEAST_STEPS = 3  # in which a suspect could have moved

@@ -9,17 +9,16 @@ from typing import Any, Callable
 
 from torch import Tensor
 
-from gradsafe_plugins._torch import clipping, dates
+from gradsafe_plugins._torch import clipping, sequence_numbers
 from gradsafe_plugins.errors import our_code
-from gradsafe_plugins.ledger.events import Clip, next_serial
-from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.places import call_site, here, is_user_frame
+from gradsafe_plugins.loop.events import Clip, next_serial
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.session.course import Course
-from gradsafe_plugins.session.plan import Phase
 from gradsafe_plugins.session.steps import Steps
 from gradsafe_plugins.session.timeline import Timeline
+from gradsafe_plugins.source.places import call_site, here, is_user_frame
 
 
 class _Thread(threading.local):
@@ -29,25 +28,26 @@ class _Thread(threading.local):
 class Clipping:
     """The handlers of the taps on clips and scalers. These stay after the window, or compiled code would recompile."""
 
-    def __init__(self, ledger: Ledger, course: Course, steps: Steps, timeline: Timeline) -> None:
-        self._gradients = ledger.gradients
-        self._running = ledger.running
-        self._clips = ledger.clips
-        self._scaling = ledger.scaling
+    def __init__(self, loop: Loop, course: Course, steps: Steps, timeline: Timeline) -> None:
+        self._gradients = loop.gradients
+        self._running = loop.running
+        self._clips = loop.clips
+        self._scaling = loop.scaling
         self._course = course
         self._lock = course.lock
         self._steps = steps
+        self._writes = course.engine.writes
         self._timeline = timeline
         self._thread = _Thread()
 
     def install(self, replacements: Replacements) -> None:
-        clipping.tap_clips(replacements, self._clip)
-        clipping.tap_scaling(replacements, self)
+        clipping.wrap_clips(replacements, self._clip)
+        clipping.wrap_scaling(replacements, self)
 
     def scale(self, scaler: Any, run: Callable[[], Any]) -> Any:
-        before = dates.now()
+        before = sequence_numbers.next_number()
         scaled = run()
-        self._scaling.note_scaled(scaler, range(before, dates.now()))
+        self._scaling.note_scaled(scaler, range(before, sequence_numbers.next_number()))
         return scaled
 
     def get_scale(self, scaler: Any, run: Callable[[], Any]) -> Any:
@@ -83,17 +83,22 @@ class Clipping:
             return run()
         with our_code(), self._lock:
             number = float(limit) if isinstance(limit, numbers.Real) else None
-            clip = Clip(*call_site(whole_stack=True, own_frames=1), next_serial(), number)
+            clip = Clip(*call_site(whole_stack=self._course.plan.details, own_frames=1), next_serial(), number)
             known = self._clips.note(clip, given, parameters)
             self._timeline.add("clip", clip.place, clip.serial, clip.owners)
-        result = self._run_inside(run)
+        if not self._writes.graph_waits():
+            self._writes.enter_step(None, quiet=True)
+        try:
+            result = self._run_inside(run)
+        finally:
+            self._writes.leave_step()
         with our_code(), self._lock:
             self._gradients.accept_versions(known)
         return result
 
     def _is_an_event(self) -> bool:
-        """Only while watching, and not as part of another."""
-        if self._course.phase is not Phase.WATCHING:
+        """Only while gradients are followed, and not as part of another."""
+        if not self._gradients.tracking:
             return False
         return not (self._thread.is_inside or self._steps.is_updating) and self._running.current() is None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.session.plan import Phase, Plan
 
-UNCHECKED = "the tripwire was off after the window, so a fault that began there may have gone unseen"
+UNCHECKED = "`always_on` is off, so a fault that began after the watched iterations may have gone unseen"
 
 _WATCHING = Phase.WATCHING  # looking up an enum's member is slow
 
@@ -38,7 +38,7 @@ class Extent:
             self._unwatched_plan = None
             return
         self._unwatched_plan, self._watched_iteration = plan, None
-        if plan.tripwire:
+        if plan.hooks:
             checked.tripwire_iterations = (checked.tripwire_iterations or 0) + 1
         else:
             if not checked.unchecked_iterations:
@@ -59,7 +59,7 @@ class Extent:
     def _take_back(self, plan: Plan) -> None:
         """The window has reopened within the iteration, which now counts as watched."""
         checked, self._unwatched_plan = self._checked, None
-        if plan.tripwire:
+        if plan.hooks:
             checked.tripwire_iterations = (checked.tripwire_iterations or 0) - 1
         else:
             checked.unchecked_iterations = (checked.unchecked_iterations or 0) - 1

@@ -15,12 +15,12 @@ from typing import Any, Iterator
 from gradsafe_plugins._torch.process_groups import disown_default_group
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.job import Job
-from gradsafe_plugins.ledger.cells import cell_run
-from gradsafe_plugins.ledger.places import here, source_of
 from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.session import Session
 from gradsafe_plugins.settings import Settings
+from gradsafe_plugins.source.cells import cell_run
+from gradsafe_plugins.source.places import here, source_of
 
 _members: list[Member] = []  # outermost first
 _refused = threading.Event()

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from gradsafe_plugins._torch.entry_points import OUT
 from gradsafe_plugins._torch.self_test import Capabilities
 
 
@@ -19,30 +18,15 @@ class Phase(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Patch:
-    """What the known faults need in order to go on being repaired."""
-
-    everywhere: bool = False  # hooks inside the victims' modules would not be enough
-    guards_steps: bool = False
-    kinds: frozenset[type] = frozenset()  # the classes of those modules
-    modules: frozenset[int] | None = None  # their ids; None for every instance
-    operations: frozenset[str] | None = None  # the guilty ones, if all victims are activations
-
-
-@dataclass(frozen=True)
 class Situation:
     """Where a run stands."""
 
-    running: bool = True
     window_open: bool = True
-    saw_forward: bool = False  # in this window
-    patch: Patch | None = None
+    saw_forward: bool = False
+    has_repaired: bool = False
     wants_anomaly: bool = False
-    has_side_doors: bool = False  # the program uses `.data`, or has readers
-    writes_through_aliases: bool = False  # while a graph waits, so that a write may move no version
-    has_threads: bool = False  # without our hooks, which may build a graph before any save is seen
-    always_on: bool = False
-    follows_gradients: bool = False  # the tripwire has met a step between a forward and its backward
+    always_on: bool = True
+    allows_hooks: bool = True  # False under compiled autograd
 
 
 @dataclass(frozen=True)
@@ -50,51 +34,35 @@ class Plan:
     """Everything that is switched on."""
 
     phase: Phase = Phase.OFF
-    sentinel: bool = False  # the taps on backward, step and clear
-    readers: bool = False  # the taps on Functions, hooks and other saved-tensor hooks
-    records: bool = False  # saves that meet our hooks are recorded
-    hooks_everywhere: bool = False
-    scopes: Patch | None = None  # hooks inside these modules
+    events: bool = False  # the wrappers on backward, step and `zero_grad`
+    hook_stack: bool = False  # the wrappers on the saved-tensor hooks of others, and on the compiler
+    hooks: bool = False  # our saved-tensor hooks, and the wrappers on Functions and gradient hooks
     writes: bool = False
-    gradients: bool = False  # whose gradient lies in each `.grad` is followed
+    gradients: bool = False  # which backward's gradient lies in each `.grad` is followed
+    details: bool = False  # the frames of each save, and where nodes and parameters are made
+    functional_out: bool = False  # `out=` of torch.nn.functional, which is not documented and costs every layer
     anomaly: bool = False
-    operations: frozenset[str] | None = None  # the only writes that are tapped; None for all
-    aliases: bool = False  # `.data` is followed, although no write is tapped yet
-    functional_out: bool = False  # also `out=` of torch.nn.functional, which is not documented and costs every layer
-    tripwire: bool = False  # writes to tensors that something else holds are copied first; while watching, it learns
-    wrappers: bool = False  # DDP wrappers are noticed; once one is suspect, so are the program's collectives
+    ddp_wrappers: bool = False  # they are noticed; once one is suspect, so are the program's collectives
     reductions: bool = False  # their forwards and reducers are followed
-    clips: bool = False  # the taps on clips and scalers
-    origins: bool = False  # where nodes and parameters are made is logged
+    clips: bool = False  # the wrappers on clips and scalers
 
 
 def plan_for(situation: Situation, can: Capabilities) -> Plan:
-    if not situation.running:
-        return Plan()
-    plan = _plan_while_running(situation, can)
-    if situation.window_open:
-        plan = replace(plan, reductions=can.reductions, origins=can.order)
-    return replace(plan, wrappers=can.reductions, clips=can.clips)
-
-
-def _plan_while_running(situation: Situation, can: Capabilities) -> Plan:
-    sentinel, anomaly, patch = can.order, situation.wants_anomaly, situation.patch
-    tripwire = situation.always_on and can.tripwire
-    if situation.window_open:
-        # Write taps wait for the first forward, so that what the program imports meets an untouched torch.
-        writes = can.order and situation.saw_forward
-        plan = Plan(Phase.WATCHING, sentinel, can.repair, can.repair, can.repair, None, writes, can.order, anomaly)
-        return replace(
-            plan, aliases=can.repair and situation.has_threads and not writes, functional_out=writes, tripwire=tripwire
-        )
-    if patch is None:
-        # The tripwire cannot see into a checkpoint or a reader, so what is saved there is recorded.
-        plan = Plan(Phase.IDLE, sentinel, can.repair, records=tripwire, writes=tripwire, anomaly=anomaly)
-        return replace(plan, gradients=situation.follows_gradients, tripwire=tripwire)
-    # A write that moves no version, or one that only a reader meets, could spoil a repair without a sign.
-    everywhere = patch.everywhere or situation.writes_through_aliases
-    operations = None if situation.has_side_doors or everywhere or tripwire else patch.operations
-    gradients = patch.guards_steps or situation.follows_gradients
-    plan = Plan(Phase.PATCHED, sentinel, True, True, everywhere, patch, True, gradients, anomaly, operations)
-    functional_out = everywhere or patch.operations is None or OUT in patch.operations
-    return replace(plan, functional_out=functional_out, tripwire=tripwire)
+    watches = situation.window_open
+    checks = watches or situation.always_on or situation.has_repaired
+    # Writes are wrapped at the first forward, so that what the program imports meets an untouched torch.
+    writes = can.order and checks and situation.saw_forward
+    return Plan(
+        Phase.WATCHING if watches else Phase.PATCHED if situation.has_repaired else Phase.IDLE,
+        events=can.order,
+        hook_stack=can.repair,
+        hooks=can.repair and checks and situation.allows_hooks,
+        writes=writes,
+        gradients=can.order and checks,
+        details=can.repair and watches,
+        functional_out=writes and (watches or situation.has_repaired),
+        anomaly=situation.wants_anomaly,
+        ddp_wrappers=can.reductions,
+        reductions=can.reductions and watches,
+        clips=can.clips,
+    )

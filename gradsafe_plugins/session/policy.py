@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from typing import Iterable
 
+from gradsafe_plugins.debug_log import debug
 from gradsafe_plugins.errors import IN_PLACE_ERROR
-from gradsafe_plugins.ledger.events import Backward, Step
-from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.places import line_of
-from gradsafe_plugins.ledger.replicas import Replicas
+from gradsafe_plugins.loop.events import Backward, Step
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import Finding
 from gradsafe_plugins.rules import RULES
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
 from gradsafe_plugins.rules.step_before_backward import StepBeforeBackward
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.window import Window
+from gradsafe_plugins.source.places import line_of
 
 _ANOMALY_ITERATIONS_IF_ENDLESS = 20
 
@@ -22,9 +23,9 @@ _ANOMALY_ITERATIONS_IF_ENDLESS = 20
 class Policy:
     """Each method raises GradSafeError if the settings or the fault demand a stop."""
 
-    def __init__(self, ledger: Ledger, replicas: Replicas, reporter: Reporter, window: Window) -> None:
+    def __init__(self, loop: Loop, replicas: Replicas, reporter: Reporter, window: Window) -> None:
         self.wants_anomaly = False
-        self._rules = [rule(ledger, replicas) for rule in RULES]
+        self._rules = [rule(loop, replicas) for rule in RULES]
         self._backward_rules = [rule for rule in self._rules if type(rule).after_backward is not Rule.after_backward]
         self._step_rules = [rule for rule in self._rules if type(rule).before_step is not Rule.before_step]
         self._reporter = reporter
@@ -33,12 +34,13 @@ class Policy:
         self._anomaly_until: int | None = None
         self._awaited: set[int] = set()  # ids of the findings for which anomaly mode is on
 
-    def after_backward(self, backward: Backward, now: Moment) -> list[Finding]:
+    def after_backward(self, backward: Backward, now: Moment) -> None:
         baseline = self._reporter.baseline
         if baseline is not None and baseline.lists(StepBeforeBackward.name):
             now = now._replace(policy="patch")  # the run may go on, and its steps will show whether a graph is stale
         alarms = [alarm for rule in self._backward_rules for alarm in rule.after_backward(backward, now)]
-        return [finding for _, finding in self._decide(alarms, backward.failure)] if alarms else []
+        if alarms:
+            self._decide(alarms, backward.failure)
 
     def before_step(self, step: Step, now: Moment) -> bool:
         """Return whether the update may go ahead."""
@@ -97,6 +99,8 @@ class Policy:
         if stopping:
             # Programs, and people searching their logs, know this fault by PyTorch's words.
             overwritten = any(read.write for alarm in alarms if alarm.backward for read in alarm.backward.reads)
+            for finding in stopping.values():
+                debug("stopped for %s: %s", finding.rule, finding.message)
             preface = failure or "gradsafe stopped the run" + (f": {IN_PLACE_ERROR}" if overwritten else "")
             raise self._reporter.stop(list(stopping.values()), preface)
         return recorded

@@ -1,112 +1,120 @@
-"""The checks around a backward that, with the readers' own, decide whether its repairs are exact."""
+"""The checks around a backward that, with the callbacks' own, decide whether its repairs are exact."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, Sequence
+from typing import Callable
 
-from gradsafe_plugins._torch.engine import in_forward_mode, may_have_built_a_graph
-from gradsafe_plugins.ledger.events import Backward, Read
-from gradsafe_plugins.ledger.graph import roots_of
-from gradsafe_plugins.ledger.ledger import Ledger
+from gradsafe_plugins._torch.engine import Node, in_forward_mode
+from gradsafe_plugins.loop.events import Backward, Read
+from gradsafe_plugins.loop.graph import MAX_NODES, fields_among, nodes_in, roots_of
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.saved.hook_stack import HOOK_STACK
+from gradsafe_plugins.saved.originals import records_in
 from gradsafe_plugins.session.course import Course
 from gradsafe_plugins.session.plan import Phase
 
 _TANGENTS = "forward-mode AD is on, and its tangents are saved where gradsafe cannot copy them"
 _UNHOOKED = (
-    "part of the graph was built where gradsafe has no hooks, such as on another thread, "
-    "and reads a tensor that was written in a way that PyTorch may not notice"
+    "part of the graph was built where gradsafe has no hooks, such as on an older thread, "
+    "and the program writes in ways that PyTorch does not notice"
 )
-_UNWATCHED_STEP = "the graph is older than a step that was taken while gradsafe was not watching"
+_UNWATCHED = (
+    "part of a forward pass ran before the checker started, or on a thread that is older than it; "
+    "only PyTorch's own check applied there"
+)
+_UNWATCHED_STEP = "the graph is older than a step that gradsafe could not follow"
+_COMPILED = "compiled autograd runs this backward, so gradsafe cannot see what else it reads"
+_MAX_SITES = 64
 
 
 class Proof:
-    """Raises doubts about what neither a record nor a reader answers for."""
+    """Finds the reasons to stop that neither a record nor a callback answers for."""
 
-    def __init__(self, ledger: Ledger, course: Course) -> None:
-        self._ledger = ledger
-        self._saves = ledger.saves
-        self._running = ledger.running
+    def __init__(self, loop: Loop, course: Course, on_blind: Callable[[str], None]) -> None:
+        self._loop = loop
         self._course = course
-        self._taps = course.taps
-        self._may_predate = may_have_built_a_graph()
-        self._doubt = -2, ""  # the last one that concerned any repair, with its iteration
-        self._repairs: tuple[int, list[Read]] = -2, []
-        self._newest_reader = 0  # at the last backward
-        self._doubted_lines: dict[object, str] = {}  # these two: of the whole run
-        self._guilty_lines: set[object] = set()
+        self._engine = course.engine
+        self._forbid_repairs = loop.running.forbid_repairs
+        self._on_blind = on_blind
+        self._sites: set[object] = set()  # of the backwards whose graphs have been searched
+        self._has_met_unhooked = False
+        self._iteration = self._newest_callback = -1
+        self._last_watched = 0  # iteration
+        self._reason = ""  # these two: of this iteration's earlier backwards
+        self._repairs: list[Read] = []
 
-    def before(self, backward: Backward, inputs: Sequence[Any]) -> None:
-        """While the graph still holds its slots."""
-        self._rejoin(backward.iteration)
-        overwrites = self._ledger.before_backward()
-        if self._ledger.history.faulty and not self._taps.hooks.is_blocked:
-            find_needed = functools.partial(self._course.adoption.damaged_among, roots_of(backward.outputs), inputs)
-            self._ledger.history.prove_faults(self._guilty_lines, find_needed)
-        if self._ledger.aliases.while_graph_waited:
-            self._course.note_write_through_alias()
-        if backward.creates_graph and self._course.can.stock_slots and self._saves.has_changed_flags():
-            follow = functools.partial(self._taps.slots.follow_changed_flags, roots_of(backward.outputs))
-            self._taps.hooks.without_ours(follow)
-        if overwrites.all or self._ledger.history.has_copies:
-            self._check_unhooked_slots(backward, overwrites.silent)
-        may_repair = overwrites.all or self._course.phase is Phase.PATCHED or self._taps.regions.has_repairs
-        if may_repair and self._ledger.suspects.expects_silent_writes and self._taps.tripwire.is_armed:
-            self._taps.stale_slots.vouch_for(roots_of(backward.outputs))
+    def before(self, backward: Backward) -> None:
+        """Call this while the graph still holds its saved tensors."""
+        engine, is_watching = self._engine, self._course.phase is Phase.WATCHING
+        # A new call site can split an iteration. With the same callbacks still waiting, it is the same one.
+        is_same = engine.callbacks.waiting and engine.callbacks.newest == self._newest_callback
+        if backward.iteration != self._iteration and not is_same:
+            self._reason, self._repairs = "", []
+            engine.callbacks.begin_iteration()
+        self._iteration, self._newest_callback = backward.iteration, engine.callbacks.newest
+        if backward.creates_graph and self._course.can.stock_flags and engine.saves.has_changed_flags():
+            HOOK_STACK.without_ours(
+                functools.partial(engine.originals.follow_changed_flags, roots_of(backward.outputs))
+            )
+        is_new = is_watching and backward.identity not in self._sites and len(self._sites) < _MAX_SITES
+        may_repair = engine.saves.damaged.references or engine.regions.has_repairs
+        may_be_unhooked = is_watching or self._has_met_unhooked or HOOK_STACK.was_disabled
+        if is_new or (may_repair and may_be_unhooked and self._may_move_no_version()):
+            self._sites.add(backward.identity)
+            self._look_for_unhooked(roots_of(backward.outputs))
+        if is_watching:
+            self._last_watched = backward.iteration
 
-    def _rejoin(self, iteration: int) -> None:
-        """A new call site can split an iteration. With the same readers still waiting, it is the same one."""
-        history = self._ledger.history
-        if history.waiting and history.newest_reader == self._newest_reader:
-            if self._doubt[0] == iteration - 1:
-                self._doubt = iteration, self._doubt[1]
-            if self._repairs[0] == iteration - 1:
-                self._repairs = iteration, self._repairs[1]
-        self._newest_reader = history.newest_reader
+    def _may_move_no_version(self) -> bool:
+        optimizers = self._loop.gradients.mine()
+        return self._engine.writes.may_move_no_version or any(info.may_hide_writes for info in optimizers)
 
-    def after(self, backward: Backward) -> None:
-        """A doubt also counts against the repairs of the iteration's other backwards, which let it get this far."""
-        self._doubted_lines.update(backward.doubted_lines.items())
-        if None in backward.doubts:
-            self._doubt = backward.iteration, backward.doubts[None]
-            if not backward.faulty_reads and self._repairs[0] == backward.iteration:
-                backward.reads.extend(self._repairs[1])
-        faulty = backward.faulty_reads
+    def _look_for_unhooked(self, roots: list[Node]) -> None:
+        nodes = nodes_in(roots)
+        # Torch 2 saves a Python number past the hooks, as a tensor with no dimension.
+        tensors = (tensor for field in fields_among(nodes) for tensor in field.unhooked())
+        found = HOOK_STACK.is_blocked or any(tensor.requires_grad or tensor.dim() for tensor in tensors)
+        is_explained = HOOK_STACK.was_disabled or HOOK_STACK.is_blocked or self._course.rested_until
+        if found and not is_explained:
+            self._has_met_unhooked = True
+            self._on_blind(_UNWATCHED)
+        if (found or (is_explained and len(nodes) >= MAX_NODES)) and self._may_move_no_version():
+            self._forbid_repairs(_UNHOOKED)
+
+    def before_compiled_autograd(self, backward: Backward) -> None:
+        """It traces our unpack hook, which then checks nothing. So each record is read here first."""
+        saves = self._engine.saves
+        self._forbid_repairs(_COMPILED)
+        if any(not saved.is_simple or saved.has_moved for saved in saves):
+            for field in fields_among(nodes_in(roots_of(backward.outputs))):
+                for saved in records_in(field, saves):
+                    saves.unpack(saved)
+
+    def after(self, backward: Backward, unknown_step: int) -> None:
+        """A reason to stop also counts against the repairs of the iteration's other backwards, which led to it."""
+        faulty, engine = backward.faulty_reads, self._engine
+        if faulty or self._repairs:
+            engine.callbacks.look_into_modules({read.key: read.write for read in faulty if read.write})
+        self._reason = backward.reasons_to_stop.get(None, self._reason)
+        if not faulty and self._repairs and self._reason:
+            faulty = self._repairs
+            backward.reads.extend(faulty)
         if not faulty:
             return
-        self._repairs = backward.iteration, faulty
-        if self._ledger.history.newest_reader:
-            self._guilty_lines.update(read.culprit for read in faulty)
-        if self._doubt[0] == backward.iteration:
-            self._running.doubt(self._doubt[1])
+        self._repairs = faulty
+        changed = engine.calls.changed_state
+        if changed is not None and changed[0] >= self._last_watched:  # only the window can see it
+            self._forbid_repairs(changed[1])
+        if self._reason:
+            self._forbid_repairs(self._reason)
         if in_forward_mode():
-            self._running.doubt(_TANGENTS)
-        if any(0 < read.serial < self._ledger.history.unlogged_step for read in backward.reads):
-            self._running.doubt(_UNWATCHED_STEP)
+            self._forbid_repairs(_TANGENTS)
+        if any(0 < read.serial < max(unknown_step, self._course.rested_until) for read in backward.reads):
+            self._forbid_repairs(_UNWATCHED_STEP)
         if self._course.phase is Phase.WATCHING:
-            self._taps.readers.note_leaves(gradient.parameter for gradient in self._ledger.gradients.refresh())
-        self._taps.readers.doubt_leaf_hooks()
-        backward.refuse_doubtful_repairs()
-        # The line has turned out to be a fault, so the gradients that were let through then cannot be trusted.
-        for read in faulty if self._doubted_lines else ():
-            if read.culprit in self._doubted_lines:
-                read.refuse_repair(f"in an earlier iteration {self._doubted_lines[read.culprit]}")
-
-    def _check_unhooked_slots(self, backward: Backward, silent: set[int]) -> None:
-        aliases, hooks = self._ledger.aliases, self._taps.hooks
-        may_be_unhooked = aliases.expects_unhooked or self._may_predate or hooks.was_disabled
-        others = aliases.keys() if self._course.plan.hooks_everywhere and may_be_unhooked else set()
-        keys = silent | self._ledger.history.faulty.keys() | others
-        if not keys:
-            return
-        blind, rewindable = hooks.is_blocked, self._ledger.history.changes.keys()
-        keys |= rewindable
-        roots = roots_of(backward.outputs)
-        unhooked = keys if blind else self._course.adoption.unhooked_among(roots, keys)
-        is_unsure = not unhooked.isdisjoint(silent | others)
-        if is_unsure and not (self._taps.tripwire.is_armed and self._taps.stale_slots.vouch_for(roots)):
-            for key in unhooked & silent:
-                self._running.doubt(_UNHOOKED, key)
-            if unhooked & others and not blind:
-                self._running.doubt(_UNHOOKED)
-        self._ledger.readings.rewinder.let_linger(unhooked.isdisjoint(rewindable) and len(self._running.backwards) == 1)
+            engine.callback_wrappers.note_leaves(gradient.parameter for gradient in self._loop.gradients.refresh())
+        steps = {read.write.step for read in faulty if read.write and read.write.step}
+        overwritten = {read.key for read in faulty}.union(*(step.storages for step in steps))
+        engine.callback_wrappers.check_leaf_hooks(overwritten)
+        backward.refuse_unsafe_repairs()

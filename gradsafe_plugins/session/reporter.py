@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Callable, Sequence
 
 from gradsafe_plugins.errors import GradSafeError, bug_count
-from gradsafe_plugins.ledger.events import Write
-from gradsafe_plugins.ledger.places import Place, frames_of, line_of, module_of
+from gradsafe_plugins.loop.events import Write
 from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.model import MAX_FINDINGS, MAX_VICTIMS, Finding, Report
 from gradsafe_plugins.report.roots import project_root
@@ -22,6 +21,7 @@ from gradsafe_plugins.session.output import Output
 from gradsafe_plugins.session.ranks import Ranks
 from gradsafe_plugins.session.timeline import Timeline
 from gradsafe_plugins.settings import Settings
+from gradsafe_plugins.source.places import Place, frames_of, line_of, module_of
 
 _BUG = "gradsafe met a bug of its own, so it vouches for nothing after that"
 _UNCHECKED_RANKS = "{} of {} ranks ran without gradsafe; start the whole job with `gradsafe exec`"
@@ -37,6 +37,7 @@ class _Entry:
     finding: Finding
     alarm: Alarm | None  # until the finding is told
     victims: set[object] = field(default_factory=set)
+    lines: set[object] = field(default_factory=set)  # of those
 
 
 class Reporter:
@@ -163,10 +164,6 @@ class Reporter:
         return len(findings) < MAX_FINDINGS or all(
             (it.severity, it.known) != (new.severity, new.known) for it in findings
         )
-
-    def count_again(self, findings: list[Finding]) -> None:
-        for finding in findings:
-            finding.count += 1
 
     def withdraw(self, key: object) -> None:
         self._remove(key)
@@ -310,10 +307,13 @@ class Reporter:
         finding.forward_traceback = alarm.forward_traceback or next(tracebacks, finding.forward_traceback)
         for victim in alarm.victims:
             identity = line_of(victim.place), id(module_of(victim.place))
-            if len(entry.victims) < MAX_VICTIMS and identity not in entry.victims:
+            # After the window a record knows its line, but not its module.
+            is_known = identity in entry.victims or (victim.place[1] is None and identity[0] in entry.lines)
+            if len(entry.victims) < MAX_VICTIMS and not is_known:
                 site = self.names.site(victim.place, victim.operation, victim.tensor or None)
                 if site is not None:
                     entry.victims.add(identity)
+                    entry.lines.add(identity[0])
                     if site not in finding.victims:  # a module made anew for each call has a new id each time
                         finding.victims.append(site)
 

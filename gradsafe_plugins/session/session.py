@@ -5,13 +5,12 @@ from __future__ import annotations
 from torch.optim import Optimizer
 
 from gradsafe_plugins._torch import optimizers, process_groups, self_test
-from gradsafe_plugins._torch.engine import tap_engine
+from gradsafe_plugins._torch.engine import wrap_engine
 from gradsafe_plugins.errors import GradSafeError, our_code
-from gradsafe_plugins.ledger import footprint
-from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.places import Line
-from gradsafe_plugins.ledger.replicas import Replicas
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins.saved import footprint
 from gradsafe_plugins.session.backwards import Backwards
 from gradsafe_plugins.session.clipping import Clipping
 from gradsafe_plugins.session.course import Course
@@ -20,6 +19,7 @@ from gradsafe_plugins.session.policy import Policy
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.steps import Steps
 from gradsafe_plugins.session.window import Window
+from gradsafe_plugins.source.places import Line
 
 
 class Session:
@@ -30,19 +30,13 @@ class Session:
         self._is_concluded = False
         self._window = window = Window(lambda: reporter.settings)
         can = self_test.capabilities()
-        self._ledger = ledger = Ledger(
-            lambda: reporter.settings.max_copy_mb,
-            reporter.ignores_write,
-            reporter.note_blind_spot,
-            can.dates,
-            reporter.names.module,
-        )
-        replicas = Replicas(ledger.running)
-        self._policy = policy = Policy(ledger, replicas, reporter, window)
-        self._course = course = Course(ledger, window, policy, reporter, can, self._tap)
-        self._steps = Steps(ledger, window, course, policy, reporter)
-        course.taps.connect(replicas, Clipping(ledger, course, self._steps, reporter.timeline).install)
-        self._backwards = Backwards(ledger, window, course, policy, reporter, self._steps)
+        self._loop = loop = Loop(reporter.ignores_write, can.sequence_numbers, reporter.names.module)
+        replicas = Replicas(loop.running)
+        self._policy = policy = Policy(loop, replicas, reporter, window)
+        self._course = course = Course(loop, window, policy, reporter, can, self._wrap_events)
+        self._steps = Steps(loop, window, course, policy, reporter)
+        course.switchboard.connect(replicas, Clipping(loop, course, self._steps, reporter.timeline).install)
+        self._backwards = Backwards(loop, window, course, policy, reporter, self._steps)
 
     @property
     def phase(self) -> Phase:
@@ -99,7 +93,9 @@ class Session:
 
     def _give_last_verdicts(self, error: BaseException | None) -> None:
         if error is None:
-            self._ledger.wiring.compare_values()
+            for spot in self._course.engine.recomputations.blind_spots():
+                self.reporter.note_blind_spot(spot)
+            self._loop.wiring.compare_values()
             self._policy.at_exit(self._course.moment())
         else:
             with self.reporter.names.among_frames_of(error):
@@ -112,26 +108,26 @@ class Session:
             self._course.settle()
 
     def name_optimizer(self, optimizer: Optimizer, name: str, is_fallback: bool = False) -> None:
-        gradients = self._ledger.gradients
+        gradients = self._loop.gradients
         self.reporter.names.name_optimizer(gradients.meet(optimizer) or gradients.info(optimizer), name, is_fallback)
 
     def name_of(self, optimizer: Optimizer) -> str:
         """As findings call it."""
-        return self.reporter.names.optimizer(self._ledger.gradients.info(optimizer))
+        return self.reporter.names.optimizer(self._loop.gradients.info(optimizer))
 
     def saved_bytes(self) -> int:
-        return footprint.saved_bytes(self._ledger.saves)
+        return footprint.saved_bytes(self._course.engine.saves)
 
     def writes_that_were_used(self) -> set[Line | None]:
-        return footprint.writes_that_were_used(self._ledger.saves)
+        return footprint.writes_that_were_used(self._course.engine.saves)
 
     def overwritten(self) -> dict[Line | None, str]:
-        return footprint.overwritten(self._ledger.saves)
+        return footprint.overwritten(self._course.engine.saves)
 
-    def _tap(self, replacements: Replacements) -> None:
-        tap_engine(replacements, self._backwards.run)
-        process_groups.tap_default_group(replacements, self.reporter.ranks.call_roll)
-        optimizers.tap_steps(replacements, self._steps.run, self._steps.on_created)
-        optimizers.tap_clears(replacements, self._steps.on_clear)
-        optimizers.tap_scaler(replacements, self._steps.run_scaled)
-        optimizers.tap_swaps(replacements, self._ledger.forget_tensor)
+    def _wrap_events(self, replacements: Replacements) -> None:
+        wrap_engine(replacements, self._backwards.run)
+        process_groups.wrap_default_group(replacements, self.reporter.ranks.call_roll)
+        optimizers.wrap_steps(replacements, self._steps.run, self._steps.on_created)
+        optimizers.wrap_clears(replacements, self._steps.on_clear)
+        optimizers.wrap_scaler(replacements, self._steps.run_scaled)
+        optimizers.wrap_swaps(replacements, self._loop.gradients.forget_tensor)

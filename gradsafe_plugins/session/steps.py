@@ -5,29 +5,28 @@ from __future__ import annotations
 import functools
 import operator
 import threading
-from typing import Any, Callable, Sequence
+from typing import Any, Callable
 
 from torch import nn
 from torch.optim import Optimizer
 
 from gradsafe_plugins._torch.compilers import is_compiling
-from gradsafe_plugins._torch.tensors import storage_key
 from gradsafe_plugins.errors import our_code, raise_as_ours
-from gradsafe_plugins.ledger.events import Step, Write, next_serial
-from gradsafe_plugins.ledger.ledger import Ledger
-from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.places import Place, call_site, here
-from gradsafe_plugins.ledger.suspects import Suspect, finish_all
+from gradsafe_plugins.loop.closures import Closure
+from gradsafe_plugins.loop.events import Step, Write, next_serial
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.saved.hook_stack import HOOK_STACK
 from gradsafe_plugins.session.course import Course
-from gradsafe_plugins.session.plan import Phase, Plan
+from gradsafe_plugins.session.plan import Phase
 from gradsafe_plugins.session.policy import Policy
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.sharded import Sharded
 from gradsafe_plugins.session.window import Window
-from gradsafe_plugins.taps.closures import Closure
+from gradsafe_plugins.source.places import Place, call_site, here
 
 _requires_grad = operator.attrgetter("requires_grad")
-_TAPS = 2  # frames of ours around a step or a clear
+_OWN_FRAMES = 2  # around a step or a clear
 
 
 class _SkipStep(BaseException):
@@ -40,26 +39,25 @@ class _SkipStep(BaseException):
 class _Thread(threading.local):
     step: Step | None = None  # that is updating
     write: Write | None = None  # of that step, unless it is unchecked
-    suspects: Sequence[Suspect] = ()  # what the tripwire copied for it
     ran_inner_step = False
     scaled = False  # inside GradScaler.step
 
 
 class Steps:
-    """The handlers of the taps on optimizers."""
+    """The handlers of the wrappers on optimizers."""
 
-    def __init__(self, ledger: Ledger, window: Window, course: Course, policy: Policy, reporter: Reporter) -> None:
-        self._ledger = ledger
-        self._gradients = ledger.gradients
-        self._running = ledger.running
+    def __init__(self, loop: Loop, window: Window, course: Course, policy: Policy, reporter: Reporter) -> None:
+        self._loop = loop
+        self._gradients = loop.gradients
+        self._running = loop.running
         self._window = window
         self._course = course
-        self._announcer = course.taps.announcer
-        self._tripwire = course.taps.tripwire
+        self._engine = course.engine
+        self._writes = course.engine.writes
         self._policy = policy
         self._reporter = reporter
         self._thread = _Thread()
-        self.sharded = Sharded(ledger, course, reporter)
+        self.sharded = Sharded(loop, course.engine.saves, reporter)
 
     @property
     def is_updating(self) -> bool:
@@ -76,13 +74,13 @@ class Steps:
         window = self._window
         if self._thread.step is not None or (self._running.backwards and self._running.current() is not None):
             return
-        self._gradients.note_clear(cleared)
-        if not window.open and window.counts_without_site():
+        if self._course.rests and window.counts_without_site():
             return  # a resting loop's clears serve only to count iterations
         try:
-            place, identity = call_site(window.open, _TAPS)
+            HOOK_STACK.sync()
+            place, identity = call_site(window.open, _OWN_FRAMES)
             window.before_clear(identity)
-            if window.open:
+            if not self._course.rests:
                 with self._course.lock:
                     self._note_clear(cleared, place)
         except Exception as error:
@@ -110,7 +108,7 @@ class Steps:
             with our_code():
                 skipped = Step(info, here(), self._window.iteration)
                 info.note_skipped(skipped)
-                if self._course.phase is Phase.WATCHING:
+                if not self._course.rests:
                     self._reporter.timeline.add("step", skipped.place, next_serial(), [info], scaled=True)
         return result
 
@@ -135,8 +133,6 @@ class Steps:
             raise_as_ours(error)
         if info.has_master_weights:
             return self._run_on_master_weights(step, shape, functools.partial(real_step, *args, **kwargs))
-        if closure is None and shape is not None and self._can_rest(self._course.plan, step):
-            return self._run_unchecked(step, shape, real_step, args, kwargs)
         if closure is not None:
             args, kwargs = closure.run_through(functools.partial(self._run_closure, step))
         return self._run_checked(step, shape, functools.partial(real_step, *args, **kwargs))
@@ -149,51 +145,16 @@ class Steps:
             if self._thread.write is not None:
                 self._guard(step.optimizer, self._thread.write, imminent=False)
 
-    def _can_rest(self, plan: Plan, step: Step) -> bool:
-        """Whether nothing is to be checked, guarded or told at a step."""
-        if plan.anomaly or plan.gradients or self._window.open or self._reporter.has_news:
-            return False
-        if plan.tripwire:  # any other optimizer may write more than its parameters
-            return not (step.missing or step.optimizer.is_home_made) and self._ledger.is_at_rest()
-        if self._course.rests:
-            return True
-        # Where only a few writes are tapped, none of the step's needs to be told apart.
-        return plan.operations is not None and self._ledger.is_at_rest()
-
-    def _run_unchecked(
-        self, step: Step, shape: object, real_step: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-    ) -> Any:
-        """The way of nearly every step of a long run, so it makes few calls."""
-        is_guarded = self._tripwire.is_on
-        try:
-            self._thread.step = step
-            step.begin_update()
-            if step.optimizer.may_be_sharded:
-                self.sharded.note_update(step, step.optimizer)
-            if is_guarded:
-                self._trip(step, step.optimizer)
-                self._announcer.enter_step(None, quiet=True)
-            result = real_step(*args, **kwargs)
-        finally:
-            self._thread.step = None
-            if is_guarded:
-                self._leave_update()
-        self._ledger.after_step(step, logged=is_guarded)
-        self._window.after_step(step.optimizer, shape)
-        self._reporter.keep_current()
-        return result
-
     def _run_on_master_weights(self, step: Step, shape: object, real_step: Callable[[], Any]) -> Any:
         """No graph holds them, and DeepSpeed sets their gradients, so there is nothing to guard or check."""
         info = step.optimizer
         try:
             with our_code(), self._course.lock:
                 self._thread.step, self._thread.ran_inner_step = step, False
-                step.begin_update()
+                step.serial = next_serial()
                 self.sharded.note_update(step, info)
-                self._ledger.suspects.note_step(step.serial)
-                self._announcer.enter_step(None, quiet=True)
-                if self._course.phase is Phase.WATCHING and shape is not None:
+                self._writes.enter_step(None, quiet=True)
+                if not self._course.rests and shape is not None:
                     self._reporter.timeline.add("step", step.place, step.serial, [info])
             result = real_step()
         finally:
@@ -234,49 +195,38 @@ class Steps:
     def _begin(self, info: OptimizerInfo, has_closure: bool, has_arguments: bool) -> tuple[Step, object]:
         """Also return what tells this kind of step from others; None inside a backward, or for a further group."""
         course, window = self._course, self._window
-        place, identity = call_site(window.open, _TAPS + 1)
+        place, identity = call_site(window.open, _OWN_FRAMES + 1)
         is_further_group = info.has_master_weights and not info.is_first_step_after(self._gradients.backwards)
         if is_further_group and info.last_step is not None and info.last_step.place == place:
             place = info.last_step.place  # the timeline knows a step by this object
         if is_further_group or (self._running.backwards and self._running.current() is not None):
-            return Step(info, place, window.iteration, has_closure, has_arguments), None
+            return Step(info, place, window.iteration, identity, has_closure, has_arguments), None
         window.before_step(info)
         if not course.rests:
-            course.taps.numpy_writes.stop()
+            HOOK_STACK.sync()
+            self._engine.numpy_writes.stop()
             if course.settled_at != window.iteration:
                 course.settle()
         # Counting the trainable parameters notices an unfrozen backbone or an added group.
         parameters = info.parameters()
         shape = identity, info.number, sum(map(_requires_grad, parameters))
-        looks = course.plan.tripwire and not (has_closure or info.hides_gradients)
-        missing = info.look_for_gradient(parameters, self._gradients.backwards) if looks else None
-        was_resting = not window.open or (window.reopenings and window.iteration <= window.opened_at)
-        if (
-            shape not in window.shapes
-            and window.is_new(shape)
-            and course.reopen()
-            and was_resting
-            and self._hooks_later_saves()
-        ):
-            course.adoption.expect_unhooked_graph(parameters, window.iteration)
-        return Step(info, place, window.iteration, has_closure, has_arguments, self._thread.scaled, missing), shape
-
-    def _hooks_later_saves(self) -> bool:
-        """Only then does an unhooked slot show that it predates a step. The tripwire needs no such sign."""
-        return not self._tripwire.is_armed and self._course.taps.hooks.is_on and self._ledger.saves.count > 0
+        has_swapped = not (course.rests or has_closure or info.hides_gradients) and info.has_swapped(parameters)
+        if window.is_new(shape):
+            course.reopen()
+        flags = has_closure, has_arguments, self._thread.scaled, has_swapped
+        return Step(info, place, window.iteration, identity, *flags), shape
 
     def _may_update(self, step: Step) -> bool:
         """Check the gradient that is about to be applied."""
         gradients, info = self._gradients, step.optimizer
         if not gradients.tracking:
-            return not step.missing or self._policy.before_step(step, self._course.moment(self._thread.scaled))
+            return True
         backward = self._running.current()
         if backward is not None:
             gradients.credit(backward, gradients.refresh([info]))
         else:
             gradients.note_changes_by_hand(gradients.refresh([info]))
-            if self._course.phase is Phase.WATCHING:
-                self._reporter.timeline.add("step", step.place, next_serial(), [info], step.is_scaled)
+            self._reporter.timeline.add("step", step.place, next_serial(), [info], step.is_scaled)
         info.mark_applied()
         proceeds = info.hides_gradients or self._policy.before_step(step, self._course.moment(self._thread.scaled))
         info.mark_used()
@@ -285,39 +235,24 @@ class Steps:
     def _enter_update(self, step: Step, imminent: bool) -> None:
         """From here on the optimizer may write its parameters, by any means; before its closure, few do."""
         self._thread.step = step
-        step.begin_update()
+        step.serial = next_serial()
         if imminent:
             self.sharded.note_update(step, step.optimizer)
-        if self._course.phase is Phase.IDLE and not self._tripwire.is_on:
+        if self._course.rests:
             return
-        if (self._ledger.graph_waits() or self._ledger.history.changes) and self._running.current() is None:
-            self._ledger.sweep()
+        if self._writes.graph_waits() and self._running.current() is None:
+            self._engine.sweep()
         self._thread.write = Write("step", step.place, step, certain=imminent)
         self._guard(step.optimizer, self._thread.write, imminent)
-        if self._course.phase is Phase.WATCHING:
-            step.optimizer.sample_versions()
 
     def _guard(self, info: OptimizerInfo, write: Write, imminent: bool) -> None:
         assert write.step is not None
-        if self._tripwire.is_on:
-            self._trip(write.step, info, write)
-        graph_waits = self._ledger.before_step(info, write, imminent)
-        # Torch's own optimizers write nothing but their parameters and their state.
-        may_write_more = self._tripwire.is_armed and (info.is_home_made or write.step.optimizer.is_home_made)
-        guarded = (
-            map(storage_key, info.parameters()) if self._tripwire.is_on and (graph_waits or may_write_more) else ()
-        )
-        self._announcer.enter_step(write, not (graph_waits or may_write_more), guarded)
-
-    def _trip(self, step: Step, info: OptimizerInfo, write: Write | None = None) -> None:
-        try:
-            opened = self._tripwire.before_step(step, info, write)
-        except Exception as error:
-            raise_as_ours(error)
-        if opened:
-            self._thread.suspects = [*self._thread.suspects, *opened]
-            if self._course.phase is not Phase.WATCHING:
-                self._reporter.timeline.add("step", step.place, step.serial, [info])
+        graph_waits = self._writes.graph_waits()
+        if graph_waits:
+            self._writes.before_step(self._gradients.note_update(write.step, info, imminent), write)
+        # Torch's own optimizers write nothing but their parameters and their state, which only the window follows.
+        is_known = not (self._course.plan.details or info.is_home_made or write.step.optimizer.is_home_made)
+        self._writes.enter_step(write, quiet=is_known or not graph_waits)
 
     def _nest(self, outer: Step, info: OptimizerInfo) -> None:
         self._thread.ran_inner_step = True
@@ -326,16 +261,13 @@ class Steps:
                 self.sharded.meet(info)
                 self.sharded.note_update(outer, info)
             info.note_step(outer, self._running.training_thread())
-            if self._thread.write is not None and not self._announcer.is_quiet:
+            if self._thread.write is not None:
                 self._guard(info, self._thread.write, imminent=False)
 
     def _leave_update(self) -> None:
         thread = self._thread
         thread.step = thread.write = None
-        self._announcer.leave_step()
-        if thread.suspects:
-            opened, thread.suspects = thread.suspects, ()
-            finish_all(opened)
+        self._writes.leave_step()
 
     def _finish(self, step: Step, shape: object) -> None:
         with our_code(), self._course.lock:
@@ -346,7 +278,12 @@ class Steps:
         course, info = self._course, step.optimizer
         if course.phase is Phase.OFF:
             return
-        self._ledger.after_step(step, logged=course.phase is not Phase.IDLE or self._tripwire.is_on)
+        backward = self._running.current()
+        info.note_step(step, threading.get_ident() if backward is None else backward.thread)
+        if backward is None:
+            self._engine.saves.note_step(step.serial)
+            if self._loop.wiring.unmoved:
+                self._loop.wiring.follow(info)
         if self._gradients.tracking:
             self._gradients.accept_versions(info.gradients)
             if not self._thread.ran_inner_step and info.wraps_another:

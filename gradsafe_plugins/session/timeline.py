@@ -6,10 +6,10 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Callable, Collection
 
-from gradsafe_plugins.ledger.optimizers import OptimizerInfo
-from gradsafe_plugins.ledger.places import Place, frames_of, line_of
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.report.model import MAX_TIMELINE, TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm
+from gradsafe_plugins.source.places import Place, frames_of, line_of
 
 _MEMORY = 256
 _MAX_NAMES = 6

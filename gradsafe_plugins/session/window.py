@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Callable
 
-from gradsafe_plugins.ledger.events import next_serial
-from gradsafe_plugins.ledger.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.events import next_serial
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.settings import Settings
 
 FREE_REOPENINGS = 8  # later ones must each be earned by a long enough rest

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from gradsafe_plugins.taps.callees import Use, bytecode_of
+from gradsafe_plugins.source.callees import Use, bytecode_of
 
 CALL, WITH_OUT, OTHER = Use.CALL, Use.CALL_WITH_OUT, Use.OTHER
 MANY_NAMES = "if not x: " + ", ".join(f"x.name{number}" for number in range(300))

@@ -14,10 +14,10 @@ from loops import Gan, checked, rules, train
 from support import torch_state
 
 from gradsafe_plugins import Checker, GradSafeError
-from gradsafe_plugins.ledger.copies import Copies
-from gradsafe_plugins.ledger.gradients import Gradients
-from gradsafe_plugins.ledger.records import Saved
-from gradsafe_plugins.ledger.saved import SavedTensors
+from gradsafe_plugins.saved.copies import Copies
+from gradsafe_plugins.loop.gradients import Gradients
+from gradsafe_plugins.saved.records import Saved
+from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.session.window import Window
 
 

@@ -12,7 +12,7 @@ from support import needs_torch2
 from torch import nn
 
 from gradsafe_plugins import Checker
-from gradsafe_plugins.ledger.copies import NO_ROOM
+from gradsafe_plugins.saved.copies import NO_ROOM
 from gradsafe_plugins.session.session import Session
 
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from gradsafe_plugins.ledger.events import Backward, Read, Write
-from gradsafe_plugins.ledger.places import here
+from gradsafe_plugins.loop.events import Backward, Read, Write
+from gradsafe_plugins.source.places import here
 from gradsafe_plugins.session.repeats import Repeats
 
 KNOWN = Read(here(), 1, "float32[2]", Write("mul_", here()), stock_raises=True)

@@ -21,7 +21,7 @@ from support import TORCH, hooks_are_on, line_of, needs_script
 from torch import nn
 
 from gradsafe_plugins import Checker, GradSafeError
-from gradsafe_plugins.ledger.copies import Copies
+from gradsafe_plugins.saved.copies import Copies
 from gradsafe_plugins.ledger.suspects import LIFE
 
 HAS_FUSED = TORCH >= (2, 4)

@@ -13,8 +13,8 @@ from loops import checked, close, identical, rules, train
 from torch import nn
 
 from gradsafe_plugins import Checker
-from gradsafe_plugins._torch.dates import now
-from gradsafe_plugins.ledger.copies import Copies
+from gradsafe_plugins._torch.sequence_numbers import now
+from gradsafe_plugins.saved.copies import Copies
 
 
 def clamped_before_use(net, h):

@@ -1,0 +1,211 @@
+"""The slots in which autograd's nodes keep their saved tensors."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import gc
+from typing import Any, Callable, Iterator, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradsafe_plugins._torch import find
+from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node
+from gradsafe_plugins.replacements import Replacements
+
+SAVED_TENSOR: Any = find("torch._C._autograd", "SavedTensor")
+SHOWS_HOOKS = hasattr(SAVED_TENSOR, "unpack_hook") and hasattr(SAVED_TENSOR, "data")
+DETACHED_ERROR = (
+    "Trying to use a saved tensor that has been detached in-place, i.e. with .detach_()."
+    "This is not supported, please use out-of-place `.detach()` instead"
+)
+
+_RAW = "_raw_saved_"
+_HEAP_TYPE = 1 << 9
+_OUTPUTS = ("_saved_result", "_saved_output", "_saved_values", "saved_tensors")
+
+
+class Field(NamedTuple):
+    """An attribute of a node that unpacks one slot or a list of them."""
+
+    node: Node
+    name: str
+    slots: list[Any]
+
+    @property
+    def may_hold_outputs(self) -> bool:
+        return self.name.startswith(_OUTPUTS)
+
+    def unpack(self) -> list[Tensor]:
+        found = getattr(self.node, self.name)
+        return [item for item in (found if isinstance(found, (tuple, list)) else [found]) if item is not None]
+
+    def unhooked(self) -> list[Tensor]:
+        """The tensors that autograd saved here with no hooks on. Looking at them runs nobody's hook."""
+        if SHOWS_HOOKS:
+            return [slot.data for slot in self.slots if slot.unpack_hook is None and slot.data is not None]
+        if all(_first_word(slot) == _hooked_word() for slot in self.slots):
+            return []
+        try:
+            return self.unpack()
+        except RuntimeError:  # it is overwritten, and PyTorch will say so
+            return []
+
+
+def is_training_norm(node: Node) -> bool:
+    """Or the node that one makes under `create_graph`, which names its flag differently."""
+    is_training = getattr(node, "_saved_training", getattr(node, "_saved_train", True))
+    return hasattr(type(node), "_raw_saved_running_mean") and bool(is_training)
+
+
+@functools.lru_cache(maxsize=2048)
+def _names(kind: type) -> list[tuple[str, str]]:
+    names = [name for name in dir(kind) if name.startswith(_RAW)]
+    return [(name, "saved_tensors" if issubclass(kind, FUNCTION_NODE) else name[len("_raw") :]) for name in names]
+
+
+def saves_tensors(kind: type) -> bool:
+    return bool(_names(kind))
+
+
+def fields_of(node: Node) -> Iterator[Field]:
+    kind: type = type(node)
+    for raw_name, name in _names(kind):
+        try:
+            raw = getattr(node, raw_name)
+        except RuntimeError:
+            continue  # freed
+        yield Field(node, name, [slot for slot in (raw if isinstance(raw, (tuple, list)) else [raw]) if slot])
+
+
+Handler = Callable[[Callable[[Node], Any], Node], Any]
+_handlers: list[Handler] = []
+_keepers: set[Replacements] = set()  # our getters are in while there is one
+
+
+def _get(getter: Callable[[Node], Any], node: Node) -> Any:
+    return _handlers[-1](getter, node) if _handlers else getter(node)
+
+
+@functools.lru_cache(maxsize=None)
+def _builtin_getters() -> list[tuple[Any, dict[str, Any], dict[str, Any], dict[str, Any]]]:
+    """For each of some hundred classes of node: it, its dictionary, torch's getters and ours."""
+    kinds: list[type] = [kind for kind in object.__subclasses__() if not kind.__flags__ & _HEAP_TYPE]
+    found = []
+    for kind in (kind for kind in kinds if "next_functions" in vars(kind) and kind is not torch._C._FunctionBase):
+        attributes = gc.get_referents(vars(kind))[0]  # the class refuses `setattr`
+        theirs = {name: attributes[name] for _, name in _names(kind)}
+        ours = {name: property(functools.partial(_get, getter.__get__)) for name, getter in theirs.items()}
+        found += [(ctypes.py_object(kind), attributes, theirs, ours)] if ours else []
+    return found
+
+
+def _use_getters(tapped: bool) -> None:
+    for kind, attributes, theirs, ours in _builtin_getters():
+        attributes.update(ours if tapped else theirs)
+        ctypes.pythonapi.PyType_Modified(kind)
+
+
+def keep_getters(replacements: Replacements) -> None:
+    """Put our getters in. Without a handler they pass through, so they may stay from one checker to the next."""
+
+    def release() -> None:
+        _keepers.discard(replacements)
+        if not _keepers:
+            _use_getters(tapped=False)
+
+    if replacements not in _keepers:
+        replacements.after_restoring(release)
+        if not _keepers:
+            _use_getters(tapped=True)
+        _keepers.add(replacements)
+
+
+def wrap_getters(replacements: Replacements, handler: Handler) -> None:
+    """Tap `node._saved_*`. `handler` is given torch's own getter and the node."""
+    replacements.after_restoring(_handlers.clear)
+    _handlers.append(handler)
+    keep_getters(replacements)
+
+
+def wrap_saved_tensors(replacements: Replacements, handler: Handler) -> None:
+    """As `wrap_getters`, for a Function's `ctx.saved_tensors`."""
+    getter = vars(torch._C._FunctionBase)["saved_tensors"].__get__
+
+    def saved_tensors(ctx: Node) -> Any:
+        return handler(getter, ctx)
+
+    replacements.replace(FUNCTION_NODE, "saved_tensors", property(saved_tensors))
+    if hasattr(SAVED_TENSOR, "unpack"):  # through which a checkpoint gets its inputs back
+        unpack = SAVED_TENSOR.unpack
+        replacements.replace(SAVED_TENSOR, "unpack", lambda slot: handler(unpack, slot))
+
+
+def slot_address(slot: Any) -> int:
+    """Of the C++ object, which pybind11 keeps right after the Python header."""
+    return ctypes.c_size_t.from_address(id(slot) + object.__basicsize__).value
+
+
+def _first_word(slot: Any) -> int:
+    return ctypes.c_size_t.from_address(slot_address(slot)).value
+
+
+@functools.lru_cache(maxsize=None)
+def _hooked_word() -> int:
+    """Every hooked or empty SavedTensor points to torch's one undefined tensor. The self-test calls this first."""
+    node = node_saving(torch.ones(1, device="cpu"))
+    node._raw_saved_other.register_hooks(id, id)
+    return _first_word(node._raw_saved_other)
+
+
+def node_saving(tensor: Tensor) -> Node:
+    with torch.inference_mode(False), torch.enable_grad():
+        return torch.ones((), device="cpu", requires_grad=True).mul(tensor).grad_fn
+
+
+@functools.lru_cache(maxsize=None)
+def slot_size() -> int:
+    """In bytes, from two neighbouring slots. Call it first with no hooks on; it raises on a layout that is unknown."""
+    first, second = (torch.ones(1, device="cpu", requires_grad=True) for _ in range(2))
+    node: Node = torch.atan2(first, second).grad_fn
+    addresses = slot_address(node._raw_saved_self), slot_address(node._raw_saved_other)
+    size = abs(addresses[0] - addresses[1])
+    words = _first_word(node._raw_saved_self), _first_word(node._raw_saved_other)
+    if not 32 <= size <= 256 or words != (first._cdata, second._cdata):
+        raise RuntimeError("the layout of a saved slot is unknown")
+    return size
+
+
+def _exchange(first: Any, second: Any) -> None:
+    """A slot holds only pointers and flags, so two can trade their bytes."""
+    size, here, there = slot_size(), slot_address(first), slot_address(second)
+    kept = ctypes.string_at(here, size)
+    ctypes.memmove(here, there, size)
+    ctypes.memmove(there, kept, size)
+
+
+def unhook(slot: Any, tensor: Tensor) -> None:
+    """Make the slot hold the input `tensor` as it would with no hooks. None may be on during this call."""
+    donor = node_saving(tensor)
+    _exchange(slot, donor._raw_saved_other)
+
+
+def unpack_alone(slot: Any) -> None:
+    """Run the unpack hook of a slot whose node is unknown."""
+    if SHOWS_HOOKS:
+        if slot.unpack_hook is not None:
+            slot.unpack_hook(slot.data)
+        return
+    host = _empty_host()
+    _exchange(slot, host._raw_saved_other)
+    try:
+        host._saved_other  # noqa: B018
+    finally:
+        _exchange(slot, host._raw_saved_other)
+
+
+@functools.lru_cache(maxsize=None)
+def _empty_host() -> Node:
+    """The self-test makes it, since a save under a checkpoint's hooks would upset their count."""
+    return node_saving(torch.ones(1, device="cpu"))

@@ -1,1 +1,0 @@
-"""What is known about a run: saved tensors, old values, readers and shares of gradient. It installs no tap."""

@@ -1,0 +1,1 @@
+"""The training loop: its backwards, clips and steps, and the gradients, optimizers and ranks that they involve."""

@@ -1,0 +1,101 @@
+"""What happens to gradient between a backward and its step: clips, and a GradScaler's work."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import deque
+from typing import Any, Iterable
+
+from torch import Tensor
+
+from gradsafe_plugins._torch import sequence_numbers
+from gradsafe_plugins._torch.clipping import initial_scale
+from gradsafe_plugins._torch.tensors import sorted_shapes
+from gradsafe_plugins.loop.events import Backward, Clip, Scale, next_serial
+from gradsafe_plugins.loop.gradients import Gradients
+from gradsafe_plugins.loop.graph import children, roots_of
+from gradsafe_plugins.loop.optimizers import Gradient, OptimizerInfo
+from gradsafe_plugins.source.named_values import iterator_given_to
+
+_MAX_SITES = 256
+_NEAR_THE_LOSS = 8  # nodes: a scaled loss may yet be divided, or added to another
+
+
+class Clips:
+    """Each optimizer is told of the clips that met its fresh gradient. Those that met none are kept here."""
+
+    def __init__(self, gradients: Gradients) -> None:
+        self.idle: dict[object, Clip] = {}  # the latest of each call site that has never had an effect
+        self._gradients = gradients
+        self._effective: set[object] = set()  # call sites
+        self._empty: dict[object, object] = {}  # by call site: the empty iterator that it was last given
+
+    def note(self, clip: Clip, given: object, parameters: list[Tensor]) -> list[Gradient]:
+        """Before it runs. Return the gradients that it may change."""
+        gradients = self._gradients
+        gradients.refresh()
+        known = list(filter(None, map(gradients.of, parameters)))
+        gradients.note_changes_by_hand(known)
+        clip.owners = {owner: None for gradient in known for owner in gradient.owners}
+        met = {owner for gradient in known for owner in gradient.owners if _has_news(gradient, owner)}
+        for owner in met:
+            owner.clips.append(clip)
+        if len(self.idle) + len(self._effective) + len(self._empty) > _MAX_SITES:
+            return known
+        # Gradient that no optimizer holds is on its way elsewhere, as to master weights.
+        if met or any(gradients.of(item) is None and _has_grad(item) for item in parameters):
+            self._effective.add(clip.identity)
+            self.idle.pop(clip.identity, None)
+            return known
+        if not parameters and not hasattr(given, "__next__"):
+            given = iterator_given_to("clip")  # a framework may have made a list of it
+        if not parameters and given is not None:
+            clip.is_used_up = self._empty.get(clip.identity) is given
+            self._empty[clip.identity] = given
+        if clip.is_used_up or clip.identity not in self._effective:  # the first call may have used it up
+            clip.covers = frozenset(map(id, parameters))
+            clip.shapes = sorted_shapes(parameters)
+            clip.is_trainable = any(item.requires_grad for item in parameters)
+            self.idle[clip.identity] = clip
+        return known
+
+
+def _has_grad(tensor: Tensor) -> bool:
+    return not tensor.is_leaf or tensor.grad is not None  # asking any other for its `.grad` warns
+
+
+def _has_news(gradient: Gradient, owner: OptimizerInfo) -> bool:
+    return owner.hides_gradients or bool(gradient.fresh_for(owner))
+
+
+class Scaling:
+    """Which losses are scaled, and what is known of the scale without waiting for the device."""
+
+    def __init__(self) -> None:
+        self._read: dict[int, float] = {}  # by id of the scaler
+        self._losses: deque[tuple[range, weakref.ref[Any]]] = deque(maxlen=16)  # the dates of each, and its scaler
+
+    def note_read(self, scaler: Any, value: float) -> None:
+        self._read[id(scaler)] = value
+
+    def note_scaled(self, scaler: Any, made: range) -> None:
+        self._losses.append((made, weakref.ref(scaler)))
+
+    def note_unscaled(self, scaler: Any, optimizers: Iterable[OptimizerInfo]) -> None:
+        for info in optimizers:
+            info.unscaled_at, info.scale = next_serial(), self._scale_of(scaler)
+
+    def scale_in(self, backward: Backward) -> Scale | None:
+        """None unless its loss is scaled."""
+        nodes = roots_of(backward.outputs) if self._losses else []
+        for node in itertools.islice(nodes, _NEAR_THE_LOSS):  # grows while it is read
+            for made, reference in list(self._losses):
+                if sequence_numbers.number_of(node) in made and (scaler := reference()) is not None:
+                    return self._scale_of(scaler)
+            nodes += children(node)
+        return None
+
+    def _scale_of(self, scaler: Any) -> Scale:
+        read = self._read.get(id(scaler))
+        return Scale(initial_scale(scaler), False) if read is None else Scale(read, True)

@@ -1,0 +1,330 @@
+"""Whose gradient lies in each parameter's `.grad`, told from identities and versions without reading values."""
+
+from __future__ import annotations
+
+import operator
+import threading
+import weakref
+from typing import Any, Iterable, Sequence
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradsafe_plugins._torch.devices import is_all_zero
+from gradsafe_plugins._torch.engine import Node
+from gradsafe_plugins._torch.optimizers import is_set_up
+from gradsafe_plugins._torch.sharding import local_part
+from gradsafe_plugins._torch.tensors import storage_key, version_of
+from gradsafe_plugins.loop.events import Backward, Step, next_serial
+from gradsafe_plugins.loop.graph import MAX_NODES, leaf_of, nodes_in
+from gradsafe_plugins.loop.optimizers import MAX_CONTRIBUTIONS, Gradient, OptimizerInfo
+from gradsafe_plugins.loop.running import Running
+from gradsafe_plugins.source.places import Place
+
+_ZEROING = {"zero_", "_foreach_zero_"}
+_ZEROING_WITH_ZERO = {"fill_", "mul_", "__imul__", "_foreach_mul_"}
+_REPLACING = {"copy_", "_foreach_copy_", "fill_", "out=", "data"}
+# An optimizer may clear inside its own step, so these are watched even there.
+CLEARING_OPERATIONS = {*_ZEROING, "fill_", "__setitem__"}
+_parameter_of = operator.attrgetter("parameter")
+
+
+class Gradients:
+    """The known optimizers, and the state of their parameters' gradients."""
+
+    def __init__(self, running: Running) -> None:
+        self.tracking = False
+        self.optimizers: dict[int, OptimizerInfo] = {}
+        self._running = running
+        self._training_threads: set[int] = set()  # that have run a backward
+        self._last_returned = 0  # serial of the last autograd.grad, whose result may be assigned by hand
+        self.count = 0
+        self.backwards = 0  # how many have begun
+        self.aliases = 0  # how often a parameter's `.data` has been read, through which it may change unversioned
+        self._by_parameter: weakref.WeakValueDictionary[int, Gradient] = weakref.WeakValueDictionary()
+        self._by_storage: dict[int, dict[int, list[Gradient]]] | None = None  # of `.grad`, then by offset
+        self._indexed_for = 0  # a thread
+        self._parameter_storages: set[int] | None = None
+
+    def info(self, optimizer: Optimizer, created: Place | None = None) -> OptimizerInfo:
+        key = id(optimizer)
+        if key not in self.optimizers:
+            self.count += 1
+            reference = weakref.ref(optimizer, lambda _: self._release(key))
+            self.optimizers[key] = OptimizerInfo(reference, type(optimizer).__name__, self.count, created)
+        return self.optimizers[key]
+
+    def meet(self, wrapper: Any) -> OptimizerInfo | None:
+        """The optimizer that `wrapper` is, or the known one that it shares its parameter groups with."""
+        if id(wrapper) in self.optimizers or (isinstance(wrapper, Optimizer) and is_set_up(wrapper)):
+            return self.info(wrapper)
+        groups = getattr(wrapper, "param_groups", None)
+        known = list(self.optimizers.values())
+        return next((info for info in known if getattr(info.optimizer(), "param_groups", ()) is groups), None)
+
+    def _release(self, key: int) -> None:
+        info = self.optimizers.pop(key)
+        self._disown(info)
+        info.let_go_of_parameters()
+        self._by_storage = None
+
+    def _disown(self, info: OptimizerInfo) -> None:
+        for gradient in info.gradients:
+            gradient.owners = [owner for owner in gradient.owners if owner is not info]
+        info.gradients = []
+
+    def awaits_a_step(self) -> bool:
+        """Whether the program has set up an optimizer whose turn has not come yet."""
+        waiting = [
+            info
+            for info in self.mine()
+            if info.last_step is None and not info.got_gradient and (info.created or info.last_clear)
+        ]
+        return any(
+            gradient.parameter.requires_grad and all(owner.last_step is None for owner in gradient.owners)
+            for gradient in self.refresh(waiting)
+        )
+
+    def of(self, parameter: Tensor) -> Gradient | None:
+        return self._by_parameter.get(id(parameter))
+
+    def note_alias(self, owner: Tensor) -> None:
+        self.aliases += id(owner) in self._by_parameter
+
+    def holds_parameter(self, key: int) -> bool:
+        if self._parameter_storages is None:
+            parameters = (item for info in list(self.optimizers.values()) for item in info.parameters())
+            self._parameter_storages = set(map(storage_key, parameters))
+        return key in self._parameter_storages
+
+    def holds_gradient(self, key: int) -> bool:
+        """Whether a `.grad` may lie in this storage."""
+        return self.tracking and key in self._grads_by_storage()
+
+    def mine(self) -> list[OptimizerInfo]:
+        """Those of this thread's training loop. Reading a `.grad` that another thread's backward assigns can crash."""
+        thread, known = self._running.training_thread(), list(self.optimizers.values())
+        if len(self._training_threads) < 2 and (thread in self._training_threads or not self._running.backwards):
+            return known
+        alone = all(backward.thread == thread for backward in self._running.backwards[:])
+        return [
+            info for info in known if info.thread == thread or (alone and info.thread not in self._training_threads)
+        ]
+
+    def before_backward(self, backward: Backward) -> None:
+        self.backwards += 1
+        if backward.thread not in self._training_threads:
+            alive = {thread.ident for thread in threading.enumerate()}
+            self._training_threads = {backward.thread, *(self._training_threads & alive)}
+        if not backward.accumulates:
+            self._last_returned = backward.serial
+        if self.tracking:
+            self.note_changes_by_hand(self.refresh())
+
+    def refresh(self, optimizers: Iterable[OptimizerInfo] | None = None) -> list[Gradient]:
+        """Follow added parameter groups, and return the gradients of these optimizers, or of this thread's."""
+        everything = []
+        for info in self.mine() if optimizers is None else optimizers:
+            parameters, known = info.parameters(), map(_parameter_of, info.gradients)
+            if len(parameters) != len(info.gradients) or not all(map(operator.is_, parameters, known)):
+                gradients = [self._by_parameter.setdefault(id(item), Gradient(item)) for item in parameters]
+                self._disown(info)
+                info.gradients = gradients
+                for gradient in gradients:
+                    gradient.owners.append(info)
+                self._parameter_storages = None
+            everything += info.gradients
+        return everything
+
+    def track(self, tracking: bool) -> None:
+        if self.tracking and not tracking:
+            for gradient in list(self._by_parameter.values()):
+                gradient.contributions = gradient.discarded = ()
+                gradient.seen = gradient.offered = None
+        self.tracking = tracking
+        self._by_storage = None
+
+    def note_changes_by_hand(self, gradients: Iterable[Gradient]) -> None:
+        """Account for whatever happened since the last look, outside any backward."""
+        by_hand: tuple[Backward, ...] = ()  # made on first need, and shared
+        for gradient in gradients:
+            grad = gradient.parameter.grad
+            if grad is None:
+                if gradient.seen is not None:
+                    gradient.clear()
+                    gradient.seen = None
+                continue
+            version = _version(grad)
+            if weakref.ref(grad) is not gradient.seen or gradient.replaced:
+                if not self._is_derived(gradient, grad):
+                    gradient.clear()
+                    gradient.contributions = by_hand = by_hand or (Backward(None, next_serial()),)
+                gradient.seen, gradient.replaced = weakref.ref(grad), False
+                self._by_storage = None
+            elif not gradient.touched and gradient.version == version:
+                continue  # as nearly always
+            elif gradient.touched or gradient.version is not None:
+                # Fresh gradient that is edited, as by clipping, is still its backward's.
+                gradient.is_edited = True
+                if not gradient.is_unapplied():
+                    gradient.contributions = by_hand = by_hand or (Backward(None, next_serial()),)
+                elif any(contribution.stale for contribution in gradient.contributions) and is_all_zero(grad):
+                    gradient.clear()
+            gradient.version, gradient.touched = version, False
+
+    def _is_derived(self, gradient: Gradient, grad: Tensor) -> bool:
+        """Whether a replacement, as in `p.grad = p.grad.clamp(...)`, would otherwise hide a fault."""
+        contributions, last_step = gradient.contributions, max((owner.used_at for owner in gradient.owners), default=0)
+        if not gradient.is_unapplied() or contributions[-1].place is None or self._last_returned > last_step:
+            return False
+        # What passed through on its way to another optimizer may well be overwritten on purpose.
+        faulty = contributions[0].serial < last_step or (
+            contributions[-1].stale and len(contributions[-1].receivers) == 1
+        )
+        return bool(faulty) and not is_all_zero(grad)
+
+    def credit(self, backward: Backward, gradients: Iterable[Gradient]) -> None:
+        """Every change since the last look is this backward's."""
+        extended: dict[tuple[Backward, ...], tuple[Backward, ...]] = {}
+        for gradient in gradients:
+            grad = gradient.parameter.grad
+            if grad is None:
+                gradient.contributions, gradient.seen = (), None
+                continue
+            seen, version = weakref.ref(grad), _version(grad)
+            if seen is not gradient.seen or gradient.version not in (None, version):
+                contributions = gradient.contributions
+                if contributions not in extended:
+                    # The oldest contribution stays: it shows a missing clear.
+                    kept = (
+                        contributions
+                        if len(contributions) < MAX_CONTRIBUTIONS
+                        else (contributions[0], *contributions[2:])
+                    )
+                    extended[contributions] = kept if backward in contributions else (*kept, backward)
+                gradient.contributions, gradient.is_edited = extended[contributions], False
+                for owner in gradient.owners:
+                    backward.receivers[owner] = None
+                    owner.got_gradient = True
+            gradient.seen, gradient.version = seen, version
+            gradient.touched = gradient.replaced = False
+        self._by_storage = self._parameter_storages = None
+
+    def find_stale(self, backward: Backward) -> bool:
+        """Note each parameter that has been stepped since a node on the way to it saved its tensors.
+
+        Return False if the graph is too long to tell.
+        """
+        seen: set[Node] = set()
+        for read in sorted((read for read in backward.reads if read.node is not None), key=lambda read: read.serial):
+            for node in nodes_in([read.node], seen):
+                leaf = leaf_of(node)
+                gradient = None if leaf is None else self.of(leaf)
+                if gradient is not None:
+                    since = {info for info, at in gradient.updated.items() if read.serial < at < backward.serial}
+                    if since:
+                        backward.stale[id(leaf)] = read, since
+        return max(len(seen), len(backward.reads)) < MAX_NODES
+
+    def note_returned(self, backward: Backward, inputs: Iterable[Any]) -> None:
+        """`autograd.grad` has returned stale gradients for these, which may be assigned by hand."""
+        for gradient in filter(None, (self.of(item) for item in inputs if isinstance(item, Tensor))):
+            gradient.offered = backward
+
+    def note_update(self, step: Step, info: OptimizerInfo, imminent: bool) -> list[Tensor]:
+        """Return the parameters that `info`'s update may write. `imminent`: no closure runs first."""
+        changing = []
+        for gradient in self.refresh([info]):
+            has_grad = gradient.parameter.grad is not None
+            if has_grad or info.is_home_made:
+                changing.append(gradient.parameter)
+            if imminent and has_grad and not info.hides_gradients and (gradient.contributions or not self.tracking):
+                gradient.updated[info] = step.serial
+        return changing
+
+    def forget_tensor(self, tensor: Tensor) -> None:
+        """Drop our weak reference to a `.grad` that is about to be swapped, which torch refuses under one."""
+        for gradient in self.refresh() if weakref.getweakrefcount(tensor) else ():
+            if gradient.seen is weakref.ref(tensor):
+                gradient.seen, gradient.contributions = None, ()
+        self._by_storage = self._parameter_storages = None
+
+    def accept_versions(self, gradients: Iterable[Gradient]) -> None:
+        """What a clip or a step does to a gradient, such as adding weight decay, makes it no fresher."""
+        for gradient in gradients:
+            grad = gradient.parameter.grad
+            if grad is not None and weakref.ref(grad) is gradient.seen:
+                gradient.version, gradient.touched = _version(grad), False
+
+    def on_write(self, target: Tensor, key: int, operation: str, args: Sequence[Any]) -> None:
+        by_offset = self._grads_by_storage().get(key)
+        if by_offset is None:
+            return
+        start, size = _extent(target)
+        effect = _effect(operation, args)
+        hit = by_offset.get(start, [])
+        if not hit or any(_size_of_grad(gradient) != size for gradient in hit):
+            hit = [gradient for offset, group in by_offset.items() if offset < start + size for gradient in group]
+        for gradient in hit:
+            grad = gradient.parameter.grad
+            if grad is None or storage_key(grad) != key:
+                continue
+            first, length = _extent(grad)
+            if first + length <= start:
+                continue
+            if not effect or first < start or first + length > start + size:
+                gradient.touched = True
+            elif effect == "replace":
+                gradient.replaced = True
+            else:
+                gradient.clear()
+                gradient.seen, gradient.version = weakref.ref(grad), None
+                gradient.touched = gradient.replaced = False
+        if operation == "data":
+            for gradient in by_offset.pop(start, []):
+                self._index(gradient, args[1] if gradient.parameter.grad is target else target)
+
+    def _grads_by_storage(self) -> dict[int, dict[int, list[Gradient]]]:
+        index, thread = self._by_storage, threading.get_ident()
+        if index is None or self._indexed_for != thread:
+            index = self._by_storage = {}
+            self._indexed_for = thread
+            for gradient in self.refresh():
+                grad = gradient.parameter.grad
+                if grad is not None:
+                    self._index(gradient, grad)
+        return index
+
+    def _index(self, gradient: Gradient, grad: Tensor) -> None:
+        index = self._by_storage
+        if index is not None:
+            group = index.setdefault(storage_key(grad), {}).setdefault(_extent(grad)[0], [])
+            if gradient not in group:
+                group.append(gradient)
+
+
+def _version(grad: Tensor) -> int:
+    """FSDP2 adds to a DTensor's local part, which has a version of its own."""
+    return version_of(grad) if type(grad) is Tensor else version_of(grad) + version_of(local_part(grad))
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    try:
+        return int(tensor.storage_offset()), tensor.numel()
+    except RuntimeError:
+        return 0, tensor.numel()
+
+
+def _size_of_grad(gradient: Gradient) -> int:
+    return gradient.parameter.numel()
+
+
+def _effect(operation: str, args: Sequence[Any]) -> str | None:
+    """What a write does to a gradient: "clear", "replace", or None for an edit that keeps something of it."""
+    with_zero = len(args) > 1 and type(args[-1]) in (int, float) and args[-1] == 0
+    if operation == "__setitem__":
+        whole = args[1] is Ellipsis or (type(args[1]) is slice and args[1] == slice(None))
+        return None if not whole else "clear" if with_zero else "replace"
+    if operation in _ZEROING or (operation in _ZEROING_WITH_ZERO and with_zero):
+        return "clear"
+    return "replace" if operation in _REPLACING else None

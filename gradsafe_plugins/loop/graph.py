@@ -1,0 +1,133 @@
+"""Walks over autograd graphs, none of which goes further than `MAX_NODES`."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, Iterator
+
+from torch import Tensor
+
+from gradsafe_plugins._torch.engine import Node, is_accumulator, sequence_number_of
+from gradsafe_plugins._torch.saved_tensors import Field, fields_of, saves_tensors
+
+# Torch frees a chain of nodes that Python has seen by recursion, which overflows the stack at about 35,000.
+MAX_NODES = 12_000
+# Nodes that only prepare a weight for use: views, casts and normalisations.
+_WEIGHT_PREPARATION = (
+    "T Transpose Permute View Reshape ReshapeAlias UnsafeView Expand Squeeze Unsqueeze Slice Select AsStrided Alias "
+    "ToCopy Copy Clone Div Mul Mv Dot Norm WeightNormInterface Broadcast Embedding Exp Softplus Sigmoid Softmax"
+)
+_PREPARES_WEIGHT = frozenset(_WEIGHT_PREPARATION.split())
+
+
+def roots_of(outputs: Iterable[Any]) -> list[Node]:
+    nodes = (output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs)
+    return [node for node in nodes if node is not None]
+
+
+def children(node: Node) -> list[Node]:
+    try:
+        return [child for child, _ in node.next_functions if child is not None]
+    except RuntimeError:  # a Function's ctx outlives its node
+        return []
+
+
+def leaf_of(node: Node) -> Tensor | None:
+    leaf: Tensor | None = node.variable if is_accumulator(node) else None
+    return leaf
+
+
+def walk(roots: Iterable[Node]) -> Iterator[Node]:
+    """Yield the nodes of `nodes_in`, each after its children."""
+    roots = list(roots)
+    unseen = set(nodes_in(roots))
+    pending = [(root, False) for root in roots]
+    while pending:
+        node, expanded = pending.pop()
+        if expanded:
+            yield node
+        elif node in unseen:
+            unseen.remove(node)
+            pending.append((node, True))
+            pending += [(child, False) for child in children(node)]
+
+
+def nodes_in(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Node]:
+    """Return the nodes of a graph, nearest first. Those in `seen` are skipped, and the others added to it."""
+    seen = set() if seen is None else seen
+    nodes = [root for root in dict.fromkeys(roots) if root not in seen]
+    seen.update(nodes)
+    for node in nodes:  # grows while it is read
+        if len(seen) >= MAX_NODES:
+            break
+        for child in children(node):
+            if child not in seen:
+                seen.add(child)
+                nodes.append(child)
+    return nodes
+
+
+def fields_among(nodes: list[Node]) -> Iterator[Field]:
+    kinds = set(filter(saves_tensors, set(map(type, nodes))))
+    return (field for node in nodes if type(node) in kinds for field in fields_of(node))
+
+
+def leaves_in(roots: Iterable[Node]) -> Iterator[Tensor]:
+    """The tensors to which a backward from these nodes gives gradient, in no order."""
+    return (leaf for leaf in map(leaf_of, nodes_in(roots)) if leaf is not None)
+
+
+def leaves_behind(tensor: Tensor, first_node: int, seen: set[Node]) -> list[Tensor]:
+    """Those from which nodes numbered `first_node` or higher computed it. Nodes in `seen` are skipped, and added."""
+    leaves, pending = [], [tensor.grad_fn]
+    while pending and len(seen) < MAX_NODES:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        leaf, number = leaf_of(node), sequence_number_of(node)
+        if leaf is not None:
+            leaves.append(leaf)
+        elif number is None or number >= first_node:
+            pending += children(node)
+    return leaves
+
+
+def _kind(node: Node) -> str:
+    return type(node).__name__.partition("Backward")[0]
+
+
+def passages(roots: list[Node], owners: Callable[[Tensor], int], receivers: int) -> dict[int, int]:
+    """Map optimizers whose weights the gradient flows through to those further upstream that it then reaches.
+
+    Sets of optimizers are bit masks: `owners` gives those of a leaf, and `receivers` all that got gradient.
+    """
+    reach: dict[Node, int] = {}
+    weights: set[Node] = set()
+    found: dict[int, int] = {}
+    checkpoints = 0
+    for node in walk(roots):
+        leaf = leaf_of(node)
+        if leaf is not None:
+            reach[node] = owners(leaf)
+            weights.add(node)
+            continue
+        used = upstream = 0
+        for child in children(node):
+            if child in weights:
+                used |= reach[child]
+            else:
+                upstream |= reach.get(child, 0)
+        reach[node] = used | upstream
+        kind = _kind(node)
+        if kind in _PREPARES_WEIGHT and all(child in weights for child in children(node)):
+            weights.add(node)
+        elif kind == "CheckpointFunction":
+            checkpoints |= upstream
+        elif used and upstream:
+            found[used] = found.get(used, 0) | upstream
+    hidden = receivers
+    for root in roots:
+        hidden &= ~reach[root]
+    if hidden and checkpoints:  # the weights inside a reentrant checkpoint are not in the graph
+        found[hidden] = checkpoints
+    return found

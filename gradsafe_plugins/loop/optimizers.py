@@ -1,0 +1,216 @@
+"""What is known about one optimizer, and about the gradient of one of its parameters."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import operator
+import threading
+import types
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from gradsafe_plugins._torch.devices import is_all_zero
+from gradsafe_plugins._torch.sharding import DEEPSPEED, FSDP2, Sharding
+from gradsafe_plugins.loop.events import Backward, Clip, Scale, Step, next_serial
+from gradsafe_plugins.source.places import Place
+
+MAX_CONTRIBUTIONS = 32
+_contributions = operator.attrgetter("contributions")
+
+
+class Gradient:
+    """One parameter's `.grad` as last seen. A backward that has added to it has a contribution in it."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self.parameter = parameter
+        self.owners: list[OptimizerInfo] = []
+        self.contributions: tuple[Backward, ...] = ()  # oldest first; empty when cleared
+        self.discarded: tuple[Backward, ...] = ()  # cleared before any step applied them
+        self.offered: Backward | None = None  # an autograd.grad over a stale graph, whose result may be assigned here
+        self.updated: dict[OptimizerInfo, int] = {}  # when each owner last moved it, if a graph was waiting
+        self.seen: weakref.ref[Tensor] | None = None  # only ever compared: torch 1.10 can crash on a dereference
+        self.version: int | None = None  # None: the next version is explained already
+        self.touched = False
+        self.replaced = False
+        self.is_edited = False  # by hand, since its last backward
+
+    def fresh_for(self, optimizer: OptimizerInfo) -> tuple[Backward, ...]:
+        return optimizer.fresh(self.contributions)
+
+    def is_unapplied(self) -> bool:
+        if not self.contributions:
+            return False
+        newest = self.contributions[-1].serial
+        for owner in self.owners:  # noqa: SIM110  (this runs for each parameter of each step)
+            if newest < owner.used_at:
+                return False
+        return True
+
+    def clear(self) -> None:
+        if self.is_unapplied():
+            self.discarded = (*self.discarded, *self.contributions)[-MAX_CONTRIBUTIONS:]
+        self.contributions = ()
+
+
+@dataclass(eq=False)
+class OptimizerInfo:
+    """One optimizer, which this does not keep alive."""
+
+    optimizer: weakref.ref[Optimizer]
+    kind: str
+    number: int
+    created: Place | None = None
+    thread: int = field(default_factory=threading.get_ident)  # that last used it
+    gradients: list[Gradient] = field(default_factory=list)  # one a parameter
+    last_step: Step | None = None
+    last_clear: Place | None = None
+    used_at: int = 0  # gradient from before this serial is no longer fresh
+    got_gradient: bool = False
+    clips: deque[Clip] = field(
+        default_factory=lambda: deque(maxlen=MAX_CONTRIBUTIONS)
+    )  # the last that met fresh gradient
+    unscaled_at: int = 0  # a serial
+    scale: Scale | None = None  # that was taken out then
+    runs_backward: bool = False  # inside its step, with no closure
+    may_be_sharded: bool = True  # until its first step shows otherwise
+    engine: weakref.ref[Module] | None = None  # of DeepSpeed's, whose `step` the program calls in its place
+    sharding: Sharding | None = None
+    sharded_parameters: int = -1  # how many it had when that was found
+    has_master_weights: bool = False  # DeepSpeed steps it on copies of its own, one group at a time
+    hides_gradients: bool = False  # its engine fills `.grad` from elsewhere, so contributions say nothing
+    _used_before: int = 0
+    _last_parameters: list[Tensor] = field(default_factory=list)
+    _backwards_stepped: int = -1
+
+    @property
+    def is_home_made(self) -> bool:
+        """Torch's own optimizers touch no parameter that has no `.grad`; others may."""
+        return not type(self.optimizer()).__module__.startswith("torch.optim.")
+
+    @property
+    def may_hide_writes(self) -> bool:
+        """Whether its step may change a parameter without moving its version."""
+        groups = getattr(self.optimizer(), "param_groups", ())
+        return self.is_home_made or any(group.get("fused") for group in groups)
+
+    @property
+    def wraps_another(self) -> bool:
+        return any(isinstance(value, Optimizer) for value in vars(self.optimizer()).values())
+
+    @property
+    def may_need_no_gradient(self) -> bool:
+        """As a moving average or a search by trial does, whose code never reads a `.grad` that it was given."""
+        kind: type = type(self.optimizer())
+        return self.is_home_made and not self.got_gradient and not _takes_gradients(kind)
+
+    def fresh(self, contributions: tuple[Backward, ...]) -> tuple[Backward, ...]:
+        if not contributions or contributions[0].serial > self.used_at:
+            return contributions
+        return tuple(contribution for contribution in contributions if contribution.serial > self.used_at)
+
+    def distinct_contributions(self) -> set[tuple[Backward, ...]]:
+        """Most parameters have their gradient from the same backwards, so the rules look at each mix once."""
+        return set(map(_contributions, self.gradients))
+
+    def fresh_backwards(self) -> set[Backward]:
+        """All that have a contribution in what its next step applies."""
+        return {
+            contribution
+            for contributions in self.distinct_contributions()
+            for contribution in self.fresh(contributions)
+        }
+
+    def has_assigned_gradient(self) -> bool:
+        """Whether its next step applies any that was assigned by hand."""
+        return any(contribution.place is None for contribution in self.fresh_backwards())
+
+    def parameters(self) -> list[Tensor]:
+        parameters: list[Tensor] = []
+        for group in getattr(self.optimizer(), "param_groups", ()):
+            parameters += group["params"]
+        return parameters
+
+    def note_sharding(self, sharding: Sharding | None, parameters: int, engine: Module | None) -> None:
+        self.engine = None if engine is None else weakref.ref(engine)
+        self.sharding, self.sharded_parameters, self.may_be_sharded = sharding, parameters, sharding is not None
+        self.has_master_weights = sharding is not None and sharding.engine == DEEPSPEED
+        self.hides_gradients = sharding is not None and sharding.engine != FSDP2
+
+    def let_go_of_parameters(self) -> None:
+        """The optimizer is gone, but events remember this."""
+        self._last_parameters = []
+
+    def is_first_step_after(self, backwards: int) -> bool:
+        """For a step, once: whether this count of backwards is new."""
+        before, self._backwards_stepped = self._backwards_stepped, backwards
+        return before != backwards
+
+    def has_swapped(self, parameters: list[Tensor]) -> bool:
+        """Whether one of these has, since the last step, replaced a parameter that got the gradient."""
+        before, self._last_parameters = self._last_parameters, parameters
+        is_same = len(before) != len(parameters) or all(map(operator.is_, before, parameters))
+        return not is_same and _lost_a_gradient(before, parameters)
+
+    def note_clear(self, place: Place) -> None:
+        self.last_clear, self.thread = place, threading.get_ident()
+
+    def note_own_backward(self) -> None:
+        self.runs_backward = True
+
+    def mark_applied(self) -> None:
+        for contribution in self.fresh_backwards():
+            contribution.applied.add(self)
+
+    def mark_used(self) -> None:
+        self._used_before, self.used_at = self.used_at, next_serial()
+        for gradient in self.gradients:
+            gradient.discarded, gradient.offered = (), None
+
+    def keep_accumulating(self) -> None:
+        """A wrapper's step has not stepped the optimizer inside, so its gradient is as fresh as before."""
+        self.used_at = self._used_before
+
+    def note_skipped(self, step: Step) -> None:
+        """By a GradScaler, for an overflow: no update, but the gradient was put to its proper use."""
+        self.last_step = self.last_step or step
+        self.mark_applied()
+        for gradient in self.gradients:
+            gradient.contributions, gradient.discarded = (), ()
+
+    def note_step(self, step: Step, thread: int) -> None:
+        self.last_step, self.thread = step, thread
+
+
+def _lost_a_gradient(before: list[Tensor], parameters: list[Tensor]) -> bool:
+    kept = set(map(id, parameters))
+    return any(
+        id(old) not in kept
+        and new.requires_grad
+        and new.grad is None
+        and old.grad is not None
+        and not is_all_zero(old.grad)
+        for old, new in zip(before, parameters)
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _takes_gradients(kind: type) -> bool:
+    own = [base for base in kind.__mro__ if base is not Optimizer]
+    methods = [value for base in own for value in vars(base).values() if isinstance(value, types.FunctionType)]
+    codes = [function.__code__ for function in map(inspect.unwrap, methods) if hasattr(function, "__code__")]
+    for code in codes:  # grows while it is read
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    uses = {
+        (step.opname[:4], step.argval)
+        for code in codes
+        for step in dis.get_instructions(code)
+        if "ATTR" in step.opname or "METHOD" in step.opname
+    }
+    return bool({("LOAD", "grad"), ("LOAD", "step")} & uses) and ("STOR", "grad") not in uses

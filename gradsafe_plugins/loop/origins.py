@@ -1,0 +1,178 @@
+"""Which line made each node of a graph, which backward freed it, and which variable kept it afterwards."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import re
+import threading
+import weakref
+from collections import Counter, deque
+from dataclasses import dataclass
+from typing import Any, Callable, Iterable, Iterator, List, Tuple
+
+from gradsafe_plugins._torch import sequence_numbers
+from gradsafe_plugins._torch.engine import Node, is_accumulator
+from gradsafe_plugins._torch.saved_tensors import saves_tensors
+from gradsafe_plugins.loop.events import Backward, Read
+from gradsafe_plugins.loop.gradients import Gradients
+from gradsafe_plugins.loop.graph import MAX_NODES, children, leaves_in, nodes_in, roots_of
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.source.places import Place
+
+FREED_ERROR = "backward through the graph a second time"
+
+# An operation that saved a tensor: the date after its node's, its thread, its place, its serial, and one record.
+Operation = Tuple[int, int, Place, int, "weakref.ref[Any]"]
+# The names that carried a graph; then, if there are any, others that held the same tensors and may have instead.
+CarrierNames = List[List[str]]
+
+_MAX_OPERATIONS = 16384  # an old graph is entered at its newest nodes
+_MAX_BACKWARDS = 16
+_MAX_VARIABLES = 4096
+_record_of = operator.itemgetter(4)
+
+
+@dataclass
+class OldGraph:
+    """The part of a backward's graph that an earlier call has freed."""
+
+    freed_by: Backward | None  # that backward itself, if one nested in it did
+    is_stale: bool  # it is of an earlier iteration
+    entrances: list[Read]  # the freed nodes nearest to the loss, if their forward was watched
+    is_remade: bool = False  # their lines have run again since
+
+
+class Origins:
+    """A log that costs an append for each operation, and is read only for a finding. Nodes are known by their dates."""
+
+    def __init__(self, gradients: Gradients, has_numbers: bool) -> None:
+        self._gradients = gradients
+        self.has_numbers = has_numbers
+        self.saving_threads: set[int] = set()  # that have been seen to build a graph
+        self.waiting: deque[Operation] = deque(maxlen=_MAX_OPERATIONS)  # filled by the pack hook, while watching
+        self.recent: deque[tuple[int, Backward]] = deque(maxlen=2 * _MAX_BACKWARDS)  # in any phase, with their dates
+        # The first and the latest of each call site, oldest first. Keeping more would slow the collector.
+        self._freed: dict[tuple[object, bool], tuple[Backward, list[Operation]]] = {}
+        self._variables: dict[int, list[str]] = {}  # by the date of the node that they held
+
+    @property
+    def can_compare(self) -> bool:
+        """Whether sequence numbers tell the order of nodes, since only this thread has built graphs."""
+        return self.has_numbers and self.saving_threads <= {threading.get_ident()}
+
+    def after_backward(self, backward: Backward) -> None:
+        """A record dies with its slot. If its node has died too, nobody will ask."""
+        operations = list(self.waiting)
+        self.waiting.clear()
+        if any(map(weakref.ref.__call__, map(_record_of, operations))):
+            self.waiting.extend([operation for operation in operations if operation[4]() is not None])
+            operations = [operation for operation in operations if operation[4]() is None]
+        if operations and not backward.retains_graph:
+            key = backward.identity, (backward.identity, False) in self._freed
+            self._freed.pop(key, None)
+            self._freed[key] = backward, operations
+            if len(self._freed) > _MAX_BACKWARDS:
+                del self._freed[next(iter(self._freed))]
+
+    def note_variables(self, holders: Iterable[tuple[str, Node]]) -> None:
+        """A node keeps its first plain variable and its first attribute or item, since either may be the carrier."""
+        for name, node in itertools.islice(holders, _MAX_VARIABLES):
+            if self._is_comparable(node):
+                known = self._variables.setdefault(sequence_numbers.number_of(node), [name])
+                if len(known) == 1 and _are_rivals(known[0], name):
+                    known.append(name)
+
+    def places(self) -> Iterator[Place]:
+        """Of the operations of the first and the last iteration, oldest first."""
+        return (operation[2] for operation in self._operations())
+
+    def read_at(self, node: Node) -> Read | None:
+        """Where it was made."""
+        key = sequence_numbers.number_of(node) + 1, threading.get_ident()
+        return next((_as_read(operation, node) for operation in self._operations() if operation[:2] == key), None)
+
+    def old_graph(self, backward: Backward) -> OldGraph:
+        """Of one that has just failed with `FREED_ERROR`."""
+        roots = backward.failed_roots or roots_of(backward.outputs)
+        for freed_by, operations in list(self._freed.values()):
+            entrances = self._entrances(roots, operations)
+            if entrances:
+                later = [item[2] for item in self._operations() if item[3] >= freed_by.serial]
+                is_remade = any(read.place in later for read in entrances)
+                # One line's backward comes again to a graph that nothing trains: each is a batch of an accumulation.
+                nodes = [read.node for read in entrances]
+                is_constant = freed_by.identity == backward.identity and not self.trainers(nodes)
+                is_stale = is_remade or is_constant or freed_by.iteration != backward.iteration
+                return OldGraph(freed_by, is_stale, entrances, is_remade)
+        earlier = self._candidates(roots, backward)
+        if backward.failed_roots and not (earlier and earlier[0].iteration != backward.iteration):
+            shared = [item for item in list(self.waiting) if item[3] < backward.serial and item[4]() is None]
+            return OldGraph(backward, False, self._entrances(roots, shared))
+        is_stale = not earlier or earlier[0].iteration != backward.iteration
+        return OldGraph(earlier[0] if len(earlier) == 1 else None, is_stale, [])
+
+    def trainers(self, roots: list[Node]) -> set[OptimizerInfo]:
+        """The optimizers of the leaves behind these nodes."""
+        gradients = map(self._gradients.of, leaves_in(roots))
+        return {owner for gradient in gradients if gradient for owner in gradient.owners}
+
+    def carriers(self, backward: Backward, freed_by: Backward | None = None) -> CarrierNames:
+        """The variables through which it reaches what is older than `freed_by`, or than the last iteration's end."""
+        border = 0
+        for date, other in list(self.recent):  # other threads may be adding to these
+            if other is freed_by or (freed_by is None and other.iteration != backward.iteration):
+                border = date
+        old = {date: names for date, names in list(self._variables.items()) if date < border}
+        roots = backward.failed_roots or roots_of(backward.outputs)
+        named = self._until(roots, lambda node: sequence_numbers.number_of(node) in old) if old else ()
+        holders = [old[sequence_numbers.number_of(node)] for node in named]
+        likely = _with_whole_lists(names[0] for names in holders)
+        rivals = _with_whole_lists(name for names in holders for name in names[1:])
+        return [group for group in (likely, [name for name in rivals if name not in likely]) if group]
+
+    def _operations(self) -> Iterator[Operation]:
+        return itertools.chain(*(operations for _, operations in list(self._freed.values())), list(self.waiting))
+
+    def _entrances(self, roots: list[Node], operations: list[Operation]) -> list[Read]:
+        thread = threading.get_ident()
+        by_date = {operation[0] - 1: operation for operation in operations if operation[1] == thread}
+        nodes = self._until(roots, lambda node: sequence_numbers.number_of(node) in by_date)
+        return [_as_read(by_date[sequence_numbers.number_of(node)], node) for node in nodes]
+
+    def _candidates(self, roots: list[Node], backward: Backward) -> list[Backward]:
+        """Where the log has no answer: the freeing backwards since the oldest node that could be freed was made."""
+        nodes = [node for node in nodes_in(roots) if saves_tensors(type(node)) and self._is_comparable(node)]
+        oldest = min(map(sequence_numbers.number_of, nodes), default=-1)
+        since = (other for date, other in list(self.recent) if date > oldest)
+        return [other for other in since if other is not backward and not other.retains_graph]
+
+    def _until(self, roots: list[Node], is_end: Callable[[Node], bool]) -> Iterator[Node]:
+        """The first ends on each path, nearest first."""
+        nodes, seen = list(roots), set(roots)
+        for node in itertools.islice(nodes, MAX_NODES):  # grows while it is read
+            if self._is_comparable(node) and is_end(node):
+                yield node
+                continue
+            nodes += [child for child in dict.fromkeys(children(node)) if child not in seen]
+            seen.update(children(node))
+
+    def _is_comparable(self, node: Node) -> bool:
+        return self.can_compare and not is_accumulator(node)
+
+
+def _are_rivals(name: str, other: str) -> bool:
+    """Not `state` and `self.state`, nor two paths, which mostly lead to one place."""
+    plain, path = (name, other) if name.isidentifier() else (other, name)
+    return plain.isidentifier() and not path.isidentifier() and plain not in re.findall(r"\w+", path)
+
+
+def _with_whole_lists(names: Iterable[str]) -> list[str]:
+    """A list stands for its items, if there are several."""
+    lists = {name: re.sub(r"\[\d+\]$", "", name) for name in names}
+    counts = Counter(lists.values())
+    return list(dict.fromkeys(whole if counts[whole] > 1 else name for name, whole in lists.items()))
+
+
+def _as_read(operation: Operation, node: Node) -> Read:
+    return Read(operation[2], operation[3], "", node=node, operation=type(node).__name__)

@@ -1,0 +1,73 @@
+"""Follows DDP's reducers, and the program's own collectives, each only while there is something to learn."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, TypeVar
+
+from gradsafe_plugins._torch import ddp
+from gradsafe_plugins.errors import our_code
+from gradsafe_plugins.loop.replicas import Replicas
+from gradsafe_plugins.replacements import Replacements
+
+T = TypeVar("T")
+
+
+class ReductionWrappers:
+    """A program without DDP meets none of these, and one whose gradients DDP reduces meets none on its collectives."""
+
+    def __init__(self, replicas: Replicas, watch_saves: Callable[[Replacements, Callable[[Any], None]], None]) -> None:
+        self._replicas = replicas
+        self._watch_saves = watch_saves
+        self._is_on = self._is_watching = False
+        self._installed: dict[Callable[[Replacements], None], Replacements] = {}
+        replicas.on_change = self._switch
+
+    def install(self, replacements: Replacements) -> None:
+        """For the whole run: a wrapper may be made between two windows, and local SGD may average long after one."""
+        replacements.after_restoring(self._stop)
+        self._is_on = True
+        ddp.wrap_wrappers(replacements, _as_ours(self._replicas.meet))
+        for wrapper in ddp.existing_wrappers():
+            self._replicas.meet(wrapper)
+
+    def install_while_watching(self, replacements: Replacements) -> None:
+        replacements.after_restoring(self._stop_watching)
+        self._replicas.begin_window()
+        self._is_watching = True
+        self._switch()
+
+    def _stop(self) -> None:
+        self._is_on = False
+        self._switch()
+
+    def _stop_watching(self) -> None:
+        self._is_watching = False
+        self._switch()
+
+    def _switch(self) -> None:
+        wanted: dict[Callable[[Replacements], None], object] = {
+            self._follow_forwards: self._is_on and self._is_watching and self._replicas.known,
+            self._follow_collectives: self._is_on and self._replicas.suspects,
+        }
+        for install, is_wanted in wanted.items():
+            installed = self._installed.get(install)
+            if is_wanted and installed is None:
+                install(self._installed.setdefault(install, Replacements()))
+            elif installed is not None and not is_wanted:
+                installed.restore()
+                self._installed.pop(install, None)
+
+    def _follow_forwards(self, replacements: Replacements) -> None:
+        self._watch_saves(replacements, self._replicas.note_save)
+        ddp.wrap_reducers(replacements, _as_ours(self._replicas.note_prepared))
+
+    def _follow_collectives(self, replacements: Replacements) -> None:
+        ddp.wrap_collectives(replacements, _as_ours(self._replicas.note_collective))
+
+
+def _as_ours(handler: Callable[[T], Any]) -> Callable[[T], None]:
+    def run(argument: T) -> None:
+        with our_code():
+            handler(argument)
+
+    return run

@@ -1,0 +1,238 @@
+"""Each model that DDP wraps: which backwards its reducer served, and whether the program exchanges it by hand."""
+
+from __future__ import annotations
+
+import enum
+import sys
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Callable, Iterable, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from gradsafe_plugins._torch import ddp
+from gradsafe_plugins._torch.modules import uncompiled
+from gradsafe_plugins.heap import locals_of
+from gradsafe_plugins.loop.events import Backward, Step
+from gradsafe_plugins.loop.running import Running
+from gradsafe_plugins.source.places import Place, here, module_of
+
+_MAX_FORWARDS = 64
+_MOST_LOGGED_NUMBERS = 32  # more than this during a backward and up to the end of its step may be compressed gradient
+_MOST_LOGGED_BYTES = 256  # of pickled metrics, or of counts
+
+
+class Cause(enum.Enum):
+    """Why the reducer was not prepared for a backward."""
+
+    BYPASS = enum.auto()
+    NO_SYNC = enum.auto()
+    INSIDE_FORWARD = enum.auto()  # the wrapper's call had not returned
+    USED_UP = enum.auto()  # by an earlier backward
+
+
+class Lapse(NamedTuple):
+    """A backward that added this rank's own gradient to a replica, and was not reduced."""
+
+    cause: Cause
+    culprit: Place | None
+    backward: Backward
+
+
+@dataclass(eq=False)
+class _Forward:
+    """One call of a replica's modules, known by its first saved tensor."""
+
+    cause: Cause  # if its backward should go unreduced
+    place: Place
+    module: int  # the id of the one that saved
+    saved: weakref.ref[Any] | None = None
+    is_new: bool = True  # no backward has reached the replica since
+    was_used: bool = False  # the running backward has freed that tensor
+
+
+class Replica:
+    """This rank's copy of one wrapped model. It keeps neither the model nor its wrapper alive."""
+
+    def __init__(self, wrapper: ddp.Wrapper, on_gone: Callable[[object], object]) -> None:
+        self.wrapper = weakref.ref(wrapper, on_gone)
+        self.modules = set(map(id, wrapper.modules()))
+        self.parameters = set(map(id, ddp.reduced_parameters(wrapper)))
+        self.awaited: set[int] = set()  # the parameters whose next gradient the reducer will take
+        self.forwards: deque[_Forward] = deque(maxlen=_MAX_FORWARDS)
+        self.is_suspect = False  # a step has applied unreduced gradient, so the program's collectives are followed
+        self.is_settled = False  # found at fault, or kept in step by hand
+        self.counted = 0  # the group's collectives when the last backward ended
+        self._largest = 0
+        self._matrices: set[tuple[int, ...]] = set()
+
+    def measure(self, parameters: Iterable[Tensor]) -> None:
+        """Learn the sizes of those that are trained."""
+        for parameter in parameters:
+            self._largest = max(self._largest, parameter.numel())
+            if parameter.dim() > 1 and parameter.numel() > 1:
+                self._matrices |= {tuple(parameter.shape), (parameter.numel(),)}
+
+    def may_travel_in(self, tensor: Tensor) -> bool:
+        """Whether it could hold weights or gradients. Those are often copied first, so only its size can tell."""
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            return tensor.numel() >= max(self._largest, _MOST_LOGGED_BYTES)
+        return tensor.numel() >= self._largest or tuple(tensor.shape) in self._matrices
+
+    def reduces(self, received: set[int]) -> bool:
+        """Whether the reducer served the backward that has just reached these parameters."""
+        was_awaited = not self.awaited.isdisjoint(received)
+        # With a static graph it counts each parameter's gradients, and may wait for those of any later backward.
+        if not getattr(self.wrapper(), "static_graph", False):
+            self.awaited -= received
+        return was_awaited
+
+    def blame(self, backward: Backward) -> Lapse | None:
+        """None if it used no forward: a penalty on the weights alone is the same on every rank."""
+        wrapper = self.wrapper()
+        used = [item for item in self.forwards if item.was_used] or [item for item in self.forwards if item.is_new]
+        if not used or wrapper is None or not ddp.reduces_when_prepared(wrapper):
+            return None
+        forward = next((item for item in reversed(used) if item.cause is not Cause.USED_UP), used[-1])
+        if forward.cause is Cause.BYPASS:
+            return Lapse(Cause.BYPASS, forward.place, backward)
+        if _is_in_forward(wrapper):
+            return Lapse(Cause.INSIDE_FORWARD, backward.place, backward)
+        return Lapse(forward.cause, forward.place if forward.cause is Cause.NO_SYNC else backward.place, backward)
+
+    def forget_used_forwards(self) -> None:
+        waiting = [item for item in self.forwards if item.saved is not None and item.saved() is not None]
+        self.forwards = deque(waiting, _MAX_FORWARDS)
+        for forward in waiting:
+            forward.is_new = False
+
+
+class Replicas:
+    """Those that have other ranks. `on_change` is called when there is more, or less, to follow."""
+
+    def __init__(self, running: Running) -> None:
+        self.known: dict[int, Replica] = {}  # by id of the wrapper
+        self.suspects: list[Replica] = []  # they outlive their wrappers
+        self.on_change: Callable[[], None] = lambda: None
+        self._running = running
+        self._calls = 0  # of collectives, since the last backward ended
+        self._numbers = 0  # that they carried, since it began
+        self._numbers_in_backward = 0
+        self._is_in_step: Callable[[], bool] = lambda: False  # one that applies unreduced gradient
+
+    def meet(self, wrapper: ddp.Wrapper) -> None:
+        key = id(wrapper)
+        if key not in self.known and ddp.has_other_ranks(wrapper):
+            self.known[key] = Replica(wrapper, lambda _: self.known.pop(key, None))
+            self.on_change()
+
+    def begin_window(self) -> None:
+        for replica in list(self.known.values()):
+            replica.awaited = set()
+            replica.forwards.clear()
+
+    def note_prepared(self, reducer: object) -> None:
+        for replica in list(self.known.values()):
+            if getattr(replica.wrapper(), "reducer", None) is reducer:
+                replica.awaited = set(replica.parameters)
+
+    def note_save(self, saved: Any) -> None:
+        """Only the module that saved first is looked at again, so the stack is read about once in a forward."""
+        running = module_of(saved.place)
+        module = id(running if running is None else uncompiled(running))
+        for replica in () if self._running.backwards else list(self.known.values()):
+            last = replica.forwards[-1] if replica.forwards else None
+            is_first = last is None or not last.is_new
+            if replica.is_settled:
+                continue
+            if module in replica.modules:
+                if is_first or (last is not None and last.module == module):
+                    self._note_forward(replica, module, saved)
+            elif running is None and is_first and _is_in_method_on_data(replica):
+                self._note_forward(replica, module, saved)
+
+    def _note_forward(self, replica: Replica, module: int, saved: Any) -> None:
+        wrapper = replica.wrapper()
+        calls = [(call, owner) for call, owner in _methods_from(sys._getframe(1)) if id(owner) in replica.modules]
+        if wrapper is None or not calls:
+            return
+        cause = Cause.BYPASS
+        if any(owner is wrapper for _, owner in calls):
+            cause = Cause.NO_SYNC if ddp.is_under_no_sync(wrapper) else Cause.USED_UP
+        forward = _Forward(cause, here(frame=calls[-1][0].f_back), module)
+        backwards, noted = self._running.backwards, weakref.ref(forward)
+
+        def on_freed(_: object) -> None:
+            item = noted()
+            if item is not None:
+                item.was_used = bool(backwards)
+
+        forward.saved = weakref.ref(saved, on_freed)
+        replica.forwards.append(forward)
+
+    def note_collective(self, tensors: list[Tensor]) -> None:
+        numbers = max((tensor.numel() for tensor in tensors), default=0)
+        self._calls += 1
+        self._numbers += numbers
+        if self._running.backwards:
+            self._numbers_in_backward += numbers
+        is_much = self._numbers > _MOST_LOGGED_NUMBERS and self._is_in_step()
+        for replica in self.suspects:
+            if is_much or any(map(replica.may_travel_in, tensors)):
+                self.settle(replica)
+
+    def note_step(self, step: Step) -> None:
+        """It is about to apply unreduced gradient, which its optimizer may yet exchange."""
+        previous = step.optimizer.last_step
+        self._is_in_step = lambda: step.optimizer.last_step is previous
+
+    def after_backward(self) -> None:
+        self._calls, self._numbers, self._numbers_in_backward = 0, self._numbers_in_backward, 0
+        for replica in self.suspects:
+            wrapper = replica.wrapper()
+            replica.counted = 0 if wrapper is None else ddp.collectives_so_far(wrapper)
+
+    def may_have_exchanged_gradient(self, replica: Replica) -> bool:
+        """Since the last backward began: in small pieces, or by a collective that passed no tap."""
+        wrapper = replica.wrapper()
+        unseen = wrapper is not None and ddp.collectives_so_far(wrapper) - replica.counted > self._calls
+        return unseen or self._numbers > _MOST_LOGGED_NUMBERS
+
+    def suspect(self, replica: Replica) -> None:
+        replica.is_suspect = True
+        self.suspects = [*self.suspects, replica]
+        self.on_change()
+
+    def settle(self, replica: Replica) -> None:
+        replica.is_settled = True
+        self.suspects = [other for other in self.suspects if other is not replica]
+        self.on_change()
+
+
+def _methods_from(frame: FrameType | None) -> list[tuple[FrameType, object]]:
+    """The running methods, innermost first, each with its `self`."""
+    found = []
+    while frame is not None:
+        if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "self":
+            owner = locals_of(frame).get("self")
+            found.append((frame, uncompiled(owner) if issubclass(type(owner), Module) else owner))  # type: ignore[arg-type]
+        frame = frame.f_back
+    return found
+
+
+def _is_in_method_on_data(replica: Replica) -> bool:
+    """One that calls no module. With no tensor for an argument, it is taken for a penalty on the weights."""
+    calls = [call for call, owner in _methods_from(sys._getframe(1)) if id(owner) in replica.modules]
+    if not calls:
+        return False
+    code, variables = calls[-1].f_code, locals_of(calls[-1])
+    arguments = (variables.get(name) for name in code.co_varnames[1 : code.co_argcount])
+    return any(issubclass(type(given), Tensor) and id(given) not in replica.parameters for given in arguments)
+
+
+def _is_in_forward(wrapper: ddp.Wrapper) -> bool:
+    calls = _methods_from(sys._getframe(1))
+    return any(owner is wrapper and call.f_code.co_name == "forward" for call, owner in calls)

@@ -1,0 +1,191 @@
+"""What has changed the weights that a sharded engine manages, and whether a backward reads them afterwards.
+
+The engine writes such weights by collectives and frees them between uses, so no copy could be trusted. A read after
+a step is a fault that stops the run. A read after any other write only forbids repairs: the values may be the same.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Callable, Dict, Iterable, List, NamedTuple, Tuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from gradsafe_plugins._torch.sharding import Sharding, Span, Weights, local_part, sharded_in
+from gradsafe_plugins._torch.tensors import (
+    WeakStorage,
+    base_of,
+    describe,
+    identity_of,
+    span_of,
+    storage_key,
+    without_overrides,
+)
+from gradsafe_plugins.loop.events import Read, Write, next_serial
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.running import Running
+from gradsafe_plugins.source.places import Place, line_of
+
+LOST_SHARDED = "a sharded engine (FSDP, DeepSpeed) overwrites its weights where gradsafe cannot keep their old values"
+_WRITTEN = "{writer} wrote to the shards of weights that this backward reads, after their forward"
+_BESIDE = "a step changed sharded weights that this backward reads"
+
+
+class Update(NamedTuple):
+    """A step, or another write to a shard."""
+
+    write: Write
+    serial: int
+    during: int  # the serial of the backward that made it, or 0
+
+
+class _Entry:
+    """Some weights, and the last update of each kind."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.stepped: Update | None = None
+        self.written: Update | None = None
+        self.in_backward: Update | None = None  # of either kind; only later backwards are held to it
+
+
+_ByShard = Dict[int, Tuple[WeakStorage, List[_Entry]]]
+
+
+class Shards:
+    """`is_ignored` says which writes are left to the program."""
+
+    def __init__(self, running: Running, is_ignored: Callable[[Write], bool]) -> None:
+        self.latest: Update | None = None  # None in a run that has changed no sharded weights
+        self.is_in_use = False
+        self.in_graphs: dict[int, _Entry] = {}  # by key: weights that a forward has used, stepped or not
+        self._running = running
+        self._is_ignored = is_ignored
+        self._modules: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+        self._entries: dict[OptimizerInfo, list[_Entry]] = {}
+        self._by_shard: _ByShard = {}
+        self._has_news = False
+        self._by_gathered: dict[int, list[tuple[_Entry, list[Span] | None]]] | None = None
+
+    def follow(self, info: OptimizerInfo, sharding: Sharding) -> None:
+        self._entries = {known: entries for known, entries in self._entries.items() if known.optimizer() is not None}
+        self._entries[info] = list(map(_Entry, sharding.weights))
+        self.is_in_use = self._has_news = True
+
+    def meet(self, module: Module) -> None:
+        """An engine has gathered its weights for a graph. They may have no optimizer, or one that is yet to step."""
+        if id(module) in self._modules:
+            return
+        self._modules[id(module)] = module
+        for weights in sharded_in(module):
+            known = self.in_graphs.get(weights.key)
+            if known is None or not known.weights.key:
+                self.in_graphs[weights.key] = _Entry(weights)
+                self.is_in_use = self._has_news = True
+
+    @property
+    def has_shards(self) -> bool:
+        """False where the graph holds the only copy of each weight, as under ZeRO-1 and ZeRO-2."""
+        return bool(self._index_shards())
+
+    def _index_shards(self) -> _ByShard:
+        if not self._has_news:
+            return self._by_shard
+        self._has_news, self._by_gathered = False, None
+        for key in [key for key, entry in list(self.in_graphs.items()) if not entry.weights.key]:
+            self.in_graphs.pop(key, None)
+        index: _ByShard = {}
+        for entry in list(self.in_graphs.values()):
+            for shard in entry.weights.find().shards:
+                key = storage_key(shard)
+                if key not in index:
+                    index[key] = self._by_shard[key][0] if key in self._by_shard else WeakStorage(shard), []
+                index[key][1].append(entry)
+        self._by_shard = index
+        return index
+
+    def note_step(self, info: OptimizerInfo, write: Write) -> None:
+        update = self._update(write)
+        for entry in self._entries.get(info, ()):
+            if entry.weights.note_step():
+                entry.stepped = update
+
+    def note_write(self, targets: Iterable[Tensor], describe_write: Callable[[], Write]) -> int:
+        """Return its serial if it reaches a shard, or else 0."""
+        index, keys = self._index_shards(), map(storage_key, map(local_part, targets))
+        entries = [entry for key in keys if key in index for entry in index[key][1]]
+        if not entries:
+            return 0
+        update = self._update(describe_write())
+        for entry in entries:
+            if update.during:
+                entry.in_backward = update
+            else:
+                entry.written = update
+        return update.serial
+
+    def _update(self, write: Write) -> Update:
+        self.latest = Update(write, write.step.serial if write.step else next_serial(), self._running_serial())
+        if not self.latest.during:
+            self._by_gathered = None
+        return self.latest
+
+    def _running_serial(self) -> int:
+        backward = self._running.current()
+        return 0 if backward is None else backward.serial
+
+    def _all(self) -> list[_Entry]:
+        stepped = [entry for entries in list(self._entries.values()) for entry in entries]
+        return [*stepped, *list(self.in_graphs.values())]
+
+    def before_backward(self) -> None:
+        """A forward may have given weights their gathered storage. Loading and offloading move the shards."""
+        self._by_gathered, self._has_news = None, True
+
+    def is_stale(self, tensor: Tensor, identity: int, read: Read) -> bool:
+        """The running backward reads `tensor`, once called `identity`. If a step has changed it, report `read`."""
+        entries = self._entries_of(tensor, identity) if self.has_changed_since(read.serial) else []
+        others = [update for entry in entries for update in (entry.in_backward, entry.written)]
+        for update in filter(None, [*(entry.stepped for entry in entries), *others]):
+            if update.during == self._running_serial() != 0 or update.serial <= read.serial:
+                continue
+            if self._is_ignored(update.write):
+                continue
+            if update.write.step is not None:
+                read.write, read.loss = update.write, LOST_SHARDED
+                self._running.forbid_repairs(_BESIDE)
+                self._running.report(read)
+                return True
+            line = line_of(update.write.place)
+            self._running.forbid_repairs(_WRITTEN.format(writer=f"{line[0]}:{line[1]}" if line else "another line"))
+        return False
+
+    def has_changed_since(self, serial: int) -> bool:
+        return self.latest is not None and serial < self.latest.serial
+
+    def note_use(self, tensor: Tensor, place: Place, serial: int) -> None:
+        """Python code in the backward reads `tensor`, which its forward used after the event `serial`."""
+        with without_overrides():
+            self.is_stale(tensor, identity_of(tensor), Read(place, serial, describe(tensor)))
+
+    def _entries_of(self, tensor: Tensor, identity: int) -> list[_Entry]:
+        index = self._by_gathered
+        if index is None:
+            index = {}
+            for entry in self._all():
+                found = entry.weights.find()
+                for key in set(found.gathered):
+                    index.setdefault(key, []).append((entry, found.spans))
+            self._by_gathered = index
+        with without_overrides():
+            base = base_of(tensor)
+            keys = [identity, storage_key(local_part(tensor)), *([] if base is None else [identity_of(base)])]
+            held = (found for key in keys for found in index.get(key, ()))
+            return [entry for entry, spans in held if spans is None or _overlaps(tensor, spans)]
+
+
+def _overlaps(tensor: Tensor, spans: list[Span]) -> bool:
+    start = int(tensor.storage_offset())
+    end = start + span_of(tensor.shape, tensor.stride())
+    return any(max(start, span[0]) < min(end, span[1]) for span in spans)

@@ -1,0 +1,144 @@
+"""Parameters that seem to be left out of training, followed until they move."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from gradsafe_plugins._torch.devices import is_capturing
+from gradsafe_plugins._torch.tensors import PLAIN_TYPES, is_backed, same_values, storage_key, unobserved, version_of
+from gradsafe_plugins.loop.gradients import Gradients
+from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.source.module_tree import parameter_in
+from gradsafe_plugins.source.places import Place, here
+from gradsafe_plugins.source.reach import held_closely
+
+_MAX_MODULES = 4096
+_SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# What programs call the networks that are meant to stay as they are.
+_FIXED = re.compile(
+    r"loss|criteri|perceptual|lpips|vgg|teacher|targ|tgt|frozen|fixed|pretrained|reference|reward_?model|momentum|shadow"
+    r"|(^|[^a-z])(ema|ref|old)($|[^a-z])",
+    re.IGNORECASE,
+)
+
+
+@dataclass(eq=False)
+class Unmoved:
+    """One parameter. It is reached through its module, since `swap_tensors` refuses a tensor with a weak reference."""
+
+    module: weakref.ref[nn.Module]
+    name: str
+    stamp: tuple[int, int, int]
+    sums: Tensor
+    optimizer: OptimizerInfo  # that holds it, or trains the rest of its model
+    awaits_gradient: bool  # otherwise, an optimizer
+    steps: int = 0  # of any optimizer, since it was first suspected
+    has_alias: bool = False  # that moves no version, so only its values can show that it stood still
+
+
+class Wiring:
+    """A suspect is acquitted by any sign of training. Values are compared only at exit, for those that are left."""
+
+    def __init__(self, gradients: Gradients, name_of: Callable[[nn.Module], str]) -> None:
+        self.name_of = name_of
+        self.unmoved: dict[int, Unmoved] = {}  # by the key of its storage
+        self._gradients = gradients
+        # These two by the id of a module.
+        self._made: dict[int, tuple[weakref.ref[nn.Module], Place, int]] = {}
+        self._checkpointed: dict[int, tuple[weakref.ref[nn.Module], Place, tuple[str, ...]]] = {}
+
+    def suspect(self, module: nn.Module, name: str, optimizer: OptimizerInfo, awaits_gradient: bool) -> Unmoved | None:
+        """None for one whose changes could not be told."""
+        parameter = parameter_in(module, name)
+        assert parameter is not None
+        is_usual = type(parameter) in PLAIN_TYPES and parameter.dtype in _SUMMABLE and is_backed(parameter)
+        if not is_usual or is_capturing():
+            return None
+        item = Unmoved(weakref.ref(module), name, stamp_of(parameter), _sums(parameter), optimizer, awaits_gradient)
+        return item if self.unmoved.setdefault(storage_key(parameter), item) is item else None
+
+    def still_suspects(self, item: Unmoved, least_steps: int) -> bool:
+        return self.unmoved.get(item.stamp[0]) is item and item.steps >= least_steps and not item.has_alias
+
+    def follow(self, stepped: OptimizerInfo) -> None:
+        """After each step, in any phase."""
+        for key, item in list(self.unmoved.items()):
+            if item.optimizer is stepped and item.module() is None:  # replaced, as a target network may be
+                self.unmoved.pop(key, None)
+        for key, item, parameter in self._alive():
+            item.steps += 1
+            if parameter is None or stamp_of(parameter) != item.stamp or not self._still_waits(item, parameter):
+                self.unmoved.pop(key, None)
+
+    def _still_waits(self, item: Unmoved, parameter: Tensor) -> bool:
+        awaited = parameter.grad if item.awaits_gradient else self._gradients.of(parameter)
+        return parameter.requires_grad and awaited is None
+
+    def note_alias(self, tensor: Tensor) -> None:
+        """Its memory has been reached through `.data` or NumPy."""
+        item = self.unmoved.get(storage_key(tensor))
+        if item is not None:
+            item.has_alias = True
+
+    def compare_values(self) -> None:
+        """At exit. Versions no longer count, since a program may end by loading its best checkpoint."""
+        for key, item, parameter in self._alive():
+            if parameter is not None and _can_tell(parameter, item) and same_values(_sums(parameter), item.sums):
+                item.has_alias = False
+            else:
+                del self.unmoved[key]
+
+    def _alive(self) -> Iterator[tuple[int, Unmoved, Tensor | None]]:
+        for key, item in list(self.unmoved.items()):
+            module = item.module()
+            if module is not None:
+                yield key, item, parameter_in(module, item.name)
+
+    def note_new_parameter(self, module: nn.Module) -> None:
+        if self._gradients.optimizers and len(self._made) < _MAX_MODULES:
+            self._made[id(module)] = weakref.ref(module), here(), self._gradients.count
+
+    def made_after(self, module: nn.Module, optimizer_number: int) -> Place | None:
+        """Where it got a parameter, if that optimizer was there already."""
+        reference, place, optimizers = self._made.get(id(module), (None, None, 0))
+        return place if reference is not None and reference() is module and optimizers >= optimizer_number else None
+
+    def note_checkpoint_without_graph(self, function: Any, place: Place) -> None:
+        """A reentrant one, none of whose inputs needs gradient."""
+        names = getattr(getattr(function, "__code__", None), "co_names", ())
+        for module in held_closely([function])[1] if len(self._checkpointed) < _MAX_MODULES else ():
+            self._checkpointed[id(module)] = weakref.ref(module), place, names
+
+    def checkpointed(self) -> list[tuple[nn.Module, Place, tuple[str, ...]]]:
+        """The modules that such a checkpoint held, with its place and the attributes that its function names."""
+        held = ((reference(), place, names) for reference, place, names in list(self._checkpointed.values()))
+        return [(module, place, names) for module, place, names in held if module is not None]
+
+
+def stamp_of(parameter: Tensor) -> tuple[int, int, int]:
+    return storage_key(parameter), version_of(parameter), id(parameter)
+
+
+def sounds_fixed(*names: str) -> bool:
+    return any(map(_FIXED.search, names))
+
+
+def _can_tell(parameter: Tensor, item: Unmoved) -> bool:
+    """An alias is most likely an update by hand: no device is waited for, and half precision may round it away."""
+    if (id(parameter), parameter.device, parameter.dtype) != (item.stamp[2], item.sums.device, item.sums.dtype):
+        return False
+    return is_backed(parameter) and (
+        not item.has_alias or (parameter.device.type == "cpu" and parameter.element_size() > 2)
+    )
+
+
+def _sums(parameter: Tensor) -> Tensor:
+    """Left on the device. The gradient of a softmax's weights adds up to zero, so one sum would not do."""
+    with unobserved():
+        return torch.stack([parameter.sum(), parameter.norm()])

@@ -1,0 +1,312 @@
+"""The Python code that a backward runs: Functions, gradient hooks, checkpoints and other saved-tensor hooks.
+
+NOTE [ Python code in a backward ]
+
+A repair gives backward a copy of a saved tensor. PyTorch's own nodes read nothing else, but a callback can: an
+attribute of `ctx`, a closure, a global, or the weights in a recomputation. gradsafe cannot give it the old values.
+
+1. While a callback waits for its backward, each write is logged with its storage and its line. No value is kept.
+2. If a recomputation uses a storage that was written since its forward, that write is a finding, and the run stops.
+   So is a stepped weight that a Function keeps on `ctx`. `recomputations.py` has these rules.
+3. If a callback only holds such a storage, it may be meant to see the new values, so that is no finding. But no
+   repair in the same iteration can then be shown to be exact, and so one that is needed stops the run.
+
+    loss = head(checkpoint(body, x)).sum()
+    optimizer.step()    # `head` saved its weights, and could be repaired. `body` did not.
+    loss.backward()     # the recomputation uses the stepped weights of `body`, so the run stops
+
+Finding what a whole module holds is dear, so for rule 3 that is put off until there is a repair.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import sys
+import threading
+import weakref
+from types import FrameType
+from typing import Any, Callable, Collection, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from gradsafe_plugins._torch.engine import Node, sequence_number, sequence_number_of
+from gradsafe_plugins._torch.tensors import WeakStorage, base_of, identity_of
+from gradsafe_plugins.loop.events import Write, next_serial
+from gradsafe_plugins.loop.graph import MAX_NODES
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.saved.copies import Copy
+from gradsafe_plugins.saved.tensors import SavedTensors
+from gradsafe_plugins.saved.write_log import Entry, WriteLog
+from gradsafe_plugins.source.places import Place, here, line_of, where
+from gradsafe_plugins.source.reach import storages_held
+
+_HOLDS = "{callback} may read a tensor that {writer} overwrote, and cannot be given its old values"
+_HOLDS_VICTIM = "{callback} may read the overwritten tensor in another way than as a saved tensor"
+
+
+class Kind(enum.Enum):
+    """What a callback is, in the words of a finding."""
+
+    FUNCTION = "an autograd.Function"
+    HOOK = "a gradient hook"
+    CHECKPOINT = "a checkpoint"
+    UNPACK = "a saved-tensor hook"
+
+
+class Callback:
+    """One piece of Python code that a backward will run."""
+
+    is_nested = False  # a checkpoint that holds another, or lies in one
+    is_unlogged = False  # its forward ran while gradsafe was not logging writes
+    state: Any = None  # in the window, what it held at its forward
+
+    def __init__(self, waiting: dict[int, None], kind: Kind, place: Place, event: int, recomputes: bool) -> None:
+        self._waiting = waiting
+        self.kind = kind
+        self.place = place
+        self.event = event  # the serial of the last event before it
+        self.recomputes = recomputes
+        self.serial = next_serial()
+        self.sequence_number = sequence_number()  # of the first node that its forward could make
+        waiting[self.serial] = None
+
+    def retire(self) -> None:
+        """Its graph is used up, although the node may live on."""
+        self._waiting.pop(self.serial, None)
+
+    __del__ = retire
+
+    def __str__(self) -> str:
+        return f"{self.kind.value} ({where(self.place)})" if line_of(self.place) else self.kind.value
+
+
+class Call:
+    """One run of a callback."""
+
+    builds_graph = False
+    checks: Any = None  # of a recomputation
+    held: Collection[int] = ()  # the written storages that it holds outside any module
+
+    def __init__(self, callback: Callback, caller: FrameType | None, saves: int) -> None:
+        self.saves = saves  # their count when it began
+        self.callback = callback
+        self.caller = caller  # the frame that started it
+        self.began = next_serial()
+        self.written: set[int] = set()  # storages
+        self.later: list[weakref.ref[Any]] = []  # the modules and classes that it holds
+
+
+class _Thread(threading.local):
+    function: tuple[int, int, int] | None = None  # the last one applied: frame, instruction and serial
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.checkpoints: list[Callback] = []  # the non-reentrant ones whose forward is running
+
+
+class Callbacks:
+    """The callbacks that wait or run, and the log of writes that they need."""
+
+    def __init__(self, saves: SavedTensors, loop: Loop) -> None:
+        self.log = WriteLog()
+        self.waiting: dict[int, None] = {}  # their serials, oldest first
+        self.running: list[Call] = []  # on all threads
+        self.backwards = loop.running.backwards
+        self.thread = _Thread()
+        self.newest = 0  # the serial of the last one made
+        self._newest_number = 0
+        self._saves = saves
+        self._loop = loop
+        self._ran: list[Callback] = []
+        self._unsearched: list[Call] = []  # of this iteration
+        self._searched: dict[int, tuple[Any, set[int] | None]] = {}  # by id, for one backward
+        self._nodes_seen = 0
+
+    def add(self, kind: Kind, place: Place, recomputes: bool = False) -> Callback:
+        calls = self.running and self.thread.calls
+        event = calls[-1].callback.event if calls else self._saves.serial
+        callback = Callback(self.waiting, kind, place, event, recomputes or kind is Kind.CHECKPOINT)
+        self.newest, self._newest_number = callback.serial, max(self._newest_number, callback.sequence_number)
+        return callback
+
+    def place(self, depth: int, frame: FrameType | None = None) -> Place:
+        """Return the user's frames. A recomputation counts as called from where its checkpoint was."""
+        calls = self.running and self.thread.calls
+        if not calls or calls[-1].callback.kind is not Kind.CHECKPOINT:
+            return self._loop.running.here(depth, frame)
+        frames, module = here(depth, frame, until=calls[-1].caller)
+        return frames + calls[-1].callback.place[0], module or calls[-1].callback.place[1]
+
+    def begin_function(self, callback: Callback | None, caller: FrameType) -> None:
+        """A Function's forward lasts while its caller stays at the same instruction."""
+        last = self.thread.function
+        if callback is not None or (last is not None and last[:2] == (id(caller), caller.f_lasti)):
+            self.thread.function = id(caller), caller.f_lasti, callback.serial if callback else 0
+
+    def _forwards_running(self) -> tuple[int, ...]:
+        thread = self.thread
+        inside = tuple([callback.serial for callback in thread.checkpoints]) if thread.checkpoints else ()
+        if thread.function is not None:
+            caller, instruction, serial = thread.function
+            frame: FrameType | None = sys._getframe(3)
+            while frame is not None and not (id(frame) == caller and frame.f_lasti == instruction):
+                frame = frame.f_back
+            if frame is not None and serial:
+                return (*inside, serial)
+            thread.function = None
+        return inside
+
+    def concerns(self, target: Tensor, key: int) -> int | None:
+        """Return None if no waiting callback can hold the target, and otherwise an entry's `made_by`."""
+        calls = self.running and self.thread.calls
+        if calls:
+            call = calls[-1]
+            call.written.add(key)
+            if (call.builds_graph or call.callback.recomputes) and self.newest < call.began:
+                return None  # a recomputation only repeats the writes of its forward
+            return -1
+        if not target.requires_grad or self._nodes_seen > MAX_NODES or not self._loop.origins.can_compare:
+            return -1
+        base = base_of(target)
+        node: Node = (target if base is None else base).grad_fn
+        self._nodes_seen += 1
+        number = None if node is None else sequence_number_of(node)
+        return -1 if number is None else number if number <= self._newest_number else None
+
+    def log_write(
+        self, target: Tensor, key: int, write: Write, made_by: int, before: Copy | None = None, owner: Any = None
+    ) -> None:
+        rebound = 0 if owner is None else identity_of(owner)
+        log, serial = self.log, next_serial()
+        known = log.entries.get(key)
+        entry = Entry(serial, write, self._forwards_running(), made_by, base_of(target) is None, before, rebound)
+        if known and known[1] and known[1][-1].serial > self.newest and not self._ran:
+            last = known[1][-1]
+            is_alike = (last.inside, last.write.statistics, last.rebound) == (entry.inside, write.statistics, rebound)
+            if is_alike and (last.write.step is not None or write.step is None):
+                if last.is_whole and last.write.step is None:
+                    known[1][-1] = last._replace(is_whole=False)  # this write may undo that one
+                return  # no callback could tell the two apart
+        log.add(key, known[0] if known else WeakStorage(target), entry)
+        if write.step is not None or (made_by < 0 and self._is_weight(target if owner is None else owner, key)):
+            log.latest_to_weight = serial
+
+    def _is_weight(self, target: Tensor, key: int) -> bool:
+        if target.requires_grad:
+            return target.is_leaf or not torch.is_grad_enabled()
+        return not self.thread.function and not self.running and self._loop.gradients.holds_parameter(key)
+
+    def writes_for(self, callback: Callback, key: int, until: int) -> tuple[list[Entry], list[Entry]]:
+        """Return the writes to this storage by the callback's own forward, and those by others since then."""
+        own: list[Entry] = []
+        others: list[Entry] = []
+        for entry in self.log.since(key, callback.serial):
+            is_younger = entry.made_by > callback.sequence_number
+            if entry.serial < until and not is_younger and not self._loop.is_ignored(entry.write):
+                (own if callback.serial in entry.inside else others).append(entry)
+        return own, others
+
+    def begin(
+        self, callback: Callback, caller: FrameType | None, roots: Callable[[], Iterable[Any]], code: Any = None
+    ) -> Call:
+        """`roots` gives the objects that the callback starts with, and `code` is a Function's class."""
+        call = Call(callback, caller, self._saves.count)
+        if self.backwards:
+            callback.is_unlogged |= callback.serial not in self.waiting
+            if self.log.latest > callback.serial or self._saves.damaged.references:
+                self._look_at_holdings(call, roots(), code)
+            self._ran.append(callback)
+        self.thread.calls.append(call)
+        self.running.append(call)
+        self._saves.thread.callbacks += 1
+        return call
+
+    def end(self, call: Call) -> None:
+        self._saves.thread.callbacks -= 1
+        self.running.remove(call)
+        self.thread.calls.remove(call)
+        call.caller = call.checks = call.callback.state = None
+        if call.held:
+            self._judge(call, call.held, ())
+        if call.later:
+            self._unsearched.append(call)
+
+    def _look_at_holdings(self, call: Call, roots: Iterable[Any], code: Any) -> None:
+        shared: list[Any] = []
+        parts = [storages_held(roots, shared)] if roots else []
+        parts += [self._search(item, [item]) for item in shared if not issubclass(type(item), nn.Module)]
+        call.later = [weakref.ref(item) for item in (*shared, code) if issubclass(type(item), (nn.Module, type))]
+        if parts:
+            logged, damaged = self.log.entries.keys(), self._saves.damaged.references.keys()
+            call.held = {key for held in parts for key in (logged if held is None else logged & held)}
+            for key in {key for held in parts for key in (damaged if held is None else damaged & held)}:
+                victim = self._saves.damaged.newest(key, lambda saved: saved.damage is not None)
+                if victim and victim.damage and self._predates(call.callback, victim.damage.write):
+                    self._loop.running.forbid_repairs(_HOLDS_VICTIM.format(callback=call.callback), key)
+
+    def _predates(self, callback: Callback, write: Write) -> bool:
+        """Whether the callback may be older than a write, although the log does not show it."""
+        return callback.kind is not Kind.UNPACK and (callback.is_unlogged or not write.certain)
+
+    def _search(self, item: Any, roots: list[Any]) -> set[int] | None:
+        if id(item) not in self._searched:
+            self._searched[id(item)] = item, storages_held(roots)
+        return self._searched[id(item)][1]
+
+    def _judge(self, call: Call, keys: Iterable[int], victims: Iterable[tuple[int, Write]]) -> None:
+        callback, forbid_repairs = call.callback, self._loop.running.forbid_repairs
+        for key in keys:
+            own, others = self.writes_for(callback, key, call.began)
+            # What a hook or Function updates by itself, such as a running total, is no input of its forward.
+            is_state = key in call.written and not call.builds_graph
+            if is_state or (callback.kind is Kind.UNPACK and not call.builds_graph and self._saves.is_damaged(key)):
+                continue
+            entries = (*others, *own) if call.builds_graph else others
+            entry = next((entry for entry in entries if not entry.write.statistics), None)
+            if entry is not None:
+                forbid_repairs(_HOLDS.format(callback=callback, writer=where(entry.write.place)))
+        for key, write in victims:
+            if self._predates(callback, write):
+                forbid_repairs(_HOLDS_VICTIM.format(callback=callback), key)
+
+    def look_into_modules(self, victims: dict[int, Write]) -> None:
+        """A repair is needed, of the tensors in these storages. Finish rule 3 for the calls of this iteration."""
+        calls, self._unsearched = self._unsearched, []
+        if calls:
+            self.log.sweep(0)
+        for call in calls:
+            is_unlogged = any(self._predates(call.callback, write) for write in victims.values())
+            if not is_unlogged and not self._has_writes_for(call):
+                continue
+            for item in filter(lambda item: item is not None, (reference() for reference in call.later)):
+                roots = (
+                    [getattr(item, name, None) for name in ("backward", "vjp")] if isinstance(item, type) else [item]
+                )
+                held = self._search(item, roots)
+                keys = list(self.log.entries) if held is None else self.log.entries.keys() & held
+                self._judge(call, keys, [pair for pair in victims.items() if held is None or pair[0] in held])
+
+    def _has_writes_for(self, call: Call) -> bool:
+        """Searching a Function's class is quick, but searching a module is not."""
+        if call.callback.kind is Kind.FUNCTION and len(call.later) == 1:
+            return self.log.latest > call.callback.serial
+        found = (self.writes_for(call.callback, key, call.began) for key in list(self.log.entries))
+        return any(not entry.write.statistics for pair in found for entries in pair for entry in entries)
+
+    def begin_iteration(self) -> None:
+        self._unsearched.clear()
+
+    def after_backward(self, retains_graph: bool) -> None:
+        ran, self._ran = self._ran, []
+        for callback in () if retains_graph else ran:
+            callback.retire()
+        if not self.backwards:
+            self._searched.clear()
+
+    def sweep(self) -> None:
+        serials = [*itertools.islice(self.waiting.copy(), 1), *(call.callback.serial for call in self._unsearched)]
+        self.log.sweep(min(serials, default=None))
+        if not self.waiting:
+            self._nodes_seen = self._newest_number = 0

@@ -1,0 +1,95 @@
+"""Makes and runs each callback with all of the checks of NOTE [ Python code in a backward ]."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+from typing import Any, Callable, Iterable
+
+from torch import Tensor
+
+from gradsafe_plugins._torch.tensors import storage_key
+from gradsafe_plugins.errors import our_code, raise_as_ours
+from gradsafe_plugins.loop.running import Running
+from gradsafe_plugins.saved.callbacks import Call, Callback, Callbacks, Kind
+from gradsafe_plugins.saved.held_state import HeldState
+from gradsafe_plugins.saved.pack_hook import PackHook
+from gradsafe_plugins.saved.recomputations import Recomputations
+from gradsafe_plugins.saved.records import Saved
+from gradsafe_plugins.saved.tensors import SavedTensors
+from gradsafe_plugins.source.places import Place
+
+
+class Calls:
+    """What the wrappers of Functions, gradient hooks and saved-tensor hooks share."""
+
+    def __init__(
+        self,
+        saves: SavedTensors,
+        callbacks: Callbacks,
+        recomputations: Recomputations,
+        pack_hook: PackHook,
+        running: Running,
+    ) -> None:
+        self.callbacks = callbacks
+        self.recomputations = recomputations
+        self.changed_state: tuple[int, str] | None = None  # the last one that the window saw, with its iteration
+        self._saves = saves
+        self._pack_hook = pack_hook
+        self._running = running
+
+    def add(self, kind: Kind, place: Place, roots: Iterable[Any] = (), recomputes: bool = False) -> Callback:
+        self._pack_hook.note_forward()  # a callback may come before the first save
+        callback = self.callbacks.add(kind, place, recomputes)
+        if self._pack_hook.is_watching:
+            callback.state = HeldState(callback.recomputes)
+            if roots:
+                callback.state.add(roots)
+        return callback
+
+    def begin(
+        self, callback: Callback, caller: FrameType | None, roots: Callable[[], Iterable[Any]], code: Any = None
+    ) -> Call:
+        """`roots` gives the objects that the callback starts with, and `code` is a Function's class."""
+        try:
+            call = self.callbacks.begin(callback, caller, roots, code)
+            if callback.recomputes:
+                self.recomputations.begin(call)
+            if self.callbacks.log.latest > callback.serial or self.recomputations.has_shards():
+                self._pack_hook.expect_recomputation()
+            if callback.state is not None:
+                self._compare_state(callback)
+            return call
+        except Exception as error:
+            raise_as_ours(error)
+
+    def _compare_state(self, callback: Callback) -> None:
+        change = callback.state.change(lambda key: self.callbacks.log.since(key, callback.serial))
+        backward = self._running.current()
+        if change and backward is not None:
+            self.changed_state = backward.iteration, f"{callback} {change}"
+            self._running.forbid_repairs(self.changed_state[1])
+
+    def end(self, call: Call) -> None:
+        try:
+            try:
+                if call.builds_graph or call.saves != self._saves.count:
+                    call.builds_graph = True
+                    self.recomputations.end(call)
+            finally:
+                self.callbacks.end(call)
+        except Exception as error:
+            raise_as_ours(error)
+
+    def run_unpack(self, callback: Callback, unpack: Callable[[Any], Any], packed: Any, saved: Saved) -> Any:
+        """Call someone else's unpack hook. `saved` answers for the tensor that they were given."""
+        call = self.begin(callback, sys._getframe(), lambda: (packed, unpack))
+        try:
+            result = unpack(packed)
+            if self.callbacks.log.latest > callback.serial and self.callbacks.backwards and isinstance(result, Tensor):
+                with our_code():
+                    if storage_key(result) != storage_key(saved.tensor):
+                        self.recomputations.note_kept(call, [result])
+            return result
+        finally:
+            self.end(call)

@@ -1,0 +1,292 @@
+"""Keeps our saved-tensor hooks on top of each thread's stack, composed with whatever lies beneath.
+
+NOTE [ Hooks on every thread ]
+
+1. Torch keeps a stack of hooks for each thread, and runs only the innermost pair. So when the program pushes a pair,
+   ours goes on top of it and calls it (`other_hooks.py`).
+2. Only a thread can change its own stack. One that starts while a checker runs gets our hooks as it starts. An older
+   one gets them at its first backward, step or `zero_grad`.
+3. Our hooks step aside inside `torch.func`, which refuses them, and PyTorch's own check is then in force.
+4. They are off while the engine runs, since it would copy them for each node, except inside a callback.
+5. A thread may outlive its checker with our hooks on. So there is one `HookStack` in a process, and its wrappers stay
+   until every such thread has ended, or has taken the hooks off at its next save.
+
+    with Checker():
+        pool.submit(train).result()    # the pool's thread starts here, and is checked like any other
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any, Callable
+
+from gradsafe_plugins._torch.engine import on_engine_thread
+from gradsafe_plugins._torch.hooks import NESTS, UNKNOWN_PAIR, Pair, Stack, hooks_are_allowed, wrap_stack
+from gradsafe_plugins.errors import our_code
+from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins.saved.other_hooks import Layer, Layers
+from gradsafe_plugins.saved.pack_hook import PackHook
+
+_EARLIER_HOOKS = "saved-tensor hooks were active before gradsafe started; saves under them were not watched"
+_TRANSFORMS = "torch.func transforms allow no saved-tensor hooks, so what they save was not watched"
+# The threads of these modules never train, and some live until the process ends.
+_SERVICE_THREADS = ("tqdm.", "torch.utils.data.", "multiprocessing.queues", "tensorboard.")
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.layers: list[Layer] = []
+        self.ours: Pair | None = None  # the pair of ours that is on top
+        self.in_engine = False  # within a backward, and outside any callback
+        self.disabled = False  # inside torch.func
+        self.blocked = False  # under hooks that predate us and that this torch does not let us see
+        self.borrows = on_engine_thread()  # its hooks are handed to it anew for each node
+        self.changes = 0  # that such a thread has made and not yet undone
+        self.known_to: Replacements | None = None  # the wrappers that have followed its stack
+
+
+class HookStack:
+    """Serves one checker at a time."""
+
+    def __init__(self) -> None:
+        self.was_disabled = False  # so that some tensors may have been saved without us
+        self._layers: Layers | None = None
+        self._on_blind: Callable[[str], None] = lambda _: None
+        self._is_on = False
+        self._thread = _Thread()
+        self._hooked: set[threading.Thread] = set()
+        self._replacements: Replacements | None = None
+        self._stack: Stack
+
+    @property
+    def is_blocked(self) -> bool:
+        return self._thread.blocked
+
+    def serve(self, replacements: Replacements, layers: Layers, on_blind: Callable[[str], None]) -> None:
+        """Follow the stacks until `replacements` are restored. The hooks themselves wait for `switch_on`."""
+        replacements.after_restoring(self._release)
+        self._layers, self._on_blind, self.was_disabled = layers, on_blind, False
+        self._thread.borrows = False
+        if self._replacements is None:
+            self._stack, self._replacements = Stack(), Replacements()
+            wrap_stack(
+                self._replacements,
+                push=self._on_push,
+                pop=self._on_pop,
+                top=self._on_top,
+                disable=self._on_disable,
+                enable=self._on_enable,
+            )
+        self.sync()
+        if self._thread.blocked:
+            on_blind(_EARLIER_HOOKS)
+        self._wrap_thread_start(replacements)
+
+    def _release(self) -> None:
+        self._layers, self._on_blind = None, lambda _: None
+        self.sync()
+
+    def switch_on(self, replacements: Replacements) -> None:
+        def switch(is_on: bool) -> None:
+            self._is_on = is_on
+            self.sync()
+
+        replacements.after_restoring(lambda: switch(False))
+        switch(True)
+
+    def _wrap_thread_start(self, replacements: Replacements) -> None:
+        original = threading.Thread.start
+
+        @functools.wraps(original)
+        def start(thread: Any) -> None:
+            modules = type(thread).__module__, str(getattr(getattr(thread, "_target", None), "__module__", ""))
+            if (
+                replacements.live
+                and thread.ident is None
+                and not any(it.startswith(_SERVICE_THREADS) for it in modules)
+            ):
+                thread.run = functools.partial(self._run_thread, thread, vars(thread).get("run"))
+            original(thread)
+
+        replacements.replace(threading.Thread, "start", start)
+
+    def _run_thread(self, thread: Any, own_run: Callable[[], None] | None) -> None:
+        del thread.run
+        if own_run is not None:
+            thread.run = own_run
+        self._thread.known_to = self._replacements  # its stack is empty
+        try:
+            self.sync()
+            thread.run()
+        finally:
+            self._thread.disabled = True
+            self.sync()
+
+    def sync(self) -> None:
+        """Bring this thread's hooks in line with what is wanted. Inside a backward, only balanced changes last."""
+        thread, layers = self._thread, self._layers
+        if (thread.borrows and not thread.changes) or self._replacements is None:
+            return
+        if thread.known_to is not self._replacements and layers is not None:
+            self._look(layers)
+        wanted = None
+        if layers is not None and self._is_on and not (thread.disabled or thread.blocked):
+            if thread.layers and thread.layers[-1].maker is not layers:
+                thread.layers[-1] = layers.over(thread.layers[-1].theirs)  # it is an earlier checker's
+            wanted = thread.layers[-1].ours if thread.layers else None if thread.in_engine else layers.pack_hook.pair
+        if wanted is not thread.ours:
+            self._step_aside()
+            if wanted is not None:
+                if not NESTS and thread.layers:
+                    self._stack.pop()
+                thread.ours = wanted
+                self._stack.push(*wanted)
+                if not thread.borrows:
+                    self._hooked.add(threading.current_thread())
+        if layers is None:
+            self._remove_wrappers()
+
+    def _remove_wrappers(self) -> None:
+        if not self._thread.borrows:
+            self._hooked.discard(threading.current_thread())  # again, in case Ctrl-C cut stepping aside short
+        if self._replacements is not None and not any(hooked.is_alive() for hooked in list(self._hooked)):
+            self._replacements.restore()
+            self._replacements = None
+            self._hooked.clear()
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a callback with our hooks on."""
+        thread = self._thread
+        self._begin_change()
+        before, thread.in_engine = thread.in_engine, False
+        try:
+            self.sync()
+            return function(*args)
+        finally:
+            thread.in_engine = before
+            self._end_change()
+
+    def without_ours(self, action: Callable[[], None]) -> None:
+        """This does nothing under someone else's hooks."""
+        if not self._thread.layers and not self._thread.blocked:
+            self.launch(action, hooked=False)
+
+    def launch(self, run: Callable[[], Any], hooked: bool) -> Any:
+        """Run the engine. `hooked` is for a backward whose own nodes save tensors."""
+        thread = self._thread
+        self._begin_change()
+        before = thread.in_engine
+        try:
+            thread.in_engine = not hooked
+            self.sync()
+            state = dict(vars(thread))
+            thread.changes = 0
+            try:
+                return run()
+            finally:
+                vars(thread).update(state)  # meanwhile it may have served other backwards
+        finally:
+            thread.in_engine = before
+            self._end_change()
+
+    def _begin_change(self) -> None:
+        thread = self._thread
+        is_unknown = thread.known_to is not self._replacements or (thread.borrows and not thread.changes)
+        if is_unknown and self._layers is not None:
+            self._look(self._layers)
+        thread.changes += 1
+
+    def _end_change(self) -> None:
+        # A borrowed pair is put back: on old torch, the thread would otherwise drop a reference that it never took.
+        try:
+            self.sync()
+        finally:
+            self._thread.changes = max(self._thread.changes - 1, 0)
+
+    def _look(self, layers: Layers) -> None:
+        """Learn this thread's state from torch."""
+        thread = self._thread
+        thread.known_to, thread.disabled = self._replacements, not hooks_are_allowed()
+        top = None if thread.disabled else self._stack.top()
+        owner = top and getattr(top[0], "__self__", None)
+        thread.layers, thread.ours, thread.blocked = [], None, top is UNKNOWN_PAIR
+        thread.in_engine = thread.borrows and not isinstance(owner, PackHook)
+        if top is None or thread.blocked:
+            return
+        if isinstance(owner, PackHook):
+            thread.ours = owner.pair
+        elif isinstance(owner, Layer):
+            thread.ours, thread.layers = owner.ours, [owner]
+        else:
+            thread.layers = [layers.over(top)]
+
+    def _step_aside(self) -> None:
+        thread = self._thread
+        if thread.ours is not None:
+            thread.ours = None
+            self._stack.pop()
+            if not thread.borrows:
+                self._hooked.discard(threading.current_thread())
+            if not NESTS and thread.layers:
+                self._stack.push(*thread.layers[-1].theirs)
+
+    def _on_push(self, push: Callable[..., None], *theirs: Any) -> None:
+        self._begin_change()
+        self._step_aside()
+        try:
+            push(*theirs)
+            try:
+                with our_code():
+                    pair, layers = (theirs[0], theirs[1]), self._layers
+                    self._thread.layers.append(layers.over(pair) if layers and self._is_on else Layer(None, pair))
+            except BaseException:
+                self._stack.pop()
+                raise
+        except BaseException:
+            self._end_change()
+            raise
+        self.sync()
+
+    def _on_pop(self, pop: Callable[[], None]) -> None:
+        thread = self._thread
+        self._step_aside()
+        try:
+            pop()
+            thread.blocked = False
+            if thread.layers:
+                with our_code():
+                    thread.layers.pop().close()
+        finally:
+            self._end_change()
+
+    def _on_top(self, top: Callable[..., Pair | None], *args: Any) -> Pair | None:
+        found = top(*args)
+        owner = found and getattr(found[0], "__self__", None)
+        return owner.theirs if isinstance(owner, Layer) else None if isinstance(owner, PackHook) else found
+
+    def _on_disable(self, disable: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        thread = self._thread
+        if not hooks_are_allowed():
+            disable(*args, **kwargs)
+            return
+        self._begin_change()
+        if thread.ours is not None and not thread.layers and "torch.func" in str(args):
+            self._on_blind(_TRANSFORMS)
+        self._step_aside()
+        try:
+            disable(*args, **kwargs)
+        except BaseException:
+            self._end_change()
+            raise
+        thread.disabled = self.was_disabled = True
+        self.sync()
+
+    def _on_enable(self, enable: Callable[[], None]) -> None:
+        enable()
+        if self._thread.disabled:
+            self._thread.disabled = False
+            self._end_change()
+
+
+HOOK_STACK = HookStack()

@@ -1,0 +1,89 @@
+"""The wrappers that stand in for torch's writing methods. One set serves checker after checker.
+
+To make them anew would be most of what a short checker costs, and pytest starts one for each test.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from types import SimpleNamespace
+from typing import Any, Callable, NamedTuple, Optional, Tuple
+
+from torch.overrides import has_torch_function
+
+from gradsafe_plugins._torch import entry_points
+from gradsafe_plugins._torch.compilers import in_dynamo
+from gradsafe_plugins._torch.entry_points import EntryPoint
+from gradsafe_plugins.loop.gradients import CLEARING_OPERATIONS
+
+Method = Optional[Tuple[type, str]]  # its class and name; None for a function
+
+
+class Listener(NamedTuple):
+    """The parts of a running checker that a wrapper asks."""
+
+    thread: Any
+    saves: Any
+    gradients: Any
+    passes: Callable[..., bool]  # deals with the commonest writes
+    prepare: Callable[..., Callable[[], None] | None]  # announces a write, and returns what must be called after it
+
+
+_AT_REST = SimpleNamespace(quiet_at=0, count=0, tracking=False)
+NOBODY = Listener(_AT_REST, _AT_REST, _AT_REST, lambda *call: True, lambda *write: None)
+
+
+class Wrappers:
+    """They pass every call through until `serve` names a listener."""
+
+    def __init__(self, originals: list[Any]) -> None:
+        self.originals = originals
+        # Variables that all the wrappers share, since a write cannot afford to look up attributes.
+        thread, saves, gradients, passes, prepare = NOBODY
+
+        def serve(listener: Listener) -> None:
+            nonlocal thread, saves, gradients, passes, prepare
+            thread, saves, gradients, passes, prepare = listener
+
+        def wrap(original: Callable[..., Any], entry: EntryPoint, method: Method = None) -> Any:
+            may_clear = entry.operation in CLEARING_OPERATIONS
+            writes_first, is_operator = entry.writes_first, entry.is_operator
+            may_be_overridden = method is not None and not is_operator
+
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                if in_dynamo():
+                    return original(*args, **kwargs)
+                is_quiet = thread.quiet_at == saves.count and not (may_clear and gradients.tracking)
+                if may_be_overridden and has_torch_function(args):
+                    is_done = False
+                elif writes_first:
+                    is_done = is_quiet or passes(entry, args, kwargs)
+                else:
+                    is_done = is_quiet or (is_operator and entry_points.only_reads(args[0]))
+                finish = None if is_done else prepare(original, entry, method, is_quiet, args, kwargs)
+                try:
+                    return original(*args, **kwargs)  # one line for all cases: jit.trace compares source lines
+                finally:
+                    if finish is not None:
+                        finish()
+
+            return functools.update_wrapper(wrapper, original)
+
+        self.serve, self.wrap = serve, wrap
+        self.methods = []
+        for (owner, name, entry), original in zip(entry_points.methods(), originals):
+            wrapper = wrap(original, entry, (owner, name))
+            wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"  # for pickle
+            self.methods.append((owner, name, wrapper))
+
+
+_latest: list[Wrappers] = []  # one, or none
+
+
+def wrappers() -> Wrappers:
+    """A new set if someone has changed a method. Theirs may call one of the old set, which must stay at rest."""
+    originals = [getattr(owner, name) for owner, name, _ in entry_points.methods()]
+    if not _latest or not all(map(operator.is_, originals, _latest[0].originals)):
+        _latest[:] = [Wrappers(originals)]
+    return _latest[0]

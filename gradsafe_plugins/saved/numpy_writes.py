@@ -1,0 +1,78 @@
+"""Finds the line that writes through a NumPy alias, by comparing the tensor with its copy after every line."""
+
+from __future__ import annotations
+
+import sys
+import time
+import weakref
+from types import FrameType
+from typing import Any
+
+from gradsafe_plugins._torch.entry_points import EXPOSURE
+from gradsafe_plugins.loop.events import Write
+from gradsafe_plugins.saved.records import Saved
+from gradsafe_plugins.source.places import NOWHERE, Line, Place, here, is_user_frame, line_of, user_frames
+
+_SECONDS = 5.0  # spent comparing, in a whole run
+
+
+class NumpyWrites:
+    """Tracing is dear, so it is aimed only at the lines whose saved tensors have been seen to change."""
+
+    def __init__(self) -> None:
+        self._suspects: set[Line | None] = set()
+        self._suspects_all = False
+        self._known: dict[Line | None, Write] = {}
+        self._watched: list[weakref.ref[Saved]] = []
+        self._frames: list[FrameType] = []
+        self._position = NOWHERE
+        self._seconds_left = _SECONDS
+        self._tracer = self._trace
+
+    def suspect(self, victim: Place) -> None:
+        self._suspects.add(line_of(victim))
+
+    def suspect_all(self, everything: bool) -> None:
+        self._suspects_all = everything
+
+    def watch(self, saved: Saved) -> None:
+        victim = line_of(saved.place)
+        if victim in self._known and saved.damage is not None and not saved.damage.write.certain:
+            saved.blame(self._known[victim])
+            return
+        if not (self._suspects_all or victim in self._suspects) or self._seconds_left <= 0:
+            return
+        if sys.gettrace() is None:  # a debugger or coverage tool keeps its place
+            self._position = here()
+            for frame in user_frames():
+                frame.f_trace = self._tracer
+                self._frames.append(frame)
+            sys.settrace(self._tracer)
+        if sys.gettrace() is self._tracer:
+            self._watched.append(weakref.ref(saved))
+
+    def stop(self) -> None:
+        self._watched = []
+        if sys.gettrace() is self._tracer:
+            sys.settrace(None)
+        while self._frames:
+            self._frames.pop().f_trace = None
+
+    def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if not self._watched or not is_user_frame(frame):
+            return None
+        started = time.perf_counter()
+        for reference in list(self._watched):
+            saved = reference()
+            if saved is None or saved.damage is None or saved.damage.write.certain:
+                self._watched.remove(reference)
+            elif saved.has_changed():
+                write = self._known[line_of(saved.place)] = Write(EXPOSURE, self._position, certain=False)
+                saved.blame(write)
+                self._watched.remove(reference)
+        self._position = here(frame=frame.f_back if event == "return" else frame)
+        self._seconds_left -= time.perf_counter() - started
+        if not self._watched or self._seconds_left <= 0:
+            self.stop()
+            return None
+        return self._tracer

@@ -1,0 +1,154 @@
+"""Undoes what having saved-tensor hooks on would change for a correct program."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from gradsafe_plugins._torch import saved_tensors
+from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, function_of
+from gradsafe_plugins._torch.tensors import base_of, stand_in, storage_key
+from gradsafe_plugins.errors import our_code
+from gradsafe_plugins.loop.graph import fields_among, nodes_in
+from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins.saved.other_hooks import Layers
+from gradsafe_plugins.saved.records import Saved
+from gradsafe_plugins.saved.tensors import SavedTensors, has_changed_flag
+
+_COPY_OF_LEAF = "an autograd.Function would be handed a copy of a weight, and may accumulate into its `.grad`"
+
+
+def records_in(field: saved_tensors.Field, saves: SavedTensors) -> list[Saved]:
+    with saves.probing() as records, contextlib.suppress(RuntimeError):
+        field.unpack()
+    return records
+
+
+def own_outputs(tensor: Tensor, saves: SavedTensors) -> list[Saved]:
+    """Return the records that the node which made `tensor` keeps."""
+    fields = () if tensor.grad_fn is None else saved_tensors.fields_of(tensor.grad_fn)
+    return [saved for field in fields if field.may_hold_outputs for saved in records_in(field, saves)]
+
+
+class Originals:
+    """Under hooks, autograd hands out new objects, refuses hooks on one saved tensor, and misses changes of flags."""
+
+    def __init__(self, layers: Layers) -> None:
+        self._saves = layers.saves
+        self._layers = layers
+        self._callbacks = layers.calls.callbacks
+
+    def install(self, replacements: Replacements) -> None:
+        """What a graph needs for as long as it may have records."""
+        saved_tensors.wrap_saved_tensors(replacements, self._hand_back_originals)
+        original = saved_tensors.SAVED_TENSOR.register_hooks
+
+        def register_hooks(slot: Any, pack_hook: Any, unpack_hook: Any) -> None:
+            if not replacements.live or not callable(pack_hook) or not callable(unpack_hook):
+                original(slot, pack_hook, unpack_hook)
+            else:
+                self._register_hooks(original, slot, pack_hook, unpack_hook)
+
+        replacements.replace(saved_tensors.SAVED_TENSOR, "register_hooks", register_hooks)
+
+    def install_while_recording(self, replacements: Replacements) -> None:
+        saved_tensors.wrap_getters(replacements, self._hand_back_originals)
+        original = Tensor.detach_
+
+        @functools.wraps(original)
+        def detach_(tensor: Tensor) -> Tensor:
+            if not is_traced() and replacements.live:
+                with our_code():
+                    self._before_detach(tensor)
+            return original(tensor)
+
+        replacements.replace(Tensor, "detach_", detach_)
+
+    def follow_changed_flags(self, roots: list[Node]) -> None:
+        """A double backward goes by a saved weight's `requires_grad` as it is now; under hooks, as it was.
+
+        Such slots go back to PyTorch. No hooks may be on during this call.
+        """
+        for field in fields_among(nodes_in(roots)):
+            for slot in field.slots:
+                saved = self._record_in(slot)
+                if saved is not None and has_changed_flag(saved) and saved.is_simple and not saved.has_moved:
+                    saved_tensors.unhook(slot, saved.original)
+
+    def _record_in(self, slot: Any) -> Saved | None:
+        with self._saves.probing() as records, contextlib.suppress(RuntimeError):
+            saved_tensors.unpack_alone(slot)
+        return records[0] if records else None
+
+    def _register_hooks(self, register: Callable[..., None], slot: Any, *theirs: Any) -> None:
+        saved = self._record_in(slot)
+        if saved is not None and saved.redirect is not None:
+            register(slot, *theirs)  # a second pair, which torch refuses
+            return
+        layer = self._layers.over((theirs[0], theirs[1]))
+        assert layer.ours is not None
+        pack, unpack = layer.ours
+        try:
+            if saved is None:
+                register(slot, pack, unpack)
+                return
+            with torch.no_grad():
+                entry = pack(saved.original if isinstance(saved.original, Tensor) else saved.tensor.detach())
+            saved.redirect_to(functools.partial(unpack, entry), stand_in(saved.tensor))
+        finally:
+            layer.close()
+
+    def _before_detach(self, tensor: Tensor) -> None:
+        if type(tensor) is Tensor and tensor.grad_fn is not None and base_of(tensor) is None:
+            records = self._saves.records_in(storage_key(tensor))
+            records = [saved for saved in records if saved.is_record_of(tensor) and not saved.by_value]
+            outputs = own_outputs(tensor, self._saves) if records else []
+            for saved in records:
+                if saved not in outputs:
+                    saved.detached, saved.is_simple = True, False
+
+    def _hand_back_originals(self, getter: Callable[[Node], Any], node: Node) -> Any:
+        """Custom Functions and memory counters expect their own tensors, with their attributes."""
+        if self._saves.thread.probing or is_traced():
+            return getter(node)
+        records, before = self._saves.start_collecting(probing=False)
+        try:
+            found = getter(node)
+        finally:
+            self._saves.stop_collecting(before)
+        tensors = found if isinstance(found, tuple) else (found,)
+        calls = self._callbacks.running and self._callbacks.thread.calls
+        if calls and calls[-1].callback.recomputes:
+            self._layers.calls.recomputations.note_unpacked(calls[-1], tensors)
+        # Torch 2 skips the hooks for Python numbers, and other hooks hand out what they would without us.
+        if len(records) != sum(item is not None for item in tensors) or any(saved.by_value for saved in records):
+            return found
+        paired = iter(records)
+        restored = tuple([item if item is None else self._restored(item, next(paired), node) for item in tensors])
+        return restored if isinstance(found, tuple) else restored[0]
+
+    def _restored(self, tensor: Tensor, saved: Saved, node: Node) -> Tensor:
+        original = attributes = saved.original
+        if original is None:
+            return tensor
+        if isinstance(original, Tensor):
+            if saved.damage is None or self._layers.running.current() is None:
+                return original
+            if original.requires_grad and _is_users(node):
+                self._layers.running.forbid_repairs(_COPY_OF_LEAF, storage_key(saved.tensor))
+            attributes = vars(original)
+        elif saved.kind is not Tensor and type(tensor) is Tensor:
+            with torch.enable_grad():
+                tensor = tensor.as_subclass(saved.kind)
+        if attributes:
+            vars(tensor).update({**attributes, **vars(tensor)})
+        return tensor
+
+
+def _is_users(node: Node) -> bool:
+    return isinstance(node, FUNCTION_NODE) and not function_of(node).__module__.startswith("torch.")

@@ -1,0 +1,242 @@
+"""Stands in for other people's saved-tensor hooks, such as `save_on_cpu` and a non-reentrant checkpoint's.
+
+NOTE [ Composing with other hooks ]
+
+1. Their hooks always run, and get what they would get without gradsafe. Ours make a record on the side.
+2. Under their hooks PyTorch checks no version, so only a change of value is a fault.
+3. The record keeps alive nothing that their hooks let go of. If they copied the tensor, it holds nothing. If they
+   keep it somewhere, perhaps only until it is offloaded, it holds the storage weakly.
+4. A checkpoint keeps nothing from its forward, so its records are made during the recomputation.
+
+    with save_on_cpu():
+        y = x.exp()    # on a GPU the hook copies y, and a later `y += 1` is harmless. On the CPU it keeps y itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsafe_plugins._torch.compilers import in_dynamo
+from gradsafe_plugins._torch.hooks import Pair, Probe, is_checkpoints
+from gradsafe_plugins._torch.tensors import (
+    PLAIN_TYPES,
+    WeakStorage,
+    has_memory,
+    same_values,
+    storage_holders,
+    storage_key,
+)
+from gradsafe_plugins.errors import our_code
+from gradsafe_plugins.loop.running import Running
+from gradsafe_plugins.saved.callbacks import Callback, Kind
+from gradsafe_plugins.saved.calls import Calls
+from gradsafe_plugins.saved.pack_hook import PackHook
+from gradsafe_plugins.saved.records import Saved
+from gradsafe_plugins.saved.tensors import SavedTensors
+from gradsafe_plugins.source.places import NOWHERE, SAVE_DEPTH
+
+_SEARCH_DEPTH = 3
+
+
+class _Thread(threading.local):
+    unpacking: _Checkpoint | None = None
+
+
+class Layers:
+    """Makes the layer for a pair of hooks."""
+
+    def __init__(
+        self, saves: SavedTensors, pack_hook: PackHook, calls: Calls, running: Running, knows_checkpoints: bool
+    ) -> None:
+        self.saves = saves
+        self.pack_hook = pack_hook
+        self.calls = calls
+        self.running = running
+        self.knows_checkpoints = knows_checkpoints
+        self.thread = _Thread()
+
+    def over(self, theirs: Pair) -> Layer:
+        if not (self.knows_checkpoints and is_checkpoints(theirs[0])):
+            return _UsersHooks(self, theirs)
+        # The hooks that a checkpoint pushes while it unpacks are those of its recomputation.
+        checkpoint, self.thread.unpacking = self.thread.unpacking, None
+        return _Checkpoint(self, theirs) if checkpoint is None else _Recomputation(self, theirs, checkpoint)
+
+
+class Layer:
+    """A pair of someone else's hooks, and the pair of ours that stands in for it. This base class has none."""
+
+    ours: Pair | None = None
+
+    def __init__(self, maker: Layers | None, theirs: Pair) -> None:
+        self.maker = maker
+        self.theirs = theirs
+
+    def close(self) -> None:
+        """It has left the stack."""
+        self.ours = None  # a cycle would keep a checkpoint's inputs until the next collection
+
+
+class _Composed(Layer):
+    def __init__(self, layers: Layers, theirs: Pair) -> None:
+        super().__init__(layers, theirs)
+        self.ours = self.pack, self.unpack
+        self._layers = layers
+        self._saves = layers.saves
+
+    def pack(self, tensor: Tensor) -> Any:
+        raise NotImplementedError
+
+    def unpack(self, entry: Any) -> Any:
+        if in_dynamo():  # compiled autograd traces this
+            return self.theirs[1](entry[0])
+        if self._saves.thread.probing:
+            raise RuntimeError("unpacking for a look would run someone else's hook")
+        return self._unpack(*entry)
+
+    def _unpack(self, packed: Any, saved: Any, detail: Any) -> Any:
+        raise NotImplementedError
+
+
+class _UsersHooks(_Composed):
+    """Hooks of unknown purpose. They may keep the tensor, copy it, or recompute it."""
+
+    def pack(self, tensor: Tensor) -> Any:
+        if type(tensor) is Probe:
+            return tensor.answer((self.pack, self.unpack))
+        record = functools.partial(self._layers.pack_hook.pack_in_detail, tensor, sys._getframe().f_back)
+        references = sys.getrefcount(tensor) + storage_holders(tensor)
+        try:
+            packed = self.theirs[0](tensor)
+        except Exception:
+            record(keep=False)  # a recomputation ends by raising at its last save
+            raise
+        is_kept = sys.getrefcount(tensor) + storage_holders(tensor) > references
+        with our_code():
+            can_be_weak = type(tensor) in PLAIN_TYPES and has_memory(tensor) and not tensor.is_conj()
+            keep = _holds(packed, storage_key(tensor), _SEARCH_DEPTH) or (is_kept and not can_be_weak)
+            saved = record(keep=keep)
+            saved.by_value = True
+            if is_kept and not keep:
+                view = saved.tensor, tensor.device, tensor.stride(), int(tensor.storage_offset())
+                saved.revive, saved.key = functools.partial(WeakStorage(tensor).view, *view), storage_key(tensor)
+                self._saves.intact.add(saved.key, saved)
+            return packed, saved, self._layers.calls.callbacks.add(Kind.UNPACK, saved.known_place or NOWHERE)
+
+    def _unpack(self, packed: Any, saved: Saved, callback: Callback) -> Any:
+        their_pack, their_unpack = self.theirs
+        result = self._layers.calls.run_unpack(callback, their_unpack, packed, saved)
+        with our_code():
+            if _has_coped(saved, result):
+                return result
+        values = self._saves.unpack(saved)
+        if values is saved.tensor:
+            return result
+        with torch.no_grad():
+            packed = their_pack(values)
+        return their_unpack(packed)
+
+
+class _Checkpoint(_Composed):
+    """One call of a non-reentrant checkpoint, from its forward until it can no longer be recomputed."""
+
+    def __init__(self, layers: Layers, theirs: Pair) -> None:
+        super().__init__(layers, theirs)
+        callbacks = layers.calls.callbacks
+        self.callback = layers.calls.add(Kind.CHECKPOINT, callbacks.place(SAVE_DEPTH), theirs)
+        self.recomputed: dict[int, Saved] = {}  # by position among the saves
+        self.reads_before = 0  # of the backward, when the last unpack began
+        self._size = 0
+        self._open = callbacks.thread.checkpoints
+        self._open.append(self.callback)
+        for callback in self._open if len(self._open) > 1 else ():
+            callback.is_nested = True
+
+    def close(self) -> None:
+        super().close()
+        if self.callback in self._open:
+            self._open.remove(self.callback)
+
+    def pack(self, tensor: Tensor) -> Any:
+        if type(tensor) is Probe:
+            return tensor.answer((self.pack, self.unpack))
+        pack_hook = self._layers.pack_hook
+        first = pack_hook.pack_in_detail(tensor, sys._getframe().f_back, keep=False) if pack_hook.is_detailed else None
+        self._size += 1
+        return self.theirs[0](tensor), first, self._size - 1
+
+    def _unpack(self, packed: Any, first: Saved | None, position: int) -> Any:
+        thread, backwards = self._layers.thread, self._layers.running.backwards
+        self.reads_before = len(backwards[-1].reads) if backwards else 0
+        outer, thread.unpacking = thread.unpacking, self
+        self._saves.thread.callbacks += 1  # the recomputation may write to its inputs
+        try:
+            result = self.theirs[1](packed)
+        finally:
+            self._saves.thread.callbacks -= 1
+            thread.unpacking = outer
+        saved = self.recomputed.pop(position, None)
+        if saved is None:
+            return result
+        saved.serial = self.callback.event  # a recomputation's saves count as made by the forward
+        if first is not None:
+            saved.known_place = first.place
+        values = self._saves.unpack(saved)
+        return result if values is saved.tensor else values
+
+
+class _Recomputation(_Composed):
+    """The forward of a `_Checkpoint`, run again."""
+
+    def __init__(self, layers: Layers, theirs: Pair, checkpoint: _Checkpoint) -> None:
+        super().__init__(layers, theirs)
+        self._recomputed = checkpoint.recomputed
+        self._recomputed.clear()
+        caller = sys._getframe(1)
+        while caller.f_back is not None and caller.f_code is not _Checkpoint._unpack.__code__:
+            caller = caller.f_back
+        backwards = layers.running.backwards
+        self._input_reads = backwards[-1].reads[checkpoint.reads_before :] if backwards else []
+        self._call = layers.calls.begin(checkpoint.callback, caller, lambda: checkpoint.theirs)
+        self._call.builds_graph = True
+
+    def close(self) -> None:
+        super().close()
+        call, self._recomputed = self._call, {}
+        del self._call
+        self._layers.calls.recomputations.note_copied_inputs(call, self._input_reads)
+        self._layers.calls.end(call)
+
+    def pack(self, tensor: Tensor) -> Any:
+        if type(tensor) is Probe:
+            return tensor.answer((self.pack, self.unpack))
+        saved = self._recomputed[len(self._recomputed)] = self._layers.pack_hook.pack(tensor, 2)
+        saved.by_value = True
+        return self.theirs[0](tensor), None, None
+
+    def _unpack(self, packed: Any, saved: None, detail: None) -> Any:
+        return self.theirs[1](packed)
+
+
+def _has_coped(saved: Saved, result: Any) -> bool:
+    """Whether their hooks have kept the old values by themselves, as `allow_mutation_on_saved_tensors` does."""
+    copy = saved.damage.copy if saved.damage else None
+    if copy is None or not isinstance(result, Tensor) or storage_key(result) == storage_key(saved.tensor):
+        return False
+    return same_values(result, copy.values)
+
+
+def _holds(packed: Any, key: int, depth: int) -> bool:
+    if isinstance(packed, Tensor):
+        return storage_key(packed) == key
+    if isinstance(packed, (list, tuple)):
+        members = packed
+    else:
+        members = list((packed if isinstance(packed, dict) else getattr(packed, "__dict__", {})).values())
+    return depth > 0 and any(_holds(member, key, depth - 1) for member in members[:16])

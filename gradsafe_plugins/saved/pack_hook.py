@@ -1,0 +1,239 @@
+"""The pack hook, which makes the record of each saved tensor. See NOTE [ How an overwritten tensor is repaired ].
+
+It runs for every saved tensor of the whole run, so its usual path calls no Python function and keeps only the
+innermost frame. It takes the detailed path, which finds the user's frames, in the window and wherever something
+waits to hear of a save.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections import deque
+from threading import get_ident
+from types import FrameType
+from typing import Any, Callable
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from gradsafe_plugins._torch.engine import sequence_number
+from gradsafe_plugins._torch.hooks import ERRORS_LOSE_THEIR_TYPE, Pair, Probe
+from gradsafe_plugins._torch.sequence_numbers import next_number
+from gradsafe_plugins._torch.tensors import (
+    PLAIN_TYPES,
+    identity_of,
+    is_resizable,
+    may_be_numpy,
+    parameter_behind,
+    stand_in,
+    storage_of,
+    version_of,
+    without_overrides,
+)
+from gradsafe_plugins.errors import raise_as_ours
+from gradsafe_plugins.loop.origins import Operation, Origins
+from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins.saved.callbacks import Callbacks
+from gradsafe_plugins.saved.numpy_writes import NumpyWrites
+from gradsafe_plugins.saved.recomputations import Recomputations
+from gradsafe_plugins.saved.records import Saved
+from gradsafe_plugins.saved.tensors import SavedTensors
+from gradsafe_plugins.source.places import NOWHERE, SAVE_DEPTH, Place, here
+
+_SWEEP_EVERY = 2**16  # saves, for a program that builds graphs and runs no backward
+
+
+class PackHook:
+    """`on_forward` is called at the first save after `expect_forward`, and returns whether it is satisfied."""
+
+    def __init__(
+        self,
+        saves: SavedTensors,
+        callbacks: Callbacks,
+        recomputations: Recomputations,
+        origins: Origins,
+        numpy_writes: NumpyWrites,
+        on_forward: Callable[[], bool],
+    ) -> None:
+        self.pair: Pair = self.pack, saves.unpack
+        self.is_watching = False
+        self._saves = saves
+        self._callbacks = callbacks
+        self._recomputations = recomputations
+        self._origins = origins
+        self._numpy_writes = numpy_writes
+        self._on_forward = on_forward
+        self._add = saves.new.append
+        self._expects_forward = False
+        self._has_numpy_activation = False  # one that waits for its backward may share memory with NumPy
+        self._views_numpy_inputs = False  # the program has saved a view of a NumPy array that requires grad
+        self._watchers: dict[Callable[[Saved], None], int] = {}  # each with its thread
+        self._detailed_from = 0  # the count of saves from which the detailed path is taken
+        self._first_save = threading.RLock()
+        self._last: tuple[object, Place] = None, NOWHERE
+        self._interrupted = False
+        self._operations: deque[Operation] | None = None
+
+    @property
+    def is_detailed(self) -> bool:
+        return not self._detailed_from
+
+    def watch_closely(self, replacements: Replacements) -> None:
+        """In the window, every save has its frames found, and its operation logged."""
+
+        def switch(is_watching: bool) -> None:
+            self.is_watching, self._detailed_from = is_watching, 0
+            self._operations = self._origins.waiting if is_watching else None
+
+        replacements.after_restoring(self._origins.waiting.clear)
+        replacements.after_restoring(lambda: switch(False))
+        switch(True)
+
+    def expect_forward(self, expected: bool) -> None:
+        self._expects_forward, self._detailed_from = expected, 0
+
+    def expect_recomputation(self) -> None:
+        self._detailed_from = 0
+
+    def expect_numpy_activation(self) -> None:
+        self._has_numpy_activation, self._detailed_from = True, 0
+
+    def after_event(self, expects_forward: bool) -> None:
+        """This also raises a Ctrl-C that came during a save."""
+        self._has_numpy_activation = self._has_numpy_activation and self._saves.any_alive()
+        self.expect_forward(expects_forward)
+        if self._interrupted:
+            self._interrupted = False
+            raise KeyboardInterrupt
+
+    def watch(self, watcher: Callable[[Saved], None]) -> None:
+        """Show `watcher` each record that this thread makes."""
+        self._watchers[watcher], self._detailed_from = get_ident(), 0
+
+    def unwatch(self, watcher: Callable[[Saved], None]) -> None:
+        self._watchers.pop(watcher, None)
+
+    def watch_until_restored(self, replacements: Replacements, watcher: Callable[[Saved], None]) -> None:
+        replacements.after_restoring(lambda: self.unwatch(watcher))
+        self.watch(watcher)
+
+    def pack(self, tensor: Tensor, depth: int = 1) -> Any:
+        """Return the record. The frame that saves lies `depth` calls up."""
+        saves, kind = self._saves, type(tensor)
+        try:
+            try:
+                frame: FrameType | None = sys._getframe(depth)
+            except ValueError:  # on a device's thread
+                frame = None
+            if saves.count >= self._detailed_from or frame is None or (kind is not Tensor and kind is not Parameter):
+                return tensor.answer(self.pair) if type(tensor) is Probe else self.pack_in_detail(tensor, frame)
+            saved = Saved()
+            if kind is Parameter:
+                saved.tensor = saved.original = tensor
+                if not tensor.requires_grad:
+                    saved.required_grad = False
+            elif not tensor.is_leaf:
+                saved.tensor = tensor.detach()
+                saved.original = tensor.__dict__
+                saved.identity = identity_of(tensor)
+            elif tensor.is_cuda or not _may_share_with_numpy(tensor):
+                saved.tensor = saved.original = tensor
+            else:
+                return self.pack_in_detail(tensor, frame)
+            saved.version = version_of(tensor)
+            saved.serial = saves.serial
+            saved.code = frame.f_code
+            saved.instruction = frame.f_lasti
+            saves.count += 1
+            self._add(weakref.ref(saved))
+            return saved
+        except Exception as error:
+            raise_as_ours(error)
+        except KeyboardInterrupt:
+            if not ERRORS_LOSE_THEIR_TYPE:
+                raise
+            self._interrupted = True  # many loops catch a RuntimeError to skip a batch
+            return self.pack(tensor)
+
+    def pack_in_detail(self, tensor: Tensor, frame: FrameType | None = None, keep: bool = True) -> Saved:
+        """Without `keep`, the record holds none of the tensor's memory."""
+        callbacks, before = self._callbacks, self._last
+        place = self._place(frame) if self.is_watching or self._watchers or frame is None else None
+        if not keep:
+            saved = self._record(stand_in(tensor), place, frame)
+            saved.original = None
+        elif type(tensor) in PLAIN_TYPES:
+            saved = self._record(tensor, place, frame)
+            self._add(weakref.ref(saved))
+            if type(tensor) is Tensor and not saved.is_weight and _may_share_with_numpy(tensor):
+                self._views_numpy_inputs |= not (tensor.is_leaf or self._has_numpy_activation)
+                saved.known_place = place or self._place(frame)
+                self._saves.copy_exposed(saved)
+                self._numpy_writes.watch(saved)
+        else:
+            with without_overrides():
+                saved = self._record(tensor, place, frame)
+                saved.kind, saved.tensor = type(tensor), tensor.detach()
+                self._saves.index_parts(saved)
+        if self._operations is not None and place is not None and (self._last is not before or callbacks.backwards):
+            number = sequence_number() or next_number()
+            self._operations.append((number, get_ident(), place, saved.serial, weakref.ref(saved)))
+        calls = callbacks.running and callbacks.thread.calls
+        if calls and self._recomputations.needs_saves():
+            self._recomputations.note_save(calls[-1], tensor, lambda: place or self._place(frame))
+        if self._expects_forward or self._watchers or not self.is_watching:
+            self._announce(saved)
+        return saved
+
+    def _place(self, frame: FrameType | None) -> Place:
+        """One operation often saves several tensors, and finding its place is the dearest part of a save."""
+        if self._callbacks.running or self._callbacks.backwards or frame is None:
+            return self._callbacks.place(SAVE_DEPTH, frame)
+        operation, last = (sequence_number(), id(frame), frame.f_lasti), self._last
+        if operation != last[0] or not operation[0]:
+            last = self._last = operation, here(SAVE_DEPTH, frame)
+        return last[1]
+
+    def _record(self, tensor: Tensor, place: Place | None, frame: FrameType | None) -> Saved:
+        saved = Saved()
+        if place is None and frame is not None:
+            saved.code, saved.instruction = frame.f_code, frame.f_lasti
+        if tensor.is_leaf:
+            saved.tensor = saved.original = tensor
+            saved.required_grad = tensor.requires_grad
+        else:
+            saved.tensor, saved.original, saved.identity = tensor.detach(), tensor.__dict__, identity_of(tensor)
+        saved.version, saved.serial, saved.known_place = version_of(tensor), self._saves.serial, place
+        saved.is_weight = parameter_behind(tensor) is not None
+        self._saves.count += 1
+        return saved
+
+    def note_forward(self) -> None:
+        """A graph is being built."""
+        if self._expects_forward:
+            with self._first_save:  # other threads wait here until every write is wrapped
+                if self._expects_forward and self._on_forward():
+                    self._expects_forward = False
+
+    def _announce(self, saved: Saved) -> None:
+        if not self._callbacks.backwards:
+            self._origins.saving_threads.add(get_ident())
+        self.note_forward()
+        for watcher, thread in list(self._watchers.items()):
+            if thread == get_ident():
+                watcher(saved)
+        has_numpy = self._has_numpy_activation or self._views_numpy_inputs
+        if 0 < self._detailed_from < self._saves.count:
+            self._saves.sweep()
+        is_wanted = self.is_watching or self._expects_forward or self._watchers or has_numpy
+        is_wanted = is_wanted or self._recomputations.needs_saves()
+        self._detailed_from = 0 if is_wanted else self._saves.count + _SWEEP_EVERY
+
+
+def _may_share_with_numpy(tensor: Tensor) -> bool:
+    try:
+        return not is_resizable(storage_of(tensor)) and may_be_numpy(tensor)
+    except RuntimeError:  # it is sparse
+        return False

@@ -1,0 +1,247 @@
+"""Finds a recomputation that uses overwritten values. This is rule 2 of NOTE [ Python code in a backward ].
+
+A recomputation uses a tensor if it saves it, or if it is a weight behind a tensor that it saves.
+
+1. A step changes the values. So does an addition to a whole storage, or arithmetic on a whole activation. Such a
+   write is a finding at once.
+2. Any other write may leave the values as they were, as a repeated `clamp_` or a refilled mask does. Its first use
+   only forbids repairs. From then on that line has its target copied, and the next use compares the values. A line
+   that has changed nothing several times is not copied any more.
+3. A recomputation that repeats a write of its forward did not start from the values that the forward started from.
+   That forbids repairs.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Callable, Iterable
+
+from torch import Tensor
+
+from gradsafe_plugins._torch.devices import is_capturing
+from gradsafe_plugins._torch.engine import Node, sequence_number
+from gradsafe_plugins._torch.modules import own_parameters
+from gradsafe_plugins._torch.tensors import (
+    base_of,
+    describe,
+    has_memory,
+    identity_of,
+    is_ordinary,
+    memory_keys,
+    overlap,
+    same_values,
+    span_of,
+    storage_key,
+    unobserved,
+    version_of,
+    whole_storage,
+    without_overrides,
+)
+from gradsafe_plugins.debug_log import debug
+from gradsafe_plugins.loop.events import Read, Write
+from gradsafe_plugins.loop.graph import leaves_behind
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.saved.callbacks import Call, Callbacks, Kind
+from gradsafe_plugins.saved.copies import Copies, Copy
+from gradsafe_plugins.saved.own_inputs import OwnInputs
+from gradsafe_plugins.saved.write_log import Entry
+from gradsafe_plugins.source.places import Line, Place, line_of, module_of, where
+
+RECOMPUTED = "recomputes part of the graph from it, and cannot be given its old values"
+_KEPT = "reads it in another way than as a saved tensor, and cannot be given its old values"
+_WRITES_AGAIN = "writes to it again during backward, so no copy holds what forward used"
+_MAY_DIFFER = "recomputes part of the graph from a tensor that {writer} overwrote"
+_NOT_COMPARED = "a checkpoint recomputed from a tensor that {writer} had written since; the values were not compared"
+_ADDS = re.compile(r"(_foreach)?_*i?(add|sub|addcmul|addcdiv|lerp|neg|normal|uniform)_+")
+_IN_PART = re.compile(r"setitem|index_|scatter|put_|masked_|copy_|fill|clamp|clip|relu|torch\.ops")
+_COMPARISONS = 8
+
+
+class _Checks:
+    """What is followed during one recomputation."""
+
+    def __init__(self, own_inputs: OwnInputs) -> None:
+        self.own_inputs = own_inputs
+        self.inputs: list[tuple[Tensor, int]] = []  # that a Function took from `ctx.saved_tensors`, with their versions
+        self.reported: set[int] = set()  # storages
+        self.nodes_seen: set[Node] = set()
+        self.first_node = sequence_number()
+
+
+class Recomputations:
+    """Judges what each running callback uses."""
+
+    def __init__(self, callbacks: Callbacks, copies: Copies, loop: Loop) -> None:
+        self.compared: Counter[Line | None] = Counter()  # by line: how often it was found to have changed nothing
+        self._callbacks = callbacks
+        self._log = callbacks.log
+        self._copies = copies
+        self._loop = loop
+
+    def copy_before(self, target: Tensor, write: Write) -> Copy | None:
+        """Return a copy of the target's storage, if this line's writes are being compared."""
+        if self.compared.get(line_of(write.place), _COMPARISONS) >= _COMPARISONS or not has_memory(target):
+            return None
+        debug("copied %s: a recomputation has used what %s overwrites", describe(target), where(write.place))
+        with unobserved():
+            return self._copies.take(whole_storage(target))
+
+    def blind_spots(self) -> list[str]:
+        lines = [line for line, count in self.compared.items() if line and not count]
+        return [_NOT_COMPARED.format(writer=f"{file}:{line}") for file, line in lines]
+
+    def _checks(self, call: Call) -> _Checks:
+        if call.checks is None:
+            call.checks = _Checks(OwnInputs(self._copies, lambda write: self._is_repeated(call, write)))
+        checks: _Checks = call.checks
+        return checks
+
+    def _is_repeated(self, call: Call, write: Write) -> bool:
+        """Whether this line wrote in the forward too, to any storage: `.data =` gives an input a new one."""
+        own = (self._callbacks.writes_for(call.callback, key, call.began)[0] for key in list(self._log.entries))
+        return any(line_of(entry.write.place) == line_of(write.place) for entries in own for entry in entries)
+
+    def begin(self, call: Call) -> None:
+        """The callback is known to recompute. An activation that it holds outside any module is one of its inputs."""
+        self._checks(call)
+        for key in call.held if call.callback.kind is Kind.CHECKPOINT else ():
+            for entry in self._callbacks.writes_for(call.callback, key, call.began)[1][:1]:
+                if entry.is_whole and entry.write.to_activation and _changes_values(entry.write):
+                    self._report(call, key, entry.write, "", call.callback.place, RECOMPUTED)
+
+    def note_unpacked(self, call: Call, tensors: Iterable[Tensor | None]) -> None:
+        """A Function's tensors are saved after its forward, so a recomputation that writes them does so twice."""
+        checks = self._checks(call)
+        with without_overrides():
+            for tensor in (item for item in tensors if item is not None):
+                checks.inputs.append((tensor, version_of(tensor)))
+                if call.callback.kind is Kind.CHECKPOINT and not call.builds_graph:
+                    checks.own_inputs.add(tensor)
+
+    def note_nested_backward(self, call: Call) -> None:
+        call.builds_graph = True
+        if call.checks is not None:
+            call.checks.own_inputs.compare(has_callbacks=self._callbacks.newest > call.began)
+
+    def has_shards(self) -> bool:
+        return self._loop.shards.latest is not None
+
+    def needs_saves(self) -> bool:
+        """Whether anything has been written that the saves of a running callback could meet."""
+        oldest = min((call.callback.serial for call in self._callbacks.running[:]), default=None)
+        return oldest is not None and (self._log.latest > oldest or self.has_shards())
+
+    def note_save(self, call: Call, tensor: Tensor, find_place: Callable[[], Place]) -> None:
+        """A callback that saves a tensor is recomputing from it."""
+        call.builds_graph = True
+        checks, calls, shards = self._checks(call), self._callbacks.thread.calls, self._loop.shards
+        used, callback = [tensor], calls[0].callback
+        with without_overrides():
+            checks.own_inputs.note_save(tensor)
+            has_stale_shards = shards.has_changed_since(callback.event) and (
+                call.callback.recomputes or call.callback.kind is Kind.UNPACK
+            )
+            if self._log.latest_to_weight > callback.serial or has_stale_shards:
+                # A bias, and under autocast a weight, is read but not saved. A frozen one is in no graph either.
+                used += leaves_behind(tensor, checks.first_node, checks.nodes_seen)
+                module = module_of(find_place())
+                if module is not None and type(module).__module__.startswith("torch."):
+                    used += [item for item in own_parameters(module) if not item.requires_grad]
+            for item in used:
+                if has_stale_shards:
+                    shards.note_use(item, find_place(), call.callback.event)
+                for key in memory_keys(item):
+                    for outer in calls if key in self._log.entries else ():
+                        self._note_use(outer, item, key, find_place)
+
+    def note_kept(self, call: Call, tensors: Iterable[Tensor]) -> None:
+        """The callback was left these tensors by its forward, as attributes of `ctx` or by a pack hook."""
+        callback = call.callback
+        for tensor in tensors:
+            if self._loop.shards.has_changed_since(callback.event) and callback.kind is Kind.FUNCTION:
+                self._loop.shards.note_use(tensor, callback.place, callback.event)
+            key = storage_key(tensor)
+            for entry in self._callbacks.writes_for(callback, key, call.began)[1]:
+                if _was_stepped(tensor, entry.write):
+                    self._report(call, key, entry.write, describe(tensor), callback.place, _KEPT)
+
+    def _note_use(self, call: Call, tensor: Tensor, key: int, find_place: Callable[[], Place]) -> None:
+        if key in self._checks(call).reported:
+            return
+        own, others = self._callbacks.writes_for(call.callback, key, call.began)
+        base = base_of(tensor)
+        identities = (0, identity_of(tensor), 0 if base is None else identity_of(base))
+        others = [entry for entry in others if entry.rebound in identities]
+        stepped = next((entry for entry in others if _was_stepped(tensor, entry.write)), None)
+        others = [entry for entry in others if entry.write.step is None]
+        is_refilled = any(key in running.written for running in self._callbacks.thread.calls)
+        culprit = stepped or (others and not is_refilled and self._first_change(call, tensor, others))
+        if culprit:
+            self._report(call, key, culprit.write, describe(tensor), find_place(), RECOMPUTED)
+        elif any(not entry.write.statistics for entry in (*own, *others)):
+            writer = where((*others, *own)[0].write.place)
+            self._loop.running.forbid_repairs(f"{call.callback} {_MAY_DIFFER.format(writer=writer)}")
+
+    def _first_change(self, call: Call, tensor: Tensor, entries: list[Entry]) -> Entry | None:
+        first, line = entries[0], line_of(entries[0].write.place)
+        old = None if first.before is None or is_capturing() else _part(first.before.values, tensor)
+        if old is not None:
+            self.compared[line] += 1
+            return None if same_values(old, tensor) else first
+        if len(entries) == 1 and first.is_whole and _changes_values(first.write):
+            return first
+        if first.write.operation != "buffer broadcast":  # DDP sends every buffer, changed or not
+            self.compared.setdefault(line, 0)
+        return None
+
+    def note_copied_inputs(self, call: Call, reads: list[Read]) -> None:
+        """Each input has a copy of its own, so a write to one no longer shows in an alias or a nested checkpoint."""
+        keys = [read.key for read in reads if read.write is not None]
+        has_alias = len(set(keys)) < len(keys)
+        if keys and call.written and (has_alias or call.callback.is_nested):
+            self._loop.running.forbid_repairs(f"{call.callback} {_WRITES_AGAIN}")
+
+    def end(self, call: Call) -> None:
+        checks, callback = call.checks, call.callback
+        own = (self._callbacks.writes_for(callback, key, call.began)[0] for key in call.written)
+        writes_again = any(not entry.write.statistics for entries in own for entry in entries)
+        if checks is not None:
+            with without_overrides():
+                writes_again = writes_again or any(
+                    version_of(tensor) != version or storage_key(tensor) in call.written
+                    for tensor, version in checks.inputs
+                )
+            for tensor, write in checks.own_inputs.changed:
+                if not self._loop.is_ignored(write):
+                    self._report(call, storage_key(tensor), write, describe(tensor), callback.place, _WRITES_AGAIN)
+        if writes_again:
+            self._loop.running.forbid_repairs(f"{callback} {_WRITES_AGAIN}")
+
+    def _report(self, call: Call, key: int, write: Write, tensor: str, place: Place, loss: str) -> None:
+        self._checks(call).reported.add(key)
+        self._loop.running.report(Read(place, call.callback.event, tensor, write, key, loss=f"{call.callback} {loss}"))
+
+
+def _changes_values(write: Write) -> bool:
+    return bool(_ADDS.fullmatch(write.operation) or (write.to_activation and not _IN_PART.search(write.operation)))
+
+
+def _was_stepped(tensor: Tensor, write: Write) -> bool:
+    """It may be only a neighbour of the stepped weights, in a flat buffer."""
+    if write.step is None:
+        return False
+    key = storage_key(tensor)
+    beside = [weight for weight in write.step.optimizer.parameters() if storage_key(weight) == key]
+    return not beside or any(overlap(tensor, weight) for weight in beside)
+
+
+def _part(whole: Tensor, tensor: Tensor) -> Tensor | None:
+    """Return the elements that `tensor` picks, out of a copy of its whole storage."""
+    if not is_ordinary(tensor) or tensor.dtype != whole.dtype or tensor.is_conj() or tensor.is_neg():
+        return None
+    start = int(tensor.storage_offset())
+    if start + span_of(tensor.shape, tensor.stride()) > len(whole):
+        return None
+    with unobserved():
+        return whole.as_strided(tensor.shape, tensor.stride(), start)

@@ -1,0 +1,220 @@
+"""Taps on the graphs that torch.compile builds, whose writes pass no other tap."""
+
+from __future__ import annotations
+
+import functools
+from types import CodeType
+from typing import Any, Callable, Sequence
+
+from torch import Tensor
+
+from gradsafe_plugins._torch import dynamo, graph_ops
+from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.dynamo import Compilation
+from gradsafe_plugins._torch.engine import sequence_number
+from gradsafe_plugins._torch.graph_ops import Kept
+from gradsafe_plugins._torch.graphs import DATA_ATTRIBUTE, GraphNode, leaves, name_of, survey
+from gradsafe_plugins._torch.tensors import storage_key
+from gradsafe_plugins.errors import GradSafeError, our_code
+from gradsafe_plugins.loop.events import Read, Write
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins.saved.region_repairs import Compiled, Fault, Repairer
+from gradsafe_plugins.saved.region_sites import Source, outside, source_of_node, source_of_write
+from gradsafe_plugins.saved.tensors import SavedTensors
+from gradsafe_plugins.source.places import NOWHERE, Place, line_of
+
+_EARLIER = "writes inside torch.compile regions that were compiled before the checker started pass no tap"
+_UNREAD = "the graph of a torch.compile region could not be read, so its writes pass no tap"
+_UNREPORTED = "under compiled autograd, an overwrite inside one torch.compile region is repaired but not reported"
+_KERNELS = "writes by a hand-written Triton kernel inside a torch.compile region pass no tap"
+
+_live: list[RegionWrappers] = []  # a region outlives its checker, and serves the next one
+
+
+class Region:
+    """A compiled graph that writes to its inputs, or that was repaired."""
+
+    def __init__(self, code: CodeType, compiled: Compiled) -> None:
+        self.code = code
+        self.compiled = compiled
+        self.inputs: dict[int, Source] = {}  # these two: by position, the first write to it
+        self.statistics: dict[int, Source] = {}
+        self.attributes: list[tuple[Tensor, Source]] = []  # as Dynamo keeps the parameters of an optimizer
+        self.is_repaired = bool(compiled.faults or compiled.saved_inputs)
+
+    def run(self, *args: Any) -> Any:
+        return _live[-1].run(self, args) if _live and not is_traced() else self.compiled.run(*args)
+
+
+class RegionWrappers:
+    """Learns what each compiled region writes, and where."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        saves: SavedTensors,
+        run_announced: Callable[[Sequence[tuple[Tensor, Write]], Callable[[], Any]], Any],
+        on_blind: Callable[[str], None],
+        on_unrepairable: Callable[[list[Read]], None],
+    ) -> None:
+        self._loop = loop
+        self._saves = saves
+        self._run_announced = run_announced
+        self._on_blind = on_blind
+        self._on_unrepairable = on_unrepairable
+        self._repaired: list[CodeType] = []
+
+    @property
+    def has_repairs(self) -> bool:
+        return bool(self._repaired)
+
+    def install(self, replacements: Replacements) -> None:
+        if not dynamo.has_compiler():
+            return
+        if dynamo.has_unwatched_regions():
+            self._on_blind(_EARLIER)
+        replacements.after_restoring(self._remove)
+        dynamo.wrap_backends(replacements, self._compile)
+        dynamo.show_methods_unwrapped(replacements)
+        _live.append(self)
+
+    def _remove(self) -> None:
+        if self in _live:
+            _live.remove(self)
+        while self._repaired:
+            dynamo.forget_compiled(self._repaired.pop())
+
+    def _compile(self, compilation: Compilation) -> Callable[..., Any]:
+        if compilation.is_backward:
+            if self._repaired:
+                self._on_blind(_UNREPORTED)
+            return compilation.run()
+        try:
+            found = survey(compilation.graph)
+            sources = {write: source_of_write(write, compilation) for write in found.writes}
+        except Exception:
+            self._on_blind(_UNREAD)
+            return compilation.run()
+        if found.has_own_kernels:
+            self._on_blind(_KERNELS)
+        try:
+            stop = functools.partial(self._stop, compilation.code)
+            repairer = Repairer(compilation, functools.partial(self._ignores, compilation.code), self._on_blind, stop)
+            compiled = Compiled(compilation.run()) if compilation.is_piece else repairer.compile(found)
+        except GradSafeError as error:
+            return functools.partial(_raise, error)  # raised here, Dynamo would wrap it or fall back to eager
+        if dynamo.is_uncompiled(compilation, compiled.run) and found.writes:
+            by_node = {write.node: (write.targets, sources[write]) for write in found.writes if not write.statistics}
+            around = functools.partial(_run_node, compilation.code, by_node)
+            return functools.partial(_run_uncompiled, compiled.run, compilation.graph, around)
+        region = Region(compilation.code, compiled)
+        for position, write in found.inputs.items():
+            (region.statistics if write.statistics else region.inputs)[position] = sources[write]
+        region.attributes = [(tensor, sources[write]) for tensor, write in found.attributes]
+        if region.is_repaired:
+            self._repaired.append(compilation.code)
+        return region.run if found.inputs or found.attributes or region.is_repaired else compiled.run
+
+    def _ignores(self, code: CodeType, write: Write) -> bool:
+        """The next checker may not, so the graph must not outlive this one."""
+        is_ignored = self._loop.is_ignored(write)
+        if is_ignored:
+            self._repaired.append(code)
+        return is_ignored
+
+    def _stop(self, code: CodeType, faults: list[Fault]) -> None:
+        self._repaired.append(code)
+        caller = self._loop.running.here()
+        self._on_unrepairable([fault.read(caller) for fault in faults])
+
+    def run(self, region: Region, args: Sequence[Any]) -> Any:
+        with our_code():
+            written = [(args[position], source) for position, source in region.inputs.items()]
+            written += region.attributes
+            written += [(args[at], source) for at, source in region.statistics.items() if self._may_be_read(args[at])]
+            if written or region.is_repaired:
+                caller = outside(region.code, self._loop.running.here())
+                writes = {source: source.write(caller) for source in {source for _, source in written}}
+                announced = [(target, writes[source]) for target, source in written if isinstance(target, Tensor)]
+        run = functools.partial(region.compiled.run, *args)
+        if not region.is_repaired:
+            return self._run_announced(announced, run) if written else run()
+
+        kept: list[Kept] = []
+        since, outer = sequence_number(), graph_ops.collect_kept(kept)
+        try:
+            result = self._run_announced(announced, run)
+        finally:
+            graph_ops.collect_kept(outer)
+        with our_code():
+            faults = [*region.compiled.faults, *_spoiled_inputs(region, args, kept)]
+            changed = graph_ops.take_changed() | {each.number for each in kept}
+            for node in dynamo.nodes_made(since, [result, args]):
+                node.register_hook(functools.partial(_report, faults, changed, caller))
+        return result
+
+    def _may_be_read(self, statistic: Tensor) -> bool:
+        """Only a norm in eval mode reads running statistics in its backward."""
+        return self._saves.holds_other_than_statistics(storage_key(statistic))
+
+    def run_write(self, code: CodeType, source: Source, targets: list[Any], run: Callable[[], Any]) -> Any:
+        with our_code():
+            write = source.write(outside(code, self._loop.running.here()))
+        return self._run_announced([(target, write) for target in leaves(targets) if isinstance(target, Tensor)], run)
+
+    def report(self, read: Read) -> None:
+        needed_by = read.operation
+        self._loop.running.report(read)
+        read.operation = needed_by or read.operation  # the traced node says more than the compiled one
+
+
+def _run_uncompiled(run: Callable[..., Any], graph: Any, around: Callable[..., Any], *args: Any) -> Any:
+    """Its writes pass the taps, but from generated code, whose lines are not the user's."""
+    return dynamo.run_by_node(graph, around, *args) if _live and not is_traced() else run(*args)
+
+
+def _run_node(
+    code: CodeType,
+    writes: dict[GraphNode, tuple[list[GraphNode], Source]],
+    node: GraphNode,
+    values: dict[GraphNode, Any],
+    run: Callable[[], Any],
+) -> Any:
+    if name_of(node) == DATA_ATTRIBUTE:
+        return values[node.args[0]].data  # which passes the tap
+    if node not in writes or not _live:
+        return run()
+    targets, source = writes[node]
+    return _live[-1].run_write(code, source, [values[target] for target in targets], run)
+
+
+def _spoiled_inputs(region: Region, args: Sequence[Any], kept: list[Kept]) -> list[Fault]:
+    """The faults that are the compiler's doing: it saved an input where the program saves a value made from it."""
+    sources = {**region.inputs, **region.statistics} if kept else {}
+    culprits = {storage_key(args[position]): source for position, source in sources.items()}
+    culprits.update((storage_key(tensor), source) for tensor, source in region.attributes)
+    known = {line_of(fault.culprit.place(NOWHERE)) for fault in region.compiled.faults}
+    faults = []
+    for each in kept:
+        saved, culprit = region.compiled.saved_inputs[each.number], culprits.get(storage_key(each.live))
+        if culprit is not None and line_of(culprit.place(NOWHERE)) not in known:
+            reader = saved.spoiled_reader(each)
+            if reader is not None:
+                faults.append(Fault(culprit, source_of_node(reader), saved.tensor, saved.size, number=each.number))
+    return faults
+
+
+def _report(faults: list[Fault], changed: set[int], caller: Place, *_: Any) -> None:
+    """Runs after the region's backward. The partitioner puts a comparison into the forward or the backward."""
+    if is_traced() or not _live:
+        return
+    with our_code():
+        changed = changed | graph_ops.take_changed()
+        for fault in faults:
+            if fault.number is None or fault.number in changed:
+                _live[-1].report(fault.read(caller))
+
+
+def _raise(error: GradSafeError, *_: Any) -> Any:
+    raise error

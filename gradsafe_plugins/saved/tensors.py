@@ -1,0 +1,401 @@
+"""Keeps track of the tensors that are saved for backward, and copies one just before it is overwritten.
+
+NOTE [ How an overwritten tensor is repaired ]
+
+1. The pack hook hands autograd a record, with the tensor and its version. Hooks switch PyTorch's version check off,
+   so the unpack hook makes that check.
+2. A wrapped write or a step looks up its storage, and copies each record that lies there. There is no test of
+   overlap: the slices of one buffer share a version counter, so PyTorch refuses them all anyway.
+3. A backward that unpacks a copied record gets the copy, and that is the finding. A write that moves no version
+   counts only if the values differ. A record whose version moved with no copy stops the run.
+
+Nothing else is ever done: gradsafe never writes to the program's tensors.
+
+    y = x.exp()           # 1. ExpBackward saves y
+    y.add_(1)             # 2. y is copied first
+    y.sum().backward()    # 3. ExpBackward reads the copy, and the line above is reported
+
+A record enters the index only when something asks for it, since many models make no write before their backward.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import weakref
+from collections import deque
+from typing import Iterable, Iterator
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from gradsafe_plugins._torch.compilers import in_dynamo
+from gradsafe_plugins._torch.entry_points import EXPOSURE
+from gradsafe_plugins._torch.saved_tensors import DETACHED_ERROR
+from gradsafe_plugins._torch.tensors import (
+    describe,
+    geometry,
+    identity_of,
+    memory_keys,
+    same_values,
+    storage_address,
+    storage_key,
+    unobserved,
+    version_of,
+)
+from gradsafe_plugins.debug_log import debug
+from gradsafe_plugins.errors import IN_PLACE_ERROR, raise_as_ours
+from gradsafe_plugins.loop.events import UNKNOWN_WRITE, Read, Write, next_serial
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.saved.copies import Copies, Copy
+from gradsafe_plugins.saved.records import LOST_UNSEEN, Damage, Index, Saved
+from gradsafe_plugins.source.places import Line, line_of, where
+
+EXPOSED = Write(EXPOSURE, None, certain=False)
+OVERWRITTEN_PREFIX = f"{IN_PLACE_ERROR}: [saved "  # tells ours from PyTorch's own, where exceptions lose their class
+_LOST_SHARED = "a copy of it would share the memory that was overwritten"
+_ALWAYS_RECHECKED = 4  # of a storage's records that earlier writes left unchanged
+
+
+class Overwritten(RuntimeError):
+    """PyTorch's own error, which our hooks switch off."""
+
+    def __init__(self, saved: Saved) -> None:
+        super().__init__(
+            f"{OVERWRITTEN_PREFIX}{describe(saved.tensor)}] is at version {version_of(saved.tensor)}; "
+            f"expected version {saved.version} instead."
+        )
+
+
+class _Thread(threading.local):
+    handed: list[Saved] | None = None  # collects what is unpacked
+    probing = False  # unpack for a look of our own, not for a backward
+    callbacks = 0  # how many pieces of the program's Python code a backward is running here
+
+
+class SavedTensors:
+    """Every live record."""
+
+    def __init__(self, copies: Copies, loop: Loop) -> None:
+        self.count = 0
+        self.serial = 0  # of the last event
+        self.new: deque[weakref.ref[Saved]] = deque()  # not yet in the index
+        self.intact = Index()
+        self.damaged = Index()
+        self.statistics = Index()  # kept apart: BatchNorm's own writes skip them
+        self.guilty_lines: set[Line | None] = set()  # whose writes a backward has met
+        self.thread = _Thread()
+        self._unblamed = Index()  # damaged by a write that may have changed nothing
+        self._lines_that_wrote: dict[int, set[Line | None]] = {}
+        self._exposed_victims: set[Line | None] = set()  # that NumPy has been seen to overwrite
+        self._numpy_copies: weakref.WeakValueDictionary[object, Copy] = weakref.WeakValueDictionary()
+        self._copies = copies
+        self._shards = loop.shards
+        self._running = loop.running
+        self._is_ignored = loop.is_ignored
+        self._indexing = threading.RLock()
+        self._collectors: list[None] = []  # one item for each thread that collects, which spares the others a look
+        self._last_step = 0
+
+    def new_event(self) -> int:
+        self.serial = next_serial()
+        return self.serial
+
+    def note_step(self, serial: int) -> None:
+        """If this step or write may have hit a graph, older records are from now on reported when they are read."""
+        self.serial = next_serial()
+        if self.damaged.references or self._shards.is_in_use:
+            self._last_step = serial
+
+    def index_new(self) -> None:
+        """Call this before any look at the index."""
+        new, index = self.new, self.intact.references
+        with self._indexing:
+            while new:
+                reference = new[0]  # it stays there until it is indexed, so that another thread waits for the lock
+                saved = reference()
+                if saved is not None:
+                    try:
+                        saved.key = key = storage_address(saved.tensor)
+                        index.setdefault(key, []).append(reference)
+                    except RuntimeError:
+                        self.index_parts(saved)
+                new.popleft()
+
+    def index_parts(self, saved: Saved) -> None:
+        """A sparse tensor or a subclass has its values in several storages."""
+        saved.key, *others = memory_keys(saved.tensor)
+        for key in (saved.key, *others):
+            self.intact.add(key, saved)
+
+    def __iter__(self) -> Iterator[Saved]:
+        self.index_new()
+        return iter(dict.fromkeys((*self.intact, *self.damaged, *self.statistics)))
+
+    def copy_exposed(self, saved: Saved) -> None:
+        """NumPy can write this tensor unseen, so it is copied now. Saves of the same values share one copy."""
+        shape = storage_key(saved.tensor), geometry(saved.tensor)
+        copy = self._numpy_copies.get(shape)
+        if copy is None or not same_values(copy.values, saved.tensor):
+            copy = self._copies.take(saved.tensor)
+            debug("copied %s, saved at %s: it shares memory with NumPy", describe(saved.tensor), where(saved.place))
+        if copy is not None:
+            self._numpy_copies[shape] = copy
+        self.index_new()
+        self._set_damage(saved, Damage(EXPOSED, copy))
+
+    def unpack(self, saved: Saved) -> Tensor:
+        """The unpack hook. It returns the values that forward used."""
+        if in_dynamo():  # compiled autograd traces this; the records were checked before the backward
+            return saved.tensor
+        if self._collectors and self.thread.handed is not None:
+            self.thread.handed.append(saved)
+            if self.thread.probing:
+                return saved.tensor
+        if saved.is_simple and version_of(saved.tensor) == saved.version and saved.serial >= self._last_step:
+            return saved.tensor
+        if saved.redirect is not None:
+            return saved.redirect()
+        if saved.detached and not self.thread.callbacks:
+            raise RuntimeError(DETACHED_ERROR)
+        try:
+            values = self._read(saved)
+        except Exception as error:
+            raise_as_ours(error)
+        if values is None:
+            raise Overwritten(saved)
+        return values
+
+    def _read(self, saved: Saved) -> Tensor | None:
+        """Report what has happened to the tensor since it was saved. Return None if the backward cannot go on."""
+        damage, moved = saved.damage, saved.has_moved
+        write = UNKNOWN_WRITE if damage is None else damage.write
+        stock_raises = moved and not saved.by_value
+        read = Read(saved.place, saved.serial, describe(saved.tensor), key=storage_key(saved.tensor))
+        # A repair needs a backward that will answer for it.
+        in_backward = self._running.current() is not None
+        if in_backward and self._shards.latest is not None:
+            # A record keeps only a leaf alive, so any other identity may have gone to a weight since.
+            identity = identity_of(saved.original) if isinstance(saved.original, Tensor) else 0
+            if self._shards.is_stale(saved.tensor, identity, read):
+                return saved.tensor  # the run stops once the engine is through, so no rank is left in a collective
+        if not in_backward or self._is_ignored(write):
+            if in_backward:
+                self._running.report(read)
+            live = saved.tensor if damage is None or damage.rebound is None else damage.rebound.detach()
+            return None if stock_raises else live
+        copy = damage.copy if damage else None
+        is_known = (
+            self._is_guilty_step(write)
+            if copy
+            else write.operation == EXPOSURE and line_of(saved.place) in self._exposed_victims
+        )
+        if is_known or saved.has_changed():
+            read.write, read.stock_raises, read.versionless = write, stock_raises, not moved
+            if write.operation == EXPOSURE:
+                self._exposed_victims.add(line_of(saved.place))
+            if copy is None:
+                read.loss = damage.loss if damage else LOST_UNSEEN
+            else:
+                read.copy, read.copied_bytes = id(copy), copy.size
+        self._running.report(read)
+        if read.loss:
+            return None
+        return saved.tensor if copy is None else copy.for_backward(private=self.thread.callbacks > 0)
+
+    def _is_guilty_step(self, write: Write) -> bool:
+        """Such a step is at fault whatever the values are, since comparing them would wait for the device."""
+        step = write.step
+        if step is None or step.has_closure:
+            return False
+        return line_of(write.place) in self.guilty_lines or (step.is_scaled and not step.optimizer.is_home_made)
+
+    def start_collecting(self, probing: bool) -> tuple[list[Saved], tuple[list[Saved] | None, bool]]:
+        """Return the list for the records that are unpacked, and what `stop_collecting` needs."""
+        thread = self.thread
+        before = thread.handed, thread.probing
+        handed: list[Saved] = []
+        thread.handed, thread.probing = handed, probing
+        self._collectors.append(None)
+        return handed, before
+
+    def stop_collecting(self, before: tuple[list[Saved] | None, bool]) -> None:
+        self.thread.handed, self.thread.probing = before
+        self._collectors.pop()
+
+    @contextlib.contextmanager
+    def probing(self) -> Iterator[list[Saved]]:
+        """Collect the records that are unpacked, without judging them."""
+        handed, before = self.start_collecting(probing=True)
+        try:
+            yield handed
+        finally:
+            self.stop_collecting(before)
+
+    def has_changed_flags(self) -> bool:
+        """Whether a saved weight's `requires_grad` is no longer what it was."""
+        return any(map(has_changed_flag, self))
+
+    def may_hold(self, key: int) -> bool:
+        """A quick test of whether a record lies in this storage."""
+        if self.new:
+            self.index_new()
+        return key in self.intact.references or key in self.damaged.references or key in self.statistics.references
+
+    def holds(self, key: int) -> bool:
+        """Whether a live record, damaged or not, lies in this storage."""
+        return self.may_hold(key) and (self.intact.newest(key, bool) is not None or self.is_damaged(key))
+
+    def holds_other_than_statistics(self, key: int) -> bool:
+        self.index_new()
+        return self.is_damaged(key) or any(not saved.ignored_by_backward for saved in self.intact.get(key))
+
+    def is_damaged(self, key: int) -> bool:
+        return self.damaged.newest(key, _is_at_risk) is not None
+
+    def before_write(self, key: int, write: Write, statistics: bool = False) -> list[Saved]:
+        """Copy what is saved in this storage, and return those records.
+
+        Each record is copied once and compared a bounded number of times, so a loop of writes stays linear.
+        """
+        self.index_new()
+        records = self.intact.pop(key)
+        if statistics:
+            records = [saved for saved in records if not saved.ignored_by_backward]
+        elif self.statistics.references:
+            records += self.statistics.pop(key)
+        if key in self._unblamed.references:
+            lines = self._lines_that_wrote.setdefault(key, set())
+            is_new = line_of(write.place) not in lines
+            lines.add(line_of(write.place))
+            records += self._unblamed.pop(key) if is_new else self._unblamed.pop_newest(key, _ALWAYS_RECHECKED)
+        return self.protect(records, write, key)
+
+    def protect(self, records: Iterable[Saved], write: Write, key: int) -> list[Saved]:
+        """Return those for which `write` is now the suspect."""
+        copies: dict[object, Copy | None] = {}
+        protected = []
+        for saved in records:
+            damage = saved.damage
+            if saved.redirect is not None or (saved.revive is not None and not _revive(saved)):
+                continue
+            if damage is None:
+                self._set_damage(saved, self._damage_by(write, saved, key, copies))
+            elif write.step is not None and damage.write.step is write.step:
+                # Guarded again within one step; comparing values would wait for the device.
+                damage.write = write
+            elif damage.copy is None or saved.has_changed():
+                if write.certain and damage.copy is None and not damage.write.certain:
+                    damage.write = write
+                continue
+            elif write.certain or not damage.write.certain:
+                damage.write = write  # the earlier write changed nothing
+            self._unblamed.add(key, saved)
+            protected.append(saved)
+        return protected
+
+    def _damage_by(self, write: Write, saved: Saved, key: int, copies: dict[object, Copy | None]) -> Damage:
+        if saved.has_moved:
+            return Damage(UNKNOWN_WRITE, None, LOST_UNSEEN)
+        shape = geometry(saved.tensor)
+        if shape not in copies:
+            copy = copies[shape] = self._copies.take(saved.tensor, line_of(write.place) in self.guilty_lines)
+            debug(
+                "%s %s, saved at %s: %s is about to overwrite it",
+                "found no room to copy" if copy is None else "copied to the host" if copy.is_on_host else "copied",
+                describe(saved.tensor),
+                where(saved.place),
+                where(write.place),
+            )
+        copy = copies[shape]
+        if copy is not None and key != saved.key and key in memory_keys(copy.values):
+            return Damage(write, None, _LOST_SHARED)
+        return Damage(write, copy)
+
+    def _set_damage(self, saved: Saved, damage: Damage) -> None:
+        if saved.tensor is saved.original:
+            with unobserved():
+                saved.tensor = saved.tensor.detach()  # the leaf may be about to get new data
+        saved.set_damage(damage)
+        for key in set(memory_keys(saved.tensor)):
+            self.damaged.add(key, saved)
+
+    def before_rebind(self, records: list[Saved], tensor: Tensor, write: Write) -> None:
+        """`tensor.data` is about to be assigned, and stock PyTorch would read the new data for these."""
+        for saved in self.protect(records, write, storage_key(tensor)):
+            assert saved.damage is not None
+            saved.damage.rebound = tensor
+
+    def undo_copy(self, saved: Saved) -> None:
+        saved.set_damage(None)
+        self.intact.add(storage_key(saved.tensor), saved)
+
+    def mark_statistics(self, key: int) -> None:
+        """A training-mode norm has just saved this running statistic, which its backward will not read."""
+        saved = self.intact.newest(key, bool) if self.may_hold(key) else None
+        if saved is not None and (saved.damage is None or saved.damage.write is EXPOSED):
+            saved.ignored_by_backward = True
+            if saved.damage is not None:
+                saved.set_damage(None)
+            references = self.intact.references[key]
+            self.statistics.references.setdefault(key, []).append(references.pop())
+            if not references:
+                del self.intact.references[key]
+
+    def follow_moved(self, parameters: list[Tensor]) -> set[int]:
+        """Return the storages that these weights were saved in. cuDNN moves an RNN's weights, unseen."""
+        identities = set(map(id, parameters))
+        return {saved.key for saved in self if id(saved.original) in identities}
+
+    def records_in(self, key: int) -> list[Saved]:
+        """Return those that a write could still be blamed for."""
+        self.index_new()
+        return list({id(saved): saved for saved in (*self.intact.get(key), *self._unblamed.get(key))}.values())
+
+    def forget_storage(self, key: int, follow: Tensor | None = None) -> bool:
+        """Its owner frees it now and refills it, or the tensor `follow`, before backward, as sharded training does."""
+        self.index_new()
+        records = self.intact.pop(key) + self._unblamed.pop(key)
+        for saved in records:
+            if saved.damage is not None and not saved.damage.write.certain:
+                saved.set_damage(None)
+            if follow is not None and saved.is_record_of(follow):
+                saved.tensor = follow
+        return bool(records)
+
+    def sweep(self) -> bool:
+        """Forget the records that have been freed, and return whether a graph is waiting."""
+        with self._indexing:
+            references = self.new.copy()
+            if any(map(weakref.ref.__call__, references)):
+                self.index_new()
+            else:  # as after nearly every backward. Another thread may be adding more.
+                deque(map(deque.popleft, itertools.repeat(self.new, len(references))), maxlen=0)
+        for index in (self.intact, self.damaged, self.statistics, self._unblamed):
+            if index.references:
+                index.sweep()
+        for key in self._lines_that_wrote.keys() - self._unblamed.references.keys():
+            self._lines_that_wrote.pop(key, None)
+        return self.any_alive()
+
+    def any_alive(self) -> bool:
+        """Whether there is a record that was alive at the last sweep, or has been made since."""
+        return bool(self.new or self.intact.references or self.damaged.references or self.statistics.references)
+
+
+def has_changed_flag(saved: Saved) -> bool:
+    return type(saved.original) is Parameter and saved.original.requires_grad != saved.required_grad
+
+
+def _revive(saved: Saved) -> bool:
+    """Hold the tensor from now on, if it still exists."""
+    assert saved.revive is not None
+    tensor, saved.revive = saved.revive(), None
+    if tensor is not None:
+        saved.tensor, saved.version = tensor, version_of(tensor)
+    return tensor is not None
+
+
+def _is_at_risk(saved: Saved) -> bool:
+    return saved.damage is not None

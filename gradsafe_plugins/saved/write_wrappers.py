@@ -1,0 +1,125 @@
+"""Installs the wrappers on every way to write that Python can see. Each announces its write just before it happens."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any, Callable
+
+from torch import Tensor
+from torch.overrides import has_torch_function
+
+from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.entry_points import EntryPoint
+from gradsafe_plugins._torch.sharding import is_engines
+from gradsafe_plugins._torch.tensors import (
+    DATA,
+    geometry,
+    set_data,
+    storage_classes,
+    storage_key,
+    without_overrides,
+)
+from gradsafe_plugins.errors import our_code
+from gradsafe_plugins.loop.gradients import Gradients
+from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins.saved.function_wrappers import ImportedNames, wrap_functions
+from gradsafe_plugins.saved.method_wrappers import NOBODY, Listener, Method, wrappers
+from gradsafe_plugins.saved.tensors import SavedTensors
+from gradsafe_plugins.saved.writes import Finish, Writes
+
+
+class WriteWrappers:
+    """The wrappers of methods, functions, `.data` and a storage's `resize_`."""
+
+    def __init__(self, writes: Writes, saves: SavedTensors, gradients: Gradients) -> None:
+        self._writes = writes
+        self._saves = saves
+        self._gradients = gradients
+        self._imported: ImportedNames | None = None
+
+    def install(self, replacements: Replacements) -> None:
+        shared, prepare = wrappers(), functools.partial(self._prepare, replacements)
+        replacements.after_restoring(lambda: shared.serve(NOBODY))
+        shared.serve(Listener(self._writes.thread, self._saves, self._gradients, self._writes.passes, prepare))
+        for owner, name, wrapper in shared.methods:
+            replacements.replace(owner, name, wrapper)
+        wrap_functions(replacements, shared.wrap)
+        self._imported = ImportedNames(replacements, shared.wrap)
+        replacements.after_restoring(self._forget_imports)
+        self.follow_imports()
+        self._wrap_data(replacements)
+        for owner in storage_classes():
+            self._wrap_resize(replacements, owner)
+
+    def follow_imports(self) -> None:
+        if self._imported is not None:
+            self._imported.follow_imports()
+
+    def _forget_imports(self) -> None:
+        self._imported = None
+
+    def _prepare(
+        self,
+        replacements: Replacements,
+        original: Callable[..., Any],
+        entry: EntryPoint,
+        method: Method,
+        is_quiet: bool,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Finish | None:
+        """Announce a write, and return what must be called after it."""
+        if is_traced() or not replacements.live:
+            return None
+        finish = None
+        if not is_quiet:
+            if is_engines(sys._getframe(1).f_back):  # there is no caller where a device's thread runs it as a hook
+                self._writes.announce_move(entry, args, kwargs)
+            else:
+                finish = self._writes.announce(entry, args, kwargs)
+        if not (method and has_torch_function(args)):
+            return finish
+        # A `__torch_function__` compares the function that it is given with torch's own.
+        undo = Replacements()
+        undo.replace(*method, original)
+        if finish is not None:
+            undo.after_restoring(finish)
+        return undo.restore
+
+    def _wrap_data(self, replacements: Replacements) -> None:
+        def assign(tensor: Tensor, value: Tensor) -> None:
+            if not is_traced() and replacements.live and isinstance(value, Tensor):
+                caller = sys._getframe().f_back
+                with our_code(), without_overrides():
+                    # Not at the tail of `tensor.data += ...`, nor where an engine gathers a weight.
+                    is_same = storage_key(tensor) == storage_key(value) and geometry(tensor) == geometry(value)
+                    if not is_same and not (value.numel() and is_engines(caller)):
+                        self._writes.before_rebind(tensor, value)
+            set_data(tensor, value)
+
+        def read(tensor: Tensor) -> Any:
+            if not is_traced() and replacements.live:
+                self._writes.before_alias(tensor)
+            return DATA.__get__(tensor)
+
+        replacements.replace(Tensor, "data", _DataProperty(read, assign))
+
+    def _wrap_resize(self, replacements: Replacements, owner: Any) -> None:
+        original = owner.resize_
+
+        def resize_(storage: Any, size: int) -> Any:
+            if not is_traced() and replacements.live:
+                self._writes.before_resize(storage, size)
+            return original(storage, size)
+
+        replacements.replace(owner, "resize_", resize_)
+
+
+class _DataProperty(property):
+    """`Tensor.data` with taps. Torch names `Tensor.data.__get__` to `__torch_function__` handlers."""
+
+    def __init__(self, read: Callable[[Tensor], Any], assign: Callable[[Tensor, Tensor], None]) -> None:
+        super().__init__(read, assign)
+        self.__name__ = "data"
+        self.__dict__.update(__get__=DATA.__get__, __set__=DATA.__set__)

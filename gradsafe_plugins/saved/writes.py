@@ -1,0 +1,295 @@
+"""What happens just before a wrapped write or a step: records are copied, and callbacks and rules are told."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from typing import Any, Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from gradsafe_plugins._torch import entry_points
+from gradsafe_plugins._torch.compilers import in_backend
+from gradsafe_plugins._torch.entry_points import EXPOSURE, EntryPoint
+from gradsafe_plugins._torch.sharding import is_engines
+from gradsafe_plugins._torch.tensors import (
+    PLAIN_TYPES,
+    base_of,
+    has_memory,
+    identity_of,
+    parts_of,
+    storage_address,
+    storage_key,
+    version_of,
+    without_overrides,
+    written_parts_of,
+)
+from gradsafe_plugins.errors import our_code, raise_as_ours
+from gradsafe_plugins.loop.events import Write
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.report.model import MAX_STACK
+from gradsafe_plugins.saved.neighbours import Neighbours
+from gradsafe_plugins.saved.numpy_writes import NumpyWrites
+from gradsafe_plugins.saved.originals import own_outputs
+from gradsafe_plugins.saved.other_hooks import Layers
+from gradsafe_plugins.saved.records import Saved
+from gradsafe_plugins.saved.tensors import EXPOSED
+from gradsafe_plugins.source.places import here
+
+SHARDED = (
+    "sharded weights are freed after forward and gathered again, so a write to them in between is named "
+    "only if it is the step of an optimizer under FSDP or DeepSpeed"
+)
+Finish = Callable[[], None]  # to be called after the write
+_NUMBERS = frozenset({int, float, bool, type(None)})
+
+
+class _Thread(threading.local):
+    step: Write | None = None  # of the optimizer that is updating
+    quiet_at = -1  # the count of saves when a step or clip began whose writes concern nobody
+    announced: Mapping[int, Write] = {}  # by storage: what the running compiled region writes there
+
+
+class Writes:
+    """What the wrappers of writes call."""
+
+    def __init__(self, loop: Loop, layers: Layers, numpy_writes: NumpyWrites, on_blind: Callable[[str], None]) -> None:
+        self.thread = _Thread()
+        self.may_move_no_version = False  # the program has a way to write that PyTorch's own check would miss
+        self.neighbours = Neighbours()
+        self._loop = loop
+        self._gradients = loop.gradients
+        self._shards = loop.shards
+        self._saves = layers.saves
+        self._pack_hook = layers.pack_hook
+        self._callbacks = layers.calls.callbacks
+        self._recomputations = layers.calls.recomputations
+        self._numpy_writes = numpy_writes
+        self._on_blind = on_blind
+
+    def enter_step(self, write: Write | None, quiet: bool) -> None:
+        """With `quiet`, this thread's writes concern nobody until the next save."""
+        self.thread.step, self.thread.quiet_at = write, self._saves.count if quiet else -1
+
+    def leave_step(self) -> None:
+        self.thread.step, self.thread.quiet_at = None, -1
+
+    def graph_waits(self) -> bool:
+        return self._saves.any_alive() or bool(self._callbacks.waiting)
+
+    def passes(self, entry: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Deal with a write to its first argument that reaches no record, as nearly all do. Return False for others."""
+        if not args or type(args[0]) not in PLAIN_TYPES or self._shards.in_graphs or in_backend:
+            return False
+        target = args[0]
+        try:
+            key = storage_address(target)
+            for other in (*args[1:], *kwargs.values()) if kwargs else args[1:]:
+                kind = type(other)
+                if kind not in _NUMBERS and (kind not in PLAIN_TYPES or storage_address(other) == key):
+                    return False  # the operation may save what it is about to overwrite
+        except RuntimeError:
+            return False
+        if self._saves.may_hold(key) or (not target.requires_grad and self._gradients.holds_gradient(key)):
+            return False
+        if self._callbacks.waiting:
+            if self.thread.step is not None or self.thread.announced or is_engines(sys._getframe(1).f_back):
+                return False
+            with our_code():
+                self._log(target, key, lambda: self._describe(entry.operation, target, 1))
+        return True
+
+    def announce(self, entry: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]) -> Finish | None:
+        try:
+            targets = [target for target in entry.targets(args, kwargs) if isinstance(target, Tensor)]
+            if entry.statistics and self._passes_statistics(targets):
+                return functools.partial(self._mark_statistics, targets)
+            if not targets or entry_points.is_redispatch():
+                return None
+            if entry.operation == EXPOSURE:
+                self._before_exposure(targets[0])
+                return None
+            if self._shards.in_graphs:
+                self._note_shards(targets, entry.operation)
+            versions = {}
+            for target in targets:
+                key = self._before_write(target, entry, args)
+                if (len(args) > 1 or kwargs) and torch.is_grad_enabled() and not target.is_inference():
+                    versions[key] = version_of(target)
+            if entry.statistics:
+                return functools.partial(self._mark_statistics, targets)
+            if not versions:
+                return None
+            watcher = functools.partial(self._saved_by_writer, entry, versions)
+            self._pack_hook.watch(watcher)
+            return functools.partial(self._pack_hook.unwatch, watcher)
+        except Exception as error:
+            raise_as_ours(error)
+
+    def _passes_statistics(self, targets: list[Tensor]) -> bool:
+        if self._callbacks.waiting or self._shards.in_graphs:
+            return False
+        return all(type(target) is Tensor and not self._saves.may_hold(storage_key(target)) for target in targets)
+
+    def _mark_statistics(self, targets: list[Tensor]) -> None:
+        if torch.is_grad_enabled():
+            for target in targets:
+                self._saves.mark_statistics(storage_key(target))
+
+    def _before_write(self, target: Tensor, entry: EntryPoint, args: Sequence[Any]) -> int:
+        """Return the key of the target's own storage."""
+        key = storage_key(target)
+        if self.graph_waits():
+            with without_overrides():
+                for part in (*written_parts_of(target), target):
+                    self._protect(part, functools.partial(self._describe, entry.operation, part), entry.statistics)
+        if self._gradients.tracking and not target.requires_grad:
+            self._gradients.on_write(target, key, entry.operation, args)
+        return key
+
+    def _protect(self, target: Tensor, describe: Callable[[], Write], statistics: bool) -> None:
+        key, step = storage_key(target), self.thread.step
+        if self._saves.may_hold(key):
+            write = describe()
+            describe = lambda: write  # noqa: E731
+            self.neighbours.before_write(key, write, None)
+            victims = self._saves.before_write(key, write, statistics)
+            if victims and write.step is None and write.operation not in entry_points.REBINDING:
+                self.neighbours.spare(key, victims, [target])
+        if self._callbacks.waiting and not (step is not None and step.step and key in step.step.storages):
+            self._log(target, key, describe)
+
+    def _log(self, target: Tensor, key: int, describe: Callable[[], Write], owner: Tensor | None = None) -> None:
+        """With an `owner`, its `.data` is about to become `target`."""
+        callbacks = self._callbacks
+        calls = callbacks.running and callbacks.thread.calls
+        if calls and calls[-1].checks is not None:
+            written = target if owner is None else owner
+            calls[-1].written.add(storage_key(written))
+            calls[-1].checks.own_inputs.before_write(written, storage_key(written), describe)
+        made_by = callbacks.concerns(target, key)
+        if made_by is None or key == identity_of(target) or entry_points.is_batch_counter(target):
+            return
+        write, before = describe(), None
+        if self._recomputations.compared:
+            before = self._recomputations.copy_before(target if owner is None else owner, write)
+        callbacks.log_write(target, key, write, -1 if owner is not None else made_by, before, owner)
+
+    def _before_exposure(self, target: Tensor) -> None:
+        """NumPy is about to get the tensor's memory, and can then write it unseen."""
+        self.may_move_no_version = True
+        self._pack_hook.expect_numpy_activation()
+        key = storage_key(target)
+        if self._loop.wiring.unmoved:
+            self._loop.wiring.note_alias(target)
+        if self._gradients.tracking:
+            self._gradients.on_write(target, key, EXPOSURE, (target,))
+        with without_overrides():
+            for saved in self._saves.before_write(key, EXPOSED) if self._saves.may_hold(key) else ():
+                self._numpy_writes.watch(saved)
+
+    def before_step(self, parameters: list[Tensor], write: Write) -> None:
+        """The optimizer may write these by any means, wrapped or not."""
+        assert write.step is not None
+        targets = {storage_key(part): part for item in parameters for part in (item, *parts_of(item))}
+        former = self._saves.follow_moved(parameters) - targets.keys()
+        write.step.storages.update(targets, former)
+        for key in (*targets, *former):
+            if self._saves.may_hold(key):
+                self.neighbours.before_write(key, write, parameters)
+                victims = self._saves.before_write(key, write)
+                if victims and key in targets:
+                    self.neighbours.spare(key, victims, parameters)
+        for key, target in targets.items() if self._callbacks.waiting and write.certain else ():
+            if has_memory(target):
+                self._callbacks.log_write(target, key, write, -1)
+
+    def run_announced(self, writes: Sequence[tuple[Tensor, Write]], run: Callable[[], Any]) -> Any:
+        """Call `run`, which makes these writes past the wrappers. Wrapped writes to those tensors are blamed alike."""
+        thread, before = self.thread, self.thread.announced
+        try:
+            with our_code():
+                thread.announced = {storage_key(target): write for target, write in writes}
+                for target, write in writes:
+                    if write.operation == "data":
+                        with without_overrides():
+                            self.before_rebind(target, target)  # the new data is not made yet
+                    self.announce(entry_points.announced(write.operation), (target,), {})
+            return run()
+        finally:
+            thread.announced = before
+
+    def announce_move(self, entry: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """A sharded engine writes. It refills what a graph holds from the shards, so only a write to those counts."""
+        if self._shards.in_graphs and entry.operation != EXPOSURE:
+            with our_code():
+                targets = [target for target in entry.targets(args, kwargs) if isinstance(target, Tensor)]
+                self._note_shards(targets, entry.operation)
+
+    def _note_shards(self, targets: list[Tensor], operation: str) -> None:
+        if targets and self.thread.step is None:
+            serial = self._shards.note_write(targets, functools.partial(self._describe, operation, targets[0]))
+            if serial:
+                self._saves.note_step(serial)
+
+    def _describe(self, operation: str, target: Tensor, depth: int = MAX_STACK) -> Write:
+        step, key = self.thread.step, storage_key(target)
+        if step is not None and step.step is not None and key in step.step.storages:
+            return step
+        if key in self.thread.announced:
+            return self.thread.announced[key]
+        with without_overrides():
+            base = base_of(target)
+            to_activation = operation != "data" and not (target if base is None else base).is_leaf
+        is_brief = depth < MAX_STACK and not (self._pack_hook.is_watching or self._recomputations.compared)
+        place = here(depth, sys._getframe(2)) if is_brief else self._callbacks.place(MAX_STACK)
+        return Write(operation, place, to_activation=to_activation)
+
+    def _saved_by_writer(self, entry: EntryPoint, versions: dict[int, int], saved: Saved) -> None:
+        """An operation saves its inputs before it writes, as in `x *= x`, and its result after the version moves."""
+        key = storage_key(saved.tensor)
+        if saved.version == versions.get(key):
+            write = self._describe(entry.operation, saved.tensor)
+            self._saves.index_new()
+            self._saves.protect([saved], write, key)
+
+    def before_alias(self, owner: Tensor) -> None:
+        """`owner.data` is being read."""
+        self.may_move_no_version = True
+        self._gradients.note_alias(owner)
+        if self._loop.wiring.unmoved:
+            self._loop.wiring.note_alias(owner)
+
+    def before_rebind(self, tensor: Tensor, value: Tensor) -> None:
+        """`tensor.data = value` reaches a saved tensor only where autograd kept this very tensor as an input."""
+        self.may_move_no_version = True
+        describe, key = functools.partial(self._describe, "data", tensor), storage_key(tensor)
+        is_moved = (tensor.device, tensor.dtype) != (value.device, value.dtype)  # offloaded or cast, not overwritten
+        if self._shards.in_graphs and value.numel() and not is_moved:
+            self._note_shards([tensor], "data")
+        if self._gradients.tracking and not tensor.requires_grad:
+            self._gradients.on_write(tensor, key, "data", (tensor, value))
+        records = [saved for saved in self._saves.records_in(key) if saved.is_record_of(tensor)]
+        outputs = own_outputs(tensor, self._saves) if records else []
+        records = [saved for saved in records if saved not in outputs and not saved.ignored_by_backward]
+        if not value.numel():  # it will be gathered again before backward, as in ZeRO-3
+            if self._saves.forget_storage(key, follow=tensor) and records:
+                self._on_blind(SHARDED)
+            return
+        if records:
+            write = describe()
+            self.neighbours.before_write(key, write, None)
+            self._saves.before_rebind(records, tensor, write)
+        if self._callbacks.waiting and not is_moved and tensor.numel():
+            self._log(value, storage_key(value), describe, owner=tensor)
+
+    def before_resize(self, storage: Any, size: int) -> None:
+        if size == 0 and self._saves.forget_storage(identity_of(storage)):
+            self._on_blind(SHARDED)
+
+    def after_unwrapped(self, target: Tensor, write: Write) -> None:
+        """The target's version has moved during a scripted call."""
+        if self._callbacks.waiting:
+            self._log(target, storage_key(target), lambda: write)

@@ -1,0 +1,186 @@
+"""Which tensors a piece of Python code can get at, from the objects that it starts with."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import gc
+import itertools
+import logging
+import sys
+import types
+import weakref
+from collections import deque
+from typing import Any, Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from gradsafe_plugins._torch.engine import FUNCTION_NODE
+from gradsafe_plugins._torch.modules import children_of, own_state, parameters_in
+from gradsafe_plugins._torch.sharding import is_engine_state
+from gradsafe_plugins._torch.tensors import memory_keys, without_overrides
+from gradsafe_plugins.source.places import is_user_file
+
+_MAX_OBJECTS = 50_000  # past this, the code counts as holding everything
+_NEAR = 96  # objects
+_LONGEST_CONTAINER = 10_000  # a longer one is a data set
+_ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), range, slice, torch.dtype, torch.device})
+_DEAD_ENDS = (types.CodeType, types.FrameType, types.TracebackType, logging.Logger)
+_LOOKUPS_BY_FRAME = frozenset({"super", "locals", "vars", "eval", "exec"})
+_LOOKUPS_BY_NAME = frozenset({"globals", "eval", "exec"})
+
+
+def storages_held(roots: Iterable[Any], shared: list[Any] | None = None) -> set[int] | None:
+    """Follow attributes, containers, closures and the globals that code names, and return the keys of the storages.
+
+    None stands for everything. With a list for `shared`, modules and long containers are put there and not entered.
+    """
+    held: set[int] = set()
+    with without_overrides():
+        for count, item in enumerate(_objects(roots, shared)):
+            if count > _MAX_OBJECTS:
+                return None
+            if issubclass(type(item), Tensor):
+                held.update(memory_keys(item))
+    return held
+
+
+def held_closely(roots: Iterable[Any]) -> tuple[list[Tensor], list[nn.Module]]:
+    """Return a few tensors and modules. The first parameters of those modules are among the tensors."""
+    shared: list[Any] = []
+    near = [item for item in itertools.islice(_objects(roots, shared), _NEAR) if issubclass(type(item), Tensor)]
+    modules = [item for item in shared if issubclass(type(item), nn.Module)]
+    weights = (weight for module in modules for weight in parameters_in(module))
+    return [*near, *itertools.islice(weights, _NEAR)], modules
+
+
+def _objects(roots: Iterable[Any], shared: list[Any] | None) -> Iterator[Any]:
+    """Yield the nearest objects first."""
+    seen: dict[int, Any] = {}
+    pending = deque(roots)
+    while pending:
+        item = pending.popleft()
+        kind = type(item)  # isinstance() would wake a lazy proxy
+        if (type(kind) is type and kind in _ATOMS) or id(item) in seen:
+            continue
+        seen[id(item)] = item
+        yield item
+        is_long = (kind is list or kind is dict) and len(item) > _NEAR
+        if shared is not None and (is_long or issubclass(kind, nn.Module)):
+            shared.append(item)
+        else:
+            pending += _members(item, kind)
+
+
+def _members(item: Any, kind: type) -> Iterable[Any]:
+    if issubclass(kind, Tensor):
+        # Some releases keep a checkpoint's arguments on the node of an empty tensor.
+        keeps_arguments = kind is Tensor and not item.numel() and isinstance(item.grad_fn, FUNCTION_NODE)
+        return [*vars(item).values(), *(vars(item.grad_fn).values() if keeps_arguments else ())]
+    if kind is types.MethodType and type(item.__func__) is types.FunctionType and item.__func__.__code__.co_argcount:
+        code = item.__func__.__code__
+        return [item.__func__, *_parts_used(item.__self__, code, code.co_varnames[0])]
+    if kind is weakref.ProxyType or kind is weakref.CallableProxyType:
+        try:
+            return [getattr(item.__repr__, "__self__", None)]
+        except ReferenceError:
+            return ()
+    if kind is list or kind is tuple or kind is set:
+        return item if len(item) <= _LONGEST_CONTAINER else ()
+    if issubclass(kind, dict):
+        return gc.get_referents(item) if dict.__len__(item) <= _LONGEST_CONTAINER else ()
+    if kind is types.FunctionType:
+        return _used_by(item)
+    if issubclass(kind, type):
+        return [value for base in item.__mro__ if is_projects(base.__module__) for value in vars(base).values()]
+    if issubclass(kind, (*_DEAD_ENDS, types.ModuleType)) or str(kind.__module__).startswith("gradsafe_plugins."):
+        return ()
+    if is_engine_state(kind):
+        return ()
+    if issubclass(kind, weakref.ref):
+        return [weakref.ref.__call__(item)]
+    if kind.__name__ == "ndarray":
+        return [item.base]
+    if issubclass(kind, torch.jit.ScriptModule):
+        return [*item.parameters(), *item.buffers()]
+    return gc.get_referents(item)
+
+
+def _used_by(function: types.FunctionType) -> list[Any]:
+    used = [function.__defaults__, function.__kwdefaults__, *vars(function).values()]
+    code, namespace = function.__code__, function.__globals__
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        used += [part for value in gc.get_referents(cell) for part in _parts_used(value, code, name)]
+    if not is_user_file(code.co_filename, namespace.get("__name__")):
+        return used
+    global_names, all_names = _names_in(code)
+    if global_names & _LOOKUPS_BY_NAME:
+        global_names = frozenset(namespace)
+    used += [namespace.get(name) for name in global_names]
+    modules = [value for value in used if type(value) is types.ModuleType]
+    for module in modules:  # grows while it is read, as in `package.state.mask`
+        if is_projects(module.__name__):
+            members = [vars(module).get(name) for name in all_names]
+            used += members
+            modules += [value for value in members if type(value) is types.ModuleType and value not in modules]
+    return used
+
+
+def _parts_used(value: Any, code: types.CodeType, variable: str) -> list[Any]:
+    """All of it, unless the code only reads plain attributes, as in `grad * self.mask`, or only appends to a list."""
+    names, kind = _attributes_read(code, variable), type(value)
+    if names is None or issubclass(kind, (Tensor, type, types.ModuleType)):
+        return [value]
+    if kind is list:
+        return [] if names <= {"append"} else [value]
+    if issubclass(kind, nn.Module):
+        members = {**own_state(value), **children_of(value)}
+    else:
+        members = vars(value) if "__dict__" in vars(kind) and "__getattribute__" not in vars(kind) else {}
+    is_plain = names <= members.keys() and not any(hasattr(kind, name) for name in names)
+    return [members[name] for name in names] if is_plain and (members or issubclass(kind, nn.Module)) else [value]
+
+
+@functools.lru_cache(maxsize=4096)
+def _attributes_read(code: types.CodeType, variable: str) -> frozenset[str] | None:
+    """None if the variable is used in any other way than to read or assign an attribute."""
+    if variable in code.co_cellvars or not _LOOKUPS_BY_FRAME.isdisjoint(code.co_names):
+        return None
+    steps, names = list(dis.get_instructions(code)), set()
+    for step, following in zip(steps, steps[1:]):
+        loaded = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+        if (
+            "LOAD" not in step.opname
+            or step.opcode in dis.hasname
+            or step.opcode in dis.hasconst
+            or variable not in loaded
+        ):
+            continue
+        if variable in loaded[:-1] or following.opname not in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+            return None
+        if following.opname != "STORE_ATTR":
+            names.add(following.argval)
+    return frozenset(names)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The globals that it loads; and those with its attributes and strings."""
+    global_names = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    all_names = {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            inner = _names_in(constant)
+            global_names |= inner[0]
+            all_names |= inner[1]
+    return frozenset(global_names), frozenset(all_names)
+
+
+def is_projects(module: object) -> bool:
+    """An installed library's classes and modules lead to all of it, and seldom to a tensor of the program's."""
+    loaded = sys.modules.get(module) if isinstance(module, str) else None
+    file = getattr(loaded, "__dict__", {}).get("__file__")
+    if not isinstance(file, str):
+        return loaded is None or module == "__main__"
+    return "-packages" not in file and is_user_file(file, module)

@@ -1,0 +1,223 @@
+"""What the source around a line says: where a variable was assigned, and where a result loses its graph.
+
+Nothing here knows which branches ran, so its answers go into findings only as pointers.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import re
+from types import CodeType
+from typing import Iterator, Sequence
+
+from gradsafe_plugins.source.places import Place
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_CUTTING_ATTRIBUTES = frozenset(
+    "detach detach_ data item numpy tolist argmax argmin argsort long int bool sample multinomial".split()  # noqa: SIM905
+)
+_CUTTING_CALLS = frozenset("tensor Tensor FloatTensor Variable Parameter argmax argmin multinomial".split())  # noqa: SIM905
+
+
+class Statement:
+    """One simple statement, or the head of a compound one."""
+
+    def __init__(self, node: ast.stmt, above: tuple[ast.AST, ...], branch: tuple[int, ...]) -> None:
+        self.node = node
+        self.branch = branch  # the ids of the conditional blocks that it lies in
+        self.function = next((item for item in above[::-1] if isinstance(item, _FUNCTIONS)), None)
+        self.owner = next((item for item in above[::-1] if isinstance(item, ast.ClassDef)), None)
+        self.neighbours: list[Statement] = []  # all those of its file
+        self.parts = list(_parts(node))
+        self.last_line = max(getattr(part, "end_lineno", None) or 0 for part in self.parts)
+
+    @property
+    def assigned(self) -> list[str]:
+        is_update = isinstance(self.node, ast.AugAssign)  # it keeps the tensor
+        stored = (part for part in self.parts if isinstance(getattr(part, "ctx", None), ast.Store))
+        return [] if is_update else list(filter(None, map(dotted, stored)))
+
+    @property
+    def leads_on(self) -> bool:
+        return isinstance(self.node, ast.Return) or self.mentions("backward")
+
+    @property
+    def loaded(self) -> list[str]:
+        return [dotted(part) for part in self.parts if isinstance(getattr(part, "ctx", None), ast.Load)]
+
+    @property
+    def names(self) -> list[str]:
+        """Its variables and chains of attributes, in the order of the text; the longer first."""
+        ordered = sorted((part for part in self.parts if dotted(part)), key=_position)
+        return list(dict.fromkeys(map(dotted, ordered)))
+
+    @property
+    def suspects(self) -> list[str]:
+        """Its names: first those that it writes in place, and last those that it only adds, which saves nothing."""
+        written: list[ast.expr] = [self.node.target] if isinstance(self.node, ast.AugAssign) else []
+        added: list[ast.expr] = []
+        for part in self.parts:
+            is_stored = isinstance(part, ast.Subscript) and isinstance(part.ctx, ast.Store)
+            if isinstance(part, (ast.Subscript, ast.Attribute)) and (
+                is_stored or getattr(part, "attr", "").endswith("_")
+            ):
+                written.append(part.value)
+            elif isinstance(part, ast.BinOp) and isinstance(part.op, (ast.Add, ast.Sub)):
+                added += part.left, part.right
+        first, last = {dotted(inner) for part in written for inner in ast.walk(part)}, set(map(dotted, added))
+        if any(isinstance(part, ast.Attribute) and not dotted(part) for part in written):
+            return []  # as in `layers[0].weight *= mask`: the target has no name, and another must not stand in
+        return sorted(self.names, key=lambda name: (name not in first, name in last))
+
+    def is_call_of(self, word: str) -> bool:
+        """Whether it only calls a function with that word in its name, and drops the result."""
+        call = self.node.value if isinstance(self.node, ast.Expr) else None
+        return isinstance(call, ast.Call) and word in dotted(call.func)
+
+    def arguments_of(self, word: str) -> list[str]:
+        """The names that it passes to functions with that word in their name."""
+        calls = [part for part in self.parts if isinstance(part, ast.Call) and word in dotted(part.func)]
+        given = (value for call in calls for value in (*call.args, *(keyword.value for keyword in call.keywords)))
+        return list(filter(None, map(dotted, given)))
+
+    def mentions(self, pattern: str) -> bool:
+        return any(re.search(pattern, getattr(part, "attr", None) or getattr(part, "id", "")) for part in self.parts)
+
+
+def dotted(node: ast.AST) -> str:
+    """Such as "self.cache"; empty for any other expression."""
+    if isinstance(node, ast.Attribute):
+        return (before := dotted(node.value)) and f"{before}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def statement_at(file: str, line: int) -> Statement | None:
+    return next((item for item in _statements(file)[::-1] if item.node.lineno <= line <= item.last_line), None)
+
+
+def assignment(code: CodeType, at: Statement, name: str, telling: str) -> Place | None:
+    """The last before `at`. One that may not have run counts only if it mentions the pattern `telling`."""
+    found = [item for item in _statements(code.co_filename) if name in item.assigned and item is not at]
+    here = [item for item in found if item.function is at.function and item.node.lineno < at.node.lineno]
+    sure = [item for item in here if at.branch[: len(item.branch)] == item.branch or item.mentions(telling)]
+    if name.startswith("self."):
+        others = [item for item in found if item.owner is at.owner]
+    else:
+        others = [item for item in found if item.function is None and name not in code.co_varnames]
+    later = [item for item in others if getattr(item.function, "name", "") != "__init__"]
+    chosen = sure or here or next((group for group in (later, others) if len(group) == 1), [])
+    return _place(code, chosen[-1]) if chosen else None
+
+
+def cut_after(place: Place) -> Place | None:
+    """The first statement that takes the result of the line at `place` out of the graph, there or in a caller."""
+    for code, line in place[0]:
+        start = statement_at(code.co_filename, line)
+        uses = [] if start is None else list(_uses_of(start))
+        if any(_is_forgotten_loss(item) for item, tainted in uses if not _cuts(item, tainted)):
+            break
+        for item, tainted in uses:
+            # What is only logged is not on its way to the loss.
+            if _cuts(item, tainted) and any(later.leads_on for later, _ in _uses_of(item)):
+                return _place(code, item)
+        if not any(isinstance(item.node, ast.Return) for item, _ in uses):
+            break
+    return None
+
+
+def _is_forgotten_loss(item: Statement) -> bool:
+    """It explains a missing gradient better than a metric that is computed from the same result."""
+    is_loss = any(name.isidentifier() and "loss" in name.lower() for name in item.assigned)
+    return is_loss and not any(later.leads_on for later, _ in _uses_of(item))
+
+
+def _uses_of(start: Statement) -> Iterator[tuple[Statement, set[str] | None]]:
+    """It, and the later statements of its function that its result reaches; each with the names that then hold that."""
+    following = [item for item in start.neighbours if item.function is start.function]
+    tainted: set[str] = set()
+    for item in following[following.index(start) :]:
+        if item is start or not tainted.isdisjoint(item.loaded):
+            yield item, None if item is start else set(tainted)
+            target = item.node.target if isinstance(item.node, ast.AugAssign) else None
+            kept_in = [dotted(target)] if target else [name.rpartition(".")[0] for name in item.names[:1]]  # `append`
+            tainted.update(filter(None, item.assigned or kept_in))
+        else:
+            tainted -= set(item.assigned)
+
+
+def may_cut(code: CodeType) -> bool:
+    """A quick test."""
+    return not {"float", *_CUTTING_ATTRIBUTES, *_CUTTING_CALLS}.isdisjoint(code.co_names)
+
+
+def cut_of(code: CodeType, name: str) -> Place | None:
+    """The statement of this function that reads `name` only for its values."""
+    body = [item for item in _statements(code.co_filename) if _is_in(item, code) and name in item.names]
+    return _place(code, body[0]) if body and all(_cuts(item, {name}) for item in body) else None
+
+
+def _is_in(item: Statement, code: CodeType) -> bool:
+    function = item.function
+    return (
+        function is not None
+        and min(part.lineno for part in (function, *function.decorator_list)) == code.co_firstlineno
+    )
+
+
+def _cuts(item: Statement, tainted: set[str] | None) -> bool:
+    """Without `tainted`, the result of any call counts."""
+    for part in item.parts:
+        inputs: Sequence[ast.AST] = ()
+        if isinstance(part, ast.Attribute) and part.attr in _CUTTING_ATTRIBUTES:
+            inputs = [part.value]
+        elif isinstance(part, ast.Call):
+            called = dotted(part.func)
+            inputs = part.args if called == "float" or called.rpartition(".")[2] in _CUTTING_CALLS else ()
+        for inner in (inner for value in inputs for inner in ast.walk(value)):
+            if isinstance(inner, ast.Call) if tainted is None else dotted(inner) in tainted:
+                return True
+    return False
+
+
+def _place(code: CodeType, item: Statement) -> Place:
+    return [(code.replace(co_name=getattr(item.function, "name", "<module>")), item.node.lineno)], None
+
+
+def _position(node: ast.AST) -> tuple[int, int, int]:
+    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0), -len(dotted(node))
+
+
+def _parts(node: ast.AST) -> Iterator[ast.AST]:
+    """Its expressions, without those of the statements inside it."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, (ast.stmt, ast.ExceptHandler)):
+            yield child
+            yield from _parts(child)
+
+
+def _statements(file: str) -> list[Statement]:
+    return _parse("".join(linecache.getlines(file)))
+
+
+@functools.lru_cache(maxsize=8)
+def _parse(source: str) -> list[Statement]:
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):  # the file has changed since it was loaded
+        return []
+    statements = list(_flatten(tree, (), ()))
+    for statement in statements:
+        statement.neighbours = statements
+    return statements
+
+
+def _flatten(node: ast.AST, above: tuple[ast.AST, ...], branch: tuple[int, ...]) -> Iterator[Statement]:
+    if isinstance(node, ast.stmt) and any(_parts(node)):
+        yield Statement(node, above, branch)
+    for _, block in ast.iter_fields(node):
+        inner = (*branch, id(block)) if isinstance(node, (ast.If, ast.ExceptHandler)) else branch
+        for child in block if isinstance(block, list) else ():
+            if isinstance(child, ast.AST) and not isinstance(child, ast.expr):
+                yield from _flatten(child, (*above, node), inner)

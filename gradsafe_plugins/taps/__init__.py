@@ -1,1 +1,0 @@
-"""What hooks torch and tells the ledger: saves, writes, readers and the scopes of a patch."""
