@@ -1,8 +1,9 @@
 """Small training loops for the core's tests."""
 
+import pytest
 import torch
 import torch.nn.functional as F
-from support import TORCH
+from support import TORCH, line_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -30,7 +31,7 @@ class Net(nn.Module):
 
 
 class OwnCheckpoint(torch.autograd.Function):
-    """A recomputation that gradsafe does not manage."""
+    """A checkpoint written by hand, which keeps its input on `ctx`."""
 
     @staticmethod
     def forward(ctx, layer, x):
@@ -170,6 +171,16 @@ def assert_exact_or_stopped(program, expected, **settings):
     else:
         assert close(got, expected)
         assert {finding.outcome for finding in report.findings} == {"repaired"}
+
+
+def assert_stops_before_a_wrong_step(gan, rule="step-before-backward", **settings):
+    """Run the early step of a GAN that cannot be repaired. The generator's gradient would be the wrong one."""
+    before = [weight.detach().clone() for weight in gan.generator.parameters()]
+    with pytest.raises(GradSafeError, match="cannot be given its old values") as raised:
+        checked(gan.run, ("early_step", 2), **settings)
+    assert outcomes(raised.value.report) == [(rule, "stopped")]
+    assert raised.value.report.findings[0].culprit.line == line_of(Gan, "# too early")
+    assert identical(list(gan.generator.parameters()), before)
 
 
 def identical(got, expected):

@@ -93,18 +93,25 @@ def torch_state():
         owners.append(torch.distributed.distributed_c10d)
         owners += _family(torch.distributed.ProcessGroup)
         owners.append(sys.modules.get("torch.distributed._functional_collectives", object))
-    taps = [
+    wrappers = [
         f"{owner.__name__}.{name}" for owner in owners for name, value in list(vars(owner).items()) if _is_ours(value)
     ]
-    taps += [f"{owner.__name__}.__class__" for owner in owners if _has_our_class(owner)]
-    taps += [f"{kind.__name__}.__call__" for kind in _family(torch.nn.Module) if _is_ours(vars(kind).get("__call__"))]
+    wrappers += [f"{owner.__name__}.__class__" for owner in owners if _has_our_class(owner)]
+    wrappers += [
+        f"{kind.__name__}.__call__" for kind in _family(torch.nn.Module) if _is_ours(vars(kind).get("__call__"))
+    ]
     for name, function in vars(torch.nn.utils.clip_grad).items():
         cells = getattr(function, "__closure__", None) or ()
-        taps += [name for inside in (function, *(cell.cell_contents for cell in cells)) if _is_ours(inside)]
+        wrappers += [name for inside in (function, *(cell.cell_contents for cell in cells)) if _is_ours(inside)]
     for kind in optimizers:
         function = kind.step
         while function is not None:
             cells = getattr(function, "__closure__", None) or ()
-            taps += [f"{kind.__name__}.step" for cell in cells if _is_ours(cell.cell_contents)]
+            wrappers += [f"{kind.__name__}.step" for cell in cells if _is_ours(cell.cell_contents)]
             function = getattr(function, "__wrapped__", None)
-    return {"taps": sorted(taps), "hooks": hooks, "anomaly": torch.is_anomaly_enabled(), "trace": sys.gettrace()}
+    return {
+        "wrappers": sorted(wrappers),
+        "hooks": hooks,
+        "anomaly": torch.is_anomaly_enabled(),
+        "trace": sys.gettrace(),
+    }

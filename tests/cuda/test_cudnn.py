@@ -4,7 +4,7 @@ import pytest
 import torch
 from loops import (
     Gan,
-    assert_exact_or_stopped,
+    assert_stops_before_a_wrong_step,
     checked,
     close,
     direct,
@@ -31,13 +31,13 @@ class RecurrentCritic(nn.Module):
         return self.head(self.rnn(x.view(4, 2, 4))[0])
 
 
-def recurrent_gan(device, loop, kind, call=direct, flattens=False):
+def recurrent_gan(device, kind, call=direct, flattens=False):
     def judge(critic, fake):
         score = call(critic, fake)
         critic(fake.detach())  # if it flattens, the weights leave the buffer that the score saved
         return score
 
-    return Gan(device=device, judge=judge).with_critic(RecurrentCritic(kind, flattens)).run((loop, 5))
+    return Gan(device=device, judge=judge).with_critic(RecurrentCritic(kind, flattens))
 
 
 @each_kind
@@ -51,26 +51,24 @@ def test_the_rnn_runs_on_cudnn_with_its_weights_in_one_buffer(kind, device):
 @each_call
 @pytest.mark.parametrize("flattens", [False, True])
 def test_a_correct_rnn_is_untouched(flattens, call, kind, device):
-    got, report = checked(recurrent_gan, device, "correct", kind, call, flattens)
-    assert identical(got, recurrent_gan(device, "correct", kind, call, flattens)) and rules(report) == []
+    got, report = checked(recurrent_gan(device, kind, call, flattens).run, ("correct", 5))
+    assert identical(got, recurrent_gan(device, kind, call, flattens).run(("correct", 5))) and rules(report) == []
 
 
 @each_kind
 @pytest.mark.parametrize("check_iters", [2, "all"])
-@pytest.mark.parametrize(
-    ("call", "flattens"), [(direct, False), (direct, True), (reentrant, False), (non_reentrant, False)]
-)
-def test_an_early_step_on_an_rnn_is_repaired(call, flattens, check_iters, kind, device):
-    got, report = checked(recurrent_gan, device, "early_step", kind, call, flattens, check_iters=check_iters)
-    assert close(got, recurrent_gan(device, "correct", kind))
+@pytest.mark.parametrize("flattens", [False, True])
+def test_an_early_step_on_an_rnn_is_repaired(flattens, check_iters, kind, device):
+    got, report = checked(recurrent_gan(device, kind, direct, flattens).run, ("early_step", 5), check_iters=check_iters)
+    assert close(got, recurrent_gan(device, kind).run(("correct", 5)))
     assert outcomes(report) == [("step-before-backward", "repaired")]
 
 
 @each_kind
 @pytest.mark.parametrize("call", [reentrant, non_reentrant])
-def test_a_recomputation_that_flattens_does_not_undo_an_early_step(call, kind, device):
-    expected = recurrent_gan(device, "correct", kind)
-    assert_exact_or_stopped(lambda: recurrent_gan(device, "early_step", kind, call, flattens=True), expected)
+@pytest.mark.parametrize("flattens", [False, True])
+def test_an_early_step_on_a_checkpointed_rnn_is_stopped(flattens, call, kind, device):
+    assert_stops_before_a_wrong_step(recurrent_gan(device, kind, call, flattens))
 
 
 def convolutional_gan(device, loop, call):
@@ -92,10 +90,9 @@ def test_batch_norm_in_training_is_untouched(call, device):
     assert identical(got, convolutional_gan(device, "correct", call)) and rules(report) == []
 
 
-@each_call
-def test_an_early_step_on_batch_norm_is_repaired_and_its_statistics_are_kept(call, device):
-    got, report = checked(convolutional_gan, device, "early_step", call, check_iters=2)
-    assert close(got, convolutional_gan(device, "correct", call))
+def test_an_early_step_on_batch_norm_is_repaired_and_its_statistics_are_kept(device):
+    got, report = checked(convolutional_gan, device, "early_step", direct, check_iters=2)
+    assert close(got, convolutional_gan(device, "correct", direct))
     assert outcomes(report) == [("step-before-backward", "repaired")]
 
 

@@ -6,8 +6,6 @@ import pytest
 import torch
 from loops import checked, identical, outcomes, rules, train
 
-from gradsafe_plugins import Checker, GradSafeError
-
 MEGABYTE = 2**20
 
 
@@ -39,18 +37,30 @@ def little_room(device):
 
 
 @pytest.mark.own_process  # where no earlier test has left a large block half used
-def test_a_copy_that_runs_out_of_memory_stops_only_a_backward_that_needs_it(device):
-    def overwritten_loss():
-        factor = torch.ones(64 * MEGABYTE, device=device)
-        loss = (torch.ones((), device=device, requires_grad=True) * factor).sum()
+def test_a_copy_with_no_room_on_the_gpu_goes_to_the_host_and_comes_back(device):
+    def gradient():
+        weight, factor = torch.ones((), device=device, requires_grad=True), torch.ones(16 * MEGABYTE, device=device)
+        loss = (weight * factor).sum()
         with little_room(device):
             with pytest.raises(torch.cuda.OutOfMemoryError):
                 factor.clone()
             factor.zero_()
-        return loss
+        return torch.autograd.grad(loss, weight)[0].item()
 
-    assert rules(checked(overwritten_loss)[1]) == []
-    with pytest.raises(GradSafeError) as raised, Checker():
-        overwritten_loss().backward()
-    assert outcomes(raised.value.report) == [("saved-tensor-mutated", "stopped")]
-    assert "bug in gradsafe" not in str(raised.value)
+    got, report = checked(gradient)
+    assert got == 16 * MEGABYTE
+    assert (outcomes(report), report.blind_spots) == ([("saved-tensor-mutated", "repaired")], [])
+
+
+def test_a_logging_graph_that_waits_across_a_step_takes_no_memory_on_the_gpu(device):
+    def held_after_a_step():
+        weight = torch.ones(16 * MEGABYTE, device=device, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        weight.sum().backward()
+        logged = weight.square().sum()
+        before = torch.cuda.memory_allocated(device)
+        optimizer.step()
+        return torch.cuda.memory_allocated(device) - before, logged.item()
+
+    got, report = checked(held_after_a_step)
+    assert got == held_after_a_step() and rules(report) == []

@@ -4,7 +4,7 @@ import pytest
 import torch
 from loops import (
     Gan,
-    assert_exact_or_stopped,
+    assert_stops_before_a_wrong_step,
     checked,
     close,
     doubled,
@@ -53,10 +53,8 @@ def test_a_write_under_autocast_is_repaired(dtype, device):
 
 @each_dtype
 @pytest.mark.parametrize("call", [reentrant, non_reentrant])
-def test_a_recomputation_casts_the_weights_from_before_an_early_step(call, dtype, device):
-    got, report = checked(Gan(device=device, judge=autocast(dtype, call)).run, ("early_step", 5), check_iters=2)
-    assert close(got, Gan(device=device, judge=autocast(dtype, call)).run(("correct", 5)))
-    assert outcomes(report) == [("step-before-backward", "repaired")]
+def test_a_recomputation_that_casts_stepped_weights_is_stopped(call, dtype, device):
+    assert_stops_before_a_wrong_step(Gan(device=device, judge=autocast(dtype, call)))
 
 
 def scaled_gan(device, fused, early, overflows):
@@ -95,6 +93,7 @@ def test_an_early_step_through_the_scaler_is_repaired(overflows, check_iters, fu
 
 
 @fused_or_not
-def test_an_early_step_that_overflows_throughout_the_window_is_not_missed(fused, device):
-    expected = scaled_gan(device, fused, False, (0, 1, 2))
-    assert_exact_or_stopped(lambda: scaled_gan(device, fused, True, (0, 1, 2)), expected, check_iters=2)
+def test_an_early_step_that_overflows_throughout_the_window_is_repaired(fused, device):
+    got, report = checked(scaled_gan, device, fused, True, (0, 1, 2), check_iters=2)
+    assert close(got, scaled_gan(device, fused, False, (0, 1, 2)))
+    assert outcomes(report) == [("step-before-backward", "repaired")]

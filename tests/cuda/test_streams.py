@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from loops import Gan, close, direct, identical, non_reentrant, outcomes, reentrant, rules
+from loops import Gan, close, identical, outcomes, rules
 
 from gradsafe_plugins import Checker
 
@@ -22,13 +22,14 @@ def streams(*numbers):
     return [pool[number] for number in numbers]
 
 
+@pytest.mark.parametrize("size", [2**12, 2**20], ids=["copied on the GPU", "copied to the host"])
 @pytest.mark.parametrize("slow_backward", [False, True])
 @pytest.mark.parametrize("placement", PLACEMENTS, ids=str)
-def test_a_write_on_any_stream_is_repaired_and_kept(placement, slow_backward, device):
+def test_a_write_on_any_stream_is_repaired_and_kept(placement, slow_backward, size, device):
     forward, write, backward = streams(*placement)
-    weight = torch.ones(4096, device=device, requires_grad=True)
+    weight = torch.ones(size, device=device, requires_grad=True)
     # Several rounds: the first one's allocations and kernel loads wait for the GPU, which hides a race.
-    expected = [torch.rand(4096, device=device) + 1 for _ in range(4)]
+    expected = [torch.rand(size, device=device) + 1 for _ in range(4)]
     factors, got = [values.clone() for values in expected], []
     with Checker(check_iters=2) as checker:
         for factor in factors:
@@ -53,12 +54,11 @@ def test_a_write_on_any_stream_is_repaired_and_kept(placement, slow_backward, de
     assert outcomes(checker.report) == [("saved-tensor-mutated", "repaired")]
 
 
-@pytest.mark.parametrize("call", [direct, reentrant, non_reentrant])
 @pytest.mark.parametrize("placement", [(0, 1), (1, 0)], ids=str)
-def test_an_early_step_on_another_stream_is_repaired(placement, call, device):
+def test_an_early_step_on_another_stream_is_repaired(placement, device):
     expected = Gan(device=device).run(("correct", 4))
     compute, update = streams(*placement)
-    gan = Gan(device=device, judge=call)
+    gan = Gan(device=device)
     torch.cuda.synchronize()
     with Checker(check_iters=2) as checker, torch.cuda.stream(compute):
         for _ in range(4):

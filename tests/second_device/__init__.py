@@ -6,13 +6,14 @@ It lacks sparse and nested tensors, generators of its own, LSTM and GRU on torch
 import contextlib
 import ctypes
 import functools
+import gc
 
 import torch
 
 from . import build
 from .build import NoCompiler
 
-__all__ = ["NoCompiler", "failing_allocations", "load", "stream_waits"]
+__all__ = ["NoCompiler", "failing_allocations", "load", "memory_cap", "peak_bytes", "stream_waits"]
 
 
 @functools.lru_cache(maxsize=None)
@@ -44,6 +45,26 @@ def failing_allocations(message):
         yield
     finally:
         _native().fail_allocations(b"")
+
+
+@contextlib.contextmanager
+def memory_cap(room):
+    """Inside, the device runs out of memory once `room` more bytes are in use than are now."""
+    gc.collect()
+    _native().cap_memory(ctypes.c_int64(_native().bytes_in_use() + room))
+    try:
+        yield
+    finally:
+        _native().cap_memory(ctypes.c_int64(2**63 - 1))
+
+
+def peak_bytes(program):
+    """Call `program`, and return the most memory that it held on the device at once."""
+    gc.collect()
+    before = _native().bytes_in_use()
+    _native().take_peak()
+    program()
+    return _native().take_peak() - before
 
 
 def stream_waits():

@@ -10,8 +10,10 @@
 
 #include <atomic>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <set>
+#include <utility>
 
 #if TORCH_MAJOR >= 2
 #include <ATen/autocast_mode.h>
@@ -96,12 +98,28 @@ struct HostBytes : c10::Allocator {
 #endif
 };
 
+// It is never destroyed, since tensors may be freed while the process exits.
+struct Memory {
+  std::mutex lock;
+  std::map<void*, int64_t> sizes;
+  int64_t in_use = 0, peak = 0, cap = INT64_MAX;
+}& memory = *new Memory;
+
 struct DeviceAllocator final : HostBytes {
   c10::DataPtr ALLOCATE(size_t size) {
     TORCH_CHECK(size == 0 || allocation_error.empty(), allocation_error);
-    c10::DataPtr bytes = c10::GetDefaultCPUAllocator()->allocate(size);
-    bytes.unsafe_set_device(Device(kType, current_device));
-    return bytes;
+    std::lock_guard<std::mutex> held(memory.lock);
+    TORCH_CHECK(memory.in_use + static_cast<int64_t>(size) <= memory.cap, "CUDA out of memory. Tried to allocate ", size);
+    void* block = c10::alloc_cpu(size);
+    memory.in_use += memory.sizes[block] = size;
+    memory.peak = std::max(memory.peak, memory.in_use);
+    return c10::DataPtr(block, block, release, Device(kType, current_device));
+  }
+  static void release(void* block) {
+    std::lock_guard<std::mutex> held(memory.lock);
+    memory.in_use -= memory.sizes[block];
+    memory.sizes.erase(block);
+    c10::free_cpu(block);
   }
 } allocator;
 
@@ -358,6 +376,9 @@ extern "C" {
 
 void fail_allocations(const char* message) { allocation_error = message; }
 int64_t count_stream_waits() { return stream_waits; }
+int64_t bytes_in_use() { return memory.in_use; }
+int64_t take_peak() { return std::exchange(memory.peak, memory.in_use); }
+void cap_memory(int64_t bytes) { memory.cap = bytes; }
 
 #if TORCH_MAJOR < 2
 using c10::StorageImpl;

@@ -78,6 +78,18 @@ def test_allocations_fail_on_request(host_device):
     assert x.clone().sum().item() == 2
 
 
+def test_memory_is_counted_and_can_be_capped(host_device):
+    def allocate(count):
+        return [torch.empty(256, device=host_device) for _ in range(count)]
+
+    assert second_device.peak_bytes(lambda: allocate(3)) == 3 * 1024
+    with second_device.memory_cap(2 * 1024):
+        allocate(2)
+        with pytest.raises(RuntimeError, match="out of memory"):
+            allocate(3)
+    assert len(allocate(3)) == 3
+
+
 @needs_torch2
 def test_autocast_lowers_the_precision(host_device):
     x = torch.ones(2, 2, device=host_device)
