@@ -4,9 +4,8 @@ import itertools
 
 from loops import train
 
-
 START = 7
-LONG = 58
+LONG = 60
 
 
 def starting(late, body):

@@ -173,12 +173,29 @@ def assert_exact_or_stopped(program, expected, **settings):
         assert {finding.outcome for finding in report.findings} == {"repaired"}
 
 
-def assert_stops_before_a_wrong_step(gan, rule="step-before-backward", **settings):
+def stop_of(body, device, reason="cannot be repaired", **settings):
+    """Train with a body whose first iteration cannot be repaired. Return the finding, once no weight has moved."""
+    first = []
+
+    def remembering(net, h):
+        first.append((net, net.first.weight.detach().clone()))
+        return body(net, h)
+
+    with pytest.raises(GradSafeError, match=reason) as raised:
+        checked(train, remembering, device, **settings)
+    ((net, weight),) = first
+    assert identical([net.first.weight], [weight])
+    (finding,) = raised.value.report.findings
+    assert finding.outcome == "stopped"
+    return finding
+
+
+def assert_stops_before_a_wrong_step(gan, **settings):
     """Run the early step of a GAN that cannot be repaired. The generator's gradient would be the wrong one."""
     before = [weight.detach().clone() for weight in gan.generator.parameters()]
-    with pytest.raises(GradSafeError, match="cannot be given its old values") as raised:
+    with pytest.raises(GradSafeError, match=r"cannot be repaired: .*(recomputes|its old values)") as raised:
         checked(gan.run, ("early_step", 2), **settings)
-    assert outcomes(raised.value.report) == [(rule, "stopped")]
+    assert outcomes(raised.value.report) == [("step-before-backward", "stopped")]
     assert raised.value.report.findings[0].culprit.line == line_of(Gan, "# too early")
     assert identical(list(gan.generator.parameters()), before)
 

@@ -152,18 +152,18 @@ def results_after(rename):
 
 
 def in_fork(function, *args):
-    reader, writer = os.pipe()
+    read_end, write_end = os.pipe()
     child = os.fork()
     if child == 0:
         try:
             result = function(*args)
         except BaseException:
             result = {"crash": traceback.format_exc()}
-        with open(writer, "w") as pipe:
+        with open(write_end, "w") as pipe:
             json.dump(result, pipe)
         os._exit(0)
-    os.close(writer)
-    with open(reader) as pipe:
+    os.close(write_end)
+    with open(read_end) as pipe:
         text = pipe.read()
     status = os.waitpid(child, 0)[1]
     return json.loads(text) if text else {"crash": f"wait status {status}"}

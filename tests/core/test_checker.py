@@ -14,8 +14,8 @@ from loops import Gan, checked, rules, train
 from support import torch_state
 
 from gradsafe_plugins import Checker, GradSafeError
-from gradsafe_plugins.saved.copies import Copies
 from gradsafe_plugins.loop.gradients import Gradients
+from gradsafe_plugins.saved.copies import Copies
 from gradsafe_plugins.saved.records import Saved
 from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.session.window import Window
@@ -68,7 +68,7 @@ def test_a_finding_is_logged_once_and_a_clean_window_in_one_line(caplog):
         checked(train, lambda net, h: h, check_iters=2)
         closed, last = caplog.messages
         checked(lambda: None)
-    assert "2 iterations" in closed and last.endswith("4 under the tripwire; clean")
+    assert "2 iterations" in closed and last.endswith("4 checked after those; clean")
     assert "nothing" in caplog.messages[2] and "clean" not in caplog.messages[2]
 
 
@@ -129,7 +129,7 @@ def test_a_wrapper_that_someone_wrapped_again_passes_through():
 @pytest.mark.parametrize(
     ("owner", "hook"),
     [
-        *((SavedTensors, name) for name in ("record", "before_write", "sweep")),
+        *((SavedTensors, name) for name in ("index_new", "before_write", "sweep")),
         *((Gradients, name) for name in ("info", "credit", "note_changes_by_hand", "accept_versions", "meet")),
         *((Window, name) for name in ("before_backward", "before_step", "close")),
         (Copies, "take"),
@@ -192,7 +192,7 @@ def test_a_forked_worker_is_not_checked():
             return 1
 
         def __getitem__(self, index):
-            return len(torch_state()["taps"])
+            return len(torch_state()["wrappers"])
 
     with Checker():
         train(faulty, iterations=1)

@@ -92,8 +92,7 @@ def gradient_after_many_saves(change):
 
 
 def test_a_numpy_backed_tensor_is_copied_once_for_many_saves():
-    # Such a copy is made before anything is known to need it, so it may use only half of the cap.
-    gradient, report = checked(gradient_after_many_saves, lambda array: None, max_copy_mb=2 * ROOM_FOR_ONE_COPY)
+    gradient, report = checked(gradient_after_many_saves, lambda array: None, max_copy_mb=ROOM_FOR_ONE_COPY)
     assert gradient == [10]
     assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
     assert NO_ROOM not in report.blind_spots

@@ -6,6 +6,7 @@ import torch
 from loops import (
     Gan,
     assert_exact_or_stopped,
+    assert_stops_before_a_wrong_step,
     checked,
     close,
     direct,
@@ -14,12 +15,15 @@ from loops import (
     outcomes,
     reentrant,
     rules,
+    train,
 )
 from support import TORCH, needs_torch2
+from torch import nn
 
-from gradsafe_plugins import Checker, GradSafeError
+from gradsafe_plugins import Checker
 
 OUT_OF_MEMORY = "CUDA out of memory. Tried to allocate 2.00 MiB"
+LARGE = 2**18  # elements
 
 
 def flatten_parameters(module):
@@ -49,9 +53,8 @@ def flattening(call):
 
 @needs_torch2
 @pytest.mark.parametrize("check_iters", [2, "all"])
-@pytest.mark.parametrize("call", [direct, reentrant, non_reentrant])
-def test_an_early_step_on_weights_in_one_buffer_is_repaired(call, check_iters, device):
-    gan = Gan(device=device, judge=call)
+def test_an_early_step_on_weights_in_one_buffer_is_repaired(check_iters, device):
+    gan = Gan(device=device)
     flatten_parameters(gan.critic)
     got, report = checked(gan.run, ("early_step", 5), check_iters=check_iters)
     assert close(got, Gan(device=device).run(("correct", 5)))
@@ -59,19 +62,26 @@ def test_an_early_step_on_weights_in_one_buffer_is_repaired(call, check_iters, d
 
 
 @needs_torch2
-@pytest.mark.parametrize("check_iters", [2, "all"])
-def test_an_early_step_is_repaired_though_each_forward_moves_the_weights(check_iters, device):
-    gan = Gan(device=device, judge=flattening(direct))
-    got, report = checked(gan.run, ("early_step", 5), check_iters=check_iters)
-    assert close(got, Gan(device=device).run(("correct", 5)))
+def test_an_early_step_is_repaired_though_each_forward_moves_the_weights(device):
+    def gan(judge):
+        # Like cuDNN's RNN, these layers save the weights themselves, where Linear saves a view.
+        return Gan(device=device, judge=judge).with_critic(nn.Sequential(nn.LayerNorm(4), nn.Tanh(), nn.LayerNorm(4)))
+
+    got, report = checked(gan(flattening(direct)).run, ("early_step", 5), check_iters=2)
+    assert close(got, gan(None).run(("correct", 5)))
     assert outcomes(report) == [("step-before-backward", "repaired")]
 
 
 @needs_torch2
-@pytest.mark.parametrize("call", [reentrant, non_reentrant])
-def test_a_recomputation_that_moves_the_weights_does_not_undo_an_early_step(call, device):
+def test_an_early_step_on_moved_weights_whose_views_were_saved_is_never_wrong(device):
     expected = Gan(device=device).run(("correct", 5))
-    assert_exact_or_stopped(lambda: Gan(device=device, judge=flattening(call)).run(("early_step", 5)), expected)
+    assert_exact_or_stopped(lambda: Gan(device=device, judge=flattening(direct)).run(("early_step", 5)), expected)
+
+
+@needs_torch2
+@pytest.mark.parametrize("call", [reentrant, non_reentrant])
+def test_an_early_step_is_stopped_though_each_recomputation_moves_the_weights(call, device):
+    assert_stops_before_a_wrong_step(Gan(device=device, judge=flattening(call)))
 
 
 @needs_torch2
@@ -145,14 +155,69 @@ def test_a_device_error_that_surfaces_in_a_copy_passes_through_unchanged(message
     assert rules(checker.report) == []
 
 
-def test_a_copy_that_runs_out_of_memory_stops_only_a_backward_that_needs_it(host_device):
+def test_a_small_copy_that_runs_out_of_memory_goes_to_the_host(host_device):
     with Checker() as checker:
-        overwrite_while_allocations_fail(host_device, OUT_OF_MEMORY)
-    assert rules(checker.report) == []
-    with pytest.raises(GradSafeError) as raised, Checker():
         overwrite_while_allocations_fail(host_device, OUT_OF_MEMORY).backward()
-    assert outcomes(raised.value.report) == [("saved-tensor-mutated", "stopped")]
-    assert "bug in gradsafe" not in str(raised.value)
+    assert (outcomes(checker.report), checker.report.blind_spots) == ([("saved-tensor-mutated", "repaired")], [])
+
+
+def logging_across_a_step(device):
+    """The penalty is only logged, after the step and an evaluation that needs more memory than anything else."""
+    weight = torch.ones(LARGE, device=device, requires_grad=True)
+    optimizer, logged = torch.optim.SGD([weight], lr=0.5), []
+    for _ in range(4):
+        optimizer.zero_grad(set_to_none=True)
+        penalty = weight.square().mean()
+        weight.sum().backward()
+        optimizer.step()
+        torch.empty(4 * LARGE, device=device)
+        logged.append(penalty.item())
+    return logged
+
+
+@pytest.mark.parametrize("check_iters", [1, "all"])
+def test_a_logging_graph_that_waits_across_a_step_takes_none_of_the_programs_memory(check_iters, host_device):
+    expected = logging_across_a_step(host_device)
+    needed = second_device.peak_bytes(lambda: logging_across_a_step(host_device))
+    with second_device.memory_cap(needed - 1), pytest.raises(RuntimeError, match="out of memory"):
+        logging_across_a_step(host_device)
+    with second_device.memory_cap(needed):
+        got, report = checked(logging_across_a_step, host_device, check_iters=check_iters)
+    assert got == expected
+    assert (rules(report), report.blind_spots) == ([], [])
+
+
+LARGE_VIEWS = {
+    "whole": lambda matrix: matrix,
+    "transposed": lambda matrix: matrix.t(),
+    "with gaps": lambda matrix: matrix[1:, ::2],
+    "expanded": lambda matrix: matrix.expand(2, -1, -1),
+}
+
+
+@pytest.mark.parametrize("view", LARGE_VIEWS)
+def test_a_large_copy_waits_on_the_host_until_its_line_is_known_to_be_at_fault(view, host_device):
+    taken = []
+    with Checker() as checker:
+        for _ in range(2):
+            matrix = torch.randn(512, LARGE // 512, device=host_device)
+            factor = LARGE_VIEWS[view](matrix)
+            weight, expected = torch.ones(factor.shape, device=host_device, requires_grad=True), factor.clone()
+            loss = (weight * factor).sum()
+            taken.append(second_device.peak_bytes(lambda: matrix.zero_()))  # noqa: B023
+            loss.backward()
+            assert identical([weight.grad], [expected])
+    assert taken[0] == 0 < taken[1]
+    assert outcomes(checker.report) == [("saved-tensor-mutated", "repaired")]
+
+
+@pytest.mark.parametrize("call", [direct, reentrant, pytest.param(non_reentrant, marks=needs_torch2)])
+def test_a_healthy_loop_needs_no_more_memory_on_the_device(call, host_device):
+    def program():
+        return train(lambda net, h: call(net.inner, net.norm(call(net.inner, h)).relu_()), host_device)
+
+    bare = second_device.peak_bytes(program)
+    assert 0 < second_device.peak_bytes(lambda: checked(program, check_iters=3)) <= bare
 
 
 @pytest.mark.skipif(TORCH < (2, 4), reason="no fused CPU step")

@@ -7,6 +7,7 @@ import pytest
 import torch
 from loops import (
     Gan,
+    assert_stops_before_a_wrong_step,
     checked,
     close,
     direct,
@@ -28,8 +29,6 @@ CHECKPOINTS = [reentrant, pytest.param(non_reentrant, marks=needs_torch2)]
 
 
 class Block(nn.Module):
-    """Gives a lasting patch a module to attach to."""
-
     def __init__(self, body):
         super().__init__()
         self.body = body
@@ -44,7 +43,7 @@ def through(call, body):
 
 
 @pytest.mark.own_process
-def test_a_patched_module_in_a_checkpoint_does_not_crash_the_process(device):
+def test_a_repair_in_a_checkpoint_does_not_crash_the_process(device):
     got, report = checked(train, through(reentrant, doubled_in_place), device, 100, check_iters=2)
     assert close(got, train(doubled, device, 100))
     assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
@@ -101,14 +100,10 @@ def test_code_that_asks_about_hooks_works_inside_backward(body, device):
     assert identical(got, train(body, device)) and rules(report) == []
 
 
-@pytest.mark.parametrize("check_iters", [2, "all"])
 @pytest.mark.parametrize("inner", CHECKPOINTS)
 @pytest.mark.parametrize("outer", CHECKPOINTS)
-def test_an_early_step_is_repaired_under_nested_checkpoints(outer, inner, check_iters, device):
-    gan = Gan(device=device, judge=lambda critic, fake: outer(lambda x: inner(critic, x), fake))
-    got, report = checked(gan.run, ("early_step", 5), check_iters=check_iters)
-    assert close(got, Gan(device=device).run(("correct", 5)))
-    assert outcomes(report) == [("step-before-backward", "repaired")]
+def test_an_early_step_is_stopped_under_nested_checkpoints(outer, inner, device):
+    assert_stops_before_a_wrong_step(Gan(device=device, judge=lambda critic, x: outer(lambda h: inner(critic, h), x)))
 
 
 def live_objects_of_gradsafe():
@@ -125,10 +120,10 @@ def test_a_recurring_repair_piles_up_no_objects(fault, check_iters, device):
     with Checker(check_iters=check_iters) as checker:
         gan.run((loop, 100))  # fills every history of bounded length
         before = live_objects_of_gradsafe()
-        gan.run((loop, 300))
+        gan.run((loop, 100))
         after = live_objects_of_gradsafe()
     assert [finding.outcome for finding in checker.report.findings] == ["repaired"]
-    assert after - before < 150  # dead records may be swept in batches, but one for each iteration is a leak
+    assert after - before < 50  # dead records may be swept in batches, but one for each iteration is a leak
 
 
 def gradient_penalty(net, h):

@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 import torch.utils.checkpoint
-from loops import Gan, checked, close, rules, train
-from support import TORCH, needs_torch2
+from loops import Gan, assert_stops_before_a_wrong_step, checked, close, outcomes, rules, stop_of, train
+from support import TORCH, line_of, needs_torch2
 from torch import nn
 
 from gradsafe_plugins import Checker, GradSafeError
@@ -19,26 +19,13 @@ def checkpoint_options(reentrant):
     return {"use_reentrant": reentrant} if TORCH >= (1, 11) else {}
 
 
-def outcomes(report):
-    return [(finding.rule, finding.outcome) for finding in report.findings]
-
-
-def test_a_copy_taken_after_an_untapped_write_is_not_passed_off_as_the_saved_values(device):
+def test_a_copy_taken_after_an_unseen_write_is_not_passed_off_as_the_saved_values(device):
     def faulty(_, h):
         gate = h.sigmoid()
         torch.Tensor.__base__.mul_(gate, 2)
         return gate.add_(1)
 
-    def correct(_, h):
-        return h.sigmoid() * 2 + 1
-
-    try:
-        got, report = checked(train, faulty, device)
-    except GradSafeError as error:  # nothing announced the first write, so the old values may well be gone
-        assert outcomes(error.report) == [("saved-tensor-mutated", "stopped")]
-    else:
-        assert close(got, train(correct, device))
-        assert set(outcomes(report)) == {("saved-tensor-mutated", "repaired")}
+    assert stop_of(faulty, device, "cannot intercept").culprit is None
 
 
 def test_saved_views_that_differ_only_in_their_offset_each_get_their_own_values(device):
@@ -83,7 +70,7 @@ def test_a_patched_data_write_is_repaired_for_a_victim_that_joins_after_the_wind
 
 
 @BOTH_CHECKPOINTS
-def test_a_checkpoint_recomputes_with_the_old_values_of_a_view_of_an_overwritten_buffer(device, reentrant):
+def test_a_checkpoint_that_reads_a_view_of_an_overwritten_buffer_stops_its_repair(device, reentrant):
     def faulty(net, h):
         row = net.scale[1]
         scaled = torch.utils.checkpoint.checkpoint(lambda x: (x * row).tanh(), h, **checkpoint_options(reentrant))
@@ -91,15 +78,7 @@ def test_a_checkpoint_recomputes_with_the_old_values_of_a_view_of_an_overwritten
         net.scale.mul_(0.5)
         return scaled + shifted
 
-    def correct(net, h):
-        result = (h * net.scale[1]).tanh() + h * net.scale
-        net.scale = net.scale * 0.5
-        return result
-
-    got, report = checked(train, faulty, device)
-
-    assert close(got, train(correct, device))
-    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+    assert stop_of(faulty, device).culprit.line == line_of(faulty, "net.scale.mul_")
 
 
 def test_copies_are_released_so_that_a_small_cap_lasts_for_many_iterations(device):
@@ -128,16 +107,11 @@ def vendored_checkpoint(monkeypatch):
 
 
 @BOTH_CHECKPOINTS
-def test_a_vendored_checkpoint_recomputes_with_the_weights_from_before_an_early_step(
-    device, vendored_checkpoint, reentrant
-):
+def test_an_early_step_before_a_vendored_checkpoints_recomputation_is_stopped(device, vendored_checkpoint, reentrant):
     def judge(critic, fake):
         return critic[1:](vendored_checkpoint(critic[0], fake, **checkpoint_options(reentrant)))
 
-    got, report = checked(Gan(device=device, judge=judge).run, ("early_step", 4))
-
-    assert close(got, Gan(device=device).run(("correct", 4)))
-    assert rules(report) == ["step-before-backward"]
+    assert_stops_before_a_wrong_step(Gan(device=device, judge=judge))
 
 
 def flat_weights(device, count):

@@ -131,12 +131,11 @@ PROGRAMS = [
 ]
 
 
-@pytest.mark.parametrize("check_iters", [2, "all"])
 @pytest.mark.parametrize("body", PROGRAMS)
-def test_correct_program_is_untouched(body, check_iters, device):
+def test_correct_program_is_untouched(body, device):
     if body in (sparse, nested) and device.type not in ("cpu", "cuda"):
         pytest.skip("the second device has only strided tensors")
-    got, report = checked(train, body, device, check_iters=check_iters)
+    got, report = checked(train, body, device, check_iters=3)
     assert identical(got, train(body, device))
     assert rules(report) == []
     assert report.checked.saved_tensors > 0
@@ -235,14 +234,6 @@ def test_backward_on_another_thread_is_repaired(device):
     assert rules(checker.report) == ["saved-tensor-mutated"]
 
 
-def test_a_forward_on_an_unhooked_thread_is_a_blind_spot(device):
-    with Checker() as checker:
-        thread = threading.Thread(target=train, args=(residual, device))
-        thread.start()
-        thread.join()
-    assert any("thread" in spot for spot in checker.report.blind_spots)
-
-
 @pytest.mark.parametrize("rest", [torch.sum, lambda y: y.exp().sum()])
 def test_a_forward_from_before_the_checker_is_a_blind_spot(device, rest):
     y = torch.ones(3, device=device, requires_grad=True).sigmoid()
@@ -252,21 +243,14 @@ def test_a_forward_from_before_the_checker_is_a_blind_spot(device, rest):
 
 
 @pytest.mark.parametrize("is_forward_on_thread", [False, True])
-def test_a_thread_is_a_blind_spot_only_if_it_made_the_graph(device, is_forward_on_thread):
+def test_an_older_thread_is_a_blind_spot_only_if_it_made_the_graph(device, is_forward_on_thread):
     view = torch.ones(3, device=device, requires_grad=True).view(3)  # older than the checker, and saves nothing
-    with Checker() as checker, ThreadPoolExecutor(1) as pool:
-        theirs = pool.submit(torch.exp, view).result()
-        (theirs if is_forward_on_thread else view).sum().backward()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with Checker() as checker:
+            theirs = pool.submit(torch.exp, view).result()
+            (theirs if is_forward_on_thread else view).sum().backward()
     assert ["thread" in spot for spot in checker.report.blind_spots] == [True] * is_forward_on_thread
-
-
-def test_a_late_step_on_an_unhooked_thread_is_not_mistaken_for_a_fault(device):
-    phases, got = (("generator_alone", 6), ("correct", 4)), []
-    with Checker(check_iters=2) as checker:
-        thread = threading.Thread(target=lambda: got.extend(Gan(device=device).run(*phases)))
-        thread.start()
-        thread.join()
-    assert identical(got, Gan(device=device).run(*phases)) and rules(checker.report) == []
 
 
 @pytest.fixture

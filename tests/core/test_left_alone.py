@@ -11,14 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import checked, close, doubled, doubled_in_place, identical, mlp, non_reentrant, outcomes, train
+from loops import Net, checked, close, doubled, doubled_in_place, identical, mlp, non_reentrant, outcomes, train
 from support import TORCH, hooks_are_on, needs_torch2
 from torch import nn
 
-from gradsafe_plugins import Checker
+from gradsafe_plugins import Checker, GradSafeError
 from gradsafe_plugins.checker import active_checker
 
-TANH, LEAKY_RELU_ = torch.tanh, F.leaky_relu_
+TANH, LEAKY_RELU_, NORMAL_ = torch.tanh, F.leaky_relu_, torch.Tensor.normal_
 
 
 def assert_untouched(program, *args):
@@ -59,6 +59,21 @@ def test_functions_keep_their_identity(watching):
     assert F.leaky_relu_ is LEAKY_RELU_
     assert {TANH: "tanh"}[torch.tanh] == "tanh"
     assert [getattr(torch, name) for name in ["tanh"]] == [TANH]
+
+
+@needs_torch2
+@pytest.mark.parametrize("is_listed_early", [True, False], ids=["listed before the checker", "listed under it"])
+def test_a_function_mode_recognizes_the_methods_that_it_has_listed(is_listed_early, watching):
+    skipped = {NORMAL_ if is_listed_early else torch.Tensor.normal_}
+
+    class SkipInitialization(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return args[0] if func in skipped else func(*args, **(kwargs or {}))
+
+    weight = torch.zeros(3)
+    with SkipInitialization():
+        weight.normal_().add_(1)
+    assert weight.tolist() == [1, 1, 1]
 
 
 def test_a_table_of_functions_can_be_indexed_and_called_at_once(watching):
@@ -305,7 +320,7 @@ def test_requires_grad_may_change_before_a_double_backward(at_forward):
     assert_untouched(program)
 
 
-def test_one_slot_may_take_hooks_of_its_own():
+def test_one_saved_tensor_may_take_hooks_of_its_own():
     def rounded_for_backward(net, h):
         output = h.sigmoid()
         output.grad_fn._raw_saved_result.register_hooks(lambda t: (t.detach() * 8).round(), lambda t: t / 8)
@@ -350,6 +365,61 @@ def test_a_saved_output_may_be_detached():
     assert_untouched(train, body)
 
 
+@pytest.mark.own_process  # torch frees a chain that Python has walked by recursion, which can overflow the stack
+def test_a_graph_may_be_a_chain_of_16000_steps():
+    def program():
+        cell = nn.RNNCell(1, 2)
+        optimizer, hidden = sgd(cell), torch.zeros(1, 2)
+        for sample in torch.randn(16_000, 1, 1):
+            hidden = cell(sample, hidden)
+        hidden.sum().backward()
+        optimizer.step()
+        return cell.parameters()
+
+    assert_untouched(program)
+
+
+@needs_torch2
+def test_expanded_weights_give_each_samples_gradient():
+    from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
+
+    def program():
+        model = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.ReLU(), nn.Linear(4, 1))
+        optimizer = sgd(model)
+        for _ in range(4):
+            call_for_per_sample_grads(model, batch_size=5)(torch.randn(5, 3)).pow(2).sum().backward()
+            for p in model.parameters():
+                p.grad, p.grad_sample = p.grad_sample.sign().mean(0), None
+            optimizer.step()
+        return model.parameters()
+
+    assert_untouched(program)
+
+
+def with_compiled_autograd(body):
+    torch.manual_seed(0)
+    model = Net(body)
+    optimizer = sgd(model)
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss = model(torch.randn(4, 4)).pow(2).mean()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+            loss.backward()
+        optimizer.step()
+    return list(model.parameters())
+
+
+@pytest.mark.own_process  # the compiler keeps state
+@pytest.mark.skipif(TORCH < (2, 8), reason="needs a recent compiled autograd")
+def test_the_hooks_step_aside_for_compiled_autograd_and_no_repair_is_made_under_it():
+    got, report = checked(with_compiled_autograd, doubled)
+    assert identical(got, with_compiled_autograd(doubled)) and outcomes(report) == []
+    assert ["compiled autograd" in spot for spot in report.blind_spots] == [True]
+    with pytest.raises(GradSafeError, match="modified by an inplace operation") as raised:
+        checked(with_compiled_autograd, doubled_in_place)
+    assert outcomes(raised.value.report) == [("saved-tensor-mutated", "stopped")]
+
+
 def test_clients_may_train_in_a_thread_pool():
     def program():
         models = [mlp(3, 4, 1) for _ in range(12)]
@@ -378,9 +448,9 @@ def train():
             optimizer.step()
     print("trained")
 
-reader, writer = os.pipe()
-os.close(reader)
-os.dup2(writer, 2)
+read_end, write_end = os.pipe()
+os.close(read_end)
+os.dup2(write_end, 2)
 train()
 broken, sys.stderr = sys.stderr, open(os.devnull, "w")
 sys.stderr.close()

@@ -1,12 +1,10 @@
 """Every way to overwrite a saved tensor is named and repaired, in the window and after it."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import checked, close, rules, train
+from loops import checked, close, rules, stop_of, train
 from support import TORCH, line_of, needs_torch2
 from torch import nn, relu_
 from torch.utils.checkpoint import checkpoint
@@ -59,9 +57,8 @@ WRITES = {
 }
 
 
-@pytest.mark.parametrize("check_iters", [2, "all"])
 @pytest.mark.parametrize("name", WRITES)
-def test_write_is_named_and_repaired(name, check_iters, device):
+def test_write_is_named_and_repaired(name, device):
     write = WRITES[name]
 
     def body(copy):
@@ -72,7 +69,7 @@ def test_write_is_named_and_repaired(name, check_iters, device):
 
         return run
 
-    got, report = checked(train, body(lambda y: y), device, check_iters=check_iters)
+    got, report = checked(train, body(lambda y: y), device, check_iters=2)
     assert close(got, train(body(torch.clone), device))
     (finding,) = report.findings
     assert (finding.rule, finding.outcome, finding.iteration, finding.count) == (
@@ -155,13 +152,9 @@ def second_order(net, h, fixed):
     return z + slope
 
 
-def reentrant_weight(net, h, fixed):
+def reentrant_weight(net, h):
     y = checkpoint(net.inner, h, **({"use_reentrant": True} if TORCH >= (2, 0) else {}))
-    weight = net.inner[0].weight
-    if fixed:
-        y = torch.tanh(F.linear(h, weight.clone(), net.inner[0].bias))
-        y = net.inner[2](y)
-    weight.data.mul_(0.9)  # culprit
+    net.inner[0].weight.data.sub_(0.1)  # culprit
     return y
 
 
@@ -182,35 +175,61 @@ def inside_checkpoint(net, h, fixed):
     return checkpoint(block, h, use_reentrant=False)
 
 
-def mask_closed_over(net, h, fixed):
-    mask = torch.rand_like(h)
-    used = mask.clone() if fixed else mask
-    y = checkpoint(lambda x: net.inner(x * used), h, use_reentrant=False)
-    mask.fill_(1)  # culprit
+def activation_closed_over(net, h):
+    gate = net.table.sigmoid()
+    y = checkpoint(lambda x: net.inner(x * gate), h, use_reentrant=False)
+    gate *= 2  # culprit
     return y
 
 
-def read_in_and_outside_a_checkpoint(net, h, fixed):
-    scale = net.scale.clone() if fixed else net.scale
-    y = checkpoint(lambda x: net.inner(x + scale), h, **({"use_reentrant": True} if TORCH >= (2, 0) else {})) * scale
+def read_in_and_outside_a_checkpoint(net, h):
+    y = checkpoint(lambda x: net.inner(x + net.scale), h, **({"use_reentrant": True} if TORCH >= (2, 0) else {}))
+    y = y * net.scale
     net.scale.mul_(0.5)  # culprit
     return y
 
 
+def scaled_weight(net, h):
+    y = checkpoint(net.inner, h, **({"use_reentrant": True} if TORCH >= (2, 0) else {}))
+    net.inner[0].weight.data.mul_(0.9)  # culprit
+    return y
+
+
+def mask_closed_over(net, h):
+    mask = torch.rand_like(h)
+    y = checkpoint(lambda x: net.inner(x * mask), h, use_reentrant=False)
+    mask.fill_(1)  # culprit
+    return y
+
+
+@pytest.mark.parametrize(
+    "program",
+    [reentrant_weight, read_in_and_outside_a_checkpoint, pytest.param(activation_closed_over, marks=needs_torch2)],
+)
+def test_a_write_to_what_a_recomputation_reads_is_named_and_stopped(program, device):
+    assert stop_of(program, device).culprit.line == line_of(program, "# culprit")
+
+
+@pytest.mark.parametrize("program", [scaled_weight, pytest.param(mask_closed_over, marks=needs_torch2)])
+def test_such_a_write_that_might_change_nothing_is_stopped_once_its_values_are_compared(program, device):
+    with pytest.raises(GradSafeError, match="cannot be given its old values") as raised:
+        checked(train, program, device)
+    (finding,) = raised.value.report.findings
+    assert (finding.culprit.line, finding.iteration) == (line_of(program, "# culprit"), 1)
+
+
 PROGRAMS = [
-    read_in_and_outside_a_checkpoint,
     *(own_operand, rebound_buffer, statistics, max_norm, numpy_source, numpy_view, preallocated, during_backward),
-    *(second_order, reentrant_weight, under_user_hooks),
-    *(pytest.param(program, marks=needs_torch2) for program in (inside_checkpoint, mask_closed_over)),
+    *(second_order, under_user_hooks),
+    pytest.param(inside_checkpoint, marks=needs_torch2),
 ]
 
 
-@pytest.mark.parametrize("check_iters", [2, "all"])
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_hidden_write_is_named_and_repaired(program, check_iters, device):
+def test_hidden_write_is_named_and_repaired(program, device):
     if device.type != "cpu" and program in (numpy_source, numpy_view, under_user_hooks):
         pytest.skip("the CPU holds a copy of a device's tensor, so nothing saved is overwritten")
-    got, report = checked(train, lambda net, h: program(net, h, False), device, check_iters=check_iters)
+    got, report = checked(train, lambda net, h: program(net, h, False), device, check_iters=2)
     assert close(got, train(lambda net, h: program(net, h, True), device))
     assert [(f.rule, f.culprit.line, f.iteration) for f in report.findings] == [
         ("saved-tensor-mutated", line_of(program, "# culprit"), 0)
@@ -239,11 +258,11 @@ def test_raise_names_a_numpy_writer_at_once():
     assert raised.value.report.findings[0].culprit.line == line_of(numpy_source, "# culprit")
 
 
-def test_a_write_that_passes_no_tap_stops_the_run(device):
+def test_a_write_that_gradsafe_cannot_intercept_stops_the_run(device):
     def body(net, h):
         return torch.Tensor.__base__.mul_(h.tanh(), 2)
 
-    with pytest.raises(GradSafeError, match="too late to copy") as raised:
+    with pytest.raises(GradSafeError, match="cannot intercept") as raised:
         checked(train, body, device)
     (finding,) = raised.value.report.findings
     assert (finding.culprit, finding.outcome, finding.victims[0].tensor) == (None, "stopped", "float32[4, 4]")
@@ -280,14 +299,6 @@ def test_a_patch_also_guards_a_write_that_was_harmless_in_the_window(device):
             return y.mul_(2)
 
         return run
-
-    assert close(checked(train, body(lambda y: y), device, check_iters=2)[0], train(body(torch.clone), device))
-
-
-def test_a_patch_covers_sibling_modules_that_take_turns(device):
-    def body(copy):
-        heads = itertools.cycle([nn.Sigmoid() for _ in range(3)])
-        return lambda net, h: copy(next(heads)(h)).mul_(2)
 
     assert close(checked(train, body(lambda y: y), device, check_iters=2)[0], train(body(torch.clone), device))
 

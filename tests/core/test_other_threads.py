@@ -1,12 +1,13 @@
-"""A repair in a graph of which a thread without our hooks has built a part."""
+"""A thread that starts under a checker is checked. An older one has no hooks until it trains."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
 import torch
-from loops import Gan, checked, close, non_reentrant, outcomes
-from support import needs_torch2
+from late_loops import START, overwriting_a_copy, overwriting_an_output, run
+from loops import Gan, checked, close, doubled, doubled_in_place, identical, outcomes, rules, train
+from support import hooks_are_on
 
 from gradsafe_plugins import Checker, GradSafeError
 
@@ -16,14 +17,16 @@ def on_worker(function, *args):
         return pool.submit(function, *args).result()
 
 
-@pytest.fixture(params=["new threads", "an older pool"])
-def run_elsewhere(request):
-    if request.param == "new threads":
-        yield on_worker
-        return
+@pytest.fixture
+def on_older_worker():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
         yield lambda function, *args: pool.submit(function, *args).result()
+
+
+@pytest.fixture(params=["new", "older"])
+def run_elsewhere(request, on_older_worker):
+    return on_worker if request.param == "new" else on_older_worker
 
 
 def halve(tensor):
@@ -34,74 +37,134 @@ def rebind(tensor):
     tensor.data = tensor.detach() * 0.5
 
 
-def test_a_silent_step_over_what_another_thread_saved_stops_the_repair(device):
-    def judge(critic, fake):
-        return critic[2](on_worker(critic[:2], fake))
+def test_correct_training_on_a_thread_is_untouched(run_elsewhere, device):
+    phases = ("generator_alone", 6), ("correct", 4)
+    got, report = checked(run_elsewhere, lambda: Gan(device=device).run(*phases), check_iters=2)
+    assert identical(got, Gan(device=device).run(*phases))
+    assert (rules(report), report.blind_spots) == ([], []) and report.checked.saved_tensors > 0
 
-    class ThroughData(torch.optim.SGD):
-        def step(self):
-            for weight in self.param_groups[0]["params"]:
-                weight.data.sub_(0.2 * weight.grad)
 
-    with pytest.raises(GradSafeError, match="another thread"):
-        checked(Gan(ThroughData, device, judge).run, ("early_step", 2))
+def test_a_write_on_a_thread_is_repaired(run_elsewhere, device):
+    got, report = checked(run_elsewhere, train, doubled_in_place, device, check_iters=2)
+    assert close(got, train(doubled, device))
+    assert [(f.outcome, f.iteration, f.count) for f in report.findings] == [("repaired", 0, 6)]
+
+
+def test_a_late_silent_write_on_a_thread_is_repaired(run_elsewhere, device):
+    got, report = checked(run_elsewhere, run, overwriting_an_output(halve), device, [START], check_iters=2)
+    assert close(got, run(overwriting_a_copy(halve), device, [START]))
+    assert [(f.outcome, f.iteration) for f in report.findings] == [("repaired", START)]
+
+
+@pytest.mark.parametrize(("loop", "rule"), [("early_step", "step-before-backward"), ("leaking", "gradient-leak")])
+def test_the_order_is_checked_on_a_thread(loop, rule, run_elsewhere, device):
+    assert rules(checked(run_elsewhere, Gan(device=device).run, (loop, 4))[1]) == [rule]
+
+
+def test_threads_that_train_at_once_are_each_repaired(device):
+    def gradient(double, start):
+        weight = torch.full((3,), start, device=device, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        for _ in range(10):
+            optimizer.zero_grad()
+            double(weight.tanh()).sum().backward()
+            optimizer.step()
+        return weight.detach()
+
+    def program(double):
+        with ThreadPoolExecutor(4) as pool:
+            return list(pool.map(lambda start: gradient(double, start / 8), range(8)))
+
+    got, report = checked(program, lambda y: y.mul_(2))
+    assert close(got, program(lambda y: y * 2)) and outcomes(report) == [("saved-tensor-mutated", "repaired")]
+
+
+def test_a_thread_that_outlives_the_checker_gets_pytorchs_check_back(device):
+    with ThreadPoolExecutor(1) as pool:
+        with Checker():
+            pool.submit(train, doubled, device).result()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation") as raised:
+            pool.submit(train, doubled_in_place, device).result()
+        assert not isinstance(raised.value, GradSafeError) and not pool.submit(hooks_are_on).result()
+
+
+class ThroughData(torch.optim.SGD):
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.data.sub_(0.2 * weight.grad)
+
+
+def split_gan(run_elsewhere, device):
+    return Gan(ThroughData, device, lambda critic, fake: critic[2](run_elsewhere(critic[:2], fake)))
+
+
+def test_a_silent_step_over_what_a_new_thread_saved_is_repaired(device):
+    got, report = checked(split_gan(on_worker, device).run, ("early_step", 4), check_iters=2)
+    assert close(got, Gan(device=device).run(("correct", 4)))
+    assert outcomes(report) == [("step-before-backward", "repaired")]
+
+
+def test_a_silent_step_over_what_an_older_thread_saved_stops_the_repair(on_older_worker, device):
+    with pytest.raises(GradSafeError, match="older thread"):
+        checked(split_gan(on_older_worker, device).run, ("early_step", 2))
+
+
+@pytest.mark.parametrize("write", [halve, rebind])
+def test_a_silent_write_to_what_a_new_thread_saved_is_repaired(write, device):
+    weight = torch.ones(3, device=device, requires_grad=True)
+    with Checker() as checker:
+        hidden = weight + 1
+        wave = on_worker(torch.sin, hidden)
+        write(hidden)
+        wave.sum().backward()
+    assert close([weight.grad], [(weight + 1).cos()])
+    assert outcomes(checker.report) == [("saved-tensor-mutated", "repaired")]
 
 
 @pytest.mark.parametrize("first_fault", [0, 1])
 @pytest.mark.parametrize("write", [halve, rebind])
 @pytest.mark.parametrize("writer", ["worker", "main"])
-def test_a_silent_write_before_any_watched_save_stops_the_repair(writer, write, first_fault, run_elsewhere, device):
+def test_a_silent_write_to_an_older_threads_graph_stops_the_repair(writer, write, first_fault, on_older_worker, device):
     weight, finished = torch.ones(3, device=device, requires_grad=True), 0
-    with pytest.raises(GradSafeError, match="another thread"), Checker():
+    with pytest.raises(GradSafeError, match="older thread"), Checker():
         for iteration in range(3):
             hidden = weight + 1
-            wave = run_elsewhere(torch.sin, hidden)
+            wave = on_older_worker(torch.sin, hidden)
             if iteration >= first_fault:
-                write(hidden) if writer == "main" else run_elsewhere(write, hidden)
+                write(hidden) if writer == "main" else on_older_worker(write, hidden)
             wave.tanh().mul_(2).sum().backward()
             finished += 1
     assert finished == first_fault
 
 
-def test_a_silent_step_while_only_another_threads_graph_waits_stops_the_repair(run_elsewhere, device):
+def test_a_silent_step_while_only_an_older_threads_graph_waits_stops_the_repair(on_older_worker, device):
     class ThroughData(torch.optim.Optimizer):
         def step(self):
             halve(self.param_groups[0]["params"][0])
 
     weight = torch.ones(3, device=device, requires_grad=True)
-    with pytest.raises(GradSafeError, match="another thread"), Checker():
+    with pytest.raises(GradSafeError, match="older thread"), Checker():
         optimizer = ThroughData([weight], {})
         weight.exp().sum().backward()
-        wave = run_elsewhere(torch.sin, weight)
+        wave = on_older_worker(torch.sin, weight)
         optimizer.step()
         wave.tanh().mul_(2).sum().backward()
 
 
-def test_a_numpy_write_to_what_both_threads_saved_stops_the_repair(run_elsewhere):
+def test_a_numpy_write_to_what_both_threads_saved_stops_the_repair(on_older_worker):
     array, weight = numpy.ones(3, dtype="float32"), torch.ones(3, requires_grad=True)
-    with pytest.raises(GradSafeError, match="another thread"), Checker():
+    with pytest.raises(GradSafeError, match="older thread"), Checker():
         shared = torch.from_numpy(array)
-        loss = (weight * shared + run_elsewhere(torch.mul, weight, shared)).sum()
+        loss = (weight * shared + on_older_worker(torch.mul, weight, shared)).sum()
         array += 1
         loss.backward()
 
 
-@needs_torch2
-def test_a_silent_write_to_what_another_thread_saved_stops_the_repair_of_a_recomputation(device):
-    weight, bias = (torch.ones(3, device=device, requires_grad=True) for _ in range(2))
-    with pytest.raises(GradSafeError, match="another thread"), Checker():
-        hidden = weight + 1
-        loss = non_reentrant(lambda x: (x + 1) * bias, on_worker(torch.sin, hidden)).sum()
-        halve(hidden)
-        halve(bias)
-        loss.backward()
-
-
-def test_a_repair_is_made_where_nothing_that_the_other_thread_saved_was_written(run_elsewhere, device):
+def test_a_repair_is_made_in_a_graph_that_a_new_thread_began(device):
     def gradient(double):
         weight, average = torch.ones(3, device=device, requires_grad=True), torch.ones(3, device=device)
         for _ in range(3):
-            wave = run_elsewhere(torch.sin, weight)
+            wave = on_worker(torch.sin, weight)
             halve(average)
             double(wave.tanh()).sum().backward()
         return [weight.grad]

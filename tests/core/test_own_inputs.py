@@ -53,7 +53,7 @@ def test_a_write_that_changes_the_input_again_is_named_and_stopped(write, order,
     assert f"test_own_inputs.py:{write.__code__.co_firstlineno + 1}" in str(stop.value)
 
 
-def test_a_rewind_of_another_tensor_does_not_hide_it(device):
+def test_a_write_to_another_tensor_does_not_hide_it(device):
     def body(net, h):
         def block(x):
             y = (x + net.scale).sin()

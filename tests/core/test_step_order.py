@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from loops import Gan, OwnCheckpoint, checked, close, identical, mlp, non_reentrant, reentrant, rules
+from loops import (
+    Gan,
+    OwnCheckpoint,
+    assert_stops_before_a_wrong_step,
+    checked,
+    close,
+    identical,
+    mlp,
+    non_reentrant,
+    reentrant,
+    rules,
+)
 from support import TORCH, line_of, needs_torch2
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -28,12 +39,8 @@ VARIANTS = [
     pytest.param({}, id="sgd"),
     pytest.param({"optimizer": torch.optim.Adam}, id="adam"),
     pytest.param({"optimizer": ThroughData}, id="data"),
-    pytest.param({"judge": reentrant}, id="reentrant"),
-    pytest.param({"optimizer": ThroughData, "judge": reentrant}, id="data-reentrant"),
     pytest.param({"foreach": True}, id="foreach", marks=needs_torch2),
     pytest.param({"fused": True}, id="fused", marks=pytest.mark.skipif(TORCH < (2, 4), reason="no fused CPU step")),
-    pytest.param({"judge": non_reentrant}, id="checkpoint", marks=needs_torch2),
-    pytest.param({"judge": autocast_checkpoint}, id="autocast-checkpoint", marks=needs_torch2),
 ]
 
 
@@ -67,10 +74,24 @@ def test_the_corrected_order_moves_the_step_and_restricts_the_backward(device):
     assert finding.corrected[4].note == "inputs=<parameters of g_opt>"
 
 
-def test_a_hand_written_recomputation_is_given_the_old_weights(device):
-    gan = Gan(device=device, judge=lambda critic, fake: critic[1:](OwnCheckpoint.apply(critic[0], fake)))
-    got, report = checked(gan.run, ("early_step", 4), check_iters=2)
-    assert close(got, Gan(device=device).run(("correct", 4))) and rules(report) == ["step-before-backward"]
+RECOMPUTATIONS = [
+    reentrant,
+    pytest.param(lambda critic, fake: critic[1:](OwnCheckpoint.apply(critic[0], fake)), id="by hand"),
+    *(pytest.param(judge, marks=needs_torch2) for judge in (non_reentrant, autocast_checkpoint)),
+]
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, ThroughData])
+@pytest.mark.parametrize("judge", RECOMPUTATIONS)
+def test_an_early_step_before_a_recomputation_is_named_and_stopped(judge, optimizer, device):
+    assert_stops_before_a_wrong_step(Gan(optimizer, device, judge))
+
+
+def test_such_a_stop_comes_with_the_corrected_order(device):
+    with pytest.raises(GradSafeError) as raised:
+        checked(Gan(device=device, judge=reentrant).run, ("early_step", 1))
+    (finding,) = raised.value.report.findings
+    assert [entry.kind for entry in finding.corrected[-3:]] == ["backward", "backward", "step"]
 
 
 def recurrent(device, retain_graph, detach_until=0):

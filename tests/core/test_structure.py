@@ -19,8 +19,9 @@ NOT_TORCHS = {
     "_getframe": "",  # sys
     "_exit": ("fix/worker.py", "fix/containment/kernel.py", "follow/verdict.py", "follow/sudden_ends.py"),  # os
     "_current_frames": "pytest_plugin/expectations.py",  # sys
-    **dict.fromkeys(["_bootstrap", "_popen", "_target"], "follow/children.py"),  # multiprocessing
-    "_replace": "session/policy.py",  # NamedTuple
+    **dict.fromkeys(["_bootstrap", "_popen"], "follow/children.py"),  # multiprocessing
+    "_target": ("follow/children.py", "saved/hook_stack.py"),  # multiprocessing, threading
+    "_replace": ("session/policy.py", "saved/callbacks.py"),  # NamedTuple
     "_gradsafe_boot": "follow/boot/",
     **dict.fromkeys(["_start", "_reporter"], "checker.py"),
     **dict.fromkeys(["_run_module_as_main", "_shutdown"], "launch.py"),  # runpy, threading
@@ -33,8 +34,8 @@ NOT_TORCHS = {
     # Our own, used by their class or its neighbour.
     "_check_prepared": "accelerate/accelerator.py",
     "_may_leave_early": "fix/reorder.py",
-    "_unpack": "taps/layers.py",
-    "_values": "ledger/copies.py",
+    "_unpack": "saved/other_hooks.py",
+    "_values": "saved/copies.py",
 }
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr", "attrgetter", "methodcaller", "replace")
 
@@ -115,15 +116,15 @@ def test_private_torch_names_stay_in_one_package():
 )
 def test_a_private_name_is_noticed(source):
     ((_, name),) = private_uses(source)
-    assert not is_allowed("ledger/saved.py", name)
+    assert not is_allowed("saved/tensors.py", name)
 
 
 @pytest.mark.parametrize(
     "source",
     [
-        "self._ledger, cls._known, function.__code__",
-        "getattr(self, '_ledger')",
-        "from gradsafe_plugins._torch import slots",
+        "self._saves, cls._known, function.__code__",
+        "getattr(self, '_saves')",
+        "from gradsafe_plugins._torch import hooks",
         "print(f'torch {torch.__version__}')",
     ],
 )

@@ -7,11 +7,11 @@ from support import torch_state
 from gradsafe_plugins import Checker
 
 
-def test_it_sees_each_kind_of_tap():
+def test_it_sees_each_kind_of_wrapper():
     with Checker():
         train(doubled, iterations=1)
-        taps = set(torch_state()["taps"])
-    assert taps >= {
+        wrappers = set(torch_state()["wrappers"])
+    assert wrappers >= {
         "torch.__class__",
         "torch.nn.functional.__class__",
         "ExpBackward0._saved_result",
@@ -24,4 +24,4 @@ def test_it_sees_each_kind_of_tap():
 
 
 def test_it_sees_none_without_a_checker():
-    assert torch_state()["taps"] == []
+    assert torch_state()["wrappers"] == []

@@ -1,4 +1,4 @@
-"""The window closes, patches last, the sentinel reopens it, and anomaly mode comes and goes."""
+"""The window closes, repairs last, a change of shape reopens it, and anomaly mode comes and goes."""
 
 import copy
 import itertools
@@ -8,7 +8,6 @@ import pytest
 import torch
 from loops import Gan, Net, OwnCheckpoint, checked, close, mlp, rules, train
 from support import TORCH, hooks_are_on, line_of, torch_state
-from torch.utils.checkpoint import checkpoint
 
 from gradsafe_plugins import Checker, GradSafeError
 
@@ -31,24 +30,25 @@ def correct(net, h):
     return h.tanh() * 2
 
 
-def tensor_taps():
-    return [name for name in torch_state()["taps"] if name.startswith("Tensor.") and name not in NO_WRITES]
+def write_wrappers():
+    return [name for name in torch_state()["wrappers"] if name.startswith("Tensor.") and name not in NO_WRITES]
 
 
 def test_a_healthy_run_goes_idle_after_exactly_the_window(device):
     phases = []
     with Checker(check_iters=3, always_on=False) as checker:
         train(lambda net, h: phases.append(checker.phase) or h, device)
-        assert not hooks_are_on() and tensor_taps() == []
+        assert not hooks_are_on() and write_wrappers() == []
     assert phases == ["watching"] * 3 + ["idle"] * 3
     assert checker.report.checked.iterations == 3
 
 
-def test_a_patch_keeps_only_its_own_hooks(device):
-    with Checker(check_iters=2, always_on=False) as checker:
-        train(faulty, device)
-        assert checker.phase == "patched"
-        assert not hooks_are_on() and tensor_taps() == ["Tensor.__imul__"]
+@pytest.mark.parametrize(("body", "always_on", "phase"), [(correct, True, "idle"), (faulty, False, "patched")])
+def test_the_hooks_stay_on_after_the_window_with_always_on_or_a_known_fault(body, always_on, phase, device):
+    with Checker(check_iters=2, always_on=always_on) as checker:
+        train(body, device)
+        assert checker.phase == phase
+        assert hooks_are_on() and "Tensor.add_" in write_wrappers()
 
 
 def test_a_patch_holds_through_changes_of_shape_mode_and_model(device):
@@ -62,7 +62,6 @@ def test_a_patch_holds_through_changes_of_shape_mode_and_model(device):
                 model = pickle.loads(pickle.dumps(copy.deepcopy(model))).eval()
                 with pytest.raises(RuntimeError, match=r"shapes|size"):
                     model(torch.ones(1, 9, device=device))
-                assert not hooks_are_on()
             batches = [torch.randn(1 + iteration, 4, device=device) for _ in range(1 + iteration % 3)]
             got, expected = (
                 torch.autograd.grad(sum(net(x).sum() for x in batches), net.first.weight) for net in (model, reference)
@@ -145,34 +144,35 @@ def test_accumulation_keeps_the_window_open_for_two_updates(device):
     assert (checker.report.checked.steps, checker.report.checked.backwards) == (2, 10)
 
 
-def in_checkpoint(critic, fake):
-    return checkpoint(critic, fake, **({"use_reentrant": False} if TORCH >= (2, 8) else {}))
-
-
-@pytest.mark.parametrize("options", [{}, FUSED, {"judge": in_checkpoint}])
-@pytest.mark.parametrize("always_on", [True, False])
-def test_a_step_that_joins_late_is_repaired_at_once(options, always_on, device):
+@pytest.mark.parametrize("options", [{}, FUSED])
+def test_a_step_that_joins_late_is_repaired_at_once(options, device):
     expected = Gan(device=device, **options).run(("generator_alone", 10), ("correct", 8))
     phases = ("generator_alone", 10), ("early_step", 8)
-    got, report = checked(Gan(device=device, **options).run, *phases, check_iters=2, always_on=always_on)
+    got, report = checked(Gan(device=device, **options).run, *phases, check_iters=2)
     assert close(got, expected)
     assert [(f.rule, f.count) for f in report.findings] == [("step-before-backward", 8)]
 
 
-@pytest.mark.parametrize("options", [{}, FUSED])
-def test_a_backward_that_joins_late_is_stopped_without_the_tripwire(options, device):
-    def run(gan):
-        for iteration in range(22):
-            g_loss, d_loss = gan.losses()
-            d_loss.backward()
-            gan.d_opt.step()  # culprit
-            if iteration == 20:
-                g_loss.backward()
+def late_backward(gan):
+    for iteration in range(22):
+        g_loss, d_loss = gan.losses()
+        d_loss.backward()
+        gan.d_opt.step()  # culprit
+        if iteration == 20:
+            g_loss.backward()
 
-    with pytest.raises(GradSafeError, match="old values are gone") as raised:
-        checked(run, Gan(device=device, **options), check_iters=2, always_on=False)
+
+def test_a_backward_that_joins_late_is_stopped_without_always_on(device):
+    with pytest.raises(GradSafeError, match="hooks were off") as raised:
+        checked(late_backward, Gan(device=device), check_iters=2, always_on=False)
     (finding,) = raised.value.report.findings
-    assert (finding.rule, finding.culprit.line) == ("step-before-backward", line_of(run, "# culprit"))
+    assert (finding.rule, finding.culprit.line) == ("step-before-backward", line_of(late_backward, "# culprit"))
+
+
+@pytest.mark.skipif(TORCH < (2, 4), reason="no fused CPU step")
+def test_after_a_fused_step_such_a_backward_is_a_blind_spot(device):
+    _, report = checked(late_backward, Gan(device=device, fused=True), check_iters=2, always_on=False)
+    assert any("always_on=False" in spot for spot in report.blind_spots)
 
 
 def test_pytorchs_own_error_is_explained_and_its_hint_works(device):
@@ -180,9 +180,12 @@ def test_pytorchs_own_error_is_explained_and_its_hint_works(device):
         calls = iter(range(100))
         return train(lambda net, h: (faulty if next(calls) >= 5 else correct)(net, h), device)
 
-    with pytest.raises(GradSafeError, match=r"(?s)modified by an inplace operation.*check_iters=7"):
+    with pytest.raises(
+        GradSafeError, match=r"(?s)modified by an inplace operation.*leave `always_on` at True"
+    ) as raised:
         checked(late, check_iters=2, always_on=False)
-    assert close(checked(late, check_iters=7, always_on=False)[0], train(correct, device))
+    assert rules(raised.value.report) == ["saved-tensor-mutated"]
+    assert close(checked(late, check_iters=2)[0], train(correct, device))
 
 
 def test_a_loop_of_ever_changing_shape_does_not_stay_watched(device):

@@ -1,11 +1,12 @@
-"""Python code in a graph reads the values that its forward used, or the run stops."""
+"""Python code in a backward cannot be given old values, so no repair is made where it may read new ones."""
 
 import sys
 
 import pytest
 import torch
-from loops import checked, close, identical, non_reentrant, reentrant, rules, train
-from support import TORCH, needs_script, needs_torch2
+from late_loops import START, run
+from loops import checked, close, identical, non_reentrant, reentrant, rules, stop_of, train
+from support import TORCH, line_of, needs_script, needs_torch2
 from torch.utils.checkpoint import checkpoint
 
 from gradsafe_plugins import Checker, GradSafeError
@@ -47,44 +48,39 @@ def by_checkpoint(h, factor):
     return checkpoint(lambda x: (x + factor).sin(), h, **REENTRANT)
 
 
-def overwriting(read, copy):
+@pytest.mark.parametrize("read", [by_function, by_hook, by_address, by_checkpoint])
+def test_a_write_to_what_a_callback_reads_is_named_and_stopped(read, device):
     def body(net, h):
         factor = net.scale * 1
-        used = copy(factor)
-        y = read(h, used) * used
-        factor.mul_(3)
+        y = read(h, factor) * factor
+        factor.mul_(3)  # culprit
         return y
 
-    return body
+    assert stop_of(body, device).culprit.line == line_of(body, "# culprit")
 
 
-@pytest.mark.parametrize("check_iters", [2, "all"])
-@pytest.mark.parametrize("read", [by_function, by_hook, by_address, by_checkpoint])
-def test_a_reader_sees_the_old_values(read, check_iters, device):
-    got, report = checked(train, overwriting(read, lambda factor: factor), device, check_iters=check_iters)
-    assert close(got, train(overwriting(read, torch.clone), device))
-    assert [finding.outcome for finding in report.findings] == ["repaired"]
+@pytest.mark.parametrize("read", [by_function, by_hook, by_checkpoint])
+def test_such_a_write_is_stopped_after_the_window_too(read, device):
+    def body(net, h, late):
+        factor = net.scale * 1
+        y = read(h, factor) * factor
+        if late:
+            factor.mul_(3)  # culprit
+        return y
+
+    with pytest.raises(GradSafeError, match="cannot be repaired") as raised:
+        checked(run, body, device, check_iters=2)
+    (finding,) = raised.value.report.findings
+    assert (finding.culprit.line, finding.iteration) == (line_of(body, "# culprit"), START)
 
 
-def test_the_present_comes_back_after_a_rewind(device):
+def test_a_stop_leaves_the_overwritten_tensor_as_the_program_wrote_it(device):
     x, factor = torch.ones(2, device=device, requires_grad=True), torch.full((2,), 2.0, device=device)
-    with Checker():
+    with pytest.raises(GradSafeError), Checker():
         loss = (by_function(x, factor) * factor).sum()
         factor.add_(5)
         loss.backward()
-    assert (x.grad.tolist(), factor.tolist()) == ([4.0, 4.0], [7.0, 7.0])
-
-
-def test_a_gradient_that_aliases_a_rewound_tensor_keeps_the_old_values(device):
-    x, other = (torch.ones(2, device=device, requires_grad=True) for _ in range(2))
-    slope = torch.full((2,), 2.0, device=device)
-    with Checker():
-        y = x + 0
-        y.register_hook(lambda grad: slope)
-        loss = (y + other * slope).sum()
-        slope.add_(5)
-        gradients = torch.autograd.grad(loss, [x, other])
-    assert [gradient.tolist() for gradient in gradients] == [[2.0, 2.0], [2.0, 2.0]]
+    assert (factor.tolist(), factor._version) == ([7.0, 7.0], 1)
 
 
 def filled_late(fault):
@@ -107,7 +103,7 @@ def test_a_repair_beside_such_a_hook_is_refused(device):
         checked(train, filled_late(fault=True), device)
 
 
-def test_a_running_total_in_a_hook_is_no_doubt(device):
+def test_a_running_total_in_a_hook_stops_no_repair(device):
     def body(copy):
         total = torch.zeros((), device=device)
 
@@ -121,7 +117,7 @@ def test_a_running_total_in_a_hook_is_no_doubt(device):
     assert close(checked(train, body(lambda y: y), device)[0], train(body(torch.clone), device))
 
 
-def test_a_write_that_passes_no_tap_to_what_a_reader_holds_stops_a_repair(device):
+def test_an_unseen_write_to_what_a_function_holds_stops_a_repair(device):
     def body(net, h):
         factor = net.scale * 1
         y = by_function(h, factor).tanh()
@@ -138,7 +134,7 @@ def test_a_recomputation_that_repeats_a_write_to_its_input_is_stopped(device):
         x.data.mul_(0.5)
         return y
 
-    with pytest.raises(GradSafeError, match="writes to it again"):
+    with pytest.raises(GradSafeError, match=f"recomputes .*:{line_of(block, 'x.data.mul_')} overwrote"):
         checked(train, lambda net, h: checkpoint(block, h, **REENTRANT).tanh().mul_(2), device)
 
 
@@ -149,31 +145,24 @@ def test_a_recomputation_through_a_tensor_that_moved_in_the_graph_is_stopped(dev
         side *= 2
         return y
 
-    with pytest.raises(GradSafeError, match="new place in the graph"):
-        checked(train, body, device)
+    assert stop_of(body, device).culprit.line == line_of(body, "side *= 2")
 
 
 @needs_torch2
-def test_a_checkpoint_that_updates_a_buffer_after_using_it_is_repaired(device):
-    def body(copy):
-        def run(net, h):
-            used = copy(net.scale)
+def test_a_checkpoint_that_updates_a_buffer_only_in_its_forward_is_stopped(device):
+    def body(net, h):
+        def block(x):
+            y = (x @ net.scale).tanh()
+            if torch._C._current_graph_task_id() == -1:  # not in the recomputation
+                net.scale.mul_(0.5)
+            return y
 
-            def block(x):
-                y = (x @ used).tanh()
-                if torch._C._current_graph_task_id() == -1:  # not in the recomputation
-                    net.scale.mul_(0.5)
-                return y
+        return checkpoint(block, h, use_reentrant=False)
 
-            return checkpoint(block, h, use_reentrant=False)
-
-        return run
-
-    got, report = checked(train, body(lambda scale: scale), device)
-    assert close(got, train(body(torch.clone), device)) and rules(report) == ["saved-tensor-mutated"]
+    assert stop_of(body, device).culprit.line == line_of(body, "net.scale.mul_")
 
 
-def test_a_function_accumulates_into_the_real_weight(device):
+def test_a_function_is_not_left_to_accumulate_into_a_copy_of_its_weight(device):
     class Accumulating(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, weight):
@@ -187,16 +176,15 @@ def test_a_function_accumulates_into_the_real_weight(device):
             return grad * weight, None
 
     x, weight = (torch.full((2,), value, device=device, requires_grad=True) for value in (3.0, 2.0))
-    with Checker():
+    with pytest.raises(GradSafeError, match="a copy of a weight"), Checker():
         loss = Accumulating.apply(x, weight).sum()
         weight.detach().add_(5)
         loss.backward()
-    assert (x.grad.tolist(), weight.grad.tolist()) == ([2.0, 2.0], [3.0, 3.0])
 
 
 def test_a_hook_on_a_leaf_that_holds_the_overwritten_tensor_stops_the_repair(device):
     weight = torch.ones(2, device=device, requires_grad=True)
-    with pytest.raises(GradSafeError, match="does not know what it held"), Checker():
+    with pytest.raises(GradSafeError, match="a gradient hook on a leaf may read"), Checker():
         weight.register_hook(lambda grad: grad + weight.detach())
         loss = (weight * weight).sum()
         weight.detach().mul_(2)
@@ -214,14 +202,6 @@ def test_a_function_that_holds_a_rebound_activation_stops_the_repair_of_a_later_
         (second * second).sum().backward()
         optimizer.step()
         late.backward(inputs=[first])
-
-
-def test_a_checkpoint_that_reads_an_overwritten_weight_stops_when_there_is_no_room_for_a_copy(device):
-    x, weight = (torch.ones(2, device=device, requires_grad=True) for _ in range(2))
-    with pytest.raises(GradSafeError, match="cannot be given its old values"), Checker(max_copy_mb=0):
-        loss = checkpoint(lambda h: h * weight, x * 2, **REENTRANT).sum()
-        weight.detach().mul_(0.5)
-        loss.backward()
 
 
 @needs_torch2
@@ -264,26 +244,13 @@ def test_a_late_write_through_data_does_not_spoil_a_patch(device):
     assert close(checked(train, body(lambda y: y), device, check_iters=2)[0], train(body(torch.clone), device))
 
 
-def test_a_late_silent_write_outside_a_patchs_scope_stops_the_repair(device):
-    squash, iterations = torch.nn.Sigmoid(), iter(range(6))
-
-    def body(net, h):
-        y = squash(h).mul_(2).tanh()
-        if next(iterations) >= 4:
-            y.data.mul_(3)
-        return y
-
-    with pytest.raises(GradSafeError, match="has no hooks"):
-        checked(train, body, device, check_iters=2, always_on=False)
-
-
 @pytest.mark.skipif(TORCH < (2, 1), reason="no such hooks")
 def test_a_hook_that_is_handed_an_overwritten_weight_stops_the_repair(device):
     def decay(leaf):
         leaf.grad += leaf.detach()
 
     weight = torch.ones(2, device=device, requires_grad=True)
-    with pytest.raises(GradSafeError, match="does not know what it held"), Checker():
+    with pytest.raises(GradSafeError, match="a gradient hook on a leaf may read"), Checker():
         weight.register_post_accumulate_grad_hook(decay)
         loss = (weight * weight).sum()
         weight.detach().mul_(2)
@@ -295,19 +262,15 @@ def halve(tensor: torch.Tensor) -> None:
 
 
 @needs_script
-def test_a_scripted_write_to_what_a_checkpoint_reads_is_rewound(device):
+def test_a_scripted_write_to_what_a_checkpoint_reads_is_stopped(device):
     scripted = torch.jit.script(halve)
 
-    def body(copy):
-        def run(net, h):
-            used = copy(net.scale)
-            y = by_checkpoint(h, used) * used
-            scripted(net.scale)
-            return y
+    def body(net, h):
+        y = by_checkpoint(h, net.scale) * net.scale
+        scripted(net.scale)  # culprit
+        return y
 
-        return run
-
-    assert close(checked(train, body(lambda scale: scale), device)[0], train(body(torch.clone), device))
+    assert stop_of(body, device).culprit.line == line_of(body, "# culprit")
 
 
 def test_a_function_that_works_in_place_does_not_block_a_repair(device):
@@ -364,7 +327,7 @@ def test_a_checkpoint_that_overwrites_one_of_two_aliases_is_stopped(device):
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
-def test_a_doubt_counts_against_a_repair_in_another_backward_of_the_iteration(order, device):
+def test_a_reason_to_stop_counts_against_a_repair_in_another_backward_of_the_iteration(order, device):
     x, scale = torch.ones(2, device=device, requires_grad=True), torch.ones(2, device=device)
     with pytest.raises(GradSafeError, match="a gradient hook"), Checker():
         losses = by_hook(x, scale).sum(), x.exp().mul_(2).sum()
@@ -383,7 +346,7 @@ def test_a_line_that_was_let_through_as_a_late_value_is_not_repaired_when_it_pro
         factor.mul_(3)
         return y
 
-    with pytest.raises(GradSafeError, match="in an earlier iteration"):
+    with pytest.raises(GradSafeError, match=r"an autograd.Function .* may read a tensor"):
         checked(train, body, device)
 
 
@@ -408,7 +371,7 @@ def test_a_checkpoint_that_reads_a_buffer_and_then_updates_it_stops_the_repair(c
 
         return call(block, h).tanh().mul_(2)
 
-    with pytest.raises(GradSafeError, match=r"a checkpoint .*may read a tensor"):
+    with pytest.raises(GradSafeError, match="cannot be repaired: a checkpoint"):
         checked(train, body, device)
 
 
@@ -422,23 +385,25 @@ def test_batch_norm_inside_a_checkpoint_does_not_block_a_repair(call, device):
 
 
 @needs_torch2
-def test_numpy_is_not_blamed_for_the_end_of_a_rewind():
-    weight, batch = torch.ones(2, requires_grad=True), torch.from_numpy(torch.full((2,), 3.0).numpy().copy())
-    with Checker() as checker:
-        loss = non_reentrant(lambda x: (x + 1) * batch, weight).sum()
-        batch.zero_()
-        loss.backward()
-    assert weight.grad.tolist() == [3, 3]
-    assert [finding.culprit.operation for finding in checker.report.findings] == ["zero_"]
+def test_a_write_that_may_refill_what_a_checkpoint_reads_is_compared_at_its_next_use():
+    weight, batch = torch.ones(2, requires_grad=True), torch.empty(2)
+    with pytest.raises(GradSafeError, match="cannot be given its old values") as raised, Checker():
+        for _ in range(2):
+            batch.fill_(3)
+            loss = non_reentrant(lambda x: (x + 1) * batch, weight).sum()
+            batch.zero_()
+            loss.backward()
+    assert [finding.culprit.operation for finding in raised.value.report.findings] == ["zero_"]
 
 
-@needs_torch2
-def test_a_recomputation_is_not_repaired_beside_an_idle_graphs_overwritten_slot(device):
-    weight, other = (torch.ones(2, device=device, requires_grad=True) for _ in range(2))
+def test_no_repair_is_made_in_a_graph_that_began_while_the_hooks_were_off(device):
+    weight = torch.ones(2, device=device, requires_grad=True)
     with pytest.raises(GradSafeError, match="has no hooks"), Checker(check_iters=2, always_on=False):
         for iteration in range(6):
-            loss = non_reentrant(lambda x: (x + 1) * weight, other * weight).sum()
+            scale = torch.ones(2, device=device)
+            y = weight * scale
             if iteration == 5:
                 weight.sum().backward()  # a new call, which opens the window
-                weight.data = weight.data * 3
-            loss.backward()
+                scale.data.mul_(3)
+                y = y.tanh().mul_(2)
+            y.sum().backward()

@@ -1,13 +1,26 @@
-"""Writes from unusual places, and Python state that a rewind cannot put back."""
+"""A recomputation that would use overwritten values stops the run, and any other is left alone."""
 
 import copy
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from loops import Gan, OwnCheckpoint, checked, close, identical, mlp, non_reentrant, outcomes, reentrant, rules, train
-from support import TORCH, needs_torch2
+from loops import (
+    Gan,
+    OwnCheckpoint,
+    assert_stops_before_a_wrong_step,
+    checked,
+    close,
+    identical,
+    mlp,
+    non_reentrant,
+    outcomes,
+    reentrant,
+    rules,
+    stop_of,
+    train,
+)
+from support import TORCH, line_of, needs_torch2
 from torch import nn
 
 from gradsafe_plugins import Checker, GradSafeError
@@ -38,11 +51,8 @@ class MasterWeights(torch.optim.Optimizer):
 
 
 @CHECKPOINTS
-def test_weights_that_a_step_writes_without_listing_them_are_rewound(call, device):
-    gan = Gan(MasterWeights, device, partly(call))
-    got, report = checked(gan.run, ("early_step", 4), ignore=["step-without-gradient"])
-    assert close(got, Gan(device=device).run(("correct", 4)))
-    assert {outcome for _, outcome in outcomes(report)} == {"repaired"}
+def test_weights_that_a_step_writes_without_listing_them_are_noticed(call, device):
+    assert_stops_before_a_wrong_step(Gan(MasterWeights, device, partly(call)), ignore=["step-without-gradient"])
 
 
 @CHECKPOINTS
@@ -53,7 +63,7 @@ def test_an_update_by_hand_inside_another_backward_is_not_passed_off_as_repaired
         for parameter in critic.parameters():
             parameter.data.mul_(0.5)
 
-    with pytest.raises(GradSafeError, match="cannot be given its old values"), Checker():
+    with pytest.raises(GradSafeError, match=f"recomputes .*:{line_of(update, 'mul_')} overwrote"), Checker():
         waiting = partly(call)(critic, x).sum()
         other = x * 2
         other.register_hook(update)
@@ -61,18 +71,17 @@ def test_an_update_by_hand_inside_another_backward_is_not_passed_off_as_repaired
         waiting.backward()
 
 
-def test_a_reader_that_a_recomputation_makes_on_another_thread_sees_the_same_past(device):
+def test_a_recomputation_that_hands_its_work_to_another_thread_is_stopped(device):
     x, factor = torch.ones(2, device=device, requires_grad=True), torch.full((2,), 2.0, device=device)
 
     def block(h):
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(OwnCheckpoint.apply, lambda inner: inner * factor, h).result()
 
-    with Checker():
+    with pytest.raises(GradSafeError, match="cannot be repaired"), Checker():
         loss = (reentrant(block, x) * factor).sum()
         factor.add_(5)
         loss.backward()
-    assert x.grad.tolist() == [4, 4]
 
 
 class Adapted(nn.Linear):
@@ -91,9 +100,9 @@ class Adapted(nn.Linear):
         self.merged["default"] = 1
 
 
-def test_weights_are_not_rewound_under_a_flag_that_changed_with_them(device):
+def test_an_adapter_that_is_merged_before_its_recomputation_is_stopped(device):
     layer, x = Adapted().to(device), torch.randn(4, 4, device=device, requires_grad=True)
-    with pytest.raises(GradSafeError, match="own method made the write"), Checker():
+    with pytest.raises(GradSafeError, match="cannot be given its old values"), Checker():
         loss = reentrant(layer, x).sum()
         layer.merge()
         loss.backward()
@@ -109,40 +118,6 @@ def test_no_repair_is_made_beside_a_checkpoint_whose_module_has_changed(change, 
         else:
             block[0].weight = nn.Parameter(block[0].weight.detach() * 2)
         loss.backward()
-
-
-class Cached(nn.Linear):
-    """Keeps a product of its weight for as long as the weight's version stays the same."""
-
-    version = cache = None
-
-    def forward(self, x):
-        if self.version != self.weight._version:
-            self.version, self.cache = self.weight._version, self.weight.detach().sum()
-        return (super().forward(x) * self.cache).tanh()
-
-
-class CachedUntilCleared(nn.Linear):
-    def __init__(self, *sizes):
-        super().__init__(*sizes)
-        self.helper = types.SimpleNamespace(by_dtype={})
-
-    def forward(self, x):
-        return (super().forward(x) * self.helper.by_dtype.setdefault(x.dtype, self.weight.sum().item())).tanh()
-
-
-@CHECKPOINTS
-@pytest.mark.parametrize("kind", [Cached, CachedUntilCleared])
-def test_old_weights_are_not_left_behind_in_a_cache(kind, call, device):
-    def judge(critic, fake):
-        score = partly(call)(critic, fake)
-        if kind is CachedUntilCleared:
-            critic[0].helper.by_dtype.clear()
-        return score
-
-    gan = Gan(device=device, judge=judge).with_critic(nn.Sequential(kind(4, 4), nn.Linear(4, 1)))
-    with pytest.raises(GradSafeError, match="may keep"):
-        checked(gan.run, ("early_step", 2))
 
 
 class Stashing(nn.Linear):
@@ -162,12 +137,14 @@ class Counting(nn.Linear):
 
 @CHECKPOINTS
 @pytest.mark.parametrize("kind", [Stashing, Counting])
-def test_a_module_that_only_keeps_notes_is_recomputed_exactly(kind, call, device):
-    def gan(judge):
-        return Gan(device=device, judge=judge).with_critic(nn.Sequential(kind(4, 4), nn.Linear(4, 1)))
+def test_a_checkpointed_module_that_only_keeps_notes_stops_no_repair(kind, call, device):
+    def gradients(double):
+        torch.manual_seed(0)
+        layer = kind(4, 4).to(device)
+        return train(lambda net, h: double(call(layer, h).tanh()), device)
 
-    got, report = checked(gan(partly(call)).run, ("early_step", 4))
-    assert close(got, gan(None).run(("correct", 4))) and rules(report) == ["step-before-backward"]
+    got, report = checked(gradients, lambda y: y.mul_(2))
+    assert close(got, gradients(lambda y: y * 2)) and outcomes(report) == [("saved-tensor-mutated", "repaired")]
 
 
 class ScaledLate(torch.autograd.Function):
@@ -202,18 +179,21 @@ def test_a_graph_that_gets_no_backward_does_not_make_a_late_value_a_fault(read, 
     assert identical(got, train(body, device)) and rules(report) == []
 
 
-@pytest.mark.parametrize("both", [False, True])
-def test_only_a_branch_that_is_run_makes_a_late_value_a_fault(both, device):
-    first, second = (torch.ones(2, device=device, requires_grad=True) for _ in range(2))
-    scale = torch.ones(2, device=device)
-    with Checker() as checker:
-        loss = (by_hook(first, scale) + second * scale).sum()
+def test_only_a_branch_that_is_run_makes_a_late_value_a_fault(device):
+    def gradients(count):
+        inputs = [torch.ones(2, device=device, requires_grad=True) for _ in range(2)]
+        scale = torch.ones(2, device=device)
+        loss = (by_hook(inputs[0], scale) + inputs[1] * scale).sum()
         scale.fill_(3)
-        gradients = torch.autograd.grad(loss, [first, second] if both else [first])
-    assert gradients[0].tolist() == ([1, 1] if both else [3, 3]) and len(checker.report.findings) == both
+        return torch.autograd.grad(loss, inputs[:count])
+
+    (got,), report = checked(gradients, 1)
+    assert got.tolist() == [3, 3] and rules(report) == []
+    with pytest.raises(GradSafeError, match="a gradient hook"):
+        checked(gradients, 2)
 
 
-def test_an_untapped_write_to_a_rewound_tensor_is_not_lost(device):
+def test_a_counter_that_a_recomputation_updates_is_left_alone(device):
     def run(factor):
         x, state = torch.ones(2, device=device, requires_grad=True), torch.ones(2, device=device)
 
@@ -227,10 +207,8 @@ def test_an_untapped_write_to_a_rewound_tensor_is_not_lost(device):
         loss.backward()
         return [state]
 
-    got, report = checked(run, 1)
-    assert identical(got, run(1)) and rules(report) == []
-    with pytest.raises(GradSafeError, match="writes to it again"):
-        checked(run, 2)
+    got, report = checked(run, 2)
+    assert identical(got, run(2)) and rules(report) == []
 
 
 def test_a_function_that_reuses_its_saved_tensor_in_backward_does_not_block_a_repair(device):
@@ -250,25 +228,35 @@ def test_a_function_that_reuses_its_saved_tensor_in_backward_does_not_block_a_re
 
 
 STATEFUL = {
-    "numpy": lambda layer: layer.weight.detach().cpu().numpy(),
     "same values": lambda layer: layer.weight.data.clamp_(-9, 9),
     "rebinding": lambda layer: setattr(layer.weight, "data", layer.weight.data.clamp(-9, 9)),
 }
 
 
+def touching(touch, call, double):
+    def block(net, x):
+        touch(net.inner[0])
+        return net.inner(x)
+
+    return lambda net, h: double(call(lambda x: block(net, x), h).tanh())
+
+
 @CHECKPOINTS
-@pytest.mark.parametrize("faulty", [False, True])
-@pytest.mark.parametrize("touch", STATEFUL)
-def test_a_checkpoint_that_leaves_its_weights_as_they_were_does_not_block_a_repair(touch, faulty, call, device):
-    def body(double):
-        def block(net, x):
-            STATEFUL[touch](net.inner[0])
-            return net.inner(x)
+@pytest.mark.parametrize("name", STATEFUL)
+def test_a_checkpoint_that_rewrites_its_weights_is_left_alone_but_allows_no_repair(name, call, device):
+    got, report = checked(train, touching(STATEFUL[name], call, lambda y: y * 2), device)
+    assert identical(got, train(touching(STATEFUL[name], call, lambda y: y * 2), device)) and rules(report) == []
+    stop_of(touching(STATEFUL[name], call, lambda y: y.mul_(2)), device, "cannot be repaired: a checkpoint")
 
-        return lambda net, h: double(call(lambda x: block(net, x), h).tanh())
 
-    got, report = checked(train, body(lambda y: y.mul_(2) if faulty else y * 2), device)
-    assert close(got, train(body(lambda y: y * 2), device)) and len(report.findings) == faulty
+@CHECKPOINTS
+def test_a_checkpoint_that_reads_its_weights_through_numpy_stops_no_repair(call, device):
+    def read(layer):
+        return layer.weight.detach().cpu().numpy()
+
+    got, report = checked(train, touching(read, call, lambda y: y.mul_(2)), device)
+    assert close(got, train(touching(read, call, lambda y: y * 2), device))
+    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
 
 
 @CHECKPOINTS
@@ -302,24 +290,22 @@ def test_exporting_a_model_that_writes_in_place_is_left_alone():
 
 
 def test_a_loop_that_updates_weights_by_hand_is_a_fault_for_the_unsaved_ones_too(device):
-    def gradient(updates_early):
-        torch.manual_seed(0)
+    def program():
         critic, x = mlp(4, 4, 1).to(device), torch.randn(4, 4, device=device, requires_grad=True)
-        loss = partly(OwnCheckpoint.apply if updates_early else lambda layer, h: layer(h))(critic, x).sum()
+        loss = partly(OwnCheckpoint.apply)(critic, x).sum()
         with torch.no_grad():
-            for parameter in critic.parameters() if updates_early else ():
-                parameter.add_(1)
-        return torch.autograd.grad(loss, x)
+            for parameter in critic.parameters():
+                parameter.add_(1)  # culprit
+        loss.backward()
 
-    got, report = checked(gradient, True)
-
-    assert close(got, gradient(False))
-    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+    with pytest.raises(GradSafeError, match="cannot be given its old values") as raised:
+        checked(program)
+    assert [finding.culprit.line for finding in raised.value.report.findings] == [line_of(program, "# culprit")]
 
 
 @needs_torch2
-def test_a_recomputation_is_not_given_autocasts_casts_of_the_new_weights():
-    with pytest.raises(GradSafeError, match="autocast block"), Checker():
+def test_a_recomputation_from_autocasts_cached_casts_of_stepped_weights_is_stopped():
+    with pytest.raises(GradSafeError, match="cannot be given its old values"), Checker():
         gan = Gan(judge=reentrant)
         with torch.autocast("cpu"):
             g_loss, d_loss = gan.losses()

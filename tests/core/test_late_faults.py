@@ -1,14 +1,16 @@
 """After the window, a fault is named and repaired when it first occurs, or the run is stopped."""
 
 import functools
+import threading
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from late_loops import LONG, START, overwriting_a_copy, overwriting_an_output, run
 from loops import (
     Gan,
-    assert_exact_or_stopped,
+    KeepsOnCtx,
     checked,
     close,
     identical,
@@ -17,12 +19,10 @@ from loops import (
     outcomes,
     reentrant,
 )
-from support import TORCH, hooks_are_on, line_of, needs_script
+from support import TORCH, line_of, needs_script
 from torch import nn
 
 from gradsafe_plugins import Checker, GradSafeError
-from gradsafe_plugins.saved.copies import Copies
-from gradsafe_plugins.ledger.suspects import LIFE
 
 HAS_FUSED = TORCH >= (2, 4)
 CHECKPOINTS = [reentrant, *[non_reentrant] * (TORCH >= (2, 0))]
@@ -66,32 +66,47 @@ def test_a_late_write_is_repaired_when_it_first_occurs(name, late, device):
     assert finding.culprit.file == __file__ and report.blind_spots == []
 
 
-def test_the_window_reopens_to_find_the_victim_and_lay_a_patch(device):
-    states = []
-
+def test_a_late_fault_that_occurs_once_has_its_victim_named(device):
     def body(net, h, late):
-        states.append((checker.phase, hooks_are_on()))
         y = h.sigmoid()  # the victim
         if late:
             y *= 2  # the culprit
         return y
 
-    with Checker(check_iters=2) as checker:
-        run(body, device, iterations=START + 6)
-    assert states[2 : START + 1] == [("idle", False)] * (START - 1)
-    assert (states[START + 1], states[-1]) == (("watching", True), ("patched", True))
-    (finding,) = checker.report.findings
+    (finding,) = checked(run, body, device, [START], check_iters=2)[1].findings
     assert finding.culprit.line == line_of(body, "# the culprit")
     assert [victim.line for victim in finding.victims] == [line_of(body, "# the victim")]
 
 
-def test_a_rare_fault_is_left_to_the_tripwire(device):
-    late, write = range(START, 99, 6), WRITES["method"]
+def test_the_window_reopens_to_find_a_victim_that_a_layer_of_torchs_saved(device):
+    phases = []
+
+    def body(net, h, late):
+        phases.append(checker.phase)
+        y = net.inner[1](h)  # the victim
+        return y.mul_(2) if late else y
+
     with Checker(check_iters=2) as checker:
-        got = run(overwriting_an_output(write), device, late, iterations=60)
-        assert checker.phase == "idle" and not hooks_are_on()
-    assert close(got, run(overwriting_a_copy(write), device, late, iterations=60))
-    assert checker.report.findings[0].count == 9 and checker.report.checked.iterations <= 6
+        run(body, device, iterations=START + 6)
+    assert (phases[START], phases[START + 1], phases[-1]) == ("idle", "watching", "patched")
+    (finding,) = checker.report.findings
+    assert [victim.line for victim in finding.victims] == [line_of(body, "# the victim")]
+
+
+def test_a_rare_fault_is_repaired_each_time_and_does_not_keep_the_window_open(device):
+    late, write = range(START, 99, 6), WRITES["method"]
+    got, report = checked(run, overwriting_an_output(write), device, late, 60, check_iters=2)
+    assert close(got, run(overwriting_a_copy(write), device, late, 60))
+    assert report.findings[0].count == 9 and report.checked.iterations <= 6
+
+
+def assert_repaired(body, device="cpu", start=START):
+    """`body` starts with a function that it applies to what is saved. The correct program clones there."""
+    faulty, correct = (functools.partial(body, protect) for protect in (lambda x: x, torch.clone))
+    got, report = checked(run, faulty, device, [start], start + 2, check_iters=2)
+    assert close(got, run(correct, device, [start], start + 2))
+    assert {(f.rule, f.outcome, f.iteration) for f in report.findings} == {("saved-tensor-mutated", "repaired", start)}
+    return report
 
 
 @pytest.mark.parametrize("name", ["method", "data"])
@@ -108,39 +123,28 @@ def test_what_an_in_place_operation_on_a_view_saved_is_repaired(name, device):
     assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
 
 
-def test_assigned_data_is_not_repaired_after_a_write_to_the_old(device):
-    def body(net, h, late):
-        y = h * net.table
+def test_data_that_is_written_and_then_assigned_is_repaired(device):
+    def body(protect, net, h, late):
+        y = h * protect(net.table)
         if late:
             net.table.data.mul_(2)
             net.table.data = net.table.data + 1
         return y
 
-    with pytest.raises(GradSafeError, match="no longer stands for"):
-        checked(run, body, device, [START], check_iters=2)
+    assert_repaired(body, device)
 
 
 @needs_script
-def test_no_repair_is_made_beside_a_silent_write_that_a_hidden_slot_may_hold():
-    scripted = torch.jit.trace(lambda x, scale: (x * scale + x).sin() * x, (torch.ones(4, 4), torch.ones(4, 4)))
-    kinds = []
+def test_a_silent_write_to_what_a_traced_function_saved_is_repaired():
+    traced = torch.jit.trace(lambda x, scale: (x * scale + x).sin() * x, (torch.ones(4, 4), torch.ones(4, 4)))
 
-    def body(net, h, late):
-        y = scripted(h, net.scale)
-        kinds.append(type(y.grad_fn).__name__)
-        y = y.tanh()
+    def body(protect, net, h, late):
+        y = traced(h, protect(net.scale))
         if late:
-            y *= 2
             net.scale.data.mul_(2)
         return y
 
-    try:
-        checked(run, body, "cpu", [START], check_iters=2)
-    except GradSafeError as error:
-        assert "whose saved tensors cannot be seen" in str(error)
-    else:
-        assert kinds[START] != "CppFunction"
-        pytest.skip("this torch does not fuse the traced function into one node")
+    assert_repaired(body)
 
 
 INPUT_WRITES = {
@@ -160,9 +164,7 @@ def test_a_saved_input_is_repaired(name, device):
             INPUT_WRITES[name](x)
         return x + y
 
-    got, report = checked(run, functools.partial(body, lambda x: x), device, [START], check_iters=2)
-    assert close(got, run(functools.partial(body, torch.clone), device, [START]))
-    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+    assert_repaired(body, device)
 
 
 def test_a_tensor_that_multiplies_itself_is_repaired(device):
@@ -183,12 +185,11 @@ def test_a_constant_that_joins_the_graph_is_repaired(device):
             memory[0] = h[0]
         return y + memory
 
-    got, _ = checked(run, functools.partial(body, lambda x: x), device, [START], check_iters=2)
-    assert close(got, run(functools.partial(body, torch.clone), device, [START]))
+    assert_repaired(body, device)
 
 
 @pytest.mark.parametrize("silent", [False, True])
-def test_a_loop_of_writes_is_undone_row_by_row(silent, device, monkeypatch):
+def test_a_loop_that_fills_the_rows_of_a_saved_buffer_is_repaired(silent, device):
     def body(protect, net, h, late):
         states = h.new_zeros(41, 4)
         total = 0
@@ -197,35 +198,47 @@ def test_a_loop_of_writes_is_undone_row_by_row(silent, device, monkeypatch):
             (states.data if silent else states)[t] = h[1].detach() * t / 40
         return h + total / 40
 
-    sizes, take = [], Copies.take
-    monkeypatch.setattr(
-        Copies, "take", lambda self, tensor, **how: sizes.append(tensor.numel()) or take(self, tensor, **how)
-    )
-    got, report = checked(run, functools.partial(body, lambda x: x), device, [START], check_iters=2)
-    assert close(got, run(functools.partial(body, torch.clone), device, [START]))
-    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
-    assert 0 < sum(sizes) <= 4 * 41 * 4
+    (finding,) = assert_repaired(body, device).findings
+    assert 0 < finding.copied_bytes <= 2 * 41 * 4 * 4  # each row at most twice, not the buffer for each write
 
 
-@pytest.mark.parametrize("through_data", [False, True])
-def test_an_old_line_that_turns_guilty_is_repaired(through_data, device):
+def updating_a_buffer(silent):
     def body(protect, net, h, late):
-        y = h * protect(net.scale) if late else h
-        (net.scale.data if through_data else net.scale).mul_(0.9)
-        return y
+        metric = (h * protect(net.scale)).sum()
+        (net.scale.data if silent else net.scale).mul_(0.99)
+        return h + metric if late else h
 
-    net_views = []
+    return body
 
-    def with_a_view(protect, net, h, late):
-        net_views[:] = net_views or [net.scale[0]]  # so that the write is never alone
-        return body(protect, net, h, late)
 
-    got, report = checked(run, functools.partial(with_a_view, lambda x: x), device, [LONG], LONG + 2, check_iters=2)
-    assert close(got, run(functools.partial(body, torch.clone), device, [LONG], LONG + 2))
-    assert [(f.outcome, f.iteration) for f in report.findings] == [("repaired", LONG)]
+def clamping(protect, net, h, late):
+    y = protect(h.tanh())
+    y.data.clamp_(max=0.1 if late else 2.0)
+    return y
+
+
+def averaging(protect, net, h, late):
+    if not hasattr(net, "average"):
+        net.average = [net.scale.clone() for _ in range(3)]
+    y = h * protect(net.average[1]) if late else h
+    torch._foreach_add_([kept.data for kept in net.average], [net.table.data] * 3, alpha=0.01)
+    return y
+
+
+def writing_a_kept_alias(protect, net, h, late):
+    if not hasattr(net, "alias"):
+        net.alias = net.scale.data
+    y = h * protect(net.scale) if late else h
+    net.alias.mul_(0.99)
+    return y
 
 
 TURNING = {
+    "a metric joins the loss": updating_a_buffer(silent=False),
+    "a metric joins the loss, and the write is silent": updating_a_buffer(silent=True),
+    "a clamp bites": clamping,
+    "a moving average joins the loss": averaging,
+    "a buffer is saved before its kept alias is written": writing_a_kept_alias,
     "dropout is switched on": lambda protect, net, h, late: F.dropout(protect(h.relu()), training=late, inplace=True),
     "a weight is saved before its alias is written": lambda protect, net, h, late: (
         h * protect(net.table) if late else h + net.table,
@@ -235,10 +248,8 @@ TURNING = {
 
 
 @pytest.mark.parametrize("name", TURNING)
-def test_a_line_is_not_trusted_for_what_it_did_in_other_circumstances(name, device):
-    got, report = checked(run, functools.partial(TURNING[name], lambda x: x), device, [LONG], LONG + 1, check_iters=2)
-    assert close(got, run(functools.partial(TURNING[name], torch.clone), device, [LONG], LONG + 1))
-    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+def test_a_line_that_was_harmless_for_long_is_repaired_when_it_turns_guilty(name, device):
+    assert len(assert_repaired(TURNING[name], device, LONG).findings) == 1
 
 
 @pytest.mark.parametrize("name", ["method", "data"])
@@ -264,7 +275,7 @@ def test_a_copy_lasts_while_older_graphs_keep_coming_for_it(device):
     def program(protect):
         weight, scale = torch.ones(3, device=device, requires_grad=True), torch.ones(3, device=device)
         for batch in range(2):
-            losses = [(weight * protect(scale)).sum() for _ in range(2 * LIFE)]
+            losses = [(weight * protect(scale)).sum() for _ in range(24)]
             if batch:
                 scale.data.mul_(0.5)
             for loss in losses:
@@ -274,44 +285,39 @@ def test_a_copy_lasts_while_older_graphs_keep_coming_for_it(device):
     assert close(checked(program, lambda x: x, check_iters=2)[0], program(torch.clone))
 
 
-def test_a_clamp_that_seldom_bites_is_never_trusted(device):
+SPARSE_WRITES = {
+    "the matrix": lambda matrix, values: matrix.mul_(2),
+    "what it was made from": lambda matrix, values: values.mul_(2),
+    "its values, silently": lambda matrix, values: matrix._values().data.mul_(3),
+}
+
+
+@pytest.mark.parametrize("name", SPARSE_WRITES)
+def test_a_late_write_to_a_sparse_tensor_is_repaired(name):
     def body(protect, net, h, late):
-        y = protect(h.tanh())
-        y.data.clamp_(max=0.1 if late else 2.0)
-        return y
-
-    got, report = checked(run, functools.partial(body, lambda x: x), device, [LONG], LONG + 1, check_iters=2)
-    assert close(got, run(functools.partial(body, torch.clone), device, [LONG], LONG + 1))
-    assert [finding.iteration for finding in report.findings] == [LONG]
-
-
-def test_no_repair_is_made_beside_a_write_to_the_values_of_a_sparse_tensor():
-    def body(net, h, late):
         values = torch.ones(4)
-        y = torch.sparse.mm(torch.sparse_coo_tensor([range(4), range(4)], values), h).tanh()
+        matrix = torch.sparse_coo_tensor([range(4), range(4)], values)
+        y = torch.sparse.mm(protect(matrix), h)
         if late:
-            y *= 2
-            values.mul_(2)
+            SPARSE_WRITES[name](matrix, values)
         return y
 
-    with pytest.raises(GradSafeError, match="sparse or wrapped tensor"):
-        checked(run, body, "cpu", check_iters=2)
+    (finding,) = assert_repaired(body).findings
+    assert finding.culprit.line == SPARSE_WRITES[name].__code__.co_firstlineno
 
 
-def test_a_late_write_to_a_sparse_tensor_is_named():
-    def body(net, h, late):
-        matrix = torch.eye(4).to_sparse()
-        y = torch.sparse.mm(matrix, h)
+def test_a_late_write_through_numpy_is_repaired():
+    def body(protect, net, h, late):
+        array = np.ones((4, 4), dtype=np.float32)
+        y = h * protect(torch.from_numpy(array))
         if late:
-            matrix.mul_(2)  # the sparse write
+            array *= 3
         return y
 
-    with pytest.raises(GradSafeError) as raised:
-        checked(run, body, "cpu", check_iters=2)
-    assert raised.value.report.findings[0].culprit.line == line_of(body, "# the sparse write")
+    assert_repaired(body)
 
 
-def test_a_write_as_another_type_is_exact_or_stopped():
+def test_a_write_as_another_type_is_repaired():
     def body(protect, net, h, late):
         turn = torch.complex(net.scale, net.scale)
         y = (h * protect(turn)).abs() + (h * protect(turn)).imag
@@ -319,8 +325,7 @@ def test_a_write_as_another_type_is_exact_or_stopped():
             turn.data.imag.mul_(2)
         return y
 
-    program = functools.partial(run, functools.partial(body, lambda x: x), "cpu")
-    assert_exact_or_stopped(program, run(functools.partial(body, torch.clone), "cpu"), check_iters=2)
+    assert_repaired(body)
 
 
 def test_a_second_fault_is_repaired_while_another_is_patched(device):
@@ -345,11 +350,10 @@ class DataSGD(torch.optim.Optimizer):
 
 
 OPTIMIZERS = [{}, {"optimizer": DataSGD}, *[{"fused": True}, {"foreach": True}] * HAS_FUSED]
-JUDGES = [{"judge": lambda critic, fake, call=call: call(critic, fake)} for call in CHECKPOINTS]
 
 
 def one_call_site(gan, early):
-    """Both orders pass the same lines, so nothing but the tripwire notices the change."""
+    """Both orders pass the same lines, so the change does not reopen the window."""
     for iteration in range(START + 4):
         g_loss, d_loss = gan.losses()
         actions = [d_loss.backward, gan.d_opt.step, g_loss.backward, gan.d_opt.zero_grad, gan.g_opt.step]
@@ -358,11 +362,42 @@ def one_call_site(gan, early):
     return gan.run()
 
 
-@pytest.mark.parametrize("options", OPTIMIZERS + JUDGES)
+@pytest.mark.parametrize("options", OPTIMIZERS)
 @pytest.mark.parametrize("early", [range(START, 99), [START]], ids=["from then on", "once"])
 def test_an_old_step_that_comes_too_early_is_repaired(options, early, device):
     got, report = checked(one_call_site, Gan(device=device, **options), early, check_iters=2)
     assert close(got, one_call_site(Gan(device=device, **options), []))
+    assert outcomes(report) == [("step-before-backward", "repaired")]
+
+
+@pytest.mark.parametrize("call", CHECKPOINTS)
+def test_an_old_step_that_comes_before_a_recomputation_is_stopped(call, device):
+    gan = Gan(device=device, judge=call)
+    with pytest.raises(GradSafeError, match="cannot be given its old values") as raised:
+        checked(one_call_site, gan, [START], check_iters=2)
+    assert outcomes(raised.value.report) == [("step-before-backward", "stopped")]
+    assert close(list(gan.generator.parameters()), Gan(device=device).run(("correct", START))[:4])
+
+
+@pytest.mark.parametrize("layer", [nn.Linear, functools.partial(nn.Conv1d, kernel_size=1)], ids=["Linear", "Conv1d"])
+def test_an_early_step_of_a_critic_that_was_frozen_for_the_forward_is_repaired(layer):
+    def program(early):
+        torch.manual_seed(0)
+        generator, critic = layer(4, 4), layer(4, 4)
+        g_opt, d_opt = (torch.optim.SGD(net.parameters(), lr=0.1) for net in (generator, critic))
+        for iteration in range(START + 2):
+            g_opt.zero_grad(), d_opt.zero_grad()
+            fake = generator(torch.randn(2, 4, 4))
+            critic(fake.detach()).pow(2).mean().backward()
+            loss = critic.requires_grad_(False)(fake).pow(2).mean()
+            critic.requires_grad_(True)
+            for action in [d_opt.step, loss.backward][:: 1 if iteration in early else -1]:
+                action()
+            g_opt.step()
+        return [*generator.parameters(), *critic.parameters()]
+
+    got, report = checked(program, [START], check_iters=2)
+    assert close(got, program([]))
     assert outcomes(report) == [("step-before-backward", "repaired")]
 
 
@@ -399,78 +434,107 @@ def test_a_late_write_around_a_checkpoint_is_repaired(call, place, device):
             x.data.mul_(3)
         return y
 
-    got, report = checked(run, functools.partial(body, lambda x: x), device, [START], check_iters=2)
-    assert close(got, run(functools.partial(body, torch.clone), device, [START]))
-    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+    assert_repaired(body, device)
 
 
-def test_a_double_backward_is_exact_through_an_output_and_stops_at_a_rewritten_input(device):
-    def body(operation, protect, net, h, late):
+@pytest.mark.parametrize("operation", [torch.tanh, torch.sin], ids=["its output", "its input"])
+def test_a_late_write_before_a_double_backward_is_repaired(operation, device):
+    def body(protect, net, h, late):
         x = h + 1
         y = protect(operation(protect(x)))
         if late:
             (y if operation is torch.tanh else x).mul_(2)
         return torch.autograd.grad((y + x).sum(), h, create_graph=True)[0] * h
 
-    got, _ = checked(run, functools.partial(body, torch.tanh, lambda x: x), device, [START], check_iters=2)
-    assert close(got, run(functools.partial(body, torch.tanh, torch.clone), device, [START]))
-    with pytest.raises(GradSafeError, match="new place in the graph"):
-        checked(run, functools.partial(body, torch.sin, lambda x: x), device, [START], check_iters=2)
+    assert_repaired(body, device)
 
 
-def with_a_metric(silent, net, h, late):
-    metric = (h * net.scale).sum()
-    (net.scale.data if silent else net.scale).mul_(0.99)  # trusted
-    y = h.tanh()
-    if late and silent:
-        y *= 2
-    return y + metric if late else y
-
-
-def test_a_trusted_write_whose_holder_joins_the_loss_is_named_and_stopped(device):
-    with pytest.raises(GradSafeError, match="had been harmless until now") as raised:
-        checked(run, functools.partial(with_a_metric, False), device, [LONG], LONG + 1, check_iters=2)
-    assert raised.value.report.findings[0].culprit.line == line_of(with_a_metric, "# trusted")
-
-
-def test_no_repair_is_made_beside_a_trusted_silent_write(device):
-    with pytest.raises(GradSafeError, match=f":{line_of(with_a_metric, '# trusted')} wrote to a tensor"):
-        checked(run, functools.partial(with_a_metric, True), device, [LONG], LONG + 1, check_iters=2)
-
-
-def test_no_repair_is_made_beside_a_write_during_the_backward(device):
-    class Scribbler(torch.autograd.Function):
+def by_a_function(y, write):
+    class Writing(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
             return x * 1
 
         @staticmethod
         def backward(ctx, grad):
-            found[0]().data.mul_(2)
+            write()
             return grad
 
-    found = []
-
-    def body(net, h, late):
-        y = (h * net.scale).tanh()
-        found[:] = [iter([net.scale]).__next__]
-        return Scribbler.apply(y.mul_(2)) if late else y
-
-    with pytest.raises(GradSafeError, match="cannot be repaired"):
-        checked(run, body, device, [START], check_iters=2)
+    return Writing.apply(y)
 
 
-@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
-def test_a_write_that_passes_no_tap_spoils_the_copy_of_a_part(order, device):
-    def body(net, h, late):
-        y = h.tanh()
-        writes = [lambda: y[0].mul_(2), lambda: torch.Tensor.__base__.mul_(y[1], 2)]
-        for position in order if late else ():
-            writes[position]()
-        return y
+def by_a_hook(y, write):
+    y.register_hook(lambda grad: write())
+    return y
 
-    with pytest.raises(GradSafeError, match="passed none of the tripwire's taps"):
-        checked(run, body, device, [START], check_iters=2)
+
+def by_a_thread(y, write):
+    thread = threading.Thread(target=write)
+    thread.start()
+    thread.join()
+    return y
+
+
+@pytest.mark.parametrize("writer", [by_a_function, by_a_hook, by_a_thread])
+def test_a_late_silent_write_from_elsewhere_is_repaired(writer, device):
+    def body(protect, net, h, late):
+        def write():
+            scale.data.mul_(3)
+
+        scale = net.scale.clone()
+        y = h * protect(scale) + 1
+        return writer(y, write) if late else y
+
+    assert_repaired(body, device)
+
+
+def test_a_reason_to_stop_reaches_the_repair_of_an_iteration_that_a_new_call_site_has_split(device):
+    def program():
+        weights = [torch.ones(2, device=device, requires_grad=True) for _ in range(2)]
+        first, second = (torch.optim.SGD([weight], lr=0.1) for weight in weights)
+        for iteration in range(START + 1):
+            y, scale = weights[0].tanh(), torch.ones(2, device=device)
+            losses = y.sum(), KeepsOnCtx.apply(weights[1], scale).sum()
+            if iteration == START:
+                y.detach().mul_(2), scale.mul_(2)
+                losses[0].backward()
+                first.step()
+                losses[1].backward()
+            else:
+                sum(losses).backward()
+                first.step()
+            second.step()
+            weights[0].grad = weights[1].grad = None
+
+    with pytest.raises(GradSafeError, match="may read a tensor"):
+        checked(program, check_iters=2)
+
+
+def test_a_hook_that_has_always_clipped_through_data_stops_no_repair(device):
+    def body(protect, net, h, late):
+        y = h * net.scale
+        y.register_hook(lambda grad: (grad.data.clamp_(-0.01, 0.01), None)[1])
+        gate = protect(y.sigmoid())
+        return gate.mul_(2) if late else gate
+
+    assert_repaired(body, device)
+
+
+def with_an_unseen_write(order, protect, net, h, late):
+    y = protect(h.tanh())
+    writes = [lambda: y[0].mul_(2), lambda: torch.Tensor.__base__.mul_(y[1], 2)]
+    for position in order if late else ():
+        writes[position]()
+    return y
+
+
+def test_a_copy_also_protects_against_a_later_write_that_gradsafe_cannot_intercept(device):
+    assert_repaired(functools.partial(with_an_unseen_write, (0, 1)), device)
+
+
+def test_a_copy_comes_too_late_after_a_write_that_gradsafe_cannot_intercept(device):
+    with pytest.raises(GradSafeError, match="cannot intercept"):
+        checked(run, functools.partial(with_an_unseen_write, (1, 0), lambda x: x), device, [START], check_iters=2)
 
 
 @pytest.mark.parametrize("name", ["method", "data"])
@@ -489,13 +553,15 @@ def test_the_policy_and_ignore_hold_for_a_late_fault(device):
     assert identical(got, run(body, device)) and report.findings == []
 
 
-def test_without_the_tripwire_no_extension_is_blamed_for_the_closed_window(device):
-    def body(net, h, late):
-        y = h.tanh()
+def test_without_always_on_a_known_fault_keeps_the_hooks_on_for_a_late_one(device):
+    def body(protect, net, h, late):
+        y = protect(h.tanh())
         y += 1
-        gate = y.sigmoid()
-        return gate.mul_(2) if late else gate
+        gate = protect(y.sigmoid())
+        if late:
+            gate.data.mul_(2)
+        return gate
 
-    with pytest.raises(GradSafeError, match=f"check_iters={START + 2}") as raised:
-        checked(run, body, device, check_iters=2, always_on=False)
-    assert "C++" not in str(raised.value)
+    got, report = checked(run, functools.partial(body, lambda x: x), device, check_iters=2, always_on=False)
+    assert close(got, run(functools.partial(body, torch.clone), device))
+    assert [(f.outcome, f.iteration) for f in report.findings] == [("repaired", 0), ("repaired", START)]
