@@ -32,8 +32,7 @@ from gradsafe_plugins.cli.options import add_no_config, chosen_values
 from gradsafe_plugins.cli.program import add_program_arguments, program_from
 from gradsafe_plugins.fix.containment import LANDLOCK, NAMESPACES, NOTHING, Containment
 from gradsafe_plugins.fix.diff import Files, files_changed_by
-from gradsafe_plugins.fix.runner import Runner
-from gradsafe_plugins.fix.runs import Runs
+from gradsafe_plugins.fix.runner import Runner, Runs
 from gradsafe_plugins.fix.search import check, search
 from gradsafe_plugins.fix.trial import Trial
 from gradsafe_plugins.launch import Program

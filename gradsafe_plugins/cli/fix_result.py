@@ -10,9 +10,8 @@ import textwrap
 from dataclasses import replace
 from typing import Iterator
 
-from gradsafe_plugins.fix.candidates import EDITABLE_RULES
+from gradsafe_plugins.fix.candidates import EDITABLE_RULES, name_of
 from gradsafe_plugins.fix.diff import diff_root, unified_diff
-from gradsafe_plugins.fix.runs import name_of
 from gradsafe_plugins.fix.search import Fix, Result
 from gradsafe_plugins.fix.stock import Deviation
 from gradsafe_plugins.fix.store import WriteError, is_installed, write_all
@@ -22,19 +21,23 @@ from gradsafe_plugins.report.phrases import counted, printable, printable_lines,
 from gradsafe_plugins.report.text import render_finding
 
 _OUTPUT_LINES = 20
+_WITHOUT_CHECKPOINTS = (
+    "a checkpoint kept this program from being repaired, so the repaired run is one with checkpoints switched off. "
+    "An edit must also give its losses and gradients with checkpoints on, in stock PyTorch"
+)
 
 
 def present(result: Result, write: bool = False, pick: int | None = None) -> int:
     """Show a search's result, and return the exit status."""
     fix = result.safe if pick is None else dict(enumerate(result.alternatives, 1)).get(pick)
-    remaining = fix.remaining if fix else result.findings
+    remaining = fix.remaining if fix else result.reference.findings
     _show_findings(result, remaining)
     for deviation in result.deviations:
         say(_deviation(deviation, "stock PyTorch's gradient", "the fault made no difference there"))
-    iterations = counted(result.unedited.iterations, "iteration")
-    if not result.findings and not result.stop:
+    iterations = counted(result.reference.first.iterations, "iteration")
+    if not result.reference.findings and not result.stop:
         later = "; the run was stopped there, and a fault that starts later needs a larger --check-iters"
-        say(f"nothing to fix in {iterations}{'' if result.unedited.has_ended else later}")
+        say(f"nothing to fix in {iterations}{'' if result.reference.first.has_ended else later}")
         return 0
 
     if fix:
@@ -68,22 +71,24 @@ def present_check(result: Result) -> int:
     left = result.edited.report.findings
     for finding in left:
         say(f"with your edit, the program has {name_of(finding)}: {finding.message}")
-    difference = result.difference or ("its gradients differ" if any(it.first for it in result.deviations) else "")
+    difference = result.difference or ("its gradients differ" if any(it.errors for it in result.deviations) else "")
     if difference:
         say(f"your edit does not match the repaired run: {difference}")
     else:
-        iterations = counted(min(result.unedited.iterations, result.edited.iterations), "iteration")
+        iterations = counted(min(result.reference.first.iterations, result.edited.iterations), "iteration")
         say(f"your edit matches the repaired run for {iterations}; that says nothing of code that runs only later")
     return int(bool(difference) or any(finding.rule in EDITABLE_RULES for finding in left))
 
 
 def _show_findings(result: Result, remaining: list[Finding]) -> None:
-    for finding in result.findings:  # an edit takes the place of general advice
+    for finding in result.reference.findings:  # an edit takes the place of general advice
         show(f"\n{render_finding(finding if finding in remaining else replace(finding, advice=''))}")
     _show_output(result.stop.output if result.stop else "")
     show("")
-    for spot in result.unedited.report.blind_spots:
+    for spot in result.reference.first.report.blind_spots:
         show(f"blind spot: {printable(spot)}")
+    if result.reference.trial.expected and not result.reference.trial.checkpoints:
+        say(_WITHOUT_CHECKPOINTS)
 
 
 def _show_output(output: str) -> None:
@@ -118,7 +123,7 @@ def _assumption(fix: Fix) -> str:
 
 
 def _why_it_remains(finding: Finding, result: Result) -> str:
-    if finding.rule not in EDITABLE_RULES or finding.outcome == "stopped":
+    if finding.rule not in EDITABLE_RULES or finding == result.reference.stopped:
         advice = f"Follow its advice, or pass --ignore {finding.rule}"
         return f"{name_of(finding)} depends on what you meant, so it gets no edit. {advice}"
     numbers = [str(number) for number, fix in enumerate(result.alternatives, 1) if finding not in fix.remaining]
@@ -147,27 +152,27 @@ def _apply(fix: Fix, write: bool) -> bool:
 def _deviation(deviation: Deviation, subject: str, if_exact: str) -> str:
     gradient = f"{subject} for {deviation.optimizer}" if deviation.optimizer else subject
     updates = counted(deviation.updates, "update" if deviation.optimizer else "backward")
-    first, largest = deviation.first, deviation.largest
-    if first is None or largest is None:
+    if not deviation.errors:
         return f"{gradient} was exact in {updates}: {if_exact}"
-    worst = f"up to {_share(largest.share)} off in {updates}"
+    iteration, first = deviation.errors[0]
+    worst = f"up to {_percent(max(error for _, error in deviation.errors))} off in {updates}"
     if deviation.is_inherited:
         return f"{gradient} was exact until another optimizer's wrong update had changed the weights, then {worst}"
-    return f"{gradient} was {_share(first.share)} off the exact one in iteration {first.iteration}, and {worst}"
+    return f"{gradient} was {_percent(first)} off the exact one in iteration {iteration}, and {worst}"
 
 
-def _share(share: float) -> str:
-    if not math.isfinite(share):
+def _percent(ratio: float) -> str:
+    if not math.isfinite(ratio):
         return "infinitely far"
-    return f"{share:,.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+    return f"{ratio:,.0%}" if ratio >= 0.1 else f"{100 * ratio:.2g}%"
 
 
 def _cost(fix: Fix, result: Result) -> str:
-    saved = result.unedited.saved_bytes
+    saved = result.reference.first.saved_bytes
     if not fix.added_bytes:
         return f"saved activations stay at {size(saved)}"
-    share = f" ({fix.added_bytes / saved:+.1%})" if saved else ""
-    return f"up to {size(fix.added_bytes)} more for each backward, beside {size(saved)} of saved activations{share}"
+    growth = f" ({fix.added_bytes / saved:+.1%})" if saved else ""
+    return f"up to {size(fix.added_bytes)} more for each backward, beside {size(saved)} of saved activations{growth}"
 
 
 def _print_diff(diff: bytes) -> None:

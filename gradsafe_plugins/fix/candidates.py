@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from itertools import chain
 from typing import Iterator, Sequence, Tuple
 
-from gradsafe_plugins.fix import at_write, hazards, reorder, restrict, safe_edits
+from gradsafe_plugins.fix import at_write, reorder, restrict, safe_edits
 from gradsafe_plugins.fix.source import Edit, NotTried, Workspace
 from gradsafe_plugins.fix.trial import Facts, Stack, stack_at
 from gradsafe_plugins.report.model import Finding, Site
+from gradsafe_plugins.report.phrases import location
 
 LEAK, EARLY_STEP, MUTATION = "gradient-leak", "step-before-backward", "saved-tensor-mutated"
 EDITABLE_RULES = (LEAK, EARLY_STEP, MUTATION)
@@ -16,17 +18,23 @@ EDITABLE_RULES = (LEAK, EARLY_STEP, MUTATION)
 Kind = Tuple[str, Iterator[Edit]]  # a name, and its edits; they may end with a reason, in case there were none
 
 _CALLERS = 3  # how many frames, from the innermost, are searched for a place to edit
+_CHECKPOINTS = re.compile(rb"utils\.checkpoint|utils import .*checkpoint|(gradient|activation)_checkpoint")
+
+
+def name_of(finding: Finding) -> str:
+    site = finding.culprit or next(iter(finding.victims), None)
+    return f"the {finding.rule} finding" + (f" at {location(site)}" if site else "")
 
 
 def why_none_is_safe(workspace: Workspace, facts: Facts, finding: Finding, has_leak: bool) -> str:
     """For these findings, a copy would take PyTorch's error away and might leave a wrong gradient."""
     kind = facts.overwritten.get((finding.culprit.file, finding.culprit.line)) if finding.culprit else None
-    if finding.rule == LEAK or (finding.rule == EARLY_STEP and has_leak) or any(hazards.shared_gradients(finding)):
+    if finding.rule == LEAK or (finding.rule == EARLY_STEP and has_leak) or any(shared_gradients(finding)):
         return "a loss reaches two optimizers, and only you know which of them it should train"
     if kind == "weight" and not facts.steps:
         return "the weights are updated by hand, so a leak or a graph from an earlier step could go unnoticed"
     files = facts.imported if kind or finding.rule == EARLY_STEP else []
-    file = next((file for file in files if hazards.CHECKPOINTS.search(workspace.contents(file))), None)
+    file = next((file for file in files if _CHECKPOINTS.search(workspace.contents(file))), None)
     return f"{file} uses checkpoints, whose recomputation would read the new values" if file else ""
 
 
@@ -55,13 +63,12 @@ def short_kinds(workspace: Workspace, facts: Facts, findings: Sequence[Finding])
 def leaks(facts: Facts, findings: Sequence[Finding]) -> dict[Stack, set[int]]:
     """Each leaking backward, with the optimizers that it leaks into."""
     found: dict[Stack, set[int]] = {}
-    if any(text for finding in findings for text in hazards.shared_gradients(finding)):
+    if any(text for finding in findings for text in shared_gradients(finding)):
         return found  # where a loss reaches both networks, the rule cannot tell which way the leak goes
     for finding in findings:
         stack = stack_at(finding.culprit)
         if finding.rule == LEAK and stack in facts.backwards:
-            named = facts.optimizers.get(finding.optimizers["leaked_into"], set())
-            found[stack] = named & facts.backwards[stack].reaches
+            found[stack] = _optimizers(facts, finding.optimizers["leaked_into"]) & facts.backwards[stack].reaches
     return found
 
 
@@ -71,7 +78,7 @@ def stale_leaks(facts: Facts, findings: Sequence[Finding]) -> dict[Stack, set[in
     for finding in findings:
         call = facts.backwards.get(stack_at(finding.culprit))
         if finding.rule == "stale-graph" and call is not None:
-            stepped = facts.optimizers.get(finding.optimizers.get("stepped", ""), set()) & call.reaches
+            stepped = _optimizers(facts, finding.optimizers.get("stepped")) & call.reaches
             meant_for = call.last_before - stepped
             # Without a backward of its own, the optimizer would be left with no gradient at all.
             if meant_for and any(
@@ -99,3 +106,22 @@ def _clones(workspace: Workspace, culprit: Stack) -> Iterator[Edit]:
         for source, code in workspace.code_at(*line):
             yield from at_write.clone_before(source, code, is_culprit=depth == 0)
     raise NotTried("it has no out-of-place form, no `inplace` flag, and no variable that can be bound to a clone")
+
+
+def shared_gradients(finding: Finding) -> Iterator[str]:
+    """Yield an assumption for each other optimizer that keeps gradient from the loss of an early step."""
+    stepped = {name for entry in finding.timeline if entry.role == "overwritten" for name in entry.optimizers}
+    given: dict[str, str] = {}
+    for entry in finding.timeline:
+        if entry.role == "needed":
+            for name in filter(given.get, entry.optimizers):
+                yield f"{name} is meant to learn from {given[name]} too (if not, clear {name} after it)"
+            return
+        if entry.kind == "backward" and entry.site and stepped.intersection(entry.optimizers):
+            given.update(dict.fromkeys(entry.optimizers, f"the backward at {location(entry.site)}"))
+        elif entry.kind in ("clear", "step"):
+            given = {name: loss for name, loss in given.items() if name not in entry.optimizers}
+
+
+def _optimizers(facts: Facts, name: str | None) -> set[int]:
+    return {number for number, known in facts.optimizers.items() if known == name}

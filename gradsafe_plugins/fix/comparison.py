@@ -28,13 +28,10 @@ class Series(NamedTuple):
     kind: str  # "loss", "gradient", "state", "variable" or "readout"
     label: str
 
-    @property
-    def is_essential(self) -> bool:
-        """The others may hold a clock's time, and are dropped if two unedited runs disagree on them."""
-        return self.kind in ("loss", "gradient")
-
 
 LOSSES = Series("loss", "a loss")
+ESSENTIAL = ("loss", "gradient")  # other kinds may hold a clock's time, and are dropped if two unedited runs disagree
+FINAL = ("state", "variable")
 
 Sample = List[Optional[Digest]]  # None: a parameter with no gradient, which optimizers treat differently from zero
 Measurements = Dict[Series, List[Sample]]
@@ -68,13 +65,13 @@ class Comparison:
     def finish(self) -> str:
         for series, samples in self._expected.items():
             # Whether a discarded module is still there depends on the garbage collector.
-            if series.kind not in ("state", "variable") and self._counts[series] < len(samples):
+            if series.kind not in FINAL and self._counts[series] < len(samples):
                 return f"{series.label} occurs {self._counts[series]} times instead of {len(samples)}"
         return ""
 
 
-def essential(measured: Measurements) -> Measurements:
-    return {series: samples for series, samples in measured.items() if series.is_essential}
+def only(kinds: tuple[str, ...], measured: Measurements) -> Measurements:
+    return {series: samples for series, samples in measured.items() if series.kind in kinds}
 
 
 def repeatable(first: Measurements, second: Measurements) -> Measurements:
@@ -82,14 +79,14 @@ def repeatable(first: Measurements, second: Measurements) -> Measurements:
     return {
         series: samples
         for series, samples in first.items()
-        if series.is_essential
+        if series.kind in ESSENTIAL
         or (len(samples) == len(second.get(series, ())) and all(map(same_sample, samples, second[series])))
     }
 
 
 def compiled_difference(compiled: Measurements, eager: Measurements) -> str:
     """How a compiled run's first losses and gradients differ from an eager run's by more than rounding, if they do."""
-    for series, wanted in essential(eager).items():
+    for series, wanted in only(ESSENTIAL, eager).items():
         got = compiled.get(series, [])
         pairs = list(zip(got, wanted))[:_COMPILED_SAMPLES]
         if len(got) != len(wanted) or not all(same_sample(*pair, _COMPILED_TOLERANCE) for pair in pairs):

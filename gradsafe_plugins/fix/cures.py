@@ -6,11 +6,12 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Iterable, Iterator
 
-from gradsafe_plugins.fix import candidates, hazards
+from gradsafe_plugins.fix import candidates
+from gradsafe_plugins.fix.candidates import name_of
 from gradsafe_plugins.fix.progress import lack_of_progress, line_origins, place_before
-from gradsafe_plugins.fix.reference import Reference
-from gradsafe_plugins.fix.runs import Runs, name_of
-from gradsafe_plugins.fix.source import Edit, NotTried, UneditableError, Workspace
+from gradsafe_plugins.fix.reference import Reference, add_checkpointed
+from gradsafe_plugins.fix.runner import Runs
+from gradsafe_plugins.fix.source import Edit, NotTried, Workspace
 from gradsafe_plugins.fix.store import is_installed
 from gradsafe_plugins.fix.trial import Extent, Outcome, Trial
 from gradsafe_plugins.report.model import Finding
@@ -43,6 +44,11 @@ class Cures:
     def safe_versions(self) -> Iterator[Version]:
         """Each cures one more finding. Leaks stay, and their gradient is left out as it was of the reference."""
         reference = self._reference
+        if not reference.trial.checkpoints:
+            self._runs.tell(
+                "no edit is safe: a recomputation reads no copies, and may read new values in a later epoch"
+            )
+            return
         # A safe edit changes no variable, and one that holds uninitialised memory could only get in its way.
         expected = {key: samples for key, samples in (reference.trial.expected or {}).items() if key.kind != "variable"}
         trial, version = replace(reference.trial, expected=expected), Version(reference.outcome)
@@ -117,7 +123,7 @@ class Cures:
             for edit in sorted(edits, key=lambda edit: is_installed(edit.changes[0].source.path)):
                 try:
                     files = edit.render()
-                except (UneditableError, UnicodeError) as error:
+                except (NotTried, UnicodeError) as error:
                     self._runs.tell(f"not tried: {edit.summary}, since {error}")
                     continue
                 if files not in seen:
@@ -132,16 +138,20 @@ class Cures:
         title = f"{os.path.basename(source.path)}:{line}: {edit.summary}"
         trial = replace(trial, overlay=files, origins=self._origins(files))
         outcome = self._runs.run(title, trial)
-        assumptions = (*version.assumptions, *edit.assumptions, *hazards.shared_gradients(targets[0]))
+        if not trial.checkpoints and not outcome.failure:
+            checkpointed = self._runs.run("the same with checkpoints on", trial.with_checkpoints())
+            add_checkpointed(outcome, checkpointed)
+            outcome.failure = "" if Version(checkpointed).editable else checkpointed.failure
+        assumptions = (*version.assumptions, *edit.assumptions, *candidates.shared_gradients(targets[0]))
         edited = Version(outcome, files, (*version.titles, title), assumptions)
         before = {path: version.files.get(path) or self._workspace.contents(path) for path in files}
         moved = {path: line_origins(before[path], files[path]) for path in files}
         objection = outcome.failure or lack_of_progress(version.outcome, outcome, moved, targets)
         if not objection and not edited.editable:
-            stock = replace(trial, checked=False)
+            stock = replace(trial, checked=False).with_checkpoints()
             objection = self._runs.run("the same in stock PyTorch", stock).failure
             if not objection and self._reference.eager is not None:
-                eager = replace(stock, eager=True, expected=self._reference.eager)
+                eager = replace(trial, checked=False, eager=True, expected=self._reference.eager).with_checkpoints()
                 objection = self._runs.run("the same with torch.compile off", eager).failure
             stopped = self._reference.stopped
             if not objection and stopped and stopped.stock_pytorch == "raises":

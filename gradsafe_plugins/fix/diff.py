@@ -21,10 +21,8 @@ Files = Dict[str, Tuple[bytes, bytes]]  # real path -> contents before and after
 def diff_root(paths: Iterable[str]) -> str:
     """The folder to apply the diff in: the working directory, unless a file lies outside it."""
     here = os.path.realpath(os.getcwd())
-    folders = [os.path.dirname(path) for path in paths]
-    if all((folder + os.sep).startswith(os.path.join(here, "")) for folder in folders):
-        return here
-    return os.path.commonpath(folders)
+    common = os.path.commonpath([os.path.dirname(path) for path in paths])
+    return here if (common + os.sep).startswith(os.path.join(here, "")) else common
 
 
 def unified_diff(files: Files, root: str) -> bytes:

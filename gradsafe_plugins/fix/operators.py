@@ -1,6 +1,6 @@
 """What the source alone shows about a tensor: that it is new, that it is only read, or that nothing else holds it.
 
-The answers hold for every later run of the same lines, so the safe edits rest on them. Where in doubt, they are False.
+The answers hold for every later run of the same lines, so the safe edits rest on them. If unsure, they are False.
 """
 
 from __future__ import annotations
@@ -66,17 +66,19 @@ def is_tensor(source: Source, node: cst.CSTNode) -> bool:
 
 def is_read_tensor(source: Source, node: cst.CSTNode) -> bool:
     """Whether it is a tensor that an operator reads at once, so that a clone would serve as well."""
-    reader = _reader_of(source, node)
-    if reader is None or not all(_has_no_effect(source, it) for it in reader.children if node not in syntax.walk(it)):
+    operation = _operation_reading(source, node)
+    if operation is None or not all(
+        _has_no_effect(source, it) for it in operation.children if node not in syntax.walk(it)
+    ):
         return False
-    if isinstance(reader, cst.Call):
-        name, tensors = operator_of(source, reader), [arg.value for arg in reader.args if not arg.keyword]
-        if isinstance(reader.func, cst.Attribute) and not source.imported_as(reader.func):
-            tensors = [reader.func.value, *tensors]
+    if isinstance(operation, cst.Call):
+        name, tensors = operator_of(source, operation), [arg.value for arg in operation.args if not arg.keyword]
+        if isinstance(operation.func, cst.Attribute) and not source.imported_as(operation.func):
+            tensors = [operation.func.value, *tensors]
             name = name if name in _OF_TWO_TENSORS else "sum"
         if node in tensors[: 2 if name in _OF_TWO_TENSORS else name in _OF_ONE_TENSOR]:
             return True
-    return isinstance(getattr(reader, "operator", None), cst.MatrixMultiply) or is_tensor(source, node)
+    return isinstance(getattr(operation, "operator", None), cst.MatrixMultiply) or is_tensor(source, node)
 
 
 def is_fresh_and_unshared(source: Source, variable: cst.Name) -> bool:
@@ -115,7 +117,7 @@ def _only_value(source: Source, variable: cst.Name) -> cst.BaseExpression | None
     return None
 
 
-def _reader_of(source: Source, node: cst.CSTNode) -> cst.CSTNode | None:
+def _operation_reading(source: Source, node: cst.CSTNode) -> cst.CSTNode | None:
     """The operation that takes this expression as an operand, if it only reads it."""
     parent = source.parent(node)
     if isinstance(parent, cst.BinaryOperation):
@@ -133,7 +135,7 @@ def _is_only_read(source: Source, node: cst.CSTNode) -> bool:
     parent = source.parent(node)
     if isinstance(parent, cst.Attribute) and parent.attr.value in _METADATA | _VIEWS:
         return parent.attr.value in _METADATA or _is_only_read(source, source.parent(parent))
-    return not isinstance(parent, cst.AugAssign) and _reader_of(source, node) is not None
+    return not isinstance(parent, cst.AugAssign) and _operation_reading(source, node) is not None
 
 
 def _has_no_effect(source: Source, code: cst.CSTNode) -> bool:

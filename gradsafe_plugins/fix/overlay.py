@@ -25,9 +25,7 @@ def install_overlay(files: Mapping[str, bytes], real_path: Callable[[Any], str])
     get_data, get_code, real_open = SourceFileLoader.get_data, SourceFileLoader.get_code, builtins.open
 
     def contents(path: object) -> bytes | None:
-        if not isinstance(path, (str, os.PathLike)):
-            return None
-        return files.get(real_path(path))
+        return files.get(real_path(path)) if isinstance(path, (str, os.PathLike)) else None
 
     def overlaid_data(loader: SourceFileLoader, path: str) -> bytes:
         data = contents(path)

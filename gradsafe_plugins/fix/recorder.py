@@ -55,7 +55,6 @@ class Recorder:
         self._comparison = None if trial.expected is None else Comparison(trial.expected)
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._last_reached_by: dict[int, BackwardCall] = {}
-        self._names: dict[int, str] = {}  # of the optimizers, as findings give them
         self._state: dict[Series, Sample] = {}
         self._kept: list[nn.Module | None] = []
         self._recording = Recording(Replacements(), self)
@@ -103,8 +102,8 @@ class Recorder:
         if number in self._last_reached_by:
             self._last_reached_by.pop(number).last_before.add(number)
         self._horizon.updates_since_finding += 1
-        if self._session and number not in self._names:
-            self._names[number] = self._session.name_of(optimizer)
+        if self._session and number not in self.outcome.facts.optimizers:
+            self.outcome.facts.optimizers[number] = self._session.name_of(optimizer)
         self.outcome.measured.pop(_BY_HAND, None)  # what counts is what the optimizers apply
         self.outcome.updates.pop(NO_OPTIMIZER, None)
         series = Series("gradient", f"the gradient that {type(optimizer).__name__} #{number + 1} applies")
@@ -207,8 +206,6 @@ class Recorder:
         for finding in self.outcome.report.findings:
             if finding.culprit and finding.culprit.module:
                 facts.inplace_set_at[finding.culprit.module] = self._inplace_set_at(finding.culprit)
-        for number, name in self._names.items():
-            facts.optimizers.setdefault(name, set()).add(number)
 
     def _inplace_set_at(self, culprit: Site) -> list[Stack]:
         """For the culprit's module, or if that is a copy, for others of its class."""

@@ -1,13 +1,18 @@
-"""Records what the unedited program computes when the checker repairs it. Every edit is compared with that."""
+"""Records what the unedited program computes when the checker repairs it. Every edit is compared with that.
+
+A checkpoint that recomputes from overwritten values cannot be repaired. The reference is then recorded with checkpoints
+switched off, and each edit runs both ways: it must match in everything without them, and in its gradients with them.
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from gradsafe_plugins.fix import candidates, comparison
+from gradsafe_plugins.fix import comparison
+from gradsafe_plugins.fix.candidates import EDITABLE_RULES, leaks, name_of, stale_leaks
 from gradsafe_plugins.fix.containment.refusals import refusal_in
-from gradsafe_plugins.fix.runs import CannotGoOn, Runs, name_of
-from gradsafe_plugins.fix.trial import Extent, Outcome, Stack, Trial
+from gradsafe_plugins.fix.runner import CannotGoOn, Runs
+from gradsafe_plugins.fix.trial import Extent, Outcome, Trial
 from gradsafe_plugins.report.model import Finding
 
 
@@ -20,8 +25,8 @@ class Reference:
         self.first = Outcome()  # has the leaks that the checker lets through
         self.outcome = Outcome()  # has none
         self.stopped: Finding | None = None  # it cannot be repaired, so the runs end just before it
-        self.stale_leaks: dict[Stack, set[int]] = {}  # for which the checker would stop the run
         self.eager: comparison.Measurements | None = None  # of a compiled program, when nothing is compiled
+        self._checkpointed = Outcome()  # the run that a checkpoint stopped
         self._runs = runs
 
     def look(self) -> None:
@@ -29,25 +34,28 @@ class Reference:
         purpose = "looking for faults"
         while purpose:
             self.first = self._runs.run(purpose, self.trial)
-            found = self.first.report.findings
-            self.findings += [new for new in found if new.identity not in {old.identity for old in self.findings}]
+            self.findings = _joined(self.findings, self.first.report.findings)
             purpose = self._adapt_to(self.first)
-        if self.stale_leaks:  # the stop was only a consequence of the early step
-            self.findings = self.first.report.findings or self.findings
+        if self.trial.left_out:  # the stop was only a consequence of the early step
+            self.findings = _joined(self._checkpointed.report.findings, self.first.report.findings) or self.findings
         self._require_success(self.first)
         if not self.first.extent.backwards:
             raise CannotGoOn("no backward ran in the program's own process, so nothing was checked", self.first.output)
         self.trial = replace(self.trial, extent=self.first.extent)
+        if not self.trial.checkpoints:
+            add_checkpointed(self.first, self._checkpointed)
 
     def _adapt_to(self, outcome: Outcome) -> str:
         """If another run would get further, change the trial and return that run's purpose."""
         trial, findings = self.trial, outcome.report.findings
-        if stale := candidates.stale_leaks(outcome.facts, findings):
-            for stack, optimizers in stale.items():
-                self.stale_leaks[stack] = self.stale_leaks.get(stack, set()) | optimizers
-            self.trial = replace(trial, left_out=self.stale_leaks)
+        if stale := stale_leaks(outcome.facts, findings):
+            more = {stack: optimizers | trial.left_out.get(stack, set()) for stack, optimizers in stale.items()}
+            self.trial = replace(trial, left_out={**trial.left_out, **more})
             return "looking again, with gradient that leaks into the next step left out"
         if stopped := next((finding for finding in findings if finding.outcome == "stopped"), None):
+            if trial.checkpoints and stopped.rule in EDITABLE_RULES and "a checkpoint" in stopped.message:
+                self.trial, self._checkpointed = replace(trial, checkpoints=False), outcome
+                return "looking again, with checkpoints switched off"
             backwards = outcome.extent.backwards - 1
             if trial.extent or backwards < 1 or all(finding.outcome != "repaired" for finding in findings):
                 raise CannotGoOn(f"{name_of(stopped)} cannot be repaired, so there is no run to check an edit against")
@@ -66,13 +74,15 @@ class Reference:
         return ""
 
     def record(self, with_sketches: bool) -> None:
-        leaks = candidates.leaks(self.first.facts, self.first.report.findings)
-        unedited = replace(self.trial, left_out={**self.stale_leaks, **leaks})
-        once = self._runs.run("recording the run with the leak left out", unedited) if leaks else self.first
+        leaking = leaks(self.first.facts, self.first.report.findings)
+        unedited = replace(self.trial, left_out={**self.trial.left_out, **leaking})
+        once = self._runs.run("recording the run with the leak left out", unedited) if leaking else self.first
         self._require_success(once)
         if all(digest.non_finite for sample in once.measured[comparison.LOSSES] for digest in sample if digest):
             raise CannotGoOn("every loss is NaN or infinite, so any edit would seem to match")
-        repeat = replace(unedited, expected=comparison.essential(once.measured), sketches=with_sketches)
+        repeat = replace(
+            unedited, expected=comparison.only(comparison.ESSENTIAL, once.measured), sketches=with_sketches
+        )
         self.outcome = self._runs.run("repeating it", repeat)
         if self.outcome.differs:
             raise CannotGoOn(
@@ -101,3 +111,13 @@ class Reference:
             refusal = refusal_in(outcome.output, outcome.subjects, self.trial.containment)
             reason = f"the unedited program did not get through its run: {outcome.failure}"
             raise CannotGoOn(f"{reason}. {refusal.message}" if refusal else reason, outcome.output)
+
+
+def add_checkpointed(outcome: Outcome, checkpointed: Outcome) -> None:
+    """Checkpoints save less, and only they are harmed by a write to a tensor that is read but not saved."""
+    outcome.report.findings = _joined(outcome.report.findings, checkpointed.report.findings)
+    outcome.saved_bytes = checkpointed.saved_bytes
+
+
+def _joined(known: list[Finding], found: list[Finding]) -> list[Finding]:
+    return known + [new for new in found if all(new.identity != old.identity for old in known)]

@@ -41,16 +41,12 @@ class Order:
         if depth is not None and culprit[depth][0] == backward[depth][0]:
             for source, first in workspace.code_at(*culprit[depth]):
                 for order in (cls(source, depth, first, second) for second in source.code_at(backward[depth][1])):
-                    if order.start < order.end and order._may_leave_early():
-                        raise NotTried("it would have to pass a `return`, `yield`, `break` or `continue`")
                     if order.start < order.end:
+                        # A moved step could be skipped on a path that no trial takes.
+                        if any(map(_leaves, order.body[order.start : order.end + 1])):
+                            raise NotTried("it would have to pass a `return`, `yield`, `break` or `continue`")
                         return order
         raise NotTried("it does not stand above the backward in one block of code")
-
-    def _may_leave_early(self) -> bool:
-        """Then a moved step could be skipped on a path that no trial takes."""
-        passed = self.body[self.start : self.end + 1]
-        return any(_leaves(statement, (cst.Return, cst.Yield, cst.Break, cst.Continue)) for statement in passed)
 
     def move(self, follows: Follows) -> list[Change] | None:
         """Move the culprit, and the later statements that `follows` picks, under copies of their conditions."""
@@ -159,7 +155,7 @@ def _moves(workspace: Workspace, order: Order, crossed: dict[Stack, BackwardCall
         yield Edit("move the whole update after the backward", whole, (_STEP_CAN_WAIT,))
 
 
-def _leaves(code: cst.CSTNode, exits: tuple[type, ...]) -> bool:
+def _leaves(code: cst.CSTNode, exits: tuple[type, ...] = (cst.Return, cst.Yield, cst.Break, cst.Continue)) -> bool:
     inner = (cst.Return, cst.Yield) if isinstance(code, (cst.For, cst.While)) else exits
     return isinstance(code, exits) or any(_leaves(child, inner) for child in code.children)
 

@@ -12,16 +12,17 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from gradsafe_plugins.fix.containment.project_copy import real_paths_in, remove
 from gradsafe_plugins.fix.trial import Outcome, Trial
+from gradsafe_plugins.report.phrases import counted
 
 REQUEST, RESULT, OUTPUT, RUN = "trial.pickle", "outcome.pickle", "output.txt", "run"
 
 _OUTPUT_BYTES = 4000
 _BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
-# The trials share these, so that each kernel is compiled once.
+# All trials use these, so that each kernel is compiled once.
 _COMPILER_CACHES = (
     "TORCHINDUCTOR_CACHE_DIR TRITON_CACHE_DIR TORCH_EXTENSIONS_DIR CUDA_CACHE_PATH NUMBA_CACHE_DIR CUPY_CACHE_DIR"
 )
@@ -117,6 +118,29 @@ class Runner:
             self._server = None
 
 
+class CannotGoOn(Exception):
+    """No further edit can be checked. The message says why."""
+
+    def __init__(self, reason: str, output: str = "") -> None:
+        super().__init__(reason)
+        self.output = output  # the end of the program's, if it failed
+
+
+class Runs:
+    """Runs trials until the allowance is used up."""
+
+    def __init__(self, runner: Runner, allowed: int, tell: Callable[[str], None]) -> None:
+        self.tell = tell
+        self._runner, self._allowed, self._count = runner, allowed, 0
+
+    def run(self, purpose: str, trial: Trial) -> Outcome:
+        if self._count == self._allowed:
+            raise CannotGoOn(f"--max-runs allows only {counted(self._allowed, 'run')}")
+        self._count += 1
+        self.tell(f"run {self._count}: {purpose}")
+        return self._runner.run(trial)
+
+
 def _with_real_paths(outcome: Outcome, run: str) -> Outcome:
     """A trial that ran in a copy names the copy's files. Pickling visits every string, wherever it lies."""
 
@@ -124,13 +148,13 @@ def _with_real_paths(outcome: Outcome, run: str) -> Outcome:
         def persistent_id(self, value: object) -> str | None:
             return real_paths_in(value, run) if type(value) is str and run in value else None
 
-    class Reader(pickle.Unpickler):
+    class Loader(pickle.Unpickler):
         def persistent_load(self, text: str) -> str:
             return text
 
     stream = io.BytesIO()
     Writer(stream).dump(outcome)
-    restored: Outcome = Reader(io.BytesIO(stream.getvalue())).load()
+    restored: Outcome = Loader(io.BytesIO(stream.getvalue())).load()
     return restored
 
 

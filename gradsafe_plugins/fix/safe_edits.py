@@ -8,7 +8,7 @@ from typing import Iterator, Tuple
 
 import libcst as cst
 
-from gradsafe_plugins.fix import at_write, hazards, operators, syntax
+from gradsafe_plugins.fix import at_write, operators, syntax
 from gradsafe_plugins.fix.source import Change, Edit, NotTried, Source, Workspace
 from gradsafe_plugins.fix.store import is_installed
 from gradsafe_plugins.fix.trial import Facts, stack_at
@@ -23,6 +23,7 @@ _KEEP_DTYPE = (cst.AddAssign, cst.SubtractAssign, cst.MultiplyAssign, cst.Divide
 _METHODS_THAT_KEEP_DTYPE = {"add_", "sub_", "mul_", "div_", "neg_", "abs_", "clamp_", "relu_", "sigmoid_", "tanh_"}
 _SAVES_RESULT = re.compile(r"(Relu|Sigmoid|Tanh|Softmax|LogSoftmax|Exp|Sqrt|Rsqrt|Reciprocal)Backward\d*$")
 _TORCH_IMPORT = re.compile(r"(\s*#.*\n)*\s*(from|import) torch\b")
+_FORBIDS_HOOKS = re.compile(rb"(torch(\.| import .*\b)|\.(?=\w+\.))(func|jit|export)\b|functorch|torchscript|fullgraph")
 _MAX_CLONED_LINES, _MAX_BLOCKS = 3, 2  # beyond these, one block further out reads better
 
 
@@ -93,11 +94,11 @@ def _is_cloned(source: Source, node: cst.CSTNode) -> bool:
 
 def hooks(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Edit]:
     """A `with` block around each statement that saves, and then around those that lead there."""
-    if file := hazards.backward_that_writes(workspace, facts.imported):
+    if file := _backward_that_writes(workspace, facts.imported):
         raise NotTried(f"a backward in {file} writes to a saved tensor, and would then write to its copy")
     # Such code cannot run under hooks, and may first meet the model at the end of training.
     files = workspace.project_files(facts.imported)
-    spares_model = any(hazards.FORBIDS_HOOKS.search(workspace.contents(file)) for file in files)
+    spares_model = any(_FORBIDS_HOOKS.search(workspace.contents(file)) for file in files)
     # A framework calls both the forward and the backward from one line, but the user's line may hold both too.
     callers = stack_at(finding.backward)[: -1 if finding.backward and "backward" in finding.backward.source else None]
     chains = []
@@ -131,7 +132,7 @@ def _statements(workspace: Workspace, file: str, line: int) -> list[Statement]:
 
 
 def _blocks(chosen: set[Statement]) -> list[list[Statement]]:
-    """Neighbours share a block."""
+    """Neighbours go into one block."""
     blocks: list[list[Statement]] = []
     for source, statement in sorted(chosen, key=lambda it: (it[0].path, it[0].line(it[1]))):
         siblings = source.parent(statement).children
@@ -159,3 +160,16 @@ def _wrap(block: list[Statement], comment: str) -> list[Change]:
         else:
             changes.append(Change(source, neighbour, lambda line: syntax.preceded_by(importing, line)))
     return [Change(source, first, lambda _: cst.FlattenSentinel(new)), *changes]
+
+
+def _backward_that_writes(workspace: Workspace, files: list[str]) -> str | None:
+    """Return a file with a custom Function that updates what it has saved. A copy would take that update."""
+    for source in filter(None, (workspace.source(it) for it in files if b"saved_tensors" in workspace.contents(it))):
+        for function in syntax.find(source.module, cst.FunctionDef):
+            saved = {"saved_tensors"}
+            for code in (node for node in syntax.walk(function) if isinstance(node, cst.BaseSmallStatement)):
+                if any(saved & syntax.names_in(place) for place in at_write.written_places(source, code)):
+                    return source.path
+                if isinstance(code, cst.Assign) and syntax.is_place(code.value) and saved & syntax.names_in(code.value):
+                    saved.update(it.value for it in syntax.assigned_in(code) if isinstance(it, cst.Name))
+    return None

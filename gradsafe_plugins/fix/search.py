@@ -5,17 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from gradsafe_plugins.fix import hazards
-from gradsafe_plugins.fix.comparison import Comparison
+from gradsafe_plugins.fix.candidates import EDITABLE_RULES, shared_gradients
+from gradsafe_plugins.fix.comparison import FINAL, Comparison, only
 from gradsafe_plugins.fix.cures import Cures, Version
 from gradsafe_plugins.fix.diff import Files
 from gradsafe_plugins.fix.progress import line_origins
 from gradsafe_plugins.fix.reference import Reference
-from gradsafe_plugins.fix.runs import CannotGoOn, Runs
+from gradsafe_plugins.fix.runner import CannotGoOn, Runs
 from gradsafe_plugins.fix.source import Workspace
 from gradsafe_plugins.fix.stock import Deviation, deviations
 from gradsafe_plugins.fix.trial import Outcome, Trial
 from gradsafe_plugins.report.model import Finding
+
+_NO_LATER_RECOMPUTATION = "no checkpoint begins to recompute from overwritten values later in the run"
 
 
 class Fix(NamedTuple):
@@ -32,8 +34,7 @@ class Fix(NamedTuple):
 class Result:
     """What the runs have shown."""
 
-    unedited: Outcome = field(default_factory=Outcome)
-    findings: list[Finding] = field(default_factory=list)
+    reference: Reference
     safe: Fix | None = None
     alternatives: list[Fix] = field(default_factory=list)
     stop: CannotGoOn | None = None  # what ended the runs early
@@ -43,66 +44,68 @@ class Result:
 
 
 def search(runs: Runs, trial: Trial) -> Result:
-    result, reference, workspace = Result(), Reference(runs, trial), Workspace()
-    cures = Cures(runs, workspace, reference)
+    reference, workspace = Reference(runs, trial), Workspace()
+    result, cures = Result(reference), Cures(runs, workspace, reference)
 
     def fix_of(version: Version) -> Fix:
         files = {path: (workspace.contents(path), data) for path, data in version.files.items()}
-        edited, unedited = version.outcome, reference.outcome
+        edited, unedited = version.outcome, reference.first
         added = max(edited.saved_bytes - unedited.saved_bytes, edited.cloned_bytes - unedited.cloned_bytes, 0)
         return Fix(files, version.titles, version.assumptions, added, cures.remaining(version))
 
     try:
         reference.look()
-        if editable := Version(reference.first).editable:
-            is_silent = any(finding.stock_pytorch == "silent" for finding in editable)
+        if Version(reference.first).editable:
+            is_silent = any(it.rule in EDITABLE_RULES and it.stock_pytorch == "silent" for it in reference.findings)
             reference.record(with_sketches=is_silent)
             if is_silent:
                 unchecked = replace(reference.trial, checked=False, expected=None, sketches=True, left_out={})
-                stock = runs.run("the unedited program in stock PyTorch", unchecked)
+                stock = runs.run("the unedited program in stock PyTorch", unchecked.with_checkpoints())
                 result.deviations = [] if stock.failure else deviations(reference.outcome, stock)
             for version in cures.safe_versions():
                 result.safe = fix_of(version)
             runs.tell("looking for shorter edits")
-            for fix in map(fix_of, cures.short_versions(Version(reference.first))):
+            assumptions = () if reference.trial.checkpoints else (_NO_LATER_RECOMPUTATION,)
+            for fix in map(fix_of, cures.short_versions(Version(reference.first, assumptions=assumptions))):
                 if fix.assumptions and all(fix.files != known.files for known in result.alternatives):
                     result.alternatives.append(fix)
     except CannotGoOn as stop:
         result.stop = stop
-    result.unedited, result.findings = reference.first, reference.findings
     return result
 
 
 def check(runs: Runs, trial: Trial, files: Files) -> Result:
     """Compare the user's edit, in stock PyTorch, with the repaired run of the program without it."""
-    result = Result()
     reference = Reference(runs, replace(trial, overlay={path: before for path, (before, _) in files.items()}))
+    result = Result(reference)
     try:
         reference.look()
         reference.record(with_sketches=True)
-        for assumption in (text for finding in reference.findings for text in hazards.shared_gradients(finding)):
+        for assumption in (text for finding in reference.findings for text in shared_gradients(finding)):
             runs.tell(f"the repaired run assumes that {assumption}")
         overlay = {path: after for path, (_, after) in files.items()}
         origins = {path: line_origins(*versions) for path, versions in files.items()}
-        edited = replace(reference.trial, overlay=overlay, origins=origins, left_out={}, expected=None)
-        final = {key: it for key, it in (reference.trial.expected or {}).items() if key.kind in ("state", "variable")}
-        stock = runs.run("your edit in stock PyTorch", replace(edited, checked=False, sketches=True, expected=final))
-        result.edited, result.deviations, result.difference = stock, deviations(reference.outcome, stock), stock.failure
+        edited = replace(reference.trial, overlay=overlay, origins=origins, left_out={})
+        stock, result.difference = _compare(runs, "your edit in stock PyTorch", edited.with_checkpoints(), reference)
+        result.edited, result.deviations = stock, deviations(reference.outcome, stock)
+        if not result.difference and not edited.checkpoints:
+            _, result.difference = _compare(runs, "the same with checkpoints switched off", edited, reference)
         if stock.differs or not stock.failure:
-            result.difference = _difference(reference, stock)
-            result.edited = runs.run("your edit under the checker", edited)
+            result.edited = runs.run("your edit under the checker", replace(edited, expected=None).with_checkpoints())
     except CannotGoOn as stop:
         result.stop = stop
-    result.unedited, result.findings = reference.first, reference.findings
     return result
 
 
-def _difference(reference: Reference, edited: Outcome) -> str:
-    """An edit may add up two losses, or print one more number. That alone is no difference."""
-    expected = reference.trial.expected or {}
+def _compare(runs: Runs, purpose: str, trial: Trial, reference: Reference) -> tuple[Outcome, str]:
+    """Run an edit in stock PyTorch. It may add up two losses, or print one more number: that is no difference."""
+    expected = trial.expected or {}
+    edited = runs.run(purpose, replace(trial, checked=False, sketches=True, expected=only(FINAL, expected)))
+    if edited.failure and not edited.differs:
+        return edited, edited.failure
     if edited.iterations != reference.outcome.iterations:
         absent = reference.outcome.updates.keys() - edited.updates.keys()
-        return "an optimizer no longer steps" if absent else ""
+        return edited, "an optimizer no longer steps" if absent else ""
     comparable = {
         series: samples
         for series, samples in expected.items()
@@ -110,4 +113,4 @@ def _difference(reference: Reference, edited: Outcome) -> str:
     }
     comparison = Comparison(comparable)
     found = (comparison.add(series, sample) for series, samples in edited.measured.items() for sample in samples)
-    return next(filter(None, found), "") or comparison.finish()
+    return edited, next(filter(None, found), "") or comparison.finish()

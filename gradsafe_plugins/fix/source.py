@@ -18,12 +18,8 @@ MAX_SOURCE_BYTES = 2_000_000
 _HEADED = (cst.If, cst.While, cst.For, cst.With)
 
 
-class UneditableError(Exception):
-    """A file cannot be edited without harm. The message says why."""
-
-
 class NotTried(Exception):
-    """Ends the edits of one kind. The message says why there were none, in case there were none."""
+    """Says why a file cannot be edited without harm. It also ends the edits of each kind, in case there were none."""
 
 
 class Source:
@@ -33,7 +29,7 @@ class Source:
         self.path = path
         self.data = data
         if len(data) > MAX_SOURCE_BYTES:
-            raise UneditableError(f"{path} is larger than {MAX_SOURCE_BYTES // 10**6} MB")
+            raise NotTried(f"{path} is larger than {MAX_SOURCE_BYTES // 10**6} MB")
         try:
             # A lone CR ends a line for Python, but not for tokenize.
             lines = iter(data.splitlines(keepends=True))
@@ -45,7 +41,7 @@ class Source:
             self._scopes = wrapper.resolve(metadata.ScopeProvider)
             self._printed = self._lines_of(self.module)
         except (SyntaxError, UnicodeError, RecursionError, cst.ParserSyntaxError, cst.CSTValidationError) as error:
-            raise UneditableError(f"LibCST cannot parse {path}: {str(error).splitlines()[0]}") from None
+            raise NotTried(f"LibCST cannot parse {path}: {str(error).splitlines()[0]}") from None
 
     def text(self, node: cst.CSTNode) -> str:
         return self.module.code_for_node(node)
@@ -95,7 +91,7 @@ class Source:
         edited = self._lines_of(self.module.visit(_Rewriter(changes)))
         original = self.data.splitlines(keepends=True)
         if len(original) != len(self._printed):
-            raise UneditableError(f"LibCST does not reproduce the lines of {self.path}")
+            raise NotTried(f"LibCST does not reproduce the lines of {self.path}")
         # LibCST drops a few oddities, such as a space before `except X :`. Untouched lines keep their own bytes.
         for first, start, size in SequenceMatcher(None, self._printed, edited, autojunk=False).get_matching_blocks():
             edited[start : start + size] = original[first : first + size]
@@ -160,7 +156,7 @@ class Workspace:
         if key not in self._parsed and path not in self.problems:
             try:
                 self._parsed[key] = Source(*key)
-            except UneditableError as error:
+            except NotTried as error:
                 self.problems[path] = str(error)
         return self._parsed.get(key)
 

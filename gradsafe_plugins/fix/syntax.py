@@ -88,9 +88,8 @@ def cloned(node: cst.BaseExpression) -> cst.Call:
     return cst.Call(cst.Attribute(bracketed(node), cst.Name("clone")))
 
 
-def assignment(target: Any, value: cst.BaseExpression, replaces: cst.BaseSmallStatement | None = None) -> cst.Assign:
-    semicolon = replaces.semicolon if replaces else cst.MaybeSentinel.DEFAULT
-    return cst.Assign([cst.AssignTarget(target.deep_clone())], value, semicolon=semicolon)
+def assignment(target: Any, value: cst.BaseExpression, replaces: cst.BaseSmallStatement) -> cst.Assign:
+    return cst.Assign([cst.AssignTarget(target.deep_clone())], value, semicolon=replaces.semicolon)
 
 
 def with_keyword(call: cst.Call, name: str, value: str) -> cst.Call:

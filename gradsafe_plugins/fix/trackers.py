@@ -6,10 +6,10 @@ import functools
 import inspect
 import os
 import sys
+from concurrent.futures import Future
 from typing import Any, Callable, ContextManager
 from urllib.parse import urlsplit
 
-from gradsafe_plugins.fix import hub
 from gradsafe_plugins.import_watch import after_imports
 
 _ENVIRONMENT = {
@@ -26,8 +26,17 @@ _ENVIRONMENT = {
 }
 # They name something on a server.
 _WITHHELD = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL", "TRACKIO_WEBHOOK_URL")
+_PUSHES = (
+    *("create_repo", "delete_repo", "move_repo", "update_repo_settings", "update_repo_visibility"),
+    *("create_commit", "preupload_lfs_files", "upload_file", "upload_folder", "upload_large_folder"),
+    *("delete_file", "delete_files", "delete_folder", "super_squash_history"),
+    *("create_branch", "delete_branch", "create_tag", "delete_tag", "create_pull_request"),
+    *("create_bucket", "delete_bucket", "batch_bucket_files", "sync_bucket"),
+)
 
 Function = Callable[..., Any]
+
+_pushed_to: set[str] = set()
 
 
 def _set_environment() -> None:
@@ -61,8 +70,8 @@ def switched_off(folder: str) -> ContextManager[None]:
         "aim.sdk.run": {"Run.__init__": _given(run_hash=None)},
         "dvclive": {"Live.__init__": _given(save_dvc_exp=False)},
         "swanlab": {"init": _given(mode="disabled", resume=None, id=None), "login": _skipped},
-        "huggingface_hub.hf_api": {owner + name: hub.pretend for owner in ("", "HfApi.") for name in hub.PUSHES},
-        "huggingface_hub.repocard": {"hf_hub_download": hub.download_card},
+        "huggingface_hub.hf_api": {owner + name: _pretend for owner in ("", "HfApi.") for name in _PUSHES},
+        "huggingface_hub.repocard": {"hf_hub_download": _download_card},
         "trackio": {"init": _given(space_id=None, server_url=None, dataset_id=None, bucket_id=None, webhook_url=None)},
     }
     return after_imports((name, functools.partial(_apply, name, changes)) for name, changes in modules.items())
@@ -105,3 +114,27 @@ def _local_unless_contained(store: str, resolve: Function, /, *args: Any, **kwar
     uri = resolve(*args, **kwargs)
     is_local = urlsplit(str(uri)).scheme in ("", "file", "sqlite") and not str(uri).startswith("databricks")
     return uri if is_local else store
+
+
+class _Receipt(str):
+    """Passes for the address of a repository or of a commit."""
+
+    oid = "0" * 40
+    pr_url = pr_revision = pr_num = None
+    repo_id = url = repo_url = commit_url = property(str)
+
+
+def _pretend(push: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """A push to the Hugging Face Hub seems to succeed, and sends nothing."""
+    receipt = _Receipt(kwargs.get("repo_id") or next((item for item in args if isinstance(item, str)), ""))
+    _pushed_to.add(receipt)
+    done: Future[str] = Future()
+    done.set_result(receipt)
+    return done if kwargs.get("run_as_future") else receipt
+
+
+def _download_card(download: Function, repo_id: str, *args: Any, **kwargs: Any) -> Any:
+    """A push first fetches the model card from its repository, which we may only have pretended to create."""
+    if repo_id in _pushed_to:
+        raise sys.modules["huggingface_hub.utils"].LocalEntryNotFoundError("gradsafe fix does not push")
+    return download(repo_id, *args, **kwargs)

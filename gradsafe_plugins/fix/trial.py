@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Sequence, Tuple
 
-from gradsafe_plugins.fix.comparison import Measurements, Sample
+from gradsafe_plugins.fix.comparison import ESSENTIAL, Measurements, Sample, only
 from gradsafe_plugins.fix.containment import Containment
 from gradsafe_plugins.launch import Program
 from gradsafe_plugins.report.model import Frame, Report, Site
@@ -46,12 +46,18 @@ class Trial:
     is_strict: bool = True  # a kernel that cannot repeat its results raises an error
     checked: bool = True  # False: stock PyTorch, with no checker and so no repair
     eager: bool = False  # torch.compile does nothing
+    checkpoints: bool = True  # False: `torch.utils.checkpoint` only calls its function
     iterations: int = 0  # at least
     waits_for_finding: bool = False  # go on past `iterations` while nothing has been found
     extent: Extent | None = None  # if set, stop where that earlier run did instead
     left_out: dict[Stack, set[int]] = field(default_factory=dict)  # backward -> optimizers that get nothing from it
     expected: Measurements | None = None  # stop at the first difference from these
     sketches: bool = False  # record each update
+
+    def with_checkpoints(self) -> Trial:
+        """A recomputation updates BatchNorm's statistics and counters again, so only losses and gradients can match."""
+        expected = self.expected if self.checkpoints else self.expected and only(ESSENTIAL, self.expected)
+        return replace(self, checkpoints=True, expected=expected)
 
 
 @dataclass
@@ -79,7 +85,7 @@ class Facts:
 
     backwards: dict[Stack, BackwardCall] = field(default_factory=dict)
     steps: dict[Stack, set[int]] = field(default_factory=dict)
-    optimizers: dict[str, set[int]] = field(default_factory=dict)  # by the names that findings use
+    optimizers: dict[int, str] = field(default_factory=dict)  # the names that findings use
     inplace_set_at: dict[str, list[Stack]] = field(default_factory=dict)  # by the path of a culprit's module
     compiled: set[Line] = field(default_factory=set)  # lines that run inside a torch.compile region
     imported: list[str] = field(default_factory=list)  # the user's own files

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
+import inspect
 import math
 import multiprocessing.process
 import os
@@ -15,9 +17,10 @@ import tempfile
 import traceback
 from dataclasses import replace
 from pathlib import Path
-from typing import Callable, NoReturn, Sequence
+from typing import Any, Callable, NoReturn, Sequence
 
 import torch
+import torch.utils.checkpoint
 
 from gradsafe_plugins._torch import devices, dynamo, self_test
 from gradsafe_plugins.fix import trackers
@@ -105,7 +108,7 @@ def _run_contained(trial: Trial, run: str, deliver: Callable[[Outcome], NoReturn
     if hasattr(signal, "alarm"):
         signal.alarm(math.ceil(trial.seconds) + 10)  # in case nobody is left to kill it
     install_overlay(trial.overlay, lambda path: os.path.realpath(real_paths_in(os.path.abspath(path), run)))
-    _make_repeatable(trial)
+    _set_up_torch(trial)
     settings = TrialSettings(check_iters="all", ignore=trial.ignore)
     member = members.prepare(trial, settings) if trial.checked else None
     recorder, process = Recorder(trial, member.session if member else None, unedited_line, deliver), os.getpid()
@@ -123,7 +126,7 @@ def _run_contained(trial: Trial, run: str, deliver: Callable[[Outcome], NoReturn
     recorder.finish(_describe(error) if error else "", has_ended=True)
 
 
-def _make_repeatable(trial: Trial) -> None:
+def _set_up_torch(trial: Trial) -> None:
     random.seed(0)
     torch.manual_seed(0)
     with contextlib.suppress(ImportError):
@@ -132,6 +135,19 @@ def _make_repeatable(trial: Trial) -> None:
     dynamo.draw_as_eager()
     if trial.eager:
         dynamo.run_eagerly()
+    if not trial.checkpoints:  # the program has imported nothing yet, and `checkpoint_sequential` calls this too
+        vars(torch.utils.checkpoint)["checkpoint"] = _call_directly
+
+
+@functools.wraps(torch.utils.checkpoint.checkpoint)
+def _call_directly(function: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if function is None:  # it is used as a decorator
+        return lambda decorated: lambda *given, **named: _call_directly(decorated, *given, **named, **kwargs)
+    # A reentrant checkpoint builds no graph, not even for its weights, unless an input needs gradient.
+    has_graph = kwargs.get("use_reentrant") is False or any(torch.is_tensor(it) and it.requires_grad for it in args)
+    options = {"preserve_rng_state", *(getattr(inspect.unwrap(_call_directly), "__kwdefaults__", None) or ())}
+    with contextlib.nullcontext() if has_graph else torch.no_grad():
+        return function(*args, **{name: value for name, value in kwargs.items() if name not in options})
 
 
 def _describe(error: BaseException) -> str:

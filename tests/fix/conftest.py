@@ -6,8 +6,7 @@ import pytest
 
 from gradsafe_plugins.fix import search
 from gradsafe_plugins.fix.containment import NOTHING, Containment
-from gradsafe_plugins.fix.runner import Runner
-from gradsafe_plugins.fix.runs import Runs
+from gradsafe_plugins.fix.runner import Runner, Runs
 from gradsafe_plugins.fix.trial import Trial
 from gradsafe_plugins.launch import Program
 

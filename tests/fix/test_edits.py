@@ -7,7 +7,7 @@ import pytest
 
 from gradsafe_plugins.fix import at_write, reorder, restrict, syntax
 from gradsafe_plugins.fix.progress import line_origins
-from gradsafe_plugins.fix.source import MAX_SOURCE_BYTES, Change, NotTried, Source, UneditableError, Workspace
+from gradsafe_plugins.fix.source import MAX_SOURCE_BYTES, Change, NotTried, Source, Workspace
 from gradsafe_plugins.fix.trial import BackwardCall, Expressions, Facts
 
 IMPORTS = "import torch\nimport torch.nn.functional as F\n"
@@ -114,7 +114,7 @@ def test_every_other_byte_is_kept(template):
     "data", [b"def f(:\n", b"x = '\xff'\n", b"#" * (MAX_SOURCE_BYTES + 1)], ids=lambda d: repr(d[:8])
 )
 def test_a_file_that_cannot_be_edited_is_named(data):
-    with pytest.raises(UneditableError, match=r"odd\.py"):
+    with pytest.raises(NotTried, match=r"odd\.py"):
         Source("odd.py", data)
 
 

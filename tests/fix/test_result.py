@@ -54,7 +54,7 @@ def test_the_cost_of_each_edit_is_told(project, capsys):
 
 def test_a_data_set_that_the_batch_is_a_slice_of_is_no_saved_activation(project):
     project.write("train.py", TRUNK.replace("torch.randn(32, 8)", "torch.randn(200_000, 8)[:32]"))
-    assert 0 < project.search(runs=2).unedited.saved_bytes < 50_000
+    assert 0 < project.search(runs=2).reference.first.saved_bytes < 50_000
 
 
 def test_the_users_own_file_is_edited_rather_than_a_package(project):
@@ -105,9 +105,9 @@ def test_the_distance_of_stock_gradients_is_told_for_each_optimizer(project, cap
         y.data.mul_(1.5)
         b(y).pow(2).sum().backward()
         gradients.append(torch.cat([p.grad.flatten() for p in net.parameters()]))
-    share = (gradients[1] - gradients[0]).norm() / gradients[0].norm()
+    error = (gradients[1] - gradients[0]).norm() / gradients[0].norm()
     words = told(project, capsys).err
-    assert f"gradient for opt_a was {share:.0%} off the exact one in iteration 0, and up to" in words
+    assert f"gradient for opt_a was {error:.0%} off the exact one in iteration 0, and up to" in words
     assert "gradient for opt_b was exact until another optimizer's wrong update had changed the weights" in words
 
 
@@ -122,7 +122,7 @@ def test_updates_are_paired_across_a_skipped_step():
         gradients = {it: [torch.full((2,), it + 1.0)] for it in iterations}
         return Outcome(updates={0: [Update(it, [digest(*g)], sketch(g, [2])) for it, g in gradients.items()]})
 
-    assert deviations(run(0, 1, 2), run(1, 2)) == [Deviation("", 2)]
+    assert deviations(run(0, 1, 2), run(1, 2)) == [Deviation("", 2, [], False)]
 
 
 def test_a_silent_fault_that_made_no_difference(project, capsys):

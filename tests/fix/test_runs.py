@@ -38,7 +38,7 @@ def test_trials_also_run_where_there_is_no_fork(project):
     project.write("train.py", loop("y = net(torch.randn(8, 4))\n" + UPDATE))
     with Runner(fork=False) as project.runner:
         result = project.search()
-    assert (result.stop, result.findings, result.unedited.iterations) == (None, [], 4)
+    assert (result.stop, result.reference.findings, result.reference.first.iterations) == (None, [], 4)
 
 
 def test_an_alternative_that_loses_an_update_of_a_buffer_is_dropped(project):
@@ -104,7 +104,7 @@ def test_accumulation_is_followed_until_updates_are_compared(project):
     project.write("train.py", loop(body, header="for it in range(10**6):"))
     result = project.search()
     assert result.safe
-    assert 20 <= result.unedited.iterations < 30
+    assert 20 <= result.reference.first.iterations < 30
 
 
 @pytest.mark.parametrize(

@@ -88,11 +88,11 @@ SHARED = {
         "act, other = (nn.ELU(inplace=True) for _ in range(2))",
         "loss = act(SAFE(net(x).tanh())).sum()\nif it > 10:\n    z = net(x)\n    loss = loss + (other(z) * z).sum()",
     ),
-    "a late reader of an attribute": (
+    "an attribute that is read late": (
         "def keep():\n    kept.append(net.y)",
         "net.y = SAFE(net(x).sigmoid())\nif it == 9:\n    keep()\nnet.y *= 2\nloss = net.y.sum()" + RECALL,
     ),
-    "a late reader of a global": (
+    "a global that is read late": (
         "def keep():\n    kept.append(y)",
         "y = SAFE(net(x).sigmoid())\nif it == 9:\n    keep()\ny *= 2\nloss = y.sum()" + RECALL,
     ),
@@ -168,7 +168,7 @@ def test_the_write_is_kept_for(project, name):
 CLIP = "def clip():\n    with torch.no_grad():\n        net.weight.clamp_(max=9 if it <= 10 else 0.1)"
 
 
-def test_a_write_that_changes_nothing_yet_is_not_moved_past_its_reader(project):
+def test_a_write_that_changes_nothing_yet_is_not_moved_past_its_use(project):
     body = "loss = net(net(x)).sum()\nclip()\nloss = loss + net(x.exp().requires_grad_()).sum()"
     project.write("train.py", program(CLIP, body))
     result = project.search()
@@ -253,7 +253,7 @@ def test_no_edit_is_offered_where_a_leak_may_go_either_way(project):
     body += "critic(x).sum().backward()\nscore.backward(retain_graph=True)\nopt_c.step()"
     project.write("train.py", program(GAN, body).replace("    opt.zero_grad()\n    (loss /", "    (loss /"))
     result = project.search()
-    assert "gradient-leak" in [finding.rule for finding in result.findings]
+    assert "gradient-leak" in [finding.rule for finding in result.reference.findings]
     assert (result.safe, result.alternatives) == (None, [])
 
 

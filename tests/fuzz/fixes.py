@@ -21,8 +21,7 @@ from pathlib import Path
 import torch
 
 from gradsafe_plugins.fix.containment import NOTHING, Containment
-from gradsafe_plugins.fix.runner import Runner
-from gradsafe_plugins.fix.runs import CannotGoOn, Runs
+from gradsafe_plugins.fix.runner import CannotGoOn, Runner, Runs
 from gradsafe_plugins.fix.search import search
 from gradsafe_plugins.fix.trial import Trial
 from gradsafe_plugins.launch import Program
@@ -61,8 +60,6 @@ def cached(t):
 
 def scale():
     return x.cos() if it < 35 else 0.5
-
-
 
 
 def remember(t):
@@ -114,8 +111,8 @@ WRITES = [
     "{0} /= {0}.pow(2).sum() + 1",
 ]
 CONSTANT_WRITES = ["torch.sin(x, out={})", "{}.copy_(x)"]
-# How `y` gets another holder, and how that is read.
-HOLDERS = [
+# How something else gets hold of `y`, and how that is read.
+ALIASES = [
     ("other = y", "other"),
     ("other = y[:]", "other"),
     ("other = y.detach()", "other"),
@@ -145,9 +142,9 @@ def generate(seed):
     is_constant = draw.random() < 0.5
     lines = [draw.choice(CONSTANTS + LATER_SHARED if is_constant else ACTIVATIONS)]
     lines += draw.sample(SAVES, draw.randint(is_constant, 2))
-    holders = draw.sample(HOLDERS, draw.choice([0, 0, 1, 1, 1, 2]))
-    holders = [tuple(text.replace("other", f"other{n}") for text in holder) for n, holder in enumerate(holders)]
-    lines += [making for making, _ in holders]
+    aliases = draw.sample(ALIASES, draw.choice([0, 0, 1, 1, 1, 2]))
+    aliases = [tuple(text.replace("other", f"other{n}") for text in alias) for n, alias in enumerate(aliases)]
+    lines += [making for making, _ in aliases]
 
     write, definitions = draw.choice(WRITES + CONSTANT_WRITES * is_constant), ""
     place = draw.choice(["here", "here", "function", "nested", "module"])
@@ -165,7 +162,7 @@ def generate(seed):
         lines.append(f"{result} = {'outer' if place == 'nested' else 'change'}(y)")
         lines += ["loss += z.mean()"] if result == "z" else []
         lines += ["if it > 30:\n    change(table[(it + 8) % 16])"] if draw.random() < 0.3 else []
-    readings = [reading for _, reading in holders] + ["source"] * ("source" in lines[0])
+    readings = [reading for _, reading in aliases] + ["source"] * ("source" in lines[0])
     if draw.random() < 0.6 or place == "here":
         lines.append("loss += head(y).tanh().mean() + y.mean()")
     elif draw.random() < 0.5:
@@ -208,7 +205,7 @@ def verdict(seed, runner, folder):
         wanted = final_values(path)
     result = safe_edit(runner, folder)
     if not result.safe:
-        return "no diff" if result.findings or result.stop else "no finding"
+        return "no diff" if result.reference.findings or result.stop else "no finding"
     path.write_bytes(result.safe.files[str(path)][1])
     with contextlib.suppress(Exception):
         if torch.allclose(final_values(path), wanted, rtol=1e-4, atol=1e-5):
