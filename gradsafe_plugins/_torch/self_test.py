@@ -79,7 +79,7 @@ def _require(holds: object, what: str) -> None:
 
 
 @contextlib.contextmanager
-def _tapping() -> Iterator[Replacements]:
+def _wrapping() -> Iterator[Replacements]:
     replacements = Replacements()
     try:
         yield replacements
@@ -92,7 +92,7 @@ def _leaf() -> Tensor:
 
 
 def _ours_only(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
-    """Other threads of the program may pass a probe's tap."""
+    """Other threads of the program may pass a probe's wrapper."""
     thread = threading.get_ident()
     return lambda *args, **kwargs: (ours if threading.get_ident() == thread else theirs)(*args, **kwargs)
 
@@ -102,11 +102,11 @@ def _tensor_memory() -> None:
     with tensors.unobserved():
         whole = torch.zeros(4, device="cpu")
         part, alias = whole[2:], whole.detach()
-        _require(tensors.storage_key(part) == tensors.storage_key(whole), "a view to share its base's storage")
+        _require(tensors.storage_key(part) == tensors.storage_key(whole), "a view to lie in its base's storage")
         _require(tensors.storage_key(whole) != tensors.storage_key(whole.clone()), "a clone to have its own storage")
         _require(tensors.base_of(part) is whole and tensors.hooks_of(whole) is None, "a view to know its base")
         part.add_(1)
-        _require(tensors.version_of(alias) == 1, "an alias to share the version counter")
+        _require(tensors.version_of(alias) == 1, "an alias to have the same version counter")
 
 
 def _weak_storages() -> None:
@@ -135,11 +135,11 @@ def _hook_stack() -> None:
     finally:
         stack.pop()
     _require(next(saved_tensors.fields_of(node)).unpack()[0].tolist() == [7, 7], "a pushed pair to be used")
-    with _tapping() as replacements:
+    with _wrapping() as replacements:
         hooks.wrap_stack(replacements, **{role: noting(role) for role in ("push", "pop", "disable", "enable")})
         with torch.autograd.graph.saved_tensors_hooks(*hooks.UNKNOWN_PAIR):
-            _require("push" in seen, "saved_tensors_hooks to pass the tap on push")
-        _require("pop" in seen, "saved_tensors_hooks to pass the tap on pop")
+            _require("push" in seen, "saved_tensors_hooks to pass the wrapper of push")
+        _require("pop" in seen, "saved_tensors_hooks to pass the wrapper of pop")
         if hasattr(torch.autograd.graph, "disable_saved_tensors_hooks"):
             with torch.autograd.graph.disable_saved_tensors_hooks("probe"):
                 _require("disable" in seen and not hooks.hooks_are_allowed(), "to see torch.func switch hooks off")
@@ -150,10 +150,10 @@ def _engine() -> None:
     calls: list[engine.EngineCall] = []
     leaf = _leaf()
     loss = leaf.sum()
-    with _tapping() as replacements:
+    with _wrapping() as replacements:
         engine.wrap_engine(replacements, _ours_only(calls.append, lambda call: call.run()))
         loss.backward(retain_graph=True, inputs=[leaf])
-    _require(len(calls) == 1 and calls[0].outputs[0] is loss, "backward to pass the tap on the engine")
+    _require(len(calls) == 1 and calls[0].outputs[0] is loss, "backward to pass the wrapper of the engine")
     flags = calls[0].retains_graph, calls[0].creates_graph, calls[0].accumulates, len(calls[0].inputs)
     _require(flags == (True, False, True, 1), "the engine's arguments in their known order")
     _require(engine.in_forward_mode() in (True, False), "to tell forward-mode AD")
@@ -172,11 +172,11 @@ def _steps() -> None:
         seen.append(optimizer)
         return step(*args, **kwargs)
 
-    with _tapping() as replacements:
+    with _wrapping() as replacements:
         optimizers.wrap_steps(replacements, on_step, seen.append)
         optimizers.wrap_scaler(replacements, lambda optimizer, step: step())
         step_taken_before()
-        _require(made_before in seen, "a step to pass the tap in torch's wrapper")
+        _require(made_before in seen, "a step to pass our wrapper inside torch's")
         _require(Probed([_leaf()], {}) in seen, "a new optimizer to be noticed")
     _require(optimizers.is_set_up(made_before), "to tell an optimizer from a wrapper")
 
@@ -205,27 +205,27 @@ def _functions_and_hooks() -> None:
         born.append(hook)
         return hook
 
-    with _tapping() as replacements:
+    with _wrapping() as replacements:
         engine.wrap_functions(replacements, lambda ctx, frame: born.append(ctx), run)
         engine.wrap_node_hooks(replacements, wrap)
         node = _Identity.apply(_leaf()).grad_fn
-        _require(node in born and engine.function_of(node) is _Identity, "a new ctx to pass the tap")
+        _require(node in born and engine.function_of(node) is _Identity, "a new ctx to pass our wrapper")
         node.apply(_leaf())
-        _require(node in ran, "a Function's backward to pass the tap")
+        _require(node in ran, "a Function's backward to pass our wrapper")
         _leaf().exp().grad_fn.register_hook(id)  # type: ignore[union-attr]
-        _require(id in born, "a node's hook to pass the tap")
+        _require(id in born, "a node's hook to pass our wrapper")
 
 
-def _slots() -> None:
+def _saved_tensors() -> None:
     factor = _leaf().detach()
     node = (_leaf() * factor).grad_fn
     (field,) = [field for field in saved_tensors.fields_of(node) if field.unpack()]
-    with _tapping() as replacements:
+    with _wrapping() as replacements:
         saved_tensors.wrap_getters(
             replacements, _ours_only(lambda getter, node: [0], lambda getter, node: getter(node))
         )
         saved_tensors.wrap_saved_tensors(replacements, lambda getter, node: getter(node))
-        _require(field.unpack() == [0], "a look at a slot to pass the tap")
+        _require(field.unpack() == [0], "a look at a saved tensor to pass our wrapper")
     _require(len(field.unhooked()) == 1, "to tell that a tensor was saved with no hooks")
     unpacked: list[object] = []
     field.slots[0].register_hooks(lambda tensor: 7, lambda packed: unpacked.append(packed) or factor)  # type: ignore[func-returns-value]
@@ -233,12 +233,12 @@ def _slots() -> None:
     _require(unpacked == [7] and not field.unhooked(), "a saved tensor to run its hook")
 
 
-def _slot_layout() -> None:
+def _saved_tensor_layout() -> None:
     other = _leaf()
     node = _leaf().sin().grad_fn
     field = next(saved_tensors.fields_of(node))
     saved_tensors.unhook(field.slots[0], other)
-    _require(field.unpack()[0] is other, "two slots to trade their contents")
+    _require(field.unpack()[0] is other, "two saved tensors to trade their contents")
 
 
 def _sequence_numbers() -> None:
@@ -266,7 +266,7 @@ def _checkpoints() -> None:
         packs.append(pair[0])
         push(*pair)
 
-    with _tapping() as replacements:
+    with _wrapping() as replacements:
         hooks.wrap_stack(replacements, push=on_push)
         # For CPU inputs, torch would ask which accelerator there is. That starts the CUDA driver.
         if hasattr(torch.utils.checkpoint, "DefaultDeviceType"):
@@ -284,10 +284,10 @@ _PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
     "writes": (_writes, _EVERYTHING),
     "saved-tensor hooks": (_hook_stack, _REPAIR),
     "Functions and hooks": (_functions_and_hooks, _REPAIR),
-    "saved tensors": (_slots, _REPAIR),
+    "saved tensors": (_saved_tensors, _REPAIR),
     "weak storages": (_weak_storages, _REPAIR),
     "checkpoints": (_checkpoints, ("checkpoints",)),
-    "layout of saved tensors": (_slot_layout, ("stock_flags",)),
+    "layout of saved tensors": (_saved_tensor_layout, ("stock_flags",)),
     "sequence numbers": (_sequence_numbers, ("sequence_numbers", "clips")),
     "compiled regions": (dynamo.probe, ("regions",)),
     "DistributedDataParallel": (ddp.probe, ("reductions",)),

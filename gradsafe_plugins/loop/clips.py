@@ -74,7 +74,7 @@ class Scaling:
 
     def __init__(self) -> None:
         self._read: dict[int, float] = {}  # by id of the scaler
-        self._losses: deque[tuple[range, weakref.ref[Any]]] = deque(maxlen=16)  # the dates of each, and its scaler
+        self._losses: deque[tuple[range, weakref.ref[Any]]] = deque(maxlen=16)  # sequence numbers and scaler
 
     def note_read(self, scaler: Any, value: float) -> None:
         self._read[id(scaler)] = value

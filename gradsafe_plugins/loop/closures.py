@@ -1,4 +1,4 @@
-"""Finds the closure among the arguments of an optimizer's step, and taps it."""
+"""Finds the closure among the arguments of an optimizer's step, and wraps it."""
 
 from __future__ import annotations
 

@@ -55,7 +55,7 @@ class Gradients:
         return self.optimizers[key]
 
     def meet(self, wrapper: Any) -> OptimizerInfo | None:
-        """The optimizer that `wrapper` is, or the known one that it shares its parameter groups with."""
+        """Return the optimizer that `wrapper` is, or the known one that has the same parameter groups."""
         if id(wrapper) in self.optimizers or (isinstance(wrapper, Optimizer) and is_set_up(wrapper)):
             return self.info(wrapper)
         groups = getattr(wrapper, "param_groups", None)
@@ -196,11 +196,8 @@ class Gradients:
                 contributions = gradient.contributions
                 if contributions not in extended:
                     # The oldest contribution stays: it shows a missing clear.
-                    kept = (
-                        contributions
-                        if len(contributions) < MAX_CONTRIBUTIONS
-                        else (contributions[0], *contributions[2:])
-                    )
+                    is_full = len(contributions) >= MAX_CONTRIBUTIONS
+                    kept = (contributions[0], *contributions[2:]) if is_full else contributions
                     extended[contributions] = kept if backward in contributions else (*kept, backward)
                 gradient.contributions, gradient.is_edited = extended[contributions], False
                 for owner in gradient.owners:

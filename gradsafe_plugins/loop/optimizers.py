@@ -26,7 +26,7 @@ _contributions = operator.attrgetter("contributions")
 
 
 class Gradient:
-    """One parameter's `.grad` as last seen. A backward that has added to it has a contribution in it."""
+    """One parameter's `.grad` as last seen. Its contributions are the backwards that have added to it."""
 
     def __init__(self, parameter: Tensor) -> None:
         self.parameter = parameter
@@ -73,9 +73,7 @@ class OptimizerInfo:
     last_clear: Place | None = None
     used_at: int = 0  # gradient from before this serial is no longer fresh
     got_gradient: bool = False
-    clips: deque[Clip] = field(
-        default_factory=lambda: deque(maxlen=MAX_CONTRIBUTIONS)
-    )  # the last that met fresh gradient
+    clips: deque[Clip] = field(default_factory=lambda: deque(maxlen=MAX_CONTRIBUTIONS))  # that met fresh gradient
     unscaled_at: int = 0  # a serial
     scale: Scale | None = None  # that was taken out then
     runs_backward: bool = False  # inside its step, with no closure
@@ -113,23 +111,19 @@ class OptimizerInfo:
     def fresh(self, contributions: tuple[Backward, ...]) -> tuple[Backward, ...]:
         if not contributions or contributions[0].serial > self.used_at:
             return contributions
-        return tuple(contribution for contribution in contributions if contribution.serial > self.used_at)
+        return tuple(backward for backward in contributions if backward.serial > self.used_at)
 
     def distinct_contributions(self) -> set[tuple[Backward, ...]]:
         """Most parameters have their gradient from the same backwards, so the rules look at each mix once."""
         return set(map(_contributions, self.gradients))
 
     def fresh_backwards(self) -> set[Backward]:
-        """All that have a contribution in what its next step applies."""
-        return {
-            contribution
-            for contributions in self.distinct_contributions()
-            for contribution in self.fresh(contributions)
-        }
+        """Return the backwards whose gradient its next step applies."""
+        return {backward for mix in self.distinct_contributions() for backward in self.fresh(mix)}
 
     def has_assigned_gradient(self) -> bool:
         """Whether its next step applies any that was assigned by hand."""
-        return any(contribution.place is None for contribution in self.fresh_backwards())
+        return any(backward.place is None for backward in self.fresh_backwards())
 
     def parameters(self) -> list[Tensor]:
         parameters: list[Tensor] = []
@@ -165,8 +159,8 @@ class OptimizerInfo:
         self.runs_backward = True
 
     def mark_applied(self) -> None:
-        for contribution in self.fresh_backwards():
-            contribution.applied.add(self)
+        for backward in self.fresh_backwards():
+            backward.applied.add(self)
 
     def mark_used(self) -> None:
         self._used_before, self.used_at = self.used_at, next_serial()

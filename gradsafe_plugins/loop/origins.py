@@ -22,7 +22,7 @@ from gradsafe_plugins.source.places import Place
 
 FREED_ERROR = "backward through the graph a second time"
 
-# An operation that saved a tensor: the date after its node's, its thread, its place, its serial, and one record.
+# An operation that saved a tensor: its node's sequence number plus one, its thread, place and serial, and one record.
 Operation = Tuple[int, int, Place, int, "weakref.ref[Any]"]
 # The names that carried a graph; then, if there are any, others that held the same tensors and may have instead.
 CarrierNames = List[List[str]]
@@ -44,17 +44,17 @@ class OldGraph:
 
 
 class Origins:
-    """A log that costs an append for each operation, and is read only for a finding. Nodes are known by their dates."""
+    """A log of operations by sequence number. It costs an append for each, and is read only for a finding."""
 
     def __init__(self, gradients: Gradients, has_numbers: bool) -> None:
         self._gradients = gradients
         self.has_numbers = has_numbers
         self.saving_threads: set[int] = set()  # that have been seen to build a graph
         self.waiting: deque[Operation] = deque(maxlen=_MAX_OPERATIONS)  # filled by the pack hook, while watching
-        self.recent: deque[tuple[int, Backward]] = deque(maxlen=2 * _MAX_BACKWARDS)  # in any phase, with their dates
+        self.recent: deque[tuple[int, Backward]] = deque(maxlen=2 * _MAX_BACKWARDS)  # with their sequence numbers
         # The first and the latest of each call site, oldest first. Keeping more would slow the collector.
         self._freed: dict[tuple[object, bool], tuple[Backward, list[Operation]]] = {}
-        self._variables: dict[int, list[str]] = {}  # by the date of the node that they held
+        self._variables: dict[int, list[str]] = {}  # by the sequence number of the node that they held
 
     @property
     def can_compare(self) -> bool:
@@ -62,7 +62,7 @@ class Origins:
         return self.has_numbers and self.saving_threads <= {threading.get_ident()}
 
     def after_backward(self, backward: Backward) -> None:
-        """A record dies with its slot. If its node has died too, nobody will ask."""
+        """Log the operations whose saved tensors this backward has freed, which their dead records show."""
         operations = list(self.waiting)
         self.waiting.clear()
         if any(map(weakref.ref.__call__, map(_record_of, operations))):
@@ -75,9 +75,9 @@ class Origins:
             if len(self._freed) > _MAX_BACKWARDS:
                 del self._freed[next(iter(self._freed))]
 
-    def note_variables(self, holders: Iterable[tuple[str, Node]]) -> None:
+    def note_variables(self, variables: Iterable[tuple[str, Node]]) -> None:
         """A node keeps its first plain variable and its first attribute or item, since either may be the carrier."""
-        for name, node in itertools.islice(holders, _MAX_VARIABLES):
+        for name, node in itertools.islice(variables, _MAX_VARIABLES):
             if self._is_comparable(node):
                 known = self._variables.setdefault(sequence_numbers.number_of(node), [name])
                 if len(known) == 1 and _are_rivals(known[0], name):
@@ -120,15 +120,15 @@ class Origins:
     def carriers(self, backward: Backward, freed_by: Backward | None = None) -> CarrierNames:
         """The variables through which it reaches what is older than `freed_by`, or than the last iteration's end."""
         border = 0
-        for date, other in list(self.recent):  # other threads may be adding to these
+        for number, other in list(self.recent):  # other threads may be adding to these
             if other is freed_by or (freed_by is None and other.iteration != backward.iteration):
-                border = date
-        old = {date: names for date, names in list(self._variables.items()) if date < border}
+                border = number
+        old = {number: names for number, names in list(self._variables.items()) if number < border}
         roots = backward.failed_roots or roots_of(backward.outputs)
         named = self._until(roots, lambda node: sequence_numbers.number_of(node) in old) if old else ()
-        holders = [old[sequence_numbers.number_of(node)] for node in named]
-        likely = _with_whole_lists(names[0] for names in holders)
-        rivals = _with_whole_lists(name for names in holders for name in names[1:])
+        carrying = [old[sequence_numbers.number_of(node)] for node in named]
+        likely = _with_whole_lists(names[0] for names in carrying)
+        rivals = _with_whole_lists(name for names in carrying for name in names[1:])
         return [group for group in (likely, [name for name in rivals if name not in likely]) if group]
 
     def _operations(self) -> Iterator[Operation]:
@@ -136,15 +136,15 @@ class Origins:
 
     def _entrances(self, roots: list[Node], operations: list[Operation]) -> list[Read]:
         thread = threading.get_ident()
-        by_date = {operation[0] - 1: operation for operation in operations if operation[1] == thread}
-        nodes = self._until(roots, lambda node: sequence_numbers.number_of(node) in by_date)
-        return [_as_read(by_date[sequence_numbers.number_of(node)], node) for node in nodes]
+        by_number = {operation[0] - 1: operation for operation in operations if operation[1] == thread}
+        nodes = self._until(roots, lambda node: sequence_numbers.number_of(node) in by_number)
+        return [_as_read(by_number[sequence_numbers.number_of(node)], node) for node in nodes]
 
     def _candidates(self, roots: list[Node], backward: Backward) -> list[Backward]:
         """Where the log has no answer: the freeing backwards since the oldest node that could be freed was made."""
         nodes = [node for node in nodes_in(roots) if saves_tensors(type(node)) and self._is_comparable(node)]
         oldest = min(map(sequence_numbers.number_of, nodes), default=-1)
-        since = (other for date, other in list(self.recent) if date > oldest)
+        since = (other for number, other in list(self.recent) if number > oldest)
         return [other for other in since if other is not backward and not other.retains_graph]
 
     def _until(self, roots: list[Node], is_end: Callable[[Node], bool]) -> Iterator[Node]:

@@ -1,4 +1,4 @@
-"""Taps for the trials of `gradsafe fix`. They repair nothing, and work with or without a checker."""
+"""Wrappers for the trials of `gradsafe fix`. They repair nothing, and work with or without a checker."""
 
 from __future__ import annotations
 
@@ -72,13 +72,13 @@ class Recording:
         original = getattr(owner, name)
 
         @functools.wraps(original)
-        def tapped(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
             if not compilers.is_traced() and self._replacements.live:
                 callback(result, *args, **kwargs)
             return result
 
-        self._replacements.replace(owner, name, tapped)
+        self._replacements.replace(owner, name, wrapper)
 
     def _backward(self, call: EngineCall) -> Any:
         if self._in_backward or in_transform() or compilers.is_compiling():

@@ -8,7 +8,7 @@ from typing import Iterable
 
 from gradsafe_plugins._torch.tensors import version_of
 from gradsafe_plugins.loop.events import Backward, Clip, Step
-from gradsafe_plugins.loop.grad_readers import is_grad_mentioned, reaches_an_input
+from gradsafe_plugins.loop.grad_uses import is_grad_mentioned, reaches_an_input
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.loop.replicas import Replicas
@@ -23,7 +23,7 @@ _discarded, _history = operator.attrgetter("discarded"), operator.attrgetter("di
 
 
 class GradientDiscarded(Rule):
-    """Looks for a cleared contribution of the loss that a step applies. Where no accumulation is declared, it needs more."""
+    """Looks for cleared gradient of the loss that a step applies. Where no accumulation is declared, it needs more."""
 
     name = "gradient-discarded"
 
@@ -54,12 +54,10 @@ class GradientDiscarded(Rule):
         if now.accumulation_start < step.iteration:
             began, before = now.accumulation_serial, step.iteration
             lost = [
-                contribution
-                for contribution in _lost(optimizer)
-                if contribution.serial > began and contribution.iteration < before
+                backward for backward in _lost(optimizer) if backward.serial > began and backward.iteration < before
             ]
         else:
-            lost = self._lost_as_a_habit(optimizer) if self._is_read else []
+            lost = self._lost_repeatedly(optimizer) if self._is_read else []
         if lost:
             yield Alarm(
                 self,
@@ -71,13 +69,10 @@ class GradientDiscarded(Rule):
                 since=lost[0].serial,
             )
 
-    def _lost_as_a_habit(self, optimizer: OptimizerInfo) -> list[Backward]:
+    def _lost_repeatedly(self, optimizer: OptimizerInfo) -> list[Backward]:
         lost = _lost(optimizer)
-        is_used = any(contribution.applied or self._is_read.get(contribution.identity, True) for contribution in lost)
-        have_moved = (
-            len({self._versions.get(contribution) for contribution in (*lost, *optimizer.fresh_backwards())} - {None})
-            > 1
-        )
+        is_used = any(backward.applied or self._is_read.get(backward.identity, True) for backward in lost)
+        have_moved = len(set(map(self._versions.get, (*lost, *optimizer.fresh_backwards()))) - {None}) > 1
         if not lost or is_used or have_moved or _was_looked_at(optimizer, lost):
             self._streaks.pop(optimizer, None)
             return []
@@ -96,16 +91,14 @@ def _lost(optimizer: OptimizerInfo) -> list[Backward]:
     """Oldest first. Only the loss that is applied counts: clearing what another loss left behind is right."""
     lost: set[Backward] = set()
     for discarded, contributions in set(map(_history, filter(_discarded, optimizer.gradients))):
-        applied = {
-            contribution.identity for contribution in optimizer.fresh(contributions) if contribution.place is not None
-        }
-        lost.update(contribution for contribution in discarded if contribution.identity in applied)
-    return sorted(lost, key=lambda contribution: contribution.serial)
+        applied = {backward.identity for backward in optimizer.fresh(contributions) if backward.place is not None}
+        lost.update(backward for backward in discarded if backward.identity in applied)
+    return sorted(lost, key=lambda backward: backward.serial)
 
 
 def _was_looked_at(optimizer: OptimizerInfo, lost: list[Backward]) -> bool:
     """A clip returns the norm, by which a batch may be turned down; and an edit may put the lost gradient back."""
-    kept = min(contribution.serial for contribution in optimizer.fresh_backwards())
+    kept = min(backward.serial for backward in optimizer.fresh_backwards())
     is_measured = any(lost[0].serial < clip.serial < kept and _is_result_used(clip) for clip in optimizer.clips)
     is_unscaled = optimizer.unscaled_at > kept
     is_edited = not is_unscaled and any(gradient.is_edited for gradient in optimizer.gradients)

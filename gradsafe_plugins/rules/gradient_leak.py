@@ -71,11 +71,7 @@ class GradientLeak(Rule):
         for contributions in set(map(optimizer.fresh, optimizer.distinct_contributions())):
             if len(contributions) < 2:
                 continue
-            one_a_site = {
-                (contribution.identity, *contribution.receivers): contribution
-                for contribution in contributions
-                if contribution.place is not None
-            }.values()
+            one_a_site = {(it.identity, *it.receivers): it for it in contributions if it.place is not None}.values()
             self._undecided += [
                 (passing, other, optimizer, upstream)
                 for passing in one_a_site

@@ -106,11 +106,11 @@ class GradientNotSynced(Rule):
             self.replicas.settle(replica)
         elif step is not case.first:
             case.is_proven = True
-            if any(self._has_reduced_share(gradient, step) for gradient in gradients):
+            if any(self._is_partly_reduced(gradient, step) for gradient in gradients):
                 self.replicas.settle(replica)
                 yield case.alarm
 
-    def _has_reduced_share(self, gradient: Gradient, step: Step) -> bool:
+    def _is_partly_reduced(self, gradient: Gradient, step: Step) -> bool:
         serial = self._reduced_at.get(id(gradient.parameter))
         return any(contribution.serial == serial for contribution in gradient.fresh_for(step.optimizer))
 

@@ -1,4 +1,4 @@
-"""What the two rules about overwritten tensors contribution."""
+"""What the two rules about overwritten tensors have in common."""
 
 from __future__ import annotations
 

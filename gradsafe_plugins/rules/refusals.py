@@ -1,4 +1,4 @@
-"""What the two rules for torch's refusals contribution: from the exception to the line, the tensor and where it came from."""
+"""Finds the line, the tensor and its origin behind an exception, for the two rules about torch's refusals."""
 
 from __future__ import annotations
 

@@ -12,9 +12,9 @@ from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, position_of, without_roles
 
-# A limit above this share of the scale may have been multiplied by it: by the value that the program read, or by
+# A limit above this fraction of the scale may have been multiplied by it: by the value that the program read, or by
 # a constant equal to the initial one.
-_SHARE_IF_READ, _SHARE_IF_UNREAD = 1e-4, 1 / 16
+_FRACTION_IF_READ, _FRACTION_IF_UNREAD = 1e-4, 1 / 16
 _LARGEST_PLAIN_LIMIT = 101
 
 
@@ -36,9 +36,9 @@ class ScaledGradientUsed(Rule):
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
         optimizer, scale = step.optimizer, step.optimizer.scale
         fresh = optimizer.fresh_backwards() if now.checks_order and (scale or self._scaled) else None
-        if not fresh or any(share.place is None for share in fresh):
+        if not fresh or any(backward.place is None for backward in fresh):
             return
-        first, last = min(share.serial for share in fresh), max(fresh, key=lambda share: share.serial)
+        first, last = min(backward.serial for backward in fresh), max(fresh, key=lambda backward: backward.serial)
         for clip in optimizer.clips:
             if scale is not None and first < clip.serial < optimizer.unscaled_at and _ignores_scale(clip, scale):
                 yield Alarm(
@@ -80,8 +80,9 @@ class ScaledGradientUsed(Rule):
 
 
 def _ignores_scale(clip: Clip, scale: Scale) -> bool:
-    share = _SHARE_IF_READ if scale.was_read else _SHARE_IF_UNREAD
-    return clip.limit is not None and scale.value > 1 and clip.limit < min(share * scale.value, _LARGEST_PLAIN_LIMIT)
+    fraction = _FRACTION_IF_READ if scale.was_read else _FRACTION_IF_UNREAD
+    largest = min(fraction * scale.value, _LARGEST_PLAIN_LIMIT)
+    return clip.limit is not None and scale.value > 1 and clip.limit < largest
 
 
 RULE = ScaledGradientUsed

@@ -22,7 +22,7 @@ _CASTS = ("ToCopyBackward", "CopyBackwards")
 class _StepInBlock(NamedTuple):
     """An optimizer's last step, if it was inside an autocast block."""
 
-    date: int
+    sequence_number: int  # of the first node made after it
     updated: set[int]  # ids of the parameters
     since: int  # the serial of its first backward
 
@@ -40,7 +40,7 @@ class StaleAutocastCache(Rule):
         optimizer = step.optimizer
         if now.is_watching and self.loop.origins.can_compare and is_inside_autocast():
             updated = {id(gradient.parameter) for gradient in optimizer.gradients if gradient.contributions}
-            since = min((contribution.serial for contribution in optimizer.fresh_backwards()), default=0)
+            since = min((backward.serial for backward in optimizer.fresh_backwards()), default=0)
             self._steps[optimizer] = _StepInBlock(sequence_numbers.next_number(), updated, since)
         elif self._steps:
             self._steps.pop(optimizer, None)
@@ -50,11 +50,11 @@ class StaleAutocastCache(Rule):
         if not self._steps or not now.is_watching:
             return
         uses = list(_uses_of_casts(roots_of(backward.outputs)))
-        for optimizer, (date, updated, since) in list(self._steps.items()):
+        for optimizer, (first, updated, since) in list(self._steps.items()):
             stale = (
                 user
                 for user, cast, weight in uses
-                if weight in updated and sequence_numbers.number_of(cast) < date <= sequence_numbers.number_of(user)
+                if weight in updated and sequence_numbers.number_of(cast) < first <= sequence_numbers.number_of(user)
             )
             user, step = next(stale, None), optimizer.last_step
             if user is not None and step is not None:

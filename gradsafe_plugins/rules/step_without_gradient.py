@@ -46,7 +46,7 @@ class StepWithoutGradient(Rule):
                 return
             cleared = any(gradient.discarded for gradient in optimizer.gradients)
             if line in self._cleared:
-                # It skips a batch on purpose, or its backward is a CUDA graph's replay. Only a habit is a fault.
+                # It may skip a batch on purpose, or replay a CUDA graph. Only repeated clears are a fault.
                 is_lost = cleared and not optimizer.has_assigned_gradient()
                 self._cleared[line] = self._cleared[line] + 1 if is_lost else 0
                 if self._cleared[line] < _LEAST_CLEARED:

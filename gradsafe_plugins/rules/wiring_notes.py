@@ -1,4 +1,4 @@
-"""What the two notes on parameters contribution: their suspects, grouped by module and by cause."""
+"""What the two notes on parameters have in common: their suspects, grouped by module and by cause."""
 
 from __future__ import annotations
 

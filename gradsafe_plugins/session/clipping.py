@@ -22,11 +22,11 @@ from gradsafe_plugins.source.places import call_site, here, is_user_frame
 
 
 class _Thread(threading.local):
-    is_inside = False  # a clip or a scaler's step, which call other tapped functions
+    is_inside = False  # a clip or a scaler's step, which call other wrapped functions
 
 
 class Clipping:
-    """The handlers of the taps on clips and scalers. These stay after the window, or compiled code would recompile."""
+    """The handlers of the wrappers on clips and scalers. These stay for good, or compiled code would recompile."""
 
     def __init__(self, loop: Loop, course: Course, steps: Steps, timeline: Timeline) -> None:
         self._gradients = loop.gradients
@@ -69,7 +69,7 @@ class Clipping:
         return self._run_inside(run)
 
     def _unscale(self, scaler: Any, optimizer: Any) -> list[OptimizerInfo]:
-        """Goes by the parameters, since `optimizer` may be a wrapper, or share them with another."""
+        """Goes by the parameters, since `optimizer` may be a wrapper, or have the same ones as another."""
         self._gradients.meet(optimizer)
         self._gradients.refresh()
         parameters = (item for group in getattr(optimizer, "param_groups", ()) for item in group["params"])

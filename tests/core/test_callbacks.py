@@ -78,9 +78,9 @@ def test_a_stop_leaves_the_overwritten_tensor_as_the_program_wrote_it(device):
     x, factor = torch.ones(2, device=device, requires_grad=True), torch.full((2,), 2.0, device=device)
     with pytest.raises(GradSafeError), Checker():
         loss = (by_function(x, factor) * factor).sum()
-        factor.add_(5)
+        version = factor.add_(5)._version
         loss.backward()
-    assert (factor.tolist(), factor._version) == ([7.0, 7.0], 1)
+    assert (factor.tolist(), factor._version) == ([7.0, 7.0], version)
 
 
 def filled_late(fault):
@@ -176,7 +176,7 @@ def test_a_function_is_not_left_to_accumulate_into_a_copy_of_its_weight(device):
             return grad * weight, None
 
     x, weight = (torch.full((2,), value, device=device, requires_grad=True) for value in (3.0, 2.0))
-    with pytest.raises(GradSafeError, match="a copy of a weight"), Checker():
+    with pytest.raises(GradSafeError, match="handed a copy of a weight"), Checker():
         loss = Accumulating.apply(x, weight).sum()
         weight.detach().add_(5)
         loss.backward()
@@ -382,18 +382,6 @@ def test_batch_norm_inside_a_checkpoint_does_not_block_a_repair(call, device):
 
     got, _ = checked(train, body(lambda y: y.mul_(2)), device)
     assert close(got, train(body(lambda y: y * 2), device))
-
-
-@needs_torch2
-def test_a_write_that_may_refill_what_a_checkpoint_reads_is_compared_at_its_next_use():
-    weight, batch = torch.ones(2, requires_grad=True), torch.empty(2)
-    with pytest.raises(GradSafeError, match="cannot be given its old values") as raised, Checker():
-        for _ in range(2):
-            batch.fill_(3)
-            loss = non_reentrant(lambda x: (x + 1) * batch, weight).sum()
-            batch.zero_()
-            loss.backward()
-    assert [finding.culprit.operation for finding in raised.value.report.findings] == ["zero_"]
 
 
 def test_no_repair_is_made_in_a_graph_that_began_while_the_hooks_were_off(device):

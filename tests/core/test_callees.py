@@ -76,7 +76,7 @@ def anything(*args, **kwargs):
 
 
 class Lookup:
-    """A descriptor, as the taps are. Python 3.12 would inline a property, and move the caller's `f_lasti`."""
+    """A descriptor, as the wrappers are. Python 3.12 would inline a property, and move the caller's `f_lasti`."""
 
     def __get__(self, spy, kind):
         caller = sys._getframe(1)

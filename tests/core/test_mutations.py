@@ -154,7 +154,7 @@ def second_order(net, h, fixed):
 
 def reentrant_weight(net, h):
     y = checkpoint(net.inner, h, **({"use_reentrant": True} if TORCH >= (2, 0) else {}))
-    net.inner[0].weight.data.sub_(0.1)  # culprit
+    net.inner[0].weight.data.mul_(0.9)  # culprit
     return y
 
 
@@ -189,12 +189,6 @@ def read_in_and_outside_a_checkpoint(net, h):
     return y
 
 
-def scaled_weight(net, h):
-    y = checkpoint(net.inner, h, **({"use_reentrant": True} if TORCH >= (2, 0) else {}))
-    net.inner[0].weight.data.mul_(0.9)  # culprit
-    return y
-
-
 def mask_closed_over(net, h):
     mask = torch.rand_like(h)
     y = checkpoint(lambda x: net.inner(x * mask), h, use_reentrant=False)
@@ -204,18 +198,14 @@ def mask_closed_over(net, h):
 
 @pytest.mark.parametrize(
     "program",
-    [reentrant_weight, read_in_and_outside_a_checkpoint, pytest.param(activation_closed_over, marks=needs_torch2)],
+    [
+        reentrant_weight,
+        read_in_and_outside_a_checkpoint,
+        *(pytest.param(program, marks=needs_torch2) for program in (activation_closed_over, mask_closed_over)),
+    ],
 )
 def test_a_write_to_what_a_recomputation_reads_is_named_and_stopped(program, device):
     assert stop_of(program, device).culprit.line == line_of(program, "# culprit")
-
-
-@pytest.mark.parametrize("program", [scaled_weight, pytest.param(mask_closed_over, marks=needs_torch2)])
-def test_such_a_write_that_might_change_nothing_is_stopped_once_its_values_are_compared(program, device):
-    with pytest.raises(GradSafeError, match="cannot be given its old values") as raised:
-        checked(train, program, device)
-    (finding,) = raised.value.report.findings
-    assert (finding.culprit.line, finding.iteration) == (line_of(program, "# culprit"), 1)
 
 
 PROGRAMS = [

@@ -206,11 +206,10 @@ LOOPS = [
 def operators_after_the_window(build, device):
     torch.manual_seed(0)
     iteration = build(device)
-    for _ in range(4):
-        iteration()
-    with torch.autograd.profiler.profile() as profile:
-        for _ in range(3):
-            iteration()
+    for _ in range(2):  # one call site, since a new one would reopen the window
+        with torch.autograd.profiler.profile() as profile:
+            for _ in range(4):
+                iteration()
     return Counter(event.name for event in profile.function_events if event.name.startswith("aten::"))
 
 
@@ -220,7 +219,7 @@ def test_after_the_window_no_operator_is_added_that_copies_or_reads_values(build
     got, report = checked(operators_after_the_window, build, device, check_iters=2)
     # A record of a checkpoint's save has an empty tensor on the meta device.
     assert set(got - bare) <= {"aten::detach", "aten::alias", "aten::empty"} and bare["aten::addmm"] > 0
-    assert (rules(report), report.blind_spots) == ([], [])
+    assert (rules(report), report.blind_spots) == ([], []) and report.checked.iterations < 4
 
 
 def weak_storage(tensor):

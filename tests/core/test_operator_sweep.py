@@ -83,7 +83,7 @@ def test_no_in_place_operator_is_silently_wrong():
                         outcomes[owner, name] = "stopped"
                     break
     assert [key for key, outcome in outcomes.items() if outcome == "wrong"] == []
-    # Stopping is safe, but should stay rare. On torch 1.10, torch.ops has no Python class to tap.
+    # Stopping is safe, but should stay rare. On torch 1.10, torch.ops has no Python class to wrap.
     stopped = [key for key, outcome in outcomes.items() if outcome == "stopped"]
     assert (
         len([name for owner, name in stopped if owner is not torch.ops.aten or hasattr(torch._ops, "OpOverload")]) < 5

@@ -22,6 +22,7 @@ def on_older_worker():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
         yield lambda function, *args: pool.submit(function, *args).result()
+        pool.submit(hooks_are_on).result()  # only its own next save can take a thread's hooks off
 
 
 @pytest.fixture(params=["new", "older"])

@@ -8,7 +8,6 @@ import torch
 from loops import (
     Gan,
     OwnCheckpoint,
-    assert_stops_before_a_wrong_step,
     checked,
     close,
     identical,
@@ -52,7 +51,9 @@ class MasterWeights(torch.optim.Optimizer):
 
 @CHECKPOINTS
 def test_weights_that_a_step_writes_without_listing_them_are_noticed(call, device):
-    assert_stops_before_a_wrong_step(Gan(MasterWeights, device, partly(call)), ignore=["step-without-gradient"])
+    with pytest.raises(GradSafeError, match="cannot be repaired: a checkpoint") as raised:
+        checked(Gan(MasterWeights, device, partly(call)).run, ("early_step", 1), ignore=["step-without-gradient"])
+    assert [finding.culprit.line for finding in raised.value.report.findings] == [line_of(MasterWeights, "copy_")]
 
 
 @CHECKPOINTS
@@ -199,7 +200,7 @@ def test_a_counter_that_a_recomputation_updates_is_left_alone(device):
 
         def block(h):
             if torch.is_grad_enabled():
-                torch.Tensor.__base__.add_(state.data, 1)
+                state.add_(1)
             return h.sin()
 
         loss = reentrant(block, x).sum()

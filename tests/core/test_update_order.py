@@ -492,7 +492,7 @@ def test_gc_freeze_hides_no_reader_of_the_gradient(batch, expected):
 
 
 @pytest.mark.parametrize("skipped", [{1, 3, 7}, {0, 1, 2, 3, 4}], ids=["now and then", "warm-up"])
-def test_batches_that_are_skipped_are_no_habit(skipped):
+def test_batches_that_are_skipped_are_not_taken_for_lost_ones(skipped):
     assert rules(checked(accumulate, Loop(), Loop.backward, lambda index: index not in skipped)[1]) == []
 
 

@@ -172,14 +172,14 @@ def test_a_weight_that_is_read_as_a_number():
     class Mixing(Model):
         def __init__(self):
             super().__init__()
-            self.share, self.spare = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+            self.gain, self.spare = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
 
         def forward(self, x):
-            share = self.share.item()  # at
-            return self.head(self.trunk(x)) * share if x is not None else self.spare
+            gain = self.gain.item()  # at
+            return self.head(self.trunk(x)) * gain if x is not None else self.spare
 
     (finding,) = checked(lambda: fit(Mixing()))[1].findings
-    assert finding.message.startswith("`model.share` (1 parameter)")
+    assert finding.message.startswith("`model.gain` (1 parameter)")
     assert finding.culprit.line == line_of(Mixing, "# at")
 
 

@@ -1,4 +1,4 @@
-"""Whether the program may look at a backward's gradient, as an attack or a log does. No tap sees `.grad` being read."""
+"""Whether the program may look at a backward's gradient, as an attack or a log does. Reading `.grad` is not wrapped."""
 
 from __future__ import annotations
 
