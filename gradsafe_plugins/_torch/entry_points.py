@@ -26,6 +26,7 @@ _MODULES = ("torch", "torch._VF", "torch._C._nn", "torch.nn.functional", "torch.
 
 EXPOSURE = "numpy"  # no write, but from here on code outside torch can make one
 OUT = "out="
+BROADCAST = "buffer broadcast"  # DDP sends every buffer before each forward, changed or not
 _AUTOGRAD = getattr(find("torch._C", "DispatchKey"), "AutogradFunctionality", None)
 _is_excluded = None if _AUTOGRAD is None else find("torch._C", "_dispatch_tls_is_dispatch_key_excluded")
 _reading_operators: dict[int, Any] = {}  # by id, since their hash is a Python function
@@ -150,7 +151,7 @@ def functions() -> dict[types.ModuleType, dict[str, tuple[Any, EntryPoint]]]:
         found[torch][name] = getattr(torch, name), EntryPoint(name, targets, statistics=True)
     broadcast = getattr(torch.distributed, "_broadcast_coalesced", None)
     if broadcast is not None:
-        found[torch.distributed] = {"_broadcast_coalesced": (broadcast, EntryPoint("buffer broadcast", _broadcast))}
+        found[torch.distributed] = {"_broadcast_coalesced": (broadcast, EntryPoint(BROADCAST, _broadcast))}
     return found
 
 

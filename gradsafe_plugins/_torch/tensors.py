@@ -298,6 +298,19 @@ def same_values(first: Tensor, second: Tensor) -> bool:
         return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
+def close_values(old: Tensor, new: Tensor) -> bool:
+    """Whether they differ by rounding at most, as after normalizing twice. This waits for the device."""
+    if same_values(old, new):
+        return True
+    with unobserved():
+        if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device) or not old.is_floating_point():
+            return False
+        eps, wide = torch.finfo(old.dtype).eps, torch.float64 if old.dtype == torch.float64 else torch.float32
+        old, new = old.to(wide), new.to(wide)
+        floor = float(old.abs().nan_to_num(posinf=0).max()) * torch.finfo(wide).eps
+        return torch.allclose(old, new, rtol=2 * eps, atol=2 * floor, equal_nan=True)
+
+
 def values_of(tensor: Tensor) -> Tensor:
     """The numbers that this process holds, as an ordinary tensor."""
     if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.requires_grad:

@@ -145,9 +145,10 @@ class CallbackWrappers:
             function, callback = engine.function_of(ctx), None
             if torch.is_grad_enabled() and not self._meet_if_trusted(function):
                 if self._knows_checkpoints and is_checkpoints(function):
-                    callback = self._calls.add(Kind.CHECKPOINT, self._callbacks.place(SAVE_DEPTH))
+                    callback = self._calls.add(Kind.CHECKPOINT, self._callbacks.place(SAVE_DEPTH), (), ctx)
                 else:
-                    callback = self._calls.add(Kind.FUNCTION, self._place(function.backward), (), _recomputes(function))
+                    recomputes = ctx if _recomputes(function) else None
+                    callback = self._calls.add(Kind.FUNCTION, self._place(function.backward), (), recomputes)
                 known, key = self._of_contexts, id(ctx)
                 known[key] = callback, weakref.ref(ctx, lambda _: known.pop(key, None))
             if caller is not None:

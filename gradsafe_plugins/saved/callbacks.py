@@ -5,8 +5,8 @@ NOTE [ Python code in a backward ]
 A repair gives backward a copy of a saved tensor. PyTorch's own nodes read nothing else, but a callback can: an
 attribute of `ctx`, a closure, a global, or the weights in a recomputation. gradsafe cannot give it the old values.
 
-1. While a callback waits for its backward, each write is logged with its storage and its line. No value is kept.
-2. If a recomputation uses a storage that was written since its forward, that write is a finding, and the run stops.
+1. While a callback waits for its backward, each write is logged with its storage and its line.
+2. If a recomputation uses values that have changed since its forward, the write is a finding, and the run stops.
    So is a stepped weight that a Function keeps on `ctx`. `recomputations.py` has these rules.
 3. If a callback only holds such a storage, it may be meant to see the new values, so that is no finding. But no
    repair in the same iteration can then be shown to be exact, and so one that is needed stops the run.
@@ -32,17 +32,17 @@ import torch
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.engine import Node, sequence_number, sequence_number_of
-from gradsafe_plugins._torch.tensors import WeakStorage, base_of, identity_of
+from gradsafe_plugins._torch.tensors import WeakStorage, base_of, identity_of, storage_key
 from gradsafe_plugins.loop.events import Write, next_serial
 from gradsafe_plugins.loop.graph import MAX_NODES
 from gradsafe_plugins.loop.loop import Loop
-from gradsafe_plugins.saved.copies import Copy
 from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.saved.write_log import Entry, WriteLog
 from gradsafe_plugins.source.places import Place, here, line_of, where
 from gradsafe_plugins.source.reach import storages_held
 
 _HOLDS = "{callback} may read a tensor that {writer} overwrote, and cannot be given its old values"
+_CHANGES_COPY = "{callback} was handed a copy of a weight, and changed it or assigned its `.grad`"
 _HOLDS_VICTIM = "{callback} may read the overwritten tensor in another way than as a saved tensor"
 
 
@@ -88,6 +88,8 @@ class Call:
     builds_graph = False
     checks: Any = None  # of a recomputation
     held: Collection[int] = ()  # the written storages that it holds outside any module
+    overwritten: Collection[int] = ()  # likewise, the storages of overwritten records
+    answered = 0  # for an unpack hook: the identity of the tensor for which a record answers
 
     def __init__(self, callback: Callback, caller: FrameType | None, saves: int) -> None:
         self.saves = saves  # their count when it began
@@ -95,6 +97,7 @@ class Call:
         self.caller = caller  # the frame that started it
         self.began = next_serial()
         self.written: set[int] = set()  # storages
+        self.copies_of_weights: list[tuple[Tensor, Any, int]] = []  # each with its `.grad` and the weight's storage
         self.later: list[weakref.ref[Any]] = []  # the modules and classes that it holds
 
 
@@ -112,6 +115,7 @@ class Callbacks:
     def __init__(self, saves: SavedTensors, loop: Loop) -> None:
         self.log = WriteLog()
         self.waiting: dict[int, None] = {}  # their serials, oldest first
+        self.recomputing: dict[int, weakref.ref[Any]] = {}  # by serial: what each checkpoint among them holds
         self.running: list[Call] = []  # on all threads
         self.backwards = loop.running.backwards
         self.thread = _Thread()
@@ -124,10 +128,12 @@ class Callbacks:
         self._searched: dict[int, tuple[Any, set[int] | None]] = {}  # by id, for one backward
         self._nodes_seen = 0
 
-    def add(self, kind: Kind, place: Place, recomputes: bool = False) -> Callback:
+    def add(self, kind: Kind, place: Place, recomputes: Any = None) -> Callback:
         calls = self.running and self.thread.calls
         event = calls[-1].callback.event if calls else self._saves.serial
-        callback = Callback(self.waiting, kind, place, event, recomputes or kind is Kind.CHECKPOINT)
+        callback = Callback(self.waiting, kind, place, event, recomputes is not None)
+        if recomputes is not None:
+            self.recomputing[callback.serial] = weakref.ref(recomputes)
         self.newest, self._newest_number = callback.serial, max(self._newest_number, callback.sequence_number)
         return callback
 
@@ -145,12 +151,12 @@ class Callbacks:
         if callback is not None or (last is not None and last[:2] == (id(caller), caller.f_lasti)):
             self.thread.function = id(caller), caller.f_lasti, callback.serial if callback else 0
 
-    def _forwards_running(self) -> tuple[int, ...]:
+    def forwards_running(self) -> tuple[int, ...]:
         thread = self.thread
         inside = tuple([callback.serial for callback in thread.checkpoints]) if thread.checkpoints else ()
         if thread.function is not None:
             caller, instruction, serial = thread.function
-            frame: FrameType | None = sys._getframe(3)
+            frame: FrameType | None = sys._getframe(2)
             while frame is not None and not (id(frame) == caller and frame.f_lasti == instruction):
                 frame = frame.f_back
             if frame is not None and serial:
@@ -175,23 +181,24 @@ class Callbacks:
         number = None if node is None else sequence_number_of(node)
         return -1 if number is None else number if number <= self._newest_number else None
 
-    def log_write(
-        self, target: Tensor, key: int, write: Write, made_by: int, before: Copy | None = None, owner: Any = None
-    ) -> None:
-        rebound = 0 if owner is None else identity_of(owner)
+    def log_write(self, target: Tensor, key: int, write: Write, made_by: int, owner: Any = None) -> Entry | None:
+        """Return the new entry, unless no callback could tell it from the last one."""
         log, serial = self.log, next_serial()
         known = log.entries.get(key)
-        entry = Entry(serial, write, self._forwards_running(), made_by, base_of(target) is None, before, rebound)
+        entry = Entry(serial, write, self.forwards_running(), made_by, 0 if owner is None else identity_of(owner))
         if known and known[1] and known[1][-1].serial > self.newest and not self._ran:
             last = known[1][-1]
-            is_alike = (last.inside, last.write.statistics, last.rebound) == (entry.inside, write.statistics, rebound)
-            if is_alike and (last.write.step is not None or write.step is None):
-                if last.is_whole and last.write.step is None:
-                    known[1][-1] = last._replace(is_whole=False)  # this write may undo that one
-                return  # no callback could tell the two apart
+            is_alike = (last.inside, last.write.statistics, last.rebound) == (
+                entry.inside,
+                write.statistics,
+                entry.rebound,
+            )
+            if is_alike and line_of(last.write.place) == line_of(write.place) and last.write.step is write.step:
+                return None
         log.add(key, known[0] if known else WeakStorage(target), entry)
         if write.step is not None or (made_by < 0 and self._is_weight(target if owner is None else owner, key)):
             log.latest_to_weight = serial
+        return entry
 
     def _is_weight(self, target: Tensor, key: int) -> bool:
         if target.requires_grad:
@@ -228,9 +235,13 @@ class Callbacks:
         self.running.remove(call)
         self.thread.calls.remove(call)
         call.caller = call.checks = call.callback.state = None
+        while call.copies_of_weights:
+            copy, grad, key = call.copies_of_weights.pop()
+            if copy.grad is not grad or storage_key(copy) in call.written:
+                self._loop.running.forbid_repairs(_CHANGES_COPY.format(callback=call.callback), key)
         if call.held:
             self._judge(call, call.held, ())
-        if call.later:
+        if call.later or call.overwritten:
             self._unsearched.append(call)
 
     def _look_at_holdings(self, call: Call, roots: Iterable[Any], code: Any) -> None:
@@ -241,10 +252,7 @@ class Callbacks:
         if parts:
             logged, damaged = self.log.entries.keys(), self._saves.damaged.references.keys()
             call.held = {key for held in parts for key in (logged if held is None else logged & held)}
-            for key in {key for held in parts for key in (damaged if held is None else damaged & held)}:
-                victim = self._saves.damaged.newest(key, lambda saved: saved.damage is not None)
-                if victim and victim.damage and self._predates(call.callback, victim.damage.write):
-                    self._loop.running.forbid_repairs(_HOLDS_VICTIM.format(callback=call.callback), key)
+            call.overwritten = {key for held in parts for key in (damaged if held is None else damaged & held)}
 
     def _predates(self, callback: Callback, write: Write) -> bool:
         """Whether the callback may be older than a write, although the log does not show it."""
@@ -263,7 +271,8 @@ class Callbacks:
             is_state = key in call.written and not call.builds_graph
             if is_state or (callback.kind is Kind.UNPACK and not call.builds_graph and self._saves.is_damaged(key)):
                 continue
-            entries = (*others, *own) if call.builds_graph else others
+            entries = [*others, *own] if call.builds_graph else others
+            entries = [entry for entry in entries if not call.answered or entry.rebound != call.answered]
             entry = next((entry for entry in entries if not entry.write.statistics), None)
             if entry is not None:
                 forbid_repairs(_HOLDS.format(callback=callback, writer=where(entry.write.place)))
@@ -278,7 +287,8 @@ class Callbacks:
             self.log.sweep(0)
         for call in calls:
             is_unlogged = any(self._predates(call.callback, write) for write in victims.values())
-            if not is_unlogged and not self._has_writes_for(call):
+            self._judge(call, (), [pair for pair in victims.items() if pair[0] in call.overwritten])
+            if not call.later or not (is_unlogged or self._has_writes_for(call)):
                 continue
             for item in filter(lambda item: item is not None, (reference() for reference in call.later)):
                 roots = (
@@ -308,5 +318,7 @@ class Callbacks:
     def sweep(self) -> None:
         serials = [*itertools.islice(self.waiting.copy(), 1), *(call.callback.serial for call in self._unsearched)]
         self.log.sweep(min(serials, default=None))
+        for serial in self.recomputing.keys() - self.waiting.keys():
+            self.recomputing.pop(serial, None)
         if not self.waiting:
             self._nodes_seen = self._newest_number = 0

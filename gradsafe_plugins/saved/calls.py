@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable
 
 from torch import Tensor
 
-from gradsafe_plugins._torch.tensors import storage_key
+from gradsafe_plugins._torch.tensors import identity_of, storage_key
 from gradsafe_plugins.errors import our_code, raise_as_ours
 from gradsafe_plugins.loop.running import Running
 from gradsafe_plugins.saved.callbacks import Call, Callback, Callbacks, Kind
@@ -38,7 +38,8 @@ class Calls:
         self._pack_hook = pack_hook
         self._running = running
 
-    def add(self, kind: Kind, place: Place, roots: Iterable[Any] = (), recomputes: bool = False) -> Callback:
+    def add(self, kind: Kind, place: Place, roots: Iterable[Any] = (), recomputes: Any = None) -> Callback:
+        """For a checkpoint, `recomputes` is the `ctx` or the function that holds what it needs."""
         self._pack_hook.note_forward()  # a callback may come before the first save
         callback = self.callbacks.add(kind, place, recomputes)
         if self._pack_hook.is_watching:
@@ -54,7 +55,7 @@ class Calls:
         try:
             call = self.callbacks.begin(callback, caller, roots, code)
             if callback.recomputes:
-                self.recomputations.begin(call)
+                self.recomputations.begin(call, roots)
             if self.callbacks.log.latest > callback.serial or self.recomputations.has_shards():
                 self._pack_hook.expect_recomputation()
             if callback.state is not None:
@@ -84,6 +85,8 @@ class Calls:
     def run_unpack(self, callback: Callback, unpack: Callable[[Any], Any], packed: Any, saved: Saved) -> Any:
         """Call someone else's unpack hook. `saved` answers for the tensor that they were given."""
         call = self.begin(callback, sys._getframe(), lambda: (packed, unpack))
+        if saved.damage is not None and saved.damage.rebound is not None:
+            call.answered = identity_of(saved.damage.rebound)
         try:
             result = unpack(packed)
             if self.callbacks.log.latest > callback.serial and self.callbacks.backwards and isinstance(result, Tensor):

@@ -7,17 +7,42 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from types import SimpleNamespace
-from typing import Any, Callable, NamedTuple, Optional, Tuple
-
-from torch.overrides import has_torch_function
+from typing import Any, Callable, NamedTuple
 
 from gradsafe_plugins._torch import entry_points
 from gradsafe_plugins._torch.compilers import in_dynamo
 from gradsafe_plugins._torch.entry_points import EntryPoint
 from gradsafe_plugins.loop.gradients import CLEARING_OPERATIONS
+from gradsafe_plugins.source.callees import Use, bytecode_of
 
-Method = Optional[Tuple[type, str]]  # its class and name; None for a function
+
+class _Method:
+    """A tensor gets the wrapper. The class gives torch's own method, except to code that is about to call it.
+
+    A `__torch_function__` compares the function that it is given with `Tensor.add_`, whenever that was looked up.
+    """
+
+    def __init__(self, original: Any, wrapper: Callable[..., Any]) -> None:
+        self.__wrapped__, self._wrapper, self._bind = original, wrapper, wrapper.__get__
+
+    def __get__(self, tensor: Any, kind: object = None) -> Any:
+        if tensor is not None:
+            return self._bind(tensor)
+        caller = sys._getframe().f_back
+        is_called = caller is not None and bytecode_of(caller.f_code).use_at(caller.f_lasti) is not Use.OTHER
+        return self._wrapper if is_called else self.__wrapped__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        """Dynamo asks this to learn whether a subclass overrides the method."""
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
 
 
 class Listener(NamedTuple):
@@ -46,22 +71,19 @@ class Wrappers:
             nonlocal thread, saves, gradients, passes, prepare
             thread, saves, gradients, passes, prepare = listener
 
-        def wrap(original: Callable[..., Any], entry: EntryPoint, method: Method = None) -> Any:
+        def wrap(original: Callable[..., Any], entry: EntryPoint) -> Any:
             may_clear = entry.operation in CLEARING_OPERATIONS
             writes_first, is_operator = entry.writes_first, entry.is_operator
-            may_be_overridden = method is not None and not is_operator
 
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 if in_dynamo():
                     return original(*args, **kwargs)
                 is_quiet = thread.quiet_at == saves.count and not (may_clear and gradients.tracking)
-                if may_be_overridden and has_torch_function(args):
-                    is_done = False
-                elif writes_first:
+                if writes_first:
                     is_done = is_quiet or passes(entry, args, kwargs)
                 else:
                     is_done = is_quiet or (is_operator and entry_points.only_reads(args[0]))
-                finish = None if is_done else prepare(original, entry, method, is_quiet, args, kwargs)
+                finish = None if is_done else prepare(entry, args, kwargs)
                 try:
                     return original(*args, **kwargs)  # one line for all cases: jit.trace compares source lines
                 finally:
@@ -73,9 +95,9 @@ class Wrappers:
         self.serve, self.wrap = serve, wrap
         self.methods = []
         for (owner, name, entry), original in zip(entry_points.methods(), originals):
-            wrapper = wrap(original, entry, (owner, name))
+            wrapper = wrap(original, entry)
             wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"  # for pickle
-            self.methods.append((owner, name, wrapper))
+            self.methods.append((owner, name, wrapper if entry.is_operator else _Method(original, wrapper)))
 
 
 _latest: list[Wrappers] = []  # one, or none

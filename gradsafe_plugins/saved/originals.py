@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradsafe_plugins._torch import saved_tensors
 from gradsafe_plugins._torch.compilers import is_traced
-from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, function_of
+from gradsafe_plugins._torch.engine import Node
 from gradsafe_plugins._torch.tensors import base_of, stand_in, storage_key
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.graph import fields_among, nodes_in
@@ -19,8 +19,6 @@ from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.other_hooks import Layers
 from gradsafe_plugins.saved.records import Saved
 from gradsafe_plugins.saved.tensors import SavedTensors, has_changed_flag
-
-_COPY_OF_LEAF = "an autograd.Function would be handed a copy of a weight, and may accumulate into its `.grad`"
 
 
 def records_in(field: saved_tensors.Field, saves: SavedTensors) -> list[Saved]:
@@ -129,26 +127,25 @@ class Originals:
         if len(records) != sum(item is not None for item in tensors) or any(saved.by_value for saved in records):
             return found
         paired = iter(records)
-        restored = tuple([item if item is None else self._restored(item, next(paired), node) for item in tensors])
+        restored = tuple([item if item is None else self._restored(item, next(paired)) for item in tensors])
         return restored if isinstance(found, tuple) else restored[0]
 
-    def _restored(self, tensor: Tensor, saved: Saved, node: Node) -> Tensor:
-        original = attributes = saved.original
+    def _restored(self, tensor: Tensor, saved: Saved) -> Tensor:
+        original = saved.original
         if original is None:
             return tensor
         if isinstance(original, Tensor):
             if saved.damage is None or self._layers.running.current() is None:
                 return original
-            if original.requires_grad and _is_users(node):
-                self._layers.running.forbid_repairs(_COPY_OF_LEAF, storage_key(saved.tensor))
-            attributes = vars(original)
-        elif saved.kind is not Tensor and type(tensor) is Tensor:
+            tensor.__dict__ = vars(original)
+            for call in self._callbacks.thread.calls[-1:] if original.requires_grad and tensor.is_leaf else ():
+                if original.grad is None or original.grad.shape == tensor.shape:
+                    tensor.grad = original.grad  # a Function may accumulate into it
+                call.copies_of_weights.append((tensor, tensor.grad, storage_key(saved.tensor)))
+            return tensor
+        if saved.kind is not Tensor and type(tensor) is Tensor:
             with torch.enable_grad():
                 tensor = tensor.as_subclass(saved.kind)
-        if attributes:
-            vars(tensor).update({**attributes, **vars(tensor)})
+        if original:
+            vars(tensor).update({**original, **vars(tensor)})
         return tensor
-
-
-def _is_users(node: Node) -> bool:
-    return isinstance(node, FUNCTION_NODE) and not function_of(node).__module__.startswith("torch.")

@@ -84,6 +84,8 @@ class Layer:
 
 
 class _Composed(Layer):
+    """A layer with a pair of ours."""
+
     def __init__(self, layers: Layers, theirs: Pair) -> None:
         super().__init__(layers, theirs)
         self.ours = self.pack, self.unpack
@@ -149,7 +151,7 @@ class _Checkpoint(_Composed):
     def __init__(self, layers: Layers, theirs: Pair) -> None:
         super().__init__(layers, theirs)
         callbacks = layers.calls.callbacks
-        self.callback = layers.calls.add(Kind.CHECKPOINT, callbacks.place(SAVE_DEPTH), theirs)
+        self.callback = layers.calls.add(Kind.CHECKPOINT, callbacks.place(SAVE_DEPTH), theirs, theirs[1])
         self.recomputed: dict[int, Saved] = {}  # by position among the saves
         self.reads_before = 0  # of the backward, when the last unpack began
         self._size = 0

@@ -1,36 +1,34 @@
 """Finds a recomputation that uses overwritten values. This is rule 2 of NOTE [ Python code in a backward ].
 
-A recomputation uses a tensor if it saves it, or if it is a weight behind a tensor that it saves.
+A recomputation uses a tensor if it is given it directly, if it saves it, or if it is a weight behind one that it saves.
 
-1. A step changes the values. So does an addition to a whole storage, or arithmetic on a whole activation. Such a
-   write is a finding at once.
-2. Any other write may leave the values as they were, as a repeated `clamp_` or a refilled mask does. Its first use
-   only forbids repairs. From then on that line has its target copied, and the next use compares the values. A line
-   that has changed nothing several times is not copied any more.
+1. A step changes the values, so it is a finding at once.
+2. Any other write may leave them as they were, as a repeated `clamp_` or a refilled mask does. So the first few times
+   that a line overwrites what a waiting checkpoint holds, the storage is copied, and the recomputation compares it.
+   Later that line costs nothing, and a use of what it wrote only forbids repairs.
 3. A recomputation that repeats a write of its forward did not start from the values that the forward started from.
    That forbids repairs.
 """
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from typing import Callable, Iterable
+from types import FunctionType
+from typing import Any, Callable, Iterable
 
 from torch import Tensor
 
 from gradsafe_plugins._torch.devices import is_capturing
 from gradsafe_plugins._torch.engine import Node, sequence_number
+from gradsafe_plugins._torch.entry_points import BROADCAST
 from gradsafe_plugins._torch.modules import own_parameters
 from gradsafe_plugins._torch.tensors import (
     base_of,
+    close_values,
     describe,
-    has_memory,
     identity_of,
     is_ordinary,
     memory_keys,
     overlap,
-    same_values,
     span_of,
     storage_key,
     unobserved,
@@ -47,15 +45,14 @@ from gradsafe_plugins.saved.copies import Copies, Copy
 from gradsafe_plugins.saved.own_inputs import OwnInputs
 from gradsafe_plugins.saved.write_log import Entry
 from gradsafe_plugins.source.places import Line, Place, line_of, module_of, where
+from gradsafe_plugins.source.reach import storages_held, tensors_given
 
 RECOMPUTED = "recomputes part of the graph from it, and cannot be given its old values"
 _KEPT = "reads it in another way than as a saved tensor, and cannot be given its old values"
 _WRITES_AGAIN = "writes to it again during backward, so no copy holds what forward used"
 _MAY_DIFFER = "recomputes part of the graph from a tensor that {writer} overwrote"
 _NOT_COMPARED = "a checkpoint recomputed from a tensor that {writer} had written since; the values were not compared"
-_ADDS = re.compile(r"(_foreach)?_*i?(add|sub|addcmul|addcdiv|lerp|neg|normal|uniform)_+")
-_IN_PART = re.compile(r"setitem|index_|scatter|put_|masked_|copy_|fill|clamp|clip|relu|torch\.ops")
-_COMPARISONS = 8
+_COMPARISONS = 4  # for each line, in backwards
 
 
 class _Checks:
@@ -64,6 +61,7 @@ class _Checks:
     def __init__(self, own_inputs: OwnInputs) -> None:
         self.own_inputs = own_inputs
         self.inputs: list[tuple[Tensor, int]] = []  # that a Function took from `ctx.saved_tensors`, with their versions
+        self.given: list[Tensor] = []  # as arguments or in a closure
         self.reported: set[int] = set()  # storages
         self.nodes_seen: set[Node] = set()
         self.first_node = sequence_number()
@@ -73,22 +71,47 @@ class Recomputations:
     """Judges what each running callback uses."""
 
     def __init__(self, callbacks: Callbacks, copies: Copies, loop: Loop) -> None:
-        self.compared: Counter[Line | None] = Counter()  # by line: how often it was found to have changed nothing
+        self.suspects: dict[Line | None, bool] = {}  # lines whose targets were used: whether any was compared
         self._callbacks = callbacks
         self._log = callbacks.log
         self._copies = copies
         self._loop = loop
+        self._turns: dict[Line | None, tuple[int, int]] = {}  # before how many backwards it has written, and the last
+        self._held: tuple[int, dict[int, set[int] | None]] = 0, {}  # by the serial of a checkpoint, until that backward
 
-    def copy_before(self, target: Tensor, write: Write) -> Copy | None:
-        """Return a copy of the target's storage, if this line's writes are being compared."""
-        if self.compared.get(line_of(write.place), _COMPARISONS) >= _COMPARISONS or not has_memory(target):
-            return None
-        debug("copied %s: a recomputation has used what %s overwrites", describe(target), where(write.place))
+    def wants_copy(self, key: int, write: Write) -> bool:
+        """Whether the values that this write overwrites are to be compared."""
+        line, now = line_of(write.place), self._loop.gradients.backwards
+        count, last = self._turns.get(line, (0, -1))
+        count += now != last
+        self._turns[line] = count, now
+        if count > _COMPARISONS or write.step or write.statistics or write.operation == BROADCAST:
+            return False
+        return line in self.suspects or (not self._callbacks.backwards and self._is_held(key, now))
+
+    def _is_held(self, key: int, now: int) -> bool:
+        if self._held[0] != now:
+            self._held = now, {}
+        held, running = self._held[1], self._callbacks.forwards_running()
+        for serial, reference in reversed(self._callbacks.recomputing.copy().items()):
+            if serial not in running:
+                if serial not in held:
+                    owner: Any = reference()
+                    held[serial] = storages_held(
+                        [owner if type(owner) is FunctionType else getattr(owner, "__dict__", 0)]
+                    )
+                if held[serial] is None or key in (held[serial] or ()):
+                    return True
+        return False
+
+    def copy(self, target: Tensor, write: Write, alone: bool) -> Copy | None:
+        """Copy the target's storage, or the target `alone`."""
+        debug("copied %s: a checkpoint holds it, and %s is about to overwrite it", describe(target), where(write.place))
         with unobserved():
-            return self._copies.take(whole_storage(target))
+            return self._copies.take(target if alone else whole_storage(target))
 
     def blind_spots(self) -> list[str]:
-        lines = [line for line, count in self.compared.items() if line and not count]
+        lines = [line for line, was_compared in self.suspects.items() if line and not was_compared]
         return [_NOT_COMPARED.format(writer=f"{file}:{line}") for file, line in lines]
 
     def _checks(self, call: Call) -> _Checks:
@@ -102,13 +125,11 @@ class Recomputations:
         own = (self._callbacks.writes_for(call.callback, key, call.began)[0] for key in list(self._log.entries))
         return any(line_of(entry.write.place) == line_of(write.place) for entries in own for entry in entries)
 
-    def begin(self, call: Call) -> None:
-        """The callback is known to recompute. An activation that it holds outside any module is one of its inputs."""
-        self._checks(call)
-        for key in call.held if call.callback.kind is Kind.CHECKPOINT else ():
-            for entry in self._callbacks.writes_for(call.callback, key, call.began)[1][:1]:
-                if entry.is_whole and entry.write.to_activation and _changes_values(entry.write):
-                    self._report(call, key, entry.write, "", call.callback.place, RECOMPUTED)
+    def begin(self, call: Call, roots: Callable[[], Iterable[Any]]) -> None:
+        """The callback is known to recompute."""
+        checks = self._checks(call)
+        if call.held:
+            checks.given = tensors_given(roots())
 
     def note_unpacked(self, call: Call, tensors: Iterable[Tensor | None]) -> None:
         """A Function's tensors are saved after its forward, so a recomputation that writes them does so twice."""
@@ -151,6 +172,12 @@ class Recomputations:
             for item in used:
                 if has_stale_shards:
                     shards.note_use(item, find_place(), call.callback.event)
+                gradient = self._loop.gradients.of(item)  # by the weight itself, since cuDNN moves an RNN's
+                for info, serial in gradient.updated.items() if gradient else ():
+                    if serial > callback.serial and storage_key(item) not in self._log.entries and info.last_step:
+                        step = Write("step", info.last_step.place, info.last_step)
+                        if not self._loop.is_ignored(step):
+                            self._report(calls[0], storage_key(item), step, describe(item), find_place(), RECOMPUTED)
                 for key in memory_keys(item):
                     for outer in calls if key in self._log.entries else ():
                         self._note_use(outer, item, key, find_place)
@@ -176,23 +203,26 @@ class Recomputations:
         stepped = next((entry for entry in others if _was_stepped(tensor, entry.write)), None)
         others = [entry for entry in others if entry.write.step is None]
         is_refilled = any(key in running.written for running in self._callbacks.thread.calls)
-        culprit = stepped or (others and not is_refilled and self._first_change(call, tensor, others))
+        culprit = stepped or (others and not is_refilled and self._first_change(tensor, others))
         if culprit:
             self._report(call, key, culprit.write, describe(tensor), find_place(), RECOMPUTED)
         elif any(not entry.write.statistics for entry in (*own, *others)):
             writer = where((*others, *own)[0].write.place)
             self._loop.running.forbid_repairs(f"{call.callback} {_MAY_DIFFER.format(writer=writer)}")
 
-    def _first_change(self, call: Call, tensor: Tensor, entries: list[Entry]) -> Entry | None:
-        first, line = entries[0], line_of(entries[0].write.place)
-        old = None if first.before is None or is_capturing() else _part(first.before.values, tensor)
-        if old is not None:
-            self.compared[line] += 1
-            return None if same_values(old, tensor) else first
-        if len(entries) == 1 and first.is_whole and _changes_values(first.write):
-            return first
-        if first.write.operation != "buffer broadcast":  # DDP sends every buffer, changed or not
-            self.compared.setdefault(line, 0)
+    def _first_change(self, tensor: Tensor, entries: list[Entry]) -> Entry | None:
+        """Return the write after which the values differ. Where there was no room for a copy, they are taken to."""
+        for entry in entries:
+            line = line_of(entry.write.place)
+            if entry.is_lost and entry.write.certain:
+                return entry
+            if entry.before is not None and not is_capturing():
+                self.suspects[line] = True
+                now = base_of(tensor) if entry.rebound not in (0, identity_of(tensor)) else tensor
+                old = entry.before.values if entry.rebound else _part(entry.before.values, tensor)
+                return None if old is None or now is None or close_values(old, now) else entry
+            if line not in self.suspects and not entry.write.statistics and entry.write.operation != BROADCAST:
+                self.suspects[line], self._turns[line] = False, (0, -1)
         return None
 
     def note_copied_inputs(self, call: Call, reads: list[Read]) -> None:
@@ -204,6 +234,9 @@ class Recomputations:
 
     def end(self, call: Call) -> None:
         checks, callback = call.checks, call.callback
+        with without_overrides():
+            for tensor in checks.given if checks is not None else ():
+                self._note_use(call, tensor, storage_key(tensor), lambda: callback.place)
         own = (self._callbacks.writes_for(callback, key, call.began)[0] for key in call.written)
         writes_again = any(not entry.write.statistics for entries in own for entry in entries)
         if checks is not None:
@@ -221,10 +254,6 @@ class Recomputations:
     def _report(self, call: Call, key: int, write: Write, tensor: str, place: Place, loss: str) -> None:
         self._checks(call).reported.add(key)
         self._loop.running.report(Read(place, call.callback.event, tensor, write, key, loss=f"{call.callback} {loss}"))
-
-
-def _changes_values(write: Write) -> bool:
-    return bool(_ADDS.fullmatch(write.operation) or (write.to_activation and not _IN_PART.search(write.operation)))
 
 
 def _was_stepped(tensor: Tensor, write: Write) -> bool:

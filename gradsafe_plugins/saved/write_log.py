@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gradsafe_plugins._torch.tensors import WeakStorage
 from gradsafe_plugins.loop.events import Write
@@ -13,20 +13,21 @@ _MAX_ENTRIES = 16  # for one storage. A callback that is older than all of these
 _ALWAYS_SWEEP_BELOW = 1024  # storages
 
 
-class Entry(NamedTuple):
+@dataclass
+class Entry:
     """One write to a storage."""
 
     serial: int
     write: Write
     inside: tuple[int, ...]  # the serials of the callbacks whose forward made it
     made_by: int  # the sequence number of the node that made the target, or -1 if that is not known
-    is_whole: bool  # the target is no view, and so stands for all of its storage
-    before: Copy | None = None  # of the whole storage, for a line whose values are being compared
-    rebound: int = 0  # for `tensor.data = value`, which is logged under the storage of `value`: the tensor's identity
+    rebound: int  # the identity of a tensor that got new data or a new shape, under whose new storage this is logged
+    before: Copy | None = None  # of the whole storage or of the rebound tensor, if the values are to be compared
+    is_lost: bool = False  # they were to be, and there was no room
 
 
 class WriteLog:
-    """It keeps no values and no tensor alive."""
+    """It keeps none of the program's tensors alive."""
 
     def __init__(self) -> None:
         self.entries: dict[int, tuple[WeakStorage, deque[Entry]]] = {}  # by the key of the storage

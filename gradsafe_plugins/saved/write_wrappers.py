@@ -7,7 +7,6 @@ import sys
 from typing import Any, Callable
 
 from torch import Tensor
-from torch.overrides import has_torch_function
 
 from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins._torch.entry_points import EntryPoint
@@ -24,7 +23,7 @@ from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.gradients import Gradients
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.function_wrappers import ImportedNames, wrap_functions
-from gradsafe_plugins.saved.method_wrappers import NOBODY, Listener, Method, wrappers
+from gradsafe_plugins.saved.method_wrappers import NOBODY, Listener, wrappers
 from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.saved.writes import Finish, Writes
 
@@ -60,32 +59,15 @@ class WriteWrappers:
         self._imported = None
 
     def _prepare(
-        self,
-        replacements: Replacements,
-        original: Callable[..., Any],
-        entry: EntryPoint,
-        method: Method,
-        is_quiet: bool,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        self, replacements: Replacements, entry: EntryPoint, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Finish | None:
         """Announce a write, and return what must be called after it."""
         if is_traced() or not replacements.live:
             return None
-        finish = None
-        if not is_quiet:
-            if is_engines(sys._getframe(1).f_back):  # there is no caller where a device's thread runs it as a hook
-                self._writes.announce_move(entry, args, kwargs)
-            else:
-                finish = self._writes.announce(entry, args, kwargs)
-        if not (method and has_torch_function(args)):
-            return finish
-        # A `__torch_function__` compares the function that it is given with torch's own.
-        undo = Replacements()
-        undo.replace(*method, original)
-        if finish is not None:
-            undo.after_restoring(finish)
-        return undo.restore
+        if is_engines(sys._getframe(1).f_back):  # there is no caller where a device's thread runs it as a hook
+            self._writes.announce_move(entry, args, kwargs)
+            return None
+        return self._writes.announce(entry, args, kwargs)
 
     def _wrap_data(self, replacements: Replacements) -> None:
         def assign(tensor: Tensor, value: Tensor) -> None:
@@ -117,7 +99,7 @@ class WriteWrappers:
 
 
 class _DataProperty(property):
-    """`Tensor.data` with taps. Torch names `Tensor.data.__get__` to `__torch_function__` handlers."""
+    """`Tensor.data` with wrappers. Torch names `Tensor.data.__get__` to `__torch_function__` handlers."""
 
     def __init__(self, read: Callable[[Tensor], Any], assign: Callable[[Tensor, Tensor], None]) -> None:
         super().__init__(read, assign)

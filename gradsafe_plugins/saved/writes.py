@@ -43,6 +43,7 @@ SHARDED = (
     "only if it is the step of an optimizer under FSDP or DeepSpeed"
 )
 Finish = Callable[[], None]  # to be called after the write
+_COPIES_OF_ONE = 4
 _NUMBERS = frozenset({int, float, bool, type(None)})
 
 
@@ -57,7 +58,6 @@ class Writes:
 
     def __init__(self, loop: Loop, layers: Layers, numpy_writes: NumpyWrites, on_blind: Callable[[str], None]) -> None:
         self.thread = _Thread()
-        self.may_move_no_version = False  # the program has a way to write that PyTorch's own check would miss
         self.neighbours = Neighbours()
         self._loop = loop
         self._gradients = loop.gradients
@@ -172,14 +172,19 @@ class Writes:
         made_by = callbacks.concerns(target, key)
         if made_by is None or key == identity_of(target) or entry_points.is_batch_counter(target):
             return
-        write, before = describe(), None
-        if self._recomputations.compared:
-            before = self._recomputations.copy_before(target if owner is None else owner, write)
-        callbacks.log_write(target, key, write, -1 if owner is not None else made_by, before, owner)
+        write, recomputations = describe(), self._recomputations
+        owner = target if write.operation in entry_points.REBINDING else owner
+        entry = callbacks.log_write(target, key, write, made_by if owner is None else -1, owner)
+        if entry is not None and (callbacks.recomputing or recomputations.suspects):
+            old = target if owner is None else owner
+            # A loop of writes to one storage would otherwise copy it each time.
+            copies = sum(earlier.before is not None for earlier in callbacks.log.since(key, 0))
+            if recomputations.wants_copy(storage_key(old), write) and copies < _COPIES_OF_ONE and has_memory(old):
+                entry.before = recomputations.copy(old, write, alone=owner is not None)
+                entry.is_lost = entry.before is None
 
     def _before_exposure(self, target: Tensor) -> None:
         """NumPy is about to get the tensor's memory, and can then write it unseen."""
-        self.may_move_no_version = True
         self._pack_hook.expect_numpy_activation()
         key = storage_key(target)
         if self._loop.wiring.unmoved:
@@ -189,6 +194,8 @@ class Writes:
         with without_overrides():
             for saved in self._saves.before_write(key, EXPOSED) if self._saves.may_hold(key) else ():
                 self._numpy_writes.watch(saved)
+            if self._callbacks.waiting:
+                self._log(target, key, lambda: Write(EXPOSURE, self._callbacks.place(MAX_STACK), certain=False))
 
     def before_step(self, parameters: list[Tensor], write: Write) -> None:
         """The optimizer may write these by any means, wrapped or not."""
@@ -243,7 +250,7 @@ class Writes:
         with without_overrides():
             base = base_of(target)
             to_activation = operation != "data" and not (target if base is None else base).is_leaf
-        is_brief = depth < MAX_STACK and not (self._pack_hook.is_watching or self._recomputations.compared)
+        is_brief = depth < MAX_STACK and not self._pack_hook.is_watching
         place = here(depth, sys._getframe(2)) if is_brief else self._callbacks.place(MAX_STACK)
         return Write(operation, place, to_activation=to_activation)
 
@@ -257,14 +264,12 @@ class Writes:
 
     def before_alias(self, owner: Tensor) -> None:
         """`owner.data` is being read."""
-        self.may_move_no_version = True
         self._gradients.note_alias(owner)
         if self._loop.wiring.unmoved:
             self._loop.wiring.note_alias(owner)
 
     def before_rebind(self, tensor: Tensor, value: Tensor) -> None:
         """`tensor.data = value` reaches a saved tensor only where autograd kept this very tensor as an input."""
-        self.may_move_no_version = True
         describe, key = functools.partial(self._describe, "data", tensor), storage_key(tensor)
         is_moved = (tensor.device, tensor.dtype) != (value.device, value.dtype)  # offloaded or cast, not overwritten
         if self._shards.in_graphs and value.numel() and not is_moved:

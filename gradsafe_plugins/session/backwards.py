@@ -13,7 +13,7 @@ from gradsafe_plugins._torch.devices import all_finite, is_capturing
 from gradsafe_plugins._torch.engine import EngineCall, Node
 from gradsafe_plugins._torch.entry_points import EXPOSURE
 from gradsafe_plugins._torch.hooks import hooks_are_allowed
-from gradsafe_plugins._torch.sequence_numbers import next_number
+from gradsafe_plugins._torch.sequence_numbers import next_number, number_of
 from gradsafe_plugins._torch.tensors import version_of
 from gradsafe_plugins.debug_log import debug, is_debugging
 from gradsafe_plugins.errors import IN_PLACE_ERROR, GradSafeError, our_code, raise_as_ours
@@ -37,7 +37,10 @@ _OWN_FRAMES = 2  # around a backward
 _CAPTURED = "a backward was captured in a CUDA graph, whose replays gradsafe cannot see"
 _COMPILED_AUTOGRAD = "compiled autograd is on, so gradsafe's hooks stepped aside and only PyTorch's own check applied"
 _TOO_LONG = "the graph is too long to tell whether an optimizer would apply gradient that is older than its last step"
-_SHAPE_AND_VERSION = re.compile(r"\[\S+ \[([\d, ]*)\]\].* is at version (\d+);")
+_SHAPE_AND_VERSION = re.compile(
+    r"\[\S+ \[([\d, ]*)\]\](?:, which is output 0 of (?:AsStrided|T|Transpose|Permute|View)(?:Backward\d?)?,)?"
+    r" is at version (\d+);"
+)
 
 
 class Backwards:
@@ -228,7 +231,7 @@ class Backwards:
             return
         is_ours = any(read.loss for read in backward.reads)
         if not is_ours and IN_PLACE_ERROR in text and OVERWRITTEN_PREFIX not in text and self._course.can.repair:
-            write = self._step_behind(text)
+            write = self._step_behind(text) if self._is_older_than_last_step(backward) else UNKNOWN_WRITE
             is_ignored = self._reporter.ignores_write(write) if write.step else self._reporter.ignores_some_write()
             if not is_ignored:
                 backward.reads.append(Read(NOWHERE, 0, "", write, stock_raises=True, loss=LOST_UNHOOKED))
@@ -239,6 +242,10 @@ class Backwards:
         if not any(read.loss for read in backward.reads):
             backward.reads.clear()  # it is about to be run again, or the error is not ours
         self._policy.after_backward(backward, self._course.moment())
+
+    def _is_older_than_last_step(self, backward: Backward) -> bool:
+        nodes = nodes_in(roots_of(backward.outputs)) if self._course.can.sequence_numbers else []
+        return not nodes or any(number_of(node) < self._steps.next_node for node in nodes if leaf_of(node) is None)
 
     def _step_behind(self, error: str) -> Write:
         """PyTorch's error gives a shape and a version. Return the last step of an optimizer that has such a weight."""

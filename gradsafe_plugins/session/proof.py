@@ -15,9 +15,9 @@ from gradsafe_plugins.session.course import Course
 from gradsafe_plugins.session.plan import Phase
 
 _TANGENTS = "forward-mode AD is on, and its tangents are saved where gradsafe cannot copy them"
-_UNHOOKED = (
-    "part of the graph was built where gradsafe has no hooks, such as on an older thread, "
-    "and the program writes in ways that PyTorch does not notice"
+_UNHOOKED = "part of the graph was built where gradsafe has no hooks, such as on an older thread"
+_RESTED = (
+    "a graph that was built after the window, with always_on=False, was not checked for steps that move no version"
 )
 _UNWATCHED = (
     "part of a forward pass ran before the checker started, or on a thread that is older than it; "
@@ -60,15 +60,11 @@ class Proof:
         is_new = is_watching and backward.identity not in self._sites and len(self._sites) < _MAX_SITES
         may_repair = engine.saves.damaged.references or engine.regions.has_repairs
         may_be_unhooked = is_watching or self._has_met_unhooked or HOOK_STACK.was_disabled
-        if is_new or (may_repair and may_be_unhooked and self._may_move_no_version()):
+        if is_new or (may_repair and may_be_unhooked):
             self._sites.add(backward.identity)
             self._look_for_unhooked(roots_of(backward.outputs))
         if is_watching:
             self._last_watched = backward.iteration
-
-    def _may_move_no_version(self) -> bool:
-        optimizers = self._loop.gradients.mine()
-        return self._engine.writes.may_move_no_version or any(info.may_hide_writes for info in optimizers)
 
     def _look_for_unhooked(self, roots: list[Node]) -> None:
         nodes = nodes_in(roots)
@@ -79,7 +75,9 @@ class Proof:
         if found and not is_explained:
             self._has_met_unhooked = True
             self._on_blind(_UNWATCHED)
-        if (found or (is_explained and len(nodes) >= MAX_NODES)) and self._may_move_no_version():
+        if found and self._course.rested_until and any(info.may_hide_writes for info in self._loop.gradients.mine()):
+            self._on_blind(_RESTED)
+        if found or (is_explained and len(nodes) >= MAX_NODES):
             self._forbid_repairs(_UNHOOKED)
 
     def before_compiled_autograd(self, backward: Backward) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradsafe_plugins._torch.compilers import is_compiling
+from gradsafe_plugins._torch.sequence_numbers import next_number
 from gradsafe_plugins.errors import our_code, raise_as_ours
 from gradsafe_plugins.loop.closures import Closure
 from gradsafe_plugins.loop.events import Step, Write, next_serial
@@ -57,6 +58,7 @@ class Steps:
         self._policy = policy
         self._reporter = reporter
         self._thread = _Thread()
+        self.next_node = 0  # the sequence number of the first node after the last step
         self.sharded = Sharded(loop, course.engine.saves, reporter)
 
     @property
@@ -235,7 +237,7 @@ class Steps:
     def _enter_update(self, step: Step, imminent: bool) -> None:
         """From here on the optimizer may write its parameters, by any means; before its closure, few do."""
         self._thread.step = step
-        step.serial = next_serial()
+        step.serial, self.next_node = next_serial(), next_number()
         if imminent:
             self.sharded.note_update(step, step.optimizer)
         if self._course.rests:

@@ -27,6 +27,8 @@ _NEAR = 96  # objects
 _LONGEST_CONTAINER = 10_000  # a longer one is a data set
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), range, slice, torch.dtype, torch.device})
 _DEAD_ENDS = (types.CodeType, types.FrameType, types.TracebackType, logging.Logger)
+_PLUMBING = ("builtins", "functools", "torch", "torch.utils.checkpoint")  # modules whose classes only pass things on
+_METADATA = frozenset({"shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_cuda", "requires_grad"})
 _LOOKUPS_BY_FRAME = frozenset({"super", "locals", "vars", "eval", "exec"})
 _LOOKUPS_BY_NAME = frozenset({"globals", "eval", "exec"})
 
@@ -46,6 +48,13 @@ def storages_held(roots: Iterable[Any], shared: list[Any] | None = None) -> set[
     return held
 
 
+def tensors_given(roots: Iterable[Any]) -> list[Tensor]:
+    """Return those in closures, containers and named globals, without going through an object of the program's."""
+    with without_overrides():
+        objects = itertools.islice(_objects(roots, [], enters_objects=False), _MAX_OBJECTS)
+        return [item for item in objects if issubclass(type(item), Tensor)]
+
+
 def held_closely(roots: Iterable[Any]) -> tuple[list[Tensor], list[nn.Module]]:
     """Return a few tensors and modules. The first parameters of those modules are among the tensors."""
     shared: list[Any] = []
@@ -55,7 +64,7 @@ def held_closely(roots: Iterable[Any]) -> tuple[list[Tensor], list[nn.Module]]:
     return [*near, *itertools.islice(weights, _NEAR)], modules
 
 
-def _objects(roots: Iterable[Any], shared: list[Any] | None) -> Iterator[Any]:
+def _objects(roots: Iterable[Any], shared: list[Any] | None, enters_objects: bool = True) -> Iterator[Any]:
     """Yield the nearest objects first."""
     seen: dict[int, Any] = {}
     pending = deque(roots)
@@ -69,7 +78,7 @@ def _objects(roots: Iterable[Any], shared: list[Any] | None) -> Iterator[Any]:
         is_long = (kind is list or kind is dict) and len(item) > _NEAR
         if shared is not None and (is_long or issubclass(kind, nn.Module)):
             shared.append(item)
-        else:
+        elif enters_objects or kind.__module__ in _PLUMBING:
             pending += _members(item, kind)
 
 
@@ -115,7 +124,7 @@ def _used_by(function: types.FunctionType) -> list[Any]:
     if not is_user_file(code.co_filename, namespace.get("__name__")):
         return used
     global_names, all_names = _names_in(code)
-    if global_names & _LOOKUPS_BY_NAME:
+    if global_names & _LOOKUPS_BY_NAME or "f_globals" in all_names:
         global_names = frozenset(namespace)
     used += [namespace.get(name) for name in global_names]
     modules = [value for value in used if type(value) is types.ModuleType]
@@ -128,12 +137,12 @@ def _used_by(function: types.FunctionType) -> list[Any]:
 
 
 def _parts_used(value: Any, code: types.CodeType, variable: str) -> list[Any]:
-    """All of it, unless the code only reads plain attributes, as in `grad * self.mask`, or only appends to a list."""
+    """All of it, unless the code only reads a shape or plain attributes, as in `self.mask`, or appends to a list."""
     names, kind = _attributes_read(code, variable), type(value)
-    if names is None or issubclass(kind, (Tensor, type, types.ModuleType)):
+    if names is None or issubclass(kind, (type, types.ModuleType)):
         return [value]
-    if kind is list:
-        return [] if names <= {"append"} else [value]
+    if kind is list or issubclass(kind, Tensor):
+        return [] if names <= {"append", *_METADATA} else [value]
     if issubclass(kind, nn.Module):
         members = {**own_state(value), **children_of(value)}
     else:

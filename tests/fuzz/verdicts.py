@@ -120,6 +120,10 @@ def _excuse(program, oracle, stock, checked):
         return ""
     if not checked.findings and _guilty_writes(program, oracle) == {Write.UNSEEN}:
         return "a write that moves no version and goes around the wrappers"
+    # Such code may be meant to see the new values, so gradsafe stops for it only where it would otherwise repair.
+    repairs = any(finding.outcome == "repaired" for finding in checked.findings)
+    if not repairs and len(checked.values) <= oracle.values_before_autograd_reads:
+        return "a tensor that only a Function's ctx or a hook's closure holds"
     before_late = _cut_to(checked, program.start * VALUES_PER_ITERATION)
     if program.has_unchecked_fault and _agrees_so_far(program, before_late, oracle):
         return "a silent fault after the window, with always_on=False"
@@ -169,7 +173,8 @@ def _why_wrong_culprit(program, oracle, stock, checked):
             unchecked = program.has_unchecked_fault and checked.values_before_finding >= (
                 program.start * VALUES_PER_ITERATION
             )
-            if not unchecked and _guilty_writes(program, oracle) <= {Write.WRAPPED}:
+            # After `.data =`, a write moves the version of the old views too, but reaches only the new data.
+            if not unchecked and ".data = " not in program.text and _guilty_writes(program, oracle) <= {Write.WRAPPED}:
                 return f"{finding.rule} names no line"
         elif culprit_line(finding) not in oracle.guilty_lines:
             return f"{finding.rule} names a line that overwrote nothing that a backward read"
