@@ -18,8 +18,8 @@ Node = Any  # torch 1.10 has no common class
 
 FUNCTION_NODE: Any = find("torch.autograd.function", "BackwardCFunction")
 MARKED_DIRTY = "dirty_tensors"
-# Attributes through which a ctx hands tensors to autograd.
-AUTOGRADS_OWN = frozenset({"to_save", "saved_for_forward", "non_differentiable", MARKED_DIRTY})
+# Other attributes through which a ctx hands tensors to autograd.
+AUTOGRADS_OWN = frozenset({"to_save", "saved_for_forward", "non_differentiable"})
 current_node: Callable[[], Node] | None = find("torch._C", "_current_autograd_node")
 # Counts the autograd nodes that this thread has made; always 0 on torch 1.
 sequence_number: Callable[[], int] = find("torch._C._autograd", "_get_sequence_nr") or (lambda: 0)

@@ -70,6 +70,8 @@ FUNCTIONAL_OUT = EntryPoint(OUT, _out)
 
 
 def _running_statistics(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
+    if len(args) > 5:
+        return args[3:5] if args[5] is True else ()
     given = {**dict(zip(("running_mean", "running_var", "training"), args[3:6])), **kwargs}
     updates = given.get("training", given.get("use_input_stats"))
     return (given.get("running_mean"), given.get("running_var")) if updates is True else ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import weakref
 from collections import deque
 from typing import Any, Iterable
@@ -35,10 +36,10 @@ class Clips:
         """Before it runs. Return the gradients that it may change."""
         gradients = self._gradients
         gradients.refresh()
-        known = list(filter(None, map(gradients.of, parameters)))
+        known = gradients.all_of(parameters)
         gradients.note_changes_by_hand(known)
-        clip.owners = {owner: None for gradient in known for owner in gradient.owners}
-        met = {owner for gradient in known for owner in gradient.owners if _has_news(gradient, owner)}
+        clip.owners = dict.fromkeys(itertools.chain.from_iterable(map(operator.attrgetter("owners"), known)))
+        met = [owner for owner in clip.owners if any(_has_news(gradient, owner) for gradient in known)]
         for owner in met:
             owner.clips.append(clip)
         if len(self.idle) + len(self._effective) + len(self._empty) > _MAX_SITES:
@@ -66,7 +67,7 @@ def _has_grad(tensor: Tensor) -> bool:
 
 
 def _has_news(gradient: Gradient, owner: OptimizerInfo) -> bool:
-    return owner.hides_gradients or bool(gradient.fresh_for(owner))
+    return owner in gradient.owners and (owner.hides_gradients or bool(gradient.fresh_for(owner)))
 
 
 class Scaling:

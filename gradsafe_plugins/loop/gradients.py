@@ -41,7 +41,7 @@ class Gradients:
         self.count = 0
         self.backwards = 0  # how many have begun
         self.aliases = 0  # how often a parameter's `.data` has been read, through which it may change unversioned
-        self._by_parameter: weakref.WeakValueDictionary[int, Gradient] = weakref.WeakValueDictionary()
+        self.by_parameter: dict[int, Gradient] = {}  # of those that have an owner
         self._by_storage: dict[int, dict[int, list[Gradient]]] | None = None  # of `.grad`, then by offset
         self._indexed_for = 0  # a thread
         self._parameter_storages: set[int] | None = None
@@ -71,6 +71,8 @@ class Gradients:
     def _disown(self, info: OptimizerInfo) -> None:
         for gradient in info.gradients:
             gradient.owners = [owner for owner in gradient.owners if owner is not info]
+            if not gradient.owners:
+                self.by_parameter.pop(id(gradient.parameter), None)
         info.gradients = []
 
     def awaits_a_step(self) -> bool:
@@ -86,10 +88,10 @@ class Gradients:
         )
 
     def of(self, parameter: Tensor) -> Gradient | None:
-        return self._by_parameter.get(id(parameter))
+        return self.by_parameter.get(id(parameter))
 
-    def note_alias(self, owner: Tensor) -> None:
-        self.aliases += id(owner) in self._by_parameter
+    def all_of(self, parameters: Iterable[Tensor]) -> list[Gradient]:
+        return list(filter(None, map(self.by_parameter.get, map(id, parameters))))
 
     def holds_parameter(self, key: int) -> bool:
         if self._parameter_storages is None:
@@ -99,6 +101,9 @@ class Gradients:
 
     def holds_gradient(self, key: int) -> bool:
         """Whether a `.grad` may lie in this storage."""
+        index = self._by_storage
+        if index is not None and len(self._training_threads) < 2:
+            return key in index
         return self.tracking and key in self._grads_by_storage()
 
     def mine(self) -> list[OptimizerInfo]:
@@ -127,8 +132,9 @@ class Gradients:
         for info in self.mine() if optimizers is None else optimizers:
             parameters, known = info.parameters(), map(_parameter_of, info.gradients)
             if len(parameters) != len(info.gradients) or not all(map(operator.is_, parameters, known)):
-                gradients = [self._by_parameter.setdefault(id(item), Gradient(item)) for item in parameters]
+                gradients = [self.by_parameter.setdefault(id(item), Gradient(item)) for item in parameters]
                 self._disown(info)
+                self.by_parameter.update(zip(map(id, parameters), gradients))
                 info.gradients = gradients
                 for gradient in gradients:
                     gradient.owners.append(info)
@@ -138,7 +144,7 @@ class Gradients:
 
     def track(self, tracking: bool) -> None:
         if self.tracking and not tracking:
-            for gradient in list(self._by_parameter.values()):
+            for gradient in list(self.by_parameter.values()):
                 gradient.contributions = gradient.discarded = ()
                 gradient.seen = gradient.offered = None
         self.tracking = tracking
@@ -154,7 +160,7 @@ class Gradients:
                     gradient.clear()
                     gradient.seen = None
                 continue
-            version = _version(grad)
+            version = version_of(grad) if type(grad) is Tensor else _version(grad)
             if weakref.ref(grad) is not gradient.seen or gradient.replaced:
                 if not self._is_derived(gradient, grad):
                     gradient.clear()
@@ -191,7 +197,7 @@ class Gradients:
             if grad is None:
                 gradient.contributions, gradient.seen = (), None
                 continue
-            seen, version = weakref.ref(grad), _version(grad)
+            seen, version = weakref.ref(grad), version_of(grad) if type(grad) is Tensor else _version(grad)
             if seen is not gradient.seen or gradient.version not in (None, version):
                 contributions = gradient.contributions
                 if contributions not in extended:
@@ -251,7 +257,8 @@ class Gradients:
         for gradient in gradients:
             grad = gradient.parameter.grad
             if grad is not None and weakref.ref(grad) is gradient.seen:
-                gradient.version, gradient.touched = _version(grad), False
+                gradient.version = version_of(grad) if type(grad) is Tensor else _version(grad)
+                gradient.touched = False
 
     def on_write(self, target: Tensor, key: int, operation: str, args: Sequence[Any]) -> None:
         by_offset = self._grads_by_storage().get(key)
@@ -302,7 +309,7 @@ class Gradients:
 
 def _version(grad: Tensor) -> int:
     """FSDP2 adds to a DTensor's local part, which has a version of its own."""
-    return version_of(grad) if type(grad) is Tensor else version_of(grad) + version_of(local_part(grad))
+    return version_of(grad) + version_of(local_part(grad))
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:

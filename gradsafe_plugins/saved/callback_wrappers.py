@@ -1,4 +1,8 @@
-"""Wrappers on the ways in which Python code enters a graph: `autograd.Function`s and gradient hooks."""
+"""Wrappers on the ways in which Python code enters a graph: `autograd.Function`s and gradient hooks.
+
+Most Functions can get at no tensor but those that they saved. So one becomes a callback only if its `backward` names
+something that holds a tensor, or once it keeps more than a number on its `ctx`.
+"""
 
 from __future__ import annotations
 
@@ -25,9 +29,10 @@ from gradsafe_plugins.saved.callbacks import Callback, Kind
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK
 from gradsafe_plugins.saved.other_hooks import Layers
 from gradsafe_plugins.source.places import NOWHERE, SAVE_DEPTH, Place
-from gradsafe_plugins.source.reach import storages_held
+from gradsafe_plugins.source.reach import is_atom, storages_held
 
 _LEAF_HOOK = "a gradient hook on a leaf may read the overwritten tensor in another way than as a saved tensor"
+_NEW_GLOBAL = "the backward of {function} can read a tensor whose writes gradsafe has not followed"
 _BUILDS_A_GRAPH = frozenset({"enable_grad", "set_grad_enabled"})
 _TRUSTED_MODULES = (
     "torch.distributed.",
@@ -45,9 +50,11 @@ class CallbackWrappers:
         self._calls = layers.calls
         self._callbacks = layers.calls.callbacks
         self._pack_hook = layers.pack_hook
+        self._damaged = layers.saves.damaged.references
         self._knows_checkpoints = layers.knows_checkpoints
         # By the id of a ctx, since a Function may go through the attributes of its own.
-        self._of_contexts: dict[int, tuple[Callback, weakref.ref[Any]]] = {}
+        self._of_contexts: dict[int, tuple[Callback | None, weakref.ref[Any]]] = {}
+        self._holds_nothing: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()  # by Function
         self._handed_to: dict[int, int] = {}  # by id of a leaf's post-accumulate hooks: its storage
         self._leaf_hooks: weakref.WeakValueDictionary[int, dict[int, Any]] = weakref.WeakValueDictionary()
 
@@ -68,6 +75,7 @@ class CallbackWrappers:
 
         replacements.replace(Tensor, "register_hook", register_hook)
         replacements.after_restoring(self._of_contexts.clear)
+        self._wrap_attributes(replacements)
         if hasattr(Tensor, "register_post_accumulate_grad_hook"):
             self._wrap_post_accumulate(replacements)
 
@@ -83,20 +91,30 @@ class CallbackWrappers:
 
         replacements.replace(Tensor, "register_post_accumulate_grad_hook", register)
 
-    def install_while_watching(self, replacements: Replacements) -> None:
+    def _wrap_attributes(self, replacements: Replacements) -> None:
+        assign = engine.FUNCTION_NODE.__setattr__
+
         def __setattr__(ctx: Any, name: str, value: Any) -> None:
-            super(engine.FUNCTION_NODE, ctx).__setattr__(name, value)
-            callback = self._of_contexts.get(id(ctx), (None,))[0]
-            if callback is not None and callback.state is not None and replacements.live:
+            assign(ctx, name, value)
+            if name not in engine.AUTOGRADS_OWN and not is_atom(value) and replacements.live and not is_traced():
                 with our_code():
-                    if name == engine.MARKED_DIRTY:
-                        callback.state.note_dirty(_tensors_among([value]))
-                    elif name not in engine.AUTOGRADS_OWN:
-                        callback.state.add([value])
-                    if callback.kind is Kind.CHECKPOINT and name == "run_function" and not any(ctx.needs_input_grad):
-                        self._loop.wiring.note_checkpoint_without_graph(value, callback.place)
+                    self._on_kept(ctx, name, value)
 
         replacements.replace(engine.FUNCTION_NODE, "__setattr__", __setattr__)
+
+    def _on_kept(self, ctx: Any, name: str, value: Any) -> None:
+        callback, reference = self._of_contexts.get(id(ctx), (None, None))
+        if callback is None and reference is not None and name != engine.MARKED_DIRTY:
+            callback = self._calls.add(Kind.FUNCTION, self._place(engine.function_of(ctx).backward))
+            self._of_contexts[id(ctx)] = callback, reference
+            self._callbacks.note_function(callback)
+        if callback is not None and callback.state is not None:
+            if name == engine.MARKED_DIRTY:
+                callback.state.note_dirty(_tensors_among([value]))
+            else:
+                callback.state.add([value])
+            if callback.kind is Kind.CHECKPOINT and name == "run_function" and not any(ctx.needs_input_grad):
+                self._loop.wiring.note_checkpoint_without_graph(value, callback.place)
 
     def note_leaves(self, leaves: Iterable[Tensor]) -> None:
         """Their hooks outlive any forward, so they are left as they are."""
@@ -105,6 +123,13 @@ class CallbackWrappers:
                 self._leaf_hooks[id(hooks)] = hooks
             if handed := post_accumulate_hooks_of(leaf):
                 self._handed_to[id(handed)] = storage_key(leaf)
+
+    def check_functions(self) -> None:
+        """A global that a Function names may have been given a tensor since the Function was first seen."""
+        for function, holds_nothing in list(self._holds_nothing.items()):
+            if holds_nothing and not _holds_nothing(function):
+                self._holds_nothing[function] = False
+                self._loop.running.forbid_repairs(_NEW_GLOBAL.format(function=function.__name__))
 
     def check_leaf_hooks(self, overwritten: set[int]) -> None:
         """Such a hook belongs to no forward, so nothing says which values it should see."""
@@ -143,26 +168,36 @@ class CallbackWrappers:
             return
         try:
             function, callback = engine.function_of(ctx), None
-            if torch.is_grad_enabled() and not self._meet_if_trusted(function):
-                if self._knows_checkpoints and is_checkpoints(function):
-                    callback = self._calls.add(Kind.CHECKPOINT, self._callbacks.place(SAVE_DEPTH), (), ctx)
-                else:
-                    recomputes = ctx if _recomputes(function) else None
-                    callback = self._calls.add(Kind.FUNCTION, self._place(function.backward), (), recomputes)
+            is_plain = self._holds_nothing.get(function)
+            builds_graph = torch.is_grad_enabled() and (is_plain or not self._meet_if_trusted(function))
+            if builds_graph:
+                callback = None if is_plain else self._callback_for(ctx, function, is_new=is_plain is None)
                 known, key = self._of_contexts, id(ctx)
                 known[key] = callback, weakref.ref(ctx, lambda _: known.pop(key, None))
+                self._pack_hook.note_forward()
             if caller is not None:
-                self._callbacks.begin_function(callback, caller)
+                self._callbacks.begin_function(builds_graph, callback, caller)
         except Exception as error:
             raise_as_ours(error)
 
+    def _callback_for(self, ctx: Any, function: Any, is_new: bool) -> Callback | None:
+        if self._knows_checkpoints and is_checkpoints(function):
+            return self._calls.add(Kind.CHECKPOINT, self._callbacks.place(SAVE_DEPTH), (), ctx)
+        recomputes = _recomputes(function)
+        if is_new and self._holds_nothing.setdefault(function, not recomputes and _holds_nothing(function)):
+            return None
+        return self._calls.add(Kind.FUNCTION, self._place(function.backward), (), ctx if recomputes else None)
+
     def _run_function(self, apply: Callable[..., Any], ctx: Any, gradients: tuple[Any, ...]) -> Any:
-        function, callback = engine.function_of(ctx), self._of_contexts.get(id(ctx), (None,))[0]
+        callback, reference = self._of_contexts.get(id(ctx), (None, None))
+        if callback is None and reference is not None and not self._damaged:
+            return apply(ctx, *gradients)
+        function = engine.function_of(ctx)
         if callback is None:
             if is_traced() or _is_trusted(function):
                 return apply(ctx, *gradients)
             callback = self._callbacks.add(Kind.FUNCTION, self._place(function.backward))
-            callback.retire()  # it is older than these wrappers
+            callback.retire()  # nothing was logged for it
         is_torchs = function.__module__.startswith("torch.")  # and so looks nothing up by name
         attributes = vars(ctx)
         call = self._calls.begin(callback, sys._getframe(), attributes.values, None if is_torchs else function)
@@ -194,6 +229,11 @@ class CallbackWrappers:
         with contextlib.suppress(AttributeError):
             functools.update_wrapper(run, hook)
         return run
+
+
+def _holds_nothing(function: Any) -> bool:
+    is_torchs = function.__module__.startswith("torch.")
+    return is_torchs or storages_held([getattr(function, name, None) for name in ("backward", "vjp")]) == set()
 
 
 def _recomputes(function: Any) -> bool:

@@ -145,11 +145,16 @@ class Callbacks:
         frames, module = here(depth, frame, until=calls[-1].caller)
         return frames + calls[-1].callback.place[0], module or calls[-1].callback.place[1]
 
-    def begin_function(self, callback: Callback | None, caller: FrameType) -> None:
+    def begin_function(self, builds_graph: bool, callback: Callback | None, caller: FrameType) -> None:
         """A Function's forward lasts while its caller stays at the same instruction."""
-        last = self.thread.function
-        if callback is not None or (last is not None and last[:2] == (id(caller), caller.f_lasti)):
-            self.thread.function = id(caller), caller.f_lasti, callback.serial if callback else 0
+        thread, site = self.thread, (id(caller), caller.f_lasti)
+        if builds_graph or (thread.function is not None and thread.function[:2] == site):
+            thread.function = (*site, callback.serial if callback else 0)
+
+    def note_function(self, callback: Callback) -> None:
+        """The Function that was applied last has become a callback."""
+        if self.thread.function is not None:
+            self.thread.function = (*self.thread.function[:2], callback.serial)
 
     def forwards_running(self) -> tuple[int, ...]:
         thread = self.thread
@@ -159,8 +164,8 @@ class Callbacks:
             frame: FrameType | None = sys._getframe(2)
             while frame is not None and not (id(frame) == caller and frame.f_lasti == instruction):
                 frame = frame.f_back
-            if frame is not None and serial:
-                return (*inside, serial)
+            if frame is not None:
+                return (*inside, serial) if serial else inside
             thread.function = None
         return inside
 

@@ -47,7 +47,7 @@ class Engine:
         self.callback_wrappers = CallbackWrappers(loop, layers)
         self.originals = Originals(layers)
         self.writes = Writes(loop, layers, self.numpy_writes, on_blind)
-        self.write_wrappers = WriteWrappers(self.writes, saves, loop.gradients)
+        self.write_wrappers = WriteWrappers(self.writes, saves, loop)
         self.regions = RegionWrappers(loop, saves, self.writes.run_announced, on_blind, on_unrepairable)
         self._scripts = ScriptWrappers(layers, self.writes)
         self._on_blind = on_blind
@@ -67,7 +67,6 @@ class Engine:
 
     def install_details(self, replacements: Replacements) -> None:
         self.pack_hook.watch_closely(replacements)
-        self.callback_wrappers.install_while_watching(replacements)
 
     def sweep(self) -> None:
         """Forget what has been freed."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from typing import Any, Callable
 
 import torch
@@ -19,6 +20,8 @@ from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.other_hooks import Layers
 from gradsafe_plugins.saved.records import Saved
 from gradsafe_plugins.saved.tensors import SavedTensors, has_changed_flag
+
+_by_value = operator.attrgetter("by_value")
 
 
 def records_in(field: saved_tensors.Field, saves: SavedTensors) -> list[Saved]:
@@ -124,7 +127,7 @@ class Originals:
         if calls and calls[-1].callback.recomputes:
             self._layers.calls.recomputations.note_unpacked(calls[-1], tensors)
         # Torch 2 skips the hooks for Python numbers, and other hooks hand out what they would without us.
-        if len(records) != sum(item is not None for item in tensors) or any(saved.by_value for saved in records):
+        if len(records) != len([item for item in tensors if item is not None]) or any(map(_by_value, records)):
             return found
         paired = iter(records)
         restored = tuple([item if item is None else self._restored(item, next(paired)) for item in tensors])

@@ -55,6 +55,7 @@ from gradsafe_plugins.source.places import Line, line_of, where
 EXPOSED = Write(EXPOSURE, None, certain=False)
 OVERWRITTEN_PREFIX = f"{IN_PLACE_ERROR}: [saved "  # tells ours from PyTorch's own, where exceptions lose their class
 _LOST_SHARED = "a copy of it would share the memory that was overwritten"
+_SAVED_BY_A_NORM = 8  # tensors, at most
 _ALWAYS_RECHECKED = 4  # of a storage's records that earlier writes left unchanged
 
 
@@ -110,7 +111,7 @@ class SavedTensors:
 
     def index_new(self) -> None:
         """Call this before any look at the index."""
-        new, index = self.new, self.intact.references
+        new, intact, statistics = self.new, self.intact.references, self.statistics.references
         with self._indexing:
             while new:
                 reference = new[0]  # it stays there until it is indexed, so that another thread waits for the lock
@@ -118,7 +119,7 @@ class SavedTensors:
                 if saved is not None:
                     try:
                         saved.key = key = storage_address(saved.tensor)
-                        index.setdefault(key, []).append(reference)
+                        (statistics if saved.ignored_by_backward else intact).setdefault(key, []).append(reference)
                     except RuntimeError:
                         self.index_parts(saved)
                 new.popleft()
@@ -202,7 +203,11 @@ class SavedTensors:
         self._running.report(read)
         if read.loss:
             return None
-        return saved.tensor if copy is None else copy.for_backward(private=self.thread.callbacks > 0)
+        return (
+            saved.tensor
+            if copy is None
+            else copy.for_backward(private=self.thread.callbacks > 0 or self.thread.handed is not None)
+        )
 
     def _is_guilty_step(self, write: Write) -> bool:
         """Such a step is at fault whatever the values are, since comparing them would wait for the device."""
@@ -331,8 +336,15 @@ class SavedTensors:
         saved.set_damage(None)
         self.intact.add(storage_key(saved.tensor), saved)
 
-    def mark_statistics(self, key: int) -> None:
+    def mark_statistics(self, tensor: Tensor) -> None:
         """A training-mode norm has just saved this running statistic, which its backward will not read."""
+        with self._indexing:
+            for position in range(-1, -min(len(self.new), _SAVED_BY_A_NORM) - 1, -1):
+                saved = self.new[position]()
+                if saved is not None and saved.tensor is tensor:
+                    saved.ignored_by_backward = True
+                    return
+        key = storage_key(tensor)
         saved = self.intact.newest(key, bool) if self.may_hold(key) else None
         if saved is not None and (saved.damage is None or saved.damage.write is EXPOSED):
             saved.ignored_by_backward = True

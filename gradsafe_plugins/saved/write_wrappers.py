@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from torch import Tensor
 
-from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.compilers import in_dynamo, is_traced
 from gradsafe_plugins._torch.entry_points import EntryPoint
 from gradsafe_plugins._torch.sharding import is_engines
 from gradsafe_plugins._torch.tensors import (
@@ -20,7 +20,7 @@ from gradsafe_plugins._torch.tensors import (
     without_overrides,
 )
 from gradsafe_plugins.errors import our_code
-from gradsafe_plugins.loop.gradients import Gradients
+from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.function_wrappers import ImportedNames, wrap_functions
 from gradsafe_plugins.saved.method_wrappers import NOBODY, Listener, wrappers
@@ -31,10 +31,11 @@ from gradsafe_plugins.saved.writes import Finish, Writes
 class WriteWrappers:
     """The wrappers of methods, functions, `.data` and a storage's `resize_`."""
 
-    def __init__(self, writes: Writes, saves: SavedTensors, gradients: Gradients) -> None:
+    def __init__(self, writes: Writes, saves: SavedTensors, loop: Loop) -> None:
         self._writes = writes
         self._saves = saves
-        self._gradients = gradients
+        self._gradients = loop.gradients
+        self._wiring = loop.wiring
         self._imported: ImportedNames | None = None
 
     def install(self, replacements: Replacements) -> None:
@@ -70,6 +71,9 @@ class WriteWrappers:
         return self._writes.announce(entry, args, kwargs)
 
     def _wrap_data(self, replacements: Replacements) -> None:
+        gradients, wiring = self._gradients, self._wiring
+        by_parameter, get_data = gradients.by_parameter, DATA.__get__
+
         def assign(tensor: Tensor, value: Tensor) -> None:
             if not is_traced() and replacements.live and isinstance(value, Tensor):
                 caller = sys._getframe().f_back
@@ -81,9 +85,11 @@ class WriteWrappers:
             set_data(tensor, value)
 
         def read(tensor: Tensor) -> Any:
-            if not is_traced() and replacements.live:
-                self._writes.before_alias(tensor)
-            return DATA.__get__(tensor)
+            if not in_dynamo() and replacements.live:
+                gradients.aliases += id(tensor) in by_parameter
+                if wiring.unmoved:
+                    wiring.note_alias(tensor)
+            return get_data(tensor)
 
         replacements.replace(Tensor, "data", _DataProperty(read, assign))
 

@@ -131,12 +131,15 @@ class Writes:
     def _passes_statistics(self, targets: list[Tensor]) -> bool:
         if self._callbacks.waiting or self._shards.in_graphs:
             return False
-        return all(type(target) is Tensor and not self._saves.may_hold(storage_key(target)) for target in targets)
+        for target in targets:
+            if type(target) is not Tensor or self._saves.may_hold(storage_address(target)):
+                return False
+        return True
 
     def _mark_statistics(self, targets: list[Tensor]) -> None:
         if torch.is_grad_enabled():
             for target in targets:
-                self._saves.mark_statistics(storage_key(target))
+                self._saves.mark_statistics(target)
 
     def _before_write(self, target: Tensor, entry: EntryPoint, args: Sequence[Any]) -> int:
         """Return the key of the target's own storage."""
@@ -261,12 +264,6 @@ class Writes:
             write = self._describe(entry.operation, saved.tensor)
             self._saves.index_new()
             self._saves.protect([saved], write, key)
-
-    def before_alias(self, owner: Tensor) -> None:
-        """`owner.data` is being read."""
-        self._gradients.note_alias(owner)
-        if self._loop.wiring.unmoved:
-            self._loop.wiring.note_alias(owner)
 
     def before_rebind(self, tensor: Tensor, value: Tensor) -> None:
         """`tensor.data = value` reaches a saved tensor only where autograd kept this very tensor as an input."""

@@ -115,4 +115,5 @@ class Proof:
         steps = {read.write.step for read in faulty if read.write and read.write.step}
         overwritten = {read.key for read in faulty}.union(*(step.storages for step in steps))
         engine.callback_wrappers.check_leaf_hooks(overwritten)
+        engine.callback_wrappers.check_functions()
         backward.refuse_unsafe_repairs()

@@ -33,6 +33,12 @@ _LOOKUPS_BY_FRAME = frozenset({"super", "locals", "vars", "eval", "exec"})
 _LOOKUPS_BY_NAME = frozenset({"globals", "eval", "exec"})
 
 
+def is_atom(value: Any) -> bool:
+    """Whether it is a number, a string, a shape or the like, which can never lead to a tensor."""
+    kind = type(value)
+    return kind is torch.Size or (type(kind) is type and kind in _ATOMS)
+
+
 def storages_held(roots: Iterable[Any], shared: list[Any] | None = None) -> set[int] | None:
     """Follow attributes, containers, closures and the globals that code names, and return the keys of the storages.
 

@@ -97,6 +97,8 @@ class _Author:
         features = set(drawn) & self.available
         if features & {*NESTED_BACKWARD, "selective"}:
             features.discard("create-graph")
+        if self.plot == "late-mixed" and features & {*CHECKPOINTS, *words.KEEPERS}:
+            features.discard("unwrapped")  # After the window, only a saved tensor's version is compared.
         if self.plot == "offloading":
             features.discard("saved-hooks")  # Old torch refuses nested hooks.
         return features

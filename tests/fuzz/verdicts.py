@@ -118,8 +118,11 @@ def _excuse(program, oracle, stock, checked):
     unclaimed = _cut_to(checked, checked.values_before_finding) if checked.findings else checked
     if _agrees_so_far(program, unclaimed, oracle) or not _identical_so_far(unclaimed, stock):
         return ""
-    if not checked.findings and _guilty_writes(program, oracle) == {Write.UNSEEN}:
+    guilty = _guilty_writes(program, oracle)
+    if not checked.findings and guilty == {Write.UNSEEN}:
         return "a write that moves no version and goes around the wrappers"
+    if not checked.findings and "recomputation" in oracle.overwritten and Write.WRAPPED not in guilty:
+        return "a write that goes around the wrappers, to a tensor that only a recomputation reads"
     # Such code may be meant to see the new values, so gradsafe stops for it only where it would otherwise repair.
     repairs = any(finding.outcome == "repaired" for finding in checked.findings)
     if not repairs and len(checked.values) <= oracle.values_before_autograd_reads:
@@ -173,8 +176,11 @@ def _why_wrong_culprit(program, oracle, stock, checked):
             unchecked = program.has_unchecked_fault and checked.values_before_finding >= (
                 program.start * VALUES_PER_ITERATION
             )
-            # After `.data =`, a write moves the version of the old views too, but reaches only the new data.
-            if not unchecked and ".data = " not in program.text and _guilty_writes(program, oracle) <= {Write.WRAPPED}:
+            if (
+                not unchecked
+                and not _may_lose_a_write(program, checked)
+                and _guilty_writes(program, oracle) <= {Write.WRAPPED}
+            ):
                 return f"{finding.rule} names no line"
         elif culprit_line(finding) not in oracle.guilty_lines:
             return f"{finding.rule} names a line that overwrote nothing that a backward read"
@@ -188,9 +194,17 @@ def _why_needless_stop(program, oracle, stock, checked):
         # The old values may be gone before a copy is made.
         or "cap" in program.features
         or program.has_unchecked_fault
+        or _may_lose_a_write(program, checked)
         or _guilty_writes(program, oracle) - {Write.WRAPPED}
     )
     return _stop_reason(checked) if checked.error is not None and not may_stop else ""
+
+
+def _may_lose_a_write(program, checked):
+    """Whether a wrapped write may move a saved tensor's version with no copy, as docs/limits.md says two can."""
+    rebinds = re.search(r"\.data = \S+ \* 0\.5", program.text)  # a later write reaches only the new data
+    is_early = ".cos())" in program.text and not checked.values  # its method was looked up before the first save
+    return bool(rebinds or is_early) and any("cannot intercept" in finding.message for finding in checked.findings)
 
 
 def _guilty_writes(program, oracle):
