@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 from typing import Any, Callable
@@ -25,9 +24,7 @@ _by_value = operator.attrgetter("by_value")
 
 
 def records_in(field: saved_tensors.Field, saves: SavedTensors) -> list[Saved]:
-    with saves.probing() as records, contextlib.suppress(RuntimeError):
-        field.unpack()
-    return records
+    return saves.collect(saved_tensors.Field.unpack, field, probing=True)[1]
 
 
 def own_outputs(tensor: Tensor, saves: SavedTensors) -> list[Saved]:
@@ -82,8 +79,7 @@ class Originals:
                     saved_tensors.unhook(slot, saved.original)
 
     def _record_in(self, slot: Any) -> Saved | None:
-        with self._saves.probing() as records, contextlib.suppress(RuntimeError):
-            saved_tensors.unpack_alone(slot)
+        records = self._saves.collect(saved_tensors.unpack_alone, slot, probing=True)[1]
         return records[0] if records else None
 
     def _register_hooks(self, register: Callable[..., None], slot: Any, *theirs: Any) -> None:
@@ -115,29 +111,27 @@ class Originals:
 
     def _hand_back_originals(self, getter: Callable[[Node], Any], node: Node) -> Any:
         """Custom Functions and memory counters expect their own tensors, with their attributes."""
-        if self._saves.thread.probing or is_traced():
+        if is_traced() or self._saves.is_probing:
             return getter(node)
-        records, before = self._saves.start_collecting(probing=False)
-        try:
-            found = getter(node)
-        finally:
-            self._saves.stop_collecting(before)
+        found, records = self._saves.collect(getter, node)
         tensors = found if isinstance(found, tuple) else (found,)
         calls = self._callbacks.running and self._callbacks.thread.calls
         if calls and calls[-1].callback.recomputes:
             self._layers.calls.recomputations.note_unpacked(calls[-1], tensors)
         # Torch 2 skips the hooks for Python numbers, and other hooks hand out what they would without us.
-        if len(records) != len([item for item in tensors if item is not None]) or any(map(_by_value, records)):
+        if len(records) != len(tensors) - list(map(type, tensors)).count(type(None)) or any(map(_by_value, records)):
             return found
-        paired = iter(records)
-        restored = tuple([item if item is None else self._restored(item, next(paired)) for item in tensors])
+        if len(records) == len(tensors):
+            restored = tuple(map(self._restored, tensors, records))
+        else:
+            restored = tuple([item if item is None else self._restored(item, records.pop(0)) for item in tensors])
         return restored if isinstance(found, tuple) else restored[0]
 
     def _restored(self, tensor: Tensor, saved: Saved) -> Tensor:
         original = saved.original
         if original is None:
             return tensor
-        if isinstance(original, Tensor):
+        if type(original) is not dict:
             if saved.damage is None or self._layers.running.current() is None:
                 return original
             tensor.__dict__ = vars(original)

@@ -98,7 +98,7 @@ class _Composed(Layer):
     def unpack(self, entry: Any) -> Any:
         if in_dynamo():  # compiled autograd traces this
             return self.theirs[1](entry[0])
-        if self._saves.thread.probing:
+        if self._saves.is_probing:
             raise RuntimeError("unpacking for a look would run someone else's hook")
         return self._unpack(*entry)
 

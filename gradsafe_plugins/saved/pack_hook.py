@@ -26,8 +26,10 @@ from gradsafe_plugins._torch.tensors import (
     identity_of,
     is_resizable,
     may_be_numpy,
+    memory_keys,
     parameter_behind,
     stand_in,
+    storage_address,
     storage_of,
     version_of,
     without_overrides,
@@ -65,7 +67,7 @@ class PackHook:
         self._origins = origins
         self._numpy_writes = numpy_writes
         self._on_forward = on_forward
-        self._add = saves.new.append
+        self._add, self._add_key = saves.new.append, saves.new_keys.add
         self._expects_forward = False
         self._has_numpy_activation = False  # one that waits for its backward may share memory with NumPy
         self._views_numpy_inputs = False  # the program has saved a view of a NumPy array that requires grad
@@ -132,8 +134,7 @@ class PackHook:
             saved = Saved()
             if kind is Parameter:
                 saved.tensor = saved.original = tensor
-                if not tensor.requires_grad:
-                    saved.required_grad = False
+                saved.required_grad = tensor.requires_grad
             elif not tensor.is_leaf:
                 saved.tensor = tensor.detach()
                 saved.original = tensor.__dict__
@@ -148,6 +149,10 @@ class PackHook:
             saved.instruction = frame.f_lasti
             saves.count += 1
             self._add(weakref.ref(saved))
+            try:
+                self._add_key(storage_address(tensor))
+            except RuntimeError:  # it is sparse
+                saves.index_new()
             return saved
         except Exception as error:
             raise_as_ours(error)
@@ -167,6 +172,7 @@ class PackHook:
         elif type(tensor) in PLAIN_TYPES:
             saved = self._record(tensor, place, frame)
             self._add(weakref.ref(saved))
+            self._saves.new_keys.update(memory_keys(tensor))
             if type(tensor) is Tensor and not saved.is_weight and _may_share_with_numpy(tensor):
                 self._views_numpy_inputs |= not (tensor.is_leaf or self._has_numpy_activation)
                 saved.known_place = place or self._place(frame)

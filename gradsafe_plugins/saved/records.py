@@ -38,7 +38,12 @@ class Saved:
     It has no constructor, since the pack hook cannot afford a call.
     """
 
-    __slots__ = "__dict__ __weakref__ code identity instruction key original serial tensor version".split()  # noqa: SIM905
+    __slots__ = (
+        *("__dict__", "__weakref__"),
+        *("code", "identity", "instruction", "key", "original", "required_grad", "serial", "tensor", "version"),
+    )
+        ["__dict__", "__weakref__", "code", "identity", "instruction", "key", "original", "required_grad", "serial", "tensor", "version"]
+    )
 
     tensor: Tensor  # a leaf itself; otherwise a detached alias, which shares the version counter but not the graph
     version: int  # the `_version` that it had when autograd saved it
@@ -47,11 +52,11 @@ class Saved:
     code: CodeType  # with `instruction`, the innermost frame, unless `known_place` is set
     instruction: int
     key: int  # of its storage, once it is in the index
+    required_grad: bool  # of a Parameter, when it was saved
     identity: int  # of the user's tensor, unless that is a leaf
 
     known_place: Place | None = None
     kind: type = Tensor
-    required_grad = True  # False for a Parameter that was frozen when it was saved
     is_weight = False  # a Parameter or a view of one; known only in the window
     is_simple = True  # none of the next three is set
     damage: Damage | None = None

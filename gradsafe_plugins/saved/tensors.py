@@ -15,17 +15,16 @@ Nothing else is ever done: gradsafe never writes to the program's tensors.
     y.add_(1)             # 2. y is copied first
     y.sum().backward()    # 3. ExpBackward reads the copy, and the line above is reported
 
-A record enters the index only when something asks for it, since many models make no write before their backward.
+Records enter the index only when a write meets one of their storages, which in most iterations none does.
 """
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import threading
 import weakref
 from collections import deque
-from typing import Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -70,8 +69,7 @@ class Overwritten(RuntimeError):
 
 
 class _Thread(threading.local):
-    handed: list[Saved] | None = None  # collects what is unpacked
-    probing = False  # unpack for a look of our own, not for a backward
+    collecting: tuple[list[Saved], bool] | None = None  # what is unpacked, and whether only for a look of our own
     callbacks = 0  # how many pieces of the program's Python code a backward is running here
 
 
@@ -82,6 +80,7 @@ class SavedTensors:
         self.count = 0
         self.serial = 0  # of the last event
         self.new: deque[weakref.ref[Saved]] = deque()  # not yet in the index
+        self.new_keys: set[int] = set()  # of their storages; a key is added after its record
         self.intact = Index()
         self.damaged = Index()
         self.statistics = Index()  # kept apart: BatchNorm's own writes skip them
@@ -111,18 +110,23 @@ class SavedTensors:
 
     def index_new(self) -> None:
         """Call this before any look at the index."""
-        new, intact, statistics = self.new, self.intact.references, self.statistics.references
         with self._indexing:
-            while new:
-                reference = new[0]  # it stays there until it is indexed, so that another thread waits for the lock
-                saved = reference()
-                if saved is not None:
-                    try:
-                        saved.key = key = storage_address(saved.tensor)
-                        (statistics if saved.ignored_by_backward else intact).setdefault(key, []).append(reference)
-                    except RuntimeError:
-                        self.index_parts(saved)
-                new.popleft()
+            self._index_new()
+            self.new_keys.clear()
+            self._index_new()  # another thread may have added one meanwhile
+
+    def _index_new(self) -> None:
+        new, intact, statistics = self.new, self.intact.references, self.statistics.references
+        while new:
+            reference = new[0]  # it stays there until it is indexed, so that another thread waits for the lock
+            saved = reference()
+            if saved is not None:
+                try:
+                    saved.key = key = storage_address(saved.tensor)
+                    (statistics if saved.ignored_by_backward else intact).setdefault(key, []).append(reference)
+                except RuntimeError:
+                    self.index_parts(saved)
+            new.popleft()
 
     def index_parts(self, saved: Saved) -> None:
         """A sparse tensor or a subclass has its values in several storages."""
@@ -150,9 +154,9 @@ class SavedTensors:
         """The unpack hook. It returns the values that forward used."""
         if in_dynamo():  # compiled autograd traces this; the records were checked before the backward
             return saved.tensor
-        if self._collectors and self.thread.handed is not None:
-            self.thread.handed.append(saved)
-            if self.thread.probing:
+        if self._collectors and (collecting := self.thread.collecting):
+            collecting[0].append(saved)
+            if collecting[1]:
                 return saved.tensor
         if saved.is_simple and version_of(saved.tensor) == saved.version and saved.serial >= self._last_step:
             return saved.tensor
@@ -206,7 +210,7 @@ class SavedTensors:
         return (
             saved.tensor
             if copy is None
-            else copy.for_backward(private=self.thread.callbacks > 0 or self.thread.handed is not None)
+            else copy.for_backward(private=self.thread.callbacks > 0 or self.thread.collecting is not None)
         )
 
     def _is_guilty_step(self, write: Write) -> bool:
@@ -216,27 +220,26 @@ class SavedTensors:
             return False
         return line_of(write.place) in self.guilty_lines or (step.is_scaled and not step.optimizer.is_home_made)
 
-    def start_collecting(self, probing: bool) -> tuple[list[Saved], tuple[list[Saved] | None, bool]]:
-        """Return the list for the records that are unpacked, and what `stop_collecting` needs."""
+    def collect(self, unpack: Callable[[Any], Any], source: Any, probing: bool = False) -> tuple[Any, list[Saved]]:
+        """Return `unpack(source)` and the records that it unpacked. With `probing`, they are not judged."""
         thread = self.thread
-        before = thread.handed, thread.probing
+        before = thread.collecting
         handed: list[Saved] = []
-        thread.handed, thread.probing = handed, probing
+        thread.collecting = handed, probing
         self._collectors.append(None)
-        return handed, before
-
-    def stop_collecting(self, before: tuple[list[Saved] | None, bool]) -> None:
-        self.thread.handed, self.thread.probing = before
-        self._collectors.pop()
-
-    @contextlib.contextmanager
-    def probing(self) -> Iterator[list[Saved]]:
-        """Collect the records that are unpacked, without judging them."""
-        handed, before = self.start_collecting(probing=True)
         try:
-            yield handed
+            return unpack(source), handed
+        except RuntimeError:
+            if not probing:
+                raise
+            return None, handed
         finally:
-            self.stop_collecting(before)
+            thread.collecting = before
+            self._collectors.pop()
+
+    @property
+    def is_probing(self) -> bool:
+        return bool(self._collectors and self.thread.collecting and self.thread.collecting[1])
 
     def has_changed_flags(self) -> bool:
         """Whether a saved weight's `requires_grad` is no longer what it was."""
@@ -244,7 +247,7 @@ class SavedTensors:
 
     def may_hold(self, key: int) -> bool:
         """A quick test of whether a record lies in this storage."""
-        if self.new:
+        if key in self.new_keys:
             self.index_new()
         return key in self.intact.references or key in self.damaged.references or key in self.statistics.references
 
@@ -380,10 +383,9 @@ class SavedTensors:
         """Forget the records that have been freed, and return whether a graph is waiting."""
         with self._indexing:
             references = self.new.copy()
-            if any(map(weakref.ref.__call__, references)):
-                self.index_new()
-            else:  # as after nearly every backward. Another thread may be adding more.
+            if not any(map(weakref.ref.__call__, references)):  # as after nearly every backward
                 deque(map(deque.popleft, itertools.repeat(self.new, len(references))), maxlen=0)
+            self.index_new()
         for index in (self.intact, self.damaged, self.statistics, self._unblamed):
             if index.references:
                 index.sweep()

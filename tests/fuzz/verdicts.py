@@ -121,6 +121,8 @@ def _excuse(program, oracle, stock, checked):
     guilty = _guilty_writes(program, oracle)
     if not checked.findings and guilty == {Write.UNSEEN}:
         return "a write that moves no version and goes around the wrappers"
+    if not checked.findings and {"numpy", "cap"} <= program.features:
+        return "a write through NumPy, with no room for a copy to compare"
     if not checked.findings and "recomputation" in oracle.overwritten and Write.WRAPPED not in guilty:
         return "a write that goes around the wrappers, to a tensor that only a recomputation reads"
     # Such code may be meant to see the new values, so gradsafe stops for it only where it would otherwise repair.
@@ -128,7 +130,8 @@ def _excuse(program, oracle, stock, checked):
     if not repairs and len(checked.values) <= oracle.values_before_autograd_reads:
         return "a tensor that only a Function's ctx or a hook's closure holds"
     before_late = _cut_to(checked, program.start * VALUES_PER_ITERATION)
-    if program.has_unchecked_fault and _agrees_so_far(program, before_late, oracle):
+    is_right_before = len(before_late.values) <= oracle.values_before_autograd_reads
+    if program.has_unchecked_fault and (is_right_before or _agrees_so_far(program, before_late, oracle)):
         return "a silent fault after the window, with always_on=False"
     return ""
 
@@ -164,6 +167,9 @@ def _why_unreported(program, oracle, stock, checked):
         return "" if "stopped" in outcomes else "it stopped, and no finding says so"
     if outcomes - {"repaired"}:
         return "it ran to the end with a finding that was not repaired"
+    # Under hooks, what a `create_graph` backward saves keeps its data after `.data =`, so the run is exact anyway.
+    if not outcomes and stock.error is None and "create-graph" in program.features and ".data = " in program.text:
+        return ""
     if not outcomes and (stock.error is not None or not _identical_so_far(checked, stock)):
         return f"it differs from stock without a finding ({_ways(oracle)})"
     return ""
