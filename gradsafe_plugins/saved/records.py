@@ -42,8 +42,6 @@ class Saved:
         *("__dict__", "__weakref__"),
         *("code", "identity", "instruction", "key", "original", "required_grad", "serial", "tensor", "version"),
     )
-        ["__dict__", "__weakref__", "code", "identity", "instruction", "key", "original", "required_grad", "serial", "tensor", "version"]
-    )
 
     tensor: Tensor  # a leaf itself; otherwise a detached alias, which shares the version counter but not the graph
     version: int  # the `_version` that it had when autograd saved it
