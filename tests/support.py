@@ -46,7 +46,7 @@ def _is_ours(value):
         return _is_ours(value.__func__)
     if inspect.isfunction(value):
         return f"{os.sep}gradsafe_plugins{os.sep}" in value.__code__.co_filename
-    return type(value).__name__ == "WrappedEngine"
+    return str(type(value).__module__).startswith("gradsafe_plugins.")
 
 
 def _family(kind):

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from late_loops import START, run
-from loops import checked, close, identical, non_reentrant, reentrant, rules, stop_of, train
+from loops import checked, close, identical, non_reentrant, outcomes, reentrant, rules, stop_of, train
 from support import TORCH, line_of, needs_script, needs_torch2
 from torch.utils.checkpoint import checkpoint
 
@@ -72,6 +72,18 @@ def test_such_a_write_is_stopped_after_the_window_too(read, device):
         checked(run, body, device, check_iters=2)
     (finding,) = raised.value.report.findings
     assert (finding.culprit.line, finding.iteration) == (line_of(body, "# culprit"), START)
+
+
+@pytest.mark.parametrize("read", [by_function, by_hook, by_checkpoint])
+def test_no_repair_is_made_once_what_a_callback_reads_has_been_set_to_another_storage(read, device):
+    def body(net, h):
+        factor = net.scale * 1
+        y = read(h, factor)
+        factor.set_(factor * 3)
+        return y.tanh().mul_(2)
+
+    with pytest.raises(GradSafeError, match="cannot be repaired"):
+        checked(train, body, device, 1)
 
 
 def test_a_stop_leaves_the_overwritten_tensor_as_the_program_wrote_it(device):
@@ -149,7 +161,7 @@ def test_a_recomputation_through_a_tensor_that_moved_in_the_graph_is_stopped(dev
 
 
 @needs_torch2
-def test_a_checkpoint_that_updates_a_buffer_only_in_its_forward_is_stopped(device):
+def test_a_checkpoint_that_updates_a_buffer_only_in_its_forward_allows_no_repair(device):
     def body(net, h):
         def block(x):
             y = (x @ net.scale).tanh()
@@ -157,9 +169,32 @@ def test_a_checkpoint_that_updates_a_buffer_only_in_its_forward_is_stopped(devic
                 net.scale.mul_(0.5)
             return y
 
-        return checkpoint(block, h, use_reentrant=False)
+        return checkpoint(block, h, use_reentrant=False).sigmoid().mul_(2)
 
-    assert stop_of(body, device).culprit.line == line_of(body, "net.scale.mul_")
+    stop_of(body, device, f"recomputes .*:{line_of(body, 'net.scale.mul_')} overwrote")
+
+
+def test_a_function_that_is_handed_a_copy_of_a_weight_finds_its_attributes(device):
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x * weight
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, weight = ctx.saved_tensors
+            weight.main_grad.add_(grad * x)
+            return grad * weight, None
+
+    x, weight = (torch.nn.Parameter(torch.full((2,), value, device=device)) for value in (3.0, 2.0))
+    weight.main_grad = torch.zeros(2, device=device)
+    with Checker() as checker:
+        loss = Fused.apply(x, weight).sum()
+        weight.detach().add_(5)
+        loss.backward()
+    assert (x.grad.tolist(), weight.main_grad.tolist()) == ([2.0, 2.0], [3.0, 3.0])
+    assert outcomes(checker.report) == [("saved-tensor-mutated", "repaired")]
 
 
 def test_a_function_is_not_left_to_accumulate_into_a_copy_of_its_weight(device):

@@ -42,24 +42,27 @@ def through(call, body):
     return lambda net, h: call(block, h)
 
 
-@pytest.mark.own_process
-def test_a_repair_in_a_checkpoint_does_not_crash_the_process(device):
-    got, report = checked(train, through(reentrant, doubled_in_place), device, 100, check_iters=2)
-    assert close(got, train(doubled, device, 100))
-    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+@pytest.fixture
+def device_with_threads(device):
+    if device.type == "cpu":
+        pytest.skip("the CPU runs backward on the thread that calls it")
+    return device
 
 
-@pytest.mark.own_process
-def test_the_users_hooks_in_a_checkpoint_do_not_crash_the_process(device):
-    def body(net, h):
-        def offloaded(x):
+@pytest.mark.own_process  # torch 1 crashes if a thread of the engine's drops hooks that it only borrowed
+def test_hooks_that_change_inside_a_recomputation_do_not_crash_the_process(device_with_threads):
+    def offloaded(net, h):
+        def block(x):
             with torch.autograd.graph.save_on_cpu():
                 return net.inner(x)
 
-        return reentrant(offloaded, h)
+        return reentrant(block, h)
 
-    got, report = checked(train, body, device, 100, check_iters="all")
-    assert identical(got, train(body, device, 100)) and rules(report) == []
+    got, report = checked(train, through(reentrant, doubled_in_place), device_with_threads, 100, check_iters=2)
+    assert close(got, train(doubled, device_with_threads, 100))
+    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+    got, report = checked(train, offloaded, device_with_threads, 100, check_iters="all")
+    assert identical(got, train(offloaded, device_with_threads, 100)) and rules(report) == []
 
 
 class SineByVjp(torch.autograd.Function):

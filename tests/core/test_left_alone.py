@@ -57,6 +57,7 @@ def watching():
 def test_functions_keep_their_identity(watching):
     assert torch.tanh is TANH
     assert F.leaky_relu_ is LEAKY_RELU_
+    assert torch.Tensor.normal_ is NORMAL_
     assert {TANH: "tanh"}[torch.tanh] == "tanh"
     assert [getattr(torch, name) for name in ["tanh"]] == [TANH]
 

@@ -171,6 +171,13 @@ def checkpointed_twice(call):
     return body
 
 
+def refilled_beside_a_checkpoint(net, h):
+    net.scale.fill_(2)
+    y = reentrant(lambda x: x * net.scale, h)
+    net.scale.fill_(2)  # compared the first few times
+    return y
+
+
 def offloaded(net, h):
     with torch.autograd.graph.save_on_cpu():
         return net.inner(h)
@@ -196,6 +203,7 @@ LOOPS = [
     pytest.param(looping(HEALTHY["two batches through BatchNorm"]), id="two batches through BatchNorm"),
     pytest.param(looping(checkpointed_twice(reentrant)), id="reentrant"),
     pytest.param(looping(checkpointed_twice(non_reentrant)), id="non-reentrant", marks=needs_torch2),
+    pytest.param(looping(refilled_beside_a_checkpoint), id="a buffer refilled beside a checkpoint"),
     *(
         pytest.param(looping(body), id=body.__name__)
         for body in (queue_beside_a_function, statistics_beside_a_hook, offloaded, penalized, simulating)
@@ -208,7 +216,7 @@ def operators_after_the_window(build, device):
     iteration = build(device)
     for _ in range(2):  # one call site, since a new one would reopen the window
         with torch.autograd.profiler.profile() as profile:
-            for _ in range(4):
+            for _ in range(5):
                 iteration()
     return Counter(event.name for event in profile.function_events if event.name.startswith("aten::"))
 

@@ -121,6 +121,29 @@ def test_no_repair_is_made_beside_a_checkpoint_whose_module_has_changed(change, 
         loss.backward()
 
 
+class Shifted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.ones(4))
+
+    def forward(self, x):
+        return (x + self.shift).sin()
+
+
+@CHECKPOINTS
+@pytest.mark.parametrize("is_sliced", [False, True], ids=["a module", "a slice that only the checkpoint holds"])
+def test_no_repair_is_made_once_a_buffer_of_a_checkpointed_module_is_overwritten(is_sliced, call, device):
+    layers = nn.Sequential(Shifted(), nn.Tanh()).to(device)
+
+    def body(net, h):
+        y = call(layers[:1] if is_sliced else layers, h)
+        layers[0].shift.mul_(3)
+        return y.tanh().mul_(2)
+
+    with pytest.raises(GradSafeError, match="cannot be repaired"):
+        checked(train, body, device, 1)
+
+
 class Stashing(nn.Linear):
     def forward(self, x):
         y = super().forward(x).tanh()
@@ -251,13 +274,13 @@ def test_a_checkpoint_that_rewrites_its_weights_is_left_alone_but_allows_no_repa
 
 
 @CHECKPOINTS
-def test_a_checkpoint_that_reads_its_weights_through_numpy_stops_no_repair(call, device):
+def test_a_checkpoint_that_hands_its_weights_to_numpy_is_left_alone_but_allows_no_repair(call):
     def read(layer):
-        return layer.weight.detach().cpu().numpy()
+        return layer.weight.detach().numpy()
 
-    got, report = checked(train, touching(read, call, lambda y: y.mul_(2)), device)
-    assert close(got, train(touching(read, call, lambda y: y * 2), device))
-    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+    got, report = checked(train, touching(read, call, lambda y: y * 2))
+    assert identical(got, train(touching(read, call, lambda y: y * 2))) and rules(report) == []
+    stop_of(touching(read, call, lambda y: y.mul_(2)), "cpu", "cannot be repaired: a checkpoint")
 
 
 @CHECKPOINTS

@@ -21,7 +21,7 @@ NOT_TORCHS = {
     "_current_frames": "pytest_plugin/expectations.py",  # sys
     **dict.fromkeys(["_bootstrap", "_popen"], "follow/children.py"),  # multiprocessing
     "_target": ("follow/children.py", "saved/hook_stack.py"),  # multiprocessing, threading
-    "_replace": ("session/policy.py", "saved/callbacks.py"),  # NamedTuple
+    "_replace": "session/policy.py",  # NamedTuple
     "_gradsafe_boot": "follow/boot/",
     **dict.fromkeys(["_start", "_reporter"], "checker.py"),
     **dict.fromkeys(["_run_module_as_main", "_shutdown"], "launch.py"),  # runpy, threading
