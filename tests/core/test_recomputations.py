@@ -1,6 +1,7 @@
 """A recomputation that would use overwritten values stops the run, and any other is left alone."""
 
 import copy
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +11,7 @@ from loops import (
     OwnCheckpoint,
     checked,
     close,
+    direct,
     identical,
     mlp,
     non_reentrant,
@@ -142,6 +144,35 @@ def test_no_repair_is_made_once_a_buffer_of_a_checkpointed_module_is_overwritten
 
     with pytest.raises(GradSafeError, match="cannot be repaired"):
         checked(train, body, device, 1)
+
+
+def with_a_growing_cache(call, net, h):
+    cache, outputs = torch.zeros_like(h), []
+    for row in range(2):
+        cache.data[row] = h[row].detach()
+        outputs.append(call(lambda x, row=row: (x @ cache[: row + 1].t()).tanh().sum(1, keepdim=True), h))
+    return h + sum(outputs)
+
+
+def with_a_loss_beside_its_mask(call, net, h):
+    state = {"mask": torch.ones_like(h), "losses": torch.zeros_like(h)}
+    y = call(lambda x: net.inner(x * state["mask"]), h)
+    state["losses"] += y.square()
+    return y + state["losses"]
+
+
+def with_a_step_counter(call, net, h):
+    steps = torch.zeros((), dtype=torch.long)
+    y = call(lambda x: net.inner(x) if steps >= 0 else x, h)
+    steps += 1
+    return y
+
+
+@CHECKPOINTS
+@pytest.mark.parametrize("body", [with_a_growing_cache, with_a_loss_beside_its_mask, with_a_step_counter])
+def test_a_checkpoint_may_hold_values_that_change_if_it_does_not_compute_from_them(body, call, device):
+    got, report = checked(train, functools.partial(body, call), device)
+    assert close(got, train(functools.partial(body, direct), device)) and rules(report) == []
 
 
 class Stashing(nn.Linear):
