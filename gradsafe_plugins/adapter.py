@@ -128,9 +128,9 @@ def name_optimizers(checker: Checker, optimizers: Iterable[Optimizer], models: S
     taken: Counter[str] = Counter()
     for wrapper in optimizers:
         optimizer, optimized = inner_optimizer(wrapper), set(map(id, parameters_of(wrapper)))
-        holders = [(path, held) for path, held in owners if optimized <= held]
+        containing = [(path, held) for path, held in owners if optimized <= held]
         name = type(optimizer).__name__
-        if holders:
-            name += f"({min(holders, key=lambda holder: len(holder[1]))[0]})"
+        if containing:
+            name += f"({min(containing, key=lambda pair: len(pair[1]))[0]})"
         taken[name] += 1
         checker.name_optimizer(optimizer, name if taken[name] == 1 else f"{name} #{taken[name]}")

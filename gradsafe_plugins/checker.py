@@ -34,7 +34,7 @@ def checker_for_job(job: Job) -> tuple[Checker, Reporter | None]:
 
 
 class Checker:
-    """Watches the first iterations of a loop, guards the rest, and repairs what it finds. See docs/settings.md.
+    """Watches the first iterations of a loop, checks the rest, and repairs what it finds. See docs/settings.md.
 
     A checker started inside another joins it: the run is checked once and both show the same report.
     """

@@ -16,7 +16,8 @@ T = TypeVar("T")
 _BUILTIN_LOOKUPS = frozenset({"locals", "vars"})
 _FRAME_LOOKUPS = frozenset({"f_locals", "getargvalues"})
 _ONLY_READ = frozenset({"CALL_FUNCTION_EX", "DICT_MERGE", "DICT_UPDATE", "BINARY_MODULO", "BINARY_OP"})  # `**` and `%`
-_FUNCTION_HOLDERS = (CellType, MethodType, classmethod, staticmethod, property, functools.partial)
+_BUILT_IN_GETTERS = (GetSetDescriptorType, MemberDescriptorType)
+_HOLD_FUNCTIONS = (CellType, MethodType, classmethod, staticmethod, property, functools.partial)
 
 
 def family(base: type[T]) -> Iterator[type[T]]:
@@ -54,7 +55,7 @@ def functions_behind(values: Iterable[Any]) -> Iterator[FunctionType]:
             read = functools.partial(type.__getattribute__, item)  # a metaclass's own may run the program's code
             pending += [*read("__dict__").values(), *read("__bases__")]
         else:
-            pending += gc.get_referents(item) if issubclass(kind, _FUNCTION_HOLDERS) else [kind]
+            pending += gc.get_referents(item) if issubclass(kind, _HOLD_FUNCTIONS) else [kind]
 
 
 def is_exactly(value: object, *kinds: type) -> bool:
@@ -64,9 +65,9 @@ def is_exactly(value: object, *kinds: type) -> bool:
 
 def attributes_of(value: Any) -> dict[str, Any]:
     """Runs none of the program's code: a proxy's `__dict__` is a property, and a compiled class's may be unset."""
-    slot = next((vars(base)["__dict__"] for base in type(value).__mro__ if "__dict__" in vars(base)), None)
+    getter = next((vars(base)["__dict__"] for base in type(value).__mro__ if "__dict__" in vars(base)), None)
     with contextlib.suppress(AttributeError):
-        if isinstance(slot, (GetSetDescriptorType, MemberDescriptorType)) and type(own := slot.__get__(value)) is dict:
+        if isinstance(getter, _BUILT_IN_GETTERS) and type(own := getter.__get__(value)) is dict:
             return own
     return {}
 
@@ -82,7 +83,7 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
         return {}
     snapshot, code = frame.f_locals, frame.f_code
     found = dict(snapshot)
-    # The frame, this function and the call hold it; one more holder is the program, through `locals()`.
+    # The frame, this function and the call refer to it. Any further reference is the program's, from `locals()`.
     if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(snapshot) <= 3:
         for name in variable_names(code):
             snapshot.pop(name, None)

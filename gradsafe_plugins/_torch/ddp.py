@@ -43,13 +43,13 @@ def _wrap_after(replacements: Replacements, kind: type, name: str, on_done: Call
     """`on_done` is given the instance, once that method has returned."""
     original = getattr(kind, name)
 
-    def tapped(instance: object, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(instance: object, *args: Any, **kwargs: Any) -> Any:
         result = original(instance, *args, **kwargs)
         if not is_traced() and replacements.live:
             on_done(instance)
         return result
 
-    replacements.replace(kind, name, tapped)
+    replacements.replace(kind, name, wrapper)
 
 
 def has_other_ranks(wrapper: Wrapper) -> bool:
@@ -95,7 +95,7 @@ def wrap_collectives(replacements: Replacements, on_collective: Callable[[list[T
     """`on_collective` is given the tensors of each. A function ends in a group's method, however it was imported."""
     skip_code = find("torch._dynamo.eval_frame", "skip_code")
 
-    def tap(owner: Any, name: str) -> None:
+    def wrap(owner: Any, name: str) -> None:
         original = getattr(owner, name)
 
         def collective(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -114,10 +114,10 @@ def wrap_collectives(replacements: Replacements, on_collective: Callable[[list[T
         for name, value in list(vars(kind).items()):
             is_collective = name in _BARRIERS or name.replace("_", "").startswith(_COLLECTIVES)
             if is_collective and callable(value) and not isinstance(value, staticmethod):
-                tap(kind, name)
+                wrap(kind, name)
     # Functional collectives reach the group in C++, and then hand their result to this function.
     if hasattr(sys.modules.get(_FUNCTIONAL), _FUNCTIONAL_RESULT):
-        tap(sys.modules[_FUNCTIONAL], _FUNCTIONAL_RESULT)
+        wrap(sys.modules[_FUNCTIONAL], _FUNCTIONAL_RESULT)
 
 
 def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:

@@ -24,7 +24,7 @@ from gradsafe_plugins.replacements import Replacements
 COMPILED_NODE = "CompiledFunctionBackward"
 
 _CACHES = ("enable_autograd_cache", "enable_remote_autograd_cache")
-# What Dynamo wrote while it was tapped. By id, since its constants may be unhashable.
+# What Dynamo wrote while a checker ran. By id, since its constants may be unhashable.
 _watched: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
 _traced: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()  # the program's, likewise
 
@@ -137,7 +137,7 @@ def _written_code() -> dict[int, CodeType]:
 
 
 def was_traced(code: CodeType) -> bool:
-    """Then its graph is compiled again if one of the globals that it names is replaced."""
+    """Whether Dynamo has traced it. If so, replacing a global that it names causes a recompilation."""
     return id(code) in _traced
 
 

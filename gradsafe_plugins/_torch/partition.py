@@ -35,14 +35,14 @@ class SavedInput:
     number: int  # under which `keep` hands it over
     tensor: str
     size: int
-    readers: list[tuple[GraphNode, Sequence[GraphNode]]]  # in the backward, each with the views that lead to it
+    users: list[tuple[GraphNode, Sequence[GraphNode]]]  # in the backward, each with the views that lead to it
 
-    def spoiled_reader(self, kept: Kept) -> GraphNode | None:
-        """After the forward: a node that would have read other values than the forward did."""
+    def spoiled_user(self, kept: Kept) -> GraphNode | None:
+        """Once the forward has run, return a node that would have read other values than the forward did."""
         with unobserved():
-            for reader, views in self.readers:
+            for user, views in self.users:
                 if not same_values(_through(views, kept.live), _through(views, kept.copy)):
-                    return reader
+                    return user
         return None
 
 
@@ -52,7 +52,7 @@ def probe() -> None:
 
 
 def wrap_partitioner(replacements: Replacements, on_saved_input: Callable[[SavedInput], None]) -> None:
-    """For this thread's compilation. It acts before inductor turns anything back into an in-place operation."""
+    """Change this thread's compilation, before inductor turns anything back into an in-place operation."""
     original, thread = find(*_SEAM), threading.get_ident()
 
     def extract(*args: Any, **kwargs: Any) -> Any:
@@ -75,8 +75,8 @@ def _copy_saved_inputs(forward: Any, backward: Any, results: int) -> list[SavedI
         value, twin = node.meta.get("val"), received.get(node.name)
         if not isinstance(value, Tensor) or twin is None or twin in written_in_backward or _base(node) not in written:
             continue
-        saved = SavedInput(next_number(), describe(value), size_of(value), list(_readers(twin, ())))
-        if not saved.readers:
+        saved = SavedInput(next_number(), describe(value), size_of(value), list(_users_of(twin, ())))
+        if not saved.users:
             continue
         first_call = next(each for each in graph.nodes if each.op != "placeholder")
         with graph.inserting_before(first_call if node.op == "placeholder" else node.next):
@@ -99,7 +99,7 @@ def _written_inputs(graph: Any) -> set[GraphNode]:
 
 
 def _is_view(node: GraphNode) -> bool:
-    """By the operator. Once clones have been dropped, the example values no longer show what shares memory."""
+    """Go by the operator. Once clones have been dropped, the example values no longer show what shares memory."""
     if node.target is operator.getitem:
         return _is_view(node.args[0])
     return isinstance(node.target, torch._ops.OpOverload) and (
@@ -113,10 +113,10 @@ def _base(node: GraphNode) -> GraphNode:
     return node
 
 
-def _readers(node: GraphNode, views: Sequence[GraphNode]) -> Iterator[tuple[GraphNode, Sequence[GraphNode]]]:
+def _users_of(node: GraphNode, views: Sequence[GraphNode]) -> Iterator[tuple[GraphNode, Sequence[GraphNode]]]:
     for user in node.users:
         if _is_view(user) and user.all_input_nodes == [node] and name_of(user) != "as_strided":
-            yield from _readers(user, (*views, user))
+            yield from _users_of(user, (*views, user))
         elif name_of(user) not in _READ_NO_VALUES and not _is_passed_over(node, user):
             yield user, views
 

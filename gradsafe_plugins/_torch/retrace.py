@@ -31,7 +31,7 @@ from gradsafe_plugins._torch.tensors import describe, storage_key
 from gradsafe_plugins.errors import IN_PLACE_ERROR
 from gradsafe_plugins.replacements import Replacements
 
-# Taken on import, before the checker taps them.
+# Taken on import, before the checker wraps them.
 _push = find("torch._C._autograd", "_push_saved_tensors_default_hooks")
 _pop = find("torch._C._autograd", "_pop_saved_tensors_default_hooks")
 _defer_hooks = find("torch._C._autograd", "_saved_tensors_hooks_set_tracing")

@@ -30,7 +30,7 @@ _DEEPSPEED_MOVERS = (
     "deepspeed.runtime.zero.",
 )
 _MOVERS = ("torch.distributed.fsdp.", "torch.distributed._composable.fsdp.", *_DEEPSPEED_MOVERS)
-# Their hooks and Functions read nothing past their slots. DeepSpeed's checkpoints are not among them.
+# Their hooks and Functions read only their saved tensors. DeepSpeed's checkpoints are not among them.
 DEEPSPEED_HOOKS = (*_DEEPSPEED_MOVERS, "deepspeed.runtime.engine", "deepspeed.runtime.utils", "deepspeed.utils.")
 _MODEL_GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")  # in DeepSpeed's optimizers, whatever the type is
 _GATHERED = ("_full_param_padded", "_full_prec_full_param_padded", "_mp_shard", "_local_shard")

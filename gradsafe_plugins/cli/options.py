@@ -48,12 +48,12 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         metavar="MB",
         help=f"the most memory that copies of saved tensors may hold at once (default: {default.max_copy_mb})",
     )
-    add("--always-on", action="store_true", help="after the watched iterations, keep a tripwire on (the default)")
+    add("--always-on", action="store_true", help="go on checking after the watched iterations (the default)")
     add(
         "--no-always-on",
         dest="always_on",
         action="store_false",
-        help="after the watched iterations, only keep repairing the faults that they showed",
+        help="stop checking after the watched iterations, unless they needed a repair",
     )
     add_gate(parser)
 

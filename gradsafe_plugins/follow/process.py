@@ -35,7 +35,7 @@ class Follower:
         self._trains: bool | None = None  # None until the process's role is known
         self._stands_aside = False
         self._thread = threading.get_ident()
-        self._taps = Replacements()
+        self._wrappers = Replacements()
         self._lookout = Replacements()  # for a backward in a process that was taken not to train
         self._undo = ExitStack()
 
@@ -46,12 +46,12 @@ class Follower:
         return Job.from_ticket(self.ticket)
 
     def begin(self) -> None:
-        taps, on_blind = self._taps, self._note_blind_spot
-        self._undo.callback(taps.restore)
+        wrappers, on_blind = self._wrappers, self._note_blind_spot
+        self._undo.callback(wrappers.restore)
         waits = {
-            "subprocess": lambda: children.wrap_subprocess(taps, lambda: self.ticket, on_blind),
+            "subprocess": lambda: children.wrap_subprocess(wrappers, lambda: self.ticket, on_blind),
             "multiprocessing.process": lambda: children.wrap_multiprocessing(
-                taps, lambda: self.ticket, on_blind, self._enter_worker, self.stop_checking
+                wrappers, lambda: self.ticket, on_blind, self._enter_worker, self.stop_checking
             ),
             "torch": self._on_torch,
         }

@@ -55,7 +55,6 @@ def wrap_sudden_ends(job: Job, follower: Follower, verdict: Verdict) -> None:
 
         return hand_over
 
-    taps = Replacements()
-    for tap in (judge_and_leave, handing_over(os.execv), handing_over(os.execve)):  # the other `exec*` call these
-        tap.__module__ = "os"  # where pickle will find it
-        taps.replace(os, tap.__name__, tap)
+    for wrapper in (judge_and_leave, handing_over(os.execv), handing_over(os.execve)):  # all `exec*` call these
+        wrapper.__module__ = "os"  # where pickle will find it
+        Replacements().replace(os, wrapper.__name__, wrapper)

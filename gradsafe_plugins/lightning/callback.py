@@ -32,7 +32,7 @@ class GradSafeCallback(Callback):
         ignore: Findings to silence, each a rule's name or "rule:path[:line]".
         report_path: Where to write the report as JSON.
         max_copy_mb: The most memory that copies of saved tensors may take.
-        always_on: Whether the tripwire guards the batches after the watched ones.
+        always_on: Whether the batches after the watched ones are checked too.
         baseline: An earlier report. Its findings are repaired, shown as known, and stop nothing.
     """
 

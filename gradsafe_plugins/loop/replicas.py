@@ -196,7 +196,7 @@ class Replicas:
             replica.counted = 0 if wrapper is None else ddp.collectives_so_far(wrapper)
 
     def may_have_exchanged_gradient(self, replica: Replica) -> bool:
-        """Since the last backward began: in small pieces, or by a collective that passed no tap."""
+        """Whether it may have since the last backward began, in small pieces or by a collective that is not wrapped."""
         wrapper = replica.wrapper()
         unseen = wrapper is not None and ddp.collectives_so_far(wrapper) - replica.counted > self._calls
         return unseen or self._numbers > _MOST_LOGGED_NUMBERS

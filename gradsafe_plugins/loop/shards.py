@@ -1,7 +1,17 @@
 """What has changed the weights that a sharded engine manages, and whether a backward reads them afterwards.
 
-The engine writes such weights by collectives and frees them between uses, so no copy could be trusted. A read after
-a step is a fault that stops the run. A read after any other write only forbids repairs: the values may be the same.
+NOTE [ Sharded weights ]
+
+1. Under FSDP and DeepSpeed an optimizer steps one tensor, and the graph holds another, which the engine frees and
+   refills by collectives (`_torch/sharding.py` pairs them). Its version says nothing, and it is never copied.
+2. So each weight's last step and last other write are noted, and compared with the age of each record that is unpacked.
+3. A read after a step stops the run. That waits until the backward ends, so that no rank is left in a collective.
+4. A read after any other write is no finding, since the values may be the same. It only forbids repairs.
+
+    first, second = model(a).sum(), model(b).sum()
+    first.backward()
+    optimizer.step()     # 2. the shards change
+    second.backward()    # 3. it gathers the new weights, so the line above is reported
 """
 
 from __future__ import annotations

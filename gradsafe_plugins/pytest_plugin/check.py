@@ -84,7 +84,7 @@ class Check:
                     member.leave(None)
 
     def own_report(self) -> Report:
-        """The test's share of the session's."""
+        """Return the part of the session's that is this test's."""
         amounts = zip(vars(self.report.checked).values(), vars(self._before).values())
         return Report(
             [finding for finding in self.report.findings if finding.identity in self._own],

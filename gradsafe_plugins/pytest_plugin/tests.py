@@ -70,7 +70,7 @@ class Tests:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if has_torch() and session.items and not session.config.option.collectonly:
-            from gradsafe_plugins._torch import saved_tensors, self_test
+            from gradsafe_plugins._torch import self_test
 
             self_test.results()  # takes seconds, which the first test's time limit should not have to cover
 

@@ -13,7 +13,7 @@ from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.report.storage import is_stream, write_atomically, write_report
 
 REWRITE_SECONDS = 30.0  # between two full writes, and the longest that updates are put off
-FREE_SECONDS = 1.0  # updates may take this long in all, plus a share of the time that the run has lasted
+FREE_SECONDS = 1.0  # updates may take this long in all, plus a fraction of the time that the run has lasted
 SHARE_OF_RUN = 0.01
 
 # JSON text holds no raw line break, so the indent tells these keys from anything inside a string.

@@ -114,7 +114,7 @@ class Checked:
     steps: int = 0
     saved_tensors: int = 0
     total_iterations: int | None = None  # these three: None in a report that did not record them
-    tripwire_iterations: int | None = None
+    tripwire_iterations: int | None = None  # checked after the window; schema 1 fixes the name
     unchecked_iterations: int | None = None
 
     @property

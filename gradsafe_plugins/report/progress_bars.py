@@ -88,11 +88,11 @@ def _ends_a_line(descriptor: int) -> bool:
     size = os.fstat(descriptor).st_size
     if not size:
         return True
-    reader = os.open(f"/dev/fd/{descriptor}", os.O_RDONLY)  # the program's own is open only for writing
+    readable = os.open(f"/dev/fd/{descriptor}", os.O_RDONLY)  # the program's own is open only for writing
     try:
-        return os.pread(reader, 1, size - 1) == b"\n"
+        return os.pread(readable, 1, size - 1) == b"\n"
     finally:
-        os.close(reader)
+        os.close(readable)
 
 
 def _also_takes_prints(stream: Any) -> bool:

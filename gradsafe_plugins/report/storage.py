@@ -15,7 +15,7 @@ MAX_REPORT_MB = 64
 
 
 def write_report(report: Report, path: str | os.PathLike[str]) -> None:
-    """Write the report as JSON. A reader sees the old file or the new one, never a part."""
+    """Write the report as JSON. Another process sees the old file or the new one, never a part."""
     write_atomically(json.dumps(report.to_dict(), indent=2) + "\n", path)
 
 

@@ -80,9 +80,9 @@ def _extent(checked: Checked) -> str:
     later = {"checked after those": checked.tripwire_iterations, "unchecked": checked.unchecked_iterations}
     if checked.total_iterations is None or not any(later.values()):
         return f"checked {counted(checked.iterations, 'iteration')} ({', '.join(amounts)})"
-    shares = [f"{checked.iterations:,} watched ({', '.join(amounts)})"]
-    shares += [f"{number:,} {label}" for label, number in later.items() if number]
-    return f"{counted(checked.total_iterations, 'iteration')}: {', '.join(shares)}"
+    parts = [f"{checked.iterations:,} watched ({', '.join(amounts)})"]
+    parts += [f"{number:,} {label}" for label, number in later.items() if number]
+    return f"{counted(checked.total_iterations, 'iteration')}: {', '.join(parts)}"
 
 
 def _summary(report: Report, unfinished: str, processes: int = 1) -> str:

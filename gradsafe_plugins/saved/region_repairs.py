@@ -62,7 +62,7 @@ class Compiled:
 
 
 class Repairer:
-    """Of one compilation. A graph that shows no sign of a fault goes to the backend once, and unchanged."""
+    """Compiles one graph. See NOTE [ Compiled regions ]."""
 
     def __init__(
         self,
@@ -80,9 +80,9 @@ class Repairer:
 
     def compile(self, survey: Survey) -> Compiled:
         compiled = self._compile(survey)
-        doubt = _UNSAVED if survey.overwrites_unsaved else _IN_A_BRANCH if survey.writes_in_a_branch else ""
+        reason = _UNSAVED if survey.overwrites_unsaved else _IN_A_BRANCH if survey.writes_in_a_branch else ""
         for fault in compiled.faults:
-            fault.loss = fault.loss or doubt
+            fault.loss = fault.loss or reason
         if survey.writes_in_a_branch:
             self._on_blind(_BRANCHES)
         return compiled

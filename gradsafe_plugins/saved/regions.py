@@ -1,4 +1,20 @@
-"""Taps on the graphs that torch.compile builds, whose writes pass no other tap."""
+"""Wraps the graphs that torch.compile builds, since their writes call no wrapped function.
+
+NOTE [ Compiled regions ]
+
+1. Each graph is read on its way from Dynamo to the backend. If it writes to an input, that write is announced before
+   each call, and is then repaired like an eager one.
+2. If it overwrites what it has saved itself, it is traced again so that its backward gets the earlier value
+   (`_torch/retrace.py`). A hook on the region's backward node reports the fault.
+3. If the partitioner saves an input that the graph overwrites, backward gets a copy (`_torch/partition.py`).
+4. Any other graph is compiled once, unchanged. A repaired one is dropped from Dynamo's cache when the checker stops.
+
+    @torch.compile
+    def forward(x, queue):
+        y = (x @ queue.clone()).tanh()    # inductor drops the clone, and saves `queue` itself
+        queue.mul_(0.9)                   # 1 for what was saved before this call, 3 for the line above
+        return y.add_(1)                  # 2
+"""
 
 from __future__ import annotations
 
@@ -24,10 +40,10 @@ from gradsafe_plugins.saved.region_sites import Source, outside, source_of_node,
 from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.source.places import NOWHERE, Place, line_of
 
-_EARLIER = "writes inside torch.compile regions that were compiled before the checker started pass no tap"
-_UNREAD = "the graph of a torch.compile region could not be read, so its writes pass no tap"
+_EARLIER = "writes inside torch.compile regions that were compiled before the checker started are not seen"
+_UNREAD = "the graph of a torch.compile region could not be read, so its writes are not seen"
 _UNREPORTED = "under compiled autograd, an overwrite inside one torch.compile region is repaired but not reported"
-_KERNELS = "writes by a hand-written Triton kernel inside a torch.compile region pass no tap"
+_KERNELS = "writes by a hand-written Triton kernel inside a torch.compile region are not seen"
 
 _live: list[RegionWrappers] = []  # a region outlives its checker, and serves the next one
 
@@ -170,7 +186,7 @@ class RegionWrappers:
 
 
 def _run_uncompiled(run: Callable[..., Any], graph: Any, around: Callable[..., Any], *args: Any) -> Any:
-    """Its writes pass the taps, but from generated code, whose lines are not the user's."""
+    """The wrappers would see its writes, but coming from generated code, whose lines are not the user's."""
     return dynamo.run_by_node(graph, around, *args) if _live and not is_traced() else run(*args)
 
 
@@ -182,7 +198,7 @@ def _run_node(
     run: Callable[[], Any],
 ) -> Any:
     if name_of(node) == DATA_ATTRIBUTE:
-        return values[node.args[0]].data  # which passes the tap
+        return values[node.args[0]].data  # through our wrapper of `.data`
     if node not in writes or not _live:
         return run()
     targets, source = writes[node]
@@ -190,7 +206,7 @@ def _run_node(
 
 
 def _spoiled_inputs(region: Region, args: Sequence[Any], kept: list[Kept]) -> list[Fault]:
-    """The faults that are the compiler's doing: it saved an input where the program saves a value made from it."""
+    """Return the compiler's own faults: it saved an input where the program saves a value made from it."""
     sources = {**region.inputs, **region.statistics} if kept else {}
     culprits = {storage_key(args[position]): source for position, source in sources.items()}
     culprits.update((storage_key(tensor), source) for tensor, source in region.attributes)
@@ -199,14 +215,14 @@ def _spoiled_inputs(region: Region, args: Sequence[Any], kept: list[Kept]) -> li
     for each in kept:
         saved, culprit = region.compiled.saved_inputs[each.number], culprits.get(storage_key(each.live))
         if culprit is not None and line_of(culprit.place(NOWHERE)) not in known:
-            reader = saved.spoiled_reader(each)
-            if reader is not None:
-                faults.append(Fault(culprit, source_of_node(reader), saved.tensor, saved.size, number=each.number))
+            victim = saved.spoiled_user(each)
+            if victim is not None:
+                faults.append(Fault(culprit, source_of_node(victim), saved.tensor, saved.size, number=each.number))
     return faults
 
 
 def _report(faults: list[Fault], changed: set[int], caller: Place, *_: Any) -> None:
-    """Runs after the region's backward. The partitioner puts a comparison into the forward or the backward."""
+    """This runs after the region's backward, since the partitioner may put a comparison there."""
     if is_traced() or not _live:
         return
     with our_code():

@@ -41,7 +41,8 @@ class Extent:
         if plan.hooks:
             checked.tripwire_iterations = (checked.tripwire_iterations or 0) + 1
         else:
-            if not checked.unchecked_iterations:
+            # Hooks that stepped aside have a blind spot of their own.
+            if not checked.unchecked_iterations and not plan.gradients:
                 self._blind_spots.append(UNCHECKED)
             checked.unchecked_iterations = (checked.unchecked_iterations or 0) + 1
 

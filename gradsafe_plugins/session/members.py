@@ -125,7 +125,7 @@ def _merge_settings() -> None:
     settings = _members[0].settings
     for inner in _members[1:]:
         settings = settings.merged_with(inner.settings)
-    _members[0].session.reporter.use(settings)
+    _members[0].session.reporter.settings = settings
 
 
 @contextlib.contextmanager

@@ -67,16 +67,9 @@ class Reporter:
         self.count_backward = self._extent.count_backward
 
     @property
-    def has_news(self) -> bool:
-        return bool(self._untold or self._raised)
-
-    @property
     def baseline(self) -> Baseline | None:
         baseline = self.settings.baseline
         return baseline if isinstance(baseline, Baseline) else None
-
-    def use(self, settings: Settings) -> None:
-        self.settings = settings
 
     def begin(self) -> None:
         """A session starts, perhaps not the first."""

@@ -16,7 +16,7 @@ def test_doctor_passes_every_seam_and_repair(capsys):
     assert heading.endswith(", cpu")
     assert {row.split()[-1] for row in rows} == {"ok"}
     subjects = {row[: -len("ok")].strip() for row in rows}
-    assert subjects >= {"repair by rewinding", *(result.seam for result in self_test.results())}
+    assert subjects >= {"repair of an early step", *(result.seam for result in self_test.results())}
     assert output.err == ""
 
 

@@ -33,12 +33,12 @@ def run(name, settings):
     return {"weights": weights, "collectives": collectives_so_far() - before}
 
 
-def taps_on_ddp():
+def wrappers_on_ddp():
     owners = ("Reducer", "ProcessGroup", "DistributedDataParallel")
-    return sorted({owner for tap in torch_state()["taps"] for owner in owners if tap.startswith(owner)})
+    return sorted({owner for name in torch_state()["wrappers"] for owner in owners if name.startswith(owner)})
 
 
-def taps_over_time(kind):
+def wrappers_over_time(kind):
     """In the window, after it, and after the run."""
     seen = []
     with Checker(check_iters=plain.WINDOW):
@@ -50,10 +50,10 @@ def taps_over_time(kind):
             if kind == "local" and at == 6:
                 lookalikes.each(weights)
             if at in (2, 5, 7):
-                seen.append(taps_on_ddp())
+                seen.append(wrappers_on_ddp())
 
         plain.train(model if kind == "sound" else net, opt, after_step=after_step)
-    return [*seen, taps_on_ddp()]
+    return [*seen, wrappers_on_ddp()]
 
 
 def steps_until_stopped(synced):
@@ -73,10 +73,10 @@ def main(names):
     dist.init_process_group("gloo")
     results = {"console": console_of(lambda: plain.bypass({}))}
     results["strict"] = {"mixed": steps_until_stopped((0,)), "local": steps_until_stopped(())}
-    results["taps"] = {}
+    results["wrappers"] = {}
     for kind in ("alone", "sound", "local"):
         gc.collect()  # earlier wrappers
-        results["taps"][kind] = taps_over_time(kind)
+        results["wrappers"][kind] = wrappers_over_time(kind)
     for name in names:
         stock = run(name, None)
         gc.freeze()  # spares each checker a search of all that was imported

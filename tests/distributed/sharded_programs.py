@@ -130,12 +130,12 @@ def language_model(name, faulty_from=NEVER):
     module.gradient_checkpointing_enable()
     engine = engine_for(name, module)
     for iteration in range(LATE):
-        shares = (engine.model(torch.randint(32, (2, 5))).logits * 2).relu_().sigmoid()
+        scores = (engine.model(torch.randint(32, (2, 5))).logits * 2).relu_().sigmoid()
         if iteration >= faulty_from:
-            shares += 1
+            scores += 1
         else:
-            shares = shares + 1
-        engine.backward(loss_of(shares))
+            scores = scores + 1
+        engine.backward(loss_of(scores))
         engine.step()
     return local_weights(engine.model)
 
@@ -249,7 +249,7 @@ class KeepsWeight(torch.autograd.Function):
 
 
 class Hidden(nn.Linear):
-    """No slot holds its weight."""
+    """Its weight is no saved tensor."""
 
     def __init__(self, way):
         super().__init__(4, 4)

@@ -87,10 +87,10 @@ def test_strict_stops_a_mixed_step_at_once_and_what_may_be_local_sgd_at_exit(res
         assert rank["strict"] == {"mixed": [1, "stopped"], "local": [4, "stopped"]}
 
 
-def test_each_tap_stays_only_while_it_is_needed(results):
+def test_each_wrapper_stays_only_while_it_is_needed(results):
     """In the window; after it; after the weights were averaged; after the run."""
     made, reducer, group = "DistributedDataParallel", "Reducer", "ProcessGroup"
-    assert results[0]["taps"] == {
+    assert results[0]["wrappers"] == {
         "alone": [[made], [made], [made], []],
         "sound": [[made, reducer], [made], [made], []],
         "local": [[made, group, reducer], [made, group], [made], []],
@@ -98,13 +98,13 @@ def test_each_tap_stays_only_while_it_is_needed(results):
 
 
 @pytest.mark.skipif(TORCH < (2, 1), reason="needs process groups written in Python")
-def test_a_group_written_in_python_is_tapped_once_and_keeps_its_errors():
+def test_a_group_written_in_python_is_wrapped_once_and_keeps_its_errors():
     class Group(torch.distributed.ProcessGroup):
         def allreduce(self, tensors):
             return "its own"
 
     seen, replacements, tensor = [], Replacements(), torch.ones(2)
-    ddp.tap_collectives(replacements, seen.append)
+    ddp.wrap_collectives(replacements, seen.append)
     try:
         assert Group(0, 2).allreduce([tensor]) == "its own"
         with pytest.raises(RuntimeError) as raised:

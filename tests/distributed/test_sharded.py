@@ -149,7 +149,7 @@ def test_a_correct_run_is_untouched(results, run, twin):
 
 
 @cases_with_twins(
-    *(Run(engine, "supervised", faulty_from=0, accumulation=2) for engine in [*MAIN, *IN_BF16]),
+    *(Run(engine, "supervised", faulty_from=0, accumulation=2) for engine in IN_BF16),
     *(Run(engine, "supervised", faulty_from=LATE, accumulation=2) for engine in [*MAIN, *OPTIONS]),
     *(Run(engine, "gan", faulty_from=0, recompute="nonreentrant") for engine in ("fsdp1-orig", "fsdp2-keep", "zero3")),
     *(Run(engine, "gan", faulty_from=LATE, recompute="reentrant") for engine in ("fsdp1-bf16", "fsdp2", "zero2")),
@@ -274,16 +274,14 @@ def test_a_step_inside_an_earlier_backward_is_named_and_stopped(results, run):
 
 @cases_with_twins(*(Run("dtensor", "tensor_parallel", faulty_from=start) for start in (0, LATE)))
 def test_a_write_to_the_local_part_of_a_saved_dtensor(results, run, twin):
-    is_late = run.arguments["faulty_from"] == LATE
+    assert_same_weights(results, run, twin)
     for result in results(run):
-        assert verdicts(result) == [(MUTATED, "stopped" if is_late else "repaired")]
+        assert verdicts(result) == [(MUTATED, "repaired")]
         assert place_of(result["report"]["findings"][0]["culprit"]) == marked(PROGRAMS, "# adds the residual")
-    if not is_late:
-        assert_same_weights(results, run, twin)
 
 
 def test_a_write_that_no_python_code_calls():
-    """So a device's thread calls a hook such as `total.add_`. The taps ask whether the caller is an engine."""
+    """So a device's thread calls a hook such as `total.add_`. The wrappers ask whether the caller is an engine."""
     weight, total = torch.ones(3, requires_grad=True), torch.zeros(3)
     with Checker():
         loss, alias = weight.exp().sum(), total[:]

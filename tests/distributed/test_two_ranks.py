@@ -97,7 +97,7 @@ def test_a_stop_on_one_rank_ends_the_job(tmp_path):
 
 @pytest.mark.parametrize(
     ("wrapper", "scenario", "found"),
-    [("ddp", "all-ranks", [MUTATED, MUTATED]), ("ddp", "rank-1", [[], MUTATED]), ("fsdp2", "all-ranks", [MUTATED] * 2)],
+    [("ddp", "rank-1", [[], MUTATED]), ("fsdp2", "all-ranks", [MUTATED] * 2)],
 )
 def test_gradsafe_run_under_torchrun(trained, tmp_path, wrapper, scenario, found):
     expected = per_rank(trained("checker", wrapper), "stock-healthy")

@@ -1,4 +1,4 @@
-"""Compiled regions under the tripwire, and what must not change the graphs that Dynamo cuts."""
+"""Compiled regions after the window, and what must not change the graphs that Dynamo cuts."""
 
 import functools
 
@@ -105,10 +105,10 @@ def branching(h, scale):
     return torch.cond(scale.sum() > 0, branch, lambda x: x * 1, (h,))
 
 
-@pytest.mark.parametrize("reader", [KeepsOnCtx.apply, hooked, branching], ids=["ctx", "hook", "cond"])
-def test_no_repair_is_made_in_a_region_that_has_another_way_to_an_overwritten_tensor(reader):
+@pytest.mark.parametrize("use", [KeepsOnCtx.apply, hooked, branching], ids=["ctx", "hook", "cond"])
+def test_no_repair_is_made_in_a_region_that_has_another_way_to_an_overwritten_tensor(use):
     def body(net, h):
-        y = reader(h + 1, net.scale) * net.scale
+        y = use(h + 1, net.scale) * net.scale
         net.scale.mul_(1.2)
         return y
 
@@ -142,7 +142,7 @@ def test_a_correct_program_is_cut_into_the_same_graphs(body):
         backend = CompileCounterWithBackend("aot_eager")
         region = torch.compile(body, backend=backend)
         if body is with_an_imported_name:
-            region(None, torch.ones(4, 4, requires_grad=True) + 1)  # before any save has had the names tapped
+            region(None, torch.ones(4, 4, requires_grad=True) + 1)  # before any save has had the names wrapped
         return train(region, iterations=8), backend.frame_count
 
     (got, graphs), report = checked(program, check_iters=2)

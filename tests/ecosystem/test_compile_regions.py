@@ -390,11 +390,12 @@ def test_a_graph_that_ddp_splits(tmp_path):
 def test_a_repair_that_compiled_autograd_hides_is_a_blind_spot():
     def run():
         with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
-            return train(compiled(residual), iterations=2)
+            return train(compiled(residual), iterations=3)
 
-    got, report = checked(run)
-    assert close(got, train(residual_right, iterations=2))
-    assert any("compiled autograd" in spot for spot in report.blind_spots)
+    got, report = checked(run, check_iters=1)
+    assert close(got, train(residual_right, iterations=3))
+    assert report.blind_spots and all("compiled autograd" in spot for spot in report.blind_spots)
+    assert report.checked.unchecked_iterations == 2
 
 
 def test_a_region_from_before_the_checker_is_a_blind_spot():

@@ -14,7 +14,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
-each_phase = pytest.mark.parametrize("check_iters", [2, "all"], ids=["tripwire", "watching"])
+each_phase = pytest.mark.parametrize("check_iters", [2, "all"], ids=["after the window", "watching"])
 ACTIVATIONS = {
     "relu_": torch.relu_,
     "exp_ on a view": lambda h: h[:].exp_(),

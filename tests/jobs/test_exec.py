@@ -73,7 +73,10 @@ def test_killing_gradsafe_ends_the_command(tmp_path):
     with start(tmp_path, sys.executable, "-uc", "import time; print('ready'); time.sleep(600)") as job:
         assert job.stdout.readline() == "ready\n"
         job.kill()
-        assert job.communicate(timeout=60) == ("", "")  # the pipes close only when all their holders have gone
+        assert job.communicate(timeout=60) == (
+            "",
+            "",
+        )  # the pipes close only when every process that holds them has gone
     assert list((tmp_path / "tmp").iterdir()) == []
 
 

@@ -298,11 +298,10 @@ def test_reloading_and_unloading(notebook):
         notebook.run("%load_ext gradsafe_plugins")
 
 
-@pytest.mark.parametrize("holder", ["", "global mine"])
-def test_a_rerun_stops_the_checker_that_an_exception_left(notebook, holder):
-    cell = (
-        f"def train():\n    {holder}\n    mine = Checker()\n    mine.start()\n    1 / divisor\n    mine.stop()\ntrain()"
-    )
+@pytest.mark.parametrize("first", ["", "global mine"])
+def test_a_rerun_stops_the_checker_that_an_exception_left(notebook, first):
+    body = f"    {first}\n    mine = Checker()\n    mine.start()\n    1 / divisor\n    mine.stop()"
+    cell = f"def train():\n{body}\ntrain()"
     for divisor, status in [(0, "error"), (0, "error"), (1, "ok")]:
         notebook.run(f"divisor = {divisor}")
         notebook.run(cell, status)

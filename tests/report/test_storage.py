@@ -43,10 +43,10 @@ def test_a_link_and_the_mode_are_kept(report, path):
 
 def test_a_pipe_is_written_to_and_not_replaced(report, path):
     os.mkfifo(path)
-    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
         check_writable(path)
         write_report(report, path)
-        assert json.loads(reader.read()) == report.to_dict()
+        assert json.loads(pipe.read()) == report.to_dict()
     assert path.is_fifo()
 
 

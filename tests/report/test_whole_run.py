@@ -18,7 +18,7 @@ from gradsafe_plugins.session.plan import Phase, Plan
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.settings import Settings
 
-WATCHING, TRIPWIRE, UNCHECKED = Plan(Phase.WATCHING), Plan(Phase.IDLE, tripwire=True), Plan(Phase.PATCHED)
+WATCHING, CHECKED, UNCHECKED = Plan(Phase.WATCHING), Plan(Phase.IDLE, hooks=True), Plan(Phase.IDLE)
 
 
 def run(reporter, plan, iterations):
@@ -29,7 +29,7 @@ def run(reporter, plan, iterations):
         reporter.keep_current()
 
 
-def shares(report):
+def lengths(report):
     checked = report.checked
     return checked.total_iterations, checked.iterations, checked.tripwire_iterations, checked.unchecked_iterations
 
@@ -59,7 +59,7 @@ def clock(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("plan", "ending"), [(TRIPWIRE, "3 under the tripwire; clean"), (UNCHECKED, "3 unchecked; no findings; 1 blind")]
+    ("plan", "ending"), [(CHECKED, "3 checked after those; clean"), (UNCHECKED, "3 unchecked; no findings; 1 blind")]
 )
 def test_the_last_line_gives_the_whole_run(plan, ending, reporter, caplog):
     run(reporter, WATCHING, [0, 1])
@@ -71,11 +71,11 @@ def test_the_last_line_gives_the_whole_run(plan, ending, reporter, caplog):
     assert last.startswith(f"gradsafe: 5 iterations: 2 watched (2 backwards, 0 steps, 0 saved tensors), {ending}")
 
 
-@pytest.mark.parametrize("plan", [TRIPWIRE, UNCHECKED])
+@pytest.mark.parametrize("plan", [CHECKED, UNCHECKED])
 def test_an_iteration_in_which_the_window_reopens_or_closes_counts_once(plan, reporter):
     for each in (plan, WATCHING, WATCHING, plan):
         run(reporter, each, [7])
-    assert (shares(reporter.report), reporter.report.blind_spots) == ((1, 1, 0, 0), [])
+    assert (lengths(reporter.report), reporter.report.blind_spots) == ((1, 1, 0, 0), [])
 
 
 def test_unchecked_iterations_do_not_hide_a_crash(reporter, caplog):
@@ -86,11 +86,11 @@ def test_unchecked_iterations_do_not_hide_a_crash(reporter, caplog):
 
 
 def test_a_resumed_run_adds_to_its_length(reporter, file):
-    run(reporter, TRIPWIRE, [0])
+    run(reporter, CHECKED, [0])
     reporter.finish(None)
     reporter.begin()
     run(reporter, WATCHING, [0])
-    assert (shares(read_report(file)), read_report(file).ended) == ((2, 1, 1, 0), False)
+    assert (lengths(read_report(file)), read_report(file).ended) == ((2, 1, 1, 0), False)
 
 
 def test_an_older_report_is_given_no_length():
@@ -100,7 +100,7 @@ def test_an_older_report_is_given_no_length():
         assert (report.checked.total_iterations, report.ended) == (None, None)
         assert ": checked " in summary_line(report) and "not ended" not in summary_line(report)
     both = merge({"a": killed, "b": ended})
-    assert shares(both.report) == (9, 2, 7, 0)
+    assert lengths(both.report) == (9, 2, 7, 0)
     assert "had not ended" in render_html(both) and "clean" not in summary_line(both.report)
 
 
@@ -118,7 +118,7 @@ def test_numbers_change_in_place_and_the_final_file_has_no_padding(reporter, fil
     run(reporter, WATCHING, [0])
     with file.open() as first:
         mutation.count = 10**12
-        run(reporter, TRIPWIRE, range(1, 120))
+        run(reporter, CHECKED, range(1, 120))
         assert json.load(first) == reporter.report.to_dict()
     reporter.note_blind_spot("another")
     reporter.keep_current()
