@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from types import FrameType
 from typing import Any, Callable, Sequence
 
 import torch
@@ -65,16 +64,12 @@ def wrap_engine(replacements: Replacements, handler: Callable[[EngineCall], Any]
 
 def wrap_functions(
     replacements: Replacements,
-    on_forward: Callable[[Node, FrameType | None], None],
+    on_forward: Callable[[Node], None],
     run_backward: Callable[[Callable[..., Any], Node, tuple[Any, ...]], Any],
 ) -> None:
-    """`on_forward` gets each new `ctx` and the frame that applies the Function; `run_backward` stands in for a call."""
+    """`on_forward` becomes the constructor of each `ctx`, and `run_backward` stands in for a call of its backward."""
 
-    def __init__(ctx: Node) -> None:
-        if replacements.live:
-            on_forward(ctx, sys._getframe().f_back)
-
-    def tap(name: str) -> None:
+    def wrap(name: str) -> None:
         original = getattr(FUNCTION_NODE, name)
 
         def apply(ctx: Node, *gradients: Any) -> Any:
@@ -82,10 +77,10 @@ def wrap_functions(
 
         replacements.replace(FUNCTION_NODE, name, apply)
 
-    replacements.replace(FUNCTION_NODE, "__init__", __init__)
-    tap("apply")
+    replacements.replace(FUNCTION_NODE, "__init__", on_forward)
+    wrap("apply")
     if hasattr(FUNCTION_NODE, "apply_boxed"):
-        tap("apply_boxed")
+        wrap("apply_boxed")
 
 
 def function_of(ctx: Node) -> Any:

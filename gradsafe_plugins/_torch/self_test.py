@@ -206,7 +206,7 @@ def _functions_and_hooks() -> None:
         return hook
 
     with _wrapping() as replacements:
-        engine.wrap_functions(replacements, lambda ctx, frame: born.append(ctx), run)
+        engine.wrap_functions(replacements, lambda ctx: born.append(ctx), run)
         engine.wrap_node_hooks(replacements, wrap)
         node = _Identity.apply(_leaf()).grad_fn
         _require(node in born and engine.function_of(node) is _Identity, "a new ctx to pass our wrapper")

@@ -10,7 +10,6 @@ import contextlib
 import functools
 import sys
 import weakref
-from types import FrameType
 from typing import Any, Callable, Iterable
 
 import torch
@@ -59,7 +58,9 @@ class CallbackWrappers:
         self._leaf_hooks: weakref.WeakValueDictionary[int, dict[int, Any]] = weakref.WeakValueDictionary()
 
     def install(self, replacements: Replacements) -> None:
-        engine.wrap_functions(replacements, self._on_function, self._run_function)
+        engine.wrap_functions(
+            replacements, lambda ctx: self._on_function(ctx) if replacements.live else None, self._run_function
+        )
         engine.wrap_node_hooks(replacements, functools.partial(self._as_callback, replacements))
         original: Callable[..., Any] = Tensor.register_hook
 
@@ -107,7 +108,7 @@ class CallbackWrappers:
         if callback is None and reference is not None and name != engine.MARKED_DIRTY:
             callback = self._calls.add(Kind.FUNCTION, self._place(engine.function_of(ctx).backward))
             self._of_contexts[id(ctx)] = callback, reference
-            self._callbacks.note_function(callback)
+            self._callbacks.begin_function(True, callback, sys._getframe(2).f_back)
         if callback is not None and callback.state is not None:
             if name == engine.MARKED_DIRTY:
                 callback.state.note_dirty(_tensors_among([value]))
@@ -163,7 +164,7 @@ class CallbackWrappers:
                 self._loop.shards.meet(module)
         return True
 
-    def _on_function(self, ctx: Any, caller: FrameType | None) -> None:
+    def _on_function(self, ctx: Any) -> None:
         if is_traced():
             return
         try:
@@ -175,8 +176,8 @@ class CallbackWrappers:
                 known, key = self._of_contexts, id(ctx)
                 known[key] = callback, weakref.ref(ctx, lambda _: known.pop(key, None))
                 self._pack_hook.note_forward()
-            if caller is not None:
-                self._callbacks.begin_function(builds_graph, callback, caller)
+            if callback is not None or self._callbacks.thread.function is not None:
+                self._callbacks.begin_function(builds_graph, callback, sys._getframe(1).f_back)
         except Exception as error:
             raise_as_ours(error)
 

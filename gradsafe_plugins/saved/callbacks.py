@@ -145,16 +145,11 @@ class Callbacks:
         frames, module = here(depth, frame, until=calls[-1].caller)
         return frames + calls[-1].callback.place[0], module or calls[-1].callback.place[1]
 
-    def begin_function(self, builds_graph: bool, callback: Callback | None, caller: FrameType) -> None:
+    def begin_function(self, builds_graph: bool, callback: Callback | None, caller: FrameType | None) -> None:
         """A Function's forward lasts while its caller stays at the same instruction."""
-        thread, site = self.thread, (id(caller), caller.f_lasti)
+        thread, site = self.thread, (id(caller), caller.f_lasti if caller else 0)
         if builds_graph or (thread.function is not None and thread.function[:2] == site):
-            thread.function = (*site, callback.serial if callback else 0)
-
-    def note_function(self, callback: Callback) -> None:
-        """The Function that was applied last has become a callback."""
-        if self.thread.function is not None:
-            self.thread.function = (*self.thread.function[:2], callback.serial)
+            thread.function = None if callback is None else (*site, callback.serial)
 
     def forwards_running(self) -> tuple[int, ...]:
         thread = self.thread
@@ -165,7 +160,7 @@ class Callbacks:
             while frame is not None and not (id(frame) == caller and frame.f_lasti == instruction):
                 frame = frame.f_back
             if frame is not None:
-                return (*inside, serial) if serial else inside
+                return (*inside, serial)
             thread.function = None
         return inside
 
