@@ -114,7 +114,7 @@ class Originals:
         if is_traced() or self._saves.is_probing:
             return getter(node)
         found, records = self._saves.collect(getter, node)
-        tensors = found if isinstance(found, tuple) else (found,)
+        tensors: tuple[Any, ...] = found if isinstance(found, tuple) else (found,)
         calls = self._callbacks.running and self._callbacks.thread.calls
         if calls and calls[-1].callback.recomputes:
             self._layers.calls.recomputations.note_unpacked(calls[-1], tensors)
@@ -133,7 +133,7 @@ class Originals:
             return tensor
         if type(original) is not dict:
             if saved.damage is None or self._layers.running.current() is None:
-                return original
+                return original  # type: ignore[no-any-return]
             tensor.__dict__ = vars(original)
             for call in self._callbacks.thread.calls[-1:] if original.requires_grad and tensor.is_leaf else ():
                 if original.grad is None or original.grad.shape == tensor.shape:

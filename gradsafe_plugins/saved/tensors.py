@@ -24,7 +24,7 @@ import itertools
 import threading
 import weakref
 from collections import deque
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -249,7 +249,9 @@ class SavedTensors:
         """A quick test of whether a record lies in this storage."""
         if key in self.new_keys:
             self.index_new()
-        return key in self.intact.references or key in self.damaged.references or key in self.statistics.references
+        if key in self.intact.references and self.intact.newest(key, bool):  # a freed storage leaves its key behind
+            return True
+        return key in self.damaged.references or key in self.statistics.references
 
     def holds(self, key: int) -> bool:
         """Whether a live record, damaged or not, lies in this storage."""
@@ -339,15 +341,22 @@ class SavedTensors:
         saved.set_damage(None)
         self.intact.add(storage_key(saved.tensor), saved)
 
-    def mark_statistics(self, tensor: Tensor) -> None:
-        """A training-mode norm has just saved this running statistic, which its backward will not read."""
+    def mark_statistics(self, tensors: Sequence[Tensor]) -> None:
+        """A training-mode norm has just saved these running statistics, which its backward will not read."""
+        left = list(map(id, tensors))
         with self._indexing:
             for position in range(-1, -min(len(self.new), _SAVED_BY_A_NORM) - 1, -1):
                 saved = self.new[position]()
-                if saved is not None and saved.tensor is tensor:
+                if saved is not None and id(saved.tensor) in left:
                     saved.ignored_by_backward = True
-                    return
-        key = storage_key(tensor)
+                    left.remove(id(saved.tensor))
+                    if not left:
+                        return
+        for tensor in tensors:
+            if id(tensor) in left:
+                self._move_to_statistics(storage_key(tensor))
+
+    def _move_to_statistics(self, key: int) -> None:
         saved = self.intact.newest(key, bool) if self.may_hold(key) else None
         if saved is not None and (saved.damage is None or saved.damage.write is EXPOSED):
             saved.ignored_by_backward = True

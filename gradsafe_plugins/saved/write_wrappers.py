@@ -63,6 +63,8 @@ class WriteWrappers:
         self, replacements: Replacements, entry: EntryPoint, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Finish | None:
         """Announce a write, and return what must be called after it."""
+        if entry.statistics and (finish := self._writes.passes_norm(entry, args, kwargs)):
+            return finish
         if is_traced() or not replacements.live:
             return None
         if is_engines(sys._getframe(1).f_back):  # there is no caller where a device's thread runs it as a hook

@@ -104,8 +104,6 @@ class Writes:
     def announce(self, entry: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]) -> Finish | None:
         try:
             targets = [target for target in entry.targets(args, kwargs) if isinstance(target, Tensor)]
-            if entry.statistics and self._passes_statistics(targets):
-                return functools.partial(self._mark_statistics, targets)
             if not targets or entry_points.is_redispatch():
                 return None
             if entry.operation == EXPOSURE:
@@ -119,7 +117,7 @@ class Writes:
                 if (len(args) > 1 or kwargs) and torch.is_grad_enabled() and not target.is_inference():
                     versions[key] = version_of(target)
             if entry.statistics:
-                return functools.partial(self._mark_statistics, targets)
+                return functools.partial(self._saves.mark_statistics, targets) if torch.is_grad_enabled() else None
             if not versions:
                 return None
             watcher = functools.partial(self._saved_by_writer, entry, versions)
@@ -128,18 +126,15 @@ class Writes:
         except Exception as error:
             raise_as_ours(error)
 
-    def _passes_statistics(self, targets: list[Tensor]) -> bool:
-        if self._callbacks.waiting or self._shards.in_graphs:
-            return False
+    def passes_norm(self, entry: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]) -> Finish | None:
+        """As `passes`, for a norm's running statistics. Return what must be called after it, or None for others."""
+        if self._callbacks.waiting or self._shards.in_graphs or in_backend or not torch.is_grad_enabled():
+            return None
+        targets = tuple(entry.targets(args, kwargs))
         for target in targets:
             if type(target) is not Tensor or self._saves.may_hold(storage_address(target)):
-                return False
-        return True
-
-    def _mark_statistics(self, targets: list[Tensor]) -> None:
-        if torch.is_grad_enabled():
-            for target in targets:
-                self._saves.mark_statistics(target)
+                return None
+        return functools.partial(self._saves.mark_statistics, targets)
 
     def _before_write(self, target: Tensor, entry: EntryPoint, args: Sequence[Any]) -> int:
         """Return the key of the target's own storage."""

@@ -253,4 +253,5 @@ class Forward:
         if feature == "saved-hooks":
             call = self.random.choice(list(words.HOOK_CALLS))
             return f"{call}(", f"oracle.inline({words.HOOK_CALLS[call]!r}, "
-        return f"{words.CHECKPOINT_CALLS[feature]}(", f"oracle.once([{', '.join(each.name for each in inputs)}], "
+        once = "once" if feature in NESTED_BACKWARD else "once_if_it_saves"
+        return f"{words.CHECKPOINT_CALLS[feature]}(", f"oracle.{once}([{', '.join(each.name for each in inputs)}], "

@@ -38,6 +38,7 @@ class Oracle:
         self._way = "saved"
         self._saved = []
         self._by_address = {}
+        self._count_of_saves = 0
 
     @contextlib.contextmanager
     def copying_saved_tensors(self):
@@ -65,6 +66,15 @@ class Oracle:
         """Stand in for a checkpoint: with every saved tensor copied, there is nothing to recompute."""
         return self._watching("recomputation", inputs, lambda: self.inline("saved", function, *args, **kwargs))
 
+    def once_if_it_saves(self, inputs, function, *args, **kwargs):
+        """Stand in for a non-reentrant checkpoint, which recomputes nothing if nothing in it was saved."""
+        before = self._count_of_saves
+
+        def compute():
+            return self.inline("saved", function, *args, **kwargs)
+
+        return self._watching("recomputation", inputs, compute, lambda: self._count_of_saves > before)
+
     def inline(self, way, function, *args, **kwargs):
         """Stand in for a worker thread or the user's hooks, either of which would displace the copying."""
         outer, self._way = self._way, way
@@ -77,6 +87,7 @@ class Oracle:
         # A backward that builds a graph saves our copies, where it would have saved their originals.
         saved = _Saved(tensor, way or self._way, earlier=self._by_address.get(tensor.data_ptr()))
         self._saved.append(saved)
+        self._count_of_saves += way is None
         self._by_address[saved.copy.data_ptr()] = saved
         return len(self._saved) - 1
 
@@ -90,7 +101,7 @@ class Oracle:
             saved = saved.earlier
         return self._saved[index].copy
 
-    def _watching(self, way, tensors, compute):
+    def _watching(self, way, tensors, compute, is_read=lambda: True):
         watched = [self._pack(tensor, way) for tensor in tensors]
 
         def compare(_):
@@ -98,6 +109,6 @@ class Oracle:
                 self._unpack(index)
 
         result = compute()
-        if result.requires_grad:
+        if result.requires_grad and is_read():
             result.register_hook(compare)
         return result
