@@ -167,12 +167,13 @@ PROGRAMS = [
     ids=["patch", "raise", "anomaly", "no room"],
 )
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_the_report_is_the_same_as_on_the_cpu(program, settings, device):
+def test_the_report_is_the_same_as_on_the_cpu(program, settings, device_with_threads):
     def told(report):
         # The traceback is torch's own, and shows whichever thread ran the forward.
         return [{**dataclasses.asdict(each), "forward_traceback": None} for each in report.findings], report.blind_spots
 
-    on_cpu, on_device = (told(report_of(program, place, settings)) for place in (torch.device("cpu"), device))
+    places = torch.device("cpu"), device_with_threads
+    on_cpu, on_device = (told(report_of(program, place, settings)) for place in places)
     assert on_device == on_cpu
     assert len(on_device[0]) == 1
 

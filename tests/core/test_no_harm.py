@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from late_loops import START, overwriting_an_output, run
 from loops import Net, checked, close, identical, non_reentrant, reentrant, rules, train
-from support import needs_torch2
+from support import TORCH, needs_torch2
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -211,6 +211,12 @@ LOOPS = [
 ]
 
 
+# A record holds an alias, or an empty tensor on the meta device.
+BOOKKEEPING = {"aten::detach", "aten::alias", "aten::empty"}
+if TORCH < (2, 0):  # there a thread of the engine's finds its hooks by saving one number on the CPU
+    BOOKKEEPING |= {"aten::ones", "aten::fill_", "aten::mul"}
+
+
 def operators_after_the_window(build, device):
     torch.manual_seed(0)
     iteration = build(device)
@@ -218,15 +224,15 @@ def operators_after_the_window(build, device):
         with torch.autograd.profiler.profile() as profile:
             for _ in range(5):
                 iteration()
-    return Counter(event.name for event in profile.function_events if event.name.startswith("aten::"))
+    # `function_events` would merge neighbours by their times, so its counts vary.
+    return Counter(event.name() for event in profile.kineto_results.events() if event.name().startswith("aten::"))
 
 
 @pytest.mark.parametrize("build", LOOPS)
 def test_after_the_window_no_operator_is_added_that_copies_or_reads_values(build, device):
     bare = operators_after_the_window(build, device)
     got, report = checked(operators_after_the_window, build, device, check_iters=2)
-    # A record of a checkpoint's save has an empty tensor on the meta device.
-    assert set(got - bare) <= {"aten::detach", "aten::alias", "aten::empty"} and bare["aten::addmm"] > 0
+    assert set(got - bare) <= BOOKKEEPING and bare["aten::addmm"] > 0
     assert (rules(report), report.blind_spots) == ([], []) and report.checked.iterations < 4
 
 
