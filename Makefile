@@ -49,7 +49,7 @@ test-cuda:
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal --device cuda $(CUDA_FLAGS) tests/cuda tests/core
 
 bench-cuda:
-	$(PYTHON) benchmarks/run.py --device cuda --only speed --only memory --rounds 20 $(BENCH_FLAGS)
+	$(PYTHON) benchmarks/run.py --device cuda $(BENCH_FLAGS)
 
 lint: $(VENV)/.frameworks
 	$(VENV)/bin/ruff check .

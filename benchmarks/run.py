@@ -1,191 +1,205 @@
-"""Measures gradsafe against a bare run, and prints Markdown tables. Run it while nothing else does.
+"""Measures gradsafe against a bare run, prints the tables of docs/performance.md, and exits with 1 over a limit.
 
-A time is the median ratio with its 95% confidence interval. Trust no digit in which "bare again" differs from 1.
+Run it while nothing else does. The column "bare again" shows the noise.
 """
 
+from __future__ import annotations
+
 import argparse
+import contextlib
 import functools
 import gc
-import io
-import itertools
 import logging
 import os
-import shutil
+import statistics
 import sys
+import time
+import warnings
+from typing import NamedTuple
 
-import callgrind
-import plugin_cost
-import start_up
-import timing
+import models
 import torch
-import workloads
-from modes import BARE, COMPARISONS, MODES, from_one_place, quieten, warm_up
-from workloads import WORKLOADS, Workload
 
-USUAL_MODES = [name for name in MODES if name != "watching-fault"]
-SERIES = {  # the function, the argument that grows, and its size
-    "layers": (workloads.deep_mlp, "layers", 50),
-    "parameters": (workloads.many_parameters, "size", 200),
-    "optimizers": (workloads.many_optimizers, "size", 10),
-    "writes": (workloads.buffer_loop, "steps", 100),
-}
+from gradsafe_plugins import Checker
+
+WINDOW, WARM_UP, MEASURED = 4, 8, 5  # steps
+MEMORY_LIMIT = 1.02
+DEEP_MODELS = ("resnet50", "bert")
 
 
-def chosen_modes(options, usual):
-    return list(dict.fromkeys(["control", *(options.mode or usual)]))
+class Mode(NamedTuple):
+    """A column of a table of times."""
+
+    label: str
+    settings: dict | None = None  # None for a bare run
+    phase: str = ""  # the checker's, while it is measured
+    limit: float = float("inf")
 
 
-def modes_for(workload, names):
-    return [name for name in names if workload.has_fault or not MODES[name].fault]
+BARE = Mode("bare again")
+AFTER = Mode("after the window", {"check_iters": WINDOW}, "idle", 1.30)
+RESTING = Mode("`always_on=False`", {"check_iters": WINDOW, "always_on": False}, "idle", 1.05)
+WATCHING = Mode("watching", {"check_iters": "all"}, "watching", 2.0)
+PATCHED = Mode("patched", {"check_iters": WINDOW}, "patched", 1.40)
 
 
-def chosen_workloads(options):
-    too_new = () if hasattr(torch, "compiler") else ("checkpoints", "compiled")
-    return [WORKLOADS[name] for name in options.workload or WORKLOADS if options.workload or name not in too_new]
+def train(training, mode, around_step):
+    """All steps share one call site, since a new one would reopen the window."""
+    with contextlib.nullcontext() if mode.settings is None else Checker(**mode.settings) as checker:
+        for index in range(WARM_UP + MEASURED):
+            if index >= WARM_UP and checker is not None:
+                assert checker.phase == mode.phase, f"{mode.label}: the phase is {checker.phase}"
+            with around_step() if index >= WARM_UP else contextlib.nullcontext():
+                training.step()
+    if checker is not None:
+        found = [(finding.outcome, finding.count) for finding in checker.report.findings]
+        assert found == ([("repaired", WARM_UP + MEASURED)] if mode is PATCHED else []), checker.report.findings
 
 
-def table(title, rows, columns):
-    """`rows` maps a row's key to its label, and each column maps the keys to its cells."""
-    print(f"\n| {title} | {' | '.join(columns)} |\n|{' --- |' * (len(columns) + 1)}")
-    for key, label in rows.items():
-        print(f"| {label} | {' | '.join(column.get(key, '-') for column in columns.values())} |", flush=True)
+def now(device):
+    if device.type == "cpu":
+        return time.process_time()
+    torch.cuda.synchronize(device)
+    return time.perf_counter()
 
 
-def labels(names):
-    return {name: MODES[name].label for name in names}
+def step_time(training, mode, device):
+    times = []
+
+    @contextlib.contextmanager
+    def timed():
+        start = now(device)
+        yield
+        times.append(now(device) - start)
+
+    train(training, mode, timed)
+    return statistics.median(times)
 
 
-def time_table(title, chosen, names, options):
-    cases = {workload.label: (workload, modes_for(workload, names)) for workload in chosen}
-    table(title, labels(names), timing.ratios(cases, options.device, options.rounds, options.processes))
+def time_ratios(training, modes, device, rounds):
+    """Return the bare step's seconds, and each mode's median ratio to a bare run of the same round."""
+    bare, ratios = [], [[] for _ in modes]
+    for _ in range(rounds):
+        bare.append(step_time(training, BARE, device))
+        for mode, column in zip(modes, ratios):
+            if mode is PATCHED:
+                with training.head.register_forward_hook(models.corrected_gate):
+                    corrected = step_time(training, BARE, device)
+                with training.head.register_forward_hook(models.faulty_gate):
+                    column.append(step_time(training, mode, device) / corrected)
+            else:
+                column.append(step_time(training, mode, device) / bare[-1])
+    return statistics.median(bare), [statistics.median(column) for column in ratios]
 
 
-def speed(options):
-    time_table("Step time / bare", chosen_workloads(options), chosen_modes(options, USUAL_MODES), options)
+def peak_on_cuda(build, mode, device):
+    peaks, before = [], torch.cuda.memory_allocated(device)
+
+    @contextlib.contextmanager
+    def measured():
+        torch.cuda.reset_peak_memory_stats(device)
+        yield
+        peaks.append(torch.cuda.max_memory_allocated(device) - before)
+
+    train(build(device), mode, measured)
+    return max(peaks)
 
 
-def instructions(options):
-    names = chosen_modes(options, [name for name in USUAL_MODES if name not in COMPARISONS])
-    chosen = {name: WORKLOADS[name] for name in options.workload or ["mlp"]}
-    columns = {each.label: callgrind.ratios(name, modes_for(each, names)) for name, each in chosen.items()}
-    table("Instructions / bare", labels(names), columns)
-
-
-def scaling(options):
-    sized = []
-    for name in options.series or SERIES:
-        build, argument, base = SERIES[name]
-        for size in (base, 10 * base):
-            sized.append(Workload(f"{size:,} {name}", functools.partial(build, **{argument: size}), name == "writes"))
-    names = chosen_modes(options, ["watching", "always-on", "watching-fault"])
-    time_table("Step time / bare, by size", sized, names, options)
+def peak_on_cpu(build, mode, device):
+    """The profiler runs from the start, so whatever the window has left behind counts too."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        train(build(device), mode, functools.partial(torch.profiler.record_function, "measured"))
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() in ("[memory]", "measured")]
+    held, peak = 0, None
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        if peak is not None or event.name() == "measured":
+            peak = max(peak or 0, held)
+    return peak
 
 
 def peak_memory(build, mode, device):
-    """The most bytes that torch's allocator holds, from building the model until well after the window."""
-
-    def run():
-        torch.manual_seed(0)
-        iterate = from_one_place(build(device, mode.fault))
-        with mode.context() as checker:
-            warm_up(iterate, mode, checker)
-
+    """Return the most bytes that tensors take in a measured step, weights and optimizer state included."""
     gc.collect()
-    if device.type == "cuda":
-        run()  # cuBLAS keeps the workspaces of its first use, which would dwarf a small model
-        gc.collect()
-        held = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        run()
-        return torch.cuda.max_memory_allocated() - held
-    with torch.profiler.profile(profile_memory=True) as profile:
-        run()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    start = "start_ns" if hasattr(events[0], "start_ns") else "start_us"
-    events.sort(key=lambda event: getattr(event, start)())
-    return max(itertools.accumulate(event.nbytes() for event in events))
+    return (peak_on_cpu if device.type == "cpu" else peak_on_cuda)(build, mode, device)
 
 
-def memory(options):
-    names, columns = chosen_modes(options, USUAL_MODES), {}
-    for workload in chosen_workloads(options):
-        workload.build(options.device, False)()  # so that no mode pays for filling a cache
-        bare = peak_memory(workload.build, BARE, options.device)
-        column = columns[workload.label] = {}
-        for name in modes_for(workload, names):
-            try:
-                column[name] = f"{peak_memory(workload.build, MODES[name], options.device) / bare:.2f}"
-            except Exception:
-                if name not in COMPARISONS:
-                    raise
-                column[name] = "fails"
-    table("Peak memory / bare", labels(names), columns)
+def print_row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
 
 
-def endurance(options):
-    names = chosen_modes(options, ["always-on", "patched", "watching-fault"])
-    columns = {iteration: {} for iteration in (2_000, 10_000, 20_000)}
+def print_head(*cells):
+    print()
+    print_row(*cells)
+    print_row(*["---"] * len(cells))
+
+
+def time_table(title, names, modes, device, rounds, times=1):
+    """Print the table, and yield each cell's name, value and limit."""
+    print_head(title, "bare step", *(mode.label for mode in modes))
     for name in names:
-        iterate, log = workloads.deep_mlp(options.device, MODES[name].fault, layers=2), io.StringIO()
-        handler = logging.StreamHandler(log)
-        logging.getLogger("gradsafe").addHandler(handler)
-        gc.collect()
-        before = sys.getallocatedblocks()
-        with MODES[name].context():
-            for iteration in range(1, max(columns) + 1):
-                iterate()
-                if iteration in columns:
-                    gc.collect()
-                    columns[iteration][name] = f"{sys.getallocatedblocks() - before:,}; {len(log.getvalue()):,}"
-        logging.getLogger("gradsafe").removeHandler(handler)
-    titled = {f"iteration {iteration:,}": column for iteration, column in columns.items()}
-    table("New Python memory blocks; log characters", labels(names), titled)
+        torch.manual_seed(0)
+        bare, ratios = time_ratios(models.MODELS[name](device, times), modes, device, rounds)
+        print_row(name, f"{bare * 1e3:.0f} ms", *(f"{ratio:.2f}" for ratio in ratios))
+        for mode, ratio in zip(modes, ratios):
+            yield f"{title}: {name}, {mode.label}", ratio, mode.limit
 
 
-def start(options):
-    rows = {"control": "bare again", "job": "in a job"}
-    table("Start-up time / bare", rows, start_up.columns(options.rounds))
+def speed(names, device, rounds):
+    chosen = [name for name in names or models.MODELS if name in models.MODELS]
+    return time_table("Step time", chosen, (BARE, AFTER, RESTING, WATCHING, PATCHED), device, rounds)
 
 
-def plugin(options):
-    rows = {"control": "bare again", "plugin": "`--gradsafe`"}
-    table("Milliseconds added to a test", rows, plugin_cost.columns(options.rounds))
+def depth(names, device, rounds):
+    chosen = [name for name in names or DEEP_MODELS if name in models.MODELS]
+    return time_table("Ten times the depth", chosen, (AFTER, WATCHING), device, (rounds + 1) // 2, times=10)
+
+
+def memory(names, device, rounds):
+    print_head("Peak memory", "bare", AFTER.label)
+    for name, build in {**models.MODELS, "compiled": models.compiled}.items():
+        if not names or name in names:
+            build(device).step()  # so that neither run pays for a library's workspace
+            bare = peak_memory(build, BARE, device)
+            ratio = peak_memory(build, AFTER, device) / bare
+            print_row(name, f"{bare / 1e6:.2f} MB", f"{ratio:.2f}")
+            yield f"Peak memory: {name}", ratio, MEMORY_LIMIT
 
 
 def main():
-    usual = ["speed", "memory", "scaling", "endurance"]  # instructions need Valgrind
-    parts = {part.__name__: part for part in (speed, memory, scaling, endurance, instructions, start, plugin)}
+    tables = {table.__name__: table for table in (speed, depth, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--only", action="append", choices=parts, help="a table to print; this and the next three repeat"
+        "--only",
+        action="append",
+        default=[],
+        choices=[*tables, *models.MODELS, "compiled"],
+        help="a table or a model; may be repeated",
     )
-    parser.add_argument(
-        "--workload", action="append", choices=WORKLOADS, help="a column of speed, memory and instructions"
-    )
-    parser.add_argument("--series", action="append", choices=SERIES, help="what grows in scaling")
-    parser.add_argument("--mode", action="append", choices=MODES, help="a row; the control is always there")
-    parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
-    parser.add_argument("--rounds", type=int, default=30, help="in all; a quick workload gets up to four times as many")
-    parser.add_argument("--processes", type=int, help="for each mode; 3 by default, and 2 on CUDA")
+    parser.add_argument("--rounds", type=int, default=5, help="default 5; the deep models get half as many")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
-    on_gpu = options.device.type == "cuda"
-    if options.processes is None:
-        options.processes = 2 if on_gpu else 3
-    if on_gpu and not torch.cuda.is_available():
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch sees no CUDA device")
-    if options.rounds < 2 or options.processes < 1:
-        parser.error("--rounds must be at least 2, and --processes at least 1")
-    if "instructions" in (options.only or ()) and (on_gpu or not shutil.which("valgrind")):
-        parser.error("--only instructions counts on the CPU, and needs Valgrind")
-    # Whether glibc returns a large block at each iteration is luck, and moves a process's time by several percent.
-    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(2**30), MALLOC_MMAP_THRESHOLD_=str(2**25))
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool of compilers would not survive a fork
-    quieten()
-    hardware = torch.cuda.get_device_name(options.device) if on_gpu else options.device
-    print(f"torch {torch.__version__}, Python {sys.version.split()[0]}, {hardware}", flush=True)
-    for name in options.only or usual:
-        parts[name](options)
+    names = [name for name in options.only if name not in tables]
+    chosen = [name for name in tables if name in options.only] or list(tables)
+    if set(names) == {"compiled"}:
+        if "memory" not in chosen:
+            parser.error("the compiled model is only in the table of memory")
+        chosen = ["memory"]
+    logging.getLogger("gradsafe").addHandler(logging.NullHandler())
+    warnings.simplefilter("ignore", FutureWarning)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would log into the table
+    torch.set_num_threads(1)
+    hardware = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
+    print(f"torch {torch.__version__}, Python {sys.version.split()[0]}, {hardware}; ratios to a bare run")
+    cells = [cell for name in chosen for cell in tables[name](names, torch.device(options.device), options.rounds)]
+    over = [f"{name}: {ratio:.2f} is over {limit:.2f}" for name, ratio, limit in cells if round(ratio, 2) > limit]
+    print("", *over or ["Every figure is within its limit."], sep="\n")
+    return 1 if over else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
