@@ -248,7 +248,9 @@ class Callbacks:
         shared: list[Any] = []
         parts = [storages_held(roots, shared)] if roots else []
         parts += [self._search(item, [item]) for item in shared if not issubclass(type(item), nn.Module)]
-        call.later = [weakref.ref(item) for item in (*shared, code) if issubclass(type(item), (nn.Module, type))]
+        # A slice of an `nn.Sequential` dies with its graph, but its layers do not.
+        layers = (part for item in shared for part in (item if type(item) is nn.Sequential else [item]))
+        call.later = [weakref.ref(item) for item in (*layers, code) if issubclass(type(item), (nn.Module, type))]
         if parts:
             logged, damaged = self.log.entries.keys(), self._saves.damaged.references.keys()
             call.held = {key for held in parts for key in (logged if held is None else logged & held)}
@@ -290,11 +292,11 @@ class Callbacks:
             self._judge(call, (), [pair for pair in victims.items() if pair[0] in call.overwritten])
             if not call.later or not (is_unlogged or self._has_writes_for(call)):
                 continue
-            for item in filter(lambda item: item is not None, (reference() for reference in call.later)):
+            for item in (reference() for reference in call.later):
                 roots = (
                     [getattr(item, name, None) for name in ("backward", "vjp")] if isinstance(item, type) else [item]
                 )
-                held = self._search(item, roots)
+                held = None if item is None else self._search(item, roots)
                 keys = list(self.log.entries) if held is None else self.log.entries.keys() & held
                 self._judge(call, keys, [pair for pair in victims.items() if held is None or pair[0] in held])
 

@@ -52,6 +52,7 @@ _KEPT = "reads it in another way than as a saved tensor, and cannot be given its
 _WRITES_AGAIN = "writes to it again during backward, so no copy holds what forward used"
 _MAY_DIFFER = "recomputes part of the graph from a tensor that {writer} overwrote"
 _NOT_COMPARED = "a checkpoint recomputed from a tensor that {writer} had written since; the values were not compared"
+_FILLS = frozenset({"__setitem__", "copy_", "index_copy_", "index_put_", "scatter_"})
 _COMPARISONS = 4  # for each line, in backwards
 
 
@@ -62,6 +63,7 @@ class _Checks:
         self.own_inputs = own_inputs
         self.inputs: list[tuple[Tensor, int]] = []  # that a Function took from `ctx.saved_tensors`, with their versions
         self.given: list[Tensor] = []  # as arguments or in a closure
+        self.saved: set[int] = set()  # storages, for which the saved views answer
         self.reported: set[int] = set()  # storages
         self.nodes_seen: set[Node] = set()
         self.first_node = sequence_number()
@@ -129,7 +131,8 @@ class Recomputations:
         """The callback is known to recompute."""
         checks = self._checks(call)
         if call.held:
-            checks.given = tensors_given(roots())
+            with without_overrides():  # one with no dimension is most likely a counter
+                checks.given = [tensor for tensor in tensors_given(roots()) if tensor.dim()]
 
     def note_unpacked(self, call: Call, tensors: Iterable[Tensor | None]) -> None:
         """A Function's tensors are saved after its forward, so a recomputation that writes them does so twice."""
@@ -137,7 +140,7 @@ class Recomputations:
         with without_overrides():
             for tensor in (item for item in tensors if item is not None):
                 checks.inputs.append((tensor, version_of(tensor)))
-                if call.callback.kind is Kind.CHECKPOINT and not call.builds_graph:
+                if not call.builds_graph:
                     checks.own_inputs.add(tensor)
 
     def note_nested_backward(self, call: Call) -> None:
@@ -169,6 +172,7 @@ class Recomputations:
                 module = module_of(find_place())
                 if module is not None and type(module).__module__.startswith("torch."):
                     used += [item for item in own_parameters(module) if not item.requires_grad]
+            checks.saved.add(storage_key(tensor))
             for item in used:
                 if has_stale_shards:
                     shards.note_use(item, find_place(), call.callback.event)
@@ -236,7 +240,11 @@ class Recomputations:
         checks, callback = call.checks, call.callback
         with without_overrides():
             for tensor in checks.given if checks is not None else ():
-                self._note_use(call, tensor, storage_key(tensor), lambda: callback.place)
+                key = storage_key(tensor)
+                # It may be a cache, of which the recomputation reads only the part that was filled before.
+                is_filled = any(entry.write.operation in _FILLS for entry in self._log.since(key, callback.serial)[:1])
+                if key not in checks.saved and not is_filled:
+                    self._note_use(call, tensor, key, lambda: callback.place)
         own = (self._callbacks.writes_for(callback, key, call.began)[0] for key in call.written)
         writes_again = any(not entry.write.statistics for entries in own for entry in entries)
         if checks is not None:

@@ -55,7 +55,7 @@ class ScriptWrappers:
         write = Write(SCRIPT, self._layers.calls.callbacks.place(MAX_STACK), certain=False)
 
         def copy(saved: Saved) -> None:
-            if saved.damage is None:
+            if saved.damage is None and not saved.tensor.is_meta:  # under other hooks, a record may hold no memory
                 saves.index_new()
                 copied.extend(saves.protect([saved], write, storage_key(saved.tensor)))
 

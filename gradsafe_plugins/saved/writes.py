@@ -95,7 +95,8 @@ class Writes:
         if self._saves.may_hold(key) or (not target.requires_grad and self._gradients.holds_gradient(key)):
             return False
         if self._callbacks.waiting:
-            if self.thread.step is not None or self.thread.announced or is_engines(sys._getframe(1).f_back):
+            thread = self.thread
+            if thread.step or thread.announced or entry.operation == "set_" or is_engines(sys._getframe(1).f_back):
                 return False
             with our_code():
                 self._log(target, key, lambda: self._describe(entry.operation, target, 1))
@@ -143,6 +144,8 @@ class Writes:
             with without_overrides():
                 for part in (*written_parts_of(target), target):
                     self._protect(part, functools.partial(self._describe, entry.operation, part), entry.statistics)
+        if entry.operation == "set_" and self._callbacks.waiting and isinstance(args[-1], Tensor):
+            self._log(args[-1], storage_key(args[-1]), functools.partial(self._describe, "data", target), target)
         if self._gradients.tracking and not target.requires_grad:
             self._gradients.on_write(target, key, entry.operation, args)
         return key

@@ -237,8 +237,9 @@ class Steps:
     def _enter_update(self, step: Step, imminent: bool) -> None:
         """From here on the optimizer may write its parameters, by any means; before its closure, few do."""
         self._thread.step = step
-        step.serial, self.next_node = next_serial(), next_number()
+        step.serial = next_serial()
         if imminent:
+            self.next_node = next_number()
             self.sharded.note_update(step, step.optimizer)
         if self._course.rests:
             return

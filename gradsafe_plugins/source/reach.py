@@ -20,6 +20,7 @@ from gradsafe_plugins._torch.engine import FUNCTION_NODE
 from gradsafe_plugins._torch.modules import children_of, own_state, parameters_in
 from gradsafe_plugins._torch.sharding import is_engine_state
 from gradsafe_plugins._torch.tensors import memory_keys, without_overrides
+from gradsafe_plugins.heap import is_exactly
 from gradsafe_plugins.source.places import is_user_file
 
 _MAX_OBJECTS = 50_000  # past this, the code counts as holding everything
@@ -54,11 +55,20 @@ def storages_held(roots: Iterable[Any], shared: list[Any] | None = None) -> set[
     return held
 
 
-def tensors_given(roots: Iterable[Any]) -> list[Tensor]:
-    """Return those in closures, containers and named globals, without going through an object of the program's."""
-    with without_overrides():
-        objects = itertools.islice(_objects(roots, [], enters_objects=False), _MAX_OBJECTS)
-        return [item for item in objects if issubclass(type(item), Tensor)]
+def tensors_given(roots: Iterable[Any], depth: int = 8) -> Iterator[Tensor]:
+    """Yield a checkpoint's arguments, also in lists, and the tensors that its function names.
+
+    The program's objects and dicts, and the lists that the function names, are left out: they hold other things too.
+    """
+    for item in itertools.islice(roots, _NEAR) if depth else ():
+        kind = type(item)
+        if issubclass(kind, Tensor):
+            yield item
+        elif kind.__module__ in _PLUMBING and not issubclass(kind, type):
+            is_users = kind is types.FunctionType and is_user_file(item.__code__.co_filename, item.__module__)
+            skipped = (dict, list) if is_users else (dict,) if is_exactly(item, tuple, list) else ()
+            members = [member for member in _members(item, kind) if not is_exactly(member, *skipped)]
+            yield from tensors_given(members, depth - 1)
 
 
 def held_closely(roots: Iterable[Any]) -> tuple[list[Tensor], list[nn.Module]]:
@@ -70,7 +80,7 @@ def held_closely(roots: Iterable[Any]) -> tuple[list[Tensor], list[nn.Module]]:
     return [*near, *itertools.islice(weights, _NEAR)], modules
 
 
-def _objects(roots: Iterable[Any], shared: list[Any] | None, enters_objects: bool = True) -> Iterator[Any]:
+def _objects(roots: Iterable[Any], shared: list[Any] | None) -> Iterator[Any]:
     """Yield the nearest objects first."""
     seen: dict[int, Any] = {}
     pending = deque(roots)
@@ -84,7 +94,7 @@ def _objects(roots: Iterable[Any], shared: list[Any] | None, enters_objects: boo
         is_long = (kind is list or kind is dict) and len(item) > _NEAR
         if shared is not None and (is_long or issubclass(kind, nn.Module)):
             shared.append(item)
-        elif enters_objects or kind.__module__ in _PLUMBING:
+        else:
             pending += _members(item, kind)
 
 

@@ -125,6 +125,10 @@ def _excuse(program, oracle, stock, checked):
         return "a write through NumPy, with no room for a copy to compare"
     if not checked.findings and "recomputation" in oracle.overwritten and Write.WRAPPED not in guilty:
         return "a write that goes around the wrappers, to a tensor that only a recomputation reads"
+    lines = program.text.splitlines()
+    is_assigned = all("[:, 0] = " in lines[line - 1] for line in oracle.guilty_lines)
+    if not checked.findings and is_assigned and oracle.overwritten == {"recomputation"}:
+        return "an assignment to a part of a tensor that a recomputation reads and does not save"
     # Such code may be meant to see the new values, so gradsafe stops for it only where it would otherwise repair.
     repairs = any(finding.outcome == "repaired" for finding in checked.findings)
     if not repairs and len(checked.values) <= oracle.values_before_autograd_reads:
