@@ -228,8 +228,8 @@ def _saved_tensors() -> None:
         _require(field.unpack() == [0], "a look at a saved tensor to pass our wrapper")
     _require(len(field.unhooked()) == 1, "to tell that a tensor was saved with no hooks")
     unpacked: list[object] = []
-    field.slots[0].register_hooks(lambda tensor: 7, lambda packed: unpacked.append(packed) or factor)  # type: ignore[func-returns-value]
-    saved_tensors.unpack_alone(field.slots[0])
+    field.raw[0].register_hooks(lambda tensor: 7, lambda packed: unpacked.append(packed) or factor)  # type: ignore[func-returns-value]
+    saved_tensors.unpack_alone(field.raw[0])
     _require(unpacked == [7] and not field.unhooked(), "a saved tensor to run its hook")
 
 
@@ -237,7 +237,7 @@ def _saved_tensor_layout() -> None:
     other = _leaf()
     node = _leaf().sin().grad_fn
     field = next(saved_tensors.fields_of(node))
-    saved_tensors.unhook(field.slots[0], other)
+    saved_tensors.unhook(field.raw[0], other)
     _require(field.unpack()[0] is other, "two saved tensors to trade their contents")
 
 
