@@ -31,9 +31,9 @@ class ScalerHandler(Protocol):
 
 
 def wrap_clips(replacements: Replacements, handler: ClipHandler) -> None:
-    """The taps go inside torch's functions, so they are met however those were imported."""
+    """The wrappers go inside torch's functions, so they are met however those were imported."""
 
-    def tapped(limit_name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapped(limit_name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         texts = (text for text in original.__code__.co_consts if isinstance(text, str))
         if_empty = next((text for text in texts if text.startswith("`parameters` is an empty generator")), "")
 
@@ -55,7 +55,7 @@ def wrap_clips(replacements: Replacements, handler: ClipHandler) -> None:
         while function is not None and not _is_torchs(function):  # the program has wrapped it
             function = getattr(function, "__wrapped__", None)
         if function is not None:
-            _replace_inside(replacements, function, functools.partial(tapped, limit_name))
+            _replace_inside(replacements, function, functools.partial(wrapped, limit_name))
 
 
 def _is_torchs(function: Any) -> bool:
@@ -71,12 +71,12 @@ def _replace_inside(replacements: Replacements, function: Any, wrap: Callable[[A
         return
     original = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__)
     replacements.replace(function, "__signature__", inspect.signature(function))
-    replacements.replace(function, "__kwdefaults__", {"tap": wrap(original)})
+    replacements.replace(function, "__kwdefaults__", {"wrapper": wrap(original)})
     replacements.replace(function, "__code__", _forward.__code__)
 
 
-def _forward(*args: Any, tap: Callable[..., Any], **kwargs: Any) -> Any:
-    return tap(*args, **kwargs)
+def _forward(*args: Any, wrapper: Callable[..., Any], **kwargs: Any) -> Any:
+    return wrapper(*args, **kwargs)
 
 
 def scaler_class() -> Any:
@@ -84,7 +84,7 @@ def scaler_class() -> Any:
 
 
 def wrap_scaling(replacements: Replacements, handler: ScalerHandler) -> None:
-    def tap(name: str, takes_optimizer: bool) -> None:
+    def wrap(name: str, takes_optimizer: bool) -> None:
         original, handle = getattr(scaler_class(), name), getattr(handler, name)
 
         @functools.wraps(original)
@@ -97,7 +97,7 @@ def wrap_scaling(replacements: Replacements, handler: ScalerHandler) -> None:
         replacements.replace(scaler_class(), name, method)
 
     for name, takes_optimizer in (("scale", False), ("get_scale", False), ("unscale_", True), ("step", True)):
-        tap(name, takes_optimizer)
+        wrap(name, takes_optimizer)
 
 
 def initial_scale(scaler: Any) -> float:
@@ -106,7 +106,7 @@ def initial_scale(scaler: Any) -> float:
 
 
 def has_unscaled(scaler: Any, optimizer: Any) -> bool:
-    """Since the scaler's last update. A subclass may do it past our tap."""
+    """Since the scaler's last update. A subclass may do it past our wrapper."""
     state = scaler._per_optimizer_states.get(id(optimizer))
     return state is not None and state["stage"].name != "READY"
 
@@ -121,6 +121,6 @@ def probe() -> None:
     finally:
         replacements.restore()
     if limits != [1.0, 2.0]:
-        raise RuntimeError("a clip passed no tap")
+        raise RuntimeError("a clip passed no wrapper")
     if not {"_init_scale", "_per_optimizer_states"} <= set(scaler_class().__init__.__code__.co_names):
         raise RuntimeError("GradScaler keeps its state elsewhere")

@@ -46,6 +46,21 @@ def is_traced() -> bool:
     return in_dynamo() or (bool(in_backend) and threading.get_ident() in in_backend)
 
 
+def call_before(
+    replacements: Replacements, owner: Any, name: str, handler: Callable[..., None], count: int = 1
+) -> None:
+    """Wrap a function or method, so that `handler` is first given `count` of its arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not is_traced() and replacements.live:
+            handler(*(*args, *kwargs.values())[:count])
+        return original(*args, **kwargs)
+
+    replacements.replace(owner, name, wrapper)
+
+
 @contextlib.contextmanager
 def inside_backend() -> Iterator[None]:
     """A backend runs the graph on stand-ins, whose writes and hooks are not the program's."""

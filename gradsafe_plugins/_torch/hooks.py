@@ -44,7 +44,7 @@ class Probe(Tensor):
 
 
 class Stack:
-    """Torch's own functions, taken before they are tapped."""
+    """Torch's own functions, taken before they are wrapped."""
 
     def __init__(self) -> None:
         self.push: Callable[..., None] = getattr(_autograd, _NAMES["push"])
@@ -71,21 +71,21 @@ class Stack:
 def wrap_stack(replacements: Replacements, **handlers: Callable[..., Any]) -> None:
     """Handlers are named push, pop, top, disable and enable. Each is given torch's function, then its arguments."""
 
-    def tap(name: str, handler: Callable[..., Any]) -> None:
+    def wrap(name: str, handler: Callable[..., Any]) -> None:
         original = getattr(_autograd, name)
 
-        def tapped(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             if in_dynamo() or not replacements.live:  # a backend uses the real stack, where our pair must stay hidden
                 return original(*args, **kwargs)
             return handler(original, *args, **kwargs)
 
-        tapped.__name__ = tapped.__qualname__ = name
-        tapped.__module__ = _autograd.__name__
-        replacements.replace(_autograd, name, tapped)
+        wrapper.__name__ = wrapper.__qualname__ = name
+        wrapper.__module__ = _autograd.__name__
+        replacements.replace(_autograd, name, wrapper)
 
     for role, handler in handlers.items():
         if hasattr(_autograd, _NAMES[role]):
-            tap(_NAMES[role], handler)
+            wrap(_NAMES[role], handler)
 
 
 def is_checkpoints(code: object) -> bool:

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from types import CodeType
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Iterable, Iterator
 
 from torch import Tensor, nn
-
-from gradsafe_plugins._torch.compilers import is_traced
-from gradsafe_plugins.replacements import Replacements
 
 # The frame whose `self` is the running module. Reading a frame's variables is dear for each one that is unset,
 # so the thin wrapper serves where there is one.
@@ -69,16 +65,3 @@ def own_state(module: nn.Module) -> dict[str, Any]:
 def uncompiled(module: nn.Module) -> nn.Module:
     inner: nn.Module = getattr(module, "_orig_mod", module)
     return inner
-
-
-def wrap_new_parameters(replacements: Replacements, on_new: Callable[[nn.Module], None]) -> None:
-    """`on_new` is given each module that gets a parameter."""
-    original = nn.Module.register_parameter
-
-    @functools.wraps(original)
-    def register_parameter(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not is_traced() and replacements.live:
-            on_new(module)
-        return original(module, *args, **kwargs)
-
-    replacements.replace(nn.Module, "register_parameter", register_parameter)

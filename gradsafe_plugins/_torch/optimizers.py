@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from gradsafe_plugins._torch.clipping import scaler_class
-from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.compilers import call_before, is_traced
 from gradsafe_plugins.heap import family
 from gradsafe_plugins.replacements import Replacements
 
@@ -28,7 +28,7 @@ def is_set_up(optimizer: Optimizer) -> bool:
 def _step_cell(kind: Any) -> types.CellType | None:
     """Where torch's profiling wrapper keeps the real step.
 
-    A tap there is also met by references to `step` taken earlier, such as a learning-rate scheduler's,
+    A wrapper there is also met by references to `step` taken earlier, such as a learning-rate scheduler's,
     and none taken meanwhile keeps it. The optimizer itself is not touched.
     """
     function = kind.step
@@ -45,14 +45,14 @@ def _step_cell(kind: Any) -> types.CellType | None:
 def wrap_steps(
     replacements: Replacements, handler: StepHandler, on_created: Callable[[Optimizer], None] | None = None
 ) -> None:
-    tapped: dict[int, object] = {}
+    wrapped: dict[int, object] = {}
 
-    def tap(kind: Any, required: bool) -> None:
+    def wrap(kind: Any, required: bool) -> None:
         cell = _step_cell(kind)
         owner = kind if cell is None else cell
-        if id(owner) in tapped or (cell is None and not required):
+        if id(owner) in wrapped or (cell is None and not required):
             return
-        tapped[id(owner)] = owner
+        wrapped[id(owner)] = owner
         original = kind.step if cell is None else cell.cell_contents
 
         @functools.wraps(original)
@@ -69,31 +69,19 @@ def wrap_steps(
     def on_set_up(optimizer: Optimizer) -> None:
         set_up(optimizer)
         if not is_traced() and replacements.live:
-            tap(type(optimizer), required=True)
+            wrap(type(optimizer), required=True)
             if on_created is not None:
                 on_created(optimizer)
 
     for kind in family(Optimizer):
-        tap(kind, required=False)
+        wrap(kind, required=False)
     replacements.replace(Optimizer, _SETUP, on_set_up)
 
 
 def wrap_clears(replacements: Replacements, on_clear: Callable[[Any], None]) -> None:
     """`on_clear` is given the optimizer or module."""
-
-    def tap(owner: Any) -> None:
-        original = owner.zero_grad
-
-        @functools.wraps(original)
-        def zero_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not is_traced() and replacements.live:
-                on_clear(self)
-            return original(self, *args, **kwargs)
-
-        replacements.replace(owner, "zero_grad", zero_grad)
-
-    tap(Optimizer)
-    tap(torch.nn.Module)
+    call_before(replacements, Optimizer, "zero_grad", on_clear)
+    call_before(replacements, torch.nn.Module, "zero_grad", on_clear)
 
 
 def wrap_scaler(replacements: Replacements, handler: Callable[[Any, Callable[[], Any]], Any]) -> None:
@@ -109,17 +97,7 @@ def wrap_scaler(replacements: Replacements, handler: Callable[[Any, Callable[[],
     replacements.replace(scaler_class(), "step", step)
 
 
-def wrap_swaps(replacements: Replacements, before: Callable[[torch.Tensor], None]) -> None:
-    """`before` is given each tensor whose contents `swap_tensors` is about to exchange."""
-    original = getattr(torch.utils, "swap_tensors", None)
-    if original is None:
-        return
-
-    @functools.wraps(original)
-    def swap_tensors(t1: torch.Tensor, t2: torch.Tensor) -> Any:
-        if not is_traced() and replacements.live:
-            before(t1)
-            before(t2)
-        return original(t1, t2)
-
-    replacements.replace(torch.utils, "swap_tensors", swap_tensors)
+def wrap_swaps(replacements: Replacements, before: Callable[..., None]) -> None:
+    """`before` is given the two tensors whose contents `swap_tensors` is about to exchange."""
+    if hasattr(torch.utils, "swap_tensors"):
+        call_before(replacements, torch.utils, "swap_tensors", before, count=2)

@@ -1,4 +1,4 @@
-"""The slots in which autograd's nodes keep their saved tensors."""
+"""The `SavedTensor` objects in which autograd's nodes keep their saved tensors."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ _OUTPUTS = ("_saved_result", "_saved_output", "_saved_values", "saved_tensors")
 
 
 class Field(NamedTuple):
-    """An attribute of a node that unpacks one slot or a list of them."""
+    """An attribute of a node that unpacks one saved tensor or a list of them."""
 
     node: Node
     name: str
-    slots: list[Any]
+    raw: list[Any]
 
     @property
     def may_hold_outputs(self) -> bool:
@@ -44,8 +44,8 @@ class Field(NamedTuple):
     def unhooked(self) -> list[Tensor]:
         """The tensors that autograd saved here with no hooks on. Looking at them runs nobody's hook."""
         if SHOWS_HOOKS:
-            return [slot.data for slot in self.slots if slot.unpack_hook is None and slot.data is not None]
-        if all(_first_word(slot) == _hooked_word() for slot in self.slots):
+            return [saved.data for saved in self.raw if saved.unpack_hook is None and saved.data is not None]
+        if all(_first_word(saved) == _hooked_word() for saved in self.raw):
             return []
         try:
             return self.unpack()
@@ -76,7 +76,7 @@ def fields_of(node: Node) -> Iterator[Field]:
             raw = getattr(node, raw_name)
         except RuntimeError:
             continue  # freed
-        yield Field(node, name, [slot for slot in (raw if isinstance(raw, (tuple, list)) else [raw]) if slot])
+        yield Field(node, name, [item for item in (raw if isinstance(raw, (tuple, list)) else [raw]) if item])
 
 
 Handler = Callable[[Callable[[Node], Any], Node], Any]
@@ -101,9 +101,9 @@ def _builtin_getters() -> list[tuple[Any, dict[str, Any], dict[str, Any], dict[s
     return found
 
 
-def _use_getters(tapped: bool) -> None:
+def _use_getters(wrapped: bool) -> None:
     for kind, attributes, theirs, ours in _builtin_getters():
-        attributes.update(ours if tapped else theirs)
+        attributes.update(ours if wrapped else theirs)
         ctypes.pythonapi.PyType_Modified(kind)
 
 
@@ -113,17 +113,17 @@ def keep_getters(replacements: Replacements) -> None:
     def release() -> None:
         _keepers.discard(replacements)
         if not _keepers:
-            _use_getters(tapped=False)
+            _use_getters(wrapped=False)
 
     if replacements not in _keepers:
         replacements.after_restoring(release)
         if not _keepers:
-            _use_getters(tapped=True)
+            _use_getters(wrapped=True)
         _keepers.add(replacements)
 
 
 def wrap_getters(replacements: Replacements, handler: Handler) -> None:
-    """Tap `node._saved_*`. `handler` is given torch's own getter and the node."""
+    """Wrap `node._saved_*`. `handler` is given torch's own getter and the node."""
     replacements.after_restoring(_handlers.clear)
     _handlers.append(handler)
     keep_getters(replacements)
@@ -139,16 +139,16 @@ def wrap_saved_tensors(replacements: Replacements, handler: Handler) -> None:
     replacements.replace(FUNCTION_NODE, "saved_tensors", property(saved_tensors))
     if hasattr(SAVED_TENSOR, "unpack"):  # through which a checkpoint gets its inputs back
         unpack = SAVED_TENSOR.unpack
-        replacements.replace(SAVED_TENSOR, "unpack", lambda slot: handler(unpack, slot))
+        replacements.replace(SAVED_TENSOR, "unpack", lambda saved: handler(unpack, saved))
 
 
-def slot_address(slot: Any) -> int:
+def _address_of(saved: Any) -> int:
     """Of the C++ object, which pybind11 keeps right after the Python header."""
-    return ctypes.c_size_t.from_address(id(slot) + object.__basicsize__).value
+    return ctypes.c_size_t.from_address(id(saved) + object.__basicsize__).value
 
 
-def _first_word(slot: Any) -> int:
-    return ctypes.c_size_t.from_address(slot_address(slot)).value
+def _first_word(saved: Any) -> int:
+    return ctypes.c_size_t.from_address(_address_of(saved)).value
 
 
 @functools.lru_cache(maxsize=None)
@@ -165,44 +165,44 @@ def node_saving(tensor: Tensor) -> Node:
 
 
 @functools.lru_cache(maxsize=None)
-def slot_size() -> int:
-    """In bytes, from two neighbouring slots. Call it first with no hooks on; it raises on a layout that is unknown."""
+def _size() -> int:
+    """In bytes, from two that are neighbours. Call it first with no hooks on; it raises on a layout that is unknown."""
     first, second = (torch.ones(1, device="cpu", requires_grad=True) for _ in range(2))
     node: Node = torch.atan2(first, second).grad_fn
-    addresses = slot_address(node._raw_saved_self), slot_address(node._raw_saved_other)
+    addresses = _address_of(node._raw_saved_self), _address_of(node._raw_saved_other)
     size = abs(addresses[0] - addresses[1])
     words = _first_word(node._raw_saved_self), _first_word(node._raw_saved_other)
     if not 32 <= size <= 256 or words != (first._cdata, second._cdata):
-        raise RuntimeError("the layout of a saved slot is unknown")
+        raise RuntimeError("the layout of a SavedTensor is unknown")
     return size
 
 
 def _exchange(first: Any, second: Any) -> None:
-    """A slot holds only pointers and flags, so two can trade their bytes."""
-    size, here, there = slot_size(), slot_address(first), slot_address(second)
+    """A SavedTensor holds only pointers and flags, so two can trade their bytes."""
+    size, here, there = _size(), _address_of(first), _address_of(second)
     kept = ctypes.string_at(here, size)
     ctypes.memmove(here, there, size)
     ctypes.memmove(there, kept, size)
 
 
-def unhook(slot: Any, tensor: Tensor) -> None:
-    """Make the slot hold the input `tensor` as it would with no hooks. None may be on during this call."""
+def unhook(saved: Any, tensor: Tensor) -> None:
+    """Make it hold the input `tensor` as it would with no hooks. None may be on during this call."""
     donor = node_saving(tensor)
-    _exchange(slot, donor._raw_saved_other)
+    _exchange(saved, donor._raw_saved_other)
 
 
-def unpack_alone(slot: Any) -> None:
-    """Run the unpack hook of a slot whose node is unknown."""
+def unpack_alone(saved: Any) -> None:
+    """Run the unpack hook of a saved tensor whose node is unknown."""
     if SHOWS_HOOKS:
-        if slot.unpack_hook is not None:
-            slot.unpack_hook(slot.data)
+        if saved.unpack_hook is not None:
+            saved.unpack_hook(saved.data)
         return
     host = _empty_host()
-    _exchange(slot, host._raw_saved_other)
+    _exchange(saved, host._raw_saved_other)
     try:
         host._saved_other  # noqa: B018
     finally:
-        _exchange(slot, host._raw_saved_other)
+        _exchange(saved, host._raw_saved_other)
 
 
 @functools.lru_cache(maxsize=None)

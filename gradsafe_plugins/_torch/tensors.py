@@ -16,7 +16,7 @@ from torch.overrides import has_torch_function
 from gradsafe_plugins._torch import RELEASE, find
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-DATA: Any = vars(Tensor.__base__)["data"]  # the descriptor beneath our tap
+DATA: Any = vars(Tensor.__base__)["data"]  # the descriptor beneath our wrapper
 
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 identity_of: Callable[[Any], int] = operator.attrgetter("_cdata")  # of a tensor or a storage
@@ -79,18 +79,6 @@ def storage_key(tensor: Tensor) -> int:
             return storage_address(tensor)
     except RuntimeError:
         return tensor._cdata
-
-
-def is_plain_row(tensor: Tensor) -> bool:
-    """A quick test for the commonest tensor: dense, in order, and with nobody to observe what is done to it."""
-    return (
-        type(tensor) is Tensor
-        and not (has_torch_function((tensor,)) or torch.is_inference_mode_enabled())
-        and not (_count_dispatch_modes and _count_dispatch_modes())
-        and tensor.layout is torch.strided
-        and not getattr(tensor, "is_nested", False)
-        and tensor.is_contiguous()
-    )
 
 
 def is_ordinary(tensor: Tensor) -> bool:

@@ -245,10 +245,10 @@ class Gradients:
                 gradient.updated[info] = step.serial
         return changing
 
-    def forget_tensor(self, tensor: Tensor) -> None:
+    def forget_tensors(self, *tensors: Tensor) -> None:
         """Drop our weak reference to a `.grad` that is about to be swapped, which torch refuses under one."""
-        for gradient in self.refresh() if weakref.getweakrefcount(tensor) else ():
-            if gradient.seen is weakref.ref(tensor):
+        for gradient in self.refresh() if any(map(weakref.getweakrefcount, tensors)) else ():
+            if any(gradient.seen is weakref.ref(tensor) for tensor in tensors):
                 gradient.seen, gradient.contributions = None, ()
         self._by_storage = self._parameter_storages = None
 

@@ -17,7 +17,6 @@ from gradsafe_plugins._torch.tensors import (
     PLAIN_TYPES,
     copy_unwrapped,
     is_ordinary,
-    is_plain_row,
     parts_of,
     span_of,
     unobserved,
@@ -75,8 +74,6 @@ class Copies:
 
     def take(self, tensor: Tensor, is_needed: bool = False) -> Copy | None:
         """`is_needed` says that a backward has read what this line overwrote before."""
-        if is_plain_row(tensor) and not tensor.requires_grad:
-            return self._take(tensor, tensor.numel() * tensor.element_size(), is_needed)
         with unobserved():
             return self._take(tensor.detach(), _bytes_in(tensor), is_needed)
 

@@ -1,7 +1,7 @@
-"""Taps on torch's functions that leave the functions themselves alone.
+"""Wrappers on torch's functions that leave the functions themselves alone.
 
-Programs compare, pickle and compile `torch.tanh` and `F.leaky_relu_`. So a tap is handed only to code that looks the
-function up in order to call it, and everyone else gets torch's own.
+Programs compare, pickle and compile `torch.tanh` and `F.leaky_relu_`. So a wrapper is handed only to code that looks
+the function up in order to call it, and everyone else gets torch's own.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class _Attribute:
         self._name = name
         self._function = function
         self._entry = entry
-        self._tap: Callable[..., Any] | None = None
+        self._wrapper: Callable[..., Any] | None = None
         self._verdicts: dict[tuple[int, int], tuple[Any, types.CodeType]] = {}  # the code keeps its id from reuse
         self._uses = (Use.CALL_WITH_OUT,) if entry.operation == OUT else (Use.CALL, Use.CALL_WITH_OUT)
 
@@ -76,22 +76,22 @@ class _Attribute:
         return known[0] if value is self._function else value
 
     def _decide(self, code: types.CodeType, offset: int) -> tuple[Any, types.CodeType]:
-        make_wrapper, tap = _lease.make_wrapper, self._tap
+        make_wrapper, wrapper = _lease.make_wrapper, self._wrapper
         if make_wrapper is None:
             return self._function, code
         is_write = bytecode_of(code).use_at(offset) in self._uses
-        if is_write and tap is None:
-            tap = self._tap = make_wrapper(self._function, self._entry)
+        if is_write and wrapper is None:
+            wrapper = self._wrapper = make_wrapper(self._function, self._entry)
         if len(self._verdicts) > _MAX_CALL_SITES:
             self._verdicts.clear()
-        verdict = self._verdicts[id(code), offset] = tap if is_write else self._function, code
+        verdict = self._verdicts[id(code), offset] = wrapper if is_write else self._function, code
         _lease.asked.add(self)
         if _lease.make_wrapper is not make_wrapper:  # another thread has stopped the checker meanwhile
             self.forget()
         return verdict
 
     def forget(self) -> None:
-        self._tap = None
+        self._wrapper = None
         self._verdicts.clear()
 
     def __set__(self, module: Any, value: Any) -> None:
@@ -122,7 +122,7 @@ def _wrapping_class(module: types.ModuleType, kind: type) -> type:
 
 
 def wrap_functional_out(replacements: Replacements) -> None:
-    """Add `out=` to the taps on torch.nn.functional, if it has any. Every layer then pays for a look-up."""
+    """Add `out=` to the wrappers on torch.nn.functional, if it has any. Every layer then pays for a look-up."""
     if vars(type(functional)).get("__reduce__") is _by_name:
         for name, (function, entry) in entry_points.functions()[functional].items():
             if entry is FUNCTIONAL_OUT:
@@ -135,7 +135,7 @@ def _by_name(module: types.ModuleType) -> tuple[Any, ...]:
 
 
 class ImportedNames:
-    """Taps on the names that `from torch import relu_` made, where the code only ever calls them."""
+    """Wrappers on the names that `from torch import relu_` made, where the code only ever calls them."""
 
     def __init__(self, replacements: Replacements, make_wrapper: MakeWrapper) -> None:
         self._replacements = replacements
@@ -152,7 +152,7 @@ class ImportedNames:
         running = [(frame.f_globals, frame.f_code) for frame in user_frames()]
         namespaces = [*(vars(module) for module in modules if module), *(namespace for namespace, _ in running)]
         for namespace in {id(namespace): namespace for namespace in namespaces}.values():
-            self._tap(namespace, [code for owner, code in running if owner is namespace])
+            self._wrap(namespace, [code for owner, code in running if owner is namespace])
 
     def _look_at_new_modules(self) -> None:
         with suppress(RuntimeError):  # another thread is importing
@@ -174,7 +174,7 @@ class ImportedNames:
             return False
         return not self._entries.keys().isdisjoint(map(id, list(namespace.values())))
 
-    def _tap(self, namespace: dict[str, Any], running: list[types.CodeType]) -> None:
+    def _wrap(self, namespace: dict[str, Any], running: list[types.CodeType]) -> None:
         imported = [(name, value) for name, value in list(namespace.items()) if id(value) in self._entries]
         codes = [*running, *(function.__code__ for function in _functions_of(namespace))] if imported else []
         for name, function in imported:
@@ -186,9 +186,9 @@ class ImportedNames:
                 and Use.OTHER not in uses
                 and (entry.operation != OUT or Use.CALL_WITH_OUT in uses)
             ):
-                tap = self._make_wrapper(function, entry)
-                script_as(self._replacements, tap, function)
-                self._replacements.replace(namespace, name, tap)
+                wrapper = self._make_wrapper(function, entry)
+                script_as(self._replacements, wrapper, function)
+                self._replacements.replace(namespace, name, wrapper)
 
 
 @functools.lru_cache(maxsize=None)

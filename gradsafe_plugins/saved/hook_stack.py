@@ -276,11 +276,9 @@ class HookStack:
         self._step_aside()
         try:
             disable(*args, **kwargs)
-        except BaseException:
-            self._end_change()
-            raise
-        thread.disabled = self.was_disabled = True
-        self.sync()
+        finally:  # under the program's hooks it raises, and leaves hooks disabled all the same
+            thread.disabled = self.was_disabled = True
+            self.sync()
 
     def _on_enable(self, enable: Callable[[], None]) -> None:
         enable()

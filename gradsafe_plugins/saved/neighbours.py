@@ -30,7 +30,7 @@ class Neighbours:
                     self.index.add(key, saved)
 
     def before_write(self, key: int, write: Write, targets: list[Tensor] | None) -> None:
-        """`targets` are a step's parameters; the step's own tapped writes come without."""
+        """`targets` are a step's parameters; the step's own wrapped writes come without."""
         if key not in self.index.references or not write.certain or (write.step is not None and targets is None):
             return
         for saved in self.index.pop(key):

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from gradsafe_plugins._torch import saved_tensors
-from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.compilers import call_before, is_traced
 from gradsafe_plugins._torch.engine import Node
 from gradsafe_plugins._torch.tensors import base_of, stand_in, storage_key
-from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.graph import fields_among, nodes_in
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.other_hooks import Layers
@@ -46,53 +45,44 @@ class Originals:
         saved_tensors.wrap_saved_tensors(replacements, self._hand_back_originals)
         original = saved_tensors.SAVED_TENSOR.register_hooks
 
-        def register_hooks(slot: Any, pack_hook: Any, unpack_hook: Any) -> None:
-            if not replacements.live or not callable(pack_hook) or not callable(unpack_hook):
-                original(slot, pack_hook, unpack_hook)
+        def register_hooks(raw: Any, *hooks: Any) -> None:
+            if replacements.live and len(hooks) == 2 and all(map(callable, hooks)):
+                self._register_hooks(original, raw, *hooks)
             else:
-                self._register_hooks(original, slot, pack_hook, unpack_hook)
+                original(raw, *hooks)
 
         replacements.replace(saved_tensors.SAVED_TENSOR, "register_hooks", register_hooks)
 
     def install_while_recording(self, replacements: Replacements) -> None:
         saved_tensors.wrap_getters(replacements, self._hand_back_originals)
-        original = Tensor.detach_
-
-        @functools.wraps(original)
-        def detach_(tensor: Tensor) -> Tensor:
-            if not is_traced() and replacements.live:
-                with our_code():
-                    self._before_detach(tensor)
-            return original(tensor)
-
-        replacements.replace(Tensor, "detach_", detach_)
+        call_before(replacements, Tensor, "detach_", self._before_detach)
 
     def follow_changed_flags(self, roots: list[Node]) -> None:
         """A double backward goes by a saved weight's `requires_grad` as it is now; under hooks, as it was.
 
-        Such slots go back to PyTorch. No hooks may be on during this call.
+        Such tensors go back to PyTorch. No hooks may be on during this call.
         """
         for field in fields_among(nodes_in(roots)):
-            for slot in field.slots:
-                saved = self._record_in(slot)
+            for raw in field.raw:
+                saved = self._record_in(raw)
                 if saved is not None and has_changed_flag(saved) and saved.is_simple and not saved.has_moved:
-                    saved_tensors.unhook(slot, saved.original)
+                    saved_tensors.unhook(raw, saved.original)
 
-    def _record_in(self, slot: Any) -> Saved | None:
-        records = self._saves.collect(saved_tensors.unpack_alone, slot, probing=True)[1]
+    def _record_in(self, raw: Any) -> Saved | None:
+        records = self._saves.collect(saved_tensors.unpack_alone, raw, probing=True)[1]
         return records[0] if records else None
 
-    def _register_hooks(self, register: Callable[..., None], slot: Any, *theirs: Any) -> None:
-        saved = self._record_in(slot)
+    def _register_hooks(self, register: Callable[..., None], raw: Any, *theirs: Any) -> None:
+        saved = self._record_in(raw)
         if saved is not None and saved.redirect is not None:
-            register(slot, *theirs)  # a second pair, which torch refuses
+            register(raw, *theirs)  # a second pair, which torch refuses
             return
         layer = self._layers.over((theirs[0], theirs[1]))
         assert layer.ours is not None
         pack, unpack = layer.ours
         try:
             if saved is None:
-                register(slot, pack, unpack)
+                register(raw, pack, unpack)
                 return
             with torch.no_grad():
                 entry = pack(saved.original if isinstance(saved.original, Tensor) else saved.tensor.detach())

@@ -1,4 +1,4 @@
-"""TorchScript's interpreter passes no tap, so what a scripted call could overwrite is copied until it returns."""
+"""TorchScript's interpreter passes no wrapper, so what a scripted call could overwrite is copied until it returns."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _IN_PLACE_IN_GRAPH = re.compile(r"\w::\w*[^\W_]_\(")
 
 
 class ScriptWrappers:
-    """Taps on the calls of scripted functions and methods that hold an in-place operation."""
+    """Wrappers on the calls of scripted functions and methods that hold an in-place operation."""
 
     def __init__(self, layers: Layers, writes: Writes) -> None:
         self._layers = layers
@@ -31,7 +31,7 @@ class ScriptWrappers:
         self._writes: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
     def install(self, replacements: Replacements) -> None:
-        def tap(owner: Any) -> None:
+        def wrap(owner: Any) -> None:
             original = owner.__call__
 
             def call(script: Any, *args: Any, **kwargs: Any) -> Any:
@@ -42,7 +42,7 @@ class ScriptWrappers:
             replacements.replace(owner, "__call__", call)
 
         for owner in script_classes():
-            tap(owner)
+            wrap(owner)
 
     def _writes_in_place(self, script: Any) -> bool:
         if script not in self._writes:

@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from torch import Tensor
 
-from gradsafe_plugins._torch.compilers import in_dynamo, is_traced
+from gradsafe_plugins._torch.compilers import call_before, in_dynamo, is_traced
 from gradsafe_plugins._torch.entry_points import EntryPoint
 from gradsafe_plugins._torch.sharding import is_engines
 from gradsafe_plugins._torch.tensors import (
@@ -50,7 +50,7 @@ class WriteWrappers:
         self.follow_imports()
         self._wrap_data(replacements)
         for owner in storage_classes():
-            self._wrap_resize(replacements, owner)
+            call_before(replacements, owner, "resize_", self._writes.before_resize, count=2)
 
     def follow_imports(self) -> None:
         if self._imported is not None:
@@ -94,16 +94,6 @@ class WriteWrappers:
             return get_data(tensor)
 
         replacements.replace(Tensor, "data", _DataProperty(read, assign))
-
-    def _wrap_resize(self, replacements: Replacements, owner: Any) -> None:
-        original = owner.resize_
-
-        def resize_(storage: Any, size: int) -> Any:
-            if not is_traced() and replacements.live:
-                self._writes.before_resize(storage, size)
-            return original(storage, size)
-
-        replacements.replace(owner, "resize_", resize_)
 
 
 class _DataProperty(property):

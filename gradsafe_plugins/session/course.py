@@ -16,7 +16,7 @@ from gradsafe_plugins.rules.rule import Moment
 from gradsafe_plugins.saved.engine import Engine
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK
 from gradsafe_plugins.session.carriers import Carriers
-from gradsafe_plugins.session.plan import Phase, Plan, Situation, plan_for
+from gradsafe_plugins.session.plan import Phase, Plan
 from gradsafe_plugins.session.policy import Policy
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.switchboard import Switchboard
@@ -27,7 +27,7 @@ _SEARCHES_PER_CULPRIT = 2
 
 
 class Course:
-    """Knows the situation, and keeps the switchboard at the plan for it."""
+    """Knows where the run stands, and keeps the switchboard at the plan for it."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Course:
         self._running = False
         self._saw_forward = False
         self._has_repaired = False
-        self._allows_hooks = True
+        self._allows_hooks = True  # False under compiled autograd
         self._searches: Counter[object] = Counter()  # by culprit: windows that were opened to find its victims
 
     def moment(self, scaled: bool = False) -> Moment:
@@ -181,10 +181,28 @@ class Course:
             names_at_once = self._reporter.settings.on_violation != "patch" and window.iteration < 1
             self.engine.numpy_writes.suspect_all(names_at_once)
 
+    def _plan(self) -> Plan:
+        can, watches = self.can, self._window.open
+        checks = watches or self._reporter.settings.always_on or self._has_repaired
+        # Writes are wrapped at the first forward, so that what the program imports meets an untouched torch.
+        writes = can.order and checks and self._saw_forward
+        return Plan(
+            Phase.WATCHING if watches else Phase.PATCHED if self._has_repaired else Phase.IDLE,
+            events=can.order,
+            hook_stack=can.repair,
+            hooks=can.repair and checks and self._allows_hooks,
+            writes=writes,
+            gradients=can.order and checks,
+            details=can.repair and watches,
+            functional_out=writes and (watches or self._has_repaired),
+            anomaly=self._policy.wants_anomaly,
+            ddp_wrappers=can.reductions,
+            reductions=can.reductions and watches,
+            clips=can.clips,
+        )
+
     def _replan(self) -> None:
-        flags = self._has_repaired, self._policy.wants_anomaly, self._reporter.settings.always_on, self._allows_hooks
-        situation = Situation(self._window.open, self._saw_forward, *flags)
-        plan = plan_for(situation, self.can) if self._running else Plan()
+        plan = self._plan() if self._running else Plan()
         if plan != self.plan:
             self.plan, self.phase = plan, plan.phase
             if self.rests:

@@ -130,4 +130,4 @@ class Session:
         optimizers.wrap_steps(replacements, self._steps.run, self._steps.on_created)
         optimizers.wrap_clears(replacements, self._steps.on_clear)
         optimizers.wrap_scaler(replacements, self._steps.run_scaled)
-        optimizers.wrap_swaps(replacements, self._loop.gradients.forget_tensor)
+        optimizers.wrap_swaps(replacements, self._loop.gradients.forget_tensors)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Callable
 
+from torch import nn
+
 from gradsafe_plugins._torch.anomaly import switch_on_anomaly_mode
-from gradsafe_plugins._torch.modules import wrap_new_parameters
+from gradsafe_plugins._torch.compilers import call_before
 from gradsafe_plugins._torch.self_test import Capabilities
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.reductions import ReductionWrappers
@@ -59,7 +61,7 @@ class Switchboard:
 
     def _install_details(self, replacements: Replacements) -> None:
         self._engine.install_details(replacements)
-        wrap_new_parameters(replacements, self._loop.wiring.note_new_parameter)
+        call_before(replacements, nn.Module, "register_parameter", self._loop.wiring.note_new_parameter)
 
     def _follow_gradients(self, replacements: Replacements) -> None:
         replacements.after_restoring(lambda: self._loop.gradients.track(False))
