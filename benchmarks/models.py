@@ -103,11 +103,11 @@ def llama(device, times=1, lora=False, checkpoints=False, kernels=False):
 
 
 class CompiledMLP(nn.Module):
-    """Its activations far outweigh its weights, so that one which lives too long shows in the peak."""
+    """Each gradient is as large as the activation that backward frees for it, so one that lives on raises the peak."""
 
     def __init__(self, layers):
         super().__init__()
-        self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.GELU()) for _ in range(layers)))
+        self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(layers)))
         self.blocks.compile(backend="aot_eager")
 
     def forward(self, rows):
@@ -116,7 +116,7 @@ class CompiledMLP(nn.Module):
 
 def compiled(device):
     torch.compiler.reset()  # each run compiles for itself, as a program would
-    return Training(CompiledMLP(layers=12), None, {"rows": torch.randn(1024, 32)}, device)
+    return Training(CompiledMLP(layers=12), None, {"rows": torch.randn(256, 256)}, device, sgd=True)
 
 
 MODELS = {
