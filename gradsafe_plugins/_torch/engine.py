@@ -16,6 +16,7 @@ from gradsafe_plugins.replacements import Replacements
 Node = Any  # torch 1.10 has no common class
 
 FUNCTION_NODE: Any = find("torch.autograd.function", "BackwardCFunction")
+FUNCTION_APPLY = getattr(getattr(torch.autograd.Function, "apply", None), "__code__", None)  # None on torch 1
 MARKED_DIRTY = "dirty_tensors"
 # Other attributes through which a ctx hands tensors to autograd.
 AUTOGRADS_OWN = frozenset({"to_save", "saved_for_forward", "non_differentiable"})

@@ -20,6 +20,7 @@ DETACHED_ERROR = (
     "Trying to use a saved tensor that has been detached in-place, i.e. with .detach_()."
     "This is not supported, please use out-of-place `.detach()` instead"
 )
+PACK_WRITES_ERROR = "A saved tensor pack hook is modifying its input in place."
 
 _RAW = "_raw_saved_"
 _HEAP_TYPE = 1 << 9

@@ -66,6 +66,14 @@ class unobserved:
             self._contexts.pop().__exit__(None, None, None)
 
 
+def revived(reference: Callable[[], Any]) -> Tensor | None:
+    """Follow a weak reference to a tensor that perhaps only C++ still holds. Torch 1 can crash on that."""
+    tensor = reference() if RELEASE >= (2, 0) else None
+    if tensor is not None and hasattr(tensor, "_fix_weakref"):
+        tensor._fix_weakref()
+    return tensor
+
+
 def post_accumulate_hooks_of(leaf: Tensor) -> dict[int, Any] | None:
     return getattr(leaf, "_post_accumulate_grad_hooks", None)
 

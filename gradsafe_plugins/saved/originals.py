@@ -12,7 +12,7 @@ from torch import Tensor
 from gradsafe_plugins._torch import saved_tensors
 from gradsafe_plugins._torch.compilers import call_before, is_traced
 from gradsafe_plugins._torch.engine import Node
-from gradsafe_plugins._torch.tensors import base_of, stand_in, storage_key
+from gradsafe_plugins._torch.tensors import base_of, revived, stand_in, storage_key, version_of
 from gradsafe_plugins.loop.graph import fields_among, nodes_in
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.other_hooks import Layers
@@ -84,8 +84,11 @@ class Originals:
             if saved is None:
                 register(raw, pack, unpack)
                 return
+            version = version_of(saved.tensor)
             with torch.no_grad():
                 entry = pack(saved.original if isinstance(saved.original, Tensor) else saved.tensor.detach())
+            if version_of(saved.tensor) != version:
+                raise RuntimeError(saved_tensors.PACK_WRITES_ERROR)
             saved.redirect_to(functools.partial(unpack, entry), stand_in(saved.tensor))
         finally:
             layer.close()
@@ -111,13 +114,11 @@ class Originals:
         # Torch 2 skips the hooks for Python numbers, and other hooks hand out what they would without us.
         if len(records) != len(tensors) - list(map(type, tensors)).count(type(None)) or any(map(_by_value, records)):
             return found
-        if len(records) == len(tensors):
-            restored = tuple(map(self._restored, tensors, records))
-        else:
-            restored = tuple([item if item is None else self._restored(item, records.pop(0)) for item in tensors])
+        records.reverse()
+        restored = tuple([item if item is None else self._restored(item, records.pop(), node) for item in tensors])
         return restored if isinstance(found, tuple) else restored[0]
 
-    def _restored(self, tensor: Tensor, saved: Saved) -> Tensor:
+    def _restored(self, tensor: Tensor, saved: Saved, node: Node) -> Tensor:
         original = saved.original
         if original is None:
             return tensor
@@ -130,6 +131,9 @@ class Originals:
                     tensor.grad = original.grad  # a Function may accumulate into it
                 call.copies_of_weights.append((tensor, tensor.grad, storage_key(saved.tensor)))
             return tensor
+        own = revived(saved.own) if saved.own and saved.is_simple else None
+        if own is not None and own.grad_fn is not node:  # autograd makes a node's outputs anew
+            return own
         if saved.kind is not Tensor and type(tensor) is Tensor:
             with torch.enable_grad():
                 tensor = tensor.as_subclass(saved.kind)

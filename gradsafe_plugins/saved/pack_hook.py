@@ -18,7 +18,7 @@ from typing import Any, Callable
 from torch import Tensor
 from torch.nn import Parameter
 
-from gradsafe_plugins._torch.engine import sequence_number
+from gradsafe_plugins._torch.engine import FUNCTION_APPLY, sequence_number
 from gradsafe_plugins._torch.hooks import ERRORS_LOSE_THEIR_TYPE, Pair, Probe
 from gradsafe_plugins._torch.sequence_numbers import next_number
 from gradsafe_plugins._torch.tensors import (
@@ -139,6 +139,8 @@ class PackHook:
                 saved.tensor = tensor.detach()
                 saved.original = tensor.__dict__
                 saved.identity = identity_of(tensor)
+                if frame.f_code is FUNCTION_APPLY:
+                    saved.own = weakref.ref(tensor)
             elif tensor.is_cuda or not _may_share_with_numpy(tensor):
                 saved.tensor = saved.original = tensor
             else:
@@ -211,6 +213,7 @@ class PackHook:
             saved.required_grad = tensor.requires_grad
         else:
             saved.tensor, saved.original, saved.identity = tensor.detach(), tensor.__dict__, identity_of(tensor)
+            saved.own = weakref.ref(tensor)
         saved.version, saved.serial, saved.known_place = version_of(tensor), self._saves.serial, place
         saved.is_weight = parameter_behind(tensor) is not None
         self._saves.count += 1

@@ -54,6 +54,7 @@ class Saved:
     identity: int  # of the user's tensor, unless that is a leaf
 
     known_place: Place | None = None
+    own: weakref.ref[Tensor] | None = None  # the user's non-leaf object, in the window or if a Function saved it
     kind: type = Tensor
     is_weight = False  # a Parameter or a view of one; known only in the window
     is_simple = True  # none of the next three is set
