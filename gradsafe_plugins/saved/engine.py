@@ -72,5 +72,3 @@ class Engine:
         """Forget what has been freed."""
         self.saves.sweep()
         self.callbacks.sweep()
-        if self.writes.neighbours.index.references:
-            self.writes.neighbours.index.sweep()

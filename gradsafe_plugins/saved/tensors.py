@@ -37,6 +37,7 @@ from gradsafe_plugins._torch.tensors import (
     geometry,
     identity_of,
     memory_keys,
+    overlap,
     same_values,
     storage_address,
     storage_key,
@@ -280,7 +281,7 @@ class SavedTensors:
             is_new = line_of(write.place) not in lines
             lines.add(line_of(write.place))
             records += self._unblamed.pop(key) if is_new else self._unblamed.pop_newest(key, _ALWAYS_RECHECKED)
-        return self.protect(records, write, key)
+        return self.protect(dict.fromkeys(records), write, key)
 
     def protect(self, records: Iterable[Saved], write: Write, key: int) -> list[Saved]:
         """Return those for which `write` is now the suspect."""
@@ -290,7 +291,7 @@ class SavedTensors:
             damage = saved.damage
             if saved.redirect is not None or (saved.revive is not None and not _revive(saved)):
                 continue
-            if damage is None:
+            if damage is None or (damage.is_beside and not saved.has_moved):
                 self._set_damage(saved, self._damage_by(write, saved, key, copies))
             elif write.step is not None and damage.write.step is write.step:
                 # Guarded again within one step; comparing values would wait for the device.
@@ -304,6 +305,15 @@ class SavedTensors:
             self._unblamed.add(key, saved)
             protected.append(saved)
         return protected
+
+    def spare_neighbours(self, victims: list[Saved], targets: list[Tensor]) -> None:
+        """With no copy to compare, only its place shows that a record is untouched, as in a flat buffer of weights."""
+        for saved in victims:
+            damage = saved.damage
+            if damage is not None and damage.copy is None and damage.is_beside is None:
+                damage.is_beside = not any(overlap(saved.tensor, target) for target in targets)
+                if damage.is_beside:
+                    self.intact.add(saved.key, saved)
 
     def _damage_by(self, write: Write, saved: Saved, key: int, copies: dict[object, Copy | None]) -> Damage:
         if saved.has_moved:

@@ -30,7 +30,6 @@ from gradsafe_plugins.errors import our_code, raise_as_ours
 from gradsafe_plugins.loop.events import Write
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.report.model import MAX_STACK
-from gradsafe_plugins.saved.neighbours import Neighbours
 from gradsafe_plugins.saved.numpy_writes import NumpyWrites
 from gradsafe_plugins.saved.originals import own_outputs
 from gradsafe_plugins.saved.other_hooks import Layers
@@ -44,6 +43,7 @@ SHARDED = (
 )
 Finish = Callable[[], None]  # to be called after the write
 _COPIES_OF_ONE = 4
+_FEW = 64  # records. Comparing the places of more at each write would make a loop of writes quadratic.
 _NUMBERS = frozenset({int, float, bool, type(None)})
 
 
@@ -58,7 +58,6 @@ class Writes:
 
     def __init__(self, loop: Loop, layers: Layers, numpy_writes: NumpyWrites, on_blind: Callable[[str], None]) -> None:
         self.thread = _Thread()
-        self.neighbours = Neighbours()
         self._loop = loop
         self._gradients = loop.gradients
         self._shards = loop.shards
@@ -155,10 +154,9 @@ class Writes:
         if self._saves.may_hold(key):
             write = describe()
             describe = lambda: write  # noqa: E731
-            self.neighbours.before_write(key, write, None)
             victims = self._saves.before_write(key, write, statistics)
-            if victims and write.step is None and write.operation not in entry_points.REBINDING:
-                self.neighbours.spare(key, victims, [target])
+            if write.operation not in entry_points.REBINDING and (write.step or len(victims) <= _FEW):
+                self._saves.spare_neighbours(victims, [target])
         if self._callbacks.waiting and not (step is not None and step.step and key in step.step.storages):
             self._log(target, key, describe)
 
@@ -206,10 +204,8 @@ class Writes:
         write.step.storages.update(targets, former)
         for key in (*targets, *former):
             if self._saves.may_hold(key):
-                self.neighbours.before_write(key, write, parameters)
                 victims = self._saves.before_write(key, write)
-                if victims and key in targets:
-                    self.neighbours.spare(key, victims, parameters)
+                self._saves.spare_neighbours(victims if key in targets else [], parameters)
         for key, target in targets.items() if self._callbacks.waiting and write.certain else ():
             if has_memory(target):
                 self._callbacks.log_write(target, key, write, -1)
@@ -279,9 +275,7 @@ class Writes:
                 self._on_blind(SHARDED)
             return
         if records:
-            write = describe()
-            self.neighbours.before_write(key, write, None)
-            self._saves.before_rebind(records, tensor, write)
+            self._saves.before_rebind(records, tensor, describe())
         if self._callbacks.waiting and not is_moved and tensor.numel():
             self._log(value, storage_key(value), describe, owner=tensor)
 
