@@ -5,7 +5,7 @@ A recomputation uses a tensor if it is given it directly, if it saves it, or if 
 1. A step changes the values, so it is a finding at once.
 2. Any other write may leave them as they were, as a repeated `clamp_` or a refilled mask does. So the first few times
    that a line overwrites what a waiting checkpoint holds, the storage is copied, and the recomputation compares it.
-   Later that line costs nothing, and a use of what it wrote only forbids repairs.
+   Later that line costs nothing, and a use of what it wrote is a blind spot, and forbids repairs.
 3. A recomputation that repeats a write of its forward did not start from the values that the forward started from.
    That forbids repairs.
 """
@@ -73,7 +73,7 @@ class Recomputations:
     """Judges what each running callback uses."""
 
     def __init__(self, callbacks: Callbacks, copies: Copies, loop: Loop) -> None:
-        self.suspects: dict[Line | None, bool] = {}  # lines whose targets were used: whether any was compared
+        self.suspects: dict[Line | None, bool] = {}  # lines whose targets were used: whether the last was compared
         self._callbacks = callbacks
         self._log = callbacks.log
         self._copies = copies
@@ -225,8 +225,10 @@ class Recomputations:
                 now = base_of(tensor) if entry.rebound not in (0, identity_of(tensor)) else tensor
                 old = entry.before.values if entry.rebound else _part(entry.before.values, tensor)
                 return None if old is None or now is None or close_values(old, now) else entry
-            if line not in self.suspects and not entry.write.statistics and entry.write.operation != BROADCAST:
-                self.suspects[line], self._turns[line] = False, (0, -1)
+            if not entry.write.statistics and entry.write.operation != BROADCAST:
+                if line not in self.suspects:
+                    self._turns[line] = 0, -1
+                self.suspects[line] = False
         return None
 
     def note_copied_inputs(self, call: Call, reads: list[Read]) -> None:

@@ -254,10 +254,6 @@ class SavedTensors:
             return True
         return key in self.damaged.references or key in self.statistics.references
 
-    def holds(self, key: int) -> bool:
-        """Whether a live record, damaged or not, lies in this storage."""
-        return self.may_hold(key) and (self.intact.newest(key, bool) is not None or self.is_damaged(key))
-
     def holds_other_than_statistics(self, key: int) -> bool:
         self.index_new()
         return self.is_damaged(key) or any(not saved.ignored_by_backward for saved in self.intact.get(key))

@@ -253,8 +253,8 @@ class Steps:
         graph_waits = self._writes.graph_waits()
         if graph_waits:
             self._writes.before_step(self._gradients.note_update(write.step, info, imminent), write)
-        # Torch's own optimizers write nothing but their parameters and their state, which only the window follows.
-        is_known = not (self._course.plan.details or info.is_home_made or write.step.optimizer.is_home_made)
+        # Torch's optimizers write only their parameters and their state. An idle run does not follow that state.
+        is_known = self._course.phase is Phase.IDLE and not (info.is_home_made or write.step.optimizer.is_home_made)
         self._writes.enter_step(write, quiet=is_known or not graph_waits)
 
     def _nest(self, outer: Step, info: OptimizerInfo) -> None:
