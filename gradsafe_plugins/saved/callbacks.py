@@ -60,6 +60,7 @@ class Callback:
 
     is_nested = False  # a checkpoint that holds another, or lies in one
     is_unlogged = False  # its forward ran while gradsafe was not logging writes
+    saves = 0  # that a non-reentrant checkpoint's forward has made so far
     state: Any = None  # in the window, what it held at its forward
 
     def __init__(self, waiting: dict[int, None], kind: Kind, place: Place, event: int, recomputes: bool) -> None:
@@ -87,6 +88,7 @@ class Call:
 
     builds_graph = False
     checks: Any = None  # of a recomputation
+    position = 0  # of the save that a non-reentrant recomputation is making
     held: Collection[int] = ()  # the written storages that it holds outside any module
     overwritten: Collection[int] = ()  # likewise, the storages of overwritten records
     answered = 0  # for an unpack hook: the identity of the tensor for which a record answers
@@ -195,6 +197,7 @@ class Callbacks:
             )
             if is_alike and line_of(last.write.place) == line_of(write.place) and last.write.step is write.step:
                 return None
+        entry.saves_before = self.thread.checkpoints[-1].saves if self.thread.checkpoints else 0
         log.add(key, known[0] if known else WeakStorage(target), entry)
         if write.step is not None or (made_by < 0 and self._is_weight(target if owner is None else owner, key)):
             log.latest_to_weight = serial

@@ -154,7 +154,6 @@ class _Checkpoint(_Composed):
         self.callback = layers.calls.add(Kind.CHECKPOINT, callbacks.place(SAVE_DEPTH), theirs, theirs[1])
         self.recomputed: dict[int, Saved] = {}  # by position among the saves
         self.reads_before = 0  # of the backward, when the last unpack began
-        self._size = 0
         self._open = callbacks.thread.checkpoints
         self._open.append(self.callback)
         for callback in self._open if len(self._open) > 1 else ():
@@ -169,9 +168,9 @@ class _Checkpoint(_Composed):
         if type(tensor) is Probe:
             return tensor.answer((self.pack, self.unpack))
         pack_hook = self._layers.pack_hook
-        first = pack_hook.pack_in_detail(tensor, sys._getframe().f_back, keep=False) if pack_hook.is_detailed else None
-        self._size += 1
-        return self.theirs[0](tensor), first, self._size - 1
+        first = None if pack_hook.detailed_from else pack_hook.pack_in_detail(tensor, sys._getframe().f_back, False)
+        self.callback.saves = count = self.callback.saves + 1
+        return self.theirs[0](tensor), first, count - 1
 
     def _unpack(self, packed: Any, first: Saved | None, position: int) -> Any:
         thread, backwards = self._layers.thread, self._layers.running.backwards
@@ -218,7 +217,8 @@ class _Recomputation(_Composed):
     def pack(self, tensor: Tensor) -> Any:
         if type(tensor) is Probe:
             return tensor.answer((self.pack, self.unpack))
-        saved = self._recomputed[len(self._recomputed)] = self._layers.pack_hook.pack(tensor, 2)
+        self._call.position = position = len(self._recomputed)
+        saved = self._recomputed[position] = self._layers.pack_hook.pack(tensor, 2)
         saved.by_value = True
         return self.theirs[0](tensor), None, None
 

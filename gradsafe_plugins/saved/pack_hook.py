@@ -72,21 +72,17 @@ class PackHook:
         self._has_numpy_activation = False  # one that waits for its backward may share memory with NumPy
         self._views_numpy_inputs = False  # the program has saved a view of a NumPy array that requires grad
         self._watchers: dict[Callable[[Saved], None], int] = {}  # each with its thread
-        self._detailed_from = 0  # the count of saves from which the detailed path is taken
+        self.detailed_from = 0  # the count of saves from which the detailed path is taken
         self._first_save = threading.RLock()
         self._last: tuple[object, Place] = None, NOWHERE
         self._interrupted = False
         self._operations: deque[Operation] | None = None
 
-    @property
-    def is_detailed(self) -> bool:
-        return not self._detailed_from
-
     def watch_closely(self, replacements: Replacements) -> None:
         """In the window, every save has its frames found, and its operation logged."""
 
         def switch(is_watching: bool) -> None:
-            self.is_watching, self._detailed_from = is_watching, 0
+            self.is_watching, self.detailed_from = is_watching, 0
             self._operations = self._origins.waiting if is_watching else None
 
         replacements.after_restoring(self._origins.waiting.clear)
@@ -94,13 +90,13 @@ class PackHook:
         switch(True)
 
     def expect_forward(self, expected: bool) -> None:
-        self._expects_forward, self._detailed_from = expected, 0
+        self._expects_forward, self.detailed_from = expected, 0
 
     def expect_recomputation(self) -> None:
-        self._detailed_from = 0
+        self.detailed_from = 0
 
     def expect_numpy_activation(self) -> None:
-        self._has_numpy_activation, self._detailed_from = True, 0
+        self._has_numpy_activation, self.detailed_from = True, 0
 
     def after_event(self, expects_forward: bool) -> None:
         """This also raises a Ctrl-C that came during a save."""
@@ -112,7 +108,7 @@ class PackHook:
 
     def watch(self, watcher: Callable[[Saved], None]) -> None:
         """Show `watcher` each record that this thread makes."""
-        self._watchers[watcher], self._detailed_from = get_ident(), 0
+        self._watchers[watcher], self.detailed_from = get_ident(), 0
 
     def unwatch(self, watcher: Callable[[Saved], None]) -> None:
         self._watchers.pop(watcher, None)
@@ -129,7 +125,7 @@ class PackHook:
                 frame: FrameType | None = sys._getframe(depth)
             except ValueError:  # on a device's thread
                 frame = None
-            if saves.count >= self._detailed_from or frame is None or (kind is not Tensor and kind is not Parameter):
+            if saves.count >= self.detailed_from or frame is None or (kind is not Tensor and kind is not Parameter):
                 return tensor.answer(self.pair) if type(tensor) is Probe else self.pack_in_detail(tensor, frame)
             saved = Saved()
             if kind is Parameter:
@@ -234,11 +230,11 @@ class PackHook:
             if thread == get_ident():
                 watcher(saved)
         has_numpy = self._has_numpy_activation or self._views_numpy_inputs
-        if 0 < self._detailed_from < self._saves.count:
+        if 0 < self.detailed_from < self._saves.count:
             self._saves.sweep()
         is_wanted = self.is_watching or self._expects_forward or self._watchers or has_numpy
         is_wanted = is_wanted or self._recomputations.needs_saves()
-        self._detailed_from = 0 if is_wanted else self._saves.count + _SWEEP_EVERY
+        self.detailed_from = 0 if is_wanted else self._saves.count + _SWEEP_EVERY
 
 
 def _may_share_with_numpy(tensor: Tensor) -> bool:

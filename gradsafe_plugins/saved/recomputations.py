@@ -6,12 +6,14 @@ A recomputation uses a tensor if it is given it directly, if it saves it, or if 
 2. Any other write may leave them as they were, as a repeated `clamp_` or a refilled mask does. So the first few times
    that a line overwrites what a waiting checkpoint holds, the storage is copied, and the recomputation compares it.
    Later that line costs nothing, and a use of what it wrote is a blind spot, and forbids repairs.
-3. A recomputation that repeats a write of its forward did not start from the values that the forward started from.
+3. So it is for a write that a non-reentrant checkpoint's own forward made after it had saved the tensor.
+4. A recomputation that repeats a write of its forward did not start from the values that the forward started from.
    That forbids repairs.
 """
 
 from __future__ import annotations
 
+import itertools
 from types import FunctionType
 from typing import Any, Callable, Iterable
 
@@ -79,7 +81,7 @@ class Recomputations:
         self._copies = copies
         self._loop = loop
         self._turns: dict[Line | None, tuple[int, int]] = {}  # before how many backwards it has written, and the last
-        self._held: tuple[int, dict[int, set[int] | None]] = 0, {}  # by the serial of a checkpoint, until that backward
+        self._held: tuple[int, int, set[int] | None] = -1, 0, None  # backwards, the last serial searched, storages
 
     def wants_copy(self, key: int, write: Write) -> bool:
         """Whether the values that this write overwrites are to be compared."""
@@ -92,19 +94,19 @@ class Recomputations:
         return line in self.suspects or (not self._callbacks.backwards and self._is_held(key, now))
 
     def _is_held(self, key: int, now: int) -> bool:
-        if self._held[0] != now:
-            self._held = now, {}
-        held, running = self._held[1], self._callbacks.forwards_running()
-        for serial, reference in reversed(self._callbacks.recomputing.copy().items()):
-            if serial not in running:
-                if serial not in held:
-                    owner: Any = reference()
-                    held[serial] = storages_held(
-                        [owner if type(owner) is FunctionType else getattr(owner, "__dict__", 0)]
-                    )
-                if held[serial] is None or key in (held[serial] or ()):
-                    return True
-        return False
+        """Whether a waiting checkpoint holds this storage. Each is searched once between two backwards."""
+        since, searched, held = self._held if self._held[0] == now else (now, 0, set())
+        recomputing, running = self._callbacks.recomputing, self._callbacks.forwards_running()
+        for serial in list(itertools.takewhile(searched.__lt__, reversed(recomputing)))[::-1]:
+            owner = recomputing.get(serial, lambda: None)()
+            is_function = type(owner) is FunctionType
+            if held is None or (serial in running and not is_function):  # a `ctx` is not filled yet
+                break
+            found = storages_held([owner if is_function else getattr(owner, "__dict__", None)])
+            held.update(found or ())
+            searched, held = serial, None if found is None else held
+        self._held = since, searched, held
+        return held is None or key in held
 
     def copy(self, target: Tensor, write: Write, alone: bool) -> Copy | None:
         """Copy the target's storage, or the target `alone`."""
@@ -206,6 +208,8 @@ class Recomputations:
         others = [entry for entry in others if entry.rebound in identities]
         stepped = next((entry for entry in others if _was_stepped(tensor, entry.write)), None)
         others = [entry for entry in others if entry.write.step is None]
+        # Its own forward may have written the tensor after it had saved it.
+        others[:0] = [it for it in own if it.inside[-1] == call.callback.serial and it.saves_before > call.position][:1]
         is_refilled = any(key in running.written for running in self._callbacks.thread.calls)
         culprit = stepped or (others and not is_refilled and self._first_change(tensor, others))
         if culprit:
@@ -241,6 +245,7 @@ class Recomputations:
     def end(self, call: Call) -> None:
         checks, callback = call.checks, call.callback
         with without_overrides():
+            call.position = callback.saves
             for tensor in checks.given if checks is not None else ():
                 key = storage_key(tensor)
                 # It may be a cache, of which the recomputation reads only the part that was filled before.

@@ -22,6 +22,7 @@ class Entry:
     inside: tuple[int, ...]  # the serials of the callbacks whose forward made it
     made_by: int  # the sequence number of the node that made the target, or -1 if that is not known
     rebound: int  # the identity of a tensor that got new data or a new shape, under whose new storage this is logged
+    saves_before: int = 0  # in the forward of the innermost non-reentrant checkpoint
     before: Copy | None = None  # of the whole storage or of the rebound tensor, if the values are to be compared
     is_lost: bool = False  # they were to be, and there was no room
 
