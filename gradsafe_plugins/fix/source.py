@@ -161,10 +161,8 @@ class Workspace:
         return self._parsed.get(key)
 
     def code_at(self, file: str, line: int) -> Iterator[tuple[Source, cst.CSTNode]]:
-        source = self.source(file)
-        if source is not None:
-            for node in source.code_at(line):
-                yield source, node
+        if source := self.source(file):
+            yield from ((source, node) for node in source.code_at(line))
 
 
 class _Rewriter(cst.CSTTransformer):

@@ -17,6 +17,7 @@ import tempfile
 import traceback
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Callable, NoReturn, Sequence
 
 import torch
@@ -135,8 +136,10 @@ def _set_up_torch(trial: Trial) -> None:
     dynamo.draw_as_eager()
     if trial.eager:
         dynamo.run_eagerly()
-    if not trial.checkpoints:  # the program has imported nothing yet, and `checkpoint_sequential` calls this too
-        vars(torch.utils.checkpoint)["checkpoint"] = _call_directly
+    if not trial.checkpoints:  # the program has imported nothing yet, but torch's own wrappers hold it by name
+        real = torch.utils.checkpoint.checkpoint
+        for names in [vars(it) for it in list(sys.modules.values()) if type(it) is ModuleType]:
+            names.update({name: _call_directly for name, value in names.items() if value is real})
 
 
 @functools.wraps(torch.utils.checkpoint.checkpoint)

@@ -1,12 +1,14 @@
 """A checkpoint that recomputes from overwritten values stops the checker, so the reference is made without it."""
 
 import importlib.util
+import inspect
 import runpy
 import textwrap
 
 import pytest
 import torch
 from support import needs_torch2
+from torch.utils.checkpoint import checkpoint
 
 from gradsafe_plugins.cli.fix_result import present, present_check
 
@@ -32,6 +34,7 @@ IN_ORDER = CLEAR + "loss_g.backward()\nopt_d.zero_grad()\nloss_d.backward()\nopt
 WHOLE = "checkpoint(dis, fake, **REENTRANT)"
 NOT_REENTRANT = "checkpoint(dis, fake, use_reentrant=False)"
 WITH_STATISTICS = "dis[2] = nn.BatchNorm1d(4)"
+CAN_DECORATE = inspect.signature(checkpoint).parameters["function"].default is None
 ORIGIN = "the repaired run is one with checkpoints switched off"
 
 
@@ -71,6 +74,18 @@ def assert_cured(project, faulty, correct):
             "torch.utils.checkpoint.checkpoint(score, fake, scale=2, use_reentrant=False, preserve_rng_state=True)",
             "def score(t, scale):\n    return dis(t) * scale",
             id="keywords",
+            marks=needs_torch2,
+        ),
+        pytest.param(
+            "score(fake)",
+            "@checkpoint(use_reentrant=False)\ndef score(t):\n    return dis(t)",
+            id="decorator",
+            marks=pytest.mark.skipif(not CAN_DECORATE, reason="this checkpoint is no decorator"),
+        ),
+        pytest.param(
+            "checkpoint_wrapper(dis)(fake)",
+            "from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper",
+            id="torch has imported it by name",
             marks=needs_torch2,
         ),
         pytest.param(
