@@ -134,6 +134,8 @@ class Callbacks:
         calls = self.running and self.thread.calls
         event = calls[-1].callback.event if calls else self._saves.serial
         callback = Callback(self.waiting, kind, place, event, recomputes is not None)
+        if not self.backwards:
+            self._loop.origins.saving_threads.add(threading.get_ident())
         if recomputes is not None:
             self.recomputing[callback.serial] = weakref.ref(recomputes)
         self.newest, self._newest_number = callback.serial, max(self._newest_number, callback.sequence_number)

@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from gradsafe_plugins._torch.compilers import in_dynamo
+from gradsafe_plugins._torch.entry_points import REBINDING
 from gradsafe_plugins._torch.hooks import Pair, Probe, is_checkpoints
 from gradsafe_plugins._torch.tensors import (
     PLAIN_TYPES,
@@ -137,6 +138,8 @@ class _UsersHooks(_Composed):
         with our_code():
             if _has_coped(saved, result):
                 return result
+            if saved.damage is not None and saved.damage.write.operation in REBINDING and isinstance(result, Tensor):
+                saved.damage.rebound = result  # their hooks may have kept the very tensor whose shape has changed
         values = self._saves.unpack(saved)
         if values is saved.tensor:
             return result

@@ -184,6 +184,8 @@ class PackHook:
         if self._operations is not None and place is not None and (self._last is not before or callbacks.backwards):
             number = sequence_number() or next_number()
             self._operations.append((number, get_ident(), place, saved.serial, weakref.ref(saved)))
+        if not callbacks.backwards:
+            self._origins.saving_threads.add(get_ident())
         calls = callbacks.running and callbacks.thread.calls
         if calls and self._recomputations.needs_saves():
             self._recomputations.note_save(calls[-1], tensor, lambda: place or self._place(frame))
@@ -223,8 +225,6 @@ class PackHook:
                     self._expects_forward = False
 
     def _announce(self, saved: Saved) -> None:
-        if not self._callbacks.backwards:
-            self._origins.saving_threads.add(get_ident())
         self.note_forward()
         for watcher, thread in list(self._watchers.items()):
             if thread == get_ident():

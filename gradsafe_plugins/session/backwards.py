@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 from typing import Any, Sequence
 
 from gradsafe_plugins._torch import engine
@@ -13,11 +12,10 @@ from gradsafe_plugins._torch.devices import all_finite, is_capturing
 from gradsafe_plugins._torch.engine import EngineCall, Node
 from gradsafe_plugins._torch.entry_points import EXPOSURE
 from gradsafe_plugins._torch.hooks import hooks_are_allowed
-from gradsafe_plugins._torch.sequence_numbers import next_number, number_of
-from gradsafe_plugins._torch.tensors import version_of
+from gradsafe_plugins._torch.sequence_numbers import next_number
 from gradsafe_plugins.debug_log import debug, is_debugging
 from gradsafe_plugins.errors import IN_PLACE_ERROR, GradSafeError, our_code, raise_as_ours
-from gradsafe_plugins.loop.events import LOST_UNHOOKED, UNKNOWN_WRITE, Backward, Read, Write, next_serial
+from gradsafe_plugins.loop.events import LOST_UNHOOKED, UNKNOWN_WRITE, Backward, Read, next_serial
 from gradsafe_plugins.loop.graph import leaf_of, nodes_in, roots_of
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.origins import FREED_ERROR
@@ -37,10 +35,6 @@ _OWN_FRAMES = 2  # around a backward
 _CAPTURED = "a backward was captured in a CUDA graph, whose replays gradsafe cannot see"
 _COMPILED_AUTOGRAD = "compiled autograd is on, so gradsafe's hooks stepped aside and only PyTorch's own check applied"
 _TOO_LONG = "the graph is too long to tell whether an optimizer would apply gradient that is older than its last step"
-_SHAPE_AND_VERSION = re.compile(
-    r"\[\S+ \[([\d, ]*)\]\](?:, which is output 0 of (?:AsStrided|T|Transpose|Permute|View)(?:Backward\d?)?,)?"
-    r" is at version (\d+);"
-)
 
 
 class Backwards:
@@ -230,11 +224,9 @@ class Backwards:
         if self._course.phase is Phase.OFF:
             return
         is_ours = any(read.loss for read in backward.reads)
-        if not is_ours and IN_PLACE_ERROR in text and OVERWRITTEN_PREFIX not in text and self._course.can.repair:
-            write = self._step_behind(text) if self._is_older_than_last_step(backward) else UNKNOWN_WRITE
-            is_ignored = self._reporter.ignores_write(write) if write.step else self._reporter.ignores_some_write()
-            if not is_ignored:
-                backward.reads.append(Read(NOWHERE, 0, "", write, stock_raises=True, loss=LOST_UNHOOKED))
+        is_unhooked = not is_ours and IN_PLACE_ERROR in text and OVERWRITTEN_PREFIX not in text
+        if is_unhooked and self._course.can.repair and not self._reporter.ignores_some_write():
+            backward.reads.append(Read(NOWHERE, 0, "", UNKNOWN_WRITE, stock_raises=True, loss=LOST_UNHOOKED))
         self._close(backward)
         backward.fail("" if is_ours else text)
         if FREED_ERROR in text:
@@ -242,19 +234,3 @@ class Backwards:
         if not any(read.loss for read in backward.reads):
             backward.reads.clear()  # it is about to be run again, or the error is not ours
         self._policy.after_backward(backward, self._course.moment())
-
-    def _is_older_than_last_step(self, backward: Backward) -> bool:
-        nodes = nodes_in(roots_of(backward.outputs)) if self._course.can.sequence_numbers else []
-        return not nodes or any(number_of(node) < self._steps.next_node for node in nodes if leaf_of(node) is None)
-
-    def _step_behind(self, error: str) -> Write:
-        """PyTorch's error gives a shape and a version. Return the last step of an optimizer that has such a weight."""
-        match = _SHAPE_AND_VERSION.search(error)
-        wanted = match and (sorted(map(int, re.findall(r"\d+", match[1]))), int(match[2]))
-        steps = [
-            info.last_step
-            for info in self._gradients.mine()
-            if info.last_step and any((sorted(it.shape), version_of(it)) == wanted for it in info.parameters())
-        ]
-        step = max(steps, key=lambda step: step.serial, default=None)
-        return UNKNOWN_WRITE if step is None else Write("step", step.place, step)

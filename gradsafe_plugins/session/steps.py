@@ -11,7 +11,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradsafe_plugins._torch.compilers import is_compiling
-from gradsafe_plugins._torch.sequence_numbers import next_number
 from gradsafe_plugins.errors import our_code, raise_as_ours
 from gradsafe_plugins.loop.closures import Closure
 from gradsafe_plugins.loop.events import Step, Write, next_serial
@@ -58,7 +57,6 @@ class Steps:
         self._policy = policy
         self._reporter = reporter
         self._thread = _Thread()
-        self.next_node = 0  # the sequence number of the first node after the last step
         self.sharded = Sharded(loop, course.engine.saves, reporter)
 
     @property
@@ -239,7 +237,6 @@ class Steps:
         self._thread.step = step
         step.serial = next_serial()
         if imminent:
-            self.next_node = next_number()
             self.sharded.note_update(step, step.optimizer)
         if self._course.rests:
             return

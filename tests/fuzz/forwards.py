@@ -203,7 +203,9 @@ class Forward:
         product = f"lambda rows: rows @ {w}"
         checkpoints = sorted(self.features & {"reentrant", "non-reentrant"})
         if checkpoints and self.random.random() < 0.5:
-            call = words.CHECKPOINT_CALLS[self.random.choice(checkpoints)]
+            kind = self.random.choice(checkpoints)
+            self.used.add(kind)
+            call = words.CHECKPOINT_CALLS[kind]
             text = f"under_autocast(device, {call}, {product}, {a})"
             self.define(scope, text, f"under_autocast(device, oracle.once, [{a}, {w}], {product}, {a})")
         else:

@@ -116,6 +116,8 @@ class _Author:
             self.used.add("cap")
             self.settings["max_copy_mb"] = self.random.choice([0, 80, 160, 400]) / 2**20  # a tensor has 72 bytes
         text, oracle = "\n".join(self.source.program), "\n".join(self.source.oracle)
+        if "create-graph" in self.used and ".data = " in text:
+            self.settings["always_on"] = True  # The hooks make such a run exact unnoticed, so it must keep them.
         write_lines = self.source.write_lines
         return Program(self.seed, text, oracle, write_lines, self.settings, self.plot, frozenset(self.used), self.start)
 
