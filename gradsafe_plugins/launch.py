@@ -145,12 +145,9 @@ def _announce(error: BaseException | None) -> Ending:
     return Ending(1, error)
 
 
-def drop_our_frames(error: BaseException) -> None:
-    """From its traceback, and those of the errors that led to it."""
-    _drop_our_frames(error, set())
-
-
-def _drop_our_frames(error: BaseException | None, seen: set[int]) -> None:
+def drop_our_frames(error: BaseException | None, seen: set[int] | None = None) -> None:
+    """Drop them from its traceback, and from those of the errors that led to it."""
+    seen = seen or set()
     if error is None or id(error) in seen or isinstance(error, InternalError):
         return
     seen.add(id(error))
@@ -164,8 +161,8 @@ def _drop_our_frames(error: BaseException | None, seen: set[int]) -> None:
     for entry in reversed(kept):
         rebuilt = TracebackType(rebuilt, entry.tb_frame, entry.tb_lasti, entry.tb_lineno or 0)
     error.__traceback__ = rebuilt
-    _drop_our_frames(error.__cause__, seen)
-    _drop_our_frames(error.__context__, seen)
+    drop_our_frames(error.__cause__, seen)
+    drop_our_frames(error.__context__, seen)
 
 
 def _wait_for_threads() -> None:

@@ -49,16 +49,7 @@ class GradSafeCallback(Callback):
         always_on: bool = Settings.always_on,
         baseline: str | os.PathLike[str] | None = Settings.baseline,
     ) -> None:
-        self.checker = Checker(
-            check_iters=check_iters,
-            on_violation=on_violation,
-            strict=strict,
-            ignore=ignore,
-            report_path=report_path,
-            max_copy_mb=max_copy_mb,
-            always_on=always_on,
-            baseline=baseline,
-        )
+        self.checker = Checker(check_iters, on_violation, strict, ignore, report_path, max_copy_mb, always_on, baseline)
         self._mailbox = Mailbox()
         self._logged_count: int | None = None
 

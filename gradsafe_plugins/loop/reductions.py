@@ -18,36 +18,29 @@ class ReductionWrappers:
     def __init__(self, replicas: Replicas, watch_saves: Callable[[Replacements, Callable[[Any], None]], None]) -> None:
         self._replicas = replicas
         self._watch_saves = watch_saves
-        self._is_on = self._is_watching = False
+        self._run, self._window = Replacements(), Replacements()  # each is live while that lasts
+        self._run.live = self._window.live = False
         self._installed: dict[Callable[[Replacements], None], Replacements] = {}
         replicas.on_change = self._switch
 
     def install(self, replacements: Replacements) -> None:
         """For the whole run: a wrapper may be made between two windows, and local SGD may average long after one."""
-        replacements.after_restoring(self._stop)
-        self._is_on = True
+        replacements.after_restoring(self._switch)
+        self._run = replacements
         ddp.wrap_wrappers(replacements, _as_ours(self._replicas.meet))
         for wrapper in ddp.existing_wrappers():
             self._replicas.meet(wrapper)
 
     def install_while_watching(self, replacements: Replacements) -> None:
-        replacements.after_restoring(self._stop_watching)
+        replacements.after_restoring(self._switch)
         self._replicas.begin_window()
-        self._is_watching = True
-        self._switch()
-
-    def _stop(self) -> None:
-        self._is_on = False
-        self._switch()
-
-    def _stop_watching(self) -> None:
-        self._is_watching = False
+        self._window = replacements
         self._switch()
 
     def _switch(self) -> None:
         wanted: dict[Callable[[Replacements], None], object] = {
-            self._follow_forwards: self._is_on and self._is_watching and self._replicas.known,
-            self._follow_collectives: self._is_on and self._replicas.suspects,
+            self._follow_forwards: self._run.live and self._window.live and self._replicas.known,
+            self._follow_collectives: self._run.live and self._replicas.suspects,
         }
         for install, is_wanted in wanted.items():
             installed = self._installed.get(install)

@@ -16,6 +16,7 @@ NOTE [ Sharded weights ]
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from typing import Callable, Dict, Iterable, List, NamedTuple, Tuple
 
@@ -145,10 +146,6 @@ class Shards:
         backward = self._running.current()
         return 0 if backward is None else backward.serial
 
-    def _all(self) -> list[_Entry]:
-        stepped = [entry for entries in list(self._entries.values()) for entry in entries]
-        return [*stepped, *list(self.in_graphs.values())]
-
     def before_backward(self) -> None:
         """A forward may have given weights their gathered storage. Loading and offloading move the shards."""
         self._by_gathered, self._has_news = None, True
@@ -158,9 +155,8 @@ class Shards:
         entries = self._entries_of(tensor, identity) if self.has_changed_since(read.serial) else []
         others = [update for entry in entries for update in (entry.in_backward, entry.written)]
         for update in filter(None, [*(entry.stepped for entry in entries), *others]):
-            if update.during == self._running_serial() != 0 or update.serial <= read.serial:
-                continue
-            if self._is_ignored(update.write):
+            is_own = update.during == self._running_serial() != 0
+            if is_own or update.serial <= read.serial or self._is_ignored(update.write):
                 continue
             if update.write.step is not None:
                 read.write, read.loss = update.write, LOST_SHARDED
@@ -183,7 +179,7 @@ class Shards:
         index = self._by_gathered
         if index is None:
             index = {}
-            for entry in self._all():
+            for entry in itertools.chain(*list(self._entries.values()), list(self.in_graphs.values())):
                 found = entry.weights.find()
                 for key in set(found.gathered):
                     index.setdefault(key, []).append((entry, found.spans))

@@ -47,9 +47,7 @@ class Check:
         member = members.prepare(owner, settings)
         return cls(member, item, root) if member else None
 
-    @staticmethod
-    def running() -> list[Member]:
-        return members.running()
+    running = staticmethod(members.running)
 
     def begin_call(self) -> None:
         """A fixture that trains must not use up the test's window."""

@@ -14,7 +14,7 @@ from gradsafe_plugins.report.storage import is_stream, write_atomically, write_r
 
 REWRITE_SECONDS = 30.0  # between two full writes, and the longest that updates are put off
 FREE_SECONDS = 1.0  # updates may take this long in all, plus a fraction of the time that the run has lasted
-SHARE_OF_RUN = 0.01
+FRACTION_OF_RUN = 0.01
 
 # JSON text holds no raw line break, so the indent tells these keys from anything inside a string.
 _RUNNING = re.compile(r'^(?: {6}"count": \d+|  "checked": \{[^}]*\})', re.MULTILINE)
@@ -31,7 +31,7 @@ class LiveFile:
         self.is_stream = is_stream(path)
         self._identity: tuple[int, ...] = ()
         self._structure: object = None
-        self._slots: list[tuple[int, bytes]] = []  # the offset and format of each group of running numbers
+        self._groups: list[tuple[int, bytes]] = []  # the offset and format of each group of running numbers
         self._numbers: list[tuple[int | None, ...]] = []  # those on disk
         self._started = monotonic()
         self._spent = 0.0
@@ -59,7 +59,7 @@ class LiveFile:
             return False
         if now >= self._rewrite_at:
             return True
-        if self._has_failed or self._spent > FREE_SECONDS + SHARE_OF_RUN * (now - self._started):
+        if self._has_failed or self._spent > FREE_SECONDS + FRACTION_OF_RUN * (now - self._started):
             return False
         if self._file is None or _structure(report) != self._structure:
             return True
@@ -69,7 +69,7 @@ class LiveFile:
         try:
             if not self._is_in_place():
                 return True
-            for (offset, form), new, old in zip(self._slots, numbers, self._numbers):
+            for (offset, form), new, old in zip(self._groups, numbers, self._numbers):
                 if new != old:
                     self._file.seek(offset)
                     self._file.write(form % new)
@@ -115,11 +115,11 @@ class LiveFile:
         self._structure = _structure(report)
         plain = json.dumps(report.to_dict(), indent=2) + "\n"  # ASCII, so characters are bytes
         text, end = "", 0
-        self._slots, self._numbers = [], []
+        self._groups, self._numbers = [], []
         for match in _RUNNING.finditer(plain):
             form, numbers = _NUMBER.sub(_PADDED, match[0]), tuple(map(int, _NUMBER.findall(match[0])))
             text += plain[end : match.start()]
-            self._slots.append((len(text), form.encode()))
+            self._groups.append((len(text), form.encode()))
             self._numbers.append(numbers)
             text += form % numbers
             end = match.end()

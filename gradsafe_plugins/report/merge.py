@@ -67,13 +67,8 @@ def _is_note(report: Report) -> bool:
 
 
 def _largest(numbers: Iterable[int | None]) -> int | None:
-    """Unknown if any is."""
-    largest = 0
-    for number in numbers:
-        if number is None:
-            return None
-        largest = max(largest, number)
-    return largest
+    """The result is unknown if any number is."""
+    return max(numbers, key=lambda number: (number is None, number or 0))
 
 
 def _by_source(files: Mapping[str, Report]) -> dict[str, Report]:

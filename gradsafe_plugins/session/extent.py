@@ -34,17 +34,10 @@ class Extent:
         self._iteration = iteration
         checked = self._checked
         checked.total_iterations = (checked.total_iterations or 0) + 1
-        if plan.phase is _WATCHING:
-            self._unwatched_plan = None
-            return
-        self._unwatched_plan, self._watched_iteration = plan, None
-        if plan.hooks:
-            checked.tripwire_iterations = (checked.tripwire_iterations or 0) + 1
-        else:
-            # Hooks that stepped aside have a blind spot of their own.
-            if not checked.unchecked_iterations and not plan.gradients:
-                self._blind_spots.append(UNCHECKED)
-            checked.unchecked_iterations = (checked.unchecked_iterations or 0) + 1
+        self._unwatched_plan = None
+        if plan.phase is not _WATCHING:
+            self._unwatched_plan, self._watched_iteration = plan, None
+            self._count_unwatched(plan, 1)
 
     def count_backward(self, iteration: int, saves: int) -> None:
         """Called as a watched backward ends."""
@@ -55,14 +48,16 @@ class Extent:
             self._watched_iteration = iteration
             checked.iterations += 1
             if iteration == self._iteration and self._unwatched_plan is not None:
-                self._take_back(self._unwatched_plan)
+                self._count_unwatched(self._unwatched_plan, -1)  # the window has reopened within the iteration
+                self._unwatched_plan = None
 
-    def _take_back(self, plan: Plan) -> None:
-        """The window has reopened within the iteration, which now counts as watched."""
-        checked, self._unwatched_plan = self._checked, None
+    def _count_unwatched(self, plan: Plan, change: int) -> None:
+        checked = self._checked
         if plan.hooks:
-            checked.tripwire_iterations = (checked.tripwire_iterations or 0) - 1
-        else:
-            checked.unchecked_iterations = (checked.unchecked_iterations or 0) - 1
-            if not checked.unchecked_iterations:
-                self._blind_spots[:] = [spot for spot in self._blind_spots if spot != UNCHECKED]
+            checked.tripwire_iterations = (checked.tripwire_iterations or 0) + change
+            return
+        checked.unchecked_iterations = (checked.unchecked_iterations or 0) + change
+        if not checked.unchecked_iterations:
+            self._blind_spots[:] = [spot for spot in self._blind_spots if spot != UNCHECKED]
+        elif not plan.gradients and UNCHECKED not in self._blind_spots:  # hooks that step aside say so themselves
+            self._blind_spots.append(UNCHECKED)

@@ -36,8 +36,7 @@ class _Entry:
 
     finding: Finding
     alarm: Alarm | None  # until the finding is told
-    victims: set[object] = field(default_factory=set)
-    lines: set[object] = field(default_factory=set)  # of those
+    victims: dict[object, set[int]] = field(default_factory=dict)  # by line, the ids of the modules
 
 
 class Reporter:
@@ -157,9 +156,6 @@ class Reporter:
         return len(findings) < MAX_FINDINGS or all(
             (it.severity, it.known) != (new.severity, new.known) for it in findings
         )
-
-    def withdraw(self, key: object) -> None:
-        self._remove(key)
 
     def hint(self, alarm: Alarm) -> None:
         """Of what will be a finding at exit, unless the program mends its ways."""
@@ -299,14 +295,13 @@ class Reporter:
         tracebacks = (victim.forward_traceback for victim in alarm.victims if victim.forward_traceback)
         finding.forward_traceback = alarm.forward_traceback or next(tracebacks, finding.forward_traceback)
         for victim in alarm.victims:
-            identity = line_of(victim.place), id(module_of(victim.place))
+            line, module = line_of(victim.place), id(module_of(victim.place))
             # After the window a record knows its line, but not its module.
-            is_known = identity in entry.victims or (victim.place[1] is None and identity[0] in entry.lines)
-            if len(entry.victims) < MAX_VICTIMS and not is_known:
+            is_known = line in entry.victims and (victim.place[1] is None or module in entry.victims[line])
+            if not is_known and sum(map(len, entry.victims.values())) < MAX_VICTIMS:
                 site = self.names.site(victim.place, victim.operation, victim.tensor or None)
                 if site is not None:
-                    entry.victims.add(identity)
-                    entry.lines.add(identity[0])
+                    entry.victims.setdefault(line, set()).add(module)
                     if site not in finding.victims:  # a module made anew for each call has a new id each time
                         finding.victims.append(site)
 
@@ -323,12 +318,12 @@ class Reporter:
     def _absorb_nameless(self, alarm: Alarm, finding: Finding) -> None:
         """Its writer is known now, so the finding that had no culprit becomes this one."""
         for victim in alarm.victims if finding.culprit else ():
-            nameless = self._remove((alarm.rule.name, None, line_of(victim.place)))
+            nameless = self.withdraw((alarm.rule.name, None, line_of(victim.place)))
             if nameless is not None:
                 finding.iteration = nameless.iteration
                 finding.count += nameless.count
 
-    def _remove(self, key: object) -> Finding | None:
+    def withdraw(self, key: object) -> Finding | None:
         entry = self._entries.pop(key, None)
         if entry is None:
             return None

@@ -392,10 +392,10 @@ def test_a_repair_that_compiled_autograd_hides_is_a_blind_spot():
         with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
             return train(compiled(residual), iterations=3)
 
-    got, report = checked(run, check_iters=1)
+    got, report = checked(run, check_iters=2)
     assert close(got, train(residual_right, iterations=3))
     assert report.blind_spots and all("compiled autograd" in spot for spot in report.blind_spots)
-    assert report.checked.unchecked_iterations == 2
+    assert report.checked.unchecked_iterations == 1
 
 
 def test_a_region_from_before_the_checker_is_a_blind_spot():

@@ -118,7 +118,7 @@ def trained(build, prepare=lambda model: model, autocast=False):
     model, loss = build()
     model = prepare(model).train()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-    for _ in range(2):
+    for _ in range(3):
         optimizer.zero_grad()
         with torch.autocast("cpu", dtype=torch.bfloat16, enabled=autocast):
             value = loss(model)
@@ -128,7 +128,7 @@ def trained(build, prepare=lambda model: model, autocast=False):
 
 
 def assert_untouched(*arguments):
-    with Checker(check_iters=1) as checker:
+    with Checker(check_iters=2) as checker:
         got = trained(*arguments)
     assert rules(checker.report) == []
     assert checker.report.checked.saved_tensors > 0
@@ -184,7 +184,7 @@ def test_a_planted_fault_gets_its_line(build, layer):
 
     with pytest.raises(RuntimeError, match="inplace"):
         trained(build, plant(in_place))
-    with Checker(check_iters=1) as checker:
+    with Checker(check_iters=2) as checker:
         got = trained(build, plant(in_place))
     assert close(got, trained(build, plant(lambda module, inputs, output: output * 0.5)))
     assert [finding.culprit.line for finding in checker.report.findings] == [line_of(in_place, "# planted")]
