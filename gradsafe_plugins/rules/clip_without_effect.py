@@ -39,7 +39,7 @@ class ClipWithoutEffect(Rule):
 
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
         optimizer, idle = step.optimizer, self.loop.clips.idle
-        fresh = optimizer.fresh_backwards() if idle and now.checks_order else None
+        fresh = optimizer.fresh_backwards() if idle else None
         if not fresh or _is_clipped(optimizer):
             return
         for clip in list(idle.values()):

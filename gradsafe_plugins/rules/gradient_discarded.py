@@ -49,8 +49,6 @@ class GradientDiscarded(Rule):
 
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
         optimizer = step.optimizer
-        if not now.checks_order:
-            return
         if now.accumulation_start < step.iteration:
             began, before = now.accumulation_serial, step.iteration
             lost = [

@@ -65,8 +65,6 @@ class GradientLeak(Rule):
         return {info: {other for other in to if info not in passes.get(other, ())} for info, to in passes.items()}
 
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
-        if not now.checks_order:
-            return ()
         optimizer = step.optimizer
         for contributions in set(map(optimizer.fresh, optimizer.distinct_contributions())):
             if len(contributions) < 2:

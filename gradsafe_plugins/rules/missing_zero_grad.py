@@ -16,12 +16,8 @@ class MissingZeroGrad(Rule):
 
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
         optimizer = step.optimizer
-        for contributions in optimizer.distinct_contributions() if now.checks_order else ():
-            applied = [
-                contribution
-                for contribution in contributions
-                if contribution.serial < optimizer.used_at and optimizer in contribution.applied
-            ]
+        for contributions in optimizer.distinct_contributions():
+            applied = [old for old in contributions if old.serial < optimizer.used_at and optimizer in old.applied]
             if applied and contributions[-1].serial > optimizer.used_at and contributions[-1].place is not None:
                 yield Alarm(
                     self,

@@ -35,7 +35,7 @@ class ScaledGradientUsed(Rule):
 
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
         optimizer, scale = step.optimizer, step.optimizer.scale
-        fresh = optimizer.fresh_backwards() if now.checks_order and (scale or self._scaled) else None
+        fresh = optimizer.fresh_backwards() if scale or self._scaled else None
         if not fresh or any(backward.place is None for backward in fresh):
             return
         first, last = min(backward.serial for backward in fresh), max(fresh, key=lambda backward: backward.serial)

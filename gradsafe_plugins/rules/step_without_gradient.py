@@ -35,8 +35,6 @@ class StepWithoutGradient(Rule):
 
     def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
         optimizer = step.optimizer
-        if not now.checks_order:
-            return
         if step.has_swapped:
             message, advice = _SWAPPED, _SWAP_LATER
         else:

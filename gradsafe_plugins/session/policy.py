@@ -12,6 +12,7 @@ from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import Finding
 from gradsafe_plugins.rules import RULES
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
+from gradsafe_plugins.rules.stale_graph import StaleGraph
 from gradsafe_plugins.rules.step_before_backward import StepBeforeBackward
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.window import Window
@@ -44,7 +45,9 @@ class Policy:
 
     def before_step(self, step: Step, now: Moment) -> bool:
         """Return whether the update may go ahead."""
-        alarms = [alarm for rule in self._step_rules for alarm in rule.before_step(step, now)]
+        # After a stop that the program has caught, the order is no longer known, but a stale gradient is still wrong.
+        rules = (rule for rule in self._step_rules if now.checks_order or isinstance(rule, StaleGraph))
+        alarms = [alarm for rule in rules for alarm in rule.before_step(step, now)]
         return not alarms or not any(alarm.skips_step for alarm, _ in self._decide(alarms))
 
     def survey(self, backward: Backward) -> bool:

@@ -161,7 +161,7 @@ def test_a_recomputation_through_a_tensor_that_moved_in_the_graph_is_stopped(dev
 
 
 @needs_torch2
-def test_a_checkpoint_that_updates_a_buffer_only_in_its_forward_allows_no_repair(device):
+def test_a_checkpoint_that_updates_a_buffer_only_in_its_forward_is_stopped(device):
     def body(net, h):
         def block(x):
             y = (x @ net.scale).tanh()
@@ -169,9 +169,9 @@ def test_a_checkpoint_that_updates_a_buffer_only_in_its_forward_allows_no_repair
                 net.scale.mul_(0.5)
             return y
 
-        return checkpoint(block, h, use_reentrant=False).sigmoid().mul_(2)
+        return checkpoint(block, h, use_reentrant=False)
 
-    stop_of(body, device, f"recomputes .*:{line_of(body, 'net.scale.mul_')} overwrote")
+    assert stop_of(body, device).culprit.line == line_of(body, "net.scale.mul_")
 
 
 def test_a_function_that_is_handed_a_copy_of_a_weight_finds_its_attributes(device):

@@ -203,7 +203,6 @@ LOOPS = [
     pytest.param(looping(HEALTHY["two batches through BatchNorm"]), id="two batches through BatchNorm"),
     pytest.param(looping(checkpointed_twice(reentrant)), id="reentrant"),
     pytest.param(looping(checkpointed_twice(non_reentrant)), id="non-reentrant", marks=needs_torch2),
-    pytest.param(looping(refilled_beside_a_checkpoint), id="a buffer refilled beside a checkpoint"),
     *(
         pytest.param(looping(body), id=body.__name__)
         for body in (queue_beside_a_function, statistics_beside_a_hook, offloaded, penalized, simulating)
@@ -234,6 +233,14 @@ def test_after_the_window_no_operator_is_added_that_copies_or_reads_values(build
     got, report = checked(operators_after_the_window, build, device, check_iters=2)
     assert set(got - bare) <= BOOKKEEPING and bare["aten::addmm"] > 0
     assert (rules(report), report.blind_spots) == ([], []) and report.checked.iterations < 4
+
+
+def test_a_harmless_write_beside_a_checkpoint_is_soon_no_longer_compared_and_the_report_says_so(device):
+    build = looping(refilled_beside_a_checkpoint)
+    bare = operators_after_the_window(build, device)
+    got, report = checked(operators_after_the_window, build, device, check_iters=2)
+    assert set(got - bare) <= BOOKKEEPING and rules(report) == []
+    assert ["not compared" in spot for spot in report.blind_spots] == [True]
 
 
 def weak_storage(tensor):
