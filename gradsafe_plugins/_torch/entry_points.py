@@ -46,6 +46,10 @@ class EntryPoint:
         return self.targets is _by_schema
 
     @functools.cached_property
+    def saves_no_input(self) -> bool:
+        return self.operation in ("add_", "sub_", "__iadd__", "__isub__", "relu_", "zero_")
+
+    @functools.cached_property
     def writes_first(self) -> bool:
         """Whether its first argument is all that it writes."""
         return self.targets is _first and self.operation != EXPOSURE
@@ -70,8 +74,6 @@ FUNCTIONAL_OUT = EntryPoint(OUT, _out)
 
 
 def _running_statistics(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
-    if len(args) > 5:
-        return args[3:5] if args[5] is True else ()
     given = {**dict(zip(("running_mean", "running_var", "training"), args[3:6])), **kwargs}
     updates = given.get("training", given.get("use_input_stats"))
     return (given.get("running_mean"), given.get("running_var")) if updates is True else ()

@@ -255,10 +255,7 @@ class Gradients:
     def accept_versions(self, gradients: Iterable[Gradient]) -> None:
         """What a clip or a step does to a gradient, such as adding weight decay, makes it no fresher."""
         for gradient in gradients:
-            grad = gradient.parameter.grad
-            if grad is not None and weakref.ref(grad) is gradient.seen:
-                gradient.version = version_of(grad) if type(grad) is Tensor else _version(grad)
-                gradient.touched = False
+            gradient.version, gradient.touched = None, False
 
     def on_write(self, target: Tensor, key: int, operation: str, args: Sequence[Any]) -> None:
         by_offset = self._grads_by_storage().get(key)

@@ -51,12 +51,12 @@ class Listener(NamedTuple):
     thread: Any
     saves: Any
     gradients: Any
-    passes: Callable[..., bool]  # deals with the commonest writes
-    prepare: Callable[..., Callable[[], None] | None]  # announces a write, and returns what must be called after it
+    writes: Any
+    prepare: Callable[..., Callable[[], object] | None]  # announces a write, and returns what must be called after it
 
 
-_AT_REST = SimpleNamespace(quiet_at=0, count=0, tracking=False)
-NOBODY = Listener(_AT_REST, _AT_REST, _AT_REST, lambda *call: True, lambda *write: None)
+_AT_REST = SimpleNamespace(quiet_at=0, count=0, tracking=False, passes=lambda *call: True)
+NOBODY = Listener(_AT_REST, _AT_REST, _AT_REST, _AT_REST, lambda *write: None)
 
 
 class Wrappers:
@@ -65,25 +65,27 @@ class Wrappers:
     def __init__(self, originals: list[Any]) -> None:
         self.originals = originals
         # Variables that all the wrappers share, since a write cannot afford to look up attributes.
-        thread, saves, gradients, passes, prepare = NOBODY
+        thread, saves, gradients, writes, prepare = NOBODY
 
         def serve(listener: Listener) -> None:
-            nonlocal thread, saves, gradients, passes, prepare
-            thread, saves, gradients, passes, prepare = listener
+            nonlocal thread, saves, gradients, writes, prepare
+            thread, saves, gradients, writes, prepare = listener
 
         def wrap(original: Callable[..., Any], entry: EntryPoint) -> Any:
             may_clear = entry.operation in CLEARING_OPERATIONS
-            writes_first, is_operator = entry.writes_first, entry.is_operator
+            writes_first, is_operator, is_norm = entry.writes_first, entry.is_operator, entry.operation == "batch_norm"
 
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 if in_dynamo():
                     return original(*args, **kwargs)
-                is_quiet = thread.quiet_at == saves.count and not (may_clear and gradients.tracking)
-                if writes_first:
-                    is_done = is_quiet or passes(entry, args, kwargs)
+                if thread.quiet_at == saves.count and not (may_clear and gradients.tracking):
+                    finish = None
+                elif writes_first:
+                    finish = None if writes.passes(entry, args, kwargs) else prepare(entry, args, kwargs)
+                elif is_norm:
+                    finish = writes.passes_norm(args, sys._getframe()) or prepare(entry, args, kwargs)
                 else:
-                    is_done = is_quiet or (is_operator and entry_points.only_reads(args[0]))
-                finish = None if is_done else prepare(entry, args, kwargs)
+                    finish = None if is_operator and entry_points.only_reads(args[0]) else prepare(entry, args, kwargs)
                 try:
                     return original(*args, **kwargs)  # one line for all cases: jit.trace compares source lines
                 finally:

@@ -13,7 +13,7 @@ import weakref
 from collections import deque
 from threading import get_ident
 from types import FrameType
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -61,6 +61,9 @@ class PackHook:
     ) -> None:
         self.pair: Pair = self.pack, saves.unpack
         self.is_watching = False
+        self.norms: dict[
+            FrameType | None, Sequence[Any]
+        ] = {}  # the arguments of `batch_norm`, by the frame that calls it
         self._saves = saves
         self._callbacks = callbacks
         self._recomputations = recomputations
@@ -128,6 +131,11 @@ class PackHook:
             if saves.count >= self.detailed_from or frame is None or (kind is not Tensor and kind is not Parameter):
                 return tensor.answer(self.pair) if type(tensor) is Probe else self.pack_in_detail(tensor, frame)
             saved = Saved()
+            saved.version = version_of(tensor)
+            saved.serial = saves.serial
+            saved.code = code = frame.f_code
+            saved.instruction = frame.f_lasti
+            saves.count += 1
             if kind is Parameter:
                 saved.tensor = saved.original = tensor
                 saved.required_grad = tensor.requires_grad
@@ -135,17 +143,18 @@ class PackHook:
                 saved.tensor = tensor.detach()
                 saved.original = tensor.__dict__
                 saved.identity = identity_of(tensor)
-                if frame.f_code is FUNCTION_APPLY:
+                if code is FUNCTION_APPLY:
                     saved.own = weakref.ref(tensor)
-            elif tensor.is_cuda or not _may_share_with_numpy(tensor):
-                saved.tensor = saved.original = tensor
             else:
-                return self.pack_in_detail(tensor, frame)
-            saved.version = version_of(tensor)
-            saved.serial = saves.serial
-            saved.code = frame.f_code
-            saved.instruction = frame.f_lasti
-            saves.count += 1
+                saved.tensor = saved.original = tensor
+                norm = self.norms.get(frame)
+                if norm and (tensor is norm[3] or tensor is norm[4]):
+                    saved.ignored_by_backward = True
+                elif norm and tensor is not norm[0] and tensor is not norm[1] and tensor is not norm[2]:
+                    return saved  # the program cannot reach the statistics of the batch
+                elif not tensor.is_cuda and _may_share_with_numpy(tensor):
+                    saves.count -= 1
+                    return self.pack_in_detail(tensor, frame)
             self._add(weakref.ref(saved))
             try:
                 self._add_key(storage_address(tensor))
@@ -169,9 +178,15 @@ class PackHook:
             saved.original = None
         elif type(tensor) in PLAIN_TYPES:
             saved = self._record(tensor, place, frame)
+            if frame in self.norms and any(tensor is statistic for statistic in self.norms[frame][3:5]):
+                saved.ignored_by_backward = True
             self._add(weakref.ref(saved))
             self._saves.new_keys.update(memory_keys(tensor))
-            if type(tensor) is Tensor and not saved.is_weight and _may_share_with_numpy(tensor):
+            if (
+                type(tensor) is Tensor
+                and not (saved.is_weight or saved.ignored_by_backward)
+                and _may_share_with_numpy(tensor)
+            ):
                 self._views_numpy_inputs |= not (tensor.is_leaf or self._has_numpy_activation)
                 saved.known_place = place or self._place(frame)
                 self._saves.copy_exposed(saved)

@@ -24,7 +24,7 @@ import itertools
 import threading
 import weakref
 from collections import deque
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -55,7 +55,6 @@ from gradsafe_plugins.source.places import Line, line_of, where
 EXPOSED = Write(EXPOSURE, None, certain=False)
 OVERWRITTEN_PREFIX = f"{IN_PLACE_ERROR}: [saved "  # tells ours from PyTorch's own, where exceptions lose their class
 _LOST_SHARED = "a copy of it would share the memory that was overwritten"
-_SAVED_BY_A_NORM = 8  # tensors, at most
 _ALWAYS_RECHECKED = 4  # of a storage's records that earlier writes left unchanged
 
 
@@ -153,12 +152,13 @@ class SavedTensors:
 
     def unpack(self, saved: Saved) -> Tensor:
         """The unpack hook. It returns the values that forward used."""
-        if in_dynamo():  # compiled autograd traces this; the records were checked before the backward
-            return saved.tensor
-        if self._collectors and (collecting := self.thread.collecting):
-            collecting[0].append(saved)
-            if collecting[1]:
+        if self._collectors:
+            if in_dynamo():  # compiled autograd traces this; the records were checked before the backward
                 return saved.tensor
+            if collecting := self.thread.collecting:
+                collecting[0].append(saved)
+                if collecting[1]:
+                    return saved.tensor
         if saved.is_simple and version_of(saved.tensor) == saved.version and saved.serial >= self._last_step:
             return saved.tensor
         if saved.redirect is not None:
@@ -237,6 +237,10 @@ class SavedTensors:
         finally:
             thread.collecting = before
             self._collectors.pop()
+
+    def expect_tracing(self) -> None:
+        """Compiled autograd may trace the unpack hook from now on."""
+        self._collectors.append(None)
 
     @property
     def is_probing(self) -> bool:
@@ -347,22 +351,8 @@ class SavedTensors:
         saved.set_damage(None)
         self.intact.add(storage_key(saved.tensor), saved)
 
-    def mark_statistics(self, tensors: Sequence[Tensor]) -> None:
-        """A training-mode norm has just saved these running statistics, which its backward will not read."""
-        left = list(map(id, tensors))
-        with self._indexing:
-            for position in range(-1, -min(len(self.new), _SAVED_BY_A_NORM) - 1, -1):
-                saved = self.new[position]()
-                if saved is not None and id(saved.tensor) in left:
-                    saved.ignored_by_backward = True
-                    left.remove(id(saved.tensor))
-                    if not left:
-                        return
-        for tensor in tensors:
-            if id(tensor) in left:
-                self._move_to_statistics(storage_key(tensor))
-
-    def _move_to_statistics(self, key: int) -> None:
+    def mark_statistics(self, key: int) -> None:
+        """A training-mode norm has just saved this running statistic, which its backward will not read."""
         saved = self.intact.newest(key, bool) if self.may_hold(key) else None
         if saved is not None and (saved.damage is None or saved.damage.write is EXPOSED):
             saved.ignored_by_backward = True

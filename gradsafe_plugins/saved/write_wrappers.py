@@ -41,7 +41,7 @@ class WriteWrappers:
     def install(self, replacements: Replacements) -> None:
         shared, prepare = wrappers(), functools.partial(self._prepare, replacements)
         replacements.after_restoring(lambda: shared.serve(NOBODY))
-        shared.serve(Listener(self._writes.thread, self._saves, self._gradients, self._writes.passes, prepare))
+        shared.serve(Listener(self._writes.thread, self._saves, self._gradients, self._writes, prepare))
         for owner, name, wrapper in shared.methods:
             replacements.replace(owner, name, wrapper)
         wrap_functions(replacements, shared.wrap)
@@ -63,8 +63,6 @@ class WriteWrappers:
         self, replacements: Replacements, entry: EntryPoint, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Finish | None:
         """Announce a write, and return what must be called after it."""
-        if entry.statistics and (finish := self._writes.passes_norm(entry, args, kwargs)):
-            return finish
         if is_traced() or not replacements.live:
             return None
         if is_engines(sys._getframe(1).f_back):  # there is no caller where a device's thread runs it as a hook

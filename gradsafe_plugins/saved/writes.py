@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+from types import FrameType
 from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from gradsafe_plugins._torch import entry_points
 from gradsafe_plugins._torch.compilers import in_backend
@@ -41,7 +43,7 @@ SHARDED = (
     "sharded weights are freed after forward and gathered again, so a write to them in between is named "
     "only if it is the step of an optimizer under FSDP or DeepSpeed"
 )
-Finish = Callable[[], None]  # to be called after the write
+Finish = Callable[[], object]  # to be called after the write
 _COPIES_OF_ONE = 4
 _FEW = 64  # records. Comparing the places of more at each write would make a loop of writes quadratic.
 _NUMBERS = frozenset({int, float, bool, type(None)})
@@ -82,16 +84,18 @@ class Writes:
         """Deal with a write to its first argument that reaches no record, as nearly all do. Return False for others."""
         if not args or type(args[0]) not in PLAIN_TYPES or self._shards.in_graphs or in_backend:
             return False
-        target = args[0]
+        target, saves = args[0], self._saves
         try:
             key = storage_address(target)
-            for other in (*args[1:], *kwargs.values()) if kwargs else args[1:]:
+            for other in () if entry.saves_no_input else (*args[1:], *kwargs.values()):
                 kind = type(other)
                 if kind not in _NUMBERS and (kind not in PLAIN_TYPES or storage_address(other) == key):
                     return False  # the operation may save what it is about to overwrite
         except RuntimeError:
             return False
-        if self._saves.may_hold(key) or (not target.requires_grad and self._gradients.holds_gradient(key)):
+        if saves.may_hold(key):
+            return False
+        if not target.requires_grad and self._gradients.holds_gradient(key):
             return False
         if self._callbacks.waiting:
             thread = self.thread
@@ -117,7 +121,7 @@ class Writes:
                 if (len(args) > 1 or kwargs) and torch.is_grad_enabled() and not target.is_inference():
                     versions[key] = version_of(target)
             if entry.statistics:
-                return functools.partial(self._saves.mark_statistics, targets) if torch.is_grad_enabled() else None
+                return functools.partial(self._mark_statistics, targets)
             if not versions:
                 return None
             watcher = functools.partial(self._saved_by_writer, entry, versions)
@@ -126,15 +130,20 @@ class Writes:
         except Exception as error:
             raise_as_ours(error)
 
-    def passes_norm(self, entry: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]) -> Finish | None:
-        """As `passes`, for a norm's running statistics. Return what must be called after it, or None for others."""
-        if self._callbacks.waiting or self._shards.in_graphs or in_backend or not torch.is_grad_enabled():
+    def passes_norm(self, args: Sequence[Any], frame: FrameType) -> Finish | None:
+        """As `passes`, for a `batch_norm` that `frame` calls. Return what must be called after it, or None."""
+        if len(args) < 6 or args[5] is not True or type(args[3]) is not Tensor or type(args[4]) is not Tensor:
             return None
-        targets = tuple(entry.targets(args, kwargs))
-        for target in targets:
-            if type(target) is not Tensor or self._saves.may_hold(storage_address(target)):
-                return None
-        return functools.partial(self._saves.mark_statistics, targets)
+        if self._callbacks.waiting or self._shards.in_graphs or in_backend or has_torch_function(args):
+            return None
+        if self._saves.may_hold(storage_address(args[3])) or self._saves.may_hold(storage_address(args[4])):
+            return None
+        self._pack_hook.norms[frame] = args
+        return functools.partial(self._pack_hook.norms.pop, frame)
+
+    def _mark_statistics(self, targets: list[Tensor]) -> None:
+        for target in targets if torch.is_grad_enabled() else ():
+            self._saves.mark_statistics(storage_key(target))
 
     def _before_write(self, target: Tensor, entry: EntryPoint, args: Sequence[Any]) -> int:
         """Return the key of the target's own storage."""

@@ -82,6 +82,7 @@ class Course:
         """This takes no lock, since a forked child calls it too."""
         self._running, self.rests, self.plan, self.phase = False, False, Plan(), Phase.OFF
         self.switchboard.apply(self.plan)
+        self.engine.saves.expect_tracing()  # a graph may outlive the checker
         self.engine.numpy_writes.stop()
         self.engine.pack_hook.expect_forward(True)  # a thread that still has our hooks drops them at its next save
         self.engine.callbacks.log.sweep(None)

@@ -84,6 +84,7 @@ class Proof:
         """It traces our unpack hook, which then checks nothing. So each record is read here first."""
         saves = self._engine.saves
         self._forbid_repairs(_COMPILED)
+        saves.expect_tracing()
         if any(not saved.is_simple or saved.has_moved for saved in saves):
             for field in fields_among(nodes_in(roots_of(backward.outputs))):
                 for saved in records_in(field, saves):
