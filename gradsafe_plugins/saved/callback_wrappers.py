@@ -199,7 +199,7 @@ class CallbackWrappers:
                 return apply(ctx, *gradients)
             callback = self._callbacks.add(Kind.FUNCTION, self._place(function.backward))
             callback.retire()  # nothing was logged for it
-        is_torchs = function.__module__.startswith("torch.")  # and so looks nothing up by name
+        is_torchs = _is_torchs(function)
         attributes = vars(ctx)
         call = self._calls.begin(callback, sys._getframe(), attributes.values, None if is_torchs else function)
         try:
@@ -232,9 +232,15 @@ class CallbackWrappers:
         return run
 
 
+def _is_torchs(function: Any) -> bool:
+    """Whether its backward is torch's own code, which looks nothing up by name. A custom operator's is not."""
+    return bool(function.__module__.startswith("torch.") and not function.__module__.startswith("torch._library"))
+
+
 def _holds_nothing(function: Any) -> bool:
-    is_torchs = function.__module__.startswith("torch.")
-    return is_torchs or storages_held([getattr(function, name, None) for name in ("backward", "vjp")]) == set()
+    return (
+        _is_torchs(function) or storages_held([getattr(function, name, None) for name in ("backward", "vjp")]) == set()
+    )
 
 
 def _recomputes(function: Any) -> bool:

@@ -32,7 +32,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.engine import Node, sequence_number, sequence_number_of
-from gradsafe_plugins._torch.tensors import WeakStorage, base_of, identity_of, storage_key
+from gradsafe_plugins._torch.tensors import WeakStorage, base_of, identity_of, same_values
 from gradsafe_plugins.loop.events import Write, next_serial
 from gradsafe_plugins.loop.graph import MAX_NODES
 from gradsafe_plugins.loop.loop import Loop
@@ -42,7 +42,7 @@ from gradsafe_plugins.source.places import Place, here, line_of, where
 from gradsafe_plugins.source.reach import storages_held
 
 _HOLDS = "{callback} may read a tensor that {writer} overwrote, and cannot be given its old values"
-_CHANGES_COPY = "{callback} was handed a copy of a weight, and changed it or assigned its `.grad`"
+_CHANGES_COPY = "{callback} was handed a copy of a weight or buffer, and changed it or assigned its `.grad`"
 _HOLDS_VICTIM = "{callback} may read the overwritten tensor in another way than as a saved tensor"
 
 
@@ -99,7 +99,7 @@ class Call:
         self.caller = caller  # the frame that started it
         self.began = next_serial()
         self.written: set[int] = set()  # storages
-        self.copies_of_weights: list[tuple[Tensor, Any, int]] = []  # each with its `.grad` and the weight's storage
+        self.copies_of_leaves: list[tuple[Tensor, Any, Any]] = []  # each with its `.grad` and its record
         self.later: list[weakref.ref[Any]] = []  # the modules and classes that it holds
 
 
@@ -240,10 +240,10 @@ class Callbacks:
         self.running.remove(call)
         self.thread.calls.remove(call)
         call.caller = call.checks = call.callback.state = None
-        while call.copies_of_weights:
-            copy, grad, key = call.copies_of_weights.pop()
-            if copy.grad is not grad or storage_key(copy) in call.written:
-                self._loop.running.forbid_repairs(_CHANGES_COPY.format(callback=call.callback), key)
+        while call.copies_of_leaves:
+            copy, grad, saved = call.copies_of_leaves.pop()
+            if copy.grad is not grad or not same_values(copy, saved.damage.copy.values):
+                self._loop.running.forbid_repairs(_CHANGES_COPY.format(callback=call.callback), saved.key)
         if call.held:
             self._judge(call, call.held, ())
         if call.later or call.overwritten:

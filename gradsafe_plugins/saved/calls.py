@@ -55,7 +55,7 @@ class Calls:
         try:
             call = self.callbacks.begin(callback, caller, roots, code)
             if callback.recomputes:
-                self.recomputations.begin(call, roots)
+                self.recomputations.begin(call)
             if self.callbacks.log.latest > callback.serial or self.recomputations.has_shards():
                 self._pack_hook.expect_recomputation()
             if callback.state is not None:
@@ -74,6 +74,8 @@ class Calls:
     def end(self, call: Call) -> None:
         try:
             try:
+                if call.checks is not None and call.checks.uses is not None:
+                    call.checks.uses.__exit__(None, None, None)
                 if call.builds_graph or call.saves != self._saves.count:
                     call.builds_graph = True
                     self.recomputations.end(call)

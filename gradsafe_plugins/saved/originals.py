@@ -12,13 +12,15 @@ from torch import Tensor
 from gradsafe_plugins._torch import saved_tensors
 from gradsafe_plugins._torch.compilers import call_before, is_traced
 from gradsafe_plugins._torch.engine import Node
-from gradsafe_plugins._torch.tensors import base_of, revived, stand_in, storage_key, version_of
+from gradsafe_plugins._torch.tensors import PLAIN_TYPES, base_of, revived, stand_in, storage_key, version_of
 from gradsafe_plugins.loop.graph import fields_among, nodes_in
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.other_hooks import Layers
 from gradsafe_plugins.saved.records import Saved
 from gradsafe_plugins.saved.tensors import SavedTensors, has_changed_flag
+from gradsafe_plugins.source.reach import storages_held
 
+_STEPPED_ATTRIBUTE = "an autograd.Function may read a stepped weight through an attribute of a tensor that it saved"
 _by_value = operator.attrgetter("by_value")
 
 
@@ -123,20 +125,29 @@ class Originals:
         if original is None:
             return tensor
         if type(original) is not dict:
-            if saved.damage is None or self._layers.running.current() is None:
+            if saved.damage is None or saved.is_accumulator or self._layers.running.current() is None:
                 return original  # type: ignore[no-any-return]
-            tensor.__dict__ = vars(original)
-            for call in self._callbacks.thread.calls[-1:] if original.requires_grad and tensor.is_leaf else ():
-                if original.grad is None or original.grad.shape == tensor.shape:
-                    tensor.grad = original.grad  # a Function may accumulate into it
-                call.copies_of_weights.append((tensor, tensor.grad, storage_key(saved.tensor)))
+            self._hand_out_copy(tensor, original, saved)
             return tensor
         own = revived(saved.own) if saved.own and saved.is_simple else None
         if own is not None and own.grad_fn is not node:  # autograd makes a node's outputs anew
             return own
+        original = original if own is None else vars(own)
         if saved.kind is not Tensor and type(tensor) is Tensor:
             with torch.enable_grad():
                 tensor = tensor.as_subclass(saved.kind)
         if original:
             vars(tensor).update({**original, **vars(tensor)})
         return tensor
+
+    def _hand_out_copy(self, copy: Tensor, leaf: Tensor, saved: Saved) -> None:
+        """The copy gets the leaf's attributes and its `.grad`. Any other change that is made to it would be lost."""
+        assert saved.damage is not None
+        step = saved.damage.write.step
+        copy.__dict__ = vars(leaf) if type(leaf) in PLAIN_TYPES else {**vars(leaf), **vars(copy)}
+        if step is not None and step.storages & (storages_held(vars(copy).values()) or set()):
+            self._layers.running.forbid_repairs(_STEPPED_ATTRIBUTE)
+        for call in self._callbacks.thread.calls[-1:] if saved.damage.copy and copy.is_leaf else ():
+            if leaf.grad is not None and leaf.grad.shape == copy.shape:
+                copy.grad = leaf.grad
+            call.copies_of_leaves.append((copy, copy.grad, saved))

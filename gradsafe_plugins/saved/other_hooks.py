@@ -220,9 +220,9 @@ class _Recomputation(_Composed):
     def pack(self, tensor: Tensor) -> Any:
         if type(tensor) is Probe:
             return tensor.answer((self.pack, self.unpack))
-        self._call.position = position = len(self._recomputed)
+        position = self._call.position
         saved = self._recomputed[position] = self._layers.pack_hook.pack(tensor, 2)
-        saved.by_value = True
+        saved.by_value, self._call.position = True, position + 1
         return self.theirs[0](tensor), None, None
 
     def _unpack(self, packed: Any, saved: None, detail: None) -> Any:

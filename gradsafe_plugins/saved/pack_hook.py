@@ -44,6 +44,7 @@ from gradsafe_plugins.saved.records import Saved
 from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.source.places import NOWHERE, SAVE_DEPTH, Place, here
 
+_NO_ATTRIBUTES: dict[str, Any] = {}  # those that a node's output gets later may lead back to the node, and leak it
 _SWEEP_EVERY = 2**16  # saves, for a program that builds graphs and runs no backward
 
 
@@ -141,7 +142,7 @@ class PackHook:
                 saved.required_grad = tensor.requires_grad
             elif not tensor.is_leaf:
                 saved.tensor = tensor.detach()
-                saved.original = tensor.__dict__
+                saved.original = tensor.__dict__ or _NO_ATTRIBUTES
                 saved.identity = identity_of(tensor)
                 if code is FUNCTION_APPLY:
                     saved.own = weakref.ref(tensor)
@@ -225,7 +226,11 @@ class PackHook:
             saved.tensor = saved.original = tensor
             saved.required_grad = tensor.requires_grad
         else:
-            saved.tensor, saved.original, saved.identity = tensor.detach(), tensor.__dict__, identity_of(tensor)
+            saved.tensor, saved.original, saved.identity = (
+                tensor.detach(),
+                vars(tensor) or _NO_ATTRIBUTES,
+                identity_of(tensor),
+            )
             saved.own = weakref.ref(tensor)
         saved.version, saved.serial, saved.known_place = version_of(tensor), self._saves.serial, place
         saved.is_weight = parameter_behind(tensor) is not None

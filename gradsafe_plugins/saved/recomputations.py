@@ -1,6 +1,7 @@
 """Finds a recomputation that uses overwritten values. This is rule 2 of NOTE [ Python code in a backward ].
 
-A recomputation uses a tensor if it is given it directly, if it saves it, or if it is a weight behind one that it saves.
+A recomputation uses a tensor if it saves it, or if it is a weight behind one that it saves. Where there is a copy to
+compare, torch 2 also shows what it only computes from, such as a mask that it adds.
 
 1. A step changes the values, so it is a finding at once.
 2. Any other write may leave them as they were, as a repeated `clamp_` or a refilled mask does. So the first few times
@@ -15,7 +16,7 @@ from __future__ import annotations
 
 import itertools
 from types import FunctionType
-from typing import Any, Callable, Iterable
+from typing import Callable, Iterable
 
 from torch import Tensor
 
@@ -38,6 +39,7 @@ from gradsafe_plugins._torch.tensors import (
     whole_storage,
     without_overrides,
 )
+from gradsafe_plugins._torch.uses import CAN_SEE_USES, Uses
 from gradsafe_plugins.debug_log import debug
 from gradsafe_plugins.loop.events import Read, Write
 from gradsafe_plugins.loop.graph import leaves_behind
@@ -46,15 +48,14 @@ from gradsafe_plugins.saved.callbacks import Call, Callbacks, Kind
 from gradsafe_plugins.saved.copies import Copies, Copy
 from gradsafe_plugins.saved.own_inputs import OwnInputs
 from gradsafe_plugins.saved.write_log import Entry
-from gradsafe_plugins.source.places import Line, Place, line_of, module_of, where
-from gradsafe_plugins.source.reach import storages_held, tensors_given
+from gradsafe_plugins.source.places import SAVE_DEPTH, Line, Place, line_of, module_of, where
+from gradsafe_plugins.source.reach import storages_held
 
 RECOMPUTED = "recomputes part of the graph from it, and cannot be given its old values"
 _KEPT = "reads it in another way than as a saved tensor, and cannot be given its old values"
 _WRITES_AGAIN = "writes to it again during backward, so no copy holds what forward used"
 _MAY_DIFFER = "recomputes part of the graph from a tensor that {writer} overwrote"
 _NOT_COMPARED = "a checkpoint recomputed from a tensor that {writer} had written since; the values were not compared"
-_FILLS = frozenset({"__setitem__", "copy_", "index_copy_", "index_put_", "scatter_"})
 _COMPARISONS = 4  # for each line, in backwards
 
 
@@ -64,8 +65,7 @@ class _Checks:
     def __init__(self, own_inputs: OwnInputs) -> None:
         self.own_inputs = own_inputs
         self.inputs: list[tuple[Tensor, int]] = []  # that a Function took from `ctx.saved_tensors`, with their versions
-        self.given: list[Tensor] = []  # as arguments or in a closure
-        self.saved: set[int] = set()  # storages, for which the saved views answer
+        self.uses: Uses | None = None
         self.reported: set[int] = set()  # storages
         self.nodes_seen: set[Node] = set()
         self.first_node = sequence_number()
@@ -129,12 +129,16 @@ class Recomputations:
         own = (self._callbacks.writes_for(call.callback, key, call.began)[0] for key in list(self._log.entries))
         return any(line_of(entry.write.place) == line_of(write.place) for entries in own for entry in entries)
 
-    def begin(self, call: Call, roots: Callable[[], Iterable[Any]]) -> None:
+    def begin(self, call: Call) -> None:
         """The callback is known to recompute."""
+
+        def on_use(tensor: Tensor) -> None:
+            for outer in self._callbacks.thread.calls:
+                self._note_use(outer, tensor, storage_key(tensor), lambda: self._callbacks.place(SAVE_DEPTH))
+
         checks = self._checks(call)
-        if call.held:
-            with without_overrides():  # one with no dimension is most likely a counter
-                checks.given = [tensor for tensor in tensors_given(roots()) if tensor.dim()]
+        if CAN_SEE_USES and self._log.latest_copied > call.callback.serial:
+            checks.uses = Uses(self._log.entries.__contains__, on_use).__enter__()
 
     def note_unpacked(self, call: Call, tensors: Iterable[Tensor | None]) -> None:
         """A Function's tensors are saved after its forward, so a recomputation that writes them does so twice."""
@@ -174,7 +178,6 @@ class Recomputations:
                 module = module_of(find_place())
                 if module is not None and type(module).__module__.startswith("torch."):
                     used += [item for item in own_parameters(module) if not item.requires_grad]
-            checks.saved.add(storage_key(tensor))
             for item in used:
                 if has_stale_shards:
                     shards.note_use(item, find_place(), call.callback.event)
@@ -244,14 +247,6 @@ class Recomputations:
 
     def end(self, call: Call) -> None:
         checks, callback = call.checks, call.callback
-        with without_overrides():
-            call.position = callback.saves
-            for tensor in checks.given if checks is not None else ():
-                key = storage_key(tensor)
-                # It may be a cache, of which the recomputation reads only the part that was filled before.
-                is_filled = any(entry.write.operation in _FILLS for entry in self._log.since(key, callback.serial)[:1])
-                if key not in checks.saved and not is_filled:
-                    self._note_use(call, tensor, key, lambda: callback.place)
         own = (self._callbacks.writes_for(callback, key, call.began)[0] for key in call.written)
         writes_again = any(not entry.write.statistics for entries in own for entry in entries)
         if checks is not None:

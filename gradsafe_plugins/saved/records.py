@@ -74,6 +74,12 @@ class Saved:
         """Whether its version counter has moved since it was saved."""
         return version_of(self.tensor) != self.version
 
+    @property
+    def is_accumulator(self) -> bool:
+        """Whether it needs no gradient, and a backward has changed it through `.data`, as with a `main_grad`."""
+        is_leaf = isinstance(self.original, Tensor) and not self.original.requires_grad
+        return is_leaf and self.damage is not None and self.damage.write.in_backward and not self.has_moved
+
     def is_record_of(self, tensor: Tensor) -> bool:
         """Whether autograd saved this very tensor, rather than another one in its storage."""
         return self.original is tensor or (type(self.original) is dict and self.identity == identity_of(tensor))

@@ -163,6 +163,8 @@ class SavedTensors:
             return saved.tensor
         if saved.redirect is not None:
             return saved.redirect()
+        if self.thread.collecting and saved.is_accumulator:
+            return saved.tensor  # the Function is meant to see what its other calls have added
         if saved.detached and not self.thread.callbacks:
             raise RuntimeError(DETACHED_ERROR)
         try:

@@ -189,7 +189,7 @@ class Writes:
             copies = sum(earlier.before is not None for earlier in callbacks.log.since(key, 0))
             if recomputations.wants_copy(storage_key(old), write) and copies < _COPIES_OF_ONE and has_memory(old):
                 entry.before = recomputations.copy(old, write, alone=owner is not None)
-                entry.is_lost = entry.before is None
+                entry.is_lost, callbacks.log.latest_copied = entry.before is None, entry.serial
 
     def _before_exposure(self, target: Tensor) -> None:
         """NumPy is about to get the tensor's memory, and can then write it unseen."""
@@ -258,7 +258,8 @@ class Writes:
             to_activation = operation != "data" and not (target if base is None else base).is_leaf
         is_brief = depth < MAX_STACK and not self._pack_hook.is_watching
         place = here(depth, sys._getframe(2)) if is_brief else self._callbacks.place(MAX_STACK)
-        return Write(operation, place, to_activation=to_activation)
+        in_backward = bool(self._callbacks.backwards) and not torch.is_grad_enabled()
+        return Write(operation, place, to_activation=to_activation, in_backward=in_backward)
 
     def _saved_by_writer(self, entry: EntryPoint, versions: dict[int, int], saved: Saved) -> None:
         """An operation saves its inputs before it writes, as in `x *= x`, and its result after the version moves."""

@@ -20,7 +20,6 @@ from gradsafe_plugins._torch.engine import FUNCTION_NODE
 from gradsafe_plugins._torch.modules import children_of, own_state, parameters_in
 from gradsafe_plugins._torch.sharding import is_engine_state
 from gradsafe_plugins._torch.tensors import memory_keys, without_overrides
-from gradsafe_plugins.heap import is_exactly
 from gradsafe_plugins.source.places import is_user_file
 
 _MAX_OBJECTS = 50_000  # past this, the code counts as holding everything
@@ -28,7 +27,6 @@ _NEAR = 96  # objects
 _LONGEST_CONTAINER = 10_000  # a longer one is a data set
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), range, slice, torch.dtype, torch.device})
 _DEAD_ENDS = (types.CodeType, types.FrameType, types.TracebackType, logging.Logger)
-_PLUMBING = ("builtins", "functools", "torch", "torch.utils.checkpoint")  # modules whose classes only pass things on
 _METADATA = frozenset({"shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_cuda", "requires_grad"})
 _LOOKUPS_BY_FRAME = frozenset({"super", "locals", "vars", "eval", "exec"})
 _LOOKUPS_BY_NAME = frozenset({"globals", "eval", "exec"})
@@ -53,22 +51,6 @@ def storages_held(roots: Iterable[Any], shared: list[Any] | None = None) -> set[
             if issubclass(type(item), Tensor):
                 held.update(memory_keys(item))
     return held
-
-
-def tensors_given(roots: Iterable[Any], depth: int = 8) -> Iterator[Tensor]:
-    """Yield a checkpoint's arguments, also in lists, and the tensors that its function names.
-
-    The program's objects and dicts, and the lists that the function names, are left out: they hold other things too.
-    """
-    for item in itertools.islice(roots, _NEAR) if depth else ():
-        kind = type(item)
-        if issubclass(kind, Tensor):
-            yield item
-        elif kind.__module__ in _PLUMBING and not issubclass(kind, type):
-            is_users = kind is types.FunctionType and is_user_file(item.__code__.co_filename, item.__module__)
-            skipped = (dict, list) if is_users else (dict,) if is_exactly(item, tuple, list) else ()
-            members = [member for member in _members(item, kind) if not is_exactly(member, *skipped)]
-            yield from tensors_given(members, depth - 1)
 
 
 def held_closely(roots: Iterable[Any]) -> tuple[list[Tensor], list[nn.Module]]:

@@ -26,11 +26,12 @@ class Run:
     # These two belong to the checked run.
     findings: list = field(default_factory=list)
     values_before_finding: int = 0  # how many were recorded before the first finding
-    # These five belong to the oracle's run: see `Oracle`.
+    # These six belong to the oracle's run: see `Oracle`.
     overwritten: set = field(default_factory=set)
     guilty_lines: set = field(default_factory=set)
     values_before_overwrite: int = 0  # how many were recorded while `overwritten` was empty
     values_before_autograd_reads: int = 0  # how many, while only a ctx or a closure had read overwritten values
+    values_before_saved_reads: int = 0  # how many, while no saved tensor had been overwritten
     values_before_guilt: int = 0  # how many were recorded while `guilty_lines` was empty
 
 
@@ -68,6 +69,8 @@ def _run(program, text, device, oracle=None, checker=None):
             run.values_before_overwrite = len(run.values)
         if oracle is not None and oracle.overwritten <= {"ctx", "closure"}:
             run.values_before_autograd_reads = len(run.values)
+        if oracle is not None and "saved" not in oracle.overwritten:
+            run.values_before_saved_reads = len(run.values)
         if oracle is not None and not oracle.guilty_lines:
             run.values_before_guilt = len(run.values)
         if checker is not None and not checker.report.findings:

@@ -13,7 +13,7 @@ import re
 from dataclasses import dataclass, replace
 
 import torch
-from fuzz.features import CHECKPOINTS
+from fuzz.features import CHECKPOINTS, TORCH
 from fuzz.programs import Program
 from fuzz.runs import FILE, VALUES_PER_ITERATION, Run, run_checked, run_oracle, run_stock
 from fuzz.source import Write
@@ -125,12 +125,11 @@ def _excuse(program, oracle, stock, checked):
         return "a write through NumPy, with no room for a copy to compare"
     if not checked.findings and "recomputation" in oracle.overwritten and Write.WRAPPED not in guilty:
         return "a write that goes around the wrappers, to a tensor that only a recomputation reads"
-    lines = program.text.splitlines()
-    is_assigned = all("[:, 0] = " in lines[line - 1] for line in oracle.guilty_lines)
-    if not checked.findings and is_assigned and oracle.overwritten == {"recomputation"}:
-        return "an assignment to a part of a tensor that a recomputation reads and does not save"
-    # Such code may be meant to see the new values, so gradsafe stops for it only where it would otherwise repair.
+    is_unsaved = "recomputation" in oracle.overwritten and len(checked.values) <= oracle.values_before_saved_reads
     repairs = any(finding.outcome == "repaired" for finding in checked.findings)
+    if not repairs and is_unsaved and TORCH < (2, 0):
+        return "a tensor that a recomputation reads and does not save, which torch 1 does not show"
+    # Such code may be meant to see the new values, so gradsafe stops for it only where it would otherwise repair.
     if not repairs and len(checked.values) <= oracle.values_before_autograd_reads:
         return "a tensor that only a Function's ctx or a hook's closure holds"
     before_late = _cut_to(checked, program.start * VALUES_PER_ITERATION)
@@ -212,7 +211,7 @@ def _why_needless_stop(program, oracle, stock, checked):
 
 def _may_lose_a_write(program, checked):
     """Whether a wrapped write may move a saved tensor's version with no copy, as docs/limits.md says two can."""
-    rebinds = re.search(r"\.data = \S+ \* 0\.5", program.text)  # a later write reaches only the new data
+    rebinds = ".data = " in program.text  # a later write reaches only the new data
     is_early = ".cos())" in program.text and not checked.values  # its method was looked up before the first save
     return bool(rebinds or is_early) and any("cannot intercept" in finding.message for finding in checked.findings)
 

@@ -1,0 +1,41 @@
+"""Shows which tensors a piece of code computes a graph from, also those that autograd does not save."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from torch import Tensor
+
+from gradsafe_plugins._torch import RELEASE, find
+from gradsafe_plugins._torch.tensors import storage_key, without_overrides
+
+CAN_SEE_USES = RELEASE >= (2, 0)
+_MODE: Any = find("torch.overrides", "TorchFunctionMode") or object
+
+
+class Uses(_MODE):  # type: ignore[misc]
+    """Calls `on_use` with each tensor in a storage that `is_wanted`, once its values reach one that requires grad."""
+
+    def __init__(self, is_wanted: Callable[[int], bool], on_use: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._is_wanted, self._on_use = is_wanted, on_use
+        self._sources: dict[int, tuple[Tensor, list[Tensor]]] = {}  # by the storage of what was computed from them
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
+        if isinstance(result, Tensor) and not name.endswith("_like") and not name.startswith("new_"):
+            # `x.type_as(y)` and `x.to(y)` read no value of y.
+            given = args[:1] if name.endswith("_as") or name == "to" else (*args, *(kwargs or {}).values())
+            with without_overrides():
+                self._follow([item for it in given for item in (it if type(it) in (list, tuple) else [it])], result)
+        return result
+
+    def _follow(self, inputs: list[Any], result: Tensor) -> None:
+        keys = [(storage_key(item), item) for item in inputs if isinstance(item, Tensor)]
+        # A view reads nothing, and a write in place does not read its target for the graph.
+        sources = [item for key, item in keys if self._is_wanted(key) and key != storage_key(result)]
+        sources += [item for key, _ in keys if key in self._sources for item in self._sources[key][1]]
+        if sources and not result.requires_grad:
+            self._sources[storage_key(result)] = result, list({id(item): item for item in sources}.values())
+        for source in sources if result.requires_grad else ():
+            self._on_use(source)
