@@ -16,10 +16,10 @@ from gradsafe_plugins.replacements import Replacements
 Node = Any  # torch 1.10 has no common class
 
 FUNCTION_NODE: Any = find("torch.autograd.function", "BackwardCFunction")
-FUNCTION_APPLY = getattr(getattr(torch.autograd.Function, "apply", None), "__code__", None)  # None on torch 1
+TO_SAVE = "to_save"
 MARKED_DIRTY = "dirty_tensors"
 # Other attributes through which a ctx hands tensors to autograd.
-AUTOGRADS_OWN = frozenset({"to_save", "saved_for_forward", "non_differentiable"})
+AUTOGRADS_OWN = frozenset({"saved_for_forward", "non_differentiable"})
 current_node: Callable[[], Node] | None = find("torch._C", "_current_autograd_node")
 # Counts the autograd nodes that this thread has made; always 0 on torch 1.
 sequence_number: Callable[[], int] = find("torch._C._autograd", "_get_sequence_nr") or (lambda: 0)

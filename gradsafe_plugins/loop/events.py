@@ -91,6 +91,7 @@ class Read:
     tensor: str
     write: Write | None = None  # None if intact
     key: int = 0  # of its storage
+    storage: object = None  # keeps that key from being reused
     copy: int | None = None  # identifies the copy that stood in
     copied_bytes: int = 0
     stock_raises: bool = False

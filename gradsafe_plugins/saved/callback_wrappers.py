@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from gradsafe_plugins._torch import engine
-from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.compilers import in_dynamo, is_traced
 from gradsafe_plugins._torch.hooks import function_behind, is_checkpoints
 from gradsafe_plugins._torch.sharding import DEEPSPEED_HOOKS, module_being_hooked
 from gradsafe_plugins._torch.tensors import hooks_of, post_accumulate_hooks_of, storage_key
@@ -49,6 +49,7 @@ class CallbackWrappers:
         self._calls = layers.calls
         self._callbacks = layers.calls.callbacks
         self._pack_hook = layers.pack_hook
+        self._saves = layers.saves
         self._damaged = layers.saves.damaged.references
         self._knows_checkpoints = layers.knows_checkpoints
         # By the id of a ctx, since a Function may go through the attributes of its own.
@@ -97,7 +98,11 @@ class CallbackWrappers:
 
         def __setattr__(ctx: Any, name: str, value: Any) -> None:
             assign(ctx, name, value)
-            if name not in engine.AUTOGRADS_OWN and not is_atom(value) and replacements.live and not is_traced():
+            if in_dynamo():
+                return
+            if name == engine.TO_SAVE:
+                self._pack_hook.for_function_until = self._saves.count + len(value or ())
+            elif name not in engine.AUTOGRADS_OWN and not is_atom(value) and replacements.live and not is_traced():
                 with our_code():
                     self._on_kept(ctx, name, value)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradsafe_plugins._torch import saved_tensors
 from gradsafe_plugins._torch.compilers import call_before, is_traced
-from gradsafe_plugins._torch.engine import Node
+from gradsafe_plugins._torch.engine import Node, current_node
 from gradsafe_plugins._torch.tensors import PLAIN_TYPES, base_of, revived, stand_in, storage_key, version_of
 from gradsafe_plugins.loop.graph import fields_among, nodes_in
 from gradsafe_plugins.replacements import Replacements
@@ -110,6 +110,10 @@ class Originals:
             return getter(node)
         found, records = self._saves.collect(getter, node)
         tensors: tuple[Any, ...] = found if isinstance(found, tuple) else (found,)
+        backwards = self._callbacks.backwards
+        if len(backwards) == 1 and not backwards[0].retains_graph and (current_node is None or current_node() is node):
+            for saved in records:
+                saved.is_used_up = True
         calls = self._callbacks.running and self._callbacks.thread.calls
         if calls and calls[-1].callback.recomputes:
             self._layers.calls.recomputations.note_unpacked(calls[-1], tensors)

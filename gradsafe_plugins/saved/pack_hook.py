@@ -18,7 +18,7 @@ from typing import Any, Callable, Sequence
 from torch import Tensor
 from torch.nn import Parameter
 
-from gradsafe_plugins._torch.engine import FUNCTION_APPLY, sequence_number
+from gradsafe_plugins._torch.engine import sequence_number
 from gradsafe_plugins._torch.hooks import ERRORS_LOSE_THEIR_TYPE, Pair, Probe
 from gradsafe_plugins._torch.sequence_numbers import next_number
 from gradsafe_plugins._torch.tensors import (
@@ -62,6 +62,7 @@ class PackHook:
     ) -> None:
         self.pair: Pair = self.pack, saves.unpack
         self.is_watching = False
+        self.for_function_until = 0  # a count of saves. A Function expects to get its own input objects back.
         self.norms: dict[
             FrameType | None, Sequence[Any]
         ] = {}  # the arguments of `batch_norm`, by the frame that calls it
@@ -134,7 +135,7 @@ class PackHook:
             saved = Saved()
             saved.version = version_of(tensor)
             saved.serial = saves.serial
-            saved.code = code = frame.f_code
+            saved.code = frame.f_code
             saved.instruction = frame.f_lasti
             saves.count += 1
             if kind is Parameter:
@@ -144,7 +145,7 @@ class PackHook:
                 saved.tensor = tensor.detach()
                 saved.original = tensor.__dict__ or _NO_ATTRIBUTES
                 saved.identity = identity_of(tensor)
-                if code is FUNCTION_APPLY:
+                if saves.count <= self.for_function_until:
                     saved.own = weakref.ref(tensor)
             else:
                 saved.tensor = saved.original = tensor

@@ -62,6 +62,7 @@ class Saved:
     redirect: Callable[[], Tensor] | None = None  # unpacks instead, since the user has put hooks on this one tensor
     detached = False  # in place, which PyTorch refuses at the backward
     ignored_by_backward = False  # the running statistics that training-mode BatchNorm saves
+    is_used_up = False  # a Function's last backward has taken it, and may reuse its memory
     by_value = False  # under another hook PyTorch checks no version, so only a change of value is a fault
     revive: Callable[[], Tensor | None] | None = None  # gives the tensor if it is held weakly, and is still alive
 

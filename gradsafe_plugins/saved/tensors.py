@@ -33,8 +33,10 @@ from gradsafe_plugins._torch.compilers import in_dynamo
 from gradsafe_plugins._torch.entry_points import EXPOSURE
 from gradsafe_plugins._torch.saved_tensors import DETACHED_ERROR
 from gradsafe_plugins._torch.tensors import (
+    WeakStorage,
     describe,
     geometry,
+    has_memory,
     identity_of,
     memory_keys,
     overlap,
@@ -201,6 +203,7 @@ class SavedTensors:
         )
         if is_known or saved.has_changed():
             read.write, read.stock_raises, read.versionless = write, stock_raises, not moved
+            read.storage = WeakStorage(saved.tensor) if has_memory(saved.tensor) else None
             if write.operation == EXPOSURE:
                 self._exposed_victims.add(line_of(saved.place))
             if copy is None:
@@ -291,7 +294,7 @@ class SavedTensors:
         protected = []
         for saved in records:
             damage = saved.damage
-            if saved.redirect is not None or (saved.revive is not None and not _revive(saved)):
+            if saved.redirect is not None or saved.is_used_up or (saved.revive is not None and not _revive(saved)):
                 continue
             if damage is None or (damage.is_beside and not saved.has_moved):
                 self._set_damage(saved, self._damage_by(write, saved, key, copies))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from fuzz import verdicts
-from fuzz.features import CALLBACKS, available_on
+from fuzz.features import CALLBACKS, TORCH, available_on
 from fuzz.programs import draw_program
 from fuzz.runs import FILE, VALUES_PER_ITERATION, Run, run_oracle, run_stock
 from fuzz.source import Write
@@ -226,13 +226,33 @@ def test_create_graph_beside_an_assignment_to_data_excuses_nothing(silent):
     assert silent.outcome(silent.repair(findings=[]), text=text) == "unreported"
 
 
-@pytest.mark.parametrize("way", ["saved", "ctx", "closure", "recomputation"])
 @pytest.mark.parametrize("features", [set(), {"thread"}, {"new-training-thread"}])
-def test_a_miss_fails_however_the_tensor_is_read_and_on_any_thread(silent, late, way, features):
+def test_a_miss_of_a_saved_tensor_fails_on_any_thread(silent, late, features):
     for case in (silent, late):
-        program, oracle = replace(case.program, features=features), replace(case.oracle, overwritten={way})
+        assert case.outcome(case.stock, features=features) == "WRONG"
 
-        assert outcome_of(program, oracle, case.stock, checked=case.stock)[0] == "WRONG"
+
+def first_missed(ways):
+    def is_read_only_so(case):
+        is_wrapped = set(case.program.write_lines.values()) == {Write.WRAPPED}
+        return is_wrapped and case.oracle.overwritten in ways and case.is_silently_wrong
+
+    return first_case("mixed", is_read_only_so)
+
+
+def test_what_only_a_ctx_or_a_closure_holds_may_be_missed_but_never_beside_a_repair():
+    case = first_missed([{"ctx"}, {"closure"}])
+
+    assert case.outcome(case.stock) == "missed-as-stock"
+    assert case.outcome(with_last_value(case.stock, lambda value: value + 1)) == "WRONG"
+    assert case.outcome(case.repair(values=case.stock.values, values_before_finding=24)) == "WRONG"
+
+
+def test_what_a_recomputation_reads_unsaved_may_be_missed_only_on_torch_1():
+    case = first_missed([{"recomputation"}])
+
+    assert case.outcome(case.stock) == ("missed-as-stock" if TORCH < (2, 0) else "WRONG")
+    assert case.outcome(case.repair(values=case.stock.values, values_before_finding=24)) == "WRONG"
 
 
 def test_a_write_that_nothing_shows_may_be_missed_but_only_as_stock_misses_it(unseen):
@@ -255,7 +275,8 @@ def test_a_checker_that_does_nothing_fails_on_every_fault_that_can_be_seen(monke
     programs = [Case(seed).program for seed in range(100)]
     visible = [p for p in programs if not p.has_unchecked_fault and Write.UNSEEN not in p.write_lines.values()]
 
-    outcomes = [verdict.outcome for verdict in (verdicts.judge(p, CPU) for p in visible) if verdict.faulty]
+    judged = [verdict for verdict in (verdicts.judge(p, CPU) for p in visible) if verdict.faulty]
+    outcomes = [verdict.outcome for verdict in judged if "saved" in verdict.oracle.overwritten]
 
     assert len(outcomes) > 25 and set(outcomes) <= set(FAILURES)
 
