@@ -146,6 +146,19 @@ def test_no_repair_is_made_once_a_buffer_of_a_checkpointed_module_is_overwritten
         checked(train, body, device, 1)
 
 
+@needs_torch2
+@CHECKPOINTS
+def test_an_overwritten_buffer_that_a_recomputation_only_adds_is_named_at_once(call, device):
+    layer = Shifted().to(device)
+
+    def body(net, h):
+        y = call(layer, h)
+        layer.shift.data.mul_(3)  # culprit
+        return y
+
+    assert stop_of(body, device).culprit.line == line_of(body, "# culprit")
+
+
 def with_a_growing_cache(call, net, h):
     cache, outputs = torch.zeros_like(h), []
     for row in range(2):
@@ -168,8 +181,31 @@ def with_a_step_counter(call, net, h):
     return y
 
 
+def with_noise_drawn_row_by_row(call, net, h):
+    noise = torch.zeros(2, *h.shape, device=h.device)
+    for row in range(2):
+        noise[row].add_(row + 1)
+        h = call(lambda x, row=row: (x + noise[row]).sin(), h)
+    return h
+
+
+def with_the_type_of_a_running_sum(call, net, h):
+    total = h * 1
+    total += call(lambda x: x.sin().type_as(total), h)
+    return total
+
+
 @CHECKPOINTS
-@pytest.mark.parametrize("body", [with_a_growing_cache, with_a_loss_beside_its_mask, with_a_step_counter])
+@pytest.mark.parametrize(
+    "body",
+    [
+        with_a_growing_cache,
+        with_a_loss_beside_its_mask,
+        with_a_step_counter,
+        with_noise_drawn_row_by_row,
+        with_the_type_of_a_running_sum,
+    ],
+)
 def test_a_checkpoint_may_hold_values_that_change_if_it_does_not_compute_from_them(body, call, device):
     got, report = checked(train, functools.partial(body, call), device)
     assert close(got, train(functools.partial(body, direct), device)) and rules(report) == []
