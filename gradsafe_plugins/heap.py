@@ -1,4 +1,4 @@
-"""Finds live objects: the subclasses and instances of a class, functions, attributes, and the variables of a frame."""
+"""Finds live objects: subclasses, instances, functions, attributes, and a frame's variables with what they lead to."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import inspect
 import itertools
 import sys
 from types import CellType, CodeType, FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
-from typing import Any, Iterable, Iterator, TypeVar
+from typing import Any, Callable, Iterable, Iterator, Tuple, TypeVar
 
 T = TypeVar("T")
 _BUILTIN_LOOKUPS = frozenset({"locals", "vars"})
@@ -18,6 +18,9 @@ _FRAME_LOOKUPS = frozenset({"f_locals", "getargvalues"})
 _ONLY_READ = frozenset({"CALL_FUNCTION_EX", "DICT_MERGE", "DICT_UPDATE", "BINARY_MODULO", "BINARY_OP"})  # `**` and `%`
 _BUILT_IN_GETTERS = (GetSetDescriptorType, MemberDescriptorType)
 _HOLD_FUNCTIONS = (CellType, MethodType, classmethod, staticmethod, property, functools.partial)
+Named = Tuple[str, Any]
+
+_DEPTH = 2  # reaches `self.model.generator`
 
 
 def family(base: type[T]) -> Iterator[type[T]]:
@@ -110,3 +113,16 @@ def _keeps_locals(code: CodeType) -> bool:
         and use.opname not in _ONLY_READ
         for load, call, use in zip(steps, steps[1:], steps[2:])
     )
+
+
+def reachable(
+    variables: Iterable[Named], members: Callable[[str, Any], Iterable[Named]], depth: int = _DEPTH
+) -> Iterator[Named]:
+    """Yield what the variables lead to, shortest expressions first. `members` goes one step beyond an expression."""
+    level = [(name, value) for name, value in variables if isinstance(name, str) and not name.startswith("__")]
+    yield from level
+    for _ in range(depth):
+        parents, level = level, []
+        for member in (member for name, value in parents for member in members(name, value)):
+            level.append(member)
+            yield member

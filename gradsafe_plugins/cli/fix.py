@@ -28,8 +28,7 @@ from typing import Iterator
 
 from gradsafe_plugins.cli import UsageError
 from gradsafe_plugins.cli.fix_result import present, present_check, say
-from gradsafe_plugins.cli.options import add_no_config, chosen_values
-from gradsafe_plugins.cli.program import add_program_arguments, program_from
+from gradsafe_plugins.cli.options import add_no_config, add_program_arguments, chosen_values, program_from
 from gradsafe_plugins.fix.containment import LANDLOCK, NAMESPACES, NOTHING, Containment
 from gradsafe_plugins.fix.diff import Files, files_changed_by
 from gradsafe_plugins.fix.runner import Runner, Runs

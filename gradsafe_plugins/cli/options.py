@@ -1,4 +1,4 @@
-"""The options that `run`, `exec` and `report` share, and the job that they describe."""
+"""The options and arguments that the commands share, and the job and the program that they describe."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from typing import Any, Iterable
 from gradsafe_plugins.cli import UsageError
 from gradsafe_plugins.follow import process
 from gradsafe_plugins.job import Job
+from gradsafe_plugins.launch import Program
 from gradsafe_plugins.project import overridden, project_settings, settings_among
 from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.gate import LEVELS, NEVER
 from gradsafe_plugins.report.storage import check_writable
 from gradsafe_plugins.settings import POLICIES, Settings
+
+_USAGE = "[options] (script.py | -m module) [args]"
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -121,3 +124,26 @@ def _job_with(settings: Settings) -> Job:
 def _count_or_word(text: str) -> int | str:
     """Settings rejects any word but "all", and names the choices."""
     return int(text) if text.isdecimal() else text
+
+
+def add_program_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = f"%(prog)s {_USAGE}"
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
+    parser.add_argument(
+        "program",
+        nargs=argparse.REMAINDER,
+        metavar="script [args]",
+        help="a script, folder, zip file or module; everything after it is passed on to it",
+    )
+
+
+def program_from(options: argparse.Namespace) -> Program:
+    words = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not words:
+        raise UsageError(f"name what to run: gradsafe {options.command} {_USAGE}")
+    program = Program(words[0], tuple(words[1:]), options.is_module)
+    try:
+        program.check()
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    return program

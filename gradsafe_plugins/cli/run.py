@@ -18,8 +18,7 @@ import os
 import signal
 import sys
 
-from gradsafe_plugins.cli.options import add_settings, job_for
-from gradsafe_plugins.cli.program import add_program_arguments, program_from
+from gradsafe_plugins.cli.options import add_program_arguments, add_settings, job_for, program_from
 from gradsafe_plugins.errors import bug_count
 from gradsafe_plugins.follow.process import follow
 from gradsafe_plugins.follow.verdict import Verdict, judge_branch, others_are_training

@@ -12,9 +12,8 @@ from torch import nn
 
 from gradsafe_plugins._torch.modules import children_of, parameters_in
 from gradsafe_plugins.fix.trial import Expressions
-from gradsafe_plugins.heap import attributes_of, is_exactly, locals_of
+from gradsafe_plugins.heap import attributes_of, is_exactly, locals_of, reachable
 from gradsafe_plugins.source.places import user_frames
-from gradsafe_plugins.variables import reachable
 
 _MAX_TENSORS, _MAX_ELEMENTS = 200, 10**7
 

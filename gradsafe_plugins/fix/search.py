@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from gradsafe_plugins.fix.candidates import EDITABLE_RULES, shared_gradients
 from gradsafe_plugins.fix.comparison import FINAL, Comparison, only
-from gradsafe_plugins.fix.cures import Cures, Version
+from gradsafe_plugins.fix.cures import Cures, Version, line_origins
 from gradsafe_plugins.fix.diff import Files
-from gradsafe_plugins.fix.progress import line_origins
 from gradsafe_plugins.fix.reference import Reference
 from gradsafe_plugins.fix.runner import CannotGoOn, Runs
 from gradsafe_plugins.fix.source import Workspace

@@ -8,8 +8,7 @@ import sys
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator
 
-from gradsafe_plugins.follow.old_mmcv import install_when_imported
-from gradsafe_plugins.import_watch import Awaited, after_imports
+from gradsafe_plugins.import_watch import Awaited, after_import, after_imports
 from gradsafe_plugins.replacements import Replacements
 
 _STRATEGY = ("on_train_start", "on_train_batch_start", "on_train_end", "teardown")
@@ -17,7 +16,7 @@ _FABRIC = ("setup", "setup_module", "setup_optimizers", "no_backward_sync")
 _CLIP = "_clip_grad_norm_dtensor_aware"  # the only one that a compiled function may hold whole
 _ACCELERATOR = ("prepare", "prepare_model", "prepare_optimizer", "accumulate", _CLIP)
 
-# By the framework's module: its class, the methods, and our module in unedited/ that has a function for each.
+# By the framework's module: its class, the methods, and our module in frameworks/ that has a function for each.
 SEAMS = {
     "lightning.pytorch.strategies.strategy": ("Strategy", _STRATEGY, "lightning"),
     "pytorch_lightning.strategies.strategy": ("Strategy", _STRATEGY, "lightning"),
@@ -65,7 +64,7 @@ def attach_when_imported(is_checking: Callable[[], bool]) -> Iterator[None]:
 
         @functools.lru_cache(maxsize=None)
         def handler() -> Any:
-            return getattr(importlib.import_module(f"gradsafe_plugins.unedited.{handlers}"), name)
+            return getattr(importlib.import_module(f"gradsafe_plugins.frameworks.{handlers}"), name)
 
         @functools.wraps(original)
         def attached(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +83,7 @@ def attach_when_imported(is_checking: Callable[[], bool]) -> Iterator[None]:
                 return original(*args, **kwargs)
             finally:
                 if replacements.live and is_checking():
-                    from gradsafe_plugins.unedited.loop import LOOP
+                    from gradsafe_plugins.frameworks.loop import LOOP
 
                     LOOP.end_marks()
 
@@ -102,3 +101,20 @@ def attach_when_imported(is_checking: Callable[[], bool]) -> Iterator[None]:
         undo.enter_context(install_when_imported())
         undo.enter_context(after_imports(awaited))
         yield
+
+
+@contextmanager
+def install_when_imported() -> Iterator[None]:
+    """Let a config for mmcv 0.2, which has no hook registry, name SafeOptimizerHook without importing gradsafe."""
+    with ExitStack() as undo:
+
+        def install_if_old() -> None:
+            runner = sys.modules["mmcv.runner"]
+            if hasattr(runner, "OptimizerHook") and not hasattr(runner, "HOOKS"):
+                from gradsafe_plugins.mmcv_hooks import install, uninstall
+
+                install()
+                undo.callback(uninstall)
+
+        with after_import("mmcv.runner", install_if_old):
+            yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import io
 import os
@@ -9,11 +10,11 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 from gradsafe_plugins.follow.command import exit_as
-from gradsafe_plugins.follow.sudden_ends import wrap_sudden_ends
 from gradsafe_plugins.job import Job
+from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.console import show_if_possible
 from gradsafe_plugins.report.gate import NEVER, failure_of
@@ -155,3 +156,45 @@ def _store(job: Job, report: Report, say: Callable[[str], None]) -> None:
             write_report(replace(report, job=job.name), name)
         except OSError as error:
             say(f"gradsafe: could not write the report to {path}: {error}")
+
+
+def wrap_sudden_ends(job: Job, follower: Follower, verdict: Verdict) -> None:
+    """Keep a gate shut if the program leaves by `os._exit` or `os.exec*`, which run no `atexit` handler."""
+    if job.fail_on == NEVER or job.owner != os.getpid():
+        return
+    leave = os._exit
+
+    @functools.wraps(leave)
+    def judge_and_leave(status: int) -> None:
+        # A failure needs no verdict, and a watchdog's must not wait for one.
+        if not status % 256 and job.owner == os.getpid() and not verdict.is_given:
+            try:
+                follower.stop_checking(None)
+                verdict.give()
+            except BaseException:
+                leave(1)  # no verdict is no pass
+            status = verdict.status
+        leave(status)
+
+    def handing_over(execute: Callable[..., Any]) -> Callable[..., Any]:
+        """The Python that takes this one's place gives the verdict."""
+
+        @functools.wraps(execute)
+        def hand_over(*args: Any, **kwargs: Any) -> Any:
+            report = follower.reporter.report if follower.reporter else None
+            if job.owner != os.getpid() or report is None or not report.has_trained:
+                return execute(*args, **kwargs)
+            path = job.new_path_for_verdict()
+            with suppress(OSError):
+                write_report(replace(report, ended=True), path)
+            try:
+                return execute(*args, **kwargs)
+            finally:  # it has failed, so this process goes on
+                with suppress(OSError):
+                    path.unlink()
+
+        return hand_over
+
+    for wrapper in (judge_and_leave, handing_over(os.execv), handing_over(os.execve)):  # all `exec*` call these
+        wrapper.__module__ = "os"  # where pickle will find it
+        Replacements().replace(os, wrapper.__name__, wrapper)

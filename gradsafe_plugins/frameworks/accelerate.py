@@ -1,16 +1,21 @@
-"""Reads an Accelerator: the engine it trains with, and the models and optimizers it has prepared."""
+"""An Accelerator: the engine it trains with, the models and optimizers it has prepared, and its batches."""
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+import weakref
+from typing import Any, ContextManager, Sequence
 
 from torch import Tensor
+from torch.nn import Module
 from torch.nn.utils import clip_grad_norm_
+from torch.optim import Optimizer
 
 from gradsafe_plugins.adapter import name_optimizers, original_model
 from gradsafe_plugins.checker import Checker
+from gradsafe_plugins.frameworks.loop import LOOP, reads_framework
 
 UNSUPPORTED_ENGINES = {"MEGATRON_LM": "Megatron-LM"}
+_begun: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def unsupported_engine(accelerator: Any) -> str | None:
@@ -29,3 +34,25 @@ def show_skipped_clip(parameters: Sequence[Tensor], max_norm: float, *_: Any, **
     """Newer Accelerate calls none of torch's clips where no parameter has gradient. Then that call changes nothing."""
     if all(parameter.grad is None for parameter in parameters):
         clip_grad_norm_(parameters, max_norm)
+
+
+@reads_framework
+def prepare(prepared: object, accelerator: Any, /, *args: Any, **kwargs: Any) -> None:
+    if not any(isinstance(given, (Module, Optimizer)) for given in (*args, *kwargs.values())):
+        return
+    if accelerator not in _begun:
+        _begun.add(accelerator)
+        LOOP.begin_run(unsupported_engine(accelerator))
+    name_prepared(LOOP, accelerator)
+
+
+prepare_model = prepare_optimizer = prepare
+
+
+def accumulate(block: ContextManager[Any], accelerator: Any, *_: Any, **__: Any) -> Any:
+    # Until the block is entered, sync_gradients still describes the previous batch.
+    return LOOP.batch(block, lambda: not accelerator.sync_gradients)
+
+
+def _clip_grad_norm_dtensor_aware(norm: object, accelerator: Any, /, *args: Any, **kwargs: Any) -> None:
+    show_skipped_clip(*args, **kwargs)

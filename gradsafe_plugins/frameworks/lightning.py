@@ -1,4 +1,4 @@
-"""Reads a Lightning Trainer: its engine, its optimizers, and where a batch stands in the accumulation."""
+"""Lightning's Trainer. The handlers follow its strategy, which is told of each batch as a callback is."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 from gradsafe_plugins.adapter import engine_among, name_optimizers
 from gradsafe_plugins.checker import Checker
+from gradsafe_plugins.frameworks.loop import LOOP, reads_framework
 
 UNSUPPORTED_STRATEGIES = {
     "ColossalAIStrategy": "Colossal-AI",
@@ -31,3 +32,22 @@ def name_parts(checker: Checker, trainer: Any, module: Any) -> None:
 def mark_batch(checker: Checker, trainer: Any, batch_idx: int) -> None:
     accumulating = batch_idx % (trainer.accumulate_grad_batches or 1) != 0  # Lightning clears by this same rule
     checker.mark_iteration(trainer.fit_loop.epoch_loop.total_batch_idx, accumulating=accumulating)
+
+
+@reads_framework
+def on_train_start(result: object, strategy: Any) -> None:
+    module = strategy.lightning_module
+    LOOP.begin_run(unsupported_engine(module.trainer))
+    name_parts(LOOP, module.trainer, module)
+
+
+@reads_framework
+def on_train_batch_start(result: object, strategy: Any, batch: object, batch_idx: int, *_: Any, **__: Any) -> None:
+    mark_batch(LOOP, strategy.lightning_module.trainer, batch_idx)
+
+
+def on_train_end(result: object, strategy: Any) -> None:
+    LOOP.end_marks()
+
+
+teardown = on_train_end  # also after an exception, except in Lightning 1.5

@@ -1,7 +1,8 @@
-"""Reads what the checker needs from the runners of mmcv and MMEngine."""
+"""The runners of mmcv and MMEngine: their engine, their optimizers, and where a batch stands in the accumulation."""
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 from torch.optim import Optimizer
@@ -9,8 +10,10 @@ from torch.optim import Optimizer
 from gradsafe_plugins import adapter
 from gradsafe_plugins._torch.sharding import inner_optimizer
 from gradsafe_plugins.checker import Checker
+from gradsafe_plugins.frameworks.loop import LOOP, reads_framework
 
 UNSUPPORTED_ENGINES = {"ColossalAIOptimWrapper": "Colossal-AI"}  # by the class of MMEngine's optimizer wrapper
+_begun: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def is_mmengine(runner: Any) -> bool:
@@ -52,3 +55,16 @@ def is_accumulating(runner: Any) -> bool:
         wrappers = _by_name(runner.optim_wrapper).values()
         return all(getattr(each, "_inner_count", 0) % getattr(each, "_accumulative_counts", 1) for each in wrappers)
     return any(runner.iter % getattr(hook, "cumulative_iters", 1) for hook in runner.hooks)
+
+
+@reads_framework
+def call_hook(result: object, runner: Any, fn_name: str, **_: Any) -> None:
+    if fn_name == "before_train_iter":
+        # Not at before_run: a hook may replace the model's parameters there, and validation fires it too.
+        if runner not in _begun:
+            _begun.add(runner)
+            LOOP.begin_run(unsupported_engine(runner))
+            name_parts(LOOP, runner)
+        LOOP.mark_iteration(runner.iter, is_accumulating(runner))
+    elif fn_name == "after_train_iter":
+        LOOP.end_marks()

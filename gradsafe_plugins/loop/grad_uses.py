@@ -12,18 +12,19 @@ from typing import Any
 from torch import nn
 
 from gradsafe_plugins.heap import (
+    Named,
     attributes_of,
     functions_behind,
     hides_its_variables,
     instances_of,
     is_exactly,
     locals_of,
+    reachable,
 )
 from gradsafe_plugins.loop.events import Backward
 from gradsafe_plugins.loop.gradients import Gradients
 from gradsafe_plugins.loop.graph import leaves_in, roots_of
 from gradsafe_plugins.source.places import is_user_file, user_frames
-from gradsafe_plugins.variables import Named, reachable
 
 _CALL_DEPTH = 2
 # A home-made optimizer or Function reads `.grad` under these names, which says nothing of the loop.

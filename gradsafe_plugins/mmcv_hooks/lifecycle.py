@@ -1,12 +1,20 @@
-"""How a hook drives its checker, in mmcv and MMEngine alike."""
+"""How a hook drives its checker, in mmcv and MMEngine alike, and stops it however the run ends.
+
+No runner has a hook for exceptions, and mmcv 0.2 skips `after_run` when a phase overshoots the last epoch. So, for
+the length of a run, the methods that do the work are wrapped on that one runner or loop.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, Callable, Iterable
 
 from gradsafe_plugins.adapter import Adapter, start_checking
+from gradsafe_plugins.call_guard import CallGuard
+from gradsafe_plugins.checker import Checker
 from gradsafe_plugins.frameworks import mm
-from gradsafe_plugins.mmcv_hooks.run_guard import current_guard, open_guard
+
+_ATTRIBUTE = "_gradsafe_guard"
 
 
 class RunWatcher(Adapter):
@@ -42,3 +50,51 @@ class RunWatcher(Adapter):
         start_checking(self.checker, runner.logger, mm.unsupported_engine(runner))
         self._has_stepped_aside = not self.checker.active
         mm.name_parts(self.checker, runner)
+
+
+class RunGuard(CallGuard):
+    """Closes when the outermost wrapped call raises, or when it returns and `is_finished()`."""
+
+    def __init__(self, target: Any, methods: Iterable[str], is_finished: Callable[[], bool]) -> None:
+        super().__init__(self.close, lambda: self.close() if is_finished() else None)
+        self.checkers: list[Checker] = []
+        for name in methods:
+            self.wrap(target, name)
+        self.replacements.replace(vars(target), _ATTRIBUTE, self)
+
+    def close(self, error: BaseException | None = None) -> None:
+        if not self.replacements.live:
+            return
+        self.replacements.restore()
+        with ExitStack() as stops:
+            for checker in self.checkers:
+                stops.callback(checker.stop, error)
+
+
+def _train_loop(runner: Any) -> Any:
+    # The public `train_loop` would build the training set, even in a run that only validates.
+    loop = runner._train_loop
+    return loop if hasattr(loop, "run") else None
+
+
+def open_guard(runner: Any) -> RunGuard | None:
+    """The guard of this run, made if need be. None if the runner is not set up to train."""
+    guard = current_guard(runner)
+    if guard is not None:
+        return guard
+    if not mm.is_mmengine(runner):
+        # `run` is already under way when the first hook fires, so guard what it calls.
+        return RunGuard(runner, ("train", "val", "call_hook", "batch_processor"), lambda: _has_trained_enough(runner))
+    loop = _train_loop(runner)
+    return RunGuard(loop, ("run",), lambda: True) if loop is not None else None
+
+
+def current_guard(runner: Any) -> RunGuard | None:
+    """Return the open guard, which all hooks of a run have in common."""
+    return getattr(_train_loop(runner) if mm.is_mmengine(runner) else runner, _ATTRIBUTE, None)
+
+
+def _has_trained_enough(runner: Any) -> bool:
+    if runner.max_epochs is not None:
+        return bool(runner.epoch >= runner.max_epochs)
+    return runner.max_iters is not None and runner.iter >= runner.max_iters

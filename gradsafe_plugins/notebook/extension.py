@@ -7,13 +7,16 @@ and the checker is stopped when IPython says that the cell is over.
 
 from __future__ import annotations
 
+import argparse
+import os
 import re
+import shlex
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from gradsafe_plugins.notebook.options import options_help, options_in
+from gradsafe_plugins.cli.options import add_settings
 
 if TYPE_CHECKING:
     from gradsafe_plugins.notebook.checked_cell import CheckedCell
@@ -98,3 +101,36 @@ class Extension:
         """Catches a cell that was interrupted in an `await`, and so never came to its own result."""
         while self._cells and self._cells[-1].is_ended_by(result):
             self._cells.pop().finish(result)
+
+
+class _Parser(argparse.ArgumentParser):
+    """Never ends the process."""
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"%%gradsafe: {message}. `%%gradsafe?` lists the options")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="%%gradsafe", usage="%(prog)s [options]", add_help=False, allow_abbrev=False)
+    add_settings(parser)
+    return parser
+
+
+def options_help() -> str:
+    return _parser().format_help()
+
+
+def options_in(line: str) -> dict[str, Any]:
+    """The options are those of `gradsafe run`. Raises IPython's UsageError, which is shown without a traceback."""
+    parser, words = _parser(), shlex.shlex(line, posix=True)
+    words.whitespace_split, words.escape = True, ""  # a backslash is part of a Windows path
+    try:
+        options = vars(parser.parse_args(list(words)))
+    except ValueError as error:
+        parser.error(str(error).lower())
+    if (options.get("report_path") or "").lower().endswith((".py", ".ipynb")):
+        parser.error(f"--report {options['report_path']} would overwrite a program; name a .json file")
+    for name in ("report_path", "baseline"):
+        if options.get(name):
+            options[name] = os.path.expanduser(options[name])  # as a shell would have
+    return options

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import html
+import pkgutil
 import re
 from typing import Callable
 
 from gradsafe_plugins.report import phrases
-from gradsafe_plugins.report.callers import callers_of
 from gradsafe_plugins.report.merge import Merged
 from gradsafe_plugins.report.model import Finding, Frame, Report, TimelineEntry
-from gradsafe_plugins.report.style import notebook_style, page_style
+from gradsafe_plugins.report.phrases import callers_of
 from gradsafe_plugins.report.text import summary_line
 
 # A report is read from a file, so only words that are known here become class names.
@@ -36,6 +37,12 @@ _PAGE = """<!DOCTYPE html>
 </body>
 </html>
 """
+# The id raises every rule above those that notebooks have for tables, code and headings in an output.
+_SCOPE = ".gradsafe:not(#_)"
+# JupyterLab, VS Code, Colab and Sphinx. A notebook's theme need not be the system's.
+_DARK_NOTEBOOK = ':is([data-jp-theme-light="false"], .vscode-dark, [theme="dark"], [data-theme="dark"])'
+_DARK_COLOURS = re.compile(r"@media \(prefers-color-scheme: dark\) \{\s*:root \{(.*?)\}\s*\}", re.DOTALL)
+_SELECTORS = re.compile(r"^( *)([^@\s{}][^{}\n]*?) \{", re.MULTILINE)
 
 
 def render_html(merged: Merged) -> str:
@@ -196,3 +203,27 @@ def _text(text: str) -> str:
 def _prose(text: str) -> str:
     lines = map(html.escape, phrases.printable_lines(text))
     return "<br>".join(re.sub(r"`([^`]+)`", r"<code>\1</code>", line) for line in lines)
+
+
+def page_style() -> str:
+    return (pkgutil.get_data("gradsafe_plugins.report", "page.css") or b"").decode()
+
+
+@functools.lru_cache(maxsize=None)
+def notebook_style() -> str:
+    """It reaches only what is inside an element of the class "gradsafe", and undoes the notebook's own rules there."""
+    style = re.sub(r"/\*.*?\*/", "", page_style())
+    dark = "".join(_DARK_COLOURS.findall(style))
+    style = _SELECTORS.sub(_scoped, _DARK_COLOURS.sub("", style))
+    style = re.sub(r"([\d.]+)rem\b", lambda size: f"{float(size[1]) * 16:.4g}px", style)  # classic Jupyter's is 10px
+    return (
+        f"{_SCOPE} * {{ all: revert; }}\n{style}"
+        f"{_SCOPE} {{ margin: 4px 0; padding: 0; background: none; color-scheme: light; }}\n"
+        f"{_SCOPE} .card {{ margin-top: 6px; }}\n"
+        f"{_DARK_NOTEBOOK} {_SCOPE} {{ color-scheme: dark; {dark} }}\n"
+    )
+
+
+def _scoped(rule: re.Match[str]) -> str:
+    selectors = (_SCOPE if part in (":root", "body") else f"{_SCOPE} {part}" for part in rule[2].split(", "))
+    return f"{rule[1]}{', '.join(selectors)} {{"

@@ -18,6 +18,19 @@ _STOCK_PYTORCH = {"raises": "would have raised an error", "silent": "would have 
 _CELL = re.compile(r"<(Cell In\[\d+\])>")
 # A comment at the end of a line. One that holds a quote may be the inside of a string, so it does not count.
 _COMMENT = re.compile(r"\s+#[^'\"]*$")
+_PACKAGES = (
+    *("pytest", "_pytest", "pluggy", "xdist", "execnet", "pytest_asyncio", "anyio", "hypothesis", "nose2", "coverage"),
+    *("hydra", "hydra_plugins", "submitit", "absl", "click", "typer", "fire"),
+    *("IPython", "ipykernel", "ipykernel_launcher", "traitlets", "tornado", "zmq", "nest_asyncio", "decorator"),
+    *("google/colab", "colab_kernel_launcher", "debugpy", "ipdb"),
+)
+_COMMANDS = ("pytest", "py.test", "ipython", "ipython3", "nose2", "coverage")
+# Only where pip puts them, since a project may well have a hydra.py or a folder fire/ of its own.
+# The standard library, with unittest and asyncio, is never in a stack.
+_PLUMBING = re.compile(
+    rf"/(?:site|dist)-packages/(?:{'|'.join(_PACKAGES)})(?:/|\.py$)"
+    rf"|/(?:bin|Scripts)/(?:{'|'.join(map(re.escape, _COMMANDS))})(?:$|\.exe/)"
+)
 
 
 @dataclass
@@ -172,3 +185,18 @@ def _details(*sites: Site) -> str:
 def _one_for_all(names: Iterable[str | None], other: str) -> str:
     first, *rest = dict.fromkeys(name for name in names if name) or [""]
     return f"{first} and {rest[0] if len(rest) == 1 else counted(len(rest), other)}" if rest else first
+
+
+def callers_of(site: Site) -> list[Frame]:
+    """Return the frames worth showing, innermost first: not those of the tool that started the program."""
+    callers = []
+    calls_plumbing = False
+    # Whatever runs a cell is the notebook's own, wherever it is installed.
+    cells = (at for at, frame in enumerate(site.stack) if is_cell(frame.file) and frame.function == "<module>")
+    for frame in reversed(site.stack[next(cells, 0) : -1]):
+        # A tool also runs code that it generates, such as the `python -c` that starts a worker of xdist.
+        is_generated = frame.file.startswith("<") and not frame.source
+        calls_plumbing = bool(_PLUMBING.search(frame.file.replace("\\", "/"))) or (calls_plumbing and is_generated)
+        if not calls_plumbing:
+            callers.append(frame)
+    return callers

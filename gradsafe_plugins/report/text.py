@@ -8,9 +8,8 @@ from itertools import zip_longest
 from typing import Callable, Sequence
 
 from gradsafe_plugins.report import phrases
-from gradsafe_plugins.report.callers import callers_of
 from gradsafe_plugins.report.model import Checked, Finding, Frame, Report, Site, TimelineEntry
-from gradsafe_plugins.report.phrases import counted, printable, printable_lines
+from gradsafe_plugins.report.phrases import callers_of, counted, printable, printable_lines
 
 _MAX_SOURCE_WIDTH = 160
 _MAX_COLUMN_WIDTH = 54

@@ -1,4 +1,4 @@
-"""The interface of a rule: events in, alarms out."""
+"""The interface of a rule (events in, alarms out), and what several rules have in common."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Iterable, NamedTuple, Sequence
 
 from gradsafe_plugins.explanations import SEVERITIES
-from gradsafe_plugins.loop.events import Backward, Read, Step
+from gradsafe_plugins.loop.events import Backward, Read, Step, Write
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.loop.replicas import Replicas
@@ -115,3 +115,21 @@ def cleared_after_steps(order: list[TimelineEntry], name: str, note: str) -> lis
         if entry.kind == "step" and name in entry.optimizers:
             result.append(TimelineEntry("clear", None, [name], note=note))
     return result
+
+
+def by_culprit(backward: Backward, steps: bool) -> list[tuple[Write, list[Read]]]:
+    """The reads of what steps, or other writes, overwrote: one group for each guilty line."""
+    groups: dict[object, tuple[Write, list[Read]]] = {}
+    for read in backward.reads:
+        if read.write is not None and (read.write.step is not None) == steps:
+            groups.setdefault(read.culprit, (read.write, []))[1].append(read)
+    return list(groups.values())
+
+
+def loss_among(reads: list[Read]) -> str:
+    return next((read.loss for read in reads if read.loss), "")
+
+
+def with_loss(message: str, reads: list[Read]) -> str:
+    loss = loss_among(reads)
+    return f"{message}; it cannot be repaired: {loss}" if loss else message

@@ -8,8 +8,7 @@ from typing import Iterable
 
 from gradsafe_plugins._torch.dynamo import COMPILED_NODE
 from gradsafe_plugins.loop.events import LOST_UNHOOKED, Backward
-from gradsafe_plugins.rules.overwrites import by_culprit, loss_among, with_loss
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
+from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, by_culprit, loss_among, with_loss
 from gradsafe_plugins.source.places import Line, line_of, source_of
 
 _SYMBOLS = dict(add="+", sub="-", mul="*", div="/", truediv="/", floordiv="//", mod="%", pow="**")  # noqa: C408

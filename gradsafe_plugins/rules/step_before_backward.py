@@ -9,8 +9,17 @@ from gradsafe_plugins.loop.events import Backward, Step
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.loop.shards import LOST_SHARDED
 from gradsafe_plugins.report.model import TimelineEntry
-from gradsafe_plugins.rules.overwrites import by_culprit, loss_among, with_loss
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, only_for, position_of, without_roles
+from gradsafe_plugins.rules.rule import (
+    Alarm,
+    Moment,
+    Rule,
+    by_culprit,
+    loss_among,
+    only_for,
+    position_of,
+    with_loss,
+    without_roles,
+)
 
 # `inputs=` and `autograd.grad`, which the other advice relies on, do not work on sharded weights.
 _IF_SHARDED = "run the forward again after the step, or run every backward that reads these weights before it"

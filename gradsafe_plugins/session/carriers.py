@@ -10,11 +10,10 @@ from torch import Tensor, nn
 
 from gradsafe_plugins._torch.modules import TORCHS_ATTRIBUTES, children_of, own_state
 from gradsafe_plugins._torch.tensors import PLAIN_TYPES, base_of, version_of
-from gradsafe_plugins.heap import hides_its_variables, is_exactly
+from gradsafe_plugins.heap import Named, hides_its_variables, is_exactly, reachable
 from gradsafe_plugins.loop.origins import Origins
 from gradsafe_plugins.session.names import frame_variables, members_of
 from gradsafe_plugins.source.places import user_frames
-from gradsafe_plugins.variables import Named, reachable
 
 _MAX_LOOKS = 3  # nearly every loop that carries a graph does so from its first iteration on
 _MAX_OBJECTS = 40_000  # among the variables, and again in the modules

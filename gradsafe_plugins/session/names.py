@@ -18,14 +18,13 @@ from gradsafe_plugins._torch.entry_points import EXPOSURE
 from gradsafe_plugins._torch.modules import children_of
 from gradsafe_plugins._torch.optimizers import is_set_up
 from gradsafe_plugins._torch.sharding import own_path
-from gradsafe_plugins.heap import attributes_of, instances_of, is_exactly, locals_of
+from gradsafe_plugins.heap import Named, attributes_of, instances_of, is_exactly, locals_of, reachable
 from gradsafe_plugins.loop.gradients import Gradients
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.report.model import Site
 from gradsafe_plugins.source.cells import is_ipythons
 from gradsafe_plugins.source.columns import columns_of
 from gradsafe_plugins.source.places import Place, frames_of, instruction_of, is_user_frame, module_of, user_frames
-from gradsafe_plugins.variables import Named, reachable
 
 _OPTIMIZER_WRAPPERS = {"LightningOptimizer", "_FabricOptimizer", "AcceleratedOptimizer", "OptimWrapper"}
 _LARGEST_CONTAINER = 256

@@ -17,7 +17,7 @@ SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8"
 # Private names that are not torch's, and the part of the package that may use each.
 NOT_TORCHS = {
     "_getframe": "",  # sys
-    "_exit": ("fix/worker.py", "fix/containment/kernel.py", "follow/verdict.py", "follow/sudden_ends.py"),  # os
+    "_exit": ("fix/worker.py", "fix/containment/kernel.py", "follow/verdict.py"),  # os
     "_current_frames": "pytest_plugin/expectations.py",  # sys
     **dict.fromkeys(["_bootstrap", "_popen"], "follow/children.py"),  # multiprocessing
     "_target": ("follow/children.py", "saved/hook_stack.py"),  # multiprocessing, threading
@@ -30,7 +30,7 @@ NOT_TORCHS = {
     **dict.fromkeys(["_inner_count", "_accumulative_counts"], "frameworks/mm.py"),
     "_instances": "report/progress_bars.py",  # tqdm
     "_train_loop": "mmcv_hooks/",
-    "_recreate_cm": "unedited/loop.py",  # contextlib
+    "_recreate_cm": "frameworks/loop.py",  # contextlib
     # Our own, used by their class or its neighbour.
     "_check_prepared": "accelerate/accelerator.py",
     "_may_leave_early": "fix/reorder.py",

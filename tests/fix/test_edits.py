@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from gradsafe_plugins.fix import at_write, reorder, restrict, syntax
-from gradsafe_plugins.fix.progress import line_origins
+from gradsafe_plugins.fix.cures import line_origins
 from gradsafe_plugins.fix.source import MAX_SOURCE_BYTES, Change, NotTried, Source, Workspace
 from gradsafe_plugins.fix.trial import BackwardCall, Expressions, Facts
 

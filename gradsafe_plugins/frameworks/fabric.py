@@ -9,7 +9,7 @@ from typing import Any, ContextManager
 from torch.nn import Module
 
 from gradsafe_plugins.adapter import name_optimizers, original_model
-from gradsafe_plugins.unedited.loop import LOOP, reads_framework
+from gradsafe_plugins.frameworks.loop import LOOP, reads_framework
 
 
 @dataclass

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from gradsafe_plugins.unedited.loop import LOOP, reads_framework
+from gradsafe_plugins.frameworks.loop import LOOP, reads_framework
 
 _batches: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by handler
 
