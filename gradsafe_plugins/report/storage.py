@@ -14,9 +14,11 @@ from gradsafe_plugins.report.parse import report_from_json
 MAX_REPORT_MB = 64
 
 
-def write_report(report: Report, path: str | os.PathLike[str]) -> None:
-    """Write the report as JSON. Another process sees the old file or the new one, never a part."""
-    write_atomically(json.dumps(report.to_dict(), indent=2) + "\n", path)
+def write_report(report: Report, path: str | os.PathLike[str]) -> str:
+    """Write the report as JSON, and return that text. Another process sees the old file or the new, never a part."""
+    text = json.dumps(report.to_dict(), indent=2) + "\n"
+    write_atomically(text, path)
+    return text
 
 
 def write_atomically(text: str, path: str | os.PathLike[str]) -> None:

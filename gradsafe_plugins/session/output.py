@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 from typing import Callable
@@ -12,14 +13,56 @@ from typing import Callable
 from gradsafe_plugins.job import Job
 from gradsafe_plugins.report.console import show_if_possible
 from gradsafe_plugins.report.job_files import name_for_process
-from gradsafe_plugins.report.live import LiveFile
 from gradsafe_plugins.report.model import Finding, Report
 from gradsafe_plugins.report.progress_bars import log_clear_of_bars
-from gradsafe_plugins.report.storage import check_writable, is_stream
+from gradsafe_plugins.report.storage import check_writable, is_stream, write_report
 from gradsafe_plugins.report.text import render_finding
 from gradsafe_plugins.session.ranks import Ranks
 
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0  # seconds between two writes that bring only new counts
+_PAUSE_PER_WRITE = 100  # times as long as the write took, so that a slow disk costs 1% of the run
+
 _runs = itertools.count()
+
+
+class _LiveFile:
+    """A report file that follows the run, so that it needs no signal handler to survive a kill."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.is_stream = is_stream(path)
+        self._news: object = None
+        self._counts: object = None
+        self._due_at = 0.0
+        self._unfinished: str | None = None  # the text that was written last, unless the run had ended
+
+    def is_behind(self, report: Report) -> bool:
+        """News is written at once, and counts after a pause."""
+        return _news_in(report) != self._news or (monotonic() >= self._due_at and _counts_in(report) != self._counts)
+
+    def write(self, report: Report) -> None:
+        start = monotonic()
+        # If the write fails, these make it be tried again after the longest pause.
+        self._news, self._counts, self._due_at = _news_in(report), None, start + _LONGEST_PAUSE
+        text = write_report(report, self.path)
+        self._counts, self._unfinished = _counts_in(report), None if report.ended or self.is_stream else text
+        end = monotonic()
+        self._due_at = end + min(max(_PAUSE_PER_WRITE * (end - start), _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+    def discard(self) -> None:
+        """The report goes on under another name. An unfinished one left here would be read in its place."""
+        with suppress(OSError, ValueError):
+            if self._unfinished and self.path.read_text(encoding="utf-8") == self._unfinished:
+                self.path.unlink()
+
+
+def _news_in(report: Report) -> object:
+    findings = [(id(found), found.outcome, len(found.victims), found.stock_pytorch) for found in report.findings]
+    return findings, tuple(report.blind_spots), report.ended, report.checked.is_nothing
+
+
+def _counts_in(report: Report) -> object:
+    return [*vars(report.checked).values(), *(finding.count for finding in report.findings)]
 
 
 class Output:
@@ -31,7 +74,7 @@ class Output:
         self._ranks = ranks
         self._logger: logging.Logger | None = None
         self._paths: list[Path] = []  # the program's own
-        self._files: dict[Path, LiveFile] = {}  # by the path that was given, which names no rank
+        self._files: dict[Path, _LiveFile] = {}  # by the path that was given, which names no rank
         self._unwritable: set[Path] = set()
         self._process = os.getpid()
         self._run = next(_runs)
@@ -68,16 +111,13 @@ class Output:
             self._write(report, path)
 
     def update(self, report: Report) -> None:
-        """Bring the files up to date, as cheaply as possible."""
+        """Rewrite the files that have fallen behind."""
         if os.getpid() != self._process:  # forked in the middle of a backward or step
             return
         for path in self._paths_for(report):
             file = self._files.get(path)
-            if file is None or file.update(report):
-                start, is_regular = monotonic(), file is None or file.is_due
+            if file is None or (not file.is_stream and file.is_behind(report)):
                 self._write(report, path, to_stream=False)
-                if not is_regular:
-                    self._files[path].charge(start)
 
     def _paths_for(self, report: Report) -> list[Path]:
         return self._paths + self._job_paths if self._job_paths and report.has_trained else self._paths
@@ -87,10 +127,10 @@ class Output:
         report.job = self._job.name if self._job else None
         own = self._own_name(path, report.rank)
         file = self._files.get(path)
-        if file is None or file.path != str(own):
+        if file is None or file.path != own:
             if file is not None:
                 file.discard()
-            file = self._files[path] = LiveFile(own)
+            file = self._files[path] = _LiveFile(own)
         try:
             if to_stream or not file.is_stream:
                 file.write(report)

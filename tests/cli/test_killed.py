@@ -12,6 +12,8 @@ PROGRAM = """
     handler = {handler}
     signal.signal(signal.SIGTERM, handler)
     import torch
+    from gradsafe_plugins.session import output
+    output._LONGEST_PAUSE = 0  # or the counts would lag
 
     model = torch.nn.Linear(4, 4)
     optimizer = torch.optim.SGD(model.parameters(), 0.001)

@@ -243,7 +243,9 @@ def test_a_killed_child_is_never_clean(write, gradsafe, tmp_path):
         """
         import os
         from jobs.lesson import Net, train
+        from gradsafe_plugins.session import output
 
+        output._LONGEST_PAUSE = 0  # or the counts would lag
         if not os.fork():
             train(Net(faulty=False), after_step=lambda step: step == 24 and os.kill(os.getpid(), 9))
         os.wait()

@@ -150,7 +150,7 @@ def test_the_end_of_one_rank_ends_the_job_and_leaves_every_report(launcher, fate
     assert status != 0 and "clean" not in output, output
     reports = reports_in(folder)
     assert list(reports) == ["r.rank0.json", "r.rank1.json"]
-    assert all(report.checked.total_iterations >= 24 for report in reports.values())
+    assert all(report.checked.total_iterations >= (24 if report.ended else 1) for report in reports.values())
     second = reports["r.rank1.json"]
     assert [finding.outcome for finding in second.findings] == ["stopped"] * (fate == "stopped")
     assert fate == "stopped" or second.ended is False

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from gradsafe_plugins.report import live
 from gradsafe_plugins.report.html import render_html
 from gradsafe_plugins.report.merge import merge
 from gradsafe_plugins.report.model import Checked, Report
@@ -40,8 +39,7 @@ def file(tmp_path):
 
 
 @pytest.fixture
-def reporter(file, caplog, monkeypatch):
-    monkeypatch.setattr(live, "FREE_SECONDS", 1e9)
+def reporter(file, caplog, clock):
     caplog.set_level(logging.INFO, "gradsafe")
     reporter = Reporter(Settings())
     reporter.output.add_path(file)
@@ -53,7 +51,6 @@ def reporter(file, caplog, monkeypatch):
 @pytest.fixture
 def clock(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(live, "monotonic", lambda: now[0])
     monkeypatch.setattr("gradsafe_plugins.session.output.monotonic", lambda: now[0])
     return now
 
@@ -110,36 +107,45 @@ def test_a_repair_without_a_victim_says_so(mutation):
         assert "a line that was not recorded" in shown and "models/head.py:116" in shown
 
 
-def test_numbers_change_in_place_and_the_final_file_has_no_padding(reporter, file, mutation):
+def test_counts_are_written_once_a_second_and_news_at_once(clock, reporter, file, mutation):
     other = file.with_name("other.json")
     reporter.output.add_path(other)
     reporter.report.findings.append(mutation)
-    reporter.note_blind_spot('é %d\n      "count": 1')
     run(reporter, WATCHING, [0])
-    with file.open() as first:
-        mutation.count = 10**12
-        run(reporter, CHECKED, range(1, 120))
-        assert json.load(first) == reporter.report.to_dict()
+    mutation.count = 10**12
+    run(reporter, CHECKED, range(1, 120))
+    assert read_report(file).checked.total_iterations == 1
+    clock[0] += 1
+    reporter.keep_current()
+    assert read_report(file) == read_report(other) == reporter.report
     reporter.note_blind_spot("another")
     reporter.keep_current()
     assert read_report(file) == read_report(other) == reporter.report
-    reporter.finish(None)
-    assert file.read_text() == json.dumps(reporter.report.to_dict(), indent=2) + "\n"
+
+
+def test_a_file_is_left_alone_while_nothing_changes(clock, reporter, file):
+    run(reporter, WATCHING, [0])
+    file.write_text("untouched")
+    clock[0] += 60
+    reporter.keep_current()
+    assert file.read_text() == "untouched"
 
 
 @pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 9)], ids=["deleted", "cut"])
-def test_a_damaged_file_is_written_anew(damage, reporter, file):
+def test_a_damaged_file_is_written_anew(damage, clock, reporter, file):
     run(reporter, WATCHING, [0])
     damage(file)
+    clock[0] += 1
     run(reporter, WATCHING, [1])
     assert read_report(file) == reporter.report
 
 
-def test_a_rank_that_is_learnt_late_leaves_only_its_own_file(reporter, file, monkeypatch):
+def test_a_rank_that_is_learnt_late_leaves_only_its_own_file(clock, reporter, file, monkeypatch):
     run(reporter, WATCHING, [0])
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "1")
-    run(reporter, UNCHECKED, [1, 2])
+    clock[0] += 1
+    run(reporter, CHECKED, [1])
     assert os.listdir(file.parent) == ["r.rank1.json"]
     assert read_report(file.with_name("r.rank1.json")) == reporter.report
 
@@ -162,12 +168,12 @@ def test_a_full_disk_is_told_once_and_tried_again(clock, reporter, file, monkeyp
 
 
 def test_a_slow_disk_puts_updates_off_for_30_seconds_at_most(clock, reporter, file, monkeypatch):
-    monkeypatch.setattr(live, "FREE_SECONDS", 1.0)
     monkeypatch.setattr(os, "fsync", lambda descriptor: clock.append(clock.pop() + 5))
     run(reporter, WATCHING, [0])
-    run(reporter, UNCHECKED, [1, 2, 3])
-    assert read_report(file).checked.total_iterations == 2
-    clock[0] += 30
+    clock[0] += 29
+    run(reporter, WATCHING, [1, 2, 3])
+    assert read_report(file).checked.total_iterations == 1
+    clock[0] += 1
     reporter.keep_current()
     assert read_report(file).checked.total_iterations == 4
 
