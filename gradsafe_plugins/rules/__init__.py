@@ -1,4 +1,4 @@
-"""One module a rule, named after its explanation. Each has a subclass of `Rule` and calls it `RULE`."""
+"""One module a rule, named after its explanation: `stale-graph` is the class `StaleGraph` in stale_graph.py."""
 
 from __future__ import annotations
 
@@ -7,4 +7,7 @@ import importlib
 from gradsafe_plugins.explanations import CATALOGUE
 from gradsafe_plugins.rules.rule import Rule
 
-RULES: list[type[Rule]] = [importlib.import_module(f"{__name__}.{name.replace('-', '_')}").RULE for name in CATALOGUE]
+RULES: list[type[Rule]] = [
+    getattr(importlib.import_module(f"{__name__}.{name.replace('-', '_')}"), name.title().replace("-", ""))
+    for name in CATALOGUE
+]

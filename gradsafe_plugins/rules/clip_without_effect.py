@@ -88,6 +88,3 @@ def _cause(clip: Clip, optimizer: OptimizerInfo, is_next: bool) -> tuple[str, st
     else:  # a twin, as a target network is; any other part may join the optimizer later
         is_others = clip.shapes == sorted_shapes(gradient.parameter for gradient in optimizer.gradients)
     return _OTHERS if is_next and clip.is_trainable and is_others else None
-
-
-RULE = ClipWithoutEffect

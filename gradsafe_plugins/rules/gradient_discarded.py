@@ -107,6 +107,3 @@ def _is_result_used(clip: Clip) -> bool:
     line = line_of(clip.place)
     statement = line and statement_at(*line)
     return not (statement and statement.is_call_of("clip"))
-
-
-RULE = GradientDiscarded

@@ -115,6 +115,3 @@ def _alarm(
         backward=passing,
         since=min(passing.serial, other.serial),
     )
-
-
-RULE = GradientLeak

@@ -131,6 +131,3 @@ class GradientNotSynced(Rule):
 
     def at_exit(self, now: Moment) -> Iterable[Alarm]:
         return [case.alarm for case in self._cases.values() if case.is_proven and not case.replica.is_settled]
-
-
-RULE = GradientNotSynced

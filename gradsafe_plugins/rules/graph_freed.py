@@ -149,6 +149,3 @@ def _was_cleared(backward: Backward) -> bool:
     gradients = [gradient for info in backward.receivers for gradient in info.gradients]
     is_kept = backward.applied or any(backward in gradient.contributions for gradient in gradients)
     return not is_kept and any(backward in gradient.discarded for gradient in gradients)
-
-
-RULE = GraphFreed

@@ -37,6 +37,3 @@ class InferenceTensorSaved(Rule):
             stock_raises=True,
             origin=suspect.origin,
         )
-
-
-RULE = InferenceTensorSaved

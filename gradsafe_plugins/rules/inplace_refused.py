@@ -148,6 +148,3 @@ def _code_of(hook: Any) -> Any:
 def _definition(hook: Any) -> Place | None:
     code = _code_of(hook)
     return None if code is None else ([(code, code.co_firstlineno)], None)
-
-
-RULE = InplaceRefused

@@ -34,6 +34,3 @@ class MissingZeroGrad(Rule):
         if position_of("culprit", actual) is None:
             return []
         return cleared_after_steps(actual, names["stepped"], "add this clear")
-
-
-RULE = MissingZeroGrad

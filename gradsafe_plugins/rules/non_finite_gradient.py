@@ -42,6 +42,3 @@ class NonFiniteGradient(Rule):
             skips_step=True,
             forward_traceback=source.forward_traceback if source else None,
         )
-
-
-RULE = NonFiniteGradient

@@ -86,6 +86,3 @@ def _is_trained_otherwise(info: OptimizerInfo, waiting: _Waiting) -> bool:
     if any(owner.last_step is not None for gradient in info.gradients for owner in gradient.owners):
         return True
     return bool(info.gradients) and _versions(info) != waiting.versions
-
-
-RULE = OptimizerNeverSteps

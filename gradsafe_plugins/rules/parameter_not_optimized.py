@@ -137,6 +137,3 @@ def _cause(container: str, origin: Place | None) -> tuple[str, str]:
     if container:
         return _HIDDEN[0].format(container), _HIDDEN[1]
     return _UNKNOWN if origin is None else _MADE_LATER
-
-
-RULE = ParameterNotOptimized

@@ -153,6 +153,3 @@ def _trainable(module: nn.Module) -> list[int]:
 
 def _seems_fixed(module: nn.Module, tree: ModuleTree) -> bool:
     return not module.training or sounds_fixed(*(link.attribute for link in tree.links_above(module)))
-
-
-RULE = ParameterWithoutGradient

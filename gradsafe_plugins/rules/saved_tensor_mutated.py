@@ -95,6 +95,3 @@ def _out_of_place(operation: str, line: Line | None) -> str:
     target = re.match(rf"\s*([\w.]+)\s*{re.escape(symbol)}=", source)
     name = target.group(1) if target else "x"
     return f"`{name} = {name} {symbol} ...`"
-
-
-RULE = SavedTensorMutated

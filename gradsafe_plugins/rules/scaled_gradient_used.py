@@ -83,6 +83,3 @@ def _ignores_scale(clip: Clip, scale: Scale) -> bool:
     fraction = _FRACTION_IF_READ if scale.was_read else _FRACTION_IF_UNREAD
     largest = min(fraction * scale.value, _LARGEST_PLAIN_LIMIT)
     return clip.limit is not None and scale.value > 1 and clip.limit < largest
-
-
-RULE = ScaledGradientUsed

@@ -86,6 +86,3 @@ def _uses_of_casts(roots: list[Node]) -> Iterator[tuple[Node, Node, int]]:
         for cast in children(node):
             sources = children(cast) if type(cast).__name__.startswith(_CASTS) else ()
             yield from ((node, cast, id(leaf_of(source))) for source in sources if is_accumulator(source))
-
-
-RULE = StaleAutocastCache

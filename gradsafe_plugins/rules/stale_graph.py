@@ -154,6 +154,3 @@ def _carried_by(carriers: CarrierNames) -> str:
 
 def _detached(carriers: CarrierNames) -> str:
     return f"with {_named(carriers, most=2)} detached first" if carriers else ""
-
-
-RULE = StaleGraph

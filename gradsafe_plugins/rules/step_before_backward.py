@@ -93,6 +93,3 @@ def _advice(step: Step, backward: Backward) -> str:
         "for: moving the step alone would add that loss to {stepped}'s gradient. "
         "Or run the forward again after the step"
     )
-
-
-RULE = StepBeforeBackward

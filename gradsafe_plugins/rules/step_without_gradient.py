@@ -92,6 +92,3 @@ def _is_fresh_by_hand(gradient: Gradient, step: Step) -> bool:
         return True
     # Zeros assigned over a backward's gradient are a clear; values in a cleared tensor came by a way we cannot see.
     return (not gradient.contributions or bool(gradient.fresh_for(step.optimizer))) and not is_all_zero(grad)
-
-
-RULE = StepWithoutGradient

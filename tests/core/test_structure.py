@@ -142,15 +142,14 @@ def test_every_class_says_what_it_is_for():
     assert undocumented == []
 
 
-@pytest.mark.parametrize("name", CATALOGUE)
-def test_every_explanation_has_its_rule(name):
-    rule = importlib.import_module(f"gradsafe_plugins.rules.{name.replace('-', '_')}").RULE
-    assert issubclass(rule, Rule)
-    assert rule.name == name
+def test_every_explanation_has_its_rule():
+    assert [rule.name for rule in RULES] == list(CATALOGUE)
+    assert all(issubclass(rule, Rule) for rule in RULES)
 
 
 def test_every_rule_has_its_explanation():
     modules = [
         importlib.import_module(f"gradsafe_plugins.rules.{path.stem}") for path in PACKAGE.glob("rules/[!_]*.py")
     ]
-    assert {module.RULE for module in modules if hasattr(module, "RULE")} == set(RULES)
+    classes = {value for module in modules for value in vars(module).values() if isinstance(value, type)}
+    assert {kind for kind in classes if issubclass(kind, Rule)} == {Rule, *RULES}
