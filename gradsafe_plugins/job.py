@@ -19,10 +19,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from gradsafe_plugins.report.gate import NEVER
-from gradsafe_plugins.report.job_files import name_for_process, new_job_name
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.report.roots import project_root
-from gradsafe_plugins.report.storage import read_report
+from gradsafe_plugins.report.storage import name_for_process, new_job_name, read_report
 from gradsafe_plugins.settings import Settings
 
 if sys.platform != "win32":

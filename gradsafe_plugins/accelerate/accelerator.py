@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import atexit
 import functools
+import inspect
 import logging
 import sys
 from contextlib import contextmanager
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -25,7 +26,6 @@ require_framework(
 
 from accelerate import Accelerator  # noqa: E402
 
-from gradsafe_plugins.accelerate.signatures import show_signatures  # noqa: E402
 from gradsafe_plugins.checker import Checker  # noqa: E402
 from gradsafe_plugins.errors import GradSafeError, is_refusal  # noqa: E402
 from gradsafe_plugins.frameworks.accelerate import name_prepared, show_skipped_clip, unsupported_engine  # noqa: E402
@@ -148,7 +148,42 @@ class SafeAccelerator(Adapter, Accelerator):  # type: ignore[misc]
         self.checker.stop(error)
 
 
-show_signatures(SafeAccelerator, SafeAccelerator, Accelerator)
+def _show_signatures(safe: type, overrides: type, original: type) -> None:
+    """Give class `safe` the signature that `original` has for each public method of `overrides`, and `__init__`.
+
+    Signatures differ between releases of Accelerate and in users' subclasses, and some callers drop every keyword that
+    `inspect.signature` does not list.
+    """
+    for name, method in list(vars(overrides).items()):
+        is_shown = name == "__init__" or not name.startswith("_")
+        if not (is_shown and inspect.isfunction(method) and inspect.isfunction(getattr(original, name, None))):
+            continue
+        if safe is not overrides:
+            method = _copy_of(method)  # other classes inherit the same function
+            setattr(safe, name, method)
+        signature = inspect.signature(getattr(original, name))
+        vars(method)["__signature__"] = _with_settings(signature) if name == "__init__" else signature
+
+
+def _copy_of(method: Callable[..., Any]) -> Any:
+    @functools.wraps(method)
+    def copy(*args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    return copy
+
+
+def _with_settings(signature: inspect.Signature) -> inspect.Signature:
+    settings = [
+        setting.replace(kind=setting.KEYWORD_ONLY)
+        for name, setting in inspect.signature(Checker).parameters.items()
+        if name not in signature.parameters
+    ]
+    # Sorting by kind keeps `**kwargs` last.
+    return signature.replace(parameters=sorted([*signature.parameters.values(), *settings], key=lambda each: each.kind))
+
+
+_show_signatures(SafeAccelerator, SafeAccelerator, Accelerator)
 
 
 def wrap(accelerator: Accelerator, **settings: Any) -> SafeAccelerator:
@@ -174,7 +209,7 @@ def _safe_class(original: type) -> type:
     if original is Accelerator:
         return SafeAccelerator
     safe = type(f"Safe{original.__name__}", (SafeAccelerator, original), {"_original_class": original})
-    show_signatures(safe, SafeAccelerator, original)
+    _show_signatures(safe, SafeAccelerator, original)
     return safe
 
 

@@ -6,8 +6,7 @@ import inspect
 import logging
 from typing import Any
 
-from gradsafe_plugins.adapter import FINDINGS_METRIC, Adapter, require_framework, start_checking
-from gradsafe_plugins.call_guard import CallGuard
+from gradsafe_plugins.adapter import FINDINGS_METRIC, Adapter, CallGuard, require_framework, start_checking
 from gradsafe_plugins.checker import Checker
 from gradsafe_plugins.frameworks.accelerate import name_prepared, unsupported_engine
 from gradsafe_plugins.heap import locals_of

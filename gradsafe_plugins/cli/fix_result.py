@@ -12,8 +12,7 @@ from typing import Iterator
 
 from gradsafe_plugins.fix.candidates import EDITABLE_RULES, name_of
 from gradsafe_plugins.fix.diff import diff_root, unified_diff
-from gradsafe_plugins.fix.search import Fix, Result
-from gradsafe_plugins.fix.stock import Deviation
+from gradsafe_plugins.fix.search import Deviation, Fix, Result
 from gradsafe_plugins.fix.store import WriteError, is_installed, write_all
 from gradsafe_plugins.report.console import show
 from gradsafe_plugins.report.model import Finding

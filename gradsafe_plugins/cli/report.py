@@ -21,13 +21,12 @@ from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.console import show
 from gradsafe_plugins.report.gate import failure_of
 from gradsafe_plugins.report.html import render_html
-from gradsafe_plugins.report.job_files import read_job
 from gradsafe_plugins.report.merge import Merged, merge, note_missing_ranks
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.report.phrases import printable
 from gradsafe_plugins.report.roots import project_root
 from gradsafe_plugins.report.sarif import render_sarif
-from gradsafe_plugins.report.storage import check_writable, write_atomically
+from gradsafe_plugins.report.storage import check_writable, read_job, write_atomically
 from gradsafe_plugins.report.text import render_report, summary_line
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import weakref
@@ -13,23 +14,35 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
+from gradsafe_plugins._torch import compilers, dynamo
 from gradsafe_plugins._torch.compilers import has_compiled_code
-from gradsafe_plugins._torch.engine import EngineCall
+from gradsafe_plugins._torch.engine import EngineCall, in_transform, wrap_engine
+from gradsafe_plugins._torch.graphs import lines_of
 from gradsafe_plugins._torch.modules import own_state
+from gradsafe_plugins._torch.optimizers import wrap_steps
 from gradsafe_plugins.fix.comparison import LOSSES, Comparison, Sample, Series, same_sample
 from gradsafe_plugins.fix.digest import digest, number_digest, sketch
-from gradsafe_plugins.fix.horizon import Horizon
 from gradsafe_plugins.fix.scope import held_tensors, names_for, parameters_of
 from gradsafe_plugins.fix.store import is_installed
-from gradsafe_plugins.fix.trial import NO_OPTIMIZER, BackwardCall, Line, Outcome, Stack, Trial, Update, stack_of
+from gradsafe_plugins.fix.trial import (
+    NO_OPTIMIZER,
+    BackwardCall,
+    Horizon,
+    Line,
+    Outcome,
+    Stack,
+    Trial,
+    Update,
+    stack_of,
+)
 from gradsafe_plugins.heap import attributes_of
+from gradsafe_plugins.loop.closures import Closure
 from gradsafe_plugins.loop.graph import leaf_of, roots_of, walk
-from gradsafe_plugins.loop.recording import Recording
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.report.model import Site
 from gradsafe_plugins.session.names import Names
 from gradsafe_plugins.session.session import Session
-from gradsafe_plugins.source.places import frames_of, here, is_user_file, user_frames
+from gradsafe_plugins.source.places import Place, frames_of, here, is_user_file, is_user_frame, user_frames
 
 _LAZY = (nn.parameter.UninitializedParameter, nn.parameter.UninitializedBuffer)
 _BY_HAND = Series("gradient", "the gradient that backward returns")
@@ -57,9 +70,9 @@ class Recorder:
         self._last_reached_by: dict[int, BackwardCall] = {}
         self._state: dict[Series, Sample] = {}
         self._kept: list[nn.Module | None] = []
-        self._recording = Recording(Replacements(), self)
+        self._recording = Recording(self)
         self._variables: dict[str, weakref.ref[Any]] | None = None
-        self._cloned_bytes = 0  # since the last backward
+        self._cloned_bytes = 0  # by the user's code, since the last backward
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         self._number(optimizer)
@@ -97,6 +110,7 @@ class Recorder:
         return result
 
     def on_update(self, optimizer: Optimizer) -> None:
+        """Its parameters now hold the gradient that it applies."""
         number = self._number(optimizer)
         self.outcome.facts.steps.setdefault(_stack_here(), set()).add(number)
         if number in self._last_reached_by:
@@ -120,6 +134,7 @@ class Recorder:
             self._state = self._measure_state()
 
     def on_readout(self, frame: FrameType, value: float) -> None:
+        """The user's code turned a tensor into a number."""
         label = f"a number that {frame.f_code.co_name} in {os.path.basename(frame.f_code.co_filename)} reads"
         self._record(Series("readout", label), [number_digest(value)])
 
@@ -245,3 +260,88 @@ def _left_out(parameters: list[Tensor]) -> Iterator[None]:
 
 def _stack_here() -> Stack:
     return stack_of(frames_of(here()))
+
+
+class Recording:
+    """Wrappers that follow a program's modules, backwards, steps and printed numbers, with or without a checker."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.modules: list[weakref.ref[nn.Module]] = []  # in the order of their creation, copies included
+        self.inplace_flags: list[Place] = []  # where a module's `inplace` was set, with that module
+        self.compiled: set[tuple[str, int]] = set()  # file and line
+        self._replacements = replacements = Replacements()  # never restored: the process ends with the trial
+        self._recorder = recorder
+        self._in_backward = False
+        compilers.prepare()
+        wrap_engine(replacements, self._backward)
+        wrap_steps(replacements, self._step, recorder.on_optimizer)
+        for name in ("__init__", "__setstate__"):
+            self._after(nn.Module, name, self._module_made)
+        self._after(nn.Module, "__setattr__", self._attribute_set)
+        for name in ("item", "__float__"):
+            self._after(Tensor, name, self._read_out)
+        self._after(Tensor, "clone", self._cloned)
+        with contextlib.suppress(Exception):  # the checker reports a missing seam
+            dynamo.wrap_backends(replacements, self._compile)
+
+    def _compile(self, compilation: dynamo.Compilation) -> Callable[..., Any]:
+        self.compiled.update(lines_of(compilation.graph))
+        return compilation.run()
+
+    def _after(self, owner: Any, name: str, callback: Callable[..., None]) -> None:
+        """`callback` is given the result, then the arguments."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if not compilers.is_traced():
+                callback(result, *args, **kwargs)
+            return result
+
+        self._replacements.replace(owner, name, wrapper)
+
+    def _backward(self, call: EngineCall) -> Any:
+        if self._in_backward or in_transform() or compilers.is_compiling():
+            return call.run()
+        self._in_backward = True
+        try:
+            return self._recorder.on_backward(call)
+        finally:
+            self._in_backward = False
+
+    def _step(
+        self, optimizer: Optimizer, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        def recorded(run: Callable[[], Any]) -> Any:
+            loss = run()
+            self._recorder.on_update(optimizer)
+            return loss
+
+        closure = Closure.among(step, args, kwargs)
+        if closure is None:
+            self._recorder.on_update(optimizer)
+        else:
+            args, kwargs = closure.run_through(recorded)
+        result = step(*args, **kwargs)
+        self._recorder.on_stepped()
+        return result
+
+    def _module_made(self, _: None, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        if not dynamo.is_compilers_own(module):
+            self.modules.append(weakref.ref(module))
+
+    def _attribute_set(self, _: None, module: nn.Module, name: str, value: object) -> None:
+        if name == "inplace" and value is True:
+            self.inplace_flags.append((here()[0], weakref.ref(module)))
+
+    def _read_out(self, value: object, *_: Any) -> None:
+        frame: FrameType | None = sys._getframe(2)
+        if frame is not None and frame.f_code.co_name == "__format__":
+            frame = frame.f_back
+        if frame is not None and isinstance(value, (int, float)) and is_user_frame(frame):
+            self._recorder.on_readout(frame, value)
+
+    def _cloned(self, clone: Tensor, *_: Any, **options: Any) -> None:
+        if is_user_frame(sys._getframe(2)):
+            self._recorder.on_clone(clone.numel() * clone.element_size())

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import importlib
 import inspect
+import io
+import linecache
 import math
 import multiprocessing.process
 import os
@@ -14,11 +17,13 @@ import random
 import signal
 import sys
 import tempfile
+import tokenize
 import traceback
 from dataclasses import replace
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
-from typing import Any, Callable, NoReturn, Sequence
+from types import CodeType, ModuleType
+from typing import IO, Any, Callable, Mapping, NoReturn, Sequence
 
 import torch
 import torch.utils.checkpoint
@@ -27,7 +32,6 @@ from gradsafe_plugins._torch import devices, dynamo, self_test
 from gradsafe_plugins.fix import trackers
 from gradsafe_plugins.fix.containment.project_copy import TooLargeError, real_paths_in
 from gradsafe_plugins.fix.containment.refusals import subjects_of
-from gradsafe_plugins.fix.overlay import install_overlay
 from gradsafe_plugins.fix.recorder import Recorder
 from gradsafe_plugins.fix.runner import REQUEST, RESULT, RUN
 from gradsafe_plugins.fix.trial import Line, Outcome, Trial
@@ -164,3 +168,47 @@ def _exit(status: int) -> NoReturn:
         with contextlib.suppress(Exception):
             stream.flush()
     os._exit(status)
+
+
+def install_overlay(files: Mapping[str, bytes], real_path: Callable[[Any], str]) -> None:
+    """Make this process read `files`, by their real paths, in place of those on disk, until it ends."""
+    if not files:
+        return
+    for path in files:
+        if not os.path.exists(path):  # a new module must be found; the working folder is a throwaway one
+            new = Path(os.path.relpath(path, real_path(".")))
+            new.parent.mkdir(parents=True, exist_ok=True)
+            new.touch()
+    get_data, get_code, real_open = SourceFileLoader.get_data, SourceFileLoader.get_code, builtins.open
+
+    def contents(path: object) -> bytes | None:
+        return files.get(real_path(path)) if isinstance(path, (str, os.PathLike)) else None
+
+    def overlaid_data(loader: SourceFileLoader, path: str) -> bytes:
+        data = contents(path)
+        return get_data(loader, path) if data is None else data
+
+    def overlaid_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+        path = loader.get_filename(name)
+        data = contents(path)
+        # The cached bytecode is that of the file on disk.
+        return get_code(loader, name) if data is None else compile(data, path, "exec", dont_inherit=True)
+
+    def overlaid_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
+        data = contents(file) if mode in ("r", "rt", "rb") else None
+        if data is None:
+            stream: IO[Any] = real_open(file, mode, *args, **kwargs)
+            return stream
+        copy = io.BytesIO(data)
+        copy.name = os.fspath(file)
+        if mode == "rb":
+            return copy
+        options = {**dict(zip(("buffering", "encoding", "errors", "newline"), args)), **kwargs}
+        return io.TextIOWrapper(copy, options.get("encoding"), options.get("errors"), options.get("newline"))
+
+    SourceFileLoader.get_data = overlaid_data  # type: ignore[assignment]
+    SourceFileLoader.get_code = overlaid_code  # type: ignore[assignment]
+    # TorchScript and the findings read source through tokenize; runpy and config loaders open the file themselves.
+    builtins.open = io.open = vars(tokenize)["_builtin_open"] = overlaid_open  # type: ignore[assignment]
+    io.open_code = lambda path: overlaid_open(path, "rb")
+    linecache.clearcache()

@@ -7,9 +7,10 @@ import os
 import sys
 import threading
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Iterator
 
-from gradsafe_plugins.follow import children, roles
+from gradsafe_plugins.follow import children
 from gradsafe_plugins.follow.frameworks import attach_when_imported
 from gradsafe_plugins.import_watch import after_imports
 from gradsafe_plugins.replacements import Replacements
@@ -23,6 +24,15 @@ _OTHER_THREAD = "torch was not first imported by the main thread; import it ther
 _HELPER_TRAINED = "a backward ran unchecked, in a launcher, a DataLoader's worker or a worker that was still starting"
 
 _followers: list[Follower] = []  # one, or none
+# Processes that import torch, but are not there to train. To start a checker would take them seconds.
+_LAUNCHER_COMMANDS = ("torchrun", "accelerate", "accelerate-launch", "deepspeed", "ds")
+_LAUNCHER_MODULES = (
+    "torch.distributed.run.",
+    "torch.distributed.launch.",
+    "accelerate.commands.",
+    "deepspeed.launcher.",
+)
+_STARTS_WORKERS = ("multiprocessing.spawn", "multiprocessing.forkserver")
 
 
 class Follower:
@@ -117,7 +127,7 @@ class Follower:
             self._start_checking()
 
     def _enter_worker(self, target: object) -> None:
-        self._trains = not (roles.loads_data(target) or roles.is_compile_worker())
+        self._trains = not (_loads_data(target) or _is_compile_worker())
         if "torch" in sys.modules:
             self._on_torch()
 
@@ -126,7 +136,7 @@ class Follower:
             return
         trains = self._trains
         if trains is None:
-            trains = not (roles.awaits_target() or roles.is_launcher() or roles.is_compile_worker())
+            trains = not (_awaits_target() or _is_launcher() or _is_compile_worker())
         if not trains:
             self._look_out()
         elif threading.get_ident() != self._thread:
@@ -194,6 +204,40 @@ def _after_fork() -> None:
     caller = sys._getframe().f_back
     for follower in _followers:
         follower.after_fork(caller.f_globals.get("__name__", "") if caller else "")
+
+
+def _is_launcher() -> bool:
+    """Asked while torch is being imported."""
+    if os.path.basename(_script()) in _LAUNCHER_COMMANDS:
+        return True
+    # Under `python -m`, nothing but runpy knows the module until its packages are imported.
+    mains = (frame.f_locals.get("mod_name") for frame in _frames() if frame.f_code.co_name == "_run_module_as_main")
+    return any(f"{module}.".startswith(_LAUNCHER_MODULES) for module in mains)
+
+
+def _is_compile_worker() -> bool:
+    return os.path.basename(os.path.dirname(_script())) == "compile_worker"
+
+
+def _awaits_target() -> bool:
+    """Whether multiprocessing is still setting this process up, so that its work is not yet known."""
+    return any(frame.f_globals.get("__name__") in _STARTS_WORKERS for frame in _frames())
+
+
+def _loads_data(target: object) -> bool:
+    """Whether this is the target of a DataLoader's worker."""
+    return str(getattr(target, "__module__", "")).startswith("torch.utils.data.")
+
+
+def _script() -> str:
+    return sys.argv[0] if sys.argv else ""
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 if hasattr(os, "register_at_fork"):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradsafe_plugins.mmcv_hooks import frameworks
 from gradsafe_plugins.mmcv_hooks.constructors import install, uninstall
-from gradsafe_plugins.mmcv_hooks.observer_hook import GradSafeHook
+from gradsafe_plugins.mmcv_hooks.lifecycle import GradSafeHook
 
 __all__ = ["GradSafeHook", "install", "uninstall"]
 

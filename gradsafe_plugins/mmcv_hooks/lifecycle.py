@@ -1,4 +1,4 @@
-"""How a hook drives its checker, in mmcv and MMEngine alike, and stops it however the run ends.
+"""GradSafeHook, and how any of our hooks drives its checker in mmcv and MMEngine, and stops it however the run ends.
 
 No runner has a hook for exceptions, and mmcv 0.2 skips `after_run` when a phase overshoots the last epoch. So, for
 the length of a run, the methods that do the work are wrapped on that one runner or loop.
@@ -6,13 +6,14 @@ the length of a run, the methods that do the work are wrapped on that one runner
 
 from __future__ import annotations
 
+import sys
 from contextlib import ExitStack
 from typing import Any, Callable, Iterable
 
-from gradsafe_plugins.adapter import Adapter, start_checking
-from gradsafe_plugins.call_guard import CallGuard
+from gradsafe_plugins.adapter import Adapter, CallGuard, start_checking
 from gradsafe_plugins.checker import Checker
 from gradsafe_plugins.frameworks import mm
+from gradsafe_plugins.mmcv_hooks.frameworks import HOOK_BASES
 
 _ATTRIBUTE = "_gradsafe_guard"
 
@@ -98,3 +99,39 @@ def _has_trained_enough(runner: Any) -> bool:
     if runner.max_epochs is not None:
         return bool(runner.epoch >= runner.max_epochs)
     return runner.max_iters is not None and runner.iter >= runner.max_iters
+
+
+class _DefaultPriority:
+    """MMEngine's runner needs a hook to have a `priority`; mmcv's refuses a hook that has one.
+
+    Only the asker tells them apart. Registration sets the attribute on the instance, which then takes over.
+    """
+
+    def __get__(self, hook: object, owner: type) -> str:
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("mmcv."):
+            raise AttributeError("priority")
+        return "NORMAL"
+
+
+class GradSafeHook(RunWatcher, *HOOK_BASES):  # type: ignore[misc]
+    """For `custom_hooks` in mmcv 1.x and MMEngine, or `runner.register_hook` in any of the runners.
+
+    Takes the keywords of `Settings`. Use it where the model steps its own optimizers, or to keep an optimizer hook.
+    """
+
+    priority = _DefaultPriority()
+
+    def __init__(self, **settings: Any) -> None:
+        self.checker = Checker(**settings)
+
+    def get_triggered_stages(self) -> list[str]:
+        # Each framework's own version would list stages that the other's runner does not know.
+        return ["before_run", "before_train_iter", "after_run"]
+
+    def before_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
+        self.begin_iteration(runner)
+
+    def _skip_stage(self, runner: Any, *args: Any, **kwargs: Any) -> None:
+        """The frameworks pass different arguments at these stages, so neither's default serves both."""
+
+    after_train_iter = before_val_iter = after_val_iter = after_val_epoch = _skip_stage

@@ -8,9 +8,9 @@ import os
 import re
 from typing import Iterable
 
-from gradsafe_plugins.report.job_files import read_job
 from gradsafe_plugins.report.model import Finding, Frame, Report, Site
 from gradsafe_plugins.report.roots import is_same_file
+from gradsafe_plugins.report.storage import read_job
 
 _STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|#.*""")
 

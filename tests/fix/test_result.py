@@ -10,7 +10,7 @@ from torch import nn
 from gradsafe_plugins import Checker
 from gradsafe_plugins.cli.fix_result import present
 from gradsafe_plugins.fix.digest import digest, sketch
-from gradsafe_plugins.fix.stock import Deviation, deviations
+from gradsafe_plugins.fix.search import Deviation, deviations
 from gradsafe_plugins.fix.trial import Outcome, Update
 
 TRUNK = """\

@@ -23,15 +23,11 @@ def _admit_to_torch(ticket):
         return
     import json
 
-    try:  # noqa: SIM105
-        _write_note(json.loads(ticket)["folder"])
+    try:
+        with open(os.path.join(json.loads(ticket)["folder"], str(os.getpid()) + ".note"), "w") as note:
+            note.write("a Python without gradsafe imported torch, and was not checked: " + sys.executable)
     except EnvironmentError:  # noqa: UP024
         pass  # the job is over
-
-
-def _write_note(folder):
-    with open(os.path.join(folder, str(os.getpid()) + ".note"), "w") as note:
-        note.write("a Python without gradsafe imported torch, and was not checked: " + sys.executable)
 
 
 _here = os.path.dirname(os.path.abspath(__file__))
