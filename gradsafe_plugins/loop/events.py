@@ -69,7 +69,6 @@ class Write:
     step: Step | None = None
     certain: bool = True  # False where the memory only became writable: a NumPy alias, a scripted call
     to_activation: bool = False  # its target was computed in this graph
-    in_backward: bool = False  # made by a Function's backward or a hook
     compiled: bool = False  # made by a torch.compile region
 
     @property

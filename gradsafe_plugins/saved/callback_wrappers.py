@@ -102,6 +102,7 @@ class CallbackWrappers:
                 return
             if name == engine.TO_SAVE:
                 self._pack_hook.for_function_until = self._saves.count + len(value or ())
+                self._pack_hook.function = id(ctx)
             elif name not in engine.AUTOGRADS_OWN and not is_atom(value) and replacements.live and not is_traced():
                 with our_code():
                     self._on_kept(ctx, name, value)

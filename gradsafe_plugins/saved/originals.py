@@ -12,7 +12,15 @@ from torch import Tensor
 from gradsafe_plugins._torch import saved_tensors
 from gradsafe_plugins._torch.compilers import call_before, is_traced
 from gradsafe_plugins._torch.engine import Node, current_node
-from gradsafe_plugins._torch.tensors import PLAIN_TYPES, base_of, revived, stand_in, storage_key, version_of
+from gradsafe_plugins._torch.tensors import (
+    PLAIN_TYPES,
+    base_of,
+    memory_keys,
+    revived,
+    stand_in,
+    storage_key,
+    version_of,
+)
 from gradsafe_plugins.loop.graph import fields_among, nodes_in
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.other_hooks import Layers
@@ -20,7 +28,7 @@ from gradsafe_plugins.saved.records import Saved
 from gradsafe_plugins.saved.tensors import SavedTensors, has_changed_flag
 from gradsafe_plugins.source.reach import storages_held
 
-_STEPPED_ATTRIBUTE = "an autograd.Function may read a stepped weight through an attribute of a tensor that it saved"
+_HOLDS_TENSOR = "an autograd.Function may read another tensor through an attribute of the overwritten one"
 _by_value = operator.attrgetter("by_value")
 
 
@@ -129,7 +137,7 @@ class Originals:
         if original is None:
             return tensor
         if type(original) is not dict:
-            if saved.damage is None or saved.is_accumulator or self._layers.running.current() is None:
+            if saved.damage is None or saved.is_kept_by(node) or self._layers.running.current() is None:
                 return original  # type: ignore[no-any-return]
             self._hand_out_copy(tensor, original, saved)
             return tensor
@@ -147,10 +155,11 @@ class Originals:
     def _hand_out_copy(self, copy: Tensor, leaf: Tensor, saved: Saved) -> None:
         """The copy gets the leaf's attributes and its `.grad`. Any other change that is made to it would be lost."""
         assert saved.damage is not None
-        step = saved.damage.write.step
         copy.__dict__ = vars(leaf) if type(leaf) in PLAIN_TYPES else {**vars(leaf), **vars(copy)}
-        if step is not None and step.storages & (storages_held(vars(copy).values()) or set()):
-            self._layers.running.forbid_repairs(_STEPPED_ATTRIBUTE)
+        others = [value for name, value in vars(copy).items() if "grad" not in name]  # all but a `main_grad`
+        held = storages_held(others)
+        if held is None or held - set(memory_keys(copy)):
+            self._layers.running.forbid_repairs(_HOLDS_TENSOR)
         for call in self._callbacks.thread.calls[-1:] if saved.damage.copy and copy.is_leaf else ():
             if leaf.grad is not None and leaf.grad.shape == copy.shape:
                 copy.grad = leaf.grad

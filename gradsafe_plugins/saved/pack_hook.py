@@ -62,7 +62,8 @@ class PackHook:
     ) -> None:
         self.pair: Pair = self.pack, saves.unpack
         self.is_watching = False
-        self.for_function_until = 0  # a count of saves. A Function expects to get its own input objects back.
+        self.for_function_until = 0  # the count of saves, once the last Function has saved its tensors
+        self.function = 0  # the id of its `ctx`
         self.norms: dict[
             FrameType | None, Sequence[Any]
         ] = {}  # the arguments of `batch_norm`, by the frame that calls it
@@ -146,7 +147,7 @@ class PackHook:
                 saved.original = tensor.__dict__ or _NO_ATTRIBUTES
                 saved.identity = identity_of(tensor)
                 if saves.count <= self.for_function_until:
-                    saved.own = weakref.ref(tensor)
+                    self._keep_object(saved, tensor)
             else:
                 saved.tensor = saved.original = tensor
                 norm = self.norms.get(frame)
@@ -232,11 +233,17 @@ class PackHook:
                 vars(tensor) or _NO_ATTRIBUTES,
                 identity_of(tensor),
             )
-            saved.own = weakref.ref(tensor)
+            self._keep_object(saved, tensor)
         saved.version, saved.serial, saved.known_place = version_of(tensor), self._saves.serial, place
         saved.is_weight = parameter_behind(tensor) is not None
         self._saves.count += 1
         return saved
+
+    def _keep_object(self, saved: Saved, tensor: Tensor) -> None:
+        """A Function expects its own inputs back, also with the attributes that they get later."""
+        saved.own = weakref.ref(tensor)
+        if self._saves.count <= self.for_function_until and id(tensor.grad_fn) != self.function:
+            saved.original = tensor.__dict__
 
     def note_forward(self) -> None:
         """A graph is being built."""

@@ -20,6 +20,7 @@ from typing import Callable, Iterable
 
 from torch import Tensor
 
+from gradsafe_plugins._torch.compilers import has_compiled_code
 from gradsafe_plugins._torch.devices import is_capturing
 from gradsafe_plugins._torch.engine import Node, sequence_number
 from gradsafe_plugins._torch.entry_points import BROADCAST
@@ -137,7 +138,8 @@ class Recomputations:
                 self._note_use(outer, tensor, storage_key(tensor), lambda: self._callbacks.place(SAVE_DEPTH))
 
         checks = self._checks(call)
-        if CAN_SEE_USES and self._log.latest_copied > call.callback.serial:
+        # Under a mode, compiled code would be compiled anew, and then save other tensors than its forward did.
+        if CAN_SEE_USES and self._log.latest_copied > call.callback.serial and not has_compiled_code():
             checks.uses = Uses(self._log.entries.__contains__, on_use).__enter__()
 
     def note_unpacked(self, call: Call, tensors: Iterable[Tensor | None]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import threading
 import weakref
@@ -11,10 +12,11 @@ from typing import Any, Callable, Iterable, Iterator
 from torch import Tensor
 
 from gradsafe_plugins._torch.devices import is_capturing
+from gradsafe_plugins._torch.engine import FUNCTION_NODE, function_of
 from gradsafe_plugins._torch.tensors import identity_of, same_values, version_of
 from gradsafe_plugins.loop.events import Write
 from gradsafe_plugins.saved.copies import Copy
-from gradsafe_plugins.source.places import Place, place_at
+from gradsafe_plugins.source.places import NOWHERE, Place, place_at
 
 LOST_UNSEEN = "it was modified by code that gradsafe cannot intercept, so its original values are gone"
 LOST_NO_ROOM = "there was no room for a copy (see max_copy_mb)"
@@ -75,11 +77,17 @@ class Saved:
         """Whether its version counter has moved since it was saved."""
         return version_of(self.tensor) != self.version
 
-    @property
-    def is_accumulator(self) -> bool:
-        """Whether it needs no gradient, and a backward has changed it through `.data`, as with a `main_grad`."""
-        is_leaf = isinstance(self.original, Tensor) and not self.original.requires_grad
-        return is_leaf and self.damage is not None and self.damage.write.in_backward and not self.has_moved
+    def is_kept_by(self, node: Any) -> bool:
+        """Whether it is a buffer that this node's Function changes itself, through `.data`, and so expects changed.
+
+        Reversible blocks do that, and so does a backward that adds into a `main_grad`.
+        """
+        if self.damage is None or not isinstance(node, FUNCTION_NODE) or not isinstance(self.original, Tensor):
+            return False
+        methods = function_of(node).forward, function_of(node).backward
+        own = [getattr(inspect.unwrap(method), "__code__", None) for method in methods]
+        is_own = any(code in own for code, _ in (self.damage.write.place or NOWHERE)[0])
+        return is_own and not self.original.requires_grad and not self.has_moved
 
     def is_record_of(self, tensor: Tensor) -> bool:
         """Whether autograd saved this very tensor, rather than another one in its storage."""

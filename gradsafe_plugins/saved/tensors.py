@@ -71,7 +71,7 @@ class Overwritten(RuntimeError):
 
 
 class _Thread(threading.local):
-    collecting: tuple[list[Saved], bool] | None = None  # what is unpacked, and whether only for a look of our own
+    collecting: tuple[list[Saved], bool, Any] | None = None  # what is unpacked, whether only for a look, and from where
     callbacks = 0  # how many pieces of the program's Python code a backward is running here
 
 
@@ -165,8 +165,8 @@ class SavedTensors:
             return saved.tensor
         if saved.redirect is not None:
             return saved.redirect()
-        if self.thread.collecting and saved.is_accumulator:
-            return saved.tensor  # the Function is meant to see what its other calls have added
+        if self.thread.collecting and saved.is_kept_by(self.thread.collecting[2]):
+            return saved.tensor
         if saved.detached and not self.thread.callbacks:
             raise RuntimeError(DETACHED_ERROR)
         try:
@@ -231,7 +231,7 @@ class SavedTensors:
         thread = self.thread
         before = thread.collecting
         handed: list[Saved] = []
-        thread.collecting = handed, probing
+        thread.collecting = handed, probing, source
         self._collectors.append(None)
         try:
             return unpack(source), handed

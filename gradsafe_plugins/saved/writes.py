@@ -258,8 +258,7 @@ class Writes:
             to_activation = operation != "data" and not (target if base is None else base).is_leaf
         is_brief = depth < MAX_STACK and not self._pack_hook.is_watching
         place = here(depth, sys._getframe(2)) if is_brief else self._callbacks.place(MAX_STACK)
-        in_backward = bool(self._callbacks.backwards) and not torch.is_grad_enabled()
-        return Write(operation, place, to_activation=to_activation, in_backward=in_backward)
+        return Write(operation, place, to_activation=to_activation)
 
     def _saved_by_writer(self, entry: EntryPoint, versions: dict[int, int], saved: Saved) -> None:
         """An operation saves its inputs before it writes, as in `x *= x`, and its result after the version moves."""
