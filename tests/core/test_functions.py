@@ -51,7 +51,8 @@ def test_an_update_that_would_be_lost_in_a_copy_stops_the_run(device):
         loss.backward()
 
 
-def test_a_stepped_weight_that_is_an_attribute_of_a_saved_one_stops_the_run(device):
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_an_updated_weight_that_is_an_attribute_of_a_saved_one_stops_the_run(by_hand, device):
     x = torch.ones(2, device=device, requires_grad=True)
     weight = torch.nn.Parameter(torch.ones(2, device=device))
     weight.scale = torch.nn.Parameter(torch.ones(2, device=device))
@@ -59,21 +60,52 @@ def test_a_stepped_weight_that_is_an_attribute_of_a_saved_one_stops_the_run(devi
     with pytest.raises(GradSafeError, match="through an attribute"), Checker():
         loss = function(lambda grad, x, factor: grad * factor * factor.scale)(x, weight).sum()
         (weight * weight.scale).sum().backward()
-        optimizer.step()
+        if by_hand:
+            torch._foreach_mul_([weight.detach(), weight.scale.detach()], 0.5)
+        else:
+            optimizer.step()
         torch.autograd.grad(loss, x)
 
 
-def test_two_calls_may_add_into_one_saved_buffer(device):
-    def accumulate(grad, x, total):
-        total.data.add_(grad)
-        return grad
+class InOneBuffer(torch.autograd.Function):
+    """A reversible block, which overwrites its input and gets it back in backward."""
 
-    x, total = torch.ones(2, device=device, requires_grad=True), torch.zeros(2, device=device)
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x.data.mul_(weight), weight)
+        return x.data
+
+    @staticmethod
+    def backward(ctx, grad):
+        buffer, weight = ctx.saved_tensors
+        return grad * weight, grad * buffer.data.div_(weight)
+
+
+def test_a_function_may_change_a_buffer_that_its_other_calls_saved(device):
+    weights = [torch.full((2,), value, device=device, requires_grad=True) for value in (2.0, 4.0, 8.0)]
     with Checker() as checker:
-        apply = function(accumulate)
-        apply(apply(x, total), total).sum().backward()
-    assert total.tolist() == [2, 2]
+        x = torch.ones(2, device=device)
+        for weight in weights:
+            x = InOneBuffer.apply(x, weight)
+        x.sum().backward()
+    assert [weight.grad.tolist() for weight in weights] == [[32, 32], [16, 16], [8, 8]]
     assert not checker.report.findings
+
+
+@pytest.mark.parametrize("check_iters", [1, "all"])
+def test_a_function_sees_an_attribute_that_its_input_got_later(check_iters):
+    x, apply = torch.ones(2, requires_grad=True), function(lambda grad, saved, factor: grad * saved.gain)
+
+    def forward():
+        hidden = x + 1
+        result = apply(hidden, x.detach())
+        hidden.gain = 0.5
+        return result
+
+    with Checker(check_iters=check_iters):
+        for _ in range(6):
+            forward().sum().backward()
+    assert x.grad.tolist() == [3, 3]
 
 
 @pytest.mark.parametrize("retain_graph", [False, True])
