@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from gradsafe_plugins.fix import comparison
 from gradsafe_plugins.fix.candidates import EDITABLE_RULES, leaks, name_of, stale_leaks
-from gradsafe_plugins.fix.containment.refusals import refusal_in
+from gradsafe_plugins.fix.containment import refusal_in
 from gradsafe_plugins.fix.runner import CannotGoOn, Runs
 from gradsafe_plugins.fix.trial import Extent, Outcome, Trial
 from gradsafe_plugins.report.model import Finding

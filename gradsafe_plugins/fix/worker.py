@@ -30,8 +30,8 @@ import torch.utils.checkpoint
 
 from gradsafe_plugins._torch import devices, dynamo, self_test
 from gradsafe_plugins.fix import trackers
+from gradsafe_plugins.fix.containment import subjects_of
 from gradsafe_plugins.fix.containment.project_copy import TooLargeError, real_paths_in
-from gradsafe_plugins.fix.containment.refusals import subjects_of
 from gradsafe_plugins.fix.recorder import Recorder
 from gradsafe_plugins.fix.runner import REQUEST, RESULT, RUN
 from gradsafe_plugins.fix.trial import Line, Outcome, Trial

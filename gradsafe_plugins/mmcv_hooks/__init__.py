@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from gradsafe_plugins.mmcv_hooks import frameworks
-from gradsafe_plugins.mmcv_hooks.constructors import install, uninstall
+from gradsafe_plugins.mmcv_hooks.frameworks import install, uninstall
 from gradsafe_plugins.mmcv_hooks.lifecycle import GradSafeHook
 
 __all__ = ["GradSafeHook", "install", "uninstall"]

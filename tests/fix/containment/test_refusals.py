@@ -2,9 +2,8 @@
 
 import pytest
 
-from gradsafe_plugins.fix.containment import LANDLOCK, NAMESPACES, Containment
+from gradsafe_plugins.fix.containment import LANDLOCK, NAMESPACES, Containment, refusal_in
 from gradsafe_plugins.fix.containment.project_copy import LARGE_FILE_BYTES
-from gradsafe_plugins.fix.containment.refusals import refusal_in
 from gradsafe_plugins.fix.reference import Reference
 from gradsafe_plugins.fix.runner import CannotGoOn, Runs
 
