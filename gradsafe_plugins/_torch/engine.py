@@ -89,6 +89,11 @@ def function_of(ctx: Node) -> Any:
     return ctx._forward_cls
 
 
+def is_torchs(function: Any) -> bool:
+    """Whether a Function's backward is torch's own code, which looks nothing up by name. A custom operator's is not."""
+    return bool(function.__module__.startswith("torch.") and not function.__module__.startswith("torch._library"))
+
+
 def wrap_node_hooks(replacements: Replacements, wrap: Callable[[Any], Any]) -> None:
     """`wrap` is given each hook and pre-hook that is registered on a node, and returns the one to register."""
     owner = torch.autograd.function._HookMixin

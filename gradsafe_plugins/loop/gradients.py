@@ -153,12 +153,16 @@ class Gradients:
     def note_changes_by_hand(self, gradients: Iterable[Gradient]) -> None:
         """Account for whatever happened since the last look, outside any backward."""
         by_hand: tuple[Backward, ...] = ()  # made on first need, and shared
+        applied, owners = None, None
         for gradient in gradients:
             grad = gradient.parameter.grad
             if grad is None:
                 if gradient.seen is not None:
-                    gradient.clear()
-                    gradient.seen = None
+                    if gradient.contributions is not applied or gradient.owners != owners:  # most are alike
+                        applied = None if gradient.is_unapplied() else gradient.contributions
+                        owners = gradient.owners
+                        gradient.clear()
+                    gradient.contributions, gradient.seen = (), None
                 continue
             version = version_of(grad) if type(grad) is Tensor else _version(grad)
             if weakref.ref(grad) is not gradient.seen or gradient.replaced:

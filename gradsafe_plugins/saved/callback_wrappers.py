@@ -205,7 +205,7 @@ class CallbackWrappers:
                 return apply(ctx, *gradients)
             callback = self._callbacks.add(Kind.FUNCTION, self._place(function.backward))
             callback.retire()  # nothing was logged for it
-        is_torchs = _is_torchs(function)
+        is_torchs = engine.is_torchs(function)
         attributes = vars(ctx)
         call = self._calls.begin(callback, sys._getframe(), attributes.values, None if is_torchs else function)
         try:
@@ -238,14 +238,10 @@ class CallbackWrappers:
         return run
 
 
-def _is_torchs(function: Any) -> bool:
-    """Whether its backward is torch's own code, which looks nothing up by name. A custom operator's is not."""
-    return bool(function.__module__.startswith("torch.") and not function.__module__.startswith("torch._library"))
-
-
 def _holds_nothing(function: Any) -> bool:
     return (
-        _is_torchs(function) or storages_held([getattr(function, name, None) for name in ("backward", "vjp")]) == set()
+        engine.is_torchs(function)
+        or storages_held([getattr(function, name, None) for name in ("backward", "vjp")]) == set()
     )
 
 

@@ -7,13 +7,13 @@ waits to hear of a save.
 
 from __future__ import annotations
 
-import sys
 import threading
-import weakref
 from collections import deque
+from sys import _getframe
 from threading import get_ident
 from types import FrameType
 from typing import Any, Callable, Sequence
+from weakref import ref
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -73,7 +73,6 @@ class PackHook:
         self._origins = origins
         self._numpy_writes = numpy_writes
         self._on_forward = on_forward
-        self._add, self._add_key = saves.new.append, saves.new_keys.add
         self._expects_forward = False
         self._has_numpy_activation = False  # one that waits for its backward may share memory with NumPy
         self._views_numpy_inputs = False  # the program has saved a view of a NumPy array that requires grad
@@ -128,7 +127,7 @@ class PackHook:
         saves, kind = self._saves, type(tensor)
         try:
             try:
-                frame: FrameType | None = sys._getframe(depth)
+                frame: FrameType | None = _getframe(depth)
             except ValueError:  # on a device's thread
                 frame = None
             if saves.count >= self.detailed_from or frame is None or (kind is not Tensor and kind is not Parameter):
@@ -158,9 +157,9 @@ class PackHook:
                 elif not tensor.is_cuda and _may_share_with_numpy(tensor):
                     saves.count -= 1
                     return self.pack_in_detail(tensor, frame)
-            self._add(weakref.ref(saved))
+            saves.new.append(ref(saved))
             try:
-                self._add_key(storage_address(tensor))
+                saves.new_keys.add(storage_address(tensor))
             except RuntimeError:  # it is sparse
                 saves.index_new()
             return saved
@@ -183,7 +182,7 @@ class PackHook:
             saved = self._record(tensor, place, frame)
             if frame in self.norms and any(tensor is statistic for statistic in self.norms[frame][3:5]):
                 saved.ignored_by_backward = True
-            self._add(weakref.ref(saved))
+            self._saves.new.append(ref(saved))
             self._saves.new_keys.update(memory_keys(tensor))
             if (
                 type(tensor) is Tensor
@@ -201,7 +200,7 @@ class PackHook:
                 self._saves.index_parts(saved)
         if self._operations is not None and place is not None and (self._last is not before or callbacks.backwards):
             number = sequence_number() or next_number()
-            self._operations.append((number, get_ident(), place, saved.serial, weakref.ref(saved)))
+            self._operations.append((number, get_ident(), place, saved.serial, ref(saved)))
         if not callbacks.backwards:
             self._origins.saving_threads.add(get_ident())
         calls = callbacks.running and callbacks.thread.calls
@@ -241,7 +240,7 @@ class PackHook:
 
     def _keep_object(self, saved: Saved, tensor: Tensor) -> None:
         """A Function expects its own inputs back, also with the attributes that they get later."""
-        saved.own = weakref.ref(tensor)
+        saved.own = ref(tensor)
         if self._saves.count <= self.for_function_until and id(tensor.grad_fn) != self.function:
             saved.original = tensor.__dict__
 

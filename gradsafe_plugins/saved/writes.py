@@ -82,27 +82,29 @@ class Writes:
 
     def passes(self, entry: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Deal with a write to its first argument that reaches no record, as nearly all do. Return False for others."""
-        if not args or type(args[0]) not in PLAIN_TYPES or self._shards.in_graphs or in_backend:
+        target: Any = args[0] if args else None
+        if type(target) not in PLAIN_TYPES or self._shards.in_graphs or in_backend:
             return False
-        target, saves = args[0], self._saves
         try:
             key = storage_address(target)
-            for other in () if entry.saves_no_input else (*args[1:], *kwargs.values()):
-                kind = type(other)
-                if kind not in _NUMBERS and (kind not in PLAIN_TYPES or storage_address(other) == key):
-                    return False  # the operation may save what it is about to overwrite
+            if not (entry.saves_no_input or (len(args) == 2 and not kwargs and type(args[1]) in _NUMBERS)):
+                for other in (*args[1:], *kwargs.values()):
+                    kind = type(other)
+                    if kind not in _NUMBERS and (kind not in PLAIN_TYPES or storage_address(other) == key):
+                        return False  # the operation may save what it is about to overwrite
         except RuntimeError:
             return False
-        if saves.may_hold(key):
+        if self._saves.may_hold(key):
             return False
         if not target.requires_grad and self._gradients.holds_gradient(key):
             return False
-        if self._callbacks.waiting:
-            thread = self.thread
-            if thread.step or thread.announced or entry.operation == "set_" or is_engines(sys._getframe(1).f_back):
-                return False
-            with our_code():
-                self._log(target, key, lambda: self._describe(entry.operation, target, 1))
+        return not self._callbacks.waiting or self._passes_callbacks(entry.operation, target, key)
+
+    def _passes_callbacks(self, operation: str, target: Tensor, key: int) -> bool:
+        if self.thread.step or self.thread.announced or operation == "set_" or is_engines(sys._getframe(2).f_back):
+            return False
+        with our_code():
+            self._log(target, key, lambda: self._describe(operation, target, 1))
         return True
 
     def announce(self, entry: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]) -> Finish | None:
