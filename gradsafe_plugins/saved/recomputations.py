@@ -1,7 +1,7 @@
 """Finds a recomputation that uses overwritten values. This is rule 2 of NOTE [ Python code in a backward ].
 
-A recomputation uses a tensor if it saves it, or if it is a weight behind one that it saves. Where there is a copy to
-compare, torch 2 also shows what it only computes from, such as a mask that it adds.
+A recomputation uses a tensor if it saves it, or if it is a weight behind one that it saves. While a line is being
+followed, torch 2 also shows what it only computes from, such as a mask that it adds.
 
 1. A step changes the values, so it is a finding at once.
 2. Any other write may leave them as they were, as a repeated `clamp_` or a refilled mask does. So the first few times
@@ -84,13 +84,13 @@ class Recomputations:
         self._turns: dict[Line | None, tuple[int, int]] = {}  # before how many backwards it has written, and the last
         self._held: tuple[int, int, set[int] | None] = -1, 0, None  # backwards, the last serial searched, storages
 
-    def wants_copy(self, key: int, write: Write) -> bool:
-        """Whether the values that this write overwrites are to be compared."""
+    def is_followed(self, key: int, write: Write) -> bool:
+        """Whether the uses of what this write overwrites are to be followed, and the values compared."""
         line, now = line_of(write.place), self._loop.gradients.backwards
         count, last = self._turns.get(line, (0, -1))
         count += now != last
         self._turns[line] = count, now
-        if count > _COMPARISONS or write.step or write.statistics or write.operation == BROADCAST:
+        if count > _COMPARISONS or write.statistics or write.operation == BROADCAST:
             return False
         return line in self.suspects or (not self._callbacks.backwards and self._is_held(key, now))
 
@@ -139,7 +139,7 @@ class Recomputations:
 
         checks = self._checks(call)
         # Under a mode, compiled code would be compiled anew, and then save other tensors than its forward did.
-        if CAN_SEE_USES and self._log.latest_copied > call.callback.serial and not has_compiled_code():
+        if CAN_SEE_USES and self._log.latest_followed > call.callback.serial and not has_compiled_code():
             checks.uses = Uses(self._log.entries.__contains__, on_use).__enter__()
 
     def note_unpacked(self, call: Call, tensors: Iterable[Tensor | None]) -> None:

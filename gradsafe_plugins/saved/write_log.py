@@ -33,7 +33,7 @@ class WriteLog:
     def __init__(self) -> None:
         self.entries: dict[int, tuple[WeakStorage, deque[Entry]]] = {}  # by the key of the storage
         self.latest = 0  # the serial of the last entry
-        self.latest_to_weight = self.latest_copied = 0
+        self.latest_to_weight = self.latest_followed = 0
         self._sweep_above = _ALWAYS_SWEEP_BELOW
 
     def add(self, key: int, storage: WeakStorage, entry: Entry) -> None:

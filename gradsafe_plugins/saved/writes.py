@@ -189,9 +189,9 @@ class Writes:
             old = target if owner is None else owner
             # A loop of writes to one storage would otherwise copy it each time.
             copies = sum(earlier.before is not None for earlier in callbacks.log.since(key, 0))
-            if recomputations.wants_copy(storage_key(old), write) and copies < _COPIES_OF_ONE and has_memory(old):
+            if recomputations.is_followed(storage_key(old), write) and copies < _COPIES_OF_ONE and has_memory(old):
                 entry.before = recomputations.copy(old, write, alone=owner is not None)
-                entry.is_lost, callbacks.log.latest_copied = entry.before is None, entry.serial
+                entry.is_lost, callbacks.log.latest_followed = entry.before is None, entry.serial
 
     def _before_exposure(self, target: Tensor) -> None:
         """NumPy is about to get the tensor's memory, and can then write it unseen."""
@@ -220,6 +220,8 @@ class Writes:
         for key, target in targets.items() if self._callbacks.waiting and write.certain else ():
             if has_memory(target):
                 self._callbacks.log_write(target, key, write, -1)
+                if self._callbacks.recomputing and self._recomputations.is_followed(key, write):
+                    self._callbacks.log.latest_followed = self._callbacks.log.latest
 
     def run_announced(self, writes: Sequence[tuple[Tensor, Write]], run: Callable[[], Any]) -> Any:
         """Call `run`, which makes these writes past the wrappers. Wrapped writes to those tensors are blamed alike."""

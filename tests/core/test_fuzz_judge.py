@@ -235,7 +235,8 @@ def test_a_miss_of_a_saved_tensor_fails_on_any_thread(silent, late, features):
 def first_missed(ways):
     def is_read_only_so(case):
         is_wrapped = set(case.program.write_lines.values()) == {Write.WRAPPED}
-        return is_wrapped and case.oracle.overwritten in ways and case.is_silently_wrong
+        is_plain = "keeper-in-checkpoint" not in case.program.features
+        return is_wrapped and is_plain and case.oracle.overwritten in ways and case.is_silently_wrong
 
     return first_case("mixed", is_read_only_so)
 

@@ -187,6 +187,8 @@ class Forward:
         scope.read += [first, second]
         a, b = first.name, second.name
         if feature in words.KEEPERS:
+            if set(scope.runners) & set(words.CHECKPOINT_CALLS):
+                self.used.add("keeper-in-checkpoint")
             function, way = self.random.choice(words.KEEPERS[feature])
             self.define(scope, f"{function}({a}, {b})", f"oracle.on_copies({way!r}, {function}, {a}, {b})")
         elif feature == "function":

@@ -130,7 +130,8 @@ def _excuse(program, oracle, stock, checked):
     if not repairs and is_unsaved and TORCH < (2, 0):
         return "a tensor that a recomputation reads and does not save, which torch 1 does not show"
     # Such code may be meant to see the new values, so gradsafe stops for it only where it would otherwise repair.
-    if not repairs and len(checked.values) <= oracle.values_before_autograd_reads:
+    is_kept = is_unsaved and "keeper-in-checkpoint" in program.features  # a recomputation only hands it on
+    if not repairs and (is_kept or len(checked.values) <= oracle.values_before_autograd_reads):
         return "a tensor that only a Function's ctx or a hook's closure holds"
     before_late = _cut_to(checked, program.start * VALUES_PER_ITERATION)
     is_right_before = len(before_late.values) <= oracle.values_before_autograd_reads
