@@ -22,20 +22,28 @@ class Uses(_MODE):  # type: ignore[misc]
         self._sources: dict[int, tuple[Tensor, list[Tensor]]] = {}  # by the storage of what was computed from them
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
-        if isinstance(result, Tensor) and not name.endswith("_like") and not name.startswith("new_"):
-            # `x.type_as(y)` and `x.to(y)` read no value of y.
-            given = args[:1] if name.endswith("_as") or name == "to" else (*args, *(kwargs or {}).values())
-            with without_overrides():
-                self._follow([item for it in given for item in (it if type(it) in (list, tuple) else [it])], result)
-        return result
+        name, result = getattr(function, "__name__", ""), ...
+        try:
+            result = function(*args, **(kwargs or {}))
+            return result
+        finally:  # a recomputation ends by raising at its last save
+            if (
+                (result is ... or isinstance(result, Tensor))
+                and not name.endswith("_like")
+                and not name.startswith("new_")
+            ):
+                # `x.type_as(y)` and `x.to(y)` read no value of y.
+                given = args[:1] if name.endswith("_as") or name == "to" else (*args, *(kwargs or {}).values())
+                with without_overrides():
+                    self._follow([item for it in given for item in (it if type(it) in (list, tuple) else [it])], result)
 
-    def _follow(self, inputs: list[Any], result: Tensor) -> None:
+    def _follow(self, inputs: list[Any], result: Any) -> None:
+        target, is_in_graph = (0, True) if result is ... else (storage_key(result), result.requires_grad)
         keys = [(storage_key(item), item) for item in inputs if isinstance(item, Tensor)]
         # A view reads nothing, and a write in place does not read its target for the graph.
-        sources = [item for key, item in keys if self._is_wanted(key) and key != storage_key(result)]
+        sources = [item for key, item in keys if self._is_wanted(key) and key != target]
         sources += [item for key, _ in keys if key in self._sources for item in self._sources[key][1]]
-        if sources and not result.requires_grad:
-            self._sources[storage_key(result)] = result, list({id(item): item for item in sources}.values())
-        for source in sources if result.requires_grad else ():
+        if sources and not is_in_graph:
+            self._sources[target] = result, list({id(item): item for item in sources}.values())
+        for source in sources if is_in_graph else ():
             self._on_use(source)

@@ -160,14 +160,8 @@ class Backward:
                 if key is None or key == read.key or (step and key in step.storages):
                     read.refuse_repair(reason)
 
-    def fail(self, text: str) -> None:
-        self.failure = text
-
     def note_nested_failure(self, roots: list[Node]) -> None:
         self.failed_roots = self.failed_roots or roots
-
-    def note_non_finite(self, source: Read) -> None:
-        self.non_finite_source = source
 
     def let_go_of_graph(self) -> None:
         """Events are remembered for long, and must not keep a graph alive."""

@@ -21,16 +21,16 @@ class Running:
 
     def __init__(self) -> None:
         self.backwards: list[Backward] = []
-        self._thread = _Thread()
+        self.thread = _Thread()
         self._unattributed: dict[int, list[Read]] = {}  # by thread, on a torch that cannot say which node runs
 
     def enter(self, backward: Backward) -> None:
         self.backwards.append(backward)
-        self._thread.backward = backward
+        self.thread.backward = backward
 
     def leave(self, backward: Backward) -> bool:
         """Return whether it was still running."""
-        self._thread.backward = None
+        self.thread.backward = None
         if backward not in self.backwards:
             return False
         self.backwards.remove(backward)
@@ -39,8 +39,8 @@ class Running:
 
     def candidates(self) -> list[Backward]:
         """Those that this thread may be working for. A thread of the engine's serves them all."""
-        own = self._thread.backward
-        if own is not None:
+        own = self.thread.backward
+        if own is not None and own in self.backwards:
             return [own]
         return self.backwards[:] if self.backwards and on_engine_thread() else []
 
@@ -76,7 +76,7 @@ class Running:
     def here(self, depth: int = MAX_STACK, frame: FrameType | None = None) -> Place:
         """On a thread of the engine's, the stack goes on where the backward was called."""
         place = here(depth, frame)
-        if self.backwards and self._thread.backward is None:
+        if self.backwards and self.thread.backward is None:
             backward = self.current()
             if backward is not None and backward.place is not None:
                 return (place[0] + backward.place[0])[:depth], place[1] or backward.place[1]

@@ -57,7 +57,7 @@ class Calls:
             if callback.recomputes:
                 self.recomputations.begin(call)
             if self.callbacks.log.latest > callback.serial or self.recomputations.has_shards():
-                self._pack_hook.expect_recomputation()
+                self._pack_hook.detailed_from = 0
             if callback.state is not None:
                 self._compare_state(callback)
             return call

@@ -106,12 +106,16 @@ class HookStack:
                 and thread.ident is None
                 and not any(it.startswith(_SERVICE_THREADS) for it in modules)
             ):
-                thread.run = functools.partial(self._run_thread, thread, vars(thread).get("run"))
+                calls = self._layers and self._layers.calls.callbacks.thread.calls
+                thread.run = functools.partial(self._run_thread, thread, vars(thread).get("run"), calls)
             original(thread)
 
         replacements.replace(threading.Thread, "start", start)
 
-    def _run_thread(self, thread: Any, own_run: Callable[[], None] | None) -> None:
+    def _run_thread(self, thread: Any, own_run: Callable[[], None] | None, calls: Any) -> None:
+        if calls and self._layers:  # a recomputation has started it, as with DataParallel
+            self._layers.calls.callbacks.thread.calls = calls
+            self._layers.running.thread.backward = next(reversed(self._layers.running.backwards), None)
         del thread.run
         if own_run is not None:
             thread.run = own_run

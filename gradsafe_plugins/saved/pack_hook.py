@@ -97,9 +97,6 @@ class PackHook:
     def expect_forward(self, expected: bool) -> None:
         self._expects_forward, self.detailed_from = expected, 0
 
-    def expect_recomputation(self) -> None:
-        self.detailed_from = 0
-
     def expect_numpy_activation(self) -> None:
         self._has_numpy_activation, self.detailed_from = True, 0
 

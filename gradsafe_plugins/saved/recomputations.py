@@ -225,7 +225,7 @@ class Recomputations:
 
     def _first_change(self, tensor: Tensor, entries: list[Entry]) -> Entry | None:
         """Return the write after which the values differ. Where there was no room for a copy, they are taken to."""
-        for entry in entries:
+        for entry, following in zip(entries, [*entries[1:], None]):
             line = line_of(entry.write.place)
             if entry.is_lost and entry.write.certain:
                 return entry
@@ -233,7 +233,12 @@ class Recomputations:
                 self.suspects[line] = True
                 now = base_of(tensor) if entry.rebound not in (0, identity_of(tensor)) else tensor
                 old = entry.before.values if entry.rebound else _part(entry.before.values, tensor)
-                return None if old is None or now is None or close_values(old, now) else entry
+                if old is None or now is None or close_values(old, now):
+                    return None
+                after = following and following.before and not following.rebound and _part(following.before.values, now)
+                if isinstance(after, Tensor) and close_values(old, after):
+                    continue  # it hit only another part of the storage
+                return entry
             if not entry.write.statistics and entry.write.operation != BROADCAST:
                 if line not in self.suspects:
                     self._turns[line] = 0, -1

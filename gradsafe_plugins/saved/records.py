@@ -101,7 +101,7 @@ class Saved:
         if self.ignored_by_backward or damage is None:
             return moved and not self.ignored_by_backward
         if damage.copy is None:
-            return moved or (damage.write.certain and not damage.is_beside)
+            return (moved or damage.write.certain) and not damage.is_beside
         if is_capturing():
             return moved
         return not same_values(damage.copy.values, self.tensor if damage.rebound is None else damage.rebound)

@@ -210,6 +210,8 @@ class SavedTensors:
                 read.loss = damage.loss if damage else LOST_UNSEEN
             else:
                 read.copy, read.copied_bytes = id(copy), copy.size
+        elif damage is not None and copy is None and not write.certain:  # NumPy may have changed it
+            self._running.forbid_repairs(damage.loss, read.key)
         self._running.report(read)
         if read.loss:
             return None
@@ -268,7 +270,7 @@ class SavedTensors:
         return self.is_damaged(key) or any(not saved.ignored_by_backward for saved in self.intact.get(key))
 
     def is_damaged(self, key: int) -> bool:
-        return self.damaged.newest(key, _is_at_risk) is not None
+        return self.damaged.newest(key, lambda saved: saved.damage is not None) is not None
 
     def before_write(self, key: int, write: Write, statistics: bool = False) -> list[Saved]:
         """Copy what is saved in this storage, and return those records.
@@ -296,7 +298,7 @@ class SavedTensors:
             damage = saved.damage
             if saved.redirect is not None or saved.is_used_up or (saved.revive is not None and not _revive(saved)):
                 continue
-            if damage is None or (damage.is_beside and not saved.has_moved):
+            if damage is None or (damage.is_beside and (saved.by_value or not saved.has_moved)):
                 self._set_damage(saved, self._damage_by(write, saved, key, copies))
             elif write.step is not None and damage.write.step is write.step:
                 # Guarded again within one step; comparing values would wait for the device.
@@ -389,8 +391,8 @@ class SavedTensors:
                 saved.tensor = follow
         return bool(records)
 
-    def sweep(self) -> bool:
-        """Forget the records that have been freed, and return whether a graph is waiting."""
+    def sweep(self) -> None:
+        """Forget the records that have been freed."""
         with self._indexing:
             references = self.new.copy()
             if not any(map(weakref.ref.__call__, references)):  # as after nearly every backward
@@ -401,7 +403,6 @@ class SavedTensors:
                 index.sweep()
         for key in self._lines_that_wrote.keys() - self._unblamed.references.keys():
             self._lines_that_wrote.pop(key, None)
-        return self.any_alive()
 
     def any_alive(self) -> bool:
         """Whether there is a record that was alive at the last sweep, or has been made since."""
@@ -419,7 +420,3 @@ def _revive(saved: Saved) -> bool:
     if tensor is not None:
         saved.tensor, saved.version = tensor, version_of(tensor)
     return tensor is not None
-
-
-def _is_at_risk(saved: Saved) -> bool:
-    return saved.damage is not None

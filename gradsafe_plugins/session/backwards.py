@@ -164,7 +164,7 @@ class Backwards:
             source = Read(NOWHERE, 0, "")
             source.attribute_to(node)
             source.let_go_of_graph()
-            backward.note_non_finite(source)
+            backward.non_finite_source = source
 
     def _end(self, backward: Backward, call: EngineCall) -> None:
         course, gradients = self._course, self._gradients
@@ -228,7 +228,7 @@ class Backwards:
         if is_unhooked and self._course.can.repair and not self._reporter.ignores_some_write():
             backward.reads.append(Read(NOWHERE, 0, "", UNKNOWN_WRITE, stock_raises=True, loss=LOST_UNHOOKED))
         self._close(backward)
-        backward.fail("" if is_ours else text)
+        backward.failure = "" if is_ours else text
         if FREED_ERROR in text:
             self._course.carriers.look()
         if not any(read.loss for read in backward.reads):

@@ -213,7 +213,8 @@ def _why_needless_stop(program, oracle, stock, checked):
 def _may_lose_a_write(program, checked):
     """Whether a wrapped write may move a saved tensor's version with no copy, as docs/limits.md says two can."""
     rebinds = ".data = " in program.text  # a later write reaches only the new data
-    is_early = ".cos())" in program.text and not checked.values  # its method was looked up before the first save
+    # Its method was looked up before the first save.
+    is_early = ".cos())" in program.text and len(checked.values) < VALUES_PER_ITERATION
     return bool(rebinds or is_early) and any("cannot intercept" in finding.message for finding in checked.findings)
 
 
