@@ -159,6 +159,31 @@ def test_an_overwritten_buffer_that_a_recomputation_only_adds_is_named_at_once(c
     assert stop_of(body, device).culprit.line == line_of(body, "# culprit")
 
 
+@needs_torch2
+def test_a_weight_that_the_last_operation_of_a_recomputation_casts_is_named():
+    x, weight = torch.ones(2, 2, requires_grad=True), torch.ones(2, 2, requires_grad=True)
+    with pytest.raises(GradSafeError, match="recomputes part of the graph from it"), Checker():
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            loss = non_reentrant(lambda rows: rows @ weight, x.exp()).sum()
+        weight.data.mul_(2)
+        loss.backward()
+
+
+def test_a_stepped_weight_is_named_where_a_recomputation_uses_it_on_a_new_thread():
+    x, weight = torch.ones(2, requires_grad=True), nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.SGD([weight], lr=1)
+
+    def on_a_thread(h):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.mul, h, weight).result()
+
+    with pytest.raises(GradSafeError, match="step-before-backward"), Checker():
+        loss = reentrant(lambda h: reentrant(on_a_thread, h), x.exp()).sum()
+        weight.sum().backward()
+        optimizer.step()
+        loss.backward()
+
+
 def with_a_growing_cache(call, net, h):
     cache, outputs = torch.zeros_like(h), []
     for row in range(2):
