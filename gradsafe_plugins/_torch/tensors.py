@@ -194,7 +194,7 @@ class WeakStorage(StorageWeakRef):
         if storage is None or not len(storage):
             return None
         empty = torch.empty(0, dtype=like.dtype, device=device)
-        return vars(Tensor.__base__)["set_"](empty, storage, offset, like.shape, strides)  # type: ignore[no-any-return]
+        return functools.partial(Tensor.set_, empty)(storage, offset, like.shape, strides)  # not through our wrapper
 
 
 def storage_holders(tensor: Tensor) -> int:

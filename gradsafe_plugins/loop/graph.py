@@ -76,8 +76,8 @@ def leaves_in(roots: Iterable[Node]) -> Iterator[Tensor]:
     return (leaf for leaf in map(leaf_of, nodes_in(roots)) if leaf is not None)
 
 
-def leaves_behind(tensor: Tensor, first_node: int, seen: set[Node]) -> list[Tensor]:
-    """Those from which nodes numbered `first_node` or higher computed it. Nodes in `seen` are skipped, and added."""
+def leaves_behind(tensor: Tensor, numbers: range, seen: set[Node]) -> list[Tensor]:
+    """Those from which nodes with these sequence numbers computed it. Nodes in `seen` are skipped, and added."""
     leaves, pending = [], [tensor.grad_fn]
     while pending and len(seen) < MAX_NODES:
         node = pending.pop()
@@ -87,7 +87,7 @@ def leaves_behind(tensor: Tensor, first_node: int, seen: set[Node]) -> list[Tens
         leaf, number = leaf_of(node), sequence_number_of(node)
         if leaf is not None:
             leaves.append(leaf)
-        elif number is None or number >= first_node:
+        elif number is None or number in numbers:
             pending += children(node)
     return leaves
 

@@ -69,7 +69,7 @@ class _Checks:
         self.uses: Uses | None = None
         self.reported: set[int] = set()  # storages
         self.nodes_seen: set[Node] = set()
-        self.first_node = sequence_number()
+        self.first_node = sequence_number()  # a device's thread counts apart, so older nodes may have higher numbers
 
 
 class Recomputations:
@@ -176,7 +176,7 @@ class Recomputations:
             )
             if self._log.latest_to_weight > callback.serial or has_stale_shards:
                 # A bias, and under autocast a weight, is read but not saved. A frozen one is in no graph either.
-                used += leaves_behind(tensor, checks.first_node, checks.nodes_seen)
+                used += leaves_behind(tensor, range(checks.first_node, sequence_number()), checks.nodes_seen)
                 module = module_of(find_place())
                 if module is not None and type(module).__module__.startswith("torch."):
                     used += [item for item in own_parameters(module) if not item.requires_grad]

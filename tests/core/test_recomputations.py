@@ -184,6 +184,20 @@ def test_a_stepped_weight_is_named_where_a_recomputation_uses_it_on_a_new_thread
         loss.backward()
 
 
+@needs_torch2
+def test_a_stepped_weight_ahead_of_a_checkpoint_is_not_taken_for_its_own(device):
+    shift, weight = (nn.Parameter(torch.ones(2, device=device)) for _ in range(2))
+    optimizer = torch.optim.SGD([shift], lr=1)
+    for _ in range(5000):  # puts this thread's sequence numbers ahead of those of the device's thread
+        shift.neg()
+    with Checker() as checker:
+        loss = non_reentrant(lambda h: h.sin() * weight, shift + 1).sum()
+        shift.sum().backward()
+        optimizer.step()
+        (gradient,) = torch.autograd.grad(loss, weight)
+    assert torch.equal(gradient, torch.full_like(gradient, 2).sin()) and rules(checker.report) == []
+
+
 def with_a_growing_cache(call, net, h):
     cache, outputs = torch.zeros_like(h), []
     for row in range(2):
