@@ -1,5 +1,6 @@
 """The user code that random programs call: Functions, hooks, checkpoints, modules and optimizers."""
 
+import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
@@ -124,6 +125,7 @@ class Activations:
         self._storages = list(map(StorageWeakRef, storages))
 
     def count(self):
+        time.sleep(0.02)  # A device's thread lets go of a backward's tensors just after it has returned.
         self.counts.append(sum(not storage.expired() for storage in self._storages))
 
 

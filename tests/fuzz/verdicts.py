@@ -211,11 +211,15 @@ def _why_needless_stop(program, oracle, stock, checked):
 
 
 def _may_lose_a_write(program, checked):
-    """Whether a wrapped write may move a saved tensor's version with no copy, as docs/limits.md says two can."""
+    """Whether a wrapped write may move a saved tensor's version with no copy, as docs/limits.md says a few can."""
     rebinds = ".data = " in program.text  # a later write reaches only the new data
     # Its method was looked up before the first save.
     is_early = ".cos())" in program.text and len(checked.values) < VALUES_PER_ITERATION
-    return bool(rebinds or is_early) and any("cannot intercept" in finding.message for finding in checked.findings)
+    # On torch 1, the copy that a recomputation is handed shares the version counter of its original.
+    shares = TORCH < (2, 0) and "nested-checkpoints" in program.features
+    return (rebinds or is_early or shares) and any(
+        "cannot intercept" in finding.message for finding in checked.findings
+    )
 
 
 def _guilty_writes(program, oracle):
