@@ -83,7 +83,7 @@ class Wrappers:
                 elif writes_first:
                     finish = None if writes.passes(entry, args, kwargs) else prepare(entry, args, kwargs)
                 elif is_norm:
-                    finish = writes.passes_norm(args, sys._getframe()) or prepare(entry, args, kwargs)
+                    finish = writes.passes_norm(args, id(sys._getframe())) or prepare(entry, args, kwargs)
                 else:
                     finish = None if is_operator and entry_points.only_reads(args[0]) else prepare(entry, args, kwargs)
                 try:

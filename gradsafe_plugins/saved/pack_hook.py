@@ -64,9 +64,7 @@ class PackHook:
         self.is_watching = False
         self.for_function_until = 0  # the count of saves, once the last Function has saved its tensors
         self.function = 0  # the id of its `ctx`
-        self.norms: dict[
-            FrameType | None, Sequence[Any]
-        ] = {}  # the arguments of `batch_norm`, by the frame that calls it
+        self.norms: dict[int, Sequence[Any]] = {}  # the arguments of `batch_norm`, by the id of the frame that calls it
         self._saves = saves
         self._callbacks = callbacks
         self._recomputations = recomputations
@@ -146,7 +144,7 @@ class PackHook:
                     self._keep_object(saved, tensor)
             else:
                 saved.tensor = saved.original = tensor
-                norm = self.norms.get(frame)
+                norm = self.norms.get(id(frame))
                 if norm and (tensor is norm[3] or tensor is norm[4]):
                     saved.ignored_by_backward = True
                 elif norm and tensor is not norm[0] and tensor is not norm[1] and tensor is not norm[2]:
@@ -177,7 +175,7 @@ class PackHook:
             saved.original = None
         elif type(tensor) in PLAIN_TYPES:
             saved = self._record(tensor, place, frame)
-            if frame in self.norms and any(tensor is statistic for statistic in self.norms[frame][3:5]):
+            if any(tensor is statistic for statistic in self.norms.get(id(frame), ())[3:5]):
                 saved.ignored_by_backward = True
             self._saves.new.append(ref(saved))
             self._saves.new_keys.update(memory_keys(tensor))

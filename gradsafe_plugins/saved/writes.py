@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from types import FrameType
 from typing import Any, Callable, Mapping, Sequence
 
 import torch
@@ -132,8 +131,8 @@ class Writes:
         except Exception as error:
             raise_as_ours(error)
 
-    def passes_norm(self, args: Sequence[Any], frame: FrameType) -> Finish | None:
-        """As `passes`, for a `batch_norm` that `frame` calls. Return what must be called after it, or None."""
+    def passes_norm(self, args: Sequence[Any], frame: int) -> Finish | None:
+        """As `passes`, for a `batch_norm` that the frame with this id calls. Return what must follow it, or None."""
         if len(args) < 6 or args[5] is not True or type(args[3]) is not Tensor or type(args[4]) is not Tensor:
             return None
         if self._callbacks.waiting or self._shards.in_graphs or in_backend or has_torch_function(args):

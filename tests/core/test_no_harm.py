@@ -13,6 +13,8 @@ from support import TORCH, needs_torch2
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from gradsafe_plugins import Checker
+
 
 def clamped_before_use(net, h):
     kept.append(net.table[0].detach())
@@ -314,6 +316,21 @@ def test_a_backward_frees_each_activation_as_it_passes(device):
         return h * 1
 
     assert_as_few_are_alive(body, device, at_most=5)
+
+
+def test_the_input_of_a_norm_is_freed_without_the_garbage_collector():
+    norm, storages = nn.BatchNorm1d(4), []
+    gc.disable()
+    try:
+        with Checker(check_iters=2):
+            for _ in range(6):
+                hidden = torch.randn(4, 4) + norm.weight
+                storages.append(weak_storage(hidden))
+                norm(hidden).sum().backward()
+            del hidden
+            assert count_alive(storages) == 0
+    finally:
+        gc.enable()
 
 
 def test_nothing_is_kept_after_the_checker(device):
