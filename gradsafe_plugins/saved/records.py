@@ -20,7 +20,7 @@ from gradsafe_plugins.source.places import NOWHERE, Place, place_at
 
 LOST_UNSEEN = "it was modified by code that gradsafe cannot intercept, so its original values are gone"
 LOST_NO_ROOM = "there was no room for a copy (see max_copy_mb)"
-_ALWAYS_SWEEP_BELOW = 4096  # records
+_ALWAYS_SWEEP_BELOW = 64  # records that are still alive after a sweep
 
 
 class Damage:
