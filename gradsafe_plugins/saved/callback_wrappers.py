@@ -50,7 +50,6 @@ class CallbackWrappers:
         self._callbacks = layers.calls.callbacks
         self._pack_hook = layers.pack_hook
         self._saves = layers.saves
-        self._damaged = layers.saves.damaged.references
         self._knows_checkpoints = layers.knows_checkpoints
         # By the id of a ctx, since a Function may go through the attributes of its own.
         self._of_contexts: dict[int, tuple[Callback | None, weakref.ref[Any]]] = {}
@@ -197,7 +196,7 @@ class CallbackWrappers:
 
     def _run_function(self, apply: Callable[..., Any], ctx: Any, gradients: tuple[Any, ...]) -> Any:
         callback, reference = self._of_contexts.get(id(ctx), (None, None))
-        if callback is None and reference is not None and not self._damaged:
+        if callback is None and reference is not None and not self._saves.damaged.references:
             return apply(ctx, *gradients)
         function = engine.function_of(ctx)
         if callback is None:

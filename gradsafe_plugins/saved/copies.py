@@ -75,10 +75,10 @@ class Copies:
     def take(self, tensor: Tensor, is_needed: bool = False) -> Copy | None:
         """`is_needed` says that a backward has read what this line overwrote before."""
         with unobserved():
-            return self._take(tensor.detach(), _bytes_in(tensor), is_needed)
+            return self._take(tensor.detach(), is_needed)
 
-    def _take(self, tensor: Tensor, size: int, is_needed: bool) -> Copy | None:
-        ways = [_compact_clone]
+    def _take(self, tensor: Tensor, is_needed: bool) -> Copy | None:
+        size, ways = _bytes_in(tensor), [_compact_clone]
         if tensor.device.type not in ("cpu", "meta") and _can_leave_device(tensor):
             stays = is_needed or self._tally[False] + size <= _SPARE_BYTES_ON_DEVICE
             ways = [_compact_clone, _sent_to_host] if stays else [_sent_to_host]

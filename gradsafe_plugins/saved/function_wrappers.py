@@ -64,11 +64,12 @@ class _Attribute:
     def __get__(self, module: Any, kind: object = None) -> Any:
         if module is None:
             return self
+        value = module.__dict__.get(self._name, self._function)
         try:
             caller = sys._getframe(1)
         except ValueError:  # asked by C code on a thread of its own
-            return module.__dict__.get(self._name, self._function)
-        code, value = caller.f_code, module.__dict__.get(self._name, self._function)
+            return value
+        code = caller.f_code
         known = self._verdicts.get((id(code), caller.f_lasti)) or self._decide(code, caller.f_lasti)
         return known[0] if value is self._function else value
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from typing import Any, Callable
 
 import torch
@@ -29,7 +28,6 @@ from gradsafe_plugins.saved.tensors import SavedTensors, has_changed_flag
 from gradsafe_plugins.source.reach import storages_held
 
 _HOLDS_TENSOR = "an autograd.Function may read another tensor through an attribute of the overwritten one"
-_by_value = operator.attrgetter("by_value")
 
 
 def records_in(field: saved_tensors.Field, saves: SavedTensors) -> list[Saved]:
@@ -126,7 +124,7 @@ class Originals:
         if calls and calls[-1].callback.recomputes:
             self._layers.calls.recomputations.note_unpacked(calls[-1], tensors)
         # Torch 2 skips the hooks for Python numbers, and other hooks hand out what they would without us.
-        if len(records) != len(tensors) - list(map(type, tensors)).count(type(None)) or any(map(_by_value, records)):
+        if len(records) != sum(item is not None for item in tensors) or any(saved.by_value for saved in records):
             return found
         records.reverse()
         restored = tuple([item if item is None else self._restored(item, records.pop(), node) for item in tensors])
