@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import threading
 import weakref
-from typing import Any, Iterable, Sequence
+from typing import Any, Dict, Iterable, List, Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -27,6 +27,7 @@ _REPLACING = {"copy_", "_foreach_copy_", "fill_", "out=", "data"}
 # An optimizer may clear inside its own step, so these are watched even there.
 CLEARING_OPERATIONS = {*_ZEROING, "fill_", "__setitem__"}
 _parameter_of = operator.attrgetter("parameter")
+_ByStorage = Dict[int, Dict[int, List[Gradient]]]  # by the storage of `.grad`, then by its offset there
 
 
 class Gradients:
@@ -42,8 +43,7 @@ class Gradients:
         self.backwards = 0  # how many have begun
         self.aliases = 0  # how often a parameter's `.data` has been read, through which it may change unversioned
         self.by_parameter: dict[int, Gradient] = {}  # of those that have an owner
-        self._by_storage: dict[int, dict[int, list[Gradient]]] | None = None  # of `.grad`, then by offset
-        self._indexed_for = 0  # a thread
+        self._by_storage: dict[int, _ByStorage] = {}  # for each thread, since each sees only its own optimizers
         self._parameter_storages: set[int] | None = None
 
     def info(self, optimizer: Optimizer, created: Place | None = None) -> OptimizerInfo:
@@ -66,7 +66,7 @@ class Gradients:
         info = self.optimizers.pop(key)
         self._disown(info)
         info.let_go_of_parameters()
-        self._by_storage = None
+        self._by_storage = {}
 
     def _disown(self, info: OptimizerInfo) -> None:
         for gradient in info.gradients:
@@ -101,10 +101,8 @@ class Gradients:
 
     def holds_gradient(self, key: int) -> bool:
         """Whether a `.grad` may lie in this storage."""
-        index = self._by_storage
-        if index is not None and len(self._training_threads) < 2:
-            return key in index
-        return self.tracking and key in self._grads_by_storage()
+        index = self._by_storage.get(threading.get_ident())
+        return self.tracking and key in (self._grads_by_storage() if index is None else index)
 
     def mine(self) -> list[OptimizerInfo]:
         """Those of this thread's training loop. Reading a `.grad` that another thread's backward assigns can crash."""
@@ -148,7 +146,7 @@ class Gradients:
                 gradient.contributions = gradient.discarded = ()
                 gradient.seen = gradient.offered = None
         self.tracking = tracking
-        self._by_storage = None
+        self._by_storage = {}
 
     def note_changes_by_hand(self, gradients: Iterable[Gradient]) -> None:
         """Account for whatever happened since the last look, outside any backward."""
@@ -170,7 +168,7 @@ class Gradients:
                     gradient.clear()
                     gradient.contributions = by_hand = by_hand or (Backward(None, next_serial()),)
                 gradient.seen, gradient.replaced = weakref.ref(grad), False
-                self._by_storage = None
+                self._by_storage = {}
             elif not gradient.touched and gradient.version == version:
                 continue  # as nearly always
             elif gradient.touched or gradient.version is not None:
@@ -215,7 +213,7 @@ class Gradients:
                     owner.got_gradient = True
             gradient.seen, gradient.version = seen, version
             gradient.touched = gradient.replaced = False
-        self._by_storage = self._parameter_storages = None
+        self._by_storage, self._parameter_storages = {}, None
 
     def find_stale(self, backward: Backward) -> bool:
         """Note each parameter that has been stepped since a node on the way to it saved its tensors.
@@ -254,7 +252,7 @@ class Gradients:
         for gradient in self.refresh() if any(map(weakref.getweakrefcount, tensors)) else ():
             if any(gradient.seen is weakref.ref(tensor) for tensor in tensors):
                 gradient.seen, gradient.contributions = None, ()
-        self._by_storage = self._parameter_storages = None
+        self._by_storage, self._parameter_storages = {}, None
 
     def accept_versions(self, gradients: Iterable[Gradient]) -> None:
         """What a clip or a step does to a gradient, such as adding weight decay, makes it no fresher."""
@@ -262,7 +260,8 @@ class Gradients:
             gradient.version, gradient.touched = None, False
 
     def on_write(self, target: Tensor, key: int, operation: str, args: Sequence[Any]) -> None:
-        by_offset = self._grads_by_storage().get(key)
+        index = self._grads_by_storage()
+        by_offset = index.get(key)
         if by_offset is None:
             return
         start, size = _extent(target)
@@ -287,25 +286,23 @@ class Gradients:
                 gradient.touched = gradient.replaced = False
         if operation == "data":
             for gradient in by_offset.pop(start, []):
-                self._index(gradient, args[1] if gradient.parameter.grad is target else target)
+                _add_to(index, gradient, args[1] if gradient.parameter.grad is target else target)
 
-    def _grads_by_storage(self) -> dict[int, dict[int, list[Gradient]]]:
-        index, thread = self._by_storage, threading.get_ident()
-        if index is None or self._indexed_for != thread:
-            index = self._by_storage = {}
-            self._indexed_for = thread
+    def _grads_by_storage(self) -> _ByStorage:
+        index = self._by_storage.get(threading.get_ident())
+        if index is None:
+            index = self._by_storage[threading.get_ident()] = {}
             for gradient in self.refresh():
                 grad = gradient.parameter.grad
                 if grad is not None:
-                    self._index(gradient, grad)
+                    _add_to(index, gradient, grad)
         return index
 
-    def _index(self, gradient: Gradient, grad: Tensor) -> None:
-        index = self._by_storage
-        if index is not None:
-            group = index.setdefault(storage_key(grad), {}).setdefault(_extent(grad)[0], [])
-            if gradient not in group:
-                group.append(gradient)
+
+def _add_to(index: _ByStorage, gradient: Gradient, grad: Tensor) -> None:
+    group = index.setdefault(storage_key(grad), {}).setdefault(_extent(grad)[0], [])
+    if gradient not in group:
+        group.append(gradient)
 
 
 def _version(grad: Tensor) -> int:

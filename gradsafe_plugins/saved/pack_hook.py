@@ -8,7 +8,6 @@ waits to hear of a save.
 from __future__ import annotations
 
 import threading
-from collections import deque
 from sys import _getframe
 from threading import get_ident
 from types import FrameType
@@ -35,7 +34,7 @@ from gradsafe_plugins._torch.tensors import (
     without_overrides,
 )
 from gradsafe_plugins.errors import raise_as_ours
-from gradsafe_plugins.loop.origins import Operation, Origins
+from gradsafe_plugins.loop.origins import Origins
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.callbacks import Callbacks
 from gradsafe_plugins.saved.numpy_writes import NumpyWrites
@@ -79,14 +78,12 @@ class PackHook:
         self._first_save = threading.RLock()
         self._last: tuple[object, Place] = None, NOWHERE
         self._interrupted = False
-        self._operations: deque[Operation] | None = None
 
     def watch_closely(self, replacements: Replacements) -> None:
         """In the window, every save has its frames found, and its operation logged."""
 
         def switch(is_watching: bool) -> None:
             self.is_watching, self.detailed_from = is_watching, 0
-            self._operations = self._origins.waiting if is_watching else None
 
         replacements.after_restoring(self._origins.waiting.clear)
         replacements.after_restoring(lambda: switch(False))
@@ -193,9 +190,9 @@ class PackHook:
                 saved = self._record(tensor, place, frame)
                 saved.kind, saved.tensor = type(tensor), tensor.detach()
                 self._saves.index_parts(saved)
-        if self._operations is not None and place is not None and (self._last is not before or callbacks.backwards):
+        if self.is_watching and place is not None and (self._last is not before or callbacks.backwards):
             number = sequence_number() or next_number()
-            self._operations.append((number, get_ident(), place, saved.serial, ref(saved)))
+            self._origins.waiting.append((number, get_ident(), place, saved.serial, ref(saved)))
         if not callbacks.backwards:
             self._origins.saving_threads.add(get_ident())
         calls = callbacks.running and callbacks.thread.calls

@@ -421,16 +421,23 @@ def test_the_hooks_step_aside_for_compiled_autograd_and_no_repair_is_made_under_
     assert outcomes(raised.value.report) == [("saved-tensor-mutated", "stopped")]
 
 
-def test_clients_may_train_in_a_thread_pool():
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_clients_may_train_in_a_thread_pool(set_to_none):
+    def train(model):
+        optimizer = sgd(model)
+        optimizer.zero_grad = functools.partial(optimizer.zero_grad, set_to_none=set_to_none)
+        return descend(model, optimizer)
+
     def program():
         models = [mlp(3, 4, 1) for _ in range(12)]
         with ThreadPoolExecutor(4) as pool:
-            return [p for trained in pool.map(lambda model: descend(model, sgd(model)), models) for p in trained]
+            return [p for trained in pool.map(train, models) for p in trained]
 
     interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
+    sys.setswitchinterval(1e-6)
     try:
-        assert_untouched(program)
+        for _ in range(10):  # the threads take turns differently each time
+            assert_untouched(program)
     finally:
         sys.setswitchinterval(interval)
 
