@@ -26,7 +26,6 @@ set_data: Callable[[Tensor, Tensor], None] = DATA.__set__
 copy_unwrapped: Callable[[Tensor, Tensor], Tensor] = vars(Tensor.__base__)["copy_"]
 without_overrides: Any = find("torch._C", "DisableTorchFunction")
 
-_storage_use_count = find("torch._C", "_storage_Use_Count")
 _count_dispatch_modes = find("torch._C", "_len_torch_dispatch_stack")
 _without_dispatch_modes = find("torch.utils._python_dispatch", "_disable_current_modes")
 _FAKE_TENSOR = find("torch._subclasses.fake_tensor", "FakeTensor")  # on which torch.export runs a model
@@ -44,6 +43,8 @@ storage_of: Callable[[Tensor], Any] = (
 storage_address: Callable[[Tensor], int] = find("torch._C", "_storage_address") or (
     lambda tensor: storage_of(tensor)._cdata
 )
+# How many tensors use the live storage at this address; 0 where torch does not tell.
+holders_of_storage: Callable[[int], int] = find("torch._C", "_storage_Use_Count") or (lambda address: 0)
 
 
 class unobserved:
@@ -198,9 +199,9 @@ class WeakStorage(StorageWeakRef):
 
 
 def storage_holders(tensor: Tensor) -> int:
-    """How many tensors use its storage; 0 where torch does not tell."""
+    """As `holders_of_storage`, for any tensor."""
     try:
-        return int(_storage_use_count(storage_of(tensor)._cdata)) if _storage_use_count else 0
+        return holders_of_storage(storage_of(tensor)._cdata)
     except RuntimeError:
         return 0
 

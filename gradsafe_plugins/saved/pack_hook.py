@@ -130,11 +130,12 @@ class PackHook:
             saved.code = frame.f_code
             saved.instruction = frame.f_lasti
             saves.count += 1
+            keys = saves.new_keys
             if kind is Parameter:
                 saved.tensor = saved.original = tensor
                 saved.required_grad = tensor.requires_grad
             elif not tensor.is_leaf:
-                saved.tensor = tensor.detach()
+                saved.tensor, keys = tensor.detach(), saves.new_alias_keys
                 saved.original = tensor.__dict__ or _NO_ATTRIBUTES
                 saved.identity = identity_of(tensor)
                 if saves.count <= self.for_function_until:
@@ -149,9 +150,11 @@ class PackHook:
                 elif not tensor.is_cuda and _may_share_with_numpy(tensor):
                     saves.count -= 1
                     return self.pack_in_detail(tensor, frame)
+                elif saves.count <= self.for_function_until:  # one of its forward's temporaries, most often
+                    saved.tensor, keys = tensor.detach(), saves.new_alias_keys
             saves.new.append(ref(saved))
             try:
-                saves.new_keys.add(storage_address(tensor))
+                keys.add(storage_address(tensor))
             except RuntimeError:  # it is sparse
                 saves.index_new()
             return saved

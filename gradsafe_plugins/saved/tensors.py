@@ -37,6 +37,7 @@ from gradsafe_plugins._torch.tensors import (
     describe,
     geometry,
     has_memory,
+    holders_of_storage,
     identity_of,
     memory_keys,
     overlap,
@@ -83,6 +84,7 @@ class SavedTensors:
         self.serial = 0  # of the last event
         self.new: deque[weakref.ref[Saved]] = deque()  # not yet in the index
         self.new_keys: set[int] = set()  # of their storages; a key is added after its record
+        self.new_alias_keys: set[int] = set()  # likewise, for records that hold an alias rather than the tensor itself
         self.intact = Index()
         self.damaged = Index()
         self.statistics = Index()  # kept apart: BatchNorm's own writes skip them
@@ -115,6 +117,7 @@ class SavedTensors:
         with self._indexing:
             self._index_new()
             self.new_keys.clear()
+            self.new_alias_keys.clear()
             self._index_new()  # another thread may have added one meanwhile
 
     def _index_new(self) -> None:
@@ -258,8 +261,9 @@ class SavedTensors:
         return any(map(has_changed_flag, self))
 
     def may_hold(self, key: int) -> bool:
-        """A quick test of whether a record lies in this storage."""
-        if key in self.new_keys:
+        """A quick test of whether a record lies in the storage of a live tensor."""
+        # A backward's temporaries get the keys of the storages that it has freed, but have no alias.
+        if key in self.new_keys or (key in self.new_alias_keys and holders_of_storage(key) != 1):
             self.index_new()
         if key in self.intact.references and self.intact.newest(key, bool):  # a freed storage leaves its key behind
             return True
