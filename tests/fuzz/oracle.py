@@ -21,6 +21,12 @@ class _Saved:
             self._values, self._version = self.tensor.detach().clone(), self.tensor._version
 
 
+def _is_being_made(tensor):
+    """Whether the newest node is the tensor's own. Torch 1 does not tell."""
+    number = getattr(tensor.grad_fn, "_sequence_nr", None)
+    return number is not None and number() == torch.autograd._get_sequence_nr() - 1
+
+
 class Oracle:
     """Makes the copies, and notes what a backward would have read without them.
 
@@ -64,6 +70,7 @@ class Oracle:
 
     def once(self, inputs, function, *args, **kwargs):
         """Stand in for a checkpoint: with every saved tensor copied, there is nothing to recompute."""
+        self._count_of_saves += 1  # its inputs, which makes a checkpoint around it recompute
         return self._watching("recomputation", inputs, lambda: self.inline("saved", function, *args, **kwargs))
 
     def once_if_it_saves(self, inputs, function, *args, **kwargs):
@@ -85,6 +92,8 @@ class Oracle:
 
     def _pack(self, tensor, way=None):
         # A backward that builds a graph saves our copies, where it would have saved their originals.
+        if way is None and _is_being_made(tensor):
+            tensor = tensor.detach()  # autograd keeps an output's data, which `.data =` does not reach
         saved = _Saved(tensor, way or self._way, earlier=self._by_address.get(tensor.data_ptr()))
         self._saved.append(saved)
         self._count_of_saves += way is None
