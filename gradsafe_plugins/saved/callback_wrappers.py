@@ -210,7 +210,10 @@ class CallbackWrappers:
         try:
             if attributes and (call.held or self._loop.shards.latest) and (callback.recomputes or not is_torchs):
                 with our_code():
-                    self._calls.recomputations.note_kept(call, _tensors_among(attributes.values()))
+                    kept, recomputations = _tensors_among(attributes.values()), self._calls.recomputations
+                    recomputations.note_kept(call, kept)
+                    if callback.recomputes:
+                        recomputations.note_unpacked(call, [item for item in kept if item.requires_grad])
             return HOOK_STACK.call(apply, ctx, *gradients)
         finally:
             self._calls.end(call)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from fuzz.parts import Recompute
 from loops import checked, identical, reentrant, rules, train
 from support import TORCH
 from torch.utils.checkpoint import checkpoint
@@ -51,6 +52,16 @@ def test_a_write_that_changes_the_input_again_is_named_and_stopped(write, order,
     with pytest.raises(GradSafeError, match="writes to it again") as stop:
         checked(train, lambda net, h: call(order(write), h), device)
     assert f"test_own_inputs.py:{write.__code__.co_firstlineno + 1}" in str(stop.value)
+
+
+def test_an_input_that_a_hand_written_checkpoint_keeps_on_ctx_counts_too(device):
+    def block(x, kept):
+        through_data(kept)
+        return x * kept.sin()
+
+    with pytest.raises(GradSafeError, match="writes to it again") as stop:
+        checked(train, lambda net, h: Recompute.apply(block, h, h + 1), device)
+    assert f"test_own_inputs.py:{through_data.__code__.co_firstlineno + 1}" in str(stop.value)
 
 
 def test_a_write_to_another_tensor_does_not_hide_it(device):
