@@ -323,9 +323,15 @@ def stand_in(tensor: Tensor) -> Tensor:
     """Has the shape and type of `tensor`, for a finding to show, and none of its memory."""
     if type(tensor) is _FAKE_TENSOR:  # its mode would refuse a real one
         return tensor
-    with unobserved():
+    with without_overrides():
         shape = () if getattr(tensor, "is_nested", False) else tensor.shape
-        return torch.empty(shape, dtype=torch.uint8 if tensor.is_quantized else tensor.dtype, device="meta")
+        return _on_meta(shape, torch.uint8 if tensor.is_quantized else tensor.dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _on_meta(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    with unobserved():
+        return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def describe(tensor: Tensor) -> str:

@@ -175,7 +175,7 @@ class PackHook:
             saved.original = None
         elif type(tensor) in PLAIN_TYPES:
             saved = self._record(tensor, place, frame)
-            if any(tensor is statistic for statistic in self.norms.get(id(frame), ())[3:5]):
+            if self.norms and id(tensor) in map(id, self.norms.get(id(frame), ())[3:5]):
                 saved.ignored_by_backward = True
             self._saves.new.append(ref(saved))
             self._saves.new_keys.update(memory_keys(tensor))
