@@ -153,6 +153,8 @@ def functions() -> dict[types.ModuleType, dict[str, tuple[Any, EntryPoint]]]:
         }
     for name, targets in HIDDEN_UPDATES.items():
         found[torch][name] = getattr(torch, name), EntryPoint(name, targets, statistics=True)
+    observer = "fused_moving_avg_obs_fake_quant"
+    found[torch][observer] = getattr(torch, observer), EntryPoint(observer, lambda args, kwargs: args[3:7])
     broadcast = getattr(torch.distributed, "_broadcast_coalesced", None)
     if broadcast is not None:
         found[torch.distributed] = {"_broadcast_coalesced": (broadcast, EntryPoint(BROADCAST, _broadcast))}

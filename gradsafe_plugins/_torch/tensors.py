@@ -208,10 +208,8 @@ def storage_holders(tensor: Tensor) -> int:
 
 def storage_classes() -> list[Any]:
     """Those whose `resize_` sharded training calls."""
-    untyped = type(storage_of(torch.empty(0, device="cpu")))
-    if "Untyped" in untyped.__name__:
-        return [untyped]
-    return [kind for kind in torch._storage_classes if hasattr(kind, "resize_")]
+    untyped = find("torch", "UntypedStorage") or find("torch", "_UntypedStorage")
+    return [untyped] if untyped else [kind for kind in torch._storage_classes if hasattr(kind, "resize_")]
 
 
 @functools.lru_cache(maxsize=None)

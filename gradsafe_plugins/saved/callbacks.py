@@ -32,7 +32,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.engine import Node, sequence_number, sequence_number_of
-from gradsafe_plugins._torch.tensors import WeakStorage, base_of, identity_of, same_values
+from gradsafe_plugins._torch.tensors import WeakStorage, base_of, identity_of, same_values, storage_key
 from gradsafe_plugins.loop.events import Write, next_serial
 from gradsafe_plugins.loop.graph import MAX_NODES
 from gradsafe_plugins.loop.loop import Loop
@@ -199,6 +199,7 @@ class Callbacks:
             )
             if is_alike and line_of(last.write.place) == line_of(write.place) and last.write.step is write.step:
                 return None
+        entry.former = 0 if owner is None else storage_key(owner)
         entry.saves_before = self.thread.checkpoints[-1].saves if self.thread.checkpoints else 0
         log.add(key, known[0] if known else WeakStorage(target), entry)
         if write.step is not None or (made_by < 0 and self._is_weight(target if owner is None else owner, key)):

@@ -184,12 +184,14 @@ class HookStack:
         try:
             thread.in_engine = not hooked
             self.sync()
-            state = dict(vars(thread))
+            state, depth = dict(vars(thread)), len(thread.layers)
             thread.changes = 0
             try:
                 return run()
             finally:
                 vars(thread).update(state)  # meanwhile it may have served other backwards
+                while len(thread.layers) > depth:  # the engine drops hooks that a callback has left on
+                    thread.layers.pop().close()
         finally:
             thread.in_engine = before
             self._end_change()

@@ -134,12 +134,14 @@ class Originals:
         original = saved.original
         if original is None:
             return tensor
+        live = saved.tensor if saved.damage is None or saved.damage.rebound is None else saved.damage.rebound
+        is_live = saved.is_simple or storage_key(tensor) == storage_key(live)
         if type(original) is not dict:
-            if saved.damage is None or saved.is_kept_by(node) or self._layers.running.current() is None:
+            if is_live or saved.damage is None:
                 return original  # type: ignore[no-any-return]
             self._hand_out_copy(tensor, original, saved)
             return tensor
-        own = revived(saved.own) if saved.own and saved.is_simple else None
+        own = revived(saved.own) if saved.own and is_live else None
         if own is not None and own.grad_fn is not node:  # autograd makes a node's outputs anew
             return own
         original = original if own is None else vars(own)

@@ -71,8 +71,6 @@ class PackHook:
         self._numpy_writes = numpy_writes
         self._on_forward = on_forward
         self._expects_forward = False
-        self._has_numpy_activation = False  # one that waits for its backward may share memory with NumPy
-        self._views_numpy_inputs = False  # the program has saved a view of a NumPy array that requires grad
         self._watchers: dict[Callable[[Saved], None], int] = {}  # each with its thread
         self.detailed_from = 0  # the count of saves from which the detailed path is taken
         self._first_save = threading.RLock()
@@ -89,16 +87,12 @@ class PackHook:
         replacements.after_restoring(lambda: switch(False))
         switch(True)
 
-    def expect_forward(self, expected: bool) -> None:
-        self._expects_forward, self.detailed_from = expected, 0
+    def expect_forward(self) -> None:
+        self._expects_forward, self.detailed_from = True, 0
 
-    def expect_numpy_activation(self) -> None:
-        self._has_numpy_activation, self.detailed_from = True, 0
-
-    def after_event(self, expects_forward: bool) -> None:
+    def after_event(self) -> None:
         """This also raises a Ctrl-C that came during a save."""
-        self._has_numpy_activation = self._has_numpy_activation and self._saves.any_alive()
-        self.expect_forward(expects_forward)
+        self.expect_forward()
         if self._interrupted:
             self._interrupted = False
             raise KeyboardInterrupt
@@ -147,14 +141,13 @@ class PackHook:
                     saved.ignored_by_backward = True
                 elif norm and tensor is not norm[0] and tensor is not norm[1] and tensor is not norm[2]:
                     return saved  # the program cannot reach the statistics of the batch
-                elif not tensor.is_cuda and _may_share_with_numpy(tensor):
-                    saves.count -= 1
-                    return self.pack_in_detail(tensor, frame)
                 elif saves.count <= self.for_function_until:  # one of its forward's temporaries, most often
                     saved.tensor, keys = tensor.detach(), saves.new_alias_keys
             saves.new.append(ref(saved))
             try:
                 keys.add(storage_address(tensor))
+                if kind is Tensor and not tensor.is_cuda and not is_resizable(storage_of(tensor)):
+                    self._copy_if_numpy(saved, tensor, frame)
             except RuntimeError:  # it is sparse
                 saves.index_new()
             return saved
@@ -178,16 +171,9 @@ class PackHook:
             if self.norms and id(tensor) in map(id, self.norms.get(id(frame), ())[3:5]):
                 saved.ignored_by_backward = True
             self._saves.new.append(ref(saved))
-            self._saves.new_keys.update(memory_keys(tensor))
-            if (
-                type(tensor) is Tensor
-                and not (saved.is_weight or saved.ignored_by_backward)
-                and _may_share_with_numpy(tensor)
-            ):
-                self._views_numpy_inputs |= not (tensor.is_leaf or self._has_numpy_activation)
-                saved.known_place = place or self._place(frame)
-                self._saves.copy_exposed(saved)
-                self._numpy_writes.watch(saved)
+            self._saves.new_keys.update(keys := memory_keys(tensor))
+            if type(tensor) is Tensor and keys[0] != identity_of(tensor) and not is_resizable(storage_of(tensor)):
+                self._copy_if_numpy(saved, tensor, frame)
         else:
             with without_overrides():
                 saved = self._record(tensor, place, frame)
@@ -204,6 +190,13 @@ class PackHook:
         if self._expects_forward or self._watchers or not self.is_watching:
             self._announce(saved)
         return saved
+
+    def _copy_if_numpy(self, saved: Saved, tensor: Tensor, frame: FrameType | None) -> None:
+        if saved.ignored_by_backward or not may_be_numpy(tensor):
+            return
+        saved.known_place = saved.known_place or self._place(frame)
+        self._saves.copy_exposed(saved)
+        self._numpy_writes.watch(saved)
 
     def _place(self, frame: FrameType | None) -> Place:
         """One operation often saves several tensors, and finding its place is the dearest part of a save."""
@@ -251,16 +244,8 @@ class PackHook:
         for watcher, thread in list(self._watchers.items()):
             if thread == get_ident():
                 watcher(saved)
-        has_numpy = self._has_numpy_activation or self._views_numpy_inputs
         if 0 < self.detailed_from < self._saves.count:
             self._saves.sweep()
-        is_wanted = self.is_watching or self._expects_forward or self._watchers or has_numpy
+        is_wanted = self.is_watching or self._expects_forward or self._watchers
         is_wanted = is_wanted or self._recomputations.needs_saves()
         self.detailed_from = 0 if is_wanted else self._saves.count + _SWEEP_EVERY
-
-
-def _may_share_with_numpy(tensor: Tensor) -> bool:
-    try:
-        return not is_resizable(storage_of(tensor)) and may_be_numpy(tensor)
-    except RuntimeError:  # it is sparse
-        return False

@@ -82,6 +82,7 @@ class Recomputations:
         self._copies = copies
         self._loop = loop
         self._turns: dict[Line | None, tuple[int, int]] = {}  # before how many backwards it has written, and the last
+        self._met: set[Line | None] = set()  # that have written to what a checkpoint held
         self._held: tuple[int, int, set[int] | None] = -1, 0, None  # backwards, the last serial searched, storages
 
     def is_followed(self, key: int, write: Write) -> bool:
@@ -138,6 +139,10 @@ class Recomputations:
                 self._note_use(outer, tensor, storage_key(tensor), lambda: self._callbacks.place(SAVE_DEPTH))
 
         checks = self._checks(call)
+        for key in call.held:  # a line may have used up its turns on tensors that no checkpoint held
+            for line in {line_of(it.write.place) for it in self._log.since(key, call.callback.serial)} - self._met:
+                self._met.add(line)
+                self._turns.pop(line, None)
         # Under a mode, compiled code would be compiled anew, and then save other tensors than its forward did.
         if CAN_SEE_USES and self._log.latest_followed > call.callback.serial and not has_compiled_code():
             checks.uses = Uses(self._log.entries.__contains__, on_use).__enter__()
@@ -210,7 +215,7 @@ class Recomputations:
         own, others = self._callbacks.writes_for(call.callback, key, call.began)
         base = base_of(tensor)
         identities = (0, identity_of(tensor), 0 if base is None else identity_of(base))
-        others = [entry for entry in others if entry.rebound in identities]
+        others = [self._log.first_rebind(it, call.callback.serial) for it in others if it.rebound in identities]
         stepped = next((entry for entry in others if _was_stepped(tensor, entry.write)), None)
         others = [entry for entry in others if entry.write.step is None]
         # Its own forward may have written the tensor after it had saved it.

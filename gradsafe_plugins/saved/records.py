@@ -124,7 +124,7 @@ class Index:
 
     def __init__(self) -> None:
         self.references: dict[int, list[weakref.ref[Saved]]] = {}
-        self._sweep_above = 0
+        self._sweep_from = 0  # a count of saves
 
     def add(self, key: int, saved: Saved) -> None:
         self.references.setdefault(key, []).append(weakref.ref(saved))
@@ -153,11 +153,10 @@ class Index:
     def __iter__(self) -> Iterator[Saved]:
         return iter(_alive(itertools.chain.from_iterable(list(self.references.values()))))
 
-    def sweep(self) -> None:
-        """Drop the entries of freed records; where many live on, only as often as their number doubles."""
+    def sweep(self, saves: int) -> None:
+        """Drop the entries of freed records. Where many live on, the next sweep waits for as many more `saves`."""
         index = self.references
-        size = sum(map(len, list(index.values()))) if self._sweep_above else 0
-        if _ALWAYS_SWEEP_BELOW < size < self._sweep_above:
+        if saves < self._sweep_from:
             return
         if threading.active_count() == 1 and not any(
             map(weakref.ref.__call__, itertools.chain.from_iterable(index.values()))
@@ -170,7 +169,7 @@ class Index:
                 index.pop(key, None)
             elif len(references) > 1:
                 references[:] = [reference for reference in references if reference() is not None]
-        self._sweep_above = 2 * sum(map(len, list(index.values())))
+        self._sweep_from = saves + sum(map(len, list(index.values()))) - _ALWAYS_SWEEP_BELOW
 
 
 def _alive(references: Iterable[weakref.ref[Saved]]) -> list[Saved]:

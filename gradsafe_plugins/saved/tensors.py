@@ -30,6 +30,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from gradsafe_plugins._torch.compilers import in_dynamo
+from gradsafe_plugins._torch.devices import is_capturing
 from gradsafe_plugins._torch.entry_points import EXPOSURE
 from gradsafe_plugins._torch.saved_tensors import DETACHED_ERROR
 from gradsafe_plugins._torch.tensors import (
@@ -58,6 +59,8 @@ from gradsafe_plugins.source.places import Line, line_of, where
 EXPOSED = Write(EXPOSURE, None, certain=False)
 OVERWRITTEN_PREFIX = f"{IN_PLACE_ERROR}: [saved "  # tells ours from PyTorch's own, where exceptions lose their class
 _LOST_SHARED = "a copy of it would share the memory that was overwritten"
+_RECOMPUTED_FROM_NUMPY = "a recomputation reads a NumPy array, which may have changed since its forward"
+_OWN_WRITE = "an autograd.Function has overwritten a tensor that it had saved, and may be meant to see either value"
 _ALWAYS_RECHECKED = 4  # of a storage's records that earlier writes left unchanged
 
 
@@ -88,6 +91,7 @@ class SavedTensors:
         self.intact = Index()
         self.damaged = Index()
         self.statistics = Index()  # kept apart: BatchNorm's own writes skip them
+        self._weights = Index()  # Parameters once more, by which it is, where it lay and whether it required grad
         self.guilty_lines: set[Line | None] = set()  # whose writes a backward has met
         self.thread = _Thread()
         self._unblamed = Index()  # damaged by a write that may have changed nothing
@@ -129,6 +133,8 @@ class SavedTensors:
                 try:
                     saved.key = key = storage_address(saved.tensor)
                     (statistics if saved.ignored_by_backward else intact).setdefault(key, []).append(reference)
+                    if type(saved.original) is Parameter:
+                        self._weights.add(hash((id(saved.original), key, saved.required_grad)), saved)
                 except RuntimeError:
                     self.index_parts(saved)
             new.popleft()
@@ -146,6 +152,8 @@ class SavedTensors:
     def copy_exposed(self, saved: Saved) -> None:
         """NumPy can write this tensor unseen, so it is copied now. Saves of the same values share one copy."""
         shape = storage_key(saved.tensor), geometry(saved.tensor)
+        if self.thread.callbacks and not self.is_damaged(shape[0]):  # it is no input, whose record would compare it
+            self._running.forbid_repairs(_RECOMPUTED_FROM_NUMPY)
         copy = self._numpy_copies.get(shape)
         if copy is None or not same_values(copy.values, saved.tensor):
             copy = self._copies.take(saved.tensor)
@@ -169,6 +177,7 @@ class SavedTensors:
         if saved.redirect is not None:
             return saved.redirect()
         if self.thread.collecting and saved.is_kept_by(self.thread.collecting[2]):
+            self._running.forbid_repairs(_OWN_WRITE)
             return saved.tensor
         if saved.detached and not self.thread.callbacks:
             raise RuntimeError(DETACHED_ERROR)
@@ -193,10 +202,10 @@ class SavedTensors:
             identity = identity_of(saved.original) if isinstance(saved.original, Tensor) else 0
             if self._shards.is_stale(saved.tensor, identity, read):
                 return saved.tensor  # the run stops once the engine is through, so no rank is left in a collective
+        live = saved.tensor if damage is None or damage.rebound is None else damage.rebound.detach()
         if not in_backward or self._is_ignored(write):
             if in_backward:
                 self._running.report(read)
-            live = saved.tensor if damage is None or damage.rebound is None else damage.rebound.detach()
             return None if stock_raises else live
         copy = damage.copy if damage else None
         is_known = (
@@ -216,13 +225,9 @@ class SavedTensors:
         elif damage is not None and copy is None and not write.certain:  # NumPy may have changed it
             self._running.forbid_repairs(damage.loss, read.key)
         self._running.report(read)
-        if read.loss:
-            return None
-        return (
-            saved.tensor
-            if copy is None
-            else copy.for_backward(private=self.thread.callbacks > 0 or self.thread.collecting is not None)
-        )
+        if copy is None or (read.write is None and not is_capturing()):  # a Function may go on to write to it
+            return None if read.loss else live
+        return copy.for_backward(private=self.thread.callbacks > 0 or self.thread.collecting is not None)
 
     def _is_guilty_step(self, write: Write) -> bool:
         """Such a step is at fault whatever the values are, since comparing them would wait for the device."""
@@ -258,7 +263,7 @@ class SavedTensors:
 
     def has_changed_flags(self) -> bool:
         """Whether a saved weight's `requires_grad` is no longer what it was."""
-        return any(map(has_changed_flag, self))
+        return any(map(has_changed_flag, self._saved_weights()))
 
     def may_hold(self, key: int) -> bool:
         """A quick test of whether a record lies in the storage of a live tensor."""
@@ -347,7 +352,9 @@ class SavedTensors:
     def _set_damage(self, saved: Saved, damage: Damage) -> None:
         if saved.tensor is saved.original:
             with unobserved():
-                saved.tensor = saved.tensor.detach()  # the leaf may be about to get new data
+                alias = saved.tensor.detach()  # the leaf may be about to get new data
+            saved.version += version_of(alias) - version_of(saved.tensor)  # inside a kernel, it counts from zero
+            saved.tensor = alias
         saved.set_damage(damage)
         for key in set(memory_keys(saved.tensor)):
             self.damaged.add(key, saved)
@@ -377,7 +384,12 @@ class SavedTensors:
     def follow_moved(self, parameters: list[Tensor]) -> set[int]:
         """Return the storages that these weights were saved in. cuDNN moves an RNN's weights, unseen."""
         identities = set(map(id, parameters))
-        return {saved.key for saved in self if id(saved.original) in identities}
+        return {saved.key for saved in self._saved_weights() if id(saved.original) in identities}
+
+    def _saved_weights(self) -> Iterator[Saved]:
+        """One record stands for all that are alike, since a program may keep the graph of every iteration."""
+        self.index_new()
+        return filter(None, (self._weights.newest(key, bool) for key in list(self._weights.references)))
 
     def records_in(self, key: int) -> list[Saved]:
         """Return those that a write could still be blamed for."""
@@ -402,9 +414,9 @@ class SavedTensors:
             if not any(map(weakref.ref.__call__, references)):  # as after nearly every backward
                 deque(map(deque.popleft, itertools.repeat(self.new, len(references))), maxlen=0)
             self.index_new()
-        for index in (self.intact, self.damaged, self.statistics, self._unblamed):
+        for index in (self.intact, self.damaged, self.statistics, self._unblamed, self._weights):
             if index.references:
-                index.sweep()
+                index.sweep(self.count)
         for key in self._lines_that_wrote.keys() - self._unblamed.references.keys():
             self._lines_that_wrote.pop(key, None)
 

@@ -22,6 +22,7 @@ class Entry:
     inside: tuple[int, ...]  # the serials of the callbacks whose forward made it
     made_by: int  # the sequence number of the node that made the target, or -1 if that is not known
     rebound: int  # the identity of a tensor that got new data or a new shape, under whose new storage this is logged
+    former: int = 0  # the key of the storage that it had before
     saves_before: int = 0  # in the forward of the innermost non-reentrant checkpoint
     before: Copy | None = None  # of the whole storage or of the rebound tensor, if the values are to be compared
     is_lost: bool = False  # they were to be, and there was no room
@@ -46,6 +47,12 @@ class WriteLog:
         """Return the later writes to this storage, oldest first."""
         known = self.entries.get(key)
         return [entry for entry in list(known[1]) if entry.serial > serial] if known else []
+
+    def first_rebind(self, entry: Entry, serial: int) -> Entry:
+        """Go back to where its tensor first got new data after `serial`. Weights may be swapped, and swapped back."""
+        earlier = [it for it in self.since(entry.former, serial) if it.serial < entry.serial]
+        earlier = [it for it in earlier if it.rebound == entry.rebound]
+        return self.first_rebind(earlier[-1], serial) if earlier else entry
 
     def sweep(self, oldest: int | None) -> None:
         """Forget the storages that are freed, or were last written before the oldest callback, if there is one."""

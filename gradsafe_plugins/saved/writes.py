@@ -137,7 +137,7 @@ class Writes:
             return None
         if self._callbacks.waiting or self._shards.in_graphs or in_backend or has_torch_function(args):
             return None
-        if self._saves.may_hold(storage_address(args[3])) or self._saves.may_hold(storage_address(args[4])):
+        if self._saves.may_hold(storage_key(args[3])) or self._saves.may_hold(storage_key(args[4])):
             return None
         self._pack_hook.norms[frame] = args
         return functools.partial(self._pack_hook.norms.pop, frame)
@@ -194,7 +194,6 @@ class Writes:
 
     def _before_exposure(self, target: Tensor) -> None:
         """NumPy is about to get the tensor's memory, and can then write it unseen."""
-        self._pack_hook.expect_numpy_activation()
         key = storage_key(target)
         if self._loop.wiring.unmoved:
             self._loop.wiring.note_alias(target)

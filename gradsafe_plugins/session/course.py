@@ -84,12 +84,12 @@ class Course:
         self.switchboard.apply(self.plan)
         self.engine.saves.expect_tracing()  # a graph may outlive the checker
         self.engine.numpy_writes.stop()
-        self.engine.pack_hook.expect_forward(True)  # a thread that still has our hooks drops them at its next save
+        self.engine.pack_hook.expect_forward()  # a thread that still has our hooks drops them at its next save
         self.engine.callbacks.log.sweep(None)
 
     def new_event(self) -> int:
         """Number an event. The first save after it marks the start of a forward."""
-        self.engine.pack_hook.after_event(expects_forward=True)
+        self.engine.pack_hook.after_event()
         return self.engine.saves.new_event()
 
     def _on_forward(self) -> bool:

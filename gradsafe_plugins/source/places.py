@@ -52,6 +52,7 @@ _FRAMEWORKS = (
     "mmdet.core.utils.dist_utils.",
     "mmdet.core.fp16.",
     "transformers.trainer.",
+    "numpy.",
     GENERATED_CODE,
 )
 

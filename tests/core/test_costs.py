@@ -50,6 +50,24 @@ def rows_filled_after_earlier_ones_were_saved(size):
     torch.cat(products).sum().backward()
 
 
+def graphs_kept_for_a_log(size):
+    layer, log = nn.Linear(3, 3), []
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+    for _ in range(size):
+        optimizer.zero_grad()
+        log.append(layer(torch.ones(3)).tanh().sum())
+        log[-1].backward(retain_graph=True)
+        optimizer.step()
+
+
+def unrolled_gradient_steps(size):
+    weight, x = nn.Parameter(torch.ones(3)), torch.ones(3, requires_grad=True)
+    for _ in range(size):
+        point = x + 0
+        x = x - torch.autograd.grad((point * weight).sin().sum(), point, create_graph=True)[0]
+    x.sum().backward()
+
+
 def writes_between_checkpoints(size):
     layer, h = nn.Linear(3, 3), torch.ones(1, 3, requires_grad=True)
     for _ in range(size):
@@ -61,16 +79,17 @@ def writes_between_checkpoints(size):
     "program",
     [
         gradients_replaced_through_data,
+        graphs_kept_for_a_log,
+        unrolled_gradient_steps,
         rows_filled_after_earlier_ones_were_saved,
         pytest.param(writes_between_checkpoints, marks=needs_torch2),
     ],
 )
 def test_calls_grow_linearly(program):
-    with Checker() as checker:
+    with Checker(check_iters="all") as checker:
         for _ in range(4):  # the first iterations have costs of their own
             program(4)
         small, medium, large = (calls_made_by(program, size) for size in (50, 100, 200))
-        assert checker.phase == "watching"
     assert outcomes(checker.report) == []
     assert 0 < large - medium < 2.3 * (medium - small)  # differences, since an iteration also has a fixed cost
 

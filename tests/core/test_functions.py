@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from loops import stop_of
 from support import TORCH, needs_torch2
 
 from gradsafe_plugins import Checker, GradSafeError
@@ -181,3 +182,22 @@ def test_hooks_cannot_be_disabled_under_the_programs_own_and_work_again_afterwar
                 pass
         x.exp().add_(1).sum().backward()
     assert x.grad.tolist() == [1, 1]
+
+
+def test_a_function_that_overwrites_what_its_earlier_call_saved_forbids_a_repair(device):
+    class Spike(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, membrane):
+            membrane.data.add_(x)
+            ctx.save_for_backward(membrane)
+            return (membrane > 0).float()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad / (1 + ctx.saved_tensors[0].abs()), None
+
+    def body(net, h):
+        membrane = torch.zeros_like(h)
+        return (Spike.apply(h, membrane) + Spike.apply(h, membrane)).tanh().mul_(2)
+
+    stop_of(body, device, reason="overwritten a tensor that it had saved")

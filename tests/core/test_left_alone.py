@@ -509,3 +509,53 @@ def test_a_notebook_cell_that_is_run_again_leaves_no_checker_behind():
         assert outcomes(cells["checker"].report) == [("saved-tensor-mutated", "repaired")]
     cells["checker"].stop()
     assert_pytorchs_check_is_back()
+
+
+@needs_torch2
+def test_an_ensemble_with_batch_norm_may_train_under_vmap():
+    def program():
+        models = [nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)) for _ in range(2)]
+        weights, buffers = torch.func.stack_module_state(models)
+        ensemble = torch.vmap(lambda state, x: torch.func.functional_call(models[0], state, x), (0, None))
+        optimizer = torch.optim.SGD(weights.values(), lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            ensemble((weights, buffers), torch.randn(4, 3)).pow(3).mean().backward()
+            optimizer.step()
+        return [*weights.values(), *buffers.values()]
+
+    assert_untouched(program)
+
+
+@needs_torch2
+def test_the_first_graph_may_be_built_inside_a_transform():
+    def program():
+        model = mlp(2, 4, 1)
+        torch.vmap(torch.func.hessian(model))(torch.randn(3, 2)).pow(2).mean().backward()
+        return [model[0].weight.grad]
+
+    assert_untouched(program)
+
+
+@needs_torch2
+def test_a_dry_run_on_the_meta_device_is_no_fault():
+    with Checker() as checker, torch.device("meta"):
+        nn.BatchNorm1d(3)(torch.ones(4, 3, requires_grad=True)).sum().backward()
+    assert outcomes(checker.report) == []
+
+
+@needs_torch2
+def test_hooks_that_are_entered_during_a_backward_end_with_it():
+    packed = []
+
+    def unpack(tensor):
+        hooks.__enter__()
+        return tensor
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: packed.append(None) or tensor.detach(), unpack)
+    x = torch.ones(2, requires_grad=True)
+    with Checker():
+        with hooks:
+            x.sin().sum().backward()
+        x.sin().sum().backward()
+    assert len(packed) == 1

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import checked, close, rules, stop_of, train
+from loops import checked, close, identical, outcomes, rules, stop_of, train
 from support import TORCH, line_of, needs_torch2
 from torch import nn, relu_
 from torch.utils.checkpoint import checkpoint
@@ -326,3 +326,13 @@ def test_ignoring_a_mutation_gives_stock_behaviour(device):
         checked(train, two_faults, device, ignore=[first])
     assert not isinstance(raised.value, GradSafeError)
     assert len(checked(train, two_faults, device, ignore=["saved-tensor-mutated:other.py"])[1].findings) == 2
+
+
+def test_a_fused_observer_that_rewrites_its_scale_is_repaired():
+    def body_with(keep):
+        quantize = torch.quantization.FusedMovingAvgObsFakeQuantize()
+        return lambda net, h: quantize(h) * keep(quantize.scale) + quantize(h * 3)
+
+    got, report = checked(train, body_with(lambda scale: scale))
+    assert identical(got, train(body_with(torch.clone)))
+    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]

@@ -444,3 +444,48 @@ def test_a_recomputation_from_autocasts_cached_casts_of_stepped_weights_is_stopp
         with torch.autocast("cpu"):
             gan.critic[0](torch.ones(4))  # leaves casts of the new weights in the block's cache
             g_loss.backward()
+
+
+def with_a_teacher(call, restores):
+    def body(net, h):
+        y, weights = call(net.inner, h), list(net.inner.parameters())
+        backup = [weight.data for weight in weights]
+        for weight in weights:
+            weight.data = weight.data / 2  # swapped in
+        with torch.no_grad():
+            target = net.inner(h)
+        for weight, values in zip(weights, backup):
+            weight.data = values if restores else values * 2
+        return y - target
+
+    return body
+
+
+@CHECKPOINTS
+def test_weights_may_be_swapped_for_their_average_and_back(call, device):
+    got, report = checked(train, with_a_teacher(call, restores=True), device)
+    assert identical(got, train(with_a_teacher(call, restores=True), device))
+    assert rules(report) == []
+
+
+@CHECKPOINTS
+def test_weights_that_are_not_swapped_back_stop_the_run(call, device):
+    finding = stop_of(with_a_teacher(call, restores=False), device)
+    assert finding.culprit.line == line_of(with_a_teacher, "# swapped in")
+
+
+@CHECKPOINTS
+def test_a_line_that_first_wrote_only_to_other_tensors_is_still_followed(call, device):
+    calls = []
+
+    def body(net, h):
+        calls.append(None)
+        time = torch.ones((), device=device)
+        y = call(lambda x: net.inner(x * time), h)
+        later = time if len(calls) > 8 else time.clone()
+        later += 0.1  # the writer
+        return y
+
+    with pytest.raises(GradSafeError) as stop:
+        checked(train, body, device, 10, check_iters=2)
+    assert [finding.culprit.line for finding in stop.value.report.findings] == [line_of(body, "# the writer")]
