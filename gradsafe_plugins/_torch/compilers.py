@@ -110,9 +110,7 @@ def script_as(replacements: Replacements, wrapper: Callable[..., Any], original:
     table: dict[int, str] = (find("torch.jit._builtins", "_get_builtin_table") or dict)()
     if id(original) in table:
         replacements.replace(table, id(wrapper), table[id(original)])
-        replacements.after_restoring(
-            lambda: wrapper
-        )  # the table goes by address, so the wrapper must outlive its entry
+        replacements.after_restoring(lambda: wrapper)  # the table goes by address, so this must outlive its entry
 
 
 def script_classes() -> list[Any]:

@@ -20,6 +20,7 @@ from gradsafe_plugins._torch.engine import EngineCall, in_transform, wrap_engine
 from gradsafe_plugins._torch.graphs import lines_of
 from gradsafe_plugins._torch.modules import own_state
 from gradsafe_plugins._torch.optimizers import wrap_steps
+from gradsafe_plugins.fix import footprint
 from gradsafe_plugins.fix.comparison import LOSSES, Comparison, Sample, Series, same_sample
 from gradsafe_plugins.fix.digest import digest, number_digest, sketch
 from gradsafe_plugins.fix.scope import held_tensors, names_for, parameters_of
@@ -92,10 +93,10 @@ class Recorder:
         if self._variables is None:
             self._variables = held_tensors()
         if self._session:
-            outcome.saved_bytes = max(outcome.saved_bytes, self._session.saved_bytes())
-            kinds = self._session.overwritten().items()
+            outcome.saved_bytes = max(outcome.saved_bytes, footprint.saved_bytes(self._session.saves))
+            kinds = footprint.overwritten(self._session.saves).items()
             outcome.facts.overwritten.update({(os.path.abspath(at[0]), at[1]): kind for at, kind in kinds if at})
-            used = filter(None, self._session.writes_that_were_used())
+            used = filter(None, footprint.writes_that_were_used(self._session.saves))
             outcome.facts.used_writes.update((os.path.abspath(file), line) for file, line in used)
 
         leaves = [leaf for leaf in map(leaf_of, walk(roots_of(call.outputs))) if leaf is not None]

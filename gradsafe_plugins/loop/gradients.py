@@ -267,7 +267,7 @@ class Gradients:
         start, size = _extent(target)
         effect = _effect(operation, args)
         hit = by_offset.get(start, [])
-        if not hit or any(_size_of_grad(gradient) != size for gradient in hit):
+        if not hit or any(gradient.parameter.numel() != size for gradient in hit):
             hit = [gradient for offset, group in by_offset.items() if offset < start + size for gradient in group]
         for gradient in hit:
             grad = gradient.parameter.grad
@@ -315,10 +315,6 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
         return int(tensor.storage_offset()), tensor.numel()
     except RuntimeError:
         return 0, tensor.numel()
-
-
-def _size_of_grad(gradient: Gradient) -> int:
-    return gradient.parameter.numel()
 
 
 def _effect(operation: str, args: Sequence[Any]) -> str | None:

@@ -155,9 +155,6 @@ class OptimizerInfo:
     def note_clear(self, place: Place) -> None:
         self.last_clear, self.thread = place, threading.get_ident()
 
-    def note_own_backward(self) -> None:
-        self.runs_backward = True
-
     def mark_applied(self) -> None:
         for backward in self.fresh_backwards():
             backward.applied.add(self)

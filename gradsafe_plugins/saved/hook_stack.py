@@ -88,12 +88,9 @@ class HookStack:
         self.sync()
 
     def switch_on(self, replacements: Replacements) -> None:
-        def switch(is_on: bool) -> None:
-            self._is_on = is_on
-            self.sync()
-
-        replacements.after_restoring(lambda: switch(False))
-        switch(True)
+        replacements.after_restoring(self.sync)
+        replacements.replace(self, "_is_on", True)
+        self.sync()
 
     def _wrap_thread_start(self, replacements: Replacements) -> None:
         original = threading.Thread.start

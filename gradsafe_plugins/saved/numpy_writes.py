@@ -38,7 +38,7 @@ class NumpyWrites:
     def watch(self, saved: Saved) -> None:
         victim = line_of(saved.place)
         if victim in self._known and saved.damage is not None and not saved.damage.write.certain:
-            saved.blame(self._known[victim])
+            saved.damage.write = self._known[victim]
             return
         if not (self._suspects_all or victim in self._suspects) or self._seconds_left <= 0:
             return
@@ -67,8 +67,7 @@ class NumpyWrites:
             if saved is None or saved.damage is None or saved.damage.write.certain:
                 self._watched.remove(reference)
             elif saved.has_changed():
-                write = self._known[line_of(saved.place)] = Write(EXPOSURE, self._position, certain=False)
-                saved.blame(write)
+                saved.damage.write = self._known[line_of(saved.place)] = Write(EXPOSURE, self._position, certain=False)
                 self._watched.remove(reference)
         self._position = here(frame=frame.f_back if event == "return" else frame)
         self._seconds_left -= time.perf_counter() - started

@@ -24,7 +24,7 @@ from gradsafe_plugins.loop.graph import fields_among, nodes_in
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.other_hooks import Layers
 from gradsafe_plugins.saved.records import Saved
-from gradsafe_plugins.saved.tensors import SavedTensors, has_changed_flag
+from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.source.reach import storages_held
 
 _HOLDS_TENSOR = "an autograd.Function may read another tensor through an attribute of the overwritten one"
@@ -73,7 +73,7 @@ class Originals:
         for field in fields_among(nodes_in(roots)):
             for raw in field.raw:
                 saved = self._record_in(raw)
-                if saved is not None and has_changed_flag(saved) and saved.is_simple and not saved.has_moved:
+                if saved is not None and saved.has_changed_flag() and saved.is_simple and not saved.has_moved:
                     saved_tensors.unhook(raw, saved.original)
 
     def _record_in(self, raw: Any) -> Saved | None:

@@ -104,7 +104,7 @@ class _Composed(Layer):
         return self._unpack(*entry)
 
     def _unpack(self, packed: Any, saved: Any, detail: Any) -> Any:
-        raise NotImplementedError
+        return self.theirs[1](packed)
 
 
 class _UsersHooks(_Composed):
@@ -224,9 +224,6 @@ class _Recomputation(_Composed):
         saved = self._recomputed[position] = self._layers.pack_hook.pack(tensor, 2)
         saved.by_value, self._call.position = True, position + 1
         return self.theirs[0](tensor), None, None
-
-    def _unpack(self, packed: Any, saved: None, detail: None) -> Any:
-        return self.theirs[1](packed)
 
 
 def _has_coped(saved: Saved, result: Any) -> bool:

@@ -79,13 +79,9 @@ class PackHook:
 
     def watch_closely(self, replacements: Replacements) -> None:
         """In the window, every save has its frames found, and its operation logged."""
-
-        def switch(is_watching: bool) -> None:
-            self.is_watching, self.detailed_from = is_watching, 0
-
         replacements.after_restoring(self._origins.waiting.clear)
-        replacements.after_restoring(lambda: switch(False))
-        switch(True)
+        replacements.replace(self, "is_watching", True)
+        self.detailed_from = 0
 
     def expect_forward(self) -> None:
         self._expects_forward, self.detailed_from = True, 0
@@ -146,10 +142,11 @@ class PackHook:
             saves.new.append(ref(saved))
             try:
                 keys.add(storage_address(tensor))
-                if kind is Tensor and not tensor.is_cuda and not is_resizable(storage_of(tensor)):
-                    self._copy_if_numpy(saved, tensor, frame)
             except RuntimeError:  # it is sparse
                 saves.index_new()
+                return saved
+            if kind is Tensor and not tensor.is_cuda and not is_resizable(storage_of(tensor)):
+                self._copy_if_numpy(saved, tensor, frame)
             return saved
         except Exception as error:
             raise_as_ours(error)
@@ -246,6 +243,5 @@ class PackHook:
                 watcher(saved)
         if 0 < self.detailed_from < self._saves.count:
             self._saves.sweep()
-        is_wanted = self.is_watching or self._expects_forward or self._watchers
-        is_wanted = is_wanted or self._recomputations.needs_saves()
+        is_wanted = self.is_watching or self._expects_forward or self._watchers or self._recomputations.needs_saves()
         self.detailed_from = 0 if is_wanted else self._saves.count + _SWEEP_EVERY

@@ -1,15 +1,14 @@
-"""What gradsafe keeps in place of a saved tensor, and an index of such records by storage."""
+"""What gradsafe keeps in place of a saved tensor."""
 
 from __future__ import annotations
 
 import inspect
-import itertools
-import threading
 import weakref
 from types import CodeType
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from gradsafe_plugins._torch.devices import is_capturing
 from gradsafe_plugins._torch.engine import FUNCTION_NODE, function_of
@@ -20,7 +19,6 @@ from gradsafe_plugins.source.places import NOWHERE, Place, place_at
 
 LOST_UNSEEN = "it was modified by code that gradsafe cannot intercept, so its original values are gone"
 LOST_NO_ROOM = "there was no room for a copy (see max_copy_mb)"
-_ALWAYS_SWEEP_BELOW = 64  # records that are still alive after a sweep
 
 
 class Damage:
@@ -77,6 +75,9 @@ class Saved:
         """Whether its version counter has moved since it was saved."""
         return version_of(self.tensor) != self.version
 
+    def has_changed_flag(self) -> bool:
+        return type(self.original) is Parameter and self.original.requires_grad != self.required_grad
+
     def is_kept_by(self, node: Any) -> bool:
         """Whether it is a buffer that this node's Function changes itself, through `.data`, and so expects changed.
 
@@ -110,67 +111,6 @@ class Saved:
         self.damage = damage
         self.is_simple = damage is None and self.redirect is None and not self.detached
 
-    def blame(self, write: Write) -> None:
-        assert self.damage is not None
-        self.damage.write = write
-
     def redirect_to(self, unpack: Callable[[], Tensor], stand_in: Tensor) -> None:
         self.redirect, self.is_simple, self.ignored_by_backward = unpack, False, True
         self.tensor, self.version, self.original, self.damage = stand_in, version_of(stand_in), None, None
-
-
-class Index:
-    """Live records by the key of a storage."""
-
-    def __init__(self) -> None:
-        self.references: dict[int, list[weakref.ref[Saved]]] = {}
-        self._sweep_from = 0  # a count of saves
-
-    def add(self, key: int, saved: Saved) -> None:
-        self.references.setdefault(key, []).append(weakref.ref(saved))
-
-    def get(self, key: int) -> list[Saved]:
-        return _alive(self.references.get(key, ()))
-
-    def pop(self, key: int) -> list[Saved]:
-        return _alive(self.references.pop(key, ()))
-
-    def pop_newest(self, key: int, count: int) -> list[Saved]:
-        references = self.references.get(key, [])
-        newest = references[-count:]
-        del references[-count:]
-        return _alive(newest)
-
-    def newest(self, key: int, belongs: Callable[[Saved], bool]) -> Saved | None:
-        references = self.references.get(key, [])
-        while references:
-            saved = references[-1]()
-            if saved is not None and belongs(saved):
-                return saved
-            references.pop()
-        return None
-
-    def __iter__(self) -> Iterator[Saved]:
-        return iter(_alive(itertools.chain.from_iterable(list(self.references.values()))))
-
-    def sweep(self, saves: int) -> None:
-        """Drop the entries of freed records. Where many live on, the next sweep waits for as many more `saves`."""
-        index = self.references
-        if saves < self._sweep_from:
-            return
-        if threading.active_count() == 1 and not any(
-            map(weakref.ref.__call__, itertools.chain.from_iterable(index.values()))
-        ):
-            index.clear()  # as after nearly every backward; another thread could be adding a record
-        for key, references in list(index.items()):
-            while references and references[-1]() is None:
-                references.pop()
-            if not references:
-                index.pop(key, None)
-            elif len(references) > 1:
-                references[:] = [reference for reference in references if reference() is not None]
-        self._sweep_from = saves + sum(map(len, list(index.values()))) - _ALWAYS_SWEEP_BELOW
-
-
-def _alive(references: Iterable[weakref.ref[Saved]]) -> list[Saved]:
-    return list(dict.fromkeys(filter(None, map(weakref.ref.__call__, references))))

@@ -14,20 +14,15 @@ Nothing else is ever done: gradsafe never writes to the program's tensors.
     y = x.exp()           # 1. ExpBackward saves y
     y.add_(1)             # 2. y is copied first
     y.sum().backward()    # 3. ExpBackward reads the copy, and the line above is reported
-
-Records enter the index only when a write meets one of their storages, which in most iterations none does.
 """
 
 from __future__ import annotations
 
-import itertools
 import threading
 import weakref
-from collections import deque
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterable
 
 from torch import Tensor
-from torch.nn import Parameter
 
 from gradsafe_plugins._torch.compilers import in_dynamo
 from gradsafe_plugins._torch.devices import is_capturing
@@ -38,12 +33,10 @@ from gradsafe_plugins._torch.tensors import (
     describe,
     geometry,
     has_memory,
-    holders_of_storage,
     identity_of,
     memory_keys,
     overlap,
     same_values,
-    storage_address,
     storage_key,
     unobserved,
     version_of,
@@ -53,7 +46,8 @@ from gradsafe_plugins.errors import IN_PLACE_ERROR, raise_as_ours
 from gradsafe_plugins.loop.events import UNKNOWN_WRITE, Read, Write, next_serial
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.saved.copies import Copies, Copy
-from gradsafe_plugins.saved.records import LOST_UNSEEN, Damage, Index, Saved
+from gradsafe_plugins.saved.index import LiveRecords
+from gradsafe_plugins.saved.records import LOST_UNSEEN, Damage, Saved
 from gradsafe_plugins.source.places import Line, line_of, where
 
 EXPOSED = Write(EXPOSURE, None, certain=False)
@@ -79,30 +73,20 @@ class _Thread(threading.local):
     callbacks = 0  # how many pieces of the program's Python code a backward is running here
 
 
-class SavedTensors:
-    """Every live record."""
+class SavedTensors(LiveRecords):
+    """Copies records before a write, and judges them when they are unpacked."""
 
     def __init__(self, copies: Copies, loop: Loop) -> None:
-        self.count = 0
+        super().__init__()
         self.serial = 0  # of the last event
-        self.new: deque[weakref.ref[Saved]] = deque()  # not yet in the index
-        self.new_keys: set[int] = set()  # of their storages; a key is added after its record
-        self.new_alias_keys: set[int] = set()  # likewise, for records that hold an alias rather than the tensor itself
-        self.intact = Index()
-        self.damaged = Index()
-        self.statistics = Index()  # kept apart: BatchNorm's own writes skip them
-        self._weights = Index()  # Parameters once more, by which it is, where it lay and whether it required grad
         self.guilty_lines: set[Line | None] = set()  # whose writes a backward has met
         self.thread = _Thread()
-        self._unblamed = Index()  # damaged by a write that may have changed nothing
-        self._lines_that_wrote: dict[int, set[Line | None]] = {}
         self._exposed_victims: set[Line | None] = set()  # that NumPy has been seen to overwrite
         self._numpy_copies: weakref.WeakValueDictionary[object, Copy] = weakref.WeakValueDictionary()
         self._copies = copies
         self._shards = loop.shards
         self._running = loop.running
         self._is_ignored = loop.is_ignored
-        self._indexing = threading.RLock()
         self._collectors: list[None] = []  # one item for each thread that collects, which spares the others a look
         self._last_step = 0
 
@@ -115,39 +99,6 @@ class SavedTensors:
         self.serial = next_serial()
         if self.damaged.references or self._shards.is_in_use:
             self._last_step = serial
-
-    def index_new(self) -> None:
-        """Call this before any look at the index."""
-        with self._indexing:
-            self._index_new()
-            self.new_keys.clear()
-            self.new_alias_keys.clear()
-            self._index_new()  # another thread may have added one meanwhile
-
-    def _index_new(self) -> None:
-        new, intact, statistics = self.new, self.intact.references, self.statistics.references
-        while new:
-            reference = new[0]  # it stays there until it is indexed, so that another thread waits for the lock
-            saved = reference()
-            if saved is not None:
-                try:
-                    saved.key = key = storage_address(saved.tensor)
-                    (statistics if saved.ignored_by_backward else intact).setdefault(key, []).append(reference)
-                    if type(saved.original) is Parameter:
-                        self._weights.add(hash((id(saved.original), key, saved.required_grad)), saved)
-                except RuntimeError:
-                    self.index_parts(saved)
-            new.popleft()
-
-    def index_parts(self, saved: Saved) -> None:
-        """A sparse tensor or a subclass has its values in several storages."""
-        saved.key, *others = memory_keys(saved.tensor)
-        for key in (saved.key, *others):
-            self.intact.add(key, saved)
-
-    def __iter__(self) -> Iterator[Saved]:
-        self.index_new()
-        return iter(dict.fromkeys((*self.intact, *self.damaged, *self.statistics)))
 
     def copy_exposed(self, saved: Saved) -> None:
         """NumPy can write this tensor unseen, so it is copied now. Saves of the same values share one copy."""
@@ -261,26 +212,6 @@ class SavedTensors:
     def is_probing(self) -> bool:
         return bool(self._collectors and self.thread.collecting and self.thread.collecting[1])
 
-    def has_changed_flags(self) -> bool:
-        """Whether a saved weight's `requires_grad` is no longer what it was."""
-        return any(map(has_changed_flag, self._saved_weights()))
-
-    def may_hold(self, key: int) -> bool:
-        """A quick test of whether a record lies in the storage of a live tensor."""
-        # A backward's temporaries get the keys of the storages that it has freed, but have no alias.
-        if key in self.new_keys or (key in self.new_alias_keys and holders_of_storage(key) != 1):
-            self.index_new()
-        if key in self.intact.references and self.intact.newest(key, bool):  # a freed storage leaves its key behind
-            return True
-        return key in self.damaged.references or key in self.statistics.references
-
-    def holds_other_than_statistics(self, key: int) -> bool:
-        self.index_new()
-        return self.is_damaged(key) or any(not saved.ignored_by_backward for saved in self.intact.get(key))
-
-    def is_damaged(self, key: int) -> bool:
-        return self.damaged.newest(key, lambda saved: saved.damage is not None) is not None
-
     def before_write(self, key: int, write: Write, statistics: bool = False) -> list[Saved]:
         """Copy what is saved in this storage, and return those records.
 
@@ -381,21 +312,6 @@ class SavedTensors:
             if not references:
                 del self.intact.references[key]
 
-    def follow_moved(self, parameters: list[Tensor]) -> set[int]:
-        """Return the storages that these weights were saved in. cuDNN moves an RNN's weights, unseen."""
-        identities = set(map(id, parameters))
-        return {saved.key for saved in self._saved_weights() if id(saved.original) in identities}
-
-    def _saved_weights(self) -> Iterator[Saved]:
-        """One record stands for all that are alike, since a program may keep the graph of every iteration."""
-        self.index_new()
-        return filter(None, (self._weights.newest(key, bool) for key in list(self._weights.references)))
-
-    def records_in(self, key: int) -> list[Saved]:
-        """Return those that a write could still be blamed for."""
-        self.index_new()
-        return list({id(saved): saved for saved in (*self.intact.get(key), *self._unblamed.get(key))}.values())
-
     def forget_storage(self, key: int, follow: Tensor | None = None) -> bool:
         """Its owner frees it now and refills it, or the tensor `follow`, before backward, as sharded training does."""
         self.index_new()
@@ -406,27 +322,6 @@ class SavedTensors:
             if follow is not None and saved.is_record_of(follow):
                 saved.tensor = follow
         return bool(records)
-
-    def sweep(self) -> None:
-        """Forget the records that have been freed."""
-        with self._indexing:
-            references = self.new.copy()
-            if not any(map(weakref.ref.__call__, references)):  # as after nearly every backward
-                deque(map(deque.popleft, itertools.repeat(self.new, len(references))), maxlen=0)
-            self.index_new()
-        for index in (self.intact, self.damaged, self.statistics, self._unblamed, self._weights):
-            if index.references:
-                index.sweep(self.count)
-        for key in self._lines_that_wrote.keys() - self._unblamed.references.keys():
-            self._lines_that_wrote.pop(key, None)
-
-    def any_alive(self) -> bool:
-        """Whether there is a record that was alive at the last sweep, or has been made since."""
-        return bool(self.new or self.intact.references or self.damaged.references or self.statistics.references)
-
-
-def has_changed_flag(saved: Saved) -> bool:
-    return type(saved.original) is Parameter and saved.original.requires_grad != saved.required_grad
 
 
 def _revive(saved: Saved) -> bool:

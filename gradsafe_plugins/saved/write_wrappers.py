@@ -45,8 +45,7 @@ class WriteWrappers:
         for owner, name, wrapper in shared.methods:
             replacements.replace(owner, name, wrapper)
         wrap_functions(replacements, shared.wrap)
-        self._imported = ImportedNames(replacements, shared.wrap)
-        replacements.after_restoring(self._forget_imports)
+        replacements.replace(self, "_imported", ImportedNames(replacements, shared.wrap))
         self.follow_imports()
         self._wrap_data(replacements)
         for owner in storage_classes():
@@ -55,9 +54,6 @@ class WriteWrappers:
     def follow_imports(self) -> None:
         if self._imported is not None:
             self._imported.follow_imports()
-
-    def _forget_imports(self) -> None:
-        self._imported = None
 
     def _prepare(
         self, replacements: Replacements, entry: EntryPoint, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -10,7 +10,6 @@ from gradsafe_plugins.errors import GradSafeError, our_code
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.replacements import Replacements
-from gradsafe_plugins.saved import footprint
 from gradsafe_plugins.session.backwards import Backwards
 from gradsafe_plugins.session.clipping import Clipping
 from gradsafe_plugins.session.course import Course
@@ -19,7 +18,6 @@ from gradsafe_plugins.session.policy import Policy
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.steps import Steps
 from gradsafe_plugins.session.window import Window
-from gradsafe_plugins.source.places import Line
 
 
 class Session:
@@ -34,6 +32,7 @@ class Session:
         replicas = Replicas(loop.running)
         self._policy = policy = Policy(loop, replicas, reporter, window)
         self._course = course = Course(loop, window, policy, reporter, can, self._wrap_events)
+        self.saves = course.engine.saves
         self._steps = Steps(loop, window, course, policy, reporter)
         course.switchboard.connect(replicas, Clipping(loop, course, self._steps, reporter.timeline).install)
         self._backwards = Backwards(loop, window, course, policy, reporter, self._steps)
@@ -114,15 +113,6 @@ class Session:
     def name_of(self, optimizer: Optimizer) -> str:
         """As findings call it."""
         return self.reporter.names.optimizer(self._loop.gradients.info(optimizer))
-
-    def saved_bytes(self) -> int:
-        return footprint.saved_bytes(self._course.engine.saves)
-
-    def writes_that_were_used(self) -> set[Line | None]:
-        return footprint.writes_that_were_used(self._course.engine.saves)
-
-    def overwritten(self) -> dict[Line | None, str]:
-        return footprint.overwritten(self._course.engine.saves)
 
     def _wrap_events(self, replacements: Replacements) -> None:
         wrap_engine(replacements, self._backwards.run)

@@ -141,7 +141,7 @@ class Steps:
         """An optimizer that runs its own backward may write its parameters next."""
         step = self._thread.step
         if step is not None:
-            step.optimizer.note_own_backward()
+            step.optimizer.runs_backward = True
             if self._thread.write is not None:
                 self._guard(step.optimizer, self._thread.write, imminent=False)
 

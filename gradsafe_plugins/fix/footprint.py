@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from gradsafe_plugins._torch.tensors import bytes_in_storage, has_memory, without_overrides
-from gradsafe_plugins.saved.tensors import SavedTensors
+from gradsafe_plugins.saved.index import LiveRecords
 from gradsafe_plugins.source.places import Line, line_of
 
 
-def saved_bytes(saves: SavedTensors) -> int:
+def saved_bytes(saves: LiveRecords) -> int:
     """Each storage counts once, as far as it is saved: a batch may be a slice of the whole data set.
 
     Weights and gradsafe's own copies do not count.
@@ -25,11 +25,11 @@ def saved_bytes(saves: SavedTensors) -> int:
     return sum(min(whole[key], sum(size for _, size in views[key])) for key in whole)
 
 
-def _weights(saves: SavedTensors) -> set[int]:
+def _weights(saves: LiveRecords) -> set[int]:
     return {saved.key for saved in saves if saved.is_weight}
 
 
-def writes_that_were_used(saves: SavedTensors) -> set[Line | None]:
+def writes_that_were_used(saves: LiveRecords) -> set[Line | None]:
     """The lines that overwrote a saved tensor whose memory an operation has saved again since."""
     saves.index_new()
     writes: dict[int, dict[int, Line | None]] = {}
@@ -39,7 +39,7 @@ def writes_that_were_used(saves: SavedTensors) -> set[Line | None]:
     return {line for key, lines in writes.items() if len(lines) > 1 or saves.intact.get(key) for line in lines.values()}
 
 
-def overwritten(saves: SavedTensors) -> dict[Line | None, str]:
+def overwritten(saves: LiveRecords) -> dict[Line | None, str]:
     """The lines that overwrote a saved tensor which is no activation, each with "weight" or "state"."""
     weights = _weights(saves)
     writes = ((saved.key, saved.damage.write) for saved in saves.damaged if saved.damage is not None)
