@@ -116,9 +116,6 @@ class Read:
         if self.write is not None and not self.loss:
             self.loss = reason
 
-    def let_go_of_graph(self) -> None:
-        self.node = None
-
 
 @dataclass(eq=False)
 class Backward:
@@ -166,6 +163,6 @@ class Backward:
     def let_go_of_graph(self) -> None:
         """Events are remembered for long, and must not keep a graph alive."""
         for read in self.reads:
-            read.let_go_of_graph()
+            read.node = None
         self.outputs = ()
         self.failed_roots.clear()

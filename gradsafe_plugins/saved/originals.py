@@ -137,7 +137,7 @@ class Originals:
         live = saved.tensor if saved.damage is None or saved.damage.rebound is None else saved.damage.rebound
         is_live = saved.is_simple or storage_key(tensor) == storage_key(live)
         if type(original) is not dict:
-            if is_live or saved.damage is None:
+            if is_live or saved.damage is None or saved.is_kept_by(node) or self._layers.running.current() is None:
                 return original  # type: ignore[no-any-return]
             self._hand_out_copy(tensor, original, saved)
             return tensor

@@ -142,7 +142,8 @@ class Recomputations:
         for key in call.held:  # a line may have used up its turns on tensors that no checkpoint held
             for line in {line_of(it.write.place) for it in self._log.since(key, call.callback.serial)} - self._met:
                 self._met.add(line)
-                self._turns.pop(line, None)
+                if self._turns.get(line, (0, 0))[0] > _COMPARISONS:
+                    del self._turns[line]
         # Under a mode, compiled code would be compiled anew, and then save other tensors than its forward did.
         if CAN_SEE_USES and self._log.latest_followed > call.callback.serial and not has_compiled_code():
             checks.uses = Uses(self._log.entries.__contains__, on_use).__enter__()

@@ -50,9 +50,12 @@ class WriteLog:
 
     def first_rebind(self, entry: Entry, serial: int) -> Entry:
         """Go back to where its tensor first got new data after `serial`. Weights may be swapped, and swapped back."""
-        earlier = [it for it in self.since(entry.former, serial) if it.serial < entry.serial]
-        earlier = [it for it in earlier if it.rebound == entry.rebound]
-        return self.first_rebind(earlier[-1], serial) if earlier else entry
+        earlier = self.since(entry.former, serial)
+        while earlier:
+            other = earlier.pop()
+            if other.serial < entry.serial and other.rebound == entry.rebound:
+                entry, earlier = other, self.since(other.former, serial)
+        return entry
 
     def sweep(self, oldest: int | None) -> None:
         """Forget the storages that are freed, or were last written before the oldest callback, if there is one."""

@@ -163,7 +163,7 @@ class Backwards:
         if self._course.plan.anomaly and backward and backward.non_finite_source is None and not all_finite(produced):
             source = Read(NOWHERE, 0, "")
             source.attribute_to(node)
-            source.let_go_of_graph()
+            source.node = None  # a finding must not keep the graph alive
             backward.non_finite_source = source
 
     def _end(self, backward: Backward, call: EngineCall) -> None:
