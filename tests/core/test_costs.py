@@ -79,8 +79,6 @@ def writes_between_checkpoints(size):
     "program",
     [
         gradients_replaced_through_data,
-        graphs_kept_for_a_log,
-        unrolled_gradient_steps,
         rows_filled_after_earlier_ones_were_saved,
         pytest.param(writes_between_checkpoints, marks=needs_torch2),
     ],
@@ -92,6 +90,16 @@ def test_calls_grow_linearly(program):
         small, medium, large = (calls_made_by(program, size) for size in (50, 100, 200))
     assert outcomes(checker.report) == []
     assert 0 < large - medium < 2.3 * (medium - small)  # differences, since an iteration also has a fixed cost
+
+
+@pytest.mark.parametrize("program", [graphs_kept_for_a_log, unrolled_gradient_steps])
+def test_a_step_costs_no_more_while_earlier_graphs_live_on(program):
+    """Live records are swept only as their number doubles, so the sizes lie several doublings apart."""
+    with Checker(check_iters="all") as checker:
+        program(4)
+        small, large = (calls_made_by(program, size) / size for size in (50, 800))
+    assert outcomes(checker.report) == []
+    assert large < 1.15 * small
 
 
 ELEMENTS = 2**16
