@@ -96,10 +96,9 @@ def test_calls_grow_linearly(program):
 def test_a_step_costs_no_more_while_earlier_graphs_live_on(program):
     """Live records are swept only as their number doubles, so the sizes lie several doublings apart."""
     with Checker(check_iters="all") as checker:
-        program(4)
-        small, large = (calls_made_by(program, size) / size for size in (50, 800))
+        _, small, medium, large = (calls_made_by(program, size) for size in (50, 50, 250, 1050))  # the first warms up
     assert outcomes(checker.report) == []
-    assert large < 1.15 * small
+    assert 0 < (large - medium) / 800 < 1.15 * (medium - small) / 200
 
 
 ELEMENTS = 2**16
