@@ -7,7 +7,7 @@ import inspect
 import sys
 import types
 import warnings
-from typing import Any, Callable, List, Protocol
+from typing import Any, Callable, List
 
 from torch import Tensor
 from torch.nn.utils import clip_grad
@@ -19,15 +19,6 @@ from gradsafe_plugins.replacements import Replacements
 ClipHandler = Callable[[Any, List[Any], Any, Callable[[], Any]], Any]
 
 _LIMITS = {"clip_grad_norm_": "max_norm", "clip_grad_value_": "clip_value", "_clip_grads_with_norm_": "max_norm"}
-
-
-class ScalerHandler(Protocol):
-    """Each method stands in for the enabled GradScaler's of that name, and must return `run()`."""
-
-    def scale(self, scaler: Any, run: Callable[[], Any]) -> Any: ...
-    def get_scale(self, scaler: Any, run: Callable[[], Any]) -> Any: ...
-    def unscale_(self, scaler: Any, run: Callable[[], Any], optimizer: Any) -> Any: ...
-    def step(self, scaler: Any, run: Callable[[], Any], optimizer: Any) -> Any: ...
 
 
 def wrap_clips(replacements: Replacements, handler: ClipHandler) -> None:
@@ -83,21 +74,18 @@ def scaler_class() -> Any:
     return (sys.modules.get("torch.amp.grad_scaler") or sys.modules["torch.cuda.amp.grad_scaler"]).GradScaler
 
 
-def wrap_scaling(replacements: Replacements, handler: ScalerHandler) -> None:
-    def wrap(name: str, takes_optimizer: bool) -> None:
-        original, handle = getattr(scaler_class(), name), getattr(handler, name)
+def wrap_scaler(replacements: Replacements, name: str, handler: Callable[..., Any]) -> None:
+    """`handler` is given an enabled GradScaler, a function that runs this method, and the optimizer if it takes one."""
+    original, takes_optimizer = getattr(scaler_class(), name), name in ("unscale_", "step")
 
-        @functools.wraps(original)
-        def method(scaler: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_traced() or not replacements.live or not scaler.is_enabled():
-                return original(scaler, *args, **kwargs)
-            optimizer = [args[0] if args else kwargs.get("optimizer")] * takes_optimizer
-            return handle(scaler, functools.partial(original, scaler, *args, **kwargs), *optimizer)
+    @functools.wraps(original)
+    def method(scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_traced() or not replacements.live or not scaler.is_enabled():
+            return original(scaler, *args, **kwargs)
+        optimizer = [args[0] if args else kwargs.get("optimizer")] * takes_optimizer
+        return handler(scaler, functools.partial(original, scaler, *args, **kwargs), *optimizer)
 
-        replacements.replace(scaler_class(), name, method)
-
-    for name, takes_optimizer in (("scale", False), ("get_scale", False), ("unscale_", True), ("step", True)):
-        wrap(name, takes_optimizer)
+    replacements.replace(scaler_class(), name, method)
 
 
 def initial_scale(scaler: Any) -> float:

@@ -61,6 +61,20 @@ def call_before(
     replacements.replace(owner, name, wrapper)
 
 
+def call_after(replacements: Replacements, owner: Any, name: str, handler: Callable[..., None]) -> None:
+    """Wrap a function or method, so that `handler` is then given its result and its arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if not is_traced() and replacements.live:
+            handler(result, *args, **kwargs)
+        return result
+
+    replacements.replace(owner, name, wrapper)
+
+
 @contextlib.contextmanager
 def inside_backend() -> Iterator[None]:
     """A backend runs the graph on stand-ins, whose writes and hooks are not the program's."""

@@ -9,8 +9,7 @@ from typing import Any, Callable, Dict, Tuple
 import torch
 from torch.optim import Optimizer
 
-from gradsafe_plugins._torch.clipping import scaler_class
-from gradsafe_plugins._torch.compilers import call_before, is_traced
+from gradsafe_plugins._torch.compilers import call_after, call_before, is_traced
 from gradsafe_plugins.heap import family
 from gradsafe_plugins.replacements import Replacements
 
@@ -63,38 +62,20 @@ def wrap_steps(
 
         replacements.replace(owner, "step" if cell is None else "cell_contents", step)
 
-    set_up = getattr(Optimizer, _SETUP)
-
-    @functools.wraps(set_up)
-    def on_set_up(optimizer: Optimizer) -> None:
-        set_up(optimizer)
-        if not is_traced() and replacements.live:
-            wrap(type(optimizer), required=True)
-            if on_created is not None:
-                on_created(optimizer)
+    def on_set_up(_: None, optimizer: Optimizer) -> None:
+        wrap(type(optimizer), required=True)
+        if on_created is not None:
+            on_created(optimizer)
 
     for kind in family(Optimizer):
         wrap(kind, required=False)
-    replacements.replace(Optimizer, _SETUP, on_set_up)
+    call_after(replacements, Optimizer, _SETUP, on_set_up)
 
 
 def wrap_clears(replacements: Replacements, on_clear: Callable[[Any], None]) -> None:
     """`on_clear` is given the optimizer or module."""
     call_before(replacements, Optimizer, "zero_grad", on_clear)
     call_before(replacements, torch.nn.Module, "zero_grad", on_clear)
-
-
-def wrap_scaler(replacements: Replacements, handler: Callable[[Any, Callable[[], Any]], Any]) -> None:
-    """`handler` is given the optimizer and a function that runs an enabled GradScaler's step."""
-    original = scaler_class().step
-
-    @functools.wraps(original)
-    def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_traced() or not replacements.live or not scaler.is_enabled():
-            return original(scaler, optimizer, *args, **kwargs)
-        return handler(optimizer, lambda: original(scaler, optimizer, *args, **kwargs))
-
-    replacements.replace(scaler_class(), "step", step)
 
 
 def wrap_swaps(replacements: Replacements, before: Callable[..., None]) -> None:

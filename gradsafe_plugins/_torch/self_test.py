@@ -174,7 +174,7 @@ def _steps() -> None:
 
     with _wrapping() as replacements:
         optimizers.wrap_steps(replacements, on_step, seen.append)
-        optimizers.wrap_scaler(replacements, lambda optimizer, step: step())
+        clipping.wrap_scaler(replacements, "step", lambda scaler, step, optimizer: step())
         step_taken_before()
         _require(made_before in seen, "a step to pass our wrapper inside torch's")
         _require(Probed([_leaf()], {}) in seen, "a new optimizer to be noticed")

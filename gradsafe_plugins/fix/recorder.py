@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
 import weakref
@@ -270,37 +269,24 @@ class Recording:
         self.modules: list[weakref.ref[nn.Module]] = []  # in the order of their creation, copies included
         self.inplace_flags: list[Place] = []  # where a module's `inplace` was set, with that module
         self.compiled: set[tuple[str, int]] = set()  # file and line
-        self._replacements = replacements = Replacements()  # never restored: the process ends with the trial
+        replacements = Replacements()  # never restored: the process ends with the trial
         self._recorder = recorder
         self._in_backward = False
         compilers.prepare()
         wrap_engine(replacements, self._backward)
         wrap_steps(replacements, self._step, recorder.on_optimizer)
         for name in ("__init__", "__setstate__"):
-            self._after(nn.Module, name, self._module_made)
-        self._after(nn.Module, "__setattr__", self._attribute_set)
+            compilers.call_after(replacements, nn.Module, name, self._module_made)
+        compilers.call_after(replacements, nn.Module, "__setattr__", self._attribute_set)
         for name in ("item", "__float__"):
-            self._after(Tensor, name, self._read_out)
-        self._after(Tensor, "clone", self._cloned)
+            compilers.call_after(replacements, Tensor, name, self._read_out)
+        compilers.call_after(replacements, Tensor, "clone", self._cloned)
         with contextlib.suppress(Exception):  # the checker reports a missing seam
             dynamo.wrap_backends(replacements, self._compile)
 
     def _compile(self, compilation: dynamo.Compilation) -> Callable[..., Any]:
         self.compiled.update(lines_of(compilation.graph))
         return compilation.run()
-
-    def _after(self, owner: Any, name: str, callback: Callable[..., None]) -> None:
-        """`callback` is given the result, then the arguments."""
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            if not compilers.is_traced():
-                callback(result, *args, **kwargs)
-            return result
-
-        self._replacements.replace(owner, name, wrapper)
 
     def _backward(self, call: EngineCall) -> Any:
         if self._in_backward or in_transform() or compilers.is_compiling():

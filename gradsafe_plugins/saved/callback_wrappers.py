@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from gradsafe_plugins._torch import engine
-from gradsafe_plugins._torch.compilers import in_dynamo, is_traced
+from gradsafe_plugins._torch.compilers import call_after, in_dynamo, is_traced
 from gradsafe_plugins._torch.hooks import function_behind, is_checkpoints
 from gradsafe_plugins._torch.sharding import DEEPSPEED_HOOKS, module_being_hooked
 from gradsafe_plugins._torch.tensors import hooks_of, post_accumulate_hooks_of, storage_key
@@ -78,19 +78,10 @@ class CallbackWrappers:
         replacements.after_restoring(self._of_contexts.clear)
         self._wrap_attributes(replacements)
         if hasattr(Tensor, "register_post_accumulate_grad_hook"):
-            self._wrap_post_accumulate(replacements)
+            call_after(replacements, Tensor, "register_post_accumulate_grad_hook", self._on_leaf_hook)
 
-    def _wrap_post_accumulate(self, replacements: Replacements) -> None:
-        original: Callable[..., Any] = Tensor.register_post_accumulate_grad_hook
-
-        @functools.wraps(original)
-        def register(tensor: Tensor, hook: Any) -> Any:
-            handle = original(tensor, hook)
-            if not is_traced() and replacements.live:
-                self.note_leaves([tensor])
-            return handle
-
-        replacements.replace(Tensor, "register_post_accumulate_grad_hook", register)
+    def _on_leaf_hook(self, handle: Any, leaf: Tensor, hook: Any) -> None:
+        self.note_leaves([leaf])
 
     def _wrap_attributes(self, replacements: Replacements) -> None:
         assign = engine.FUNCTION_NODE.__setattr__

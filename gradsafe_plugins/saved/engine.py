@@ -65,9 +65,6 @@ class Engine:
         self._scripts.install(replacements)
         self.originals.install_while_recording(replacements)
 
-    def install_details(self, replacements: Replacements) -> None:
-        self.pack_hook.watch_closely(replacements)
-
     def sweep(self) -> None:
         """Forget what has been freed."""
         self.saves.sweep()

@@ -42,7 +42,8 @@ class Clipping:
 
     def install(self, replacements: Replacements) -> None:
         clipping.wrap_clips(replacements, self._clip)
-        clipping.wrap_scaling(replacements, self)
+        for handler in (self.scale, self.get_scale, self.unscale_, self.step):
+            clipping.wrap_scaler(replacements, handler.__name__, handler)
 
     def scale(self, scaler: Any, run: Callable[[], Any]) -> Any:
         before = sequence_numbers.next_number()

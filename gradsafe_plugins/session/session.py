@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.optim import Optimizer
 
-from gradsafe_plugins._torch import optimizers, process_groups, self_test
+from gradsafe_plugins._torch import clipping, optimizers, process_groups, self_test
 from gradsafe_plugins._torch.engine import wrap_engine
 from gradsafe_plugins.errors import GradSafeError, our_code
 from gradsafe_plugins.loop.loop import Loop
@@ -119,5 +119,5 @@ class Session:
         process_groups.wrap_default_group(replacements, self.reporter.ranks.call_roll)
         optimizers.wrap_steps(replacements, self._steps.run, self._steps.on_created)
         optimizers.wrap_clears(replacements, self._steps.on_clear)
-        optimizers.wrap_scaler(replacements, self._steps.run_scaled)
+        clipping.wrap_scaler(replacements, "step", self._steps.run_scaled)
         optimizers.wrap_swaps(replacements, self._loop.gradients.forget_tensors)

@@ -96,7 +96,7 @@ class Steps:
             info.note_clear(place)
         self._reporter.timeline.add("clear", place, self._course.new_event(), optimizers)
 
-    def run_scaled(self, optimizer: Any, scaler_step: Callable[[], Any]) -> Any:
+    def run_scaled(self, scaler: Any, scaler_step: Callable[[], Any], optimizer: Any) -> Any:
         info = self._gradients.meet(optimizer)
         before = info and info.last_step
         self._thread.scaled = True

@@ -60,7 +60,7 @@ class Switchboard:
             self._engine.regions.install(replacements)
 
     def _install_details(self, replacements: Replacements) -> None:
-        self._engine.install_details(replacements)
+        self._engine.pack_hook.watch_closely(replacements)
         call_before(replacements, nn.Module, "register_parameter", self._loop.wiring.note_new_parameter)
 
     def _follow_gradients(self, replacements: Replacements) -> None:
