@@ -9,7 +9,7 @@ followed, torch 2 also shows what it only computes from, such as a mask that it 
    Later that line costs nothing, and a use of what it wrote is a blind spot, and forbids repairs.
 3. So it is for a write that a non-reentrant checkpoint's own forward made after it had saved the tensor.
 4. A recomputation that repeats a write of its forward did not start from the values that the forward started from.
-   That forbids repairs.
+   That forbids repairs. A norm in training is exempt, since it computes nothing from the statistics that it updates.
 """
 
 from __future__ import annotations
@@ -91,9 +91,11 @@ class Recomputations:
         count, last = self._turns.get(line, (0, -1))
         count += now != last
         self._turns[line] = count, now
-        if count > _COMPARISONS or write.statistics or write.operation == BROADCAST:
+        if count > _COMPARISONS or write.operation == BROADCAST:
             return False
-        return line in self.suspects or (not self._callbacks.backwards and self._is_held(key, now))
+        return line in self.suspects or (
+            not (self._callbacks.backwards or write.statistics) and self._is_held(key, now)
+        )
 
     def _is_held(self, key: int, now: int) -> bool:
         """Whether a waiting checkpoint holds this storage. Each is searched once between two backwards."""
@@ -225,7 +227,7 @@ class Recomputations:
         culprit = stepped or (others and not is_refilled and self._first_change(tensor, others))
         if culprit:
             self._report(call, key, culprit.write, describe(tensor), find_place(), RECOMPUTED)
-        elif any(not entry.write.statistics for entry in (*own, *others)):
+        elif (others and not is_refilled) or any(not entry.write.statistics for entry in (*own, *others)):
             writer = where((*others, *own)[0].write.place)
             self._loop.running.forbid_repairs(f"{call.callback} {_MAY_DIFFER.format(writer=writer)}")
 
@@ -245,7 +247,7 @@ class Recomputations:
                 if isinstance(after, Tensor) and close_values(old, after):
                     continue  # it hit only another part of the storage
                 return entry
-            if not entry.write.statistics and entry.write.operation != BROADCAST:
+            if entry.write.operation != BROADCAST:
                 if line not in self.suspects:
                     self._turns[line] = 0, -1
                 self.suspects[line] = False

@@ -489,3 +489,55 @@ def test_a_line_that_first_wrote_only_to_other_tensors_is_still_followed(call, d
     with pytest.raises(GradSafeError) as stop:
         checked(train, body, device, 10, check_iters=2)
     assert [finding.culprit.line for finding in stop.value.report.findings] == [line_of(body, "# the writer")]
+
+
+def with_adapted_statistics(call, device, is_training, double=lambda y: y * 2):
+    norm = nn.BatchNorm1d(4).to(device)
+
+    def body(net, h):
+        y = call(norm.train(is_training), h).tanh()
+        with torch.no_grad():
+            norm.train()(h * 5)  # the writer
+        norm.train(is_training)
+        return double(y)
+
+    return body
+
+
+@CHECKPOINTS
+@pytest.mark.parametrize("check_iters", [1, 20])
+def test_statistics_that_change_before_an_eval_norm_is_recomputed_are_named(call, check_iters, device):
+    with pytest.raises(GradSafeError) as stop:
+        checked(train, with_adapted_statistics(call, device, False), device, check_iters=check_iters)
+    (finding,) = stop.value.report.findings
+    assert finding.culprit.line == line_of(with_adapted_statistics, "# the writer")
+
+
+@CHECKPOINTS
+def test_statistics_that_change_before_an_eval_norm_is_recomputed_forbid_a_repair(call, device):
+    stop_of(with_adapted_statistics(call, device, False, lambda y: y.mul_(2)), device)
+
+
+@CHECKPOINTS
+def test_statistics_that_change_before_a_training_norm_is_recomputed_allow_a_repair(call, device):
+    got, report = checked(train, with_adapted_statistics(call, device, True, lambda y: y.mul_(2)), device)
+    assert close(got, train(with_adapted_statistics(direct, device, True), device))
+    assert (outcomes(report), report.blind_spots) == ([("saved-tensor-mutated", "repaired")], [])
+
+
+def nested_write_through_a_list(double):
+    def inner(x, others):
+        y = x * x
+        others[0].data.sub_(0.5)
+        return y * x
+
+    def outer(h):
+        x = h.tanh()
+        return non_reentrant(functools.partial(inner, others=[x]), x)
+
+    return lambda net, h: double(non_reentrant(outer, h).sigmoid())
+
+
+@needs_torch2
+def test_a_nested_checkpoints_write_through_a_second_reference_forbids_a_repair(device):
+    stop_of(nested_write_through_a_list(lambda y: y.mul_(2)), device)
