@@ -237,12 +237,14 @@ is_resizable: Callable[[Any], bool] = getattr(find("torch", "UntypedStorage"), "
 
 
 def may_be_numpy(tensor: Tensor) -> bool:
-    """Of an unresizable tensor. Memory-mapped weights, pinned memory and DataLoader batches are unresizable too."""
-    if tensor.device.type != "cpu" or parameter_behind(tensor) is not None or tensor.is_shared():
+    """Of a sparse or unresizable tensor. Mapped weights, pinned memory and DataLoader batches are unresizable too."""
+    if tensor.device.type != "cpu" or parameter_behind(tensor) is not None:
         return False
+    if storage_key(tensor) == identity_of(tensor):
+        return any(not is_resizable(storage_of(part)) and may_be_numpy(part) for part in parts_of(tensor))
     can_ask = RELEASE >= (2, 6) or torch.cuda.is_initialized()  # older torch would initialise CUDA to answer
     with unobserved():
-        return not (can_ask and tensor.is_pinned())
+        return not (tensor.is_shared() or (can_ask and tensor.is_pinned()))
 
 
 def parameter_behind(tensor: Tensor) -> Tensor | None:

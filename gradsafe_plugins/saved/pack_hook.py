@@ -144,6 +144,7 @@ class PackHook:
                 keys.add(storage_address(tensor))
             except RuntimeError:  # it is sparse
                 saves.index_new()
+                self._copy_if_numpy(saved, tensor, frame)
                 return saved
             if kind is Tensor and not tensor.is_cuda and not is_resizable(storage_of(tensor)):
                 self._copy_if_numpy(saved, tensor, frame)
@@ -169,7 +170,7 @@ class PackHook:
                 saved.ignored_by_backward = True
             self._saves.new.append(ref(saved))
             self._saves.new_keys.update(keys := memory_keys(tensor))
-            if type(tensor) is Tensor and keys[0] != identity_of(tensor) and not is_resizable(storage_of(tensor)):
+            if type(tensor) is Tensor and (keys[0] == identity_of(tensor) or not is_resizable(storage_of(tensor))):
                 self._copy_if_numpy(saved, tensor, frame)
         else:
             with without_overrides():

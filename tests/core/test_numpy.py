@@ -88,3 +88,23 @@ def test_a_write_by_one_of_numpys_functions_is_blamed_on_its_caller():
 
     (finding,) = checked(train, body)[1].findings
     assert finding.culprit.line == line_of(body, "# the writer")
+
+
+@pytest.mark.parametrize("start", [0, 4])
+def test_a_sparse_tensor_over_a_refilled_array_is_repaired(start):
+    def body_with(is_shared):
+        edges, calls = np.ones(3, "f"), []
+
+        def body(net, h):
+            calls.append(None)
+            values = torch.from_numpy(edges if is_shared and len(calls) > start else edges.copy())
+            adjacency = torch.sparse_coo_tensor(torch.tensor([[0, 1, 2], [1, 2, 0]]), values, (len(h), len(h)))
+            h = torch.sparse.mm(adjacency, h)
+            edges[:] = len(calls) / 4
+            return h
+
+        return body
+
+    got, report = checked(train, body_with(True), check_iters=2)
+    assert identical(got, train(body_with(False)))
+    assert set(outcomes(report)) == {("saved-tensor-mutated", "repaired")}
