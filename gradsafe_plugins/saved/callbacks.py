@@ -20,6 +20,7 @@ Finding what a whole module holds is dear, so for rule 3 that is put off until t
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import itertools
 import sys
@@ -324,9 +325,11 @@ class Callbacks:
             self._searched.clear()
 
     def sweep(self) -> None:
-        serials = [*itertools.islice(self.waiting.copy(), 1), *(call.callback.serial for call in self._unsearched)]
-        self.log.sweep(min(serials, default=None))
-        for serial in self.recomputing.keys() - self.waiting.keys():
-            self.recomputing.pop(serial, None)
+        with contextlib.suppress(RuntimeError):  # a callback was made or freed meanwhile
+            serials = [*itertools.islice(self.waiting, 1), *(call.callback.serial for call in self._unsearched)]
+            self.log.sweep(min(serials, default=None))
+        if len(self.recomputing) > 2 * len(self.waiting):  # a program may keep the graph of every iteration
+            for serial in self.recomputing.keys() - self.waiting.keys():
+                self.recomputing.pop(serial, None)
         if not self.waiting:
             self._nodes_seen = self._newest_number = 0

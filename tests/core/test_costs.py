@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -99,6 +100,29 @@ def test_a_step_costs_no_more_while_earlier_graphs_live_on(program):
         _, small, medium, large = (calls_made_by(program, size) for size in (50, 50, 250, 1050))  # the first warms up
     assert outcomes(checker.report) == []
     assert 0 < (large - medium) / 800 < 1.15 * (medium - small) / 200
+
+
+@needs_torch2
+def test_a_step_does_not_go_through_the_checkpoints_of_kept_graphs():
+    """Built-in operations on a set or dict are one call each, so this measures what they allocate."""
+    layer, log, peaks = nn.Linear(3, 3), [], []
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+
+    def peak_of_a_step():
+        tracemalloc.start()
+        try:
+            optimizer.zero_grad()
+            layer(torch.ones(3)).sum().backward()
+            optimizer.step()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    with Checker(check_iters=1):
+        for count in (10, 3000):
+            log += [non_reentrant(layer, torch.ones(3)) for _ in range(count)]
+            peaks.append(min(peak_of_a_step() for _ in range(8)))
+    assert peaks[1] < 1.5 * peaks[0]
 
 
 ELEMENTS = 2**16
