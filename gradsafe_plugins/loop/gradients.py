@@ -114,6 +114,9 @@ class Gradients:
             info for info in known if info.thread == thread or (alone and info.thread not in self._training_threads)
         ]
 
+    def has_trained(self, thread: int) -> bool:
+        return thread in self._training_threads or any(info.thread == thread for info in list(self.optimizers.values()))
+
     def before_backward(self, backward: Backward) -> None:
         self.backwards += 1
         if backward.thread not in self._training_threads:

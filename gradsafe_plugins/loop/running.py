@@ -14,6 +14,7 @@ from gradsafe_plugins.source.places import Place, here
 
 class _Thread(threading.local):
     backward: Backward | None = None
+    only_runs_forwards = False  # while another thread trains
 
 
 class Running:
@@ -21,12 +22,13 @@ class Running:
 
     def __init__(self) -> None:
         self.backwards: list[Backward] = []
+        self.stepping: set[int] = set()  # the threads on which an optimizer is updating
         self.thread = _Thread()
         self._unattributed: dict[int, list[Read]] = {}  # by thread, on a torch that cannot say which node runs
 
     def enter(self, backward: Backward) -> None:
         self.backwards.append(backward)
-        self.thread.backward = backward
+        self.thread.backward, self.thread.only_runs_forwards = backward, False
 
     def leave(self, backward: Backward) -> bool:
         """Return whether it was still running."""

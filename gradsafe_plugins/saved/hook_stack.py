@@ -6,7 +6,8 @@ NOTE [ Hooks on every thread ]
    ours goes on top of it and calls it (`other_hooks.py`).
 2. Only a thread can change its own stack. One that starts while a checker runs gets our hooks as it starts. An older
    one gets them at its first backward, step or `zero_grad`.
-3. Our hooks step aside inside `torch.func`, which refuses them, and PyTorch's own check is then in force.
+3. Our hooks step aside inside `torch.func`, which refuses them, and PyTorch's own check is then in force. They also
+   leave a thread that only runs forwards while another trains: torch raises if a weight is stepped during a pack hook.
 4. They are off while the engine runs, since it would copy them for each node, except inside a callback.
 5. A thread may outlive its checker with our hooks on. So there is one `HookStack` in a process, and its wrappers stay
    until every such thread has ended, or has taken the hooks off at its next save.
@@ -19,6 +20,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 from typing import Any, Callable
 
 from gradsafe_plugins._torch.engine import on_engine_thread
@@ -30,6 +32,7 @@ from gradsafe_plugins.saved.pack_hook import PackHook
 
 _EARLIER_HOOKS = "saved-tensor hooks were active before gradsafe started; saves under them were not watched"
 _TRANSFORMS = "torch.func transforms allow no saved-tensor hooks, so what they save was not watched"
+_ONLY_FORWARDS = "a thread ran forward passes while another one trained; what it saved was not watched"
 # The threads of these modules never train, and some live until the process ends.
 _SERVICE_THREADS = ("tqdm.", "torch.utils.data.", "multiprocessing.queues", "tensorboard.")
 
@@ -56,6 +59,7 @@ class HookStack:
         self._is_on = False
         self._thread = _Thread()
         self._hooked: set[threading.Thread] = set()
+        self._most_hooked = 1
         self._replacements: Replacements | None = None
         self._stack: Stack
 
@@ -66,7 +70,7 @@ class HookStack:
     def serve(self, replacements: Replacements, layers: Layers, on_blind: Callable[[str], None]) -> None:
         """Follow the stacks until `replacements` are restored. The hooks themselves wait for `switch_on`."""
         replacements.after_restoring(self._release)
-        self._layers, self._on_blind, self.was_disabled = layers, on_blind, False
+        self._layers, self._on_blind, self.was_disabled, self._most_hooked = layers, on_blind, False, 1
         self._thread.borrows = False
         if self._replacements is None:
             self._stack, self._replacements = Stack(), Replacements()
@@ -91,6 +95,13 @@ class HookStack:
         replacements.after_restoring(self.sync)
         replacements.replace(self, "_is_on", True)
         self.sync()
+
+    def leave_thread(self) -> None:
+        """Take our hooks off this thread until it runs a backward."""
+        if self._layers is not None:
+            self._layers.running.thread.only_runs_forwards = self.was_disabled = True
+            self._on_blind(_ONLY_FORWARDS)
+            self.sync()
 
     def _wrap_thread_start(self, replacements: Replacements) -> None:
         original = threading.Thread.start
@@ -135,7 +146,8 @@ class HookStack:
         if layers is not None and self._is_on and not (thread.disabled or thread.blocked):
             if thread.layers and thread.layers[-1].maker is not layers:
                 thread.layers[-1] = layers.over(thread.layers[-1].theirs)  # it is an earlier checker's
-            wanted = thread.layers[-1].ours if thread.layers else None if thread.in_engine else layers.pack_hook.pair
+            is_off = thread.in_engine or layers.running.thread.only_runs_forwards
+            wanted = thread.layers[-1].ours if thread.layers else None if is_off else layers.pack_hook.pair
         if wanted is not thread.ours:
             self._step_aside()
             if wanted is not None:
@@ -176,6 +188,9 @@ class HookStack:
     def launch(self, run: Callable[[], Any], hooked: bool) -> Any:
         """Run the engine. `hooked` is for a backward whose own nodes save tensors."""
         thread = self._thread
+        if len(self._hooked) > self._most_hooked:
+            self._most_hooked = len(self._hooked)
+            time.sleep(0.02)  # on a busy core, a new thread might otherwise not get to leave before the step
         self._begin_change()
         before = thread.in_engine
         try:

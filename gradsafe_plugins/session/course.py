@@ -99,7 +99,11 @@ class Course:
         if is_jit_tracing():
             return False  # wrapping halfway would make the trace differ from its check
         self.arm()
-        if self._loop.running.current() is None:
+        running = self._loop.running
+        if running.current() is None:
+            if (running.backwards or running.stepping) and not self._loop.gradients.has_trained(threading.get_ident()):
+                HOOK_STACK.leave_thread()
+                return False
             self._reporter.timeline.add("forward", outside_modules(), self.engine.saves.serial)
             self.carriers.look_if_expected()
         return True

@@ -15,7 +15,7 @@ from gradsafe_plugins.session.course import Course
 from gradsafe_plugins.session.plan import Phase
 
 _TANGENTS = "forward-mode AD is on, and its tangents are saved where gradsafe cannot copy them"
-_UNHOOKED = "part of the graph was built where gradsafe has no hooks, such as on an older thread"
+_UNHOOKED = "part of the graph was built where gradsafe has no hooks, such as under torch.func or on an older thread"
 _RESTED = (
     "a graph that was built after the window, with always_on=False, was not checked for steps that move no version"
 )

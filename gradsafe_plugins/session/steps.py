@@ -235,6 +235,7 @@ class Steps:
     def _enter_update(self, step: Step, imminent: bool) -> None:
         """From here on the optimizer may write its parameters, by any means; before its closure, few do."""
         self._thread.step = step
+        self._running.stepping.add(threading.get_ident())
         step.serial = next_serial()
         if imminent:
             self.sharded.note_update(step, step.optimizer)
@@ -267,6 +268,7 @@ class Steps:
     def _leave_update(self) -> None:
         thread = self._thread
         thread.step = thread.write = None
+        self._running.stepping.discard(threading.get_ident())
         self._writes.leave_step()
 
     def _finish(self, step: Step, shape: object) -> None:

@@ -168,3 +168,59 @@ def test_a_repair_is_made_in_a_graph_that_a_new_thread_began(device):
 
     assert close(got, gradient(lambda y: y * 2))
     assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+
+
+def forward_during_another_threads_backward(forward):
+    weight, results = torch.ones(3, requires_grad=True), []
+    weight.register_hook(lambda grad: results.append(forward()))
+    weight.exp().sum().backward()
+    return results[0]
+
+
+@pytest.fixture
+def on_actor():
+    """Yield a function that starts a thread, and returns the way to run something on it."""
+    with ThreadPoolExecutor(1) as pool:
+
+        def start():
+            pool.submit(int).result()
+            return lambda function, *args: pool.submit(function, *args).result()
+
+        yield start
+        pool.submit(hooks_are_on).result()
+
+
+def test_a_thread_that_only_acts_loses_the_hooks_until_it_trains(on_actor):
+    """Torch raises in a thread whose pack hook is running while another steps the weight that it saves."""
+    with Checker() as checker:
+        run_there = on_actor()
+        assert run_there(hooks_are_on)
+        forward_during_another_threads_backward(lambda: run_there(hooks_are_on))
+        assert not run_there(hooks_are_on) and hooks_are_on()
+        run_there(train, doubled)
+        assert forward_during_another_threads_backward(lambda: run_there(hooks_are_on)) and run_there(hooks_are_on)
+    assert rules(checker.report) == []
+    assert ["another one trained" in spot for spot in checker.report.blind_spots] == [True]
+
+
+def test_a_thread_that_acts_during_a_step_loses_the_hooks(on_actor):
+    class Waiting(torch.optim.Optimizer):
+        def step(self):
+            run_there(hooks_are_on)
+
+    weight = torch.ones(3, requires_grad=True)
+    with Checker():
+        run_there, optimizer = on_actor(), Waiting([weight], {})
+        weight.exp().sum().backward()
+        optimizer.step()
+        assert not run_there(hooks_are_on)
+
+
+def test_an_actors_graph_forbids_a_repair_and_the_learners_own_does_not(on_actor):
+    weight = torch.ones(3, requires_grad=True)
+    with pytest.raises(GradSafeError, match="no hooks"), Checker():
+        run_there = on_actor()
+        forward_during_another_threads_backward(lambda: run_there(hooks_are_on))
+        repaired = train(doubled_in_place)
+        run_there(torch.sin, weight).tanh().mul_(2).sum().backward()
+    assert close(repaired, train(doubled))
