@@ -24,12 +24,14 @@ _ALWAYS_SWEEP_BELOW = 64  # records that are still alive after a sweep
 class Index:
     """Live records by the key of a storage."""
 
-    def __init__(self) -> None:
+    def __init__(self, lock: threading.RLock) -> None:
         self.references: dict[int, list[weakref.ref[Saved]]] = {}
+        self._lock = lock
         self._sweep_from = 0  # a count of saves
 
     def add(self, key: int, saved: Saved) -> None:
-        self.references.setdefault(key, []).append(weakref.ref(saved))
+        with self._lock:
+            self.references.setdefault(key, []).append(weakref.ref(saved))
 
     def get(self, key: int) -> list[Saved]:
         return _alive(self.references.get(key, ()))
@@ -45,11 +47,12 @@ class Index:
 
     def newest(self, key: int, belongs: Callable[[Saved], bool]) -> Saved | None:
         references = self.references.get(key, [])
-        while references:
-            saved = references[-1]()
-            if saved is not None and belongs(saved):
-                return saved
-            references.pop()
+        with self._lock:
+            while references:
+                saved = references[-1]()
+                if saved is not None and belongs(saved):
+                    return saved
+                references.pop()
         return None
 
     def __iter__(self) -> Iterator[Saved]:
@@ -60,13 +63,10 @@ class Index:
         index = self.references
         if saves < self._sweep_from:
             return
-        if threading.active_count() == 1 and not any(
-            map(weakref.ref.__call__, itertools.chain.from_iterable(index.values()))
-        ):
-            index.clear()  # as after nearly every backward; another thread could be adding a record
+        if not any(map(weakref.ref.__call__, itertools.chain.from_iterable(list(index.values())))):
+            index.clear()  # as after nearly every backward
         for key, references in list(index.items()):
-            count = len(references)  # another thread may be appending
-            references[:count] = [reference for reference in references[:count] if reference() is not None]
+            references[:] = [reference for reference in references if reference() is not None]
             if not references:
                 index.pop(key, None)
         self._sweep_from = saves + sum(map(len, list(index.values()))) - _ALWAYS_SWEEP_BELOW
@@ -80,13 +80,13 @@ class LiveRecords:
         self.new: deque[weakref.ref[Saved]] = deque()  # not yet in the index
         self.new_keys: set[int] = set()  # of their storages; a key is added after its record
         self.new_alias_keys: set[int] = set()  # likewise, for records that hold an alias rather than the tensor itself
-        self.intact = Index()
-        self.damaged = Index()
-        self.statistics = Index()  # kept apart: BatchNorm's own writes skip them
-        self._weights = Index()  # Parameters once more, by which it is, where it lay and whether it required grad
-        self._unblamed = Index()  # damaged by a write that may have changed nothing
+        self._indexing = lock = threading.RLock()
+        self.intact = Index(lock)
+        self.damaged = Index(lock)
+        self.statistics = Index(lock)  # kept apart: BatchNorm's own writes skip them
+        self._weights = Index(lock)  # Parameters once more, by which it is, where it lay and whether it required grad
+        self._unblamed = Index(lock)  # damaged by a write that may have changed nothing
         self._lines_that_wrote: dict[int, set[Line | None]] = {}
-        self._indexing = threading.RLock()
 
     def index_new(self) -> None:
         """Call this before any look at the index."""
@@ -163,9 +163,9 @@ class LiveRecords:
             if not any(map(weakref.ref.__call__, references)):  # as after nearly every backward
                 deque(map(deque.popleft, itertools.repeat(self.new, len(references))), maxlen=0)
             self.index_new()
-        for index in (self.intact, self.damaged, self.statistics, self._unblamed, self._weights):
-            if index.references:
-                index.sweep(self.count)
+            for index in (self.intact, self.damaged, self.statistics, self._unblamed, self._weights):
+                if index.references:
+                    index.sweep(self.count)
         for key in self._lines_that_wrote.keys() - self._unblamed.references.keys():
             self._lines_that_wrote.pop(key, None)
 

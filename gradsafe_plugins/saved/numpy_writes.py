@@ -23,7 +23,7 @@ class NumpyWrites:
         self._suspects: set[Line | None] = set()
         self._suspects_all = False
         self._known: dict[Line | None, Write] = {}
-        self._watched: list[weakref.ref[Saved]] = []
+        self._watched: set[weakref.ref[Saved]] = set()
         self._frames: list[FrameType] = []
         self._position = NOWHERE
         self._seconds_left = _SECONDS
@@ -49,10 +49,10 @@ class NumpyWrites:
                 self._frames.append(frame)
             sys.settrace(self._tracer)
         if sys.gettrace() is self._tracer:
-            self._watched.append(weakref.ref(saved))
+            self._watched.add(weakref.ref(saved))
 
     def stop(self) -> None:
-        self._watched = []
+        self._watched = set()
         if sys.gettrace() is self._tracer:
             sys.settrace(None)
         while self._frames:
@@ -65,10 +65,10 @@ class NumpyWrites:
         for reference in list(self._watched):
             saved = reference()
             if saved is None or saved.damage is None or saved.damage.write.certain:
-                self._watched.remove(reference)
+                self._watched.discard(reference)
             elif saved.has_changed():
                 saved.damage.write = self._known[line_of(saved.place)] = Write(EXPOSURE, self._position, certain=False)
-                self._watched.remove(reference)
+                self._watched.discard(reference)
         self._position = here(frame=frame.f_back if event == "return" else frame)
         self._seconds_left -= time.perf_counter() - started
         if not self._watched or self._seconds_left <= 0:

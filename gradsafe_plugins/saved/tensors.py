@@ -307,10 +307,8 @@ class SavedTensors(LiveRecords):
             saved.ignored_by_backward = True
             if saved.damage is not None:
                 saved.set_damage(None)
-            references = self.intact.references[key]
-            self.statistics.references.setdefault(key, []).append(references.pop())
-            if not references:
-                del self.intact.references[key]
+            self.intact.pop_newest(key, 1)
+            self.statistics.add(key, saved)
 
     def forget_storage(self, key: int, follow: Tensor | None = None) -> bool:
         """Its owner frees it now and refills it, or the tensor `follow`, before backward, as sharded training does."""
