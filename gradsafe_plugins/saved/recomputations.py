@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import itertools
 from types import FunctionType
-from typing import Callable, Iterable
+from typing import Any, Callable, Iterable
 
 from torch import Tensor
 
@@ -101,7 +101,7 @@ class Recomputations:
         """Whether a waiting checkpoint holds this storage. Each is searched once between two backwards."""
         since, searched, held = self._held if self._held[0] == now else (now, 0, set())
         recomputing, running = self._callbacks.recomputing, self._callbacks.forwards_running()
-        for serial in list(itertools.takewhile(searched.__lt__, reversed(recomputing)))[::-1]:
+        for serial in _newer_than(searched, recomputing):
             owner = recomputing.get(serial, lambda: None)()
             is_function = type(owner) is FunctionType
             if held is None or (serial in running and not is_function):  # a `ctx` is not filled yet
@@ -222,12 +222,13 @@ class Recomputations:
         stepped = next((entry for entry in others if _was_stepped(tensor, entry.write)), None)
         others = [entry for entry in others if entry.write.step is None]
         # Its own forward may have written the tensor after it had saved it.
-        others[:0] = [it for it in own if it.inside[-1] == call.callback.serial and it.saves_before > call.position][:1]
+        late = [it for it in own if it.inside[-1] == call.callback.serial and it.saves_before > call.position][:1]
+        others[:0] = [it for it in late if not it.write.statistics]  # quantization folds them into the weights
         is_refilled = any(key in running.written for running in self._callbacks.thread.calls)
         culprit = stepped or (others and not is_refilled and self._first_change(tensor, others))
         if culprit:
             self._report(call, key, culprit.write, describe(tensor), find_place(), RECOMPUTED)
-        elif (others and not is_refilled) or any(not entry.write.statistics for entry in (*own, *others)):
+        elif ((others or late) and not is_refilled) or any(not entry.write.statistics for entry in (*own, *others)):
             writer = where((*others, *own)[0].write.place)
             self._loop.running.forbid_repairs(f"{call.callback} {_MAY_DIFFER.format(writer=writer)}")
 
@@ -279,6 +280,13 @@ class Recomputations:
     def _report(self, call: Call, key: int, write: Write, tensor: str, place: Place, loss: str) -> None:
         self._checks(call).reported.add(key)
         self._loop.running.report(Read(place, call.callback.event, tensor, write, key, loss=f"{call.callback} {loss}"))
+
+
+def _newer_than(serial: int, serials: dict[int, Any]) -> list[int]:
+    try:
+        return list(itertools.takewhile(serial.__lt__, reversed(serials)))[::-1]
+    except RuntimeError:  # another thread has added one
+        return _newer_than(serial, serials.copy())
 
 
 def _was_stepped(tensor: Tensor, write: Write) -> bool:

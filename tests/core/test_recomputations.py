@@ -541,3 +541,18 @@ def nested_write_through_a_list(double):
 @needs_torch2
 def test_a_nested_checkpoints_write_through_a_second_reference_forbids_a_repair(device):
     stop_of(nested_write_through_a_list(lambda y: y.mul_(2)), device)
+
+
+@CHECKPOINTS
+def test_a_checkpoint_that_folds_its_own_statistics_is_left_alone(call, device):
+    def folded():
+        norm, largest = nn.BatchNorm1d(4).to(device), torch.zeros((), device=device)
+
+        def block(x):
+            largest.copy_(x.detach().max())  # as a quantizer's observer does
+            return norm(x * (norm.weight / norm.running_var.sqrt())).tanh()
+
+        return lambda net, h: call(block, h)
+
+    got, report = checked(train, folded(), device)
+    assert identical(got, train(folded(), device)) and rules(report) == []
