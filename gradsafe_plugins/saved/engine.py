@@ -52,8 +52,10 @@ class Engine:
         self._scripts = ScriptWrappers(layers, self.writes)
         self._on_blind = on_blind
 
-    def install_hook_stack(self, replacements: Replacements) -> None:
+    def install_hook_stack(self, replacements: Replacements, knows_regions: bool) -> None:
         HOOK_STACK.serve(replacements, self._layers, self._on_blind)
+        if knows_regions:
+            self.regions.install(replacements)
 
     def install_hooks(self, replacements: Replacements) -> None:
         HOOK_STACK.switch_on(replacements)

@@ -26,12 +26,11 @@ class Switchboard:
     def __init__(self, loop: Loop, engine: Engine, can: Capabilities, install_events: Installer) -> None:
         self._loop = loop
         self._engine = engine
-        self._can = can
         self._installed: dict[str, Replacements] = {}
         # By the field of the plan that asks for it.
         self._installers: dict[str, Installer] = {
             "events": install_events,
-            "hook_stack": self._install_hook_stack,
+            "hook_stack": lambda replacements: engine.install_hook_stack(replacements, can.regions),
             "hooks": engine.install_hooks,
             "writes": engine.install_writes,
             "functional_out": wrap_functional_out,
@@ -53,11 +52,6 @@ class Switchboard:
         for name, install in self._installers.items():
             if getattr(plan, name) and name not in self._installed:
                 install(self._installed.setdefault(name, Replacements()))
-
-    def _install_hook_stack(self, replacements: Replacements) -> None:
-        self._engine.install_hook_stack(replacements)
-        if self._can.regions:
-            self._engine.regions.install(replacements)
 
     def _install_details(self, replacements: Replacements) -> None:
         self._engine.pack_hook.watch_closely(replacements)
