@@ -114,8 +114,8 @@ class Gradients:
             info for info in known if info.thread == thread or (alone and info.thread not in self._training_threads)
         ]
 
-    def has_trained(self, thread: int) -> bool:
-        return thread in self._training_threads or any(info.thread == thread for info in list(self.optimizers.values()))
+    def has_optimizer(self, thread: int) -> bool:
+        return any(info.thread == thread for info in list(self.optimizers.values()))
 
     def before_backward(self, backward: Backward) -> None:
         self.backwards += 1
@@ -292,10 +292,12 @@ class Gradients:
                 _add_to(index, gradient, args[1] if gradient.parameter.grad is target else target)
 
     def _grads_by_storage(self) -> _ByStorage:
+        """A thread that only loads data or logs sees none: reading a `.grad` that another is clearing can crash."""
         index = self._by_storage.get(threading.get_ident())
         if index is None:
             index = self._by_storage[threading.get_ident()] = {}
-            for gradient in self.refresh():
+            thread = self._running.training_thread()
+            for gradient in self.refresh(it for it in self.mine() if thread in (it.thread, *self._training_threads)):
                 grad = gradient.parameter.grad
                 if grad is not None:
                     _add_to(index, gradient, grad)

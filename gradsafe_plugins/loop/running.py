@@ -14,7 +14,7 @@ from gradsafe_plugins.source.places import Place, here
 
 class _Thread(threading.local):
     backward: Backward | None = None
-    only_runs_forwards = False  # while another thread trains
+    trains: bool | None = None  # true after a backward or a clear; false if it only runs forwards while another trains
 
 
 class Running:
@@ -28,7 +28,7 @@ class Running:
 
     def enter(self, backward: Backward) -> None:
         self.backwards.append(backward)
-        self.thread.backward, self.thread.only_runs_forwards = backward, False
+        self.thread.backward, self.thread.trains = backward, True
 
     def leave(self, backward: Backward) -> bool:
         """Return whether it was still running."""

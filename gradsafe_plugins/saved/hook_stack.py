@@ -97,9 +97,9 @@ class HookStack:
         self.sync()
 
     def leave_thread(self) -> None:
-        """Take our hooks off this thread until it runs a backward."""
+        """Take our hooks off this thread until it trains."""
         if self._layers is not None:
-            self._layers.running.thread.only_runs_forwards = self.was_disabled = True
+            self._layers.running.thread.trains, self.was_disabled = False, True
             self._on_blind(_ONLY_FORWARDS)
             self.sync()
 
@@ -146,7 +146,7 @@ class HookStack:
         if layers is not None and self._is_on and not (thread.disabled or thread.blocked):
             if thread.layers and thread.layers[-1].maker is not layers:
                 thread.layers[-1] = layers.over(thread.layers[-1].theirs)  # it is an earlier checker's
-            is_off = thread.in_engine or layers.running.thread.only_runs_forwards
+            is_off = thread.in_engine or layers.running.thread.trains is False
             wanted = thread.layers[-1].ours if thread.layers else None if is_off else layers.pack_hook.pair
         if wanted is not thread.ours:
             self._step_aside()

@@ -101,7 +101,8 @@ class Course:
         self.arm()
         running = self._loop.running
         if running.current() is None:
-            if (running.backwards or running.stepping) and not self._loop.gradients.has_trained(threading.get_ident()):
+            is_beside = (running.backwards or running.stepping) and not running.thread.trains
+            if is_beside and not self._loop.gradients.has_optimizer(threading.get_ident()):
                 HOOK_STACK.leave_thread()
                 return False
             self._reporter.timeline.add("forward", outside_modules(), self.engine.saves.serial)

@@ -77,6 +77,7 @@ class Steps:
         if self._course.rests and window.counts_without_site():
             return  # a resting loop's clears serve only to count iterations
         try:
+            self._running.thread.trains = True
             HOOK_STACK.sync()
             place, identity = call_site(window.open, _OWN_FRAMES)
             window.before_clear(identity)

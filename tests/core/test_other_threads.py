@@ -1,5 +1,6 @@
 """A thread that starts under a checker is checked. An older one has no hooks until it trains."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -224,3 +225,32 @@ def test_an_actors_graph_forbids_a_repair_and_the_learners_own_does_not(on_actor
         repaired = train(doubled_in_place)
         run_there(torch.sin, weight).tanh().mul_(2).sum().backward()
     assert close(repaired, train(doubled))
+
+
+def test_a_thread_that_has_cleared_a_module_keeps_the_hooks(on_actor):
+    with Checker() as checker:
+        run_there = on_actor()
+        run_there(torch.nn.Linear(2, 2).zero_grad)
+        forward_during_another_threads_backward(lambda: run_there(hooks_are_on))
+        assert run_there(hooks_are_on)
+    assert checker.report.blind_spots == []
+
+
+@pytest.mark.parametrize("work", [lambda batch: batch.div_(255), lambda batch: batch.numpy()])
+def test_a_thread_that_loads_data_reads_no_gradient(work):
+    """Reading a `.grad` while another thread sets it to None can crash the process."""
+    readers = set()
+
+    class Watched(torch.nn.Parameter):
+        @property
+        def grad(self):
+            readers.add(threading.get_ident())
+            return super().grad
+
+    weight = Watched(torch.ones(3))
+    with Checker():
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        weight.exp().sum().backward()
+        on_worker(work, torch.ones(3))
+        optimizer.step()
+    assert readers == {threading.get_ident()}
