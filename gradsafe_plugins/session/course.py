@@ -70,7 +70,8 @@ class Course:
         policy = self._reporter.settings.on_violation
         counts = window.iteration, window.accumulation_start, window.updates
         is_watching = checks_order and plan.phase is Phase.WATCHING
-        return Moment(checks_order, policy, plan.anomaly, *counts, scaled, window.accumulation_serial, is_watching)
+        details = scaled, window.accumulation_serial, is_watching, checks_order and plan.checksums
+        return Moment(checks_order, policy, plan.anomaly, *counts, *details)
 
     def start(self) -> None:
         self._running = True
@@ -172,6 +173,8 @@ class Course:
         self.settled_at = window.iteration
         self._policy.follow(window.iteration)
         self.engine.write_wrappers.follow_imports()
+        if not window.open and window.toggles_sampling(after_event):
+            self._replan()
         if not window.open and self.plan.anomaly == self._policy.wants_anomaly:
             return
         closes = window.open and window.is_over(after_event)
@@ -192,6 +195,7 @@ class Course:
         checks = watches or self._reporter.settings.always_on or self._has_repaired
         # Writes are wrapped at the first forward, so that what the program imports meets an untouched torch.
         writes = can.order and checks and self._saw_forward
+        reads_values = watches or (checks and self._window.is_sampling)
         return Plan(
             Phase.WATCHING if watches else Phase.PATCHED if self._has_repaired else Phase.IDLE,
             events=can.order,
@@ -199,7 +203,8 @@ class Course:
             hooks=can.repair and checks and self._allows_hooks,
             writes=writes,
             gradients=can.order and checks,
-            details=can.repair and watches,
+            details=can.repair and reads_values,
+            checksums=reads_values,
             functional_out=writes and (watches or self._has_repaired),
             anomaly=self._policy.wants_anomaly,
             ddp_wrappers=can.reductions,

@@ -12,6 +12,8 @@ from gradsafe_plugins.settings import Settings
 FREE_REOPENINGS = 8  # later ones must each be earned by a long enough rest
 REST_PER_WATCHED_ITERATION = 50
 MIN_UPDATES = 2
+# After the window, one iteration in this many has its values checked. A prime meets each phase of a periodic loop.
+SAMPLE_EVERY = 211
 _LONGEST_WAIT = 8  # times the window's length, for an optimizer's first step
 _LONGEST_ITERATION = 512  # backwards; ends the window of a loop whose optimizer never steps
 _MAX_SHAPES = 4096
@@ -22,6 +24,7 @@ class Window:
 
     def __init__(self, settings: Callable[[], Settings]) -> None:
         self.open = True
+        self.is_sampling = False  # the values of this one iteration are checked, although the window is closed
         self.iteration = 0
         self.accumulation_start = 0
         self.accumulation_serial = 0
@@ -34,6 +37,7 @@ class Window:
         self._settings = settings
         self._closed_at = 0
         self._held_until = 0
+        self._next_sample = 0  # an iteration
         self.shapes: set[object] = set()
         self._backwards: set[object] = set()  # these four: in this iteration
         self._backward_count = 0
@@ -60,6 +64,7 @@ class Window:
         self.opened_at += jump
         self._closed_at += jump
         self._held_until += jump
+        self._next_sample += jump
         self.accumulation_start = self.accumulation_start + jump if accumulating else self.iteration
         if not accumulating:
             self.accumulation_serial = next_serial()
@@ -116,9 +121,20 @@ class Window:
             self.shapes.add(shape)
         return True
 
+    def _done(self, after_event: bool) -> int:
+        """Return how many iterations are complete."""
+        return self.iteration + (after_event and not self.marked and self._last_event == self._closing_event)
+
+    def toggles_sampling(self, after_event: bool) -> bool:
+        """Begin or end a sampled iteration if it is time, and return whether it was."""
+        if self.iteration + 1 < self._next_sample or (done := self._done(after_event)) < self._next_sample:
+            return False
+        self.is_sampling = not self.is_sampling
+        self._next_sample = done + (1 if self.is_sampling else SAMPLE_EVERY - 1)
+        return True
+
     def is_over(self, after_event: bool = False) -> bool:
-        complete = after_event and not self.marked and self._last_event == self._closing_event
-        done = self.iteration + complete
+        done = self._done(after_event)
         if done < max(self.opened_at + self.length, self._held_until):
             return False
         waits_for_updates = self._accumulates and self.updates < MIN_UPDATES
@@ -132,8 +148,8 @@ class Window:
         self._held_until = max(self._held_until, self.iteration + 1 + iterations)
 
     def close(self) -> None:
-        self.open = False
-        self._closed_at = self.iteration
+        self.open = self.is_sampling = False
+        self._closed_at, self._next_sample = self.iteration, self.iteration + SAMPLE_EVERY
 
     def restart(self) -> None:
         self.open, self.updates = True, 0
