@@ -1,30 +1,26 @@
-"""The insides of DistributedDataParallel, and the ways by which a program's own collectives leave Python."""
+"""The insides of DistributedDataParallel."""
 
 from __future__ import annotations
 
 import inspect
 import sys
-from types import FrameType
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from gradsafe_plugins._torch import find
+from gradsafe_plugins._torch.collectives import FUNCTIONAL, FUNCTIONAL_RESULT, Collective
 from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins._torch.process_groups import default_group
-from gradsafe_plugins.heap import family, instances_of
+from gradsafe_plugins.heap import instances_of
 from gradsafe_plugins.replacements import Replacements
 
 Wrapper = DistributedDataParallel
 
 _SET_UP = "_ddp_init_helper"  # makes the reducer, also of a copied or unpickled wrapper
 _PREPARE = "prepare_for_backward"
-_FUNCTIONAL, _FUNCTIONAL_RESULT = "torch.distributed._functional_collectives", "_maybe_wrap_tensor"
-# Of a process group's methods, without underscores.
-_COLLECTIVES = ("allreduce", "allgather", "alltoall", "reduce", "gather", "scatter", "broadcast", "send", "recv")
-_BARRIERS = ("barrier", "monitored_barrier")
 _SYNC_BATCH_NORM = "torch.nn.modules._functions"
 
 
@@ -91,48 +87,10 @@ def collectives_so_far(wrapper: Wrapper) -> int:
         return 0
 
 
-def wrap_collectives(replacements: Replacements, on_collective: Callable[[list[Tensor]], None]) -> None:
-    """`on_collective` is given the tensors of each. A function ends in a group's method, however it was imported."""
-    skip_code = find("torch._dynamo.eval_frame", "skip_code")
-
-    def wrap(owner: Any, name: str) -> None:
-        original = getattr(owner, name)
-
-        def collective(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not is_traced() and replacements.live:
-                is_statistics = _is_called_by(_SYNC_BATCH_NORM, sys._getframe(1))
-                on_collective([] if is_statistics else list(_tensors_in((self, *args, *kwargs.values()))))
-            return original(self, *args, **kwargs)
-
-        # For a group written in Python, pybind takes this for an override, and calls it again unless it has the name.
-        collective.__code__ = collective.__code__.replace(co_name=name)
-        if skip_code is not None:
-            skip_code(collective.__code__)
-        replacements.replace(owner, name, collective)
-
-    for kind in set(family(dist.ProcessGroup)):
-        for name, value in list(vars(kind).items()):
-            is_collective = name in _BARRIERS or name.replace("_", "").startswith(_COLLECTIVES)
-            if is_collective and callable(value) and not isinstance(value, staticmethod):
-                wrap(kind, name)
-    # Functional collectives reach the group in C++, and then hand their result to this function.
-    if hasattr(sys.modules.get(_FUNCTIONAL), _FUNCTIONAL_RESULT):
-        wrap(sys.modules[_FUNCTIONAL], _FUNCTIONAL_RESULT)
-
-
-def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, (list, tuple)):
-            yield from _tensors_in(value)
-
-
-def _is_called_by(module: str, frame: FrameType | None) -> bool:
-    """Through any functions of torch.distributed."""
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("torch.distributed."):
-        frame = frame.f_back
-    return frame is not None and frame.f_globals.get("__name__") == module
+def is_for_statistics(collective: Collective) -> bool:
+    """Whether SyncBatchNorm has called it."""
+    frame = collective.caller()
+    return frame is not None and frame.f_globals.get("__name__") == _SYNC_BATCH_NORM
 
 
 def _names_in(*functions: object) -> set[str]:
@@ -147,9 +105,9 @@ def probe() -> None:
     expected = {_SET_UP, _PREPARE, "reducer", "process_group", "parameters_to_ignore", "require_backward_grad_sync"}
     missing = expected - _names_in(*vars(Wrapper).values())
     missing |= {"allreduce"} - _names_in(dist.all_reduce)
-    functional = getattr(sys.modules.get(_FUNCTIONAL), "all_reduce", None)
+    functional = getattr(sys.modules.get(FUNCTIONAL), "all_reduce", None)
     if functional is not None:
-        missing |= {_FUNCTIONAL_RESULT} - _names_in(functional)
+        missing |= {FUNCTIONAL_RESULT} - _names_in(functional)
     if missing:
         raise AttributeError(f"torch.distributed no longer uses {', '.join(sorted(missing))}")
     replacements = Replacements()

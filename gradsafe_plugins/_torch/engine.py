@@ -24,6 +24,7 @@ current_node: Callable[[], Node] | None = find("torch._C", "_current_autograd_no
 # Counts the autograd nodes that this thread has made; always 0 on torch 1.
 sequence_number: Callable[[], int] = find("torch._C._autograd", "_get_sequence_nr") or (lambda: 0)
 in_transform: Callable[[], bool] = find("torch._C", "_are_functorch_transforms_active") or (lambda: False)
+_swapping = threading.RLock()
 
 
 class EngineCall:
@@ -33,7 +34,7 @@ class EngineCall:
         self,
         run: Callable[[], Any],
         tensors: Sequence[Any],
-        grad_tensors: object = None,
+        grad_tensors: Sequence[Any] = (),
         keep_graph: bool = False,
         create_graph: bool = False,
         inputs: Sequence[Any] | None = None,
@@ -44,6 +45,7 @@ class EngineCall:
     ) -> None:
         self.run = run
         self.outputs = tensors
+        self.gradients = grad_tensors
         self.inputs = inputs or ()
         self.retains_graph = keep_graph
         self.creates_graph = create_graph
@@ -82,6 +84,34 @@ def wrap_functions(
     wrap("apply")
     if hasattr(FUNCTION_NODE, "apply_boxed"):
         wrap("apply_boxed")
+
+
+class _Intercepted:
+    """Stands in a Function's class for one of its methods, until that is next looked up."""
+
+    def __init__(self, function: type, name: str, handler: Callable[..., Any]) -> None:
+        self._function, self._name, self._handler = function, name, handler
+        self._own = vars(function).get(name)
+
+    def __get__(self, _: object, kind: type) -> Callable[..., Any]:
+        with _swapping:
+            if vars(self._function).get(self._name) is self:
+                if self._own is None:
+                    delattr(self._function, self._name)
+                else:
+                    setattr(self._function, self._name, self._own)
+        method = getattr(kind, self._name)
+        return lambda *args, **kwargs: self._handler(method, args, kwargs)
+
+
+def intercept_once(function: type, name: str, handler: Callable[..., Any]) -> None:
+    """Have `handler` run this method of a Function in its current `apply`. It is given the method and the arguments.
+
+    `apply` itself cannot be wrapped, since programs keep it in variables. It looks a method up just before calling it.
+    """
+    with _swapping:
+        if not isinstance(vars(function).get(name), _Intercepted):
+            setattr(function, name, _Intercepted(function, name, handler))
 
 
 def function_of(ctx: Node) -> Any:

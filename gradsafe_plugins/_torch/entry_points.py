@@ -25,10 +25,13 @@ REBINDING = frozenset(
 _MODULES = ("torch", "torch._VF", "torch._C._nn", "torch.nn.functional", "torch.linalg", "torch.fft", "torch.special")
 
 EXPOSURE = "numpy"  # no write, but from here on code outside torch can make one
+POINTER = "data_ptr"  # likewise, but a kernel that only reads is far more common
+COLLECTIVE, TRITON = "collective", "Triton kernel"
 OUT = "out="
 BROADCAST = "buffer broadcast"  # DDP sends every buffer before each forward, changed or not
 _AUTOGRAD = getattr(find("torch._C", "DispatchKey"), "AutogradFunctionality", None)
 _is_excluded = None if _AUTOGRAD is None else find("torch._C", "_dispatch_tls_is_dispatch_key_excluded")
+_TORCHS_OPERATORS = ("aten", "prim", "profiler", "c10d", "_c10d", "inductor", "gradsafe")  # their schemas are true
 _reading_operators: dict[int, Any] = {}  # by id, since their hash is a Python function
 
 
@@ -39,6 +42,7 @@ class EntryPoint:
     operation: str
     targets: Targets
     statistics: bool = False  # a hidden update of running statistics
+    moves_version: bool = True  # which all views of its target's base share
 
     @functools.cached_property
     def is_operator(self) -> bool:
@@ -52,7 +56,7 @@ class EntryPoint:
     @functools.cached_property
     def writes_first(self) -> bool:
         """Whether its first argument is all that it writes."""
-        return self.targets is _first and self.operation != EXPOSURE
+        return self.targets is _first and self.operation not in (EXPOSURE, POINTER)
 
 
 def _first(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
@@ -63,6 +67,12 @@ def _first(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
 def announced(operation: str) -> EntryPoint:
     """For a write that is known beforehand, and is given its target as the one argument."""
     return EntryPoint(operation, _first)
+
+
+@functools.lru_cache(maxsize=None)
+def launched(operation: str) -> EntryPoint:
+    """Likewise, for a kernel, which is given a list of targets."""
+    return EntryPoint(operation, _first, moves_version=False)
 
 
 def _out(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
@@ -100,11 +110,17 @@ def only_reads(operator: Any) -> bool:
 
 def _by_schema(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
     written = _written_arguments(args[0])
-    if not written:
+    if not written and not custom_name(args[0]):
         _reading_operators[id(args[0])] = args[0]
     for position, name in written:
         target = args[position + 1] if position + 1 < len(args) else kwargs.get(name)
         yield from target if isinstance(target, (list, tuple)) else (target,)
+
+
+def custom_name(operator: Any) -> str:
+    """Return the name of an operator that is not torch's own, and may write more than its schema says."""
+    name = str(operator)
+    return "" if name.startswith(_TORCHS_OPERATORS) else name
 
 
 @functools.lru_cache(maxsize=4096)
@@ -132,6 +148,7 @@ def methods() -> list[tuple[type, str, EntryPoint]]:
         (Tensor, name, EntryPoint(name, _first)) for name in [*names, "__setitem__"]
     ]
     found += [(Tensor, name, EntryPoint(EXPOSURE, _first)) for name in ("numpy", "__dlpack__") if hasattr(Tensor, name)]
+    found.append((Tensor, POINTER, EntryPoint(POINTER, _first)))
     operators = filter(None, (find("torch._ops", name) for name in ("OpOverload", "OpOverloadPacket")))
     return found + [(kind, "__call__", EntryPoint("torch.ops", _by_schema)) for kind in operators]
 

@@ -60,6 +60,19 @@ def is_training_norm(node: Node) -> bool:
     return hasattr(type(node), "_raw_saved_running_mean") and bool(is_training)
 
 
+def may_be_written_by(node: Node, buffer: Tensor) -> bool:
+    """Whether the node's own operation may write to this tensor, which needs no gradient, after it has saved it."""
+    name = type(node).__name__
+    if name == "CppFunction":  # TorchScript may have fused a norm
+        return buffer.dim() == 1 and "DifferentiableGraph" in node.name()
+    return name.startswith("Rrelu") or ("Norm" in name and buffer.dim() == 1 and is_training_norm(node))
+
+
+def saves_workspace(kind: type) -> bool:
+    """Whether this class of nodes is a fused kernel's, which saves buffers with parts that it never fills."""
+    return any(word in kind.__name__ for word in ("Attention", "Rnn", "Lstm", "Gru", "Ctc", "EmbeddingBag", "Cudnn"))
+
+
 @functools.lru_cache(maxsize=2048)
 def _names(kind: type) -> list[tuple[str, str]]:
     names = [name for name in dir(kind) if name.startswith(_RAW)]

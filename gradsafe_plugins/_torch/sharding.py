@@ -186,11 +186,6 @@ def is_engine_state(kind: type) -> bool:
     return str(kind.__module__).startswith(_DEEPSPEED_MOVERS) and not issubclass(kind, Module)
 
 
-def swaps_parameters(module: Module) -> bool:
-    """Whether FSDP puts gathered and sharded tensors into it by turns."""
-    return "_is_fsdp_managed_module" in vars(module)
-
-
 def local_part(tensor: Tensor) -> Tensor:
     """What this rank holds of a DTensor; any other tensor as it is."""
     return tensor if type(tensor) in PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)

@@ -156,6 +156,12 @@ def whole_storage(tensor: Tensor) -> Tensor:
     return row.conj() if row.is_conj() else torch._neg_view(row) if row.is_neg() else row
 
 
+def bytes_of(tensor: Tensor) -> Tensor:
+    """The bytes of its storage. Torch 1 has no untyped storage, and raises RuntimeError."""
+    empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return functools.partial(Tensor.set_, empty)(storage_of(tensor))  # not through our wrapper
+
+
 def has_memory(tensor: Tensor) -> bool:
     """Whether it is an ordinary tensor whose storage holds any bytes."""
     with without_overrides():
@@ -247,6 +253,15 @@ def may_be_numpy(tensor: Tensor) -> bool:
         return not (tensor.is_shared() or (can_ask and tensor.is_pinned()))
 
 
+def is_shared_with_processes(tensor: Tensor) -> bool:
+    """CUDA calls all of its memory shared, but only what came from another process cannot be resized."""
+    try:
+        storage = storage_of(tensor)
+        return not is_resizable(storage) and bool(storage.is_shared())
+    except RuntimeError:
+        return False
+
+
 def parameter_behind(tensor: Tensor) -> Tensor | None:
     """The Parameter that `tensor` is, or is a view of."""
     if isinstance(tensor, torch.nn.Parameter):
@@ -295,17 +310,24 @@ def same_values(first: Tensor, second: Tensor) -> bool:
         return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
-def close_values(old: Tensor, new: Tensor) -> bool:
-    """Whether they differ by rounding at most, as after normalizing twice. This waits for the device."""
+def close_values(old: Tensor, new: Tensor, loosely: bool = False) -> bool:
+    """Whether they differ by rounding at most, as after normalizing twice. This waits for the device.
+
+    `loosely` compares half of the digits, for values that have been through many operations.
+    """
     if same_values(old, new):
         return True
     with unobserved():
-        if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device) or not old.is_floating_point():
+        if not (is_ordinary(old) and is_ordinary(new) and (old.is_floating_point() or old.is_complex())):
             return False
-        eps, wide = torch.finfo(old.dtype).eps, torch.float64 if old.dtype == torch.float64 else torch.float32
+        if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
+            return False
+        eps = torch.finfo(old.dtype).eps
+        wide = old.dtype if old.is_complex() or old.dtype == torch.float64 else torch.float32  # float8 cannot add
         old, new = old.to(wide), new.to(wide)
-        floor = float(old.abs().nan_to_num(posinf=0).max()) * torch.finfo(wide).eps
-        return torch.allclose(old, new, rtol=2 * eps, atol=2 * floor, equal_nan=True)
+        share = max(eps, torch.finfo(torch.float32).eps) ** 0.5 if loosely else 2 * torch.finfo(wide).eps
+        largest = float(old.abs().nan_to_num(posinf=0).max())
+        return torch.allclose(old, new, rtol=2 * eps, atol=share * largest, equal_nan=True)
 
 
 def values_of(tensor: Tensor) -> Tensor:
@@ -338,5 +360,8 @@ def describe(tensor: Tensor) -> str:
     if type(tensor) not in PLAIN_TYPES and has_torch_function((tensor,)):
         with without_overrides():
             return describe(tensor)
-    shape = "nested" if getattr(tensor, "is_nested", False) else ", ".join(map(str, tensor.shape))
-    return f"{str(tensor.dtype).replace('torch.', '')}[{shape}]"
+    return describe_as(tensor.dtype, ["nested"] if getattr(tensor, "is_nested", False) else tensor.shape)
+
+
+def describe_as(dtype: torch.dtype, shape: Iterable[object]) -> str:
+    return f"{str(dtype).replace('torch.', '')}[{', '.join(map(str, shape))}]"

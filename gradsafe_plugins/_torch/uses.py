@@ -14,11 +14,16 @@ _MODE: Any = find("torch.overrides", "TorchFunctionMode") or object
 
 
 class Uses(_MODE):  # type: ignore[misc]
-    """Calls `on_use` with each tensor in a storage that `is_wanted`, once its values reach one that requires grad."""
+    """Calls `on_use` with each tensor in a storage that `is_wanted`, once its values reach one that requires grad.
 
-    def __init__(self, is_wanted: Callable[[int], bool], on_use: Callable[[Tensor], None]) -> None:
+    With `any_read`, it is enough that anything is computed from them.
+    """
+
+    def __init__(
+        self, is_wanted: Callable[[int], bool], on_use: Callable[[Tensor], None], any_read: bool = False
+    ) -> None:
         super().__init__()
-        self._is_wanted, self._on_use = is_wanted, on_use
+        self._is_wanted, self._on_use, self._any_read = is_wanted, on_use, any_read
         self._sources: dict[int, tuple[Tensor, list[Tensor]]] = {}  # by the storage of what was computed from them
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -30,7 +35,7 @@ class Uses(_MODE):  # type: ignore[misc]
             if (
                 (result is ... or isinstance(result, Tensor))
                 and not name.endswith("_like")
-                and not name.startswith("new_")
+                and not name.startswith(("new_", "__get__"))
             ):
                 # `x.type_as(y)` and `x.to(y)` read no value of y.
                 given = args[:1] if name.endswith("_as") or name == "to" else (*args, *(kwargs or {}).values())
@@ -39,6 +44,7 @@ class Uses(_MODE):  # type: ignore[misc]
 
     def _follow(self, inputs: list[Any], result: Any) -> None:
         target, is_in_graph = (0, True) if result is ... else (storage_key(result), result.requires_grad)
+        is_in_graph = is_in_graph or self._any_read
         keys = [(storage_key(item), item) for item in inputs if isinstance(item, Tensor)]
         # A view reads nothing, and a write in place does not read its target for the graph.
         sources = [item for key, item in keys if self._is_wanted(key) and key != target]

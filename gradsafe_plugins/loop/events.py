@@ -117,6 +117,14 @@ class Read:
             self.loss = reason
 
 
+class Difference(NamedTuple):
+    """A checkpoint's recomputation did not reproduce its forward."""
+
+    checkpoint: Place
+    first: Read  # the first tensor that differs, with the write that is known to have caused it
+    detail: str
+
+
 @dataclass(eq=False)
 class Backward:
     """One call of the autograd engine, with those nested in it. Without a place: gradient assigned by hand."""
@@ -133,6 +141,12 @@ class Backward:
     reads: list[Read] = field(default_factory=list)
     # Why a repair would not be provably exact: of one storage, by its key, or under None of any.
     reasons_to_stop: dict[int | None, str] = field(default_factory=dict)
+    comparisons: list[Any] = field(default_factory=list)  # of checksums, to be made when the engine has returned
+    unpacked: list[Any] = field(default_factory=list)  # those of them that are about a saved tensor
+    judges: list[Callable[[Backward], None]] = field(default_factory=list)  # of the others
+    differences: list[Difference] = field(default_factory=list)
+    spoiled_gradients: list[Read] = field(default_factory=list)  # overwritten while another node waited for them
+    has_lost_values: bool = False  # a write has reached what it read, and no copy could stand in
     failure: str = ""  # the text of the error that ended it
     failed_roots: list[Node] = field(default_factory=list)  # of the nested backward that raised it
     non_finite_source: Read | None = None  # the first node that produced NaN or infinity, in anomaly mode
@@ -165,4 +179,5 @@ class Backward:
         for read in self.reads:
             read.node = None
         self.outputs = ()
-        self.failed_roots.clear()
+        for held in (self.failed_roots, self.comparisons, self.unpacked, self.judges):
+            held.clear()

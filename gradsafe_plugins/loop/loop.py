@@ -6,6 +6,7 @@ from typing import Callable
 
 from torch.nn import Module
 
+from gradsafe_plugins._torch.collectives import Collectives
 from gradsafe_plugins.loop.clips import Clips, Scaling
 from gradsafe_plugins.loop.events import Write
 from gradsafe_plugins.loop.gradients import Gradients
@@ -23,6 +24,7 @@ class Loop:
     ) -> None:
         self.is_ignored = is_ignored
         self.running = Running()
+        self.collectives = Collectives()
         self.gradients = Gradients(self.running)
         self.clips = Clips(self.gradients)
         self.scaling = Scaling()

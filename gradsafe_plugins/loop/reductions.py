@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, TypeVar
 
 from gradsafe_plugins._torch import ddp
+from gradsafe_plugins._torch.collectives import Collective, Collectives
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.replacements import Replacements
@@ -13,10 +14,16 @@ T = TypeVar("T")
 
 
 class ReductionWrappers:
-    """A program without DDP meets none of these, and one whose gradients DDP reduces meets none on its collectives."""
+    """A program without DDP meets none of these, and where DDP reduces the gradients its collectives are not read."""
 
-    def __init__(self, replicas: Replicas, watch_saves: Callable[[Replacements, Callable[[Any], None]], None]) -> None:
+    def __init__(
+        self,
+        replicas: Replicas,
+        collectives: Collectives,
+        watch_saves: Callable[[Replacements, Callable[[Any], None]], None],
+    ) -> None:
         self._replicas = replicas
+        self._collectives = collectives
         self._watch_saves = watch_saves
         self._run, self._window = Replacements(), Replacements()  # each is live while that lasts
         self._run.live = self._window.live = False
@@ -55,7 +62,10 @@ class ReductionWrappers:
         ddp.wrap_reducers(replacements, _as_ours(self._replicas.note_prepared))
 
     def _follow_collectives(self, replacements: Replacements) -> None:
-        ddp.wrap_collectives(replacements, _as_ours(self._replicas.note_collective))
+        self._collectives.listen(replacements, _as_ours(self._note_collective))
+
+    def _note_collective(self, collective: Collective) -> None:
+        self._replicas.note_collective([] if ddp.is_for_statistics(collective) else collective.tensors())
 
 
 def _as_ours(handler: Callable[[T], Any]) -> Callable[[T], None]:

@@ -7,6 +7,7 @@ import re
 from typing import Iterable
 
 from gradsafe_plugins._torch.dynamo import COMPILED_NODE
+from gradsafe_plugins._torch.entry_points import COLLECTIVE, POINTER, TRITON
 from gradsafe_plugins.loop.events import LOST_UNHOOKED, Backward
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, by_culprit, loss_among, with_loss
 from gradsafe_plugins.source.places import Line, line_of, source_of
@@ -20,12 +21,13 @@ _ADVICE = {
 }
 _UNKNOWN_WRITER = (
     "clone the tensor where it is used. The writer is one that gradsafe cannot intercept, such as a C++ extension, "
-    "compiled code or a function that was put in a variable; look between the two lines above"
+    "a NumPy alias or a function that was put in a variable; look between the two lines above"
 )
 _IF_UNHOOKED = (
     "to have the write named and repaired, leave `always_on` at True, and start the checker before the forward pass "
     "and before the thread that runs it"
 )
+_IF_KERNEL = "hand this code a clone of the tensor, or have it write to a new one; its write moves no version"
 _OTHER_FORMS = {
     "__setitem__": "`x = x.clone()` before the write",
     "out=": "dropping `out=` and keeping the result",
@@ -67,6 +69,8 @@ class SavedTensorMutated(Rule):
 def _advice(operation: str, versionless: bool, line: Line | None, is_compiled: bool) -> str:
     if "_norm" in operation and not operation.endswith("_"):
         return "this call updates running statistics that an eval-mode call saved: run it first, or after backward"
+    if operation in (COLLECTIVE, TRITON, POINTER) or ("." in operation and operation != "torch.ops"):
+        return _IF_KERNEL
     is_hidden = versionless and operation not in _OTHER_FORMS
     if is_compiled and operation != "buffer broadcast":
         has_no_form = is_hidden or operation in ("", "__setitem__", *_ADVICE)

@@ -21,23 +21,29 @@ from gradsafe_plugins._torch.hooks import function_behind, is_checkpoints
 from gradsafe_plugins._torch.sharding import DEEPSPEED_HOOKS, module_being_hooked
 from gradsafe_plugins._torch.tensors import hooks_of, post_accumulate_hooks_of, storage_key
 from gradsafe_plugins.errors import our_code, raise_as_ours
-from gradsafe_plugins.heap import is_exactly
+from gradsafe_plugins.loop.events import Write
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.callbacks import Callback, Kind
+from gradsafe_plugins.saved.function_calls import FunctionCalls
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK
+from gradsafe_plugins.saved.kept_tensors import tensors_among
 from gradsafe_plugins.saved.other_hooks import Layers
+from gradsafe_plugins.saved.shared_gradients import SharedGradients
+from gradsafe_plugins.source.ctx_uses import code_of
 from gradsafe_plugins.source.places import NOWHERE, SAVE_DEPTH, Place
 from gradsafe_plugins.source.reach import is_atom, storages_held
 
 _LEAF_HOOK = "a gradient hook on a leaf may read the overwritten tensor in another way than as a saved tensor"
 _NEW_GLOBAL = "the backward of {function} can read a tensor whose writes gradsafe has not followed"
+_UNKNOWN = None, None, NOWHERE
 _BUILDS_A_GRAPH = frozenset({"enable_grad", "set_grad_enabled"})
 _TRUSTED_MODULES = (
     "torch.distributed.",
     *DEEPSPEED_HOOKS,
     "gradsafe_plugins.session.",
     "gradsafe_plugins.saved.regions",
+    "gradsafe_plugins.saved.shared_gradients",
 )
 
 
@@ -45,6 +51,8 @@ class CallbackWrappers:
     """Notes when each callback is made, and runs it through `Calls`."""
 
     def __init__(self, loop: Loop, layers: Layers) -> None:
+        self.functions = FunctionCalls(layers, loop.running, lambda ctx: self._of_contexts.get(id(ctx), _UNKNOWN)[0])
+        self.shared_gradients = SharedGradients(layers.saves, loop)
         self._loop = loop
         self._calls = layers.calls
         self._callbacks = layers.calls.callbacks
@@ -52,7 +60,8 @@ class CallbackWrappers:
         self._saves = layers.saves
         self._knows_checkpoints = layers.knows_checkpoints
         # By the id of a ctx, since a Function may go through the attributes of its own.
-        self._of_contexts: dict[int, tuple[Callback | None, weakref.ref[Any]]] = {}
+        self._of_contexts: dict[int, tuple[Callback | None, weakref.ref[Any], Place]] = {}
+        self._hooks: weakref.WeakSet[Callback] = weakref.WeakSet()
         self._holds_nothing: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()  # by Function
         self._handed_to: dict[int, int] = {}  # by id of a leaf's post-accumulate hooks: its storage
         self._leaf_hooks: weakref.WeakValueDictionary[int, dict[int, Any]] = weakref.WeakValueDictionary()
@@ -80,6 +89,11 @@ class CallbackWrappers:
         if hasattr(Tensor, "register_post_accumulate_grad_hook"):
             call_after(replacements, Tensor, "register_post_accumulate_grad_hook", self._on_leaf_hook)
 
+    @property
+    def has_any(self) -> bool:
+        """Whether a live graph holds a Function or a gradient hook."""
+        return bool(self._of_contexts or self._hooks)
+
     def _on_leaf_hook(self, handle: Any, leaf: Tensor, hook: Any) -> None:
         self.note_leaves([leaf])
 
@@ -100,14 +114,16 @@ class CallbackWrappers:
         replacements.replace(engine.FUNCTION_NODE, "__setattr__", __setattr__)
 
     def _on_kept(self, ctx: Any, name: str, value: Any) -> None:
-        callback, reference = self._of_contexts.get(id(ctx), (None, None))
+        callback, reference, place = self._of_contexts.get(id(ctx), _UNKNOWN)
         if callback is None and reference is not None and name != engine.MARKED_DIRTY:
             callback = self._calls.add(Kind.FUNCTION, self._place(engine.function_of(ctx).backward))
-            self._of_contexts[id(ctx)] = callback, reference
+            self._of_contexts[id(ctx)] = callback, reference, place
             self._callbacks.begin_function(True, callback, sys._getframe(2).f_back)
+        if callback is not None and tensors_among([value]):
+            self.functions.keeps_tensors[engine.function_of(ctx)] = True
         if callback is not None and callback.state is not None:
             if name == engine.MARKED_DIRTY:
-                callback.state.note_dirty(_tensors_among([value]))
+                callback.state.note_dirty(tensors_among([value]))
             else:
                 callback.state.add([value])
             if callback.kind is Kind.CHECKPOINT and name == "run_function" and not any(ctx.needs_input_grad):
@@ -146,10 +162,7 @@ class CallbackWrappers:
 
     def _place(self, code: Any) -> Place:
         """After the window, the callback's own first line stands for where it was used."""
-        if self._pack_hook.is_watching:
-            return self._callbacks.place(SAVE_DEPTH)
-        code = getattr(code, "__code__", None)
-        return NOWHERE if code is None else ([(code, code.co_firstlineno)], None)
+        return self._callbacks.place(SAVE_DEPTH) if self._pack_hook.is_watching else _first_line_of(code)
 
     def _meet_if_trusted(self, code: Any) -> bool:
         if not _is_trusted(code):
@@ -169,11 +182,14 @@ class CallbackWrappers:
             builds_graph = torch.is_grad_enabled() and (is_plain or not self._meet_if_trusted(function))
             if builds_graph:
                 callback = None if is_plain else self._callback_for(ctx, function, is_new=is_plain is None)
+                place = self._callbacks.place(SAVE_DEPTH) if self._pack_hook.is_watching else NOWHERE
                 known, key = self._of_contexts, id(ctx)
-                known[key] = callback, weakref.ref(ctx, lambda _: known.pop(key, None))
+                known[key] = callback, weakref.ref(ctx, lambda _: known.pop(key, None)), place
                 self._pack_hook.note_forward()
             if callback is not None or self._callbacks.thread.function is not None:
                 self._callbacks.begin_function(builds_graph, callback, sys._getframe(1).f_back)
+            if (builds_graph or self._saves.checksums.is_on) and not engine.in_transform():
+                self.functions.before_forward(ctx, function, callback)
         except Exception as error:
             raise_as_ours(error)
 
@@ -186,9 +202,48 @@ class CallbackWrappers:
         return self._calls.add(Kind.FUNCTION, self._place(function.backward), (), ctx if recomputes else None)
 
     def _run_function(self, apply: Callable[..., Any], ctx: Any, gradients: tuple[Any, ...]) -> Any:
-        callback, reference = self._of_contexts.get(id(ctx), (None, None))
+        callback, reference, place = self._of_contexts.get(id(ctx), _UNKNOWN)
+        if reference is not None and self._saves.checksums.is_on and not is_traced():
+            return self._run_as_suspect(apply, ctx, gradients, callback, place)
         if callback is None and reference is not None and not self._saves.damaged.references:
             return apply(ctx, *gradients)
+        return self._run_callback(apply, ctx, gradients, callback)
+
+    def _run_as_suspect(
+        self, apply: Callable[..., Any], ctx: Any, gradients: tuple[Any, ...], callback: Callback | None, place: Place
+    ) -> Any:
+        """See NOTE [ Checksums ]. The backward is handed its saved tensors later, if it asks for them."""
+        function, thread = engine.function_of(ctx), self._saves.thread
+        write = functools.partial(_write_by, f"{function.__name__}.backward", function.backward)
+        with our_code():
+            finishes = [self.shared_gradients.watch(gradients, ctx, place, write)]
+        outer, thread.suspect = thread.suspect, (write, finishes)
+        try:
+            if callback is None and not self._saves.damaged.references:
+                return apply(ctx, *gradients)
+            return self._run_callback(apply, ctx, gradients, callback)
+        finally:
+            thread.suspect = outer
+            with our_code():
+                for finish in filter(None, finishes):
+                    finish()
+
+    def _run_callback(
+        self, apply: Callable[..., Any], ctx: Any, gradients: tuple[Any, ...], callback: Callback | None
+    ) -> Any:
+        if callback is None or not callback.kept:
+            return self._run_backward(apply, ctx, gradients, callback, [])
+        with self.functions.kept.restored(callback, ctx) as copies:
+            return self._run_backward(apply, ctx, gradients, callback, copies)
+
+    def _run_backward(
+        self,
+        apply: Callable[..., Any],
+        ctx: Any,
+        gradients: tuple[Any, ...],
+        callback: Callback | None,
+        copies: list[Any],
+    ) -> Any:
         function = engine.function_of(ctx)
         if callback is None:
             if is_traced() or _is_trusted(function):
@@ -198,10 +253,16 @@ class CallbackWrappers:
         is_torchs = engine.is_torchs(function)
         attributes = vars(ctx)
         call = self._calls.begin(callback, sys._getframe(), attributes.values, None if is_torchs else function)
+        call.copies_of_leaves += copies
         try:
+            if callback.recomputes:
+                call.function, call.gradients = function, [0 if it is None else id(it) for it in gradients]
+                call.returns = callback.forward and self._calls.values.follow(code_of(function.backward))
+            elif not is_torchs and self._callbacks.log.latest_to_weight > callback.serial:
+                self._calls.recomputations.follow_reads(call)
             if attributes and (call.held or self._loop.shards.latest) and (callback.recomputes or not is_torchs):
                 with our_code():
-                    kept, recomputations = _tensors_among(attributes.values()), self._calls.recomputations
+                    kept, recomputations = tensors_among(attributes.values()), self._calls.recomputations
                     recomputations.note_kept(call, kept)
                     if callback.recomputes:
                         recomputations.note_unpacked(call, [item for item in kept if item.requires_grad])
@@ -214,6 +275,7 @@ class CallbackWrappers:
             return hook
         with our_code():
             callback = self._calls.add(Kind.HOOK, self._place(hook), [hook])
+            self._hooks.add(callback)
 
         def run(*gradients: Any) -> Any:
             if is_traced() or not replacements.live:
@@ -221,10 +283,18 @@ class CallbackWrappers:
             if engine.is_accumulating(gradients):
                 callback.retire()
             call = self._calls.begin(callback, sys._getframe(), lambda: (hook,))
+            finish = None
             try:
+                if self.shared_gradients.books:
+                    with our_code():
+                        write = functools.partial(_write_by, "hook", function_behind(hook))
+                        finish = self.shared_gradients.watch(gradients, None, callback.place, write)
                 return HOOK_STACK.call(hook, *gradients)
             finally:
                 self._calls.end(call)
+                if finish is not None:
+                    with our_code():
+                        finish()
 
         with contextlib.suppress(AttributeError):
             functools.update_wrapper(run, hook)
@@ -246,13 +316,13 @@ def _recomputes(function: Any) -> bool:
     return not _BUILDS_A_GRAPH.isdisjoint(getattr(getattr(backward, "__code__", None), "co_names", ()))
 
 
-def _tensors_among(values: Iterable[Any]) -> list[Tensor]:
-    groups = (
-        value.values() if type(value) is dict else value if is_exactly(value, list, tuple) else (value,)
-        for value in values
-    )
-    items = (item for group in groups for item in group)
-    return [item for item in items if issubclass(type(item), Tensor)]
+def _first_line_of(function: Any) -> Place:
+    code = code_of(function)
+    return NOWHERE if code is None else ([(code, code.co_firstlineno)], None)
+
+
+def _write_by(operation: str, function: Any) -> Write:
+    return Write(operation, _first_line_of(function))
 
 
 def _is_trusted(code: Any) -> bool:

@@ -27,7 +27,7 @@ import sys
 import threading
 import weakref
 from types import FrameType
-from typing import Any, Callable, Collection, Iterable
+from typing import Any, Callable, Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -63,6 +63,8 @@ class Callback:
     is_unlogged = False  # its forward ran while gradsafe was not logging writes
     saves = 0  # that a non-reentrant checkpoint's forward has made so far
     state: Any = None  # in the window, what it held at its forward
+    forward: Any = None  # what a checkpoint's recomputation is compared with
+    kept: tuple[tuple[str, int, Any], ...] = ()  # of each tensor on a Function's `ctx`: its attribute, id and record
 
     def __init__(self, waiting: dict[int, None], kind: Kind, place: Place, event: int, recomputes: bool) -> None:
         self._waiting = waiting
@@ -92,6 +94,13 @@ class Call:
     position = 0  # of the save that a non-reentrant recomputation is making
     held: Collection[int] = ()  # the written storages that it holds outside any module
     overwritten: Collection[int] = ()  # likewise, the storages of overwritten records
+    function: Any = None  # these three: of a Function that recomputes
+    gradients: Sequence[int] = ()  # the ids of those that it has received
+    returns: Any = None
+    compared: Any = None  # the comparisons of a recomputation with its forward, if it has any
+    is_reproduced = False  # they have all been equal, bit for bit
+    doubts: tuple[str, ...] = ()  # reasons to stop unless they are
+    suspect: Write | None = None  # of a tensor that the recomputation has used
     answered = 0  # for an unpack hook: the identity of the tensor for which a record answers
 
     def __init__(self, callback: Callback, caller: FrameType | None, saves: int) -> None:
@@ -284,10 +293,21 @@ class Callbacks:
             entries = [entry for entry in entries if not call.answered or entry.rebound != call.answered]
             entry = next((entry for entry in entries if not entry.write.statistics), None)
             if entry is not None:
-                forbid_repairs(_HOLDS.format(callback=callback, writer=where(entry.write.place)))
+                reason = _HOLDS.format(callback=callback, writer=where(entry.write.place))
+                if any(entry is other for other in others):
+                    forbid_repairs(reason)
+                else:
+                    self.doubt(call, reason)
         for key, write in victims:
             if self._predates(callback, write):
                 forbid_repairs(_HOLDS_VICTIM.format(callback=callback), key)
+
+    def doubt(self, call: Call, reason: str) -> None:
+        """A recomputation has repeated a write, such as a counter's. That is harmless if its values are the same."""
+        if call.compared:
+            call.doubts += (reason,)
+        elif not call.is_reproduced:
+            self._loop.running.forbid_repairs(reason)
 
     def look_into_modules(self, victims: dict[int, Write]) -> None:
         """A repair is needed, of the tensors in these storages. Finish rule 3 for the calls of this iteration."""

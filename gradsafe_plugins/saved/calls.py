@@ -15,6 +15,7 @@ from gradsafe_plugins.saved.callbacks import Call, Callback, Callbacks, Kind
 from gradsafe_plugins.saved.held_state import HeldState
 from gradsafe_plugins.saved.pack_hook import PackHook
 from gradsafe_plugins.saved.recomputations import Recomputations
+from gradsafe_plugins.saved.recomputed_values import RecomputedValues
 from gradsafe_plugins.saved.records import Saved
 from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.source.places import Place
@@ -30,7 +31,9 @@ class Calls:
         recomputations: Recomputations,
         pack_hook: PackHook,
         running: Running,
+        values: RecomputedValues,
     ) -> None:
+        self.values = values
         self.callbacks = callbacks
         self.recomputations = recomputations
         self.changed_state: tuple[int, str] | None = None  # the last one that the window saw, with its iteration
@@ -43,7 +46,7 @@ class Calls:
         self._pack_hook.note_forward()  # a callback may come before the first save
         callback = self.callbacks.add(kind, place, recomputes)
         if self._pack_hook.is_watching:
-            callback.state = HeldState(callback.recomputes)
+            callback.state = HeldState()
             if roots:
                 callback.state.add(roots)
         return callback
@@ -74,6 +77,9 @@ class Calls:
     def end(self, call: Call) -> None:
         try:
             try:
+                if call.returns is not None:
+                    call.returns.stop()
+                    call.returns = None
                 if call.checks is not None and call.checks.uses is not None:
                     call.checks.uses.__exit__(None, None, None)
                 if call.builds_graph or call.saves != self._saves.count:

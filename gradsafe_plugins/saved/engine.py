@@ -12,11 +12,13 @@ from gradsafe_plugins.saved.callbacks import Callbacks
 from gradsafe_plugins.saved.calls import Calls
 from gradsafe_plugins.saved.copies import Copies
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK
+from gradsafe_plugins.saved.kernel_wrappers import KernelWrappers
 from gradsafe_plugins.saved.numpy_writes import NumpyWrites
 from gradsafe_plugins.saved.originals import Originals
 from gradsafe_plugins.saved.other_hooks import Layers
 from gradsafe_plugins.saved.pack_hook import PackHook
 from gradsafe_plugins.saved.recomputations import Recomputations
+from gradsafe_plugins.saved.recomputed_values import RecomputedValues
 from gradsafe_plugins.saved.regions import RegionWrappers
 from gradsafe_plugins.saved.scripts import ScriptWrappers
 from gradsafe_plugins.saved.tensors import SavedTensors
@@ -37,17 +39,19 @@ class Engine:
         on_unrepairable: Callable[[list[Read]], None],
     ) -> None:
         copies = Copies(max_copy_mb, on_blind)
-        self.saves = saves = SavedTensors(copies, loop)
+        self.saves = saves = SavedTensors(copies, loop, on_blind)
         self.callbacks = callbacks = Callbacks(saves, loop)
         self.recomputations = Recomputations(callbacks, copies, loop)
         self.numpy_writes = NumpyWrites()
         self.pack_hook = PackHook(saves, callbacks, self.recomputations, loop.origins, self.numpy_writes, on_forward)
-        self.calls = Calls(saves, callbacks, self.recomputations, self.pack_hook, loop.running)
+        values = RecomputedValues(saves.checksums, loop.running, on_blind)
+        self.calls = Calls(saves, callbacks, self.recomputations, self.pack_hook, loop.running, values)
         self._layers = layers = Layers(saves, self.pack_hook, self.calls, loop.running, knows_checkpoints)
         self.callback_wrappers = CallbackWrappers(loop, layers)
         self.originals = Originals(layers)
         self.writes = Writes(loop, layers, self.numpy_writes, on_blind)
         self.write_wrappers = WriteWrappers(self.writes, saves, loop)
+        self.kernel_wrappers = KernelWrappers(self.writes, self.callback_wrappers.functions, loop.collectives)
         self.regions = RegionWrappers(loop, saves, self.writes.run_announced, on_blind, on_unrepairable)
         self._scripts = ScriptWrappers(layers, self.writes)
         self._on_blind = on_blind
@@ -64,6 +68,7 @@ class Engine:
 
     def install_writes(self, replacements: Replacements) -> None:
         self.write_wrappers.install(replacements)
+        self.kernel_wrappers.install(replacements)
         self._scripts.install(replacements)
         self.originals.install_while_recording(replacements)
 

@@ -36,6 +36,9 @@ class Index:
     def get(self, key: int) -> list[Saved]:
         return _alive(self.references.get(key, ()))
 
+    def newest_first(self, key: int) -> Iterator[Saved]:
+        return filter(None, map(weakref.ref.__call__, reversed(self.references.get(key, ()))))
+
     def pop(self, key: int) -> list[Saved]:
         return _alive(self.references.pop(key, ()))
 

@@ -55,7 +55,7 @@ class Listener(NamedTuple):
     prepare: Callable[..., Callable[[], object] | None]  # announces a write, and returns what must be called after it
 
 
-_AT_REST = SimpleNamespace(quiet_at=0, count=0, tracking=False, passes=lambda *call: True)
+_AT_REST = SimpleNamespace(quiet_at=0, count=0, tracking=False)
 NOBODY = Listener(_AT_REST, _AT_REST, _AT_REST, _AT_REST, lambda *write: None)
 
 
@@ -74,6 +74,7 @@ class Wrappers:
         def wrap(original: Callable[..., Any], entry: EntryPoint) -> Any:
             may_clear = entry.operation in CLEARING_OPERATIONS
             writes_first, is_operator, is_norm = entry.writes_first, entry.is_operator, entry.operation == "batch_norm"
+            is_pointer = entry.operation == entry_points.POINTER
 
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 if in_dynamo():
@@ -82,6 +83,8 @@ class Wrappers:
                     finish = None
                 elif writes_first:
                     finish = None if writes.passes(entry, args, kwargs) else prepare(entry, args, kwargs)
+                elif is_pointer:
+                    finish = writes.before_pointer(args[0])
                 elif is_norm:
                     finish = writes.passes_norm(args, id(sys._getframe())) or prepare(entry, args, kwargs)
                 else:

@@ -120,8 +120,10 @@ class Originals:
         if len(backwards) == 1 and not backwards[0].retains_graph and (current_node is None or current_node() is node):
             for saved in records:
                 saved.is_used_up = True
+        if suspect := self._saves.thread.suspect:
+            suspect[1].append(self._saves.checksums.suspect([it for it in tensors if it is not None], suspect[0]))
         calls = self._callbacks.running and self._callbacks.thread.calls
-        if calls and calls[-1].callback.recomputes:
+        if calls and (calls[-1].callback.recomputes or calls[-1].checks is not None):
             self._layers.calls.recomputations.note_unpacked(calls[-1], tensors)
         # Torch 2 skips the hooks for Python numbers, and other hooks hand out what they would without us.
         if len(records) != sum(item is not None for item in tensors) or any(saved.by_value for saved in records):

@@ -35,9 +35,10 @@ from gradsafe_plugins._torch.tensors import (
 )
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.running import Running
-from gradsafe_plugins.saved.callbacks import Callback, Kind
+from gradsafe_plugins.saved.callbacks import Call, Callback, Kind
 from gradsafe_plugins.saved.calls import Calls
 from gradsafe_plugins.saved.pack_hook import PackHook
+from gradsafe_plugins.saved.recomputed_values import Forward
 from gradsafe_plugins.saved.records import Saved
 from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.source.places import NOWHERE, SAVE_DEPTH
@@ -138,6 +139,8 @@ class _UsersHooks(_Composed):
         with our_code():
             if _has_coped(saved, result):
                 return result
+            if not isinstance(result, Tensor) or storage_key(result) != storage_key(saved.tensor):
+                saved.checksum = None  # backward reads other memory
             if saved.damage is not None and saved.damage.write.operation in REBINDING and isinstance(result, Tensor):
                 saved.damage.rebound = result  # their hooks may have kept the very tensor whose shape has changed
         values = self._saves.unpack(saved)
@@ -156,6 +159,9 @@ class _Checkpoint(_Composed):
         callbacks = layers.calls.callbacks
         self.callback = layers.calls.add(Kind.CHECKPOINT, callbacks.place(SAVE_DEPTH), theirs, theirs[1])
         self.recomputed: dict[int, Saved] = {}  # by position among the saves
+        self.call: Call | None = None  # the last recomputation
+        if layers.calls.values.is_on:
+            self.callback.forward = Forward()
         self.reads_before = 0  # of the backward, when the last unpack began
         self._open = callbacks.thread.checkpoints
         self._open.append(self.callback)
@@ -172,16 +178,25 @@ class _Checkpoint(_Composed):
             return tensor.answer((self.pack, self.unpack))
         pack_hook = self._layers.pack_hook
         first = None if pack_hook.detailed_from else pack_hook.pack_in_detail(tensor, sys._getframe().f_back, False)
+        if self.callback.forward is not None:
+            with our_code():
+                place = first.place if first else self.callback.place
+                self._layers.calls.values.note_forward_save(self.callback.forward, tensor, place)
         self.callback.saves = count = self.callback.saves + 1
         return self.theirs[0](tensor), first, count - 1
 
     def _unpack(self, packed: Any, first: Saved | None, position: int) -> Any:
         thread, backwards = self._layers.thread, self._layers.running.backwards
         self.reads_before = len(backwards[-1].reads) if backwards else 0
-        outer, thread.unpacking = thread.unpacking, self
+        outer, thread.unpacking, earlier = thread.unpacking, self, self.call
         self._saves.thread.callbacks += 1  # the recomputation may write to its inputs
         try:
             result = self.theirs[1](packed)
+        except Exception as error:
+            if self.call is not None and self.call is not earlier:
+                with our_code():
+                    self._layers.calls.values.note_failure(self.call, error, self.recomputed)
+            raise
         finally:
             self._saves.thread.callbacks -= 1
             thread.unpacking = outer
@@ -191,6 +206,8 @@ class _Checkpoint(_Composed):
         saved.serial = self.callback.event  # a recomputation's saves count as made by the forward
         if first is not None:
             saved.known_place = first.place
+        if self.call is not None and self.call.compared:
+            self._layers.calls.values.note_unpack(self.call, position, saved)
         values = self._saves.unpack(saved)
         return result if values is saved.tensor else values
 
@@ -208,7 +225,8 @@ class _Recomputation(_Composed):
         backwards = layers.running.backwards
         self._input_reads = backwards[-1].reads[checkpoint.reads_before :] if backwards else []
         self._call = layers.calls.begin(checkpoint.callback, caller, lambda: checkpoint.theirs)
-        self._call.builds_graph = True
+        self._call.builds_graph, checkpoint.call = True, self._call
+        layers.calls.values.begin(self._call)
 
     def close(self) -> None:
         super().close()
@@ -223,6 +241,9 @@ class _Recomputation(_Composed):
         position = self._call.position
         saved = self._recomputed[position] = self._layers.pack_hook.pack(tensor, 2)
         saved.by_value, self._call.position = True, position + 1
+        if self._call.compared is not None:
+            with our_code():
+                self._layers.calls.values.note_save(self._call, position, tensor, saved)
         return self.theirs[0](tensor), None, None
 
 

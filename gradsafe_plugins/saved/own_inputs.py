@@ -8,15 +8,12 @@ from __future__ import annotations
 
 from typing import Callable, NamedTuple
 
-import torch
 from torch import Tensor
 
 from gradsafe_plugins._torch.devices import is_capturing
-from gradsafe_plugins._torch.tensors import DATA, identity_of, is_ordinary, storage_key, unobserved
+from gradsafe_plugins._torch.tensors import DATA, close_values, identity_of, is_ordinary, storage_key, unobserved
 from gradsafe_plugins.loop.events import Write
 from gradsafe_plugins.saved.copies import Copies, Copy
-
-_FLOAT32_EPS = 2.0**-23
 
 
 class Repeat(NamedTuple):
@@ -68,12 +65,8 @@ class OwnInputs:
 
 
 def _differs_beyond_rounding(repeat: Repeat) -> bool:
-    """Normalizing twice moves the last digits and harms nothing, so half of the digits are compared."""
+    """Normalizing twice moves the last digits and harms nothing."""
     with unobserved():
         old, new = repeat.before.values, DATA.__get__(repeat.tensor)
-        if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device) or old.is_meta or not old.numel():
-            return False
-        tolerance = max(torch.finfo(old.dtype).eps, _FLOAT32_EPS) ** 0.5
-        wide = torch.complex64 if old.is_complex() else torch.float32  # float8 has no arithmetic
-        old, new = old.to(wide), new.to(wide)
-        return bool(((new - old).abs() > tolerance * old.abs().nan_to_num(posinf=0).max()).any())
+        is_alike = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+        return is_alike and not close_values(old, new, loosely=True)

@@ -177,6 +177,8 @@ class PackHook:
                 saved = self._record(tensor, place, frame)
                 saved.kind, saved.tensor = type(tensor), tensor.detach()
                 self._saves.index_parts(saved)
+        if keep and self._saves.checksums.is_on and not saved.ignored_by_backward:
+            self._saves.checksums.take(saved)
         if self.is_watching and place is not None and (self._last is not before or callbacks.backwards):
             number = sequence_number() or next_number()
             self._origins.waiting.append((number, get_ident(), place, saved.serial, ref(saved)))

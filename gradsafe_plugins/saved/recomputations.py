@@ -53,7 +53,7 @@ from gradsafe_plugins.source.places import SAVE_DEPTH, Line, Place, line_of, mod
 from gradsafe_plugins.source.reach import storages_held
 
 RECOMPUTED = "recomputes part of the graph from it, and cannot be given its old values"
-_KEPT = "reads it in another way than as a saved tensor, and cannot be given its old values"
+KEPT = "reads it in another way than as a saved tensor, and cannot be given its old values"
 _WRITES_AGAIN = "writes to it again during backward, so no copy holds what forward used"
 _MAY_DIFFER = "recomputes part of the graph from a tensor that {writer} overwrote"
 _NOT_COMPARED = "a checkpoint recomputed from a tensor that {writer} had written since; the values were not compared"
@@ -150,11 +150,24 @@ class Recomputations:
         if CAN_SEE_USES and self._log.latest_followed > call.callback.serial and not has_compiled_code():
             checks.uses = Uses(self._log.entries.__contains__, on_use).__enter__()
 
+    def follow_reads(self, call: Call) -> None:
+        """Weights were stepped since this Function's forward, and its backward may reach them through a module."""
+
+        def on_use(tensor: Tensor) -> None:
+            if storage_key(tensor) not in self._checks(call).reported:
+                self.note_kept(call, [tensor])
+
+        if CAN_SEE_USES and not has_compiled_code():
+            self._checks(call).uses = Uses(self._log.entries.__contains__, on_use, any_read=True).__enter__()
+
     def note_unpacked(self, call: Call, tensors: Iterable[Tensor | None]) -> None:
         """A Function's tensors are saved after its forward, so a recomputation that writes them does so twice."""
         checks = self._checks(call)
         with without_overrides():
             for tensor in (item for item in tensors if item is not None):
+                if not call.callback.recomputes:  # its record has answered for it
+                    checks.reported.add(storage_key(tensor))
+                    continue
                 checks.inputs.append((tensor, version_of(tensor)))
                 if not call.builds_graph:
                     checks.own_inputs.add(tensor)
@@ -210,7 +223,7 @@ class Recomputations:
             key = storage_key(tensor)
             for entry in self._callbacks.writes_for(callback, key, call.began)[1]:
                 if _was_stepped(tensor, entry.write):
-                    self._report(call, key, entry.write, describe(tensor), callback.place, _KEPT)
+                    self._report(call, key, entry.write, describe(tensor), callback.place, KEPT)
 
     def _note_use(self, call: Call, tensor: Tensor, key: int, find_place: Callable[[], Place]) -> None:
         if key in self._checks(call).reported:
@@ -229,6 +242,7 @@ class Recomputations:
         if culprit:
             self._report(call, key, culprit.write, describe(tensor), find_place(), RECOMPUTED)
         elif ((others or late) and not is_refilled) or any(not entry.write.statistics for entry in (*own, *others)):
+            call.suspect = call.suspect or (*others, *own)[0].write
             writer = where((*others, *own)[0].write.place)
             self._loop.running.forbid_repairs(f"{call.callback} {_MAY_DIFFER.format(writer=writer)}")
 
@@ -264,18 +278,15 @@ class Recomputations:
     def end(self, call: Call) -> None:
         checks, callback = call.checks, call.callback
         own = (self._callbacks.writes_for(callback, key, call.began)[0] for key in call.written)
-        writes_again = any(not entry.write.statistics for entries in own for entry in entries)
+        if any(not entry.write.statistics for entries in own for entry in entries):
+            self._callbacks.doubt(call, f"{callback} {_WRITES_AGAIN}")
         if checks is not None:
             with without_overrides():
-                writes_again = writes_again or any(
-                    version_of(tensor) != version or storage_key(tensor) in call.written
-                    for tensor, version in checks.inputs
-                )
+                if any(version_of(it) != version or storage_key(it) in call.written for it, version in checks.inputs):
+                    self._loop.running.forbid_repairs(f"{callback} {_WRITES_AGAIN}")
             for tensor, write in checks.own_inputs.changed:
                 if not self._loop.is_ignored(write):
                     self._report(call, storage_key(tensor), write, describe(tensor), callback.place, _WRITES_AGAIN)
-        if writes_again:
-            self._loop.running.forbid_repairs(f"{callback} {_WRITES_AGAIN}")
 
     def _report(self, call: Call, key: int, write: Write, tensor: str, place: Place, loss: str) -> None:
         self._checks(call).reported.add(key)

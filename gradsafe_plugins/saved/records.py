@@ -2,23 +2,45 @@
 
 from __future__ import annotations
 
-import inspect
 import weakref
 from types import CodeType
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from torch import Tensor
 from torch.nn import Parameter
 
 from gradsafe_plugins._torch.devices import is_capturing
 from gradsafe_plugins._torch.engine import FUNCTION_NODE, function_of
-from gradsafe_plugins._torch.tensors import identity_of, same_values, version_of
+from gradsafe_plugins._torch.sums import Sums
+from gradsafe_plugins._torch.tensors import close_values, identity_of, same_values, version_of
 from gradsafe_plugins.loop.events import Write
 from gradsafe_plugins.saved.copies import Copy
+from gradsafe_plugins.source.ctx_uses import code_of
 from gradsafe_plugins.source.places import NOWHERE, Place, place_at
 
 LOST_UNSEEN = "it was modified by code that gradsafe cannot intercept, so its original values are gone"
 LOST_NO_ROOM = "there was no room for a copy (see max_copy_mb)"
+OWN_WRITE = "an autograd.Function has overwritten a tensor that it had saved, and may be meant to see either value"
+
+
+class Checksum:
+    """The sums of a tensor at its save. It keeps none of the tensor's memory. See NOTE [ Checksums ]."""
+
+    __slots__ = ("is_buffer", "is_weight", "place", "serial", "sums", "suspects")
+
+    def __init__(
+        self, sums: Sums, place: Place, serial: int = 0, is_buffer: bool = False, is_weight: bool = False
+    ) -> None:
+        self.sums = sums
+        self.place = place
+        self.serial = serial
+        self.is_buffer = is_buffer  # it needs no gradient, and is no Parameter
+        self.is_weight = is_weight  # it is a Parameter or a view of one
+        self.suspects: Sequence[tuple[Sums, Write | None]] = ()  # later sums, each with who could write from then on
+
+    @property
+    def suspect(self) -> Write | None:
+        return self.suspects[-1][1] if self.suspects else None
 
 
 class Damage:
@@ -57,6 +79,9 @@ class Saved:
     own: weakref.ref[Tensor] | None = None  # the user's non-leaf object, in the window or if a Function saved it
     kind: type = Tensor
     is_weight = False  # a Parameter or a view of one; known only in the window
+    checksum: Checksum | None = None
+    was_exposed = False  # to code that can write past the wrappers
+    is_gradient = False  # it is no saved tensor but a gradient that a node waits for, and is never copied
     is_simple = True  # none of the next three is set
     damage: Damage | None = None
     redirect: Callable[[], Tensor] | None = None  # unpacks instead, since the user has put hooks on this one tensor
@@ -75,6 +100,11 @@ class Saved:
         """Whether its version counter has moved since it was saved."""
         return version_of(self.tensor) != self.version
 
+    @property
+    def is_buffer(self) -> bool:
+        """Whether it is a leaf that needs no gradient, and no Parameter."""
+        return type(self.original) is Tensor and not self.original.requires_grad
+
     def has_changed_flag(self) -> bool:
         return type(self.original) is Parameter and self.original.requires_grad != self.required_grad
 
@@ -83,19 +113,22 @@ class Saved:
 
         Reversible blocks do that, and so does a backward that adds into a `main_grad`.
         """
-        if self.damage is None or not isinstance(node, FUNCTION_NODE) or not isinstance(self.original, Tensor):
+        is_frozen = isinstance(self.original, Tensor) and not self.original.requires_grad
+        return is_frozen and self.was_written_by(node) and not self.has_moved
+
+    def was_written_by(self, node: Any) -> bool:
+        """Whether the write lies in the forward or backward of this node's Function."""
+        if self.damage is None or not isinstance(node, FUNCTION_NODE):
             return False
-        methods = function_of(node).forward, function_of(node).backward
-        own = [getattr(inspect.unwrap(method), "__code__", None) for method in methods]
-        is_own = any(code in own for code, _ in (self.damage.write.place or NOWHERE)[0])
-        return is_own and not self.original.requires_grad and not self.has_moved
+        own = code_of(function_of(node).forward), code_of(function_of(node).backward)
+        return any(code in own for code, _ in (self.damage.write.place or NOWHERE)[0])
 
     def is_record_of(self, tensor: Tensor) -> bool:
         """Whether autograd saved this very tensor, rather than another one in its storage."""
         return self.original is tensor or (type(self.original) is dict and self.identity == identity_of(tensor))
 
-    def has_changed(self) -> bool:
-        """Whether a backward that read the live tensor would be at fault. This may wait for the device."""
+    def has_changed(self, reader: Any = None) -> bool:
+        """Whether the node `reader` would be at fault if it read the live tensor. This may wait for the device."""
         damage, moved = self.damage, self.has_moved
         if moved and not self.by_value:
             return True
@@ -105,12 +138,14 @@ class Saved:
             return (moved or damage.write.certain) and not damage.is_beside
         if is_capturing():
             return moved
-        return not same_values(damage.copy.values, self.tensor if damage.rebound is None else damage.rebound)
+        old, new = damage.copy.values, self.tensor if damage.rebound is None else damage.rebound
+        # A step in half precision may move no more than the last bit. A reversible block rebuilds what it overwrote.
+        return not (same_values(old, new) if damage.write.step else close_values(old, new, self.was_written_by(reader)))
 
     def set_damage(self, damage: Damage | None) -> None:
         self.damage = damage
         self.is_simple = damage is None and self.redirect is None and not self.detached
 
     def redirect_to(self, unpack: Callable[[], Tensor], stand_in: Tensor) -> None:
-        self.redirect, self.is_simple, self.ignored_by_backward = unpack, False, True
+        self.redirect, self.is_simple, self.ignored_by_backward, self.checksum = unpack, False, True, None
         self.tensor, self.version, self.original, self.damage = stand_in, version_of(stand_in), None, None

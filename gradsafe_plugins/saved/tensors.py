@@ -45,17 +45,18 @@ from gradsafe_plugins.debug_log import debug
 from gradsafe_plugins.errors import IN_PLACE_ERROR, raise_as_ours
 from gradsafe_plugins.loop.events import UNKNOWN_WRITE, Read, Write, next_serial
 from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.saved.checksums import Checksums
 from gradsafe_plugins.saved.copies import Copies, Copy
 from gradsafe_plugins.saved.index import LiveRecords
-from gradsafe_plugins.saved.records import LOST_UNSEEN, Damage, Saved
+from gradsafe_plugins.saved.records import LOST_UNSEEN, OWN_WRITE, Damage, Saved
 from gradsafe_plugins.source.places import Line, line_of, where
 
 EXPOSED = Write(EXPOSURE, None, certain=False)
 OVERWRITTEN_PREFIX = f"{IN_PLACE_ERROR}: [saved "  # tells ours from PyTorch's own, where exceptions lose their class
 _LOST_SHARED = "a copy of it would share the memory that was overwritten"
 _RECOMPUTED_FROM_NUMPY = "a recomputation reads a NumPy array, which may have changed since its forward"
-_OWN_WRITE = "an autograd.Function has overwritten a tensor that it had saved, and may be meant to see either value"
 _ALWAYS_RECHECKED = 4  # of a storage's records that earlier writes left unchanged
+_MOST_PLACES = 512  # that are compared with a write's, since a loop of writes would be quadratic
 
 
 class Overwritten(RuntimeError):
@@ -70,14 +71,16 @@ class Overwritten(RuntimeError):
 
 class _Thread(threading.local):
     collecting: tuple[list[Saved], bool, Any] | None = None  # what is unpacked, whether only for a look, and from where
+    suspect: tuple[Callable[[], Write], list[Any]] | None = None  # a Function's backward, and what to call after it
     callbacks = 0  # how many pieces of the program's Python code a backward is running here
 
 
 class SavedTensors(LiveRecords):
     """Copies records before a write, and judges them when they are unpacked."""
 
-    def __init__(self, copies: Copies, loop: Loop) -> None:
+    def __init__(self, copies: Copies, loop: Loop, on_blind: Callable[[str], None]) -> None:
         super().__init__()
+        self.checksums = Checksums(self, loop, on_blind)
         self.serial = 0  # of the last event
         self.guilty_lines: set[Line | None] = set()  # whose writes a backward has met
         self.thread = _Thread()
@@ -124,11 +127,13 @@ class SavedTensors(LiveRecords):
                 if collecting[1]:
                     return saved.tensor
         if saved.is_simple and version_of(saved.tensor) == saved.version and saved.serial >= self._last_step:
+            if self.checksums.is_on:
+                self.checksums.verify(saved, saved.tensor)
             return saved.tensor
         if saved.redirect is not None:
             return saved.redirect()
         if self.thread.collecting and saved.is_kept_by(self.thread.collecting[2]):
-            self._running.forbid_repairs(_OWN_WRITE)
+            self._running.forbid_repairs(OWN_WRITE)
             return saved.tensor
         if saved.detached and not self.thread.callbacks:
             raise RuntimeError(DETACHED_ERROR)
@@ -164,7 +169,7 @@ class SavedTensors(LiveRecords):
             if copy
             else write.operation == EXPOSURE and line_of(saved.place) in self._exposed_victims
         )
-        if is_known or saved.has_changed():
+        if is_known or saved.has_changed(self.thread.collecting and self.thread.collecting[2]):
             read.write, read.stock_raises, read.versionless = write, stock_raises, not moved
             read.storage = WeakStorage(saved.tensor) if has_memory(saved.tensor) else None
             if write.operation == EXPOSURE:
@@ -177,8 +182,12 @@ class SavedTensors(LiveRecords):
             self._running.forbid_repairs(damage.loss, read.key)
         self._running.report(read)
         if copy is None or (read.write is None and not is_capturing()):  # a Function may go on to write to it
+            if self.checksums.is_on and not read.loss:
+                self.checksums.verify(saved, live)
             return None if read.loss else live
-        return copy.for_backward(private=self.thread.callbacks > 0 or self.thread.collecting is not None)
+        values = copy.for_backward(private=self.thread.callbacks > 0 or self.thread.collecting is not None)
+        self.checksums.verify(saved, values)
+        return values
 
     def _is_guilty_step(self, write: Write) -> bool:
         """Such a step is at fault whatever the values are, since comparing them would wait for the device."""
@@ -212,8 +221,8 @@ class SavedTensors(LiveRecords):
     def is_probing(self) -> bool:
         return bool(self._collectors and self.thread.collecting and self.thread.collecting[1])
 
-    def before_write(self, key: int, write: Write, statistics: bool = False) -> list[Saved]:
-        """Copy what is saved in this storage, and return those records.
+    def before_write(self, key: int, write: Write, statistics: bool = False, part: Tensor | None = None) -> list[Saved]:
+        """Copy what is saved in this storage, or in `part` of it, and return those records.
 
         Each record is copied once and compared a bounded number of times, so a loop of writes stays linear.
         """
@@ -228,7 +237,12 @@ class SavedTensors(LiveRecords):
             is_new = line_of(write.place) not in lines
             lines.add(line_of(write.place))
             records += self._unblamed.pop(key) if is_new else self._unblamed.pop_newest(key, _ALWAYS_RECHECKED)
-        return self.protect(dict.fromkeys(records), write, key)
+        reached = dict.fromkeys(records)
+        for saved in records if part is not None and len(records) <= _MOST_PLACES else ():
+            if saved.damage is None and saved.revive is None and part is not None and not overlap(saved.tensor, part):
+                reached.pop(saved, None)
+                (self.statistics if saved.ignored_by_backward else self.intact).add(key, saved)
+        return self.protect(reached, write, key)
 
     def protect(self, records: Iterable[Saved], write: Write, key: int) -> list[Saved]:
         """Return those for which `write` is now the suspect."""
@@ -263,6 +277,8 @@ class SavedTensors(LiveRecords):
                     self.intact.add(saved.key, saved)
 
     def _damage_by(self, write: Write, saved: Saved, key: int, copies: dict[object, Copy | None]) -> Damage:
+        if saved.is_gradient:
+            return Damage(write, None)
         if saved.has_moved:
             return Damage(UNKNOWN_WRITE, None, LOST_UNSEEN)
         shape = geometry(saved.tensor)
@@ -315,6 +331,7 @@ class SavedTensors(LiveRecords):
         self.index_new()
         records = self.intact.pop(key) + self._unblamed.pop(key)
         for saved in records:
+            saved.checksum = None
             if saved.damage is not None and not saved.damage.write.certain:
                 saved.set_damage(None)
             if follow is not None and saved.is_record_of(follow):

@@ -13,7 +13,7 @@ from torch.overrides import has_torch_function
 
 from gradsafe_plugins._torch import entry_points
 from gradsafe_plugins._torch.compilers import in_backend
-from gradsafe_plugins._torch.entry_points import EXPOSURE, EntryPoint
+from gradsafe_plugins._torch.entry_points import EXPOSURE, POINTER, EntryPoint
 from gradsafe_plugins._torch.sharding import is_engines
 from gradsafe_plugins._torch.tensors import (
     PLAIN_TYPES,
@@ -31,6 +31,7 @@ from gradsafe_plugins.errors import our_code, raise_as_ours
 from gradsafe_plugins.loop.events import Write
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.report.model import MAX_STACK
+from gradsafe_plugins.saved.kept_tensors import tensors_among
 from gradsafe_plugins.saved.numpy_writes import NumpyWrites
 from gradsafe_plugins.saved.originals import own_outputs
 from gradsafe_plugins.saved.other_hooks import Layers
@@ -109,6 +110,8 @@ class Writes:
     def announce(self, entry: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]) -> Finish | None:
         try:
             targets = [target for target in entry.targets(args, kwargs) if isinstance(target, Tensor)]
+            if not targets and entry.is_operator:
+                return self._before_custom_operator(args, kwargs)
             if not targets or entry_points.is_redispatch():
                 return None
             if entry.operation == EXPOSURE:
@@ -131,6 +134,24 @@ class Writes:
         except Exception as error:
             raise_as_ours(error)
 
+    def announce_kernel(self, entry: EntryPoint, targets: list[Tensor]) -> None:
+        """A kernel is about to write to these, and to nothing else in their storages."""
+        with our_code(), without_overrides():
+            for part in (part for target in targets for part in (*written_parts_of(target), target)):
+                self._protect(part, functools.partial(self._describe, entry.operation, part), entry)
+
+    def before_pointer(self, tensor: Tensor) -> None:
+        try:
+            if self._saves.may_hold(storage_key(tensor)) and not in_backend:
+                self._saves.checksums.suspect([tensor], lambda: Write(POINTER, self._callbacks.place(MAX_STACK)))
+        except Exception as error:
+            raise_as_ours(error)
+
+    def _before_custom_operator(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Finish | None:
+        name = entry_points.custom_name(args[0])
+        tensors = tensors_among((*args, *kwargs.values())) if name else ()
+        return self._saves.checksums.suspect(tensors, lambda: Write(name, self._callbacks.place(MAX_STACK)))
+
     def passes_norm(self, args: Sequence[Any], frame: int) -> Finish | None:
         """As `passes`, for a `batch_norm` that the frame with this id calls. Return what must follow it, or None."""
         if len(args) < 6 or args[5] is not True or type(args[3]) is not Tensor or type(args[4]) is not Tensor:
@@ -152,19 +173,19 @@ class Writes:
         if self.graph_waits():
             with without_overrides():
                 for part in (*written_parts_of(target), target):
-                    self._protect(part, functools.partial(self._describe, entry.operation, part), entry.statistics)
+                    self._protect(part, functools.partial(self._describe, entry.operation, part), entry)
         if entry.operation == "set_" and self._callbacks.waiting and isinstance(args[-1], Tensor):
             self._log(args[-1], storage_key(args[-1]), functools.partial(self._describe, "data", target), target)
         if self._gradients.tracking and not target.requires_grad:
             self._gradients.on_write(target, key, entry.operation, args)
         return key
 
-    def _protect(self, target: Tensor, describe: Callable[[], Write], statistics: bool) -> None:
+    def _protect(self, target: Tensor, describe: Callable[[], Write], entry: EntryPoint) -> None:
         key, step = storage_key(target), self.thread.step
         if self._saves.may_hold(key):
             write = describe()
             describe = lambda: write  # noqa: E731
-            victims = self._saves.before_write(key, write, statistics)
+            victims = self._saves.before_write(key, write, entry.statistics, None if entry.moves_version else target)
             if write.operation not in entry_points.REBINDING and (write.step or len(victims) <= _FEW):
                 self._saves.spare_neighbours(victims, [target])
         if self._callbacks.waiting and not (step is not None and step.step and key in step.step.storages):

@@ -34,6 +34,7 @@ _FIRST_SURVEY, _SURVEYED_IN_A_ROW = 28, 4
 _OWN_FRAMES = 2  # around a backward
 _CAPTURED = "a backward was captured in a CUDA graph, whose replays gradsafe cannot see"
 _COMPILED_AUTOGRAD = "compiled autograd is on, so gradsafe's hooks stepped aside and only PyTorch's own check applied"
+_OTHER_FAULT = "a recomputation or a gradient in the same backward is wrong too"
 _TOO_LONG = "the graph is too long to tell whether an optimizer would apply gradient that is older than its last step"
 
 
@@ -81,6 +82,9 @@ class Backwards:
     def _run_nested(self, call: EngineCall) -> Any:
         for running in self._engine.callbacks.thread.calls[-1:]:
             self._engine.recomputations.note_nested_backward(running)
+            if running.function is not None:
+                with our_code():
+                    self._engine.calls.values.note_nested_backward(running, call)
         try:
             return self._launch(call)
         except RuntimeError as error:
@@ -144,11 +148,16 @@ class Backwards:
     def _launch(self, call: EngineCall) -> Any:
         if not self._course.plan.hooks:
             return self._run_engine(call)
-        return HOOK_STACK.launch(functools.partial(self._run_engine, call), call.creates_graph)
+        run, wrappers = functools.partial(self._run_engine, call), self._engine.callback_wrappers
+        if not (self._course.plan.checksums and wrappers.has_any):
+            return HOOK_STACK.launch(run, call.creates_graph)
+        with wrappers.shared_gradients.following(call):
+            return HOOK_STACK.launch(run, call.creates_graph)
 
     def _run_engine(self, call: EngineCall) -> Any:
         # Old torch cannot say which node is running, and none says which one made a NaN.
-        if not self._course.plan.anomaly and (engine.current_node is not None or not self._saves.damaged.references):
+        needs_nodes = engine.current_node is None and (self._saves.damaged.references or self._course.plan.checksums)
+        if not self._course.plan.anomaly and not needs_nodes:
             return call.run()
         # Held only by its own hook, a node would look like garbage, and the collector would drop the user's hooks too.
         nodes = [node for node in nodes_in(roots_of(call.outputs)) if leaf_of(node) is None]
@@ -159,6 +168,7 @@ class Backwards:
 
     def _after_node(self, node: Node, produced: Sequence[Any], received: Sequence[Any]) -> None:
         self._running.attribute_reads(node)
+        self._saves.checksums.attribute(node)
         backward = self._running.current()
         if self._course.plan.anomaly and backward and backward.non_finite_source is None and not all_finite(produced):
             source = Read(NOWHERE, 0, "")
@@ -188,10 +198,15 @@ class Backwards:
         self._reporter.tell_pending(self._window.iteration, mid_iteration=True)
         course.settle(after_event=True)
 
-    def _close(self, backward: Backward) -> None:
+    def _close(self, backward: Backward, has_failed: bool = False) -> None:
         """The engine has returned."""
+        if backward.comparisons or backward.judges:
+            self._saves.checksums.judge(backward, has_failed)
         if backward.reads:
             backward.drop_unread_statistics()
+            backward.has_lost_values = any(read.loss for read in backward.reads)
+        if backward.differences or backward.spoiled_gradients:
+            self._running.forbid_repairs(_OTHER_FAULT)
         self._proof.after(backward, self._steps.sharded.unknown_step)
         self._leave(backward)
         self._engine.sweep()
@@ -227,7 +242,7 @@ class Backwards:
         is_unhooked = not is_ours and IN_PLACE_ERROR in text and OVERWRITTEN_PREFIX not in text
         if is_unhooked and self._course.can.repair and not self._reporter.ignores_some_write():
             backward.reads.append(Read(NOWHERE, 0, "", UNKNOWN_WRITE, stock_raises=True, loss=LOST_UNHOOKED))
-        self._close(backward)
+        self._close(backward, has_failed=True)
         backward.failure = "" if is_ours else text
         if FREED_ERROR in text:
             self._course.carriers.look()

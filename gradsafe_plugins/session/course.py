@@ -70,8 +70,8 @@ class Course:
         policy = self._reporter.settings.on_violation
         counts = window.iteration, window.accumulation_start, window.updates
         is_watching = checks_order and plan.phase is Phase.WATCHING
-        details = scaled, window.accumulation_serial, is_watching, checks_order and plan.checksums
-        return Moment(checks_order, policy, plan.anomaly, *counts, *details)
+        serial, reads_values = window.accumulation_serial, checks_order and plan.checksums
+        return Moment(checks_order, policy, plan.anomaly, *counts, scaled, serial, is_watching, reads_values)
 
     def start(self) -> None:
         self._running = True
@@ -132,6 +132,7 @@ class Course:
         """After the window a record has only its innermost frame. If that is torch's, a window finds the user's."""
         if not self._has_repaired:
             self._has_repaired = True
+            self._window.sample_next()
             self._replan()
         culprits = {read.culprit for read in repaired}
         placed = {read.culprit for read in repaired if read.place[0]}
@@ -173,6 +174,7 @@ class Course:
         self.settled_at = window.iteration
         self._policy.follow(window.iteration)
         self.engine.write_wrappers.follow_imports()
+        self.engine.kernel_wrappers.follow_imports()
         if not window.open and window.toggles_sampling(after_event):
             self._replan()
         if not window.open and self.plan.anomaly == self._policy.wants_anomaly:
@@ -205,6 +207,7 @@ class Course:
             gradients=can.order and checks,
             details=can.repair and reads_values,
             checksums=reads_values,
+            recomputations=reads_values or self._has_repaired,
             functional_out=writes and (watches or self._has_repaired),
             anomaly=self._policy.wants_anomaly,
             ddp_wrappers=can.reductions,

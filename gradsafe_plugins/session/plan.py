@@ -27,6 +27,7 @@ class Plan:
     gradients: bool = False  # which backward's gradient lies in each `.grad` is followed
     details: bool = False  # the frames of each save, and where nodes and parameters are made
     checksums: bool = False  # of each saved tensor, so a backward may wait for the device
+    recomputations: bool = False  # each is compared with its forward, likewise
     functional_out: bool = False  # `out=` of torch.nn.functional, which is not documented and costs every layer
     anomaly: bool = False
     ddp_wrappers: bool = False  # they are noticed; once one is suspect, so are the program's collectives

@@ -36,12 +36,14 @@ class Switchboard:
             "functional_out": wrap_functional_out,
             "gradients": self._follow_gradients,
             "details": self._install_details,
+            "checksums": lambda replacements: replacements.replace(engine.saves.checksums, "is_on", True),
+            "recomputations": lambda replacements: replacements.replace(engine.calls.values, "is_on", True),
             "anomaly": switch_on_anomaly_mode,
         }
 
     def connect(self, replicas: Replicas, install_clips: Installer) -> None:
         """Add the wrappers on DDP and on clips, before the first `apply`."""
-        ddp = ReductionWrappers(replicas, self._engine.pack_hook.watch_until_restored)
+        ddp = ReductionWrappers(replicas, self._loop.collectives, self._engine.pack_hook.watch_until_restored)
         self._installers.update(ddp_wrappers=ddp.install, reductions=ddp.install_while_watching, clips=install_clips)
 
     def apply(self, plan: Plan) -> None:

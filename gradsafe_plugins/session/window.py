@@ -133,6 +133,10 @@ class Window:
         self._next_sample = done + (1 if self.is_sampling else SAMPLE_EVERY - 1)
         return True
 
+    def sample_next(self) -> None:
+        if not self.is_sampling:
+            self._next_sample = self.iteration
+
     def is_over(self, after_event: bool = False) -> bool:
         done = self._done(after_event)
         if done < max(self.opened_at + self.length, self._held_until):

@@ -53,6 +53,7 @@ _FRAMEWORKS = (
     "mmdet.core.fp16.",
     "transformers.trainer.",
     "numpy.",
+    "triton.",
     GENERATED_CODE,
 )
 

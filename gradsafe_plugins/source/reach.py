@@ -17,9 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.engine import FUNCTION_NODE
-from gradsafe_plugins._torch.modules import children_of, own_state, parameters_in
+from gradsafe_plugins._torch.modules import children_of, own_state
 from gradsafe_plugins._torch.sharding import is_engine_state
 from gradsafe_plugins._torch.tensors import memory_keys, without_overrides
+from gradsafe_plugins.source.ctx_uses import METADATA
 from gradsafe_plugins.source.places import is_user_file
 
 _MAX_OBJECTS = 50_000  # past this, the code counts as holding everything
@@ -27,7 +28,6 @@ _NEAR = 96  # objects
 _LONGEST_CONTAINER = 10_000  # a longer one is a data set
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), range, slice, torch.dtype, torch.device})
 _DEAD_ENDS = (types.CodeType, types.FrameType, types.TracebackType, logging.Logger)
-_METADATA = frozenset({"shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_cuda", "requires_grad"})
 _LOOKUPS_BY_FRAME = frozenset({"super", "locals", "vars", "eval", "exec"})
 _LOOKUPS_BY_NAME = frozenset({"globals", "eval", "exec"})
 
@@ -53,13 +53,9 @@ def storages_held(roots: Iterable[Any], shared: list[Any] | None = None) -> set[
     return held
 
 
-def held_closely(roots: Iterable[Any]) -> tuple[list[Tensor], list[nn.Module]]:
-    """Return a few tensors and modules. The first parameters of those modules are among the tensors."""
-    shared: list[Any] = []
-    near = [item for item in itertools.islice(_objects(roots, shared), _NEAR) if issubclass(type(item), Tensor)]
-    modules = [item for item in shared if issubclass(type(item), nn.Module)]
-    weights = (weight for module in modules for weight in parameters_in(module))
-    return [*near, *itertools.islice(weights, _NEAR)], modules
+def held_closely(roots: Iterable[Any]) -> list[Tensor]:
+    """Return a few of the tensors that lie outside any module."""
+    return [item for item in itertools.islice(_objects(roots, []), _NEAR) if issubclass(type(item), Tensor)]
 
 
 def _objects(roots: Iterable[Any], shared: list[Any] | None) -> Iterator[Any]:
@@ -140,7 +136,7 @@ def _parts_used(value: Any, code: types.CodeType, variable: str) -> list[Any]:
     if names is None or issubclass(kind, (type, types.ModuleType)):
         return [value]
     if kind is list or issubclass(kind, Tensor):
-        return [] if names <= {"append", *_METADATA} else [value]
+        return [] if names <= {"append", *METADATA} else [value]
     if issubclass(kind, nn.Module):
         members = {**own_state(value), **children_of(value)}
     else:

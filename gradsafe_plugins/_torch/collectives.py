@@ -1,0 +1,92 @@
+"""The ways by which a program's own collectives leave Python. A function ends in a group's method."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+from typing import Any, Callable, Iterable, Iterator, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from gradsafe_plugins._torch import find
+from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins.heap import family
+from gradsafe_plugins.replacements import Replacements
+
+FUNCTIONAL, FUNCTIONAL_RESULT = "torch.distributed._functional_collectives", "_maybe_wrap_tensor"
+# Of a process group's methods, without underscores. These write to their first argument.
+_WRITING = ("allreduce", "allgather", "alltoall", "reduce", "gather", "scatter", "broadcast", "recv")
+_OTHERS = ("send", "barrier", "monitoredbarrier")
+
+
+class Collective(NamedTuple):
+    """One call of a group's method."""
+
+    name: str
+    arguments: tuple[Any, ...]  # with the group first
+    frame: FrameType | None  # that called it
+
+    def tensors(self) -> list[Tensor]:
+        return list(_tensors_in(self.arguments))
+
+    def written(self) -> list[Tensor]:
+        return list(_tensors_in(self.arguments[1:2])) if self.name.replace("_", "").startswith(_WRITING) else []
+
+    def caller(self) -> FrameType | None:
+        """Return the frame that called the function of torch.distributed."""
+        frame = self.frame
+        while frame is not None and str(frame.f_globals.get("__name__")).endswith(("_c10d", ".c10d_logger")):
+            frame = frame.f_back
+        return frame
+
+
+class Collectives:
+    """One set of wrappers for all listeners, which may come and go in any order."""
+
+    def __init__(self) -> None:
+        self._listeners: list[Callable[[Collective], None]] = []
+        self._wrappers = Replacements()
+
+    def listen(self, replacements: Replacements, listener: Callable[[Collective], None]) -> None:
+        """Call `listener` just before each collective, until `replacements` are restored."""
+        replacements.after_restoring(lambda: self._serve([it for it in self._listeners if it is not listener]))
+        self._serve([*self._listeners, listener])
+
+    def _serve(self, listeners: list[Callable[[Collective], None]]) -> None:
+        self._wrappers.restore()
+        self._listeners, self._wrappers = listeners, Replacements()
+        if not listeners or not dist.is_available():
+            return
+        bases = filter(None, (dist.ProcessGroup, find("torch._C._distributed_c10d", "Backend")))
+        for kind in {kind for base in bases for kind in family(base)}:
+            for name, value in list(vars(kind).items()):
+                is_collective = name.replace("_", "").startswith((*_WRITING, *_OTHERS))
+                if is_collective and callable(value) and not isinstance(value, staticmethod):
+                    self._wrap(kind, name)
+        # Functional collectives reach the group in C++, and then hand their result to this function.
+        if hasattr(sys.modules.get(FUNCTIONAL), FUNCTIONAL_RESULT):
+            self._wrap(sys.modules[FUNCTIONAL], FUNCTIONAL_RESULT)
+
+    def _wrap(self, owner: Any, name: str) -> None:
+        original, listeners, wrappers = getattr(owner, name), self._listeners, self._wrappers
+
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if not is_traced() and wrappers.live:
+                for listener in listeners:
+                    listener(Collective(name, (self, *args, *kwargs.values()), sys._getframe().f_back))
+            return original(self, *args, **kwargs)
+
+        # For a group written in Python, pybind takes this for an override, and calls it again unless it has the name.
+        method.__code__ = method.__code__.replace(co_name=name)
+        if skip_code := find("torch._dynamo.eval_frame", "skip_code"):
+            skip_code(method.__code__)
+        wrappers.replace(owner, name, method)
+
+
+def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from _tensors_in(value)

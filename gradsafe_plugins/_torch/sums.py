@@ -1,0 +1,189 @@
+"""Sums up a tensor in about a hundred numbers, which tell whether its values have changed and by how much.
+
+The elements are read as rows of a prime length, and the rows are added. That is one reduction with no temporary, and
+it sees a shuffle or a rotation, which a plain sum or a norm would miss. The rows overlap so that none is left short.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import List, NamedTuple, Sequence, Tuple
+
+import torch
+from torch import Tensor
+
+from gradsafe_plugins._torch import find
+from gradsafe_plugins._torch.compilers import is_jit_tracing
+from gradsafe_plugins._torch.devices import is_capturing
+from gradsafe_plugins._torch.tensors import PLAIN_TYPES, bytes_of, has_memory, parts_of, unobserved
+
+_ROW_LENGTHS = (61, 59, 53, 47)  # twice the longest, in float32, fills the smallest block that CUDA allocates
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NATIVE = (torch.float32, torch.float64, torch.uint8, *_INTEGERS.values())
+_HALVES = (torch.float16, torch.bfloat16)
+_PIECES, _SMALLEST_PIECE = 16, 2**14  # only CUDA adds half precision in float32 without casting the tensor first
+_dispatch_modes = find("torch._C", "_len_torch_dispatch_stack") or bool
+_function_modes = find("torch._C", "_is_torch_function_mode_enabled") or bool
+
+
+class Layout(NamedTuple):
+    """How tensors of one shape, order in memory and type are summed."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    views: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]  # sizes and strides; all but the last are summed over
+    order: tuple[int, ...]  # of the dimensions in memory
+    total: torch.dtype  # of the sums
+    is_direct: bool  # one view and one sum will do
+
+
+# One pair for each ordinary tensor that holds a part of the values.
+Sums = List[Tuple[Layout, Tensor]]
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Layout:
+    order = sorted((at for at, size in enumerate(shape) if size != 1 and strides[at]), key=strides.__getitem__)
+    runs: list[tuple[int, int]] = []  # of evenly spaced elements: their count and their stride
+    for at in order:
+        if runs and strides[at] == runs[-1][0] * runs[-1][1]:
+            runs[-1] = runs[-1][0] * shape[at], runs[-1][1]
+        else:
+            runs.append((shape[at], strides[at]))
+    runs = [(0, 1)] if 0 in shape else runs or [(1, 1)]
+    views = []
+    for at, (count, stride) in enumerate(runs):
+        length = next((length for length in _ROW_LENGTHS if count % length), _ROW_LENGTHS[0])
+        rows = max(count // length, 1)
+        dimensions = [*runs[:at], *runs[at + 1 :], (rows, length * stride), (count - (rows - 1) * length, stride)]
+        views.append((tuple(size for size, _ in dimensions), tuple(step for _, step in dimensions)))
+    is_direct = len(views) == 1 and (dtype in _NATIVE or (dtype in _HALVES and runs[0][0] <= _SMALLEST_PIECE))
+    return Layout(
+        tuple(shape), dtype, tuple(views), tuple(order), torch.float32 if dtype in _HALVES else dtype, is_direct
+    )
+
+
+def sums_of(tensor: Tensor) -> Sums | None:
+    """Return None if the values cannot be read now, as when their storage is freed. This never waits for the device."""
+    if is_jit_tracing() or is_capturing():
+        return None
+    try:
+        if type(tensor) in PLAIN_TYPES and not (torch.is_grad_enabled() or _dispatch_modes() or _function_modes()):
+            layout = _layout(tensor.shape, tensor.stride(), tensor.dtype)
+            if layout.is_direct and not tensor.is_meta:
+                # `as_strided` raises if the storage has shrunk.
+                return [(layout, tensor.as_strided(*layout.views[0]).sum(0, dtype=layout.total))]
+    except RuntimeError:
+        pass
+    try:
+        with unobserved():
+            return [_sum(part) for part in _ordinary_parts(tensor)] or None
+    except RuntimeError:
+        return None
+
+
+def _ordinary_parts(tensor: Tensor) -> list[Tensor]:
+    if type(tensor).__name__ == "AsyncCollectiveTensor":  # its values may still be on their way
+        return []
+    if tensor.is_quantized:
+        return [bytes_of(tensor)]
+    is_strided_nested = getattr(tensor, "is_nested", False) and tensor.layout == torch.strided
+    parts = [tensor.values()] if is_strided_nested else parts_of(tensor) or [tensor]
+    return [part.detach() for part in parts if has_memory(part)]
+
+
+def _sum(tensor: Tensor) -> tuple[Layout, Tensor]:
+    tensor = tensor.conj() if tensor.is_conj() else torch._neg_view(tensor) if tensor.is_neg() else tensor
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    elif tensor.dtype not in (*_NATIVE, *_HALVES, torch.bool):
+        tensor = tensor.view(_INTEGERS[tensor.element_size()])
+    layout = _layout(tensor.shape, tensor.stride(), tensor.dtype)
+    if tensor.dtype == torch.bool:
+        tensor = tensor.view(torch.uint8)
+    total = torch.uint8 if layout.total == torch.bool else layout.total
+    sums = []
+    for sizes, strides in layout.views:
+        view, summed = tensor.as_strided(sizes, strides), tuple(range(len(sizes) - 1))
+        is_cast = total != view.dtype and not view.is_cuda and view.numel() > _SMALLEST_PIECE
+        pieces = view.chunk(_PIECES, max(summed, key=sizes.__getitem__)) if is_cast else [view]
+        sums.append(functools.reduce(torch.add, [piece.sum(summed, dtype=total) for piece in pieces]))
+    return layout, sums[0] if len(sums) == 1 else torch.cat(sums)
+
+
+def are_alike(first: Sums, second: Sums) -> bool:
+    """Whether their tensors have one shape and type."""
+    return [layout[:2] for layout, _ in first] == [layout[:2] for layout, _ in second]
+
+
+def are_comparable(first: Sums, second: Sums) -> bool:
+    """Whether equal values would have given equal sums."""
+    if len(first) == 1 == len(second) and first[0][0] is second[0][0]:
+        return first[0][1].device == second[0][1].device
+    ours, theirs = ([(it[:2], it.order, sums.shape, sums.device) for it, sums in each] for each in (first, second))
+    return ours == theirs
+
+
+def changes(pairs: Sequence[tuple[Sums, Sums]]) -> dict[int, float]:
+    """By its position, how far each comparable pair that is not equal lies apart. This waits for the device once.
+
+    The measure is the norm of the change over that of the values, and infinite for integers.
+    """
+    groups: dict[object, list[tuple[int, Layout, Tensor, Tensor]]] = {}
+    for position, (first, second) in enumerate(pairs):
+        for (layout, old), (_, new) in zip(first, second):
+            groups.setdefault((old.device, old.dtype), []).append((position, layout, old, new))
+    if not groups:
+        return {}
+    with unobserved():
+        blocks = []
+        for group in groups.values():
+            old, new = torch.cat([part[2] for part in group]), torch.cat([part[3] for part in group])
+            blocks.append(torch.stack([old, new] if old.is_floating_point() else [old != old, old != new]))
+        device = next((block.device for block in blocks if block.device.type != "cpu"), None)
+        wide = torch.float64 if any(block.dtype == torch.float64 for block in blocks) else torch.float32
+        old, new = torch.cat([block.to(device, wide, non_blocking=True) for block in blocks], 1).cpu()
+        if torch.equal(old, new):
+            return {}
+        parts = [part for group in groups.values() for part in group]
+        lengths = [part[2].numel() for part in parts]
+        found: dict[int, float] = {}
+        for (position, layout, _, _), before, after in zip(parts, old.split(lengths), new.split(lengths)):
+            size = 0.0 if torch.equal(before, after) else _distance(layout, before.tolist(), after.tolist())
+            if size:
+                found[position] = max(size, found.get(position, 0.0))
+        return found
+
+
+def _distance(layout: Layout, old: list[float], new: list[float]) -> float:
+    finite = [(a, b) for a, b in zip(old, new) if abs(a) < 1e150 and abs(b) < 1e150]
+    others = [(a, b) for a, b in zip(old, new) if not (abs(a) < 1e150 and abs(b) < 1e150)]
+    if not layout.total.is_floating_point or any(a != b and not (a != a and b != b) for a, b in others):
+        return math.inf
+    if all(a == b for a, b in finite):
+        return 0.0
+    (mean, spread), (shift, scatter) = _moments([a for a, _ in finite]), _moments([b - a for a, b in finite])
+    size, eps = math.hypot(mean, spread), torch.finfo(layout.total).eps
+    if not size:
+        return math.inf
+    # A sum of positive numbers grows faster than their norm, and would hide a change that is random.
+    norm = math.hypot(spread, mean / math.sqrt(max(math.prod(layout.shape) / len(old), 1)))
+    return max(abs(shift) / size, (scatter - 4 * eps * size) / norm, eps / 2)
+
+
+def _moments(values: list[float]) -> tuple[float, float]:
+    mean = sum(values) / len(values)
+    return mean, math.sqrt(sum((value - mean) ** 2 for value in values) / len(values))
+
+
+def rounding_of(sums: Sums) -> float:
+    """Return how far storing the values once more, or twice, can move them."""
+    return 4 * max((torch.finfo(it.dtype).eps for it, _ in sums if it.dtype.is_floating_point), default=0.0)
+
+
+def noise_of(sums: Sums) -> float:
+    """Return how far the values can move if they are computed again in another order, or by another kernel."""
+    eps = rounding_of(sums) / 4
+    uses_tf32 = any(layout.dtype == torch.float32 and total.is_cuda for layout, total in sums)
+    return max(min(math.sqrt(eps), 256 * eps), 2e-3 if uses_tf32 else 1e-10)

@@ -1,0 +1,180 @@
+"""Sees an overwritten saved tensor by its values, whoever wrote them.
+
+NOTE [ Checksums ]
+
+1. In the window, and in a sampled iteration after it, each saved tensor is summed at its save and at its unpack. The
+   sums stay on the device until the engine returns, and are then compared with one wait.
+2. What is summed at the unpack is what backward gets. So a copy that was taken too late is found out as well.
+3. Code that can write past the wrappers is a suspect: an `autograd.Function`, a custom operator, or whoever asks for
+   `data_ptr()`. The saved tensors that it is handed are summed before and after it, and the culprit is the last
+   suspect that got them intact.
+4. In other iterations, only a tensor that is handed to a suspect is summed, and only a copy of it is compared.
+
+    y = x.exp()              # 1. ExpBackward saves y, which is summed
+    kernel(y.data_ptr())     # 3. y is summed again, and is still intact
+    y.sum().backward()       # 1. the sums differ, so the line above is reported and the run stops
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, Callable, Iterable
+
+from torch import Tensor
+
+from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, current_node, function_of
+from gradsafe_plugins._torch.saved_tensors import may_be_written_by
+from gradsafe_plugins._torch.sums import Sums, are_comparable, changes, noise_of, rounding_of, sums_of
+from gradsafe_plugins._torch.tensors import describe_as, geometry, is_shared_with_processes, memory_keys, storage_key
+from gradsafe_plugins.loop.events import UNKNOWN_WRITE, Backward, Read, Write
+from gradsafe_plugins.loop.graph import MAX_NODES
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.saved.index import LiveRecords
+from gradsafe_plugins.saved.records import LOST_UNSEEN, OWN_WRITE, Checksum, Saved
+
+_HOGWILD = "some weights lie in memory that other processes may update, so their values were not compared"
+_SPOILED = "a saved tensor was also overwritten by code that gradsafe cannot intercept"
+_MAX_SUSPECTS = 16  # of one tensor
+_ALWAYS_SUSPECTED = 4  # of a storage's records that have met a suspect before
+
+
+class Comparison:
+    """A checksum, and the sums that should equal it."""
+
+    __slots__ = ("change", "checksum", "reader", "sums")
+
+    def __init__(self, checksum: Checksum, sums: Sums, reader: type | None = None) -> None:
+        self.checksum = checksum
+        self.sums = sums
+        self.reader = reader  # the class of the node that unpacked the tensor
+        self.change = 0.0  # known after the backward; NaN if the two cannot be compared
+
+    def read(self, write: Write | None, loss: str) -> Read:
+        layout, checksum = self.sums[0][0], self.checksum
+        name = self.reader.__name__ if self.reader else None
+        tensor = describe_as(layout.dtype, layout.shape)
+        return Read(checksum.place, checksum.serial, tensor, write, versionless=True, loss=loss, operation=name)
+
+
+class Checksums:
+    """Takes checksums, and judges them after each backward."""
+
+    def __init__(self, records: LiveRecords, loop: Loop, on_blind: Callable[[str], None]) -> None:
+        self.is_on = False
+        self.unfinished: list[int] = []  # the storages that a collective in the last Function's forward writes to
+        self._records = records
+        self._running = loop.running
+        self._is_ignored = loop.is_ignored
+        self._on_blind = on_blind
+        self._unattributed: list[tuple[Comparison, Tensor]] = []  # on a torch that cannot say which node runs
+
+    def take(self, saved: Saved, sums: Sums | None = None) -> None:
+        if saved.is_weight and is_shared_with_processes(saved.tensor):
+            self._on_blind(_HOGWILD)
+        elif not (self.unfinished and storage_key(saved.tensor) in self.unfinished) and (
+            sums := sums or sums_of(saved.tensor)
+        ):
+            saved.checksum = Checksum(sums, saved.place, saved.serial, saved.is_buffer)
+
+    def verify(self, saved: Saved, values: Tensor) -> None:
+        """A backward is about to read `values` for this record."""
+        backward, checksum = self._running.current(), saved.checksum
+        if backward is None or checksum is None or saved.ignored_by_backward or saved.is_used_up:
+            return
+        is_long = len(backward.comparisons) > MAX_NODES
+        node = current_node() if current_node and not is_long else None
+        if checksum.is_buffer and (is_long or (node is not None and may_be_written_by(node, values))):
+            return
+        if sums := sums_of(values):
+            backward.comparisons.append(comparison := Comparison(checksum, sums, None if node is None else type(node)))
+            backward.unpacked.append(comparison)
+            if current_node is None:
+                self._unattributed.append((comparison, values))
+
+    def attribute(self, node: Node) -> None:
+        """`node` has just run."""
+        while self._unattributed:
+            comparison, values = self._unattributed.pop()
+            comparison.reader = type(node)
+            if comparison.checksum.is_buffer and may_be_written_by(node, values):
+                comparison.sums = comparison.checksum.sums
+
+    def suspect(self, tensors: Iterable[Any], describe: Callable[[], Write]) -> Callable[[], None] | None:
+        """Code that may write past the wrappers is handed these tensors. Return what to call once it has returned."""
+        records = [saved for tensor in tensors for key in memory_keys(tensor) for saved in self._exposed_in(key)]
+        if not records:
+            return None
+        self._sum([saved for saved in records if saved.checksum is None], self.take)
+        if not self.is_on:
+            return None
+        write = describe()
+        earlier = {saved: saved.checksum.suspect for saved in records if saved.checksum}
+        self._sum(earlier, lambda saved, sums: _add_suspect(saved, sums, write))
+        return functools.partial(self._sum, earlier, lambda saved, sums: _add_suspect(saved, sums, earlier[saved]))
+
+    def _exposed_in(self, key: int) -> Iterable[Saved]:
+        """Each record is met a bounded number of times, so a loop of kernels that read one weight stays linear."""
+        known = 0
+        for saved in self._records.intact.newest_first(key) if self._records.may_hold(key) else ():
+            known += saved.was_exposed
+            if known > _ALWAYS_SUSPECTED:
+                return
+            saved.was_exposed = True
+            if not (saved.is_used_up or saved.ignored_by_backward):
+                yield saved
+
+    def _sum(self, records: Iterable[Saved], use: Callable[[Saved, Sums], None]) -> None:
+        known: dict[object, Sums | None] = {}
+        for saved in records:
+            shape = saved.key, geometry(saved.tensor)
+            sums = known[shape] = known.get(shape) or sums_of(saved.tensor)
+            if sums:
+                use(saved, sums)
+
+    def judge(self, backward: Backward, has_failed: bool) -> None:
+        """The engine has returned. After a failure the device is left alone, and only shapes are compared."""
+        self._unattributed, self.unfinished = [], []
+        comparable = []
+        for comparison in backward.comparisons:
+            if not are_comparable(comparison.checksum.sums, comparison.sums):
+                comparison.change = math.nan
+            elif not has_failed:
+                comparable.append(comparison)
+        found = changes([(comparison.checksum.sums, comparison.sums) for comparison in comparable])
+        for position, change in found.items():
+            comparable[position].change = change
+        for comparison in backward.unpacked if found else ():
+            if comparison.change:
+                self._judge_unpacked(backward, comparison)
+        for judge in backward.judges:
+            judge(backward)
+
+    def _judge_unpacked(self, backward: Backward, comparison: Comparison) -> None:
+        checksum, reader = comparison.checksum, comparison.reader
+        function = function_of(reader) if reader and issubclass(reader, FUNCTION_NODE) else None
+        # A reversible block rebuilds what it has saved.
+        allowed = noise_of(checksum.sums) if function else rounding_of(checksum.sums)
+        if not comparison.change > allowed:
+            return
+        operations = [write.operation for _, write in checksum.suspects if write]
+        if function and checksum.is_buffer and any(name.startswith(f"{function.__name__}.") for name in operations):
+            self._running.forbid_repairs(OWN_WRITE)
+            return
+        write = culprit_of(checksum, allowed)
+        if not self._is_ignored(write):
+            backward.reads.append(comparison.read(write, LOST_UNSEEN))
+            self._running.forbid_repairs(_SPOILED)
+
+
+def _add_suspect(saved: Saved, sums: Sums, write: Write | None) -> None:
+    if saved.checksum is not None:
+        saved.checksum.suspects = [*saved.checksum.suspects[1 - _MAX_SUSPECTS :], (sums, write)]
+
+
+def culprit_of(checksum: Checksum, allowed: float) -> Write:
+    """Return the last suspect that got the tensor intact. This waits for the device."""
+    suspects = [(sums, write) for sums, write in checksum.suspects if are_comparable(checksum.sums, sums)]
+    found = changes([(checksum.sums, sums) for sums, _ in suspects])
+    intact = [write for position, (_, write) in enumerate(suspects) if found.get(position, 0.0) <= allowed]
+    return (intact and intact[-1]) or UNKNOWN_WRITE

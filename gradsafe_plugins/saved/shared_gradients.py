@@ -1,0 +1,129 @@
+"""Finds a Function or a hook that overwrites a gradient for which another node is still waiting.
+
+The backward of a sum hands one tensor to both of its inputs. The engine keeps it for each node until a second gradient
+is added or the node runs. That cannot be seen from Python, so a hook on each node keeps the same books. If a gradient
+that a Function or hook receives lies in the storage of a waiting one, that one is summed before and after the call.
+
+    h = h + FusedNorm.apply(layer(h))    # FusedNorm.backward gets the tensor that h is waiting for
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import Counter
+from typing import Any, Callable, Iterator, Sequence
+
+from torch import Tensor
+
+from gradsafe_plugins._torch.engine import EngineCall, Node, is_accumulator
+from gradsafe_plugins._torch.sums import rounding_of, sums_of
+from gradsafe_plugins._torch.tensors import storage_key, unobserved
+from gradsafe_plugins.errors import our_code
+from gradsafe_plugins.loop.events import Backward, Write
+from gradsafe_plugins.loop.graph import MAX_NODES, nodes_in, roots_of
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.saved.checksums import Comparison, culprit_of
+from gradsafe_plugins.saved.kept_tensors import tensors_among
+from gradsafe_plugins.saved.records import Saved
+from gradsafe_plugins.saved.tensors import SavedTensors
+from gradsafe_plugins.source.places import Place
+
+
+class _Books:
+    """What each node of one graph is waiting with."""
+
+    def __init__(self, nodes: list[Node]) -> None:
+        self.edges = {node: node.next_functions for node in nodes if not is_accumulator(node)}
+        self.awaited = Counter(child for edges in self.edges.values() for child, _ in edges)
+        # By node and input: the key of the storage, the type and the place in it; None for a sum of several.
+        self.waiting: dict[Node, dict[int, tuple[Any, ...] | None]] = {}
+        self.done: set[Node] = set()
+
+    def hand(self, node: Node, position: int, gradient: Any) -> None:
+        inputs = self.waiting.setdefault(node, {})
+        if position in inputs or type(gradient) is not Tensor:
+            inputs[position] = None
+        else:
+            with contextlib.suppress(RuntimeError):  # it has no strides
+                view = gradient.shape, gradient.stride(), gradient.storage_offset()
+                inputs[position] = storage_key(gradient), gradient.dtype, *view
+
+    def after_node(self, node: Node, produced: Sequence[Any], received: object) -> None:
+        self.done.add(node)
+        self.waiting.pop(node, None)
+        for (child, position), gradient in zip(self.edges[node], produced):
+            self.awaited[child] -= 1
+            if child not in self.edges and not self.awaited[child]:  # a leaf takes its gradient at once
+                self.done.add(child)
+                self.waiting.pop(child, None)
+            elif gradient is not None and child is not None:
+                self.hand(child, position, gradient)
+
+
+class SharedGradients:
+    """It works only while checksums are taken."""
+
+    def __init__(self, saves: SavedTensors, loop: Loop) -> None:
+        self.books: list[_Books] = []  # of the backwards that are running
+        self._saves = saves
+        self._running = loop.running
+
+    @contextlib.contextmanager
+    def following(self, call: EngineCall) -> Iterator[None]:
+        with contextlib.ExitStack() as handles:
+            with our_code():
+                nodes = nodes_in(roots_of(call.outputs))
+                books = _Books(nodes if len(nodes) < MAX_NODES else [])
+                for output, gradient in zip(call.outputs, call.gradients):
+                    if isinstance(output, Tensor) and output.grad_fn in books.edges:
+                        books.hand(output.grad_fn, output.output_nr, gradient)
+                for node in books.edges:
+                    handles.callback(node.register_hook(functools.partial(books.after_node, node)).remove)
+            self.books.append(books)
+            handles.callback(self.books.remove, books)
+            yield
+
+    def watch(self, received: Sequence[Any], own: Node, place: Place, describe: Callable[[], Write]) -> Any:
+        """Python code at `place` is about to get these gradients. Return what to call after it, or None."""
+        watched = []
+        for gradient in tensors_among(received):
+            key = storage_key(gradient)
+            for books in self.books[:]:
+                waiting = ((node, it) for node, inputs in list(books.waiting.items()) for it in list(inputs.values()))
+                holders = [(node, it) for node, it in waiting if it and it[:2] == (key, gradient.dtype)]
+                nodes = list(dict.fromkeys(node for node, _ in holders))
+                for node, (_, _, *view) in holders if len(nodes) > 1 else ():
+                    if node is not own:
+                        watched.append((self._record(gradient, view, place), node, books, nodes))
+        if not watched:
+            return None
+        self._saves.checksums.suspect(tensors_among(received), describe)
+        return functools.partial(self._after, watched)
+
+    def _record(self, gradient: Tensor, view: list[Any], place: Place) -> Saved:
+        saved = Saved()
+        with unobserved():
+            saved.tensor = gradient.detach().as_strided(*view)
+        saved.original, saved.version, saved.serial, saved.known_place = None, 0, self._saves.serial, place
+        saved.is_gradient = saved.by_value = True
+        self._saves.index_parts(saved)
+        return saved
+
+    def _after(self, watched: list[tuple[Saved, Node, _Books, list[Node]]]) -> None:
+        backward = self._running.current()
+        while watched:
+            saved, node, books, nodes = watched.pop()
+            sums = sums_of(saved.tensor)
+            if backward is not None and saved.checksum is not None and sums:
+                backward.comparisons.append(comparison := Comparison(saved.checksum, sums, type(node)))
+                write = saved.damage.write if saved.damage else None
+                backward.judges.append(functools.partial(self._judge, comparison, write, books.done, nodes))
+
+    def _judge(
+        self, comparison: Comparison, write: Write | None, done: set[Node], nodes: list[Node], backward: Backward
+    ) -> None:
+        allowed = rounding_of(comparison.sums)
+        # With `inputs=`, a node may be handed a gradient and never run.
+        if comparison.change > allowed and len(done.intersection(nodes)) > 1:
+            backward.spoiled_gradients.append(comparison.read(write or culprit_of(comparison.checksum, allowed), ""))
