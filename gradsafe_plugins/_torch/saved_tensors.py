@@ -65,6 +65,8 @@ def may_be_written_by(node: Node, buffer: Tensor) -> bool:
     name = type(node).__name__
     if name == "CppFunction":  # TorchScript may have fused a norm
         return buffer.dim() == 1 and "DifferentiableGraph" in node.name()
+    if buffer.dtype == torch.uint8 and saves_workspace(type(node)):
+        return True
     return name.startswith("Rrelu") or ("Norm" in name and buffer.dim() == 1 and is_training_norm(node))
 
 

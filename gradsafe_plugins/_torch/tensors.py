@@ -257,7 +257,7 @@ def is_shared_with_processes(tensor: Tensor) -> bool:
     """CUDA calls all of its memory shared, but only what came from another process cannot be resized."""
     try:
         storage = storage_of(tensor)
-        return not is_resizable(storage) and bool(storage.is_shared())
+        return bool(storage.is_shared()) and not (tensor.is_cuda and is_resizable(storage))
     except RuntimeError:
         return False
 

@@ -15,6 +15,7 @@ from distributed.ranks import HERE, per_rank, torchrun
 from support import TORCH
 
 from gradsafe_plugins._torch import ddp
+from gradsafe_plugins._torch.collectives import Collectives
 from gradsafe_plugins.replacements import Replacements
 
 
@@ -104,7 +105,7 @@ def test_a_group_written_in_python_is_wrapped_once_and_keeps_its_errors():
             return "its own"
 
     seen, replacements, tensor = [], Replacements(), torch.ones(2)
-    ddp.wrap_collectives(replacements, seen.append)
+    Collectives().listen(replacements, lambda collective: seen.append(collective.tensors()))
     try:
         assert Group(0, 2).allreduce([tensor]) == "its own"
         with pytest.raises(RuntimeError) as raised:

@@ -1,0 +1,275 @@
+"""A recomputation that does not reproduce its forward, and the correct programs that resemble one."""
+
+import functools
+import itertools
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from loops import checked, close, direct, identical, non_reentrant, outcomes, reentrant, rules, stop_of, train
+from support import line_of, needs_torch2
+from torch import nn
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
+
+from gradsafe_plugins import GradSafeError
+
+DIFFERS = "recomputation-differs"
+
+
+class HandWritten(torch.autograd.Function):
+    """It does not restore the random state."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function = function
+        ctx.save_for_backward(x)
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            y = ctx.function(x)
+        torch.autograd.backward(y, grad)
+        return None, x.grad
+
+
+def hand_written(function, x):
+    return HandWritten.apply(function, x)
+
+
+KINDS = pytest.mark.parametrize("call", [reentrant, pytest.param(non_reentrant, marks=needs_torch2), hand_written])
+FORGETTING = pytest.mark.parametrize(
+    "call",
+    [
+        lambda function, x: CheckpointFunction.apply(function, False, x),
+        pytest.param(
+            lambda function, x: checkpoint(function, x, use_reentrant=False, preserve_rng_state=False),
+            marks=needs_torch2,
+        ),
+        hand_written,
+    ],
+    ids=["reentrant", "non-reentrant", "hand-written"],
+)
+
+
+@FORGETTING
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_redrawn_dropout_is_named(call, dtype, device):
+    dropout = nn.Dropout(0.1)
+
+    def block(x):
+        wide = x.repeat(1, 64).to(dtype).sin()
+        dropped = dropout(wide)  # drawn
+        return x + 0.01 * (dropped * dropped).float().view(4, 64, 4).mean(1)
+
+    finding = stop_of(lambda net, h: call(block, h), device, "other values than its forward")
+    assert (finding.rule, finding.stock_pytorch) == (DIFFERS, "silent")
+    assert [site.line for site in finding.victims] == [line_of(block, "# drawn")]
+    assert finding.culprit.function in ("<lambda>", "hand_written")
+
+
+@FORGETTING
+def test_dropout_at_the_very_end_is_seen(call, device):
+    assert stop_of(lambda net, h: call(lambda x: F.dropout(net.inner(x)), h), device, "other values").rule == DIFFERS
+
+
+@KINDS
+def test_a_switched_adapter_is_seen(call, device):
+    def body(net, h):
+        layers = [net.inner[0]]
+        y = call(lambda x: layers[0](x).tanh(), h)
+        layers[0] = net.inner[2]
+        return y
+
+    assert stop_of(body, device, "other values").rule == DIFFERS
+
+
+@KINDS
+def test_a_counter_in_python_that_moves_twice_is_seen(call, device):
+    counter = itertools.count(100)
+    finding = stop_of(lambda net, h: call(lambda x: net.inner(x * (next(counter) / 100)), h), device, "other values")
+    assert finding.rule == DIFFERS
+
+
+@needs_torch2
+def test_a_buffer_that_moves_twice_is_the_culprit(device):
+    def block(net, x):
+        net.scale.mul_(0.5)  # moves twice
+        return net.inner(x + net.scale)
+
+    finding = stop_of(lambda net, h: non_reentrant(functools.partial(block, net), h), device, "other values")
+    assert (finding.rule, finding.culprit.line) == (DIFFERS, line_of(block, "# moves twice"))
+
+
+@needs_torch2
+@pytest.mark.parametrize("start", [0, 4])
+def test_pytorchs_checkpoint_error_gets_lines(start, device):
+    calls = []
+
+    def body(net, h):
+        cache = []
+        calls.append(None)
+
+        def attend(x):
+            cache.append(x)
+            keys = torch.cat(cache) if len(calls) > start else x
+            return (x @ keys.T).softmax(-1) @ keys  # grows
+
+        return checkpoint(attend, h, use_reentrant=False)  # the checkpoint
+
+    with pytest.raises(GradSafeError, match="different metadata") as raised:
+        checked(train, body, device, check_iters=2)
+    (finding,) = raised.value.report.findings
+    assert (finding.rule, finding.stock_pytorch) == (DIFFERS, "raises")
+    assert finding.culprit.line == line_of(body, "# the checkpoint")
+    assert [site.line for site in finding.victims] == [line_of(body, "# grows")]
+    assert start or "float32[4, 8] where its forward gave float32[4, 4]" in finding.message
+
+
+@KINDS
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("routes", [False, True])
+def test_a_kernel_that_perturbs_its_last_bits_is_no_fault(call, dtype, routes):
+    torch.manual_seed(0)
+    noise = torch.Generator().manual_seed(0)
+    layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(4)).to(dtype)
+    norm = nn.LayerNorm(32)
+    optimizer = torch.optim.SGD(layers.parameters(), lr=0.01)
+
+    def block(x):
+        for layer in layers:
+            y = layer(x)
+            bits = torch.randint(-2, 3, y.shape, generator=noise) * torch.finfo(dtype).eps
+            y = (y.float() * (1 + bits)).to(dtype).tanh()
+            if routes:
+                y = y * torch.zeros_like(y).scatter(1, y.float().topk(8).indices, 1.0)
+            x = norm((x + y).float()).to(dtype)
+        return x
+
+    def run():
+        for _ in range(10):
+            optimizer.zero_grad()
+            call(block, torch.randn(256, 32).to(dtype).requires_grad_()).float().sin().mean().backward()
+            optimizer.step()
+
+    norm.requires_grad_(False)
+    assert rules(checked(run)[1]) == []
+
+
+class Surrogate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, hard, soft):
+        ctx.soft = soft
+        ctx.save_for_backward(x)
+        return hard(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            return torch.autograd.grad(ctx.soft(x), x, grad)[0], None, None
+
+
+class Padded(torch.autograd.Function):
+    """It leaves the last rows of its output unfilled."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return torch.cat([x, torch.full_like(x, next(Padded.garbage))])
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad[: len(ctx.saved_tensors[0])]
+
+    garbage = itertools.count()
+
+
+def test_a_surrogate_gradient_is_no_checkpoint(device):
+    def body(net, h):
+        return Surrogate.apply(h, lambda x: x.sign(), lambda x: x.tanh())
+
+    got, report = checked(train, body, device)
+    assert identical(got, train(body, device)) and rules(report) == [] and report.blind_spots == []
+
+
+@KINDS
+def test_unfilled_memory_that_reaches_nothing_is_no_fault(call, device):
+    def body(net, h):
+        return call(lambda x: net.inner[0](Padded.apply(x)).tanh()[:4].sin(), h)
+
+    got, report = checked(train, body, device)
+    assert close(got, train(body, device)) and rules(report) == []
+
+
+@KINDS
+def test_norms_and_restored_randomness_match(call, device):
+    def body(net, h):
+        return call(
+            lambda x: (
+                net.norm(net.inner(x)) if call is hand_written else F.rrelu(net.norm(F.dropout(x)), training=True).sin()
+            ),
+            h,
+        )
+
+    got, report = checked(train, body, "cpu")
+    assert identical(got, train(body, "cpu")) and rules(report) == [] and report.blind_spots == []
+    assert sys.getprofile() is None
+
+
+@KINDS
+def test_a_counter_that_nothing_reads_allows_a_repair(call, device):
+    def body_with(call, double):
+        def block(net, x):
+            net.scale.add_(1)
+            return net.inner(x)
+
+        return lambda net, h: double(call(functools.partial(block, net), h).tanh(), 2)
+
+    got, report = checked(train, body_with(call, lambda y, factor: y.mul_(factor)), device, check_iters=2)
+    assert close(got, train(body_with(direct, torch.mul), device))
+    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+
+
+@KINDS
+def test_a_repaired_run_compares_its_recomputations_in_every_iteration(call, device):
+    calls = []
+
+    def body(net, h):
+        calls.append(None)
+        layers = [net.inner[0]]
+        y = call(lambda x: layers[0](x).tanh(), h)
+        layers[0] = net.inner[2 if len(calls) == 9 else 0]
+        return y.tanh().mul_(2)
+
+    with pytest.raises(GradSafeError) as raised:
+        checked(functools.partial(train, iterations=12), body, device, check_iters=2)
+    assert len(calls) == 9 and DIFFERS in rules(raised.value.report)
+
+
+@KINDS
+def test_a_first_repair_beside_a_recomputation_that_was_not_compared_stops(call, device):
+    calls = []
+
+    def body(net, h):
+        calls.append(None)
+        y = call(net.inner, h).tanh()
+        return y.mul_(2) if len(calls) > 4 else y
+
+    with pytest.raises(GradSafeError, match="was not compared"):
+        checked(train, body, device, check_iters=2)
+
+
+@FORGETTING
+def test_a_profiler_keeps_its_place(call):
+    def profiler(frame, event, argument):
+        pass
+
+    sys.setprofile(profiler)
+    try:
+        checked(train, lambda net, h: call(net.inner, h))
+        assert sys.getprofile() is profiler
+    finally:
+        sys.setprofile(None)
