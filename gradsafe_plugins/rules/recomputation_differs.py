@@ -24,7 +24,8 @@ class RecomputationDiffers(Rule):
         if not backward.differences or backward.has_lost_values:  # that finding names the cause
             return
         firsts = {line_of(it.first.write.place if it.first.write else it.checkpoint): it for it in backward.differences}
-        for checkpoint, first, detail in firsts.values():
+        reported = {read.culprit for read in backward.faulty_reads}
+        for checkpoint, first, detail in (difference for line, difference in firsts.items() if line not in reported):
             yield Alarm(
                 self,
                 first.write.place if first.write else checkpoint,

@@ -258,7 +258,7 @@ class CallbackWrappers:
             if callback.recomputes:
                 call.function, call.gradients = function, [0 if it is None else id(it) for it in gradients]
                 call.returns = callback.forward and self._calls.values.follow(code_of(function.backward))
-            elif not is_torchs and self._callbacks.log.latest_to_weight > callback.serial:
+            elif not is_torchs and self._callbacks.log.latest_to_weight > callback.serial and _keeps_module(ctx):
                 self._calls.recomputations.follow_reads(call)
             if attributes and (call.held or self._loop.shards.latest) and (callback.recomputes or not is_torchs):
                 with our_code():
@@ -314,6 +314,10 @@ def _recomputes(function: Any) -> bool:
     while hasattr(backward, "__wrapped__"):
         backward = backward.__wrapped__
     return not _BUILDS_A_GRAPH.isdisjoint(getattr(getattr(backward, "__code__", None), "co_names", ()))
+
+
+def _keeps_module(ctx: Any) -> bool:
+    return any(issubclass(type(value), torch.nn.Module) for value in vars(ctx).values())
 
 
 def _first_line_of(function: Any) -> Place:

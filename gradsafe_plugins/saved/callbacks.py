@@ -43,6 +43,7 @@ from gradsafe_plugins.source.places import Place, here, line_of, where
 from gradsafe_plugins.source.reach import storages_held
 
 _HOLDS = "{callback} may read a tensor that {writer} overwrote, and cannot be given its old values"
+_UNDECIDED = "{callback} holds a tensor that {writer} overwrote; it may be meant to read the new values"
 _CHANGES_COPY = "{callback} was handed a copy of a weight or buffer, and changed it or assigned its `.grad`"
 _HOLDS_VICTIM = "{callback} may read the overwritten tensor in another way than as a saved tensor"
 
@@ -63,6 +64,7 @@ class Callback:
     is_unlogged = False  # its forward ran while gradsafe was not logging writes
     saves = 0  # that a non-reentrant checkpoint's forward has made so far
     state: Any = None  # in the window, what it held at its forward
+    may_differ = False  # its recomputation, by a write that is ignored or is known to be harmless
     forward: Any = None  # what a checkpoint's recomputation is compared with
     kept: tuple[tuple[str, int, Any], ...] = ()  # of each tensor on a Function's `ctx`: its attribute, id and record
 
@@ -124,7 +126,8 @@ class _Thread(threading.local):
 class Callbacks:
     """The callbacks that wait or run, and the log of writes that they need."""
 
-    def __init__(self, saves: SavedTensors, loop: Loop) -> None:
+    def __init__(self, saves: SavedTensors, loop: Loop, on_blind: Callable[[str], None]) -> None:
+        self._on_blind = on_blind
         self.log = WriteLog()
         self.waiting: dict[int, None] = {}  # their serials, oldest first
         self.recomputing: dict[int, weakref.ref[Any]] = {}  # by serial: what each checkpoint among them holds
@@ -227,7 +230,11 @@ class Callbacks:
         others: list[Entry] = []
         for entry in self.log.since(key, callback.serial):
             is_younger = entry.made_by > callback.sequence_number
-            if entry.serial < until and not is_younger and not self._loop.is_ignored(entry.write):
+            if entry.serial >= until or is_younger:
+                continue
+            if self._loop.is_ignored(entry.write):
+                callback.may_differ = True
+            else:
                 (own if callback.serial in entry.inside else others).append(entry)
         return own, others
 
@@ -296,6 +303,8 @@ class Callbacks:
                 reason = _HOLDS.format(callback=callback, writer=where(entry.write.place))
                 if any(entry is other for other in others):
                     forbid_repairs(reason)
+                    if callback.kind in (Kind.FUNCTION, Kind.HOOK) and not callback.recomputes:
+                        self._on_blind(_UNDECIDED.format(callback=callback, writer=where(entry.write.place)))
                 else:
                     self.doubt(call, reason)
         for key, write in victims:
@@ -326,6 +335,14 @@ class Callbacks:
                 held = None if item is None else self._search(item, roots)
                 keys = list(self.log.entries) if held is None else self.log.entries.keys() & held
                 self._judge(call, keys, [pair for pair in victims.items() if held is None or pair[0] in held])
+
+    def suspect_for(self, call: Call) -> Write | None:
+        """Return a write by other code, since its forward, to something that this callback holds."""
+        keys = set(call.held)
+        for item in filter(lambda item: issubclass(type(item), nn.Module), (reference() for reference in call.later)):
+            keys.update(self._search(item, [item]) or ())
+        found = [entry for key in keys for entry in self.writes_for(call.callback, key, call.began)[1]]
+        return min(found, key=lambda entry: (entry.write.statistics, entry.serial)).write if found else None
 
     def _has_writes_for(self, call: Call) -> bool:
         """Searching a Function's class is quick, but searching a module is not."""

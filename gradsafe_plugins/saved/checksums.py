@@ -8,7 +8,7 @@ NOTE [ Checksums ]
 3. Code that can write past the wrappers is a suspect: an `autograd.Function`, a custom operator, or whoever asks for
    `data_ptr()`. The saved tensors that it is handed are summed before and after it, and the culprit is the last
    suspect that got them intact.
-4. In other iterations, only a tensor that is handed to a suspect is summed, and only a copy of it is compared.
+4. In other iterations, only a tensor that is handed to a suspect is summed, and it is compared only beside a repair.
 
     y = x.exp()              # 1. ExpBackward saves y, which is summed
     kernel(y.data_ptr())     # 3. y is summed again, and is still intact

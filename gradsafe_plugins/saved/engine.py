@@ -33,18 +33,19 @@ class Engine:
         self,
         loop: Loop,
         max_copy_mb: Callable[[], float],
+        may_repair: Callable[[], bool],
         knows_checkpoints: bool,
         on_forward: Callable[[], bool],
         on_blind: Callable[[str], None],
         on_unrepairable: Callable[[list[Read]], None],
     ) -> None:
         copies = Copies(max_copy_mb, on_blind)
-        self.saves = saves = SavedTensors(copies, loop, on_blind)
-        self.callbacks = callbacks = Callbacks(saves, loop)
+        self.saves = saves = SavedTensors(copies, loop, may_repair, on_blind)
+        self.callbacks = callbacks = Callbacks(saves, loop, on_blind)
         self.recomputations = Recomputations(callbacks, copies, loop)
         self.numpy_writes = NumpyWrites()
         self.pack_hook = PackHook(saves, callbacks, self.recomputations, loop.origins, self.numpy_writes, on_forward)
-        values = RecomputedValues(saves.checksums, loop.running, on_blind)
+        values = RecomputedValues(saves.checksums, callbacks, loop.running, on_blind)
         self.calls = Calls(saves, callbacks, self.recomputations, self.pack_hook, loop.running, values)
         self._layers = layers = Layers(saves, self.pack_hook, self.calls, loop.running, knows_checkpoints)
         self.callback_wrappers = CallbackWrappers(loop, layers)

@@ -22,7 +22,7 @@ class HeldState:
 
     def add(self, objects: Iterable[Any]) -> None:
         with without_overrides():
-            for tensor in held_closely(objects):
+            for tensor in held_closely(objects)[0]:
                 # `swap_tensors` refuses a weight that has a weak reference.
                 if not isinstance(tensor, nn.Parameter) and not tensor.is_inference():
                     self._versions[storage_key(tensor)] = weakref.ref(tensor), version_of(tensor)

@@ -29,6 +29,7 @@ class OwnInputs:
 
     def __init__(self, copies: Copies, is_repeated: Callable[[Write], bool]) -> None:
         self.changed: list[tuple[Tensor, Write]] = []
+        self.are_irrelevant = False  # one was written again, but the gradient does not depend on it
         self._copies = copies
         self._is_repeated = is_repeated  # a line that only the recomputation runs may be refilling an offloaded input
         self._inputs: dict[int, list[Tensor]] = {}  # by storage
@@ -53,6 +54,7 @@ class OwnInputs:
 
     def compare(self, has_callbacks: bool) -> None:
         """Before the recomputed graph's backward, whose hooks may update an input on purpose."""
+        self.are_irrelevant = any(self._repeats.values()) and not (self._may_matter or has_callbacks)
         if self._may_matter or has_callbacks:
             self.changed = [item[:2] for item in self._repeats.values() if item and _differs_beyond_rounding(item)]
 

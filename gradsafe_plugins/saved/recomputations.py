@@ -151,7 +151,7 @@ class Recomputations:
             checks.uses = Uses(self._log.entries.__contains__, on_use).__enter__()
 
     def follow_reads(self, call: Call) -> None:
-        """Weights were stepped since this Function's forward, and its backward may reach them through a module."""
+        """Weights were stepped since this Function's forward, and it has kept a module through which to reach them."""
 
         def on_use(tensor: Tensor) -> None:
             if storage_key(tensor) not in self._checks(call).reported:
@@ -237,6 +237,7 @@ class Recomputations:
         # Its own forward may have written the tensor after it had saved it.
         late = [it for it in own if it.inside[-1] == call.callback.serial and it.saves_before > call.position][:1]
         others[:0] = [it for it in late if not it.write.statistics]  # quantization folds them into the weights
+        call.callback.may_differ |= any(it.write.statistics for it in late)
         is_refilled = any(key in running.written for running in self._callbacks.thread.calls)
         culprit = stepped or (others and not is_refilled and self._first_change(tensor, others))
         if culprit:
@@ -284,6 +285,7 @@ class Recomputations:
             with without_overrides():
                 if any(version_of(it) != version or storage_key(it) in call.written for it, version in checks.inputs):
                     self._loop.running.forbid_repairs(f"{callback} {_WRITES_AGAIN}")
+            callback.may_differ |= checks.own_inputs.are_irrelevant
             for tensor, write in checks.own_inputs.changed:
                 if not self._loop.is_ignored(write):
                     self._report(call, storage_key(tensor), write, describe(tensor), callback.place, _WRITES_AGAIN)

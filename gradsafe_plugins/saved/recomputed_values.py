@@ -32,14 +32,14 @@ from gradsafe_plugins._torch.sums import are_alike, noise_of, sums_of
 from gradsafe_plugins._torch.tensors import describe_as, parameter_behind, storage_key, without_overrides
 from gradsafe_plugins.loop.events import Backward, Difference, Read
 from gradsafe_plugins.loop.running import Running
-from gradsafe_plugins.saved.callbacks import Call, Callback, Kind
+from gradsafe_plugins.saved.callbacks import Call, Callback, Callbacks, Kind
 from gradsafe_plugins.saved.checksums import Checksums, Comparison
 from gradsafe_plugins.saved.records import Checksum, Saved
 from gradsafe_plugins.saved.returns import Returns
 from gradsafe_plugins.source.places import Line, Place, line_of
 
 _UNCOMPARED = '{} recomputes part of the graph, which was not compared in this iteration (check_iters="all" does that)'
-_UNDECIDED = "{} recomputed values that differ from its forward's, perhaps only by noise or unfilled memory"
+_UNDECIDED = "{} recomputed values that differ from its forward's, perhaps harmlessly"
 _LARGE = 0.3  # of the norm. Dropout of a tenth, drawn again, moves its output by 0.45.
 
 
@@ -55,8 +55,11 @@ class Forward:
 class RecomputedValues:
     """Collects the comparisons of each recomputation, and judges them once the engine has returned."""
 
-    def __init__(self, checksums: Checksums, running: Running, on_blind: Callable[[str], None]) -> None:
+    def __init__(
+        self, checksums: Checksums, callbacks: Callbacks, running: Running, on_blind: Callable[[str], None]
+    ) -> None:
         self.is_on = False
+        self._callbacks = callbacks
         self._checksums = checksums
         self._running = running
         self._on_blind = on_blind
@@ -161,8 +164,9 @@ class RecomputedValues:
         comparisons = [comparison for comparison in call.compared.values() if comparison.reader is not None]
         call.is_reproduced = bool(comparisons) and not any(comparison.change for comparison in comparisons)
         first, is_certain = self._first_difference(comparisons, line_of(call.callback.place))
-        if first is not None and is_certain and _reaches_the_end(comparisons):
-            backward.differences.append(self._difference(call, first))
+        difference = first and is_certain and _reaches_the_end(comparisons) and self._difference(call, first)
+        if difference and not call.callback.may_differ:
+            backward.differences.append(difference)
         elif first is not None:
             self._on_blind(_UNDECIDED.format(call.callback))
             self._running.forbid_repairs(_UNDECIDED.format(call.callback))
@@ -195,7 +199,7 @@ class RecomputedValues:
     def _difference(self, call: Call, first: Comparison) -> Difference:
         old, new = (describe_as(sums[0][0].dtype, sums[0][0].shape) for sums in (first.checksum.sums, first.sums))
         detail = "computed other values than its forward" if old == new else f"gave {new} where its forward gave {old}"
-        read = first.read(call.suspect, "")
+        read = first.read(call.suspect or self._callbacks.suspect_for(call), "")
         read.operation = None if first.reader is FUNCTION_NODE else read.operation
         return Difference(call.callback.place, read, detail)
 

@@ -43,6 +43,7 @@ from gradsafe_plugins.source.places import NOWHERE, Place, line_of
 _EARLIER = "writes inside torch.compile regions that were compiled before the checker started are not seen"
 _UNREAD = "the graph of a torch.compile region could not be read, so its writes are not seen"
 _UNREPORTED = "under compiled autograd, an overwrite inside one torch.compile region is repaired but not reported"
+_UNTRACED = 'with on_violation="warn", silent overwrites inside one torch.compile region are not looked for'
 _KERNELS = "writes by a hand-written Triton kernel inside a torch.compile region are not seen"
 
 _live: list[RegionWrappers] = []  # a region outlives its checker, and serves the next one
@@ -112,12 +113,15 @@ class RegionWrappers:
         except Exception:
             self._on_blind(_UNREAD)
             return compilation.run()
+        if not self._saves.may_repair() and (found.may_hide_a_fault or found.may_save_a_written_input):
+            self._on_blind(_UNTRACED)
         if found.has_own_kernels:
             self._on_blind(_KERNELS)
         try:
             stop = functools.partial(self._stop, compilation.code)
             repairer = Repairer(compilation, functools.partial(self._ignores, compilation.code), self._on_blind, stop)
-            compiled = Compiled(compilation.run()) if compilation.is_piece else repairer.compile(found)
+            is_left = compilation.is_piece or not self._saves.may_repair()
+            compiled = Compiled(compilation.run()) if is_left else repairer.compile(found)
         except GradSafeError as error:
             return functools.partial(_raise, error)  # raised here, Dynamo would wrap it or fall back to eager
         if dynamo.is_uncompiled(compilation, compiled.run) and found.writes:

@@ -36,6 +36,7 @@ from gradsafe_plugins._torch.tensors import (
     identity_of,
     memory_keys,
     overlap,
+    revived,
     same_values,
     storage_key,
     unobserved,
@@ -53,8 +54,8 @@ from gradsafe_plugins.source.places import Line, line_of, where
 
 EXPOSED = Write(EXPOSURE, None, certain=False)
 OVERWRITTEN_PREFIX = f"{IN_PLACE_ERROR}: [saved "  # tells ours from PyTorch's own, where exceptions lose their class
+_NOT_ASKED = "gradsafe was asked only to warn"
 _LOST_SHARED = "a copy of it would share the memory that was overwritten"
-_RECOMPUTED_FROM_NUMPY = "a recomputation reads a NumPy array, which may have changed since its forward"
 _ALWAYS_RECHECKED = 4  # of a storage's records that earlier writes left unchanged
 _MOST_PLACES = 512  # that are compared with a write's, since a loop of writes would be quadratic
 
@@ -69,6 +70,16 @@ class Overwritten(RuntimeError):
         )
 
 
+def in_place_error(saved: Saved) -> str:
+    """Return the text that PyTorch would give, as far as a record knows it."""
+    own = revived(saved.own) if saved.own else None
+    maker = f", which is output {own.output_nr} of {own.grad_fn.name()}," if own is not None and own.grad_fn else ""
+    return (
+        f"{IN_PLACE_ERROR}: [{saved.tensor.type()} {list(saved.tensor.shape)}]{maker} is at version "
+        f"{version_of(saved.tensor)}; expected version {saved.version} instead."
+    )
+
+
 class _Thread(threading.local):
     collecting: tuple[list[Saved], bool, Any] | None = None  # what is unpacked, whether only for a look, and from where
     suspect: tuple[Callable[[], Write], list[Any]] | None = None  # a Function's backward, and what to call after it
@@ -78,8 +89,11 @@ class _Thread(threading.local):
 class SavedTensors(LiveRecords):
     """Copies records before a write, and judges them when they are unpacked."""
 
-    def __init__(self, copies: Copies, loop: Loop, on_blind: Callable[[str], None]) -> None:
+    def __init__(
+        self, copies: Copies, loop: Loop, may_repair: Callable[[], bool], on_blind: Callable[[str], None]
+    ) -> None:
         super().__init__()
+        self.may_repair = may_repair  # false under `on_violation="warn"`
         self.checksums = Checksums(self, loop, on_blind)
         self.serial = 0  # of the last event
         self.guilty_lines: set[Line | None] = set()  # whose writes a backward has met
@@ -106,8 +120,6 @@ class SavedTensors(LiveRecords):
     def copy_exposed(self, saved: Saved) -> None:
         """NumPy can write this tensor unseen, so it is copied now. Saves of the same values share one copy."""
         shape = storage_key(saved.tensor), geometry(saved.tensor)
-        if self.thread.callbacks and not self.is_damaged(shape[0]):  # it is no input, whose record would compare it
-            self._running.forbid_repairs(_RECOMPUTED_FROM_NUMPY)
         copy = self._numpy_copies.get(shape)
         if copy is None or not same_values(copy.values, saved.tensor):
             copy = self._copies.take(saved.tensor)
@@ -127,7 +139,7 @@ class SavedTensors(LiveRecords):
                 if collecting[1]:
                     return saved.tensor
         if saved.is_simple and version_of(saved.tensor) == saved.version and saved.serial >= self._last_step:
-            if self.checksums.is_on:
+            if saved.checksum is not None and (self.checksums.is_on or self.damaged.references):
                 self.checksums.verify(saved, saved.tensor)
             return saved.tensor
         if saved.redirect is not None:
@@ -142,7 +154,7 @@ class SavedTensors(LiveRecords):
         except Exception as error:
             raise_as_ours(error)
         if values is None:
-            raise Overwritten(saved)
+            raise Overwritten(saved) if self.may_repair() else RuntimeError(in_place_error(saved))
         return values
 
     def _read(self, saved: Saved) -> Tensor | None:
@@ -181,8 +193,11 @@ class SavedTensors(LiveRecords):
         elif damage is not None and copy is None and not write.certain:  # NumPy may have changed it
             self._running.forbid_repairs(damage.loss, read.key)
         self._running.report(read)
+        if read.write is not None and not self.may_repair():
+            read.loss = read.loss or (_NOT_ASKED if stock_raises else "")
+            return None if stock_raises else live
         if copy is None or (read.write is None and not is_capturing()):  # a Function may go on to write to it
-            if self.checksums.is_on and not read.loss:
+            if not read.loss and (self.checksums.is_on or self.damaged.references):
                 self.checksums.verify(saved, live)
             return None if read.loss else live
         values = copy.for_backward(private=self.thread.callbacks > 0 or self.thread.collecting is not None)

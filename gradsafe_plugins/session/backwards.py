@@ -34,7 +34,6 @@ _FIRST_SURVEY, _SURVEYED_IN_A_ROW = 28, 4
 _OWN_FRAMES = 2  # around a backward
 _CAPTURED = "a backward was captured in a CUDA graph, whose replays gradsafe cannot see"
 _COMPILED_AUTOGRAD = "compiled autograd is on, so gradsafe's hooks stepped aside and only PyTorch's own check applied"
-_OTHER_FAULT = "a recomputation or a gradient in the same backward is wrong too"
 _TOO_LONG = "the graph is too long to tell whether an optimizer would apply gradient that is older than its last step"
 
 
@@ -200,13 +199,12 @@ class Backwards:
 
     def _close(self, backward: Backward, has_failed: bool = False) -> None:
         """The engine has returned."""
-        if backward.comparisons or backward.judges:
+        # After the window, only a repair is worth a wait for the device.
+        if backward.judges or (backward.comparisons and (self._course.plan.checksums or backward.faulty_reads)):
             self._saves.checksums.judge(backward, has_failed)
         if backward.reads:
             backward.drop_unread_statistics()
             backward.has_lost_values = any(read.loss for read in backward.reads)
-        if backward.differences or backward.spoiled_gradients:
-            self._running.forbid_repairs(_OTHER_FAULT)
         self._proof.after(backward, self._steps.sharded.unknown_step)
         self._leave(backward)
         self._engine.sweep()

@@ -42,6 +42,7 @@ class Course:
         self.engine = Engine(
             loop,
             lambda: reporter.settings.max_copy_mb,
+            lambda: reporter.settings.on_violation != "warn",
             can.checkpoints,
             self._on_forward,
             reporter.note_blind_spot,
@@ -130,7 +131,7 @@ class Course:
 
     def note_repairs(self, repaired: list[Read]) -> None:
         """After the window a record has only its innermost frame. If that is torch's, a window finds the user's."""
-        if not self._has_repaired:
+        if not self._has_repaired and self.engine.saves.may_repair():
             self._has_repaired = True
             self._window.sample_next()
             self._replan()

@@ -25,6 +25,7 @@ _UNWATCHED = (
 )
 _UNWATCHED_STEP = "the graph is older than a step that gradsafe could not follow"
 _COMPILED = "compiled autograd runs this backward, so gradsafe cannot see what else it reads"
+_OTHER_FAULT = "a checkpoint recomputes other values in the same backward, or a gradient is overwritten there"
 _MAX_SITES = 64
 
 
@@ -95,6 +96,8 @@ class Proof:
         faulty, engine = backward.faulty_reads, self._engine
         if faulty or self._repairs:
             engine.callbacks.look_into_modules({read.key: read.write for read in faulty if read.write})
+        if backward.differences or backward.spoiled_gradients:
+            self._forbid_repairs(_OTHER_FAULT)
         self._reason = backward.reasons_to_stop.get(None, self._reason)
         if not faulty and self._repairs and self._reason:
             faulty = self._repairs

@@ -53,9 +53,11 @@ def storages_held(roots: Iterable[Any], shared: list[Any] | None = None) -> set[
     return held
 
 
-def held_closely(roots: Iterable[Any]) -> list[Tensor]:
-    """Return a few of the tensors that lie outside any module."""
-    return [item for item in itertools.islice(_objects(roots, []), _NEAR) if issubclass(type(item), Tensor)]
+def held_closely(roots: Iterable[Any]) -> tuple[list[Tensor], list[nn.Module]]:
+    """Return a few modules, and a few of the tensors that lie outside any module."""
+    shared: list[Any] = []
+    near = [item for item in itertools.islice(_objects(roots, shared), _NEAR) if issubclass(type(item), Tensor)]
+    return near, [item for item in shared if issubclass(type(item), nn.Module)]
 
 
 def _objects(roots: Iterable[Any], shared: list[Any] | None) -> Iterator[Any]:

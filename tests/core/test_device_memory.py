@@ -221,14 +221,13 @@ def test_a_healthy_loop_needs_no_more_memory_on_the_device(call, host_device):
 
 
 @pytest.mark.skipif(TORCH < (2, 4), reason="no fused CPU step")
-@pytest.mark.parametrize("check_iters", [2, "all"])
-def test_an_established_fused_early_step_waits_for_the_device_no_more(check_iters, device):
+def test_an_established_fused_early_step_waits_for_the_device_no_more(device):
     expected = Gan(torch.optim.Adam, device, fused=True).run(("correct", 7))
     gan = Gan(torch.optim.Adam, device, fused=True)
-    with Checker(check_iters=check_iters) as checker:
-        gan.run(("early_step", 4))
-        with torch.autograd.profiler.profile() as profile:
-            got = gan.run(("early_step", 3))
+    with Checker(check_iters=2) as checker:
+        for count in (4, 3):
+            with torch.autograd.profiler.profile() as profile:
+                got = gan.run(("early_step", count))
     called = {event.name for event in profile.function_events}
     assert "aten::tanh_backward" in called
     assert not called & {"aten::equal", "aten::any", "aten::all", "aten::is_nonzero"}

@@ -213,13 +213,13 @@ def test_watching_reads_no_value_and_copies_nothing(place, cap):
     assert checker.report.checked.backwards == 14
 
 
-def test_watching_calls_nothing_that_waits_for_the_device(device):
-    with torch.autograd.profiler.profile() as profile, Checker():
+@pytest.mark.parametrize("check_iters", [2, 20])
+def test_a_watched_backward_waits_for_the_device_once_and_a_later_one_never(check_iters, device):
+    with torch.autograd.profiler.profile() as profile, Checker(check_iters=check_iters) as checker:
         train(residual, device)
-        Gan(device=device).run(("correct", 4))
     waiting = {"aten::equal", "aten::any", "aten::all", "aten::is_nonzero"}
-    called = {event.name for event in profile.function_events}
-    assert "aten::addmm" in called and not called & waiting
+    waits = sum(event.name in waiting for event in profile.function_events)
+    assert waits == checker.report.checked.backwards == min(check_iters, 6)
 
 
 def test_backward_on_another_thread_is_repaired(device):

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from late_loops import LONG, START, overwriting_a_copy, overwriting_an_output, run
 from loops import (
     Gan,
-    KeepsOnCtx,
     checked,
     close,
     identical,
@@ -420,7 +419,7 @@ def test_a_stale_graph_that_starts_late_is_stopped_before_its_step(options, devi
 
 @pytest.mark.parametrize("call", CHECKPOINTS)
 @pytest.mark.parametrize("place", ["inside", "its input"])
-def test_a_late_write_around_a_checkpoint_is_repaired(call, place, device):
+def test_a_late_write_around_a_checkpoint_is_repaired_only_if_the_recomputation_is_compared(call, place, device):
     def body(protect, net, h, late):
         def block(x):
             y = protect((x * 2).tanh())
@@ -434,7 +433,12 @@ def test_a_late_write_around_a_checkpoint_is_repaired(call, place, device):
             x.data.mul_(3)
         return y
 
-    assert_repaired(body, device)
+    faulty, correct = (functools.partial(body, protect) for protect in (lambda x: x, torch.clone))
+    with pytest.raises(GradSafeError, match="was not compared"):
+        checked(run, faulty, device, [START], START + 2, check_iters=2)
+    got, report = checked(run, faulty, device, [0, START], START + 2, check_iters=2)
+    assert close(got, run(correct, device, [0, START], START + 2))
+    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
 
 
 @pytest.mark.parametrize("operation", [torch.tanh, torch.sin], ids=["its output", "its input"])
@@ -494,7 +498,8 @@ def test_a_reason_to_stop_reaches_the_repair_of_an_iteration_that_a_new_call_sit
         first, second = (torch.optim.SGD([weight], lr=0.1) for weight in weights)
         for iteration in range(START + 1):
             y, scale = weights[0].tanh(), torch.ones(2, device=device)
-            losses = y.sum(), KeepsOnCtx.apply(weights[1], scale).sum()
+            losses = y.sum(), weights[1].sum()
+            losses[1].register_hook(lambda grad, scale=scale: grad * scale.mean())
             if iteration == START:
                 y.detach().mul_(2), scale.mul_(2)
                 losses[0].backward()

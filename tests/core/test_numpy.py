@@ -56,14 +56,14 @@ def test_a_function_may_update_a_saved_buffer_that_numpy_has_looked_at(check_ite
 
 
 @CHECKPOINTS
-def test_an_array_that_a_checkpoint_closes_over_forbids_a_repair(call):
+def test_a_write_to_an_array_that_a_checkpoint_closes_over_is_seen(call):
     def body(net, h):
         mask = np.ones((4, 4), "f")
         y = call(lambda x: x * torch.from_numpy(mask), h)
         mask[0] = 0
-        return y.tanh().mul_(2)
+        return y.tanh()
 
-    stop_of(body, "cpu", reason="NumPy array")
+    assert stop_of(body, "cpu", reason="other values").rule == "recomputation-differs"
 
 
 @needs_torch2

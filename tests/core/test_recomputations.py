@@ -9,6 +9,7 @@ import torch
 from loops import (
     Gan,
     OwnCheckpoint,
+    assert_exact_or_stopped,
     checked,
     close,
     direct,
@@ -114,7 +115,7 @@ def test_an_adapter_that_is_merged_before_its_recomputation_is_stopped(device):
 @pytest.mark.parametrize("change", ["eval", "replace"])
 def test_no_repair_is_made_beside_a_checkpoint_whose_module_has_changed(change, device):
     block = nn.Sequential(nn.Linear(4, 4), nn.Dropout()).to(device)
-    with pytest.raises(GradSafeError, match="has changed its mode"), Checker():
+    with pytest.raises(GradSafeError, match="cannot be repaired: a checkpoint recomputes other values"), Checker():
         loss = reentrant(block, torch.randn(4, 4, device=device, requires_grad=True)).tanh().mul_(2).sum()
         if change == "eval":
             block.eval()
@@ -373,10 +374,10 @@ def touching(touch, call, double):
 
 @CHECKPOINTS
 @pytest.mark.parametrize("name", STATEFUL)
-def test_a_checkpoint_that_rewrites_its_weights_is_left_alone_but_allows_no_repair(name, call, device):
+def test_a_checkpoint_that_rewrites_its_weights_is_left_alone_and_never_repaired_wrongly(name, call, device):
     got, report = checked(train, touching(STATEFUL[name], call, lambda y: y * 2), device)
     assert identical(got, train(touching(STATEFUL[name], call, lambda y: y * 2), device)) and rules(report) == []
-    stop_of(touching(STATEFUL[name], call, lambda y: y.mul_(2)), device, "cannot be repaired: a checkpoint")
+    assert_exact_or_stopped(lambda: train(touching(STATEFUL[name], call, lambda y: y.mul_(2)), device), got)
 
 
 @CHECKPOINTS
@@ -515,7 +516,8 @@ def test_statistics_that_change_before_an_eval_norm_is_recomputed_are_named(call
 
 @CHECKPOINTS
 def test_statistics_that_change_before_an_eval_norm_is_recomputed_forbid_a_repair(call, device):
-    stop_of(with_adapted_statistics(call, device, False, lambda y: y.mul_(2)), device)
+    with pytest.raises(GradSafeError, match="cannot be repaired"):
+        checked(train, with_adapted_statistics(call, device, False, lambda y: y.mul_(2)), device, 1)
 
 
 @CHECKPOINTS
@@ -540,7 +542,8 @@ def nested_write_through_a_list(double):
 
 @needs_torch2
 def test_a_nested_checkpoints_write_through_a_second_reference_forbids_a_repair(device):
-    stop_of(nested_write_through_a_list(lambda y: y.mul_(2)), device)
+    with pytest.raises(GradSafeError, match="cannot be repaired"):
+        checked(train, nested_write_through_a_list(lambda y: y.mul_(2)), device, 1)
 
 
 @CHECKPOINTS

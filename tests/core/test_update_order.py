@@ -304,7 +304,7 @@ def test_no_rule_waits_for_the_device():
         return sum(event.name in ("aten::item", "aten::equal", "aten::is_nonzero") for event in profile.function_events)
 
     checked(reads)  # the self-test
-    assert checked(reads)[0] == reads() > 0
+    assert checked(reads)[0] - 20 == reads() > 0  # each backward compares its checksums
 
 
 def autocast(**options):

@@ -34,7 +34,9 @@ def _kind_of_write(template, target):
     if template in words.NUMPY_WRITES:
         # gradsafe compares the values of a saved tensor that has a NumPy alias, unless it is a parameter.
         return Write.UNSEEN if target.in_weight else Write.NOTICED
-    return {words.UNWRAPPED_WRITE: Write.NOTICED, words.UNSEEN_WRITE: Write.UNSEEN}.get(template, Write.WRAPPED)
+    if template in (words.UNSEEN_WRITE, words.POINTER_WRITE):
+        return Write.UNSEEN
+    return Write.NOTICED if template == words.UNWRAPPED_WRITE else Write.WRAPPED
 
 
 @dataclass
@@ -152,7 +154,7 @@ class Forward:
         kinds = [words.VERSIONED_WRITES, words.DATA_WRITES]
         kinds += [words.RECORDED_WRITES] * 2 * target.recordable
         kinds += [words.WRITES_WITH_OPERAND] * (target.recordable and target.requires_grad)
-        special = {"unwrapped": [words.UNWRAPPED_WRITE]}
+        special = {"unwrapped": [words.UNWRAPPED_WRITE], "pointer": [words.POINTER_WRITE]}
         if not target.is_view:
             special["rebinding"] = [words.REBINDING_WRITE]
             special["metadata"] = words.METADATA_WRITES if target.recordable else []
@@ -180,8 +182,11 @@ class Forward:
         usable -= {"saved-hooks", "thread"} & set(scope.runners)
         return sorted(usable & self.features)
 
-    def featured(self, scope):
-        feature = self.random.choice(self._usable(scope))
+    def featured(self, scope, preferred=()):
+        usable = self._usable(scope)
+        if not usable:
+            return
+        feature = self.random.choice([name for name in usable if name in preferred] or usable)
         self.used.add(feature)
         first, second = self.pick(scope.differentiable), self.operand(scope)
         scope.read += [first, second]
@@ -225,11 +230,18 @@ class Forward:
             "list": (f", q{number}", f", [{second.name}]", f"q{number}[0]"),
             "closure": ("", "", second.name),
         }[passed_by]
+        differs = "differing" in self.features and feature in words.CHECKPOINT_CALLS and feature != "selective"
+        if differs:
+            self.used.add("differing")
+            self.source.add(f"runs{number} = counter({'late' if self.condition else True})")
         first_line = len(self.source.program)
         with self.source.suite(f"def block{number}(p{number}{parameter}):"):
             inputs = [replace(second, name=name), replace(first, name=f"p{number}")]
             inner = self._inner_scope(scope, feature, inputs)
             self.statements(inner, self.random.randint(1, 3))
+            if differs:
+                operand = self.pick(inner.differentiable).name
+                self.define(inner, self.random.choice(words.DIFFERING).format(a=operand, n=f"next(runs{number})"))
             self.source.add(f"return {average([*inner.made, *inputs])}")
         body = "\n".join(self.source.program[first_line:])
         weights = [weight for weight in scope.weights if re.search(rf"\b{weight.name}\b", body)]

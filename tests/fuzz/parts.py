@@ -1,5 +1,7 @@
 """The user code that random programs call: Functions, hooks, checkpoints, modules and optimizers."""
 
+import ctypes
+import itertools
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -111,6 +113,22 @@ def gate_by_node_hook(tensor, gate):
     if result.requires_grad:
         result.grad_fn.register_hook(hook)
     return result + 0
+
+
+def halve_through_pointer(tensor):
+    """Write to its first row as a kernel does, with an address and strides."""
+    kind = ctypes.c_double if tensor.dtype == torch.float64 else ctypes.c_float
+    address = tensor.data_ptr()
+    for column in range(3):
+        kind.from_address(address + column * tensor.stride(1) * tensor.element_size()).value *= 0.5
+
+
+def counter(moves):
+    return itertools.count() if moves else itertools.repeat(0)
+
+
+def mask_number(number, like):
+    return torch.rand(3, 3, generator=torch.Generator().manual_seed(number)).to(like)
 
 
 class Activations:

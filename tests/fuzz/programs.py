@@ -14,7 +14,7 @@ ITERATIONS = 4
 STARTS = [2, 3, 3, 4, 4, 5, 6, 9, 23]  # of a late fault: as the window closes, soon after it, and long after it
 CHAIN_LENGTHS = {100: 15, 600: 4, 16000: 1}  # with how often each is drawn; the longest can overflow the C++ stack
 
-# How a program's faults are arranged, and how often. A silent fault that the checker cannot see stands alone.
+# How a program's faults are arranged, and how often.
 PLOTS = {
     "mixed": 60,  # any writes and any order of steps, from the start
     "early-step": 12,  # no write but the steps
@@ -22,7 +22,8 @@ PLOTS = {
     "offloading": 6,  # no fault, and the whole forward runs under the user's saved-tensor hooks
     "long-chain": 2,  # no fault, and a deep graph
     "other-thread": 4,  # no fault, and the training runs on a thread that may be older than the checker
-    "unseen-write": 4,  # one write that moves no version and goes around the wrappers
+    "unseen-write": 8,  # one write that moves no version and goes around the wrappers
+    "differing": 8,  # a recomputation that differs, and in half of them any writes
     "late-write": 4,
     "late-step": 3,
     "late-joins": 8,  # a late write to the very tensor that an earlier fault overwrites
@@ -72,6 +73,7 @@ class _Author:
         (self.plot,) = self.random.choices(list(PLOTS), list(PLOTS.values()))
         self.features = self._draw_features()
         writes = self.random.choice([2, 3, 5]) if self.plot in ("mixed", "late-and-loud", "late-mixed") else 0
+        writes = self.random.choice([0, 2]) if self.plot == "differing" else writes
         self.forward = Forward(self.random, self.source, self.features, writes, self.plot == "late-mixed")
         self.used = self.forward.used
         self.prefers_closures = self.random.random() < 0.2
@@ -94,7 +96,11 @@ class _Author:
         drawn = self.random.sample(pool, self.random.choice([0, 1, 1, 2, 2, 3]))
         if set(drawn) & set(CHECKPOINTS) and self.random.random() < 0.4:
             drawn.append(self.random.choice(CHECKPOINTS))
+        if self.plot == "differing":
+            drawn += ["differing", self.random.choice(["reentrant", "non-reentrant", "hand-written"])]
         features = set(drawn) & self.available
+        if self.plot not in ("differing", "mixed", "late-mixed"):
+            features.discard("differing")
         if features & {*NESTED_BACKWARD, "selective"}:
             features.discard("create-graph")
         if self.plot == "late-mixed" and features & {*CHECKPOINTS, *words.KEEPERS}:
@@ -152,7 +158,9 @@ class _Author:
         forward = self.forward
         if self.plot == "long-chain":
             forward.chain(scope, *self.random.choices(list(CHAIN_LENGTHS), list(CHAIN_LENGTHS.values())))
-        if self.plot in (*HEALTHY_PLOTS, "early-step", "late-step"):
+        if self.plot == "differing" and self.features & set(CHECKPOINTS):
+            forward.featured(scope, CHECKPOINTS)
+        if self.plot in (*HEALTHY_PLOTS, "early-step", "late-step", "differing"):
             return
         if self.plot in ("mixed", "late-mixed"):
             forward.write(scope)
@@ -161,14 +169,16 @@ class _Author:
         loud = words.VERSIONED_WRITES + words.RECORDED_WRITES * target.recordable
         silent = words.DATA_WRITES + [words.REBINDING_WRITE] * (not target.is_view)
 
+        pointer = [words.POINTER_WRITE] * ("pointer" in self.available)
+
         def write_late(templates):
             with self.source.suite("if late:"):
                 forward.overwrite(scope, target, templates)
 
         if self.plot == "unseen-write":
-            through_numpy = "numpy" in self.available and self.random.random() < 0.6
+            through_numpy = "numpy" in self.available and self.random.random() < 0.4
             self.used |= {"numpy"} if through_numpy else set()
-            forward.overwrite(scope, target, words.NUMPY_WRITES if through_numpy else [words.UNSEEN_WRITE])
+            forward.overwrite(scope, target, words.NUMPY_WRITES if through_numpy else [words.UNSEEN_WRITE, *pointer])
         elif self.plot == "late-write":
             write_late(self.random.choice([loud, silent]))
         elif self.plot == "late-and-loud":
@@ -178,7 +188,7 @@ class _Author:
             forward.define(scope, f"{victim} if late else {target.name} + w1")
             forward.overwrite(scope, target, self.random.choice([loud, silent]))
         else:
-            joining = self.random.choice([silent, silent, loud, [words.UNWRAPPED_WRITE]])
+            joining = self.random.choice([silent, silent, loud, [words.UNWRAPPED_WRITE, *pointer]])
             before = self.random.random() < 0.7
             if before:
                 write_late(joining)

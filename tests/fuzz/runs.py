@@ -23,7 +23,8 @@ class Run:
     values: list = field(default_factory=list)  # after each step: the gradient applied, the weight and the loss
     error: Exception = None
     live_activations: list = field(default_factory=list)  # how many outlived each forward, if the program offloads
-    # These two belong to the checked run.
+    # These three belong to the checked run.
+    blind_spots: list = field(default_factory=list)
     findings: list = field(default_factory=list)
     values_before_finding: int = 0  # how many were recorded before the first finding
     # These six belong to the oracle's run: see `Oracle`.
@@ -50,7 +51,7 @@ def run_checked(program, device):
     checker = Checker(**program.settings)
     with contextlib.redirect_stderr(io.StringIO()):
         run = _run(program, program.text, device, checker=checker)
-    run.findings = checker.report.findings
+    run.findings, run.blind_spots = checker.report.findings, checker.report.blind_spots
     return run
 
 

@@ -9,7 +9,7 @@ class Write(enum.Enum):
 
     WRAPPED = "gradsafe intercepts it, so it can copy the old values and name the line"
     NOTICED = "gradsafe can only notice it afterwards, by the tensor's version or values"
-    UNSEEN = "nothing shows it"
+    UNSEEN = "only a checksum shows it"
 
 
 class Source:

@@ -6,7 +6,7 @@
 4. A finding comes no earlier than the fault, and names a line that the oracle saw write to what a backward read.
 5. A run stops only where a copy of a saved tensor may not be enough, or cannot be made.
 
-`_excuse` holds the only exceptions to the first rule.
+`_excuse` holds the only exceptions to the first rule. None lets a run be called clean that was wrong in the window.
 """
 
 import re
@@ -25,6 +25,7 @@ PASSES = ("untouched", "repaired", "stopped", "missed-as-stock", "illegal")
 FAILURES = ("WRONG", "broken", "unreported", "false alarm", "disturbed", "wrong culprit", "needless stop", "crash")
 
 _BLAME_A_WRITE = ("saved-tensor-mutated", "step-before-backward")
+_DIFFERS = "recomputation-differs"
 _STOCK_CAUGHT_A_WRITE = re.compile("modified by an inplace operation|has been mutated|torch.utils.checkpoint: ")
 
 
@@ -118,17 +119,19 @@ def _excuse(program, oracle, stock, checked):
     unclaimed = _cut_to(checked, checked.values_before_finding) if checked.findings else checked
     if _agrees_so_far(program, unclaimed, oracle) or not _identical_so_far(unclaimed, stock):
         return ""
-    guilty = _guilty_writes(program, oracle)
-    if not checked.findings and guilty == {Write.UNSEEN}:
-        return "a write that moves no version and goes around the wrappers"
-    if not checked.findings and {"numpy", "cap"} <= program.features:
-        return "a write through NumPy, with no room for a copy to compare"
-    if not checked.findings and "recomputation" in oracle.overwritten and Write.WRAPPED not in guilty:
-        return "a write that goes around the wrappers, to a tensor that only a recomputation reads"
+    guilty, window = _guilty_writes(program, oracle), program.settings["check_iters"]
+    in_window = checked if window == "all" else _cut_to(checked, window * VALUES_PER_ITERATION)
+    is_late = _agrees_so_far(program, in_window, oracle)
+    if not is_late and not (checked.findings or checked.blind_spots):
+        return ""
+    if is_late and Write.UNSEEN in guilty:
+        return "after the window, a write that moves no version and goes around the wrappers"
+    if is_late and "differing" in program.features:
+        return "after the window, a recomputation that differs"
     is_unsaved = "recomputation" in oracle.overwritten and len(checked.values) <= oracle.values_before_saved_reads
     repairs = any(finding.outcome == "repaired" for finding in checked.findings)
-    if not repairs and is_unsaved and TORCH < (2, 0):
-        return "a tensor that a recomputation reads and does not save, which torch 1 does not show"
+    if is_late and not repairs and is_unsaved and TORCH < (2, 0):
+        return "after the window, a tensor that a recomputation reads and does not save, which torch 1 does not show"
     # Such code may be meant to see the new values, so gradsafe stops for it only where it would otherwise repair.
     is_kept = is_unsaved and "keeper-in-checkpoint" in program.features  # a recomputation only hands it on
     if not repairs and (is_kept or len(checked.values) <= oracle.values_before_autograd_reads):
@@ -144,9 +147,12 @@ def _why_false_alarm(program, oracle, stock, checked):
     if checked.error is None and not checked.findings:
         return ""
     alarm = f"{'a stop' if checked.error else 'a finding'} ({_rules(checked) or 'no rule'})"
+    if "differing" in program.features and _rules(checked) == _DIFFERS:
+        return ""  # whether or not the difference reaches a gradient
     if _is_correct(program, oracle, stock):
         return f"{alarm} in a correct program"
-    if any(finding.rule not in _BLAME_A_WRITE for finding in checked.findings):
+    may_differ = "differing" in program.features or "recomputation" in oracle.overwritten
+    if any(finding.rule not in (*_BLAME_A_WRITE, *[_DIFFERS] * may_differ) for finding in checked.findings):
         return f"{alarm} in a program whose only faults are writes"
     quiet = checked.values_before_finding if checked.findings else len(checked.values)
     innocent = min(oracle.values_before_guilt, len(stock.values))
@@ -192,6 +198,9 @@ def _why_wrong_culprit(program, oracle, stock, checked):
                 and _guilty_writes(program, oracle) <= {Write.WRAPPED}
             ):
                 return f"{finding.rule} names no line"
+        elif finding.rule == _DIFFERS and culprit_line(finding) not in program.write_lines:
+            if not re.search(r"reentrant|selective|Recompute", program.text.splitlines()[culprit_line(finding) - 1]):
+                return f"{finding.rule} names neither a write nor a checkpoint"
         elif culprit_line(finding) not in oracle.guilty_lines:
             return f"{finding.rule} names a line that overwrote nothing that a backward read"
     return ""
@@ -228,7 +237,8 @@ def _guilty_writes(program, oracle):
 
 def is_wrong_before_any_overwrite(program, stock, oracle):
     """PyTorch is, for one, when a reentrant backward adds into a `.grad` that shares memory with its own gradient."""
-    return not _agrees_so_far(program, _cut_to(stock, oracle.values_before_overwrite), oracle)
+    before = _cut_to(stock, oracle.values_before_overwrite)
+    return "differing" not in program.features and not _agrees_so_far(program, before, oracle)
 
 
 def is_wrong_without_its_writes(program, device):

@@ -35,6 +35,14 @@ CHECKPOINT_CALLS = {
 HOOK_CALLS = {"under_identity_hooks": "saved", "under_cloning_hooks": "copied", "under_save_on_cpu": "saved"}
 OFFLOADING_CALLS = ["under_offloading_hooks", "under_cloning_hooks", "under_save_on_cpu"]
 
+# Operations inside a checkpoint that give other values when they run again. {n} counts their runs in this iteration.
+DIFFERING = [
+    "({a} * (1 + {n} / 4)).sin()",  # a counter
+    "{a} * mask_number({n}, {a})",  # dropout that is drawn again
+    "{a} @ (w0, w1)[{n} % 2]",  # a switched adapter
+    "torch.cat([{a}] * ({n} + 1)).sin().sum(0) + {a}",  # a cache that grows
+]
+
 # Writes that autograd records.
 RECORDED_WRITES = ["{a} += 0.5", "{a}[1:] *= 0.5", "{a}[:, 0] = 0.25", "{a}.neg_()", "{a}.tanh_()", "torch.relu_({a})"]
 WRITES_WITH_OPERAND = ["{a}.add_({b}.clone())", "{a}.mul_({b}.cos())"]
@@ -52,6 +60,7 @@ REBINDING_WRITE = "{a}.data = {a}.data * 0.5"
 UNWRAPPED_WRITE = "torch.Tensor.__base__.mul_({a}.detach(), 0.5)"
 # These go around the wrappers and move no version either.
 UNSEEN_WRITE = "torch.Tensor.__base__.mul_({a}.data, 0.5)"
+POINTER_WRITE = "halve_through_pointer({a})"
 NUMPY_WRITES = ["{a}.detach().numpy()[1:] *= 0.5", "{a}.detach().numpy().fill(0.25)"]
 
 OPTIMIZERS = {
