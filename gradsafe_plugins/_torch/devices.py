@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+import math
+from typing import Any, Callable, Iterable, List, Sequence
 
 import torch
 from torch import Tensor
 
 from gradsafe_plugins._torch import RELEASE, find
-from gradsafe_plugins._torch.tensors import values_of
+from gradsafe_plugins._torch.tensors import PLAIN_TYPES, is_backed, unobserved, values_of
+
+# Waits for the device, and returns a few numbers for each tensor; none for one that cannot be read.
+Numbers = Callable[[], List[List[float]]]
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 _stream_is_capturing = find("torch.cuda", "is_current_stream_capturing")
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
@@ -55,13 +60,56 @@ def is_all_zero(tensor: Tensor) -> bool:
     return not tensor.is_meta and not is_capturing() and not bool(values_of(tensor).ne(0).any())
 
 
-def all_finite(tensors: Iterable[Any]) -> bool:
+def extremes_of(tensors: Sequence[Any]) -> Numbers:
+    """The least and the greatest element of each, which are NaN if any element is."""
+    return _reduce(tensors, Tensor.amin, Tensor.amax)
+
+
+def sums_of(tensors: Sequence[Any]) -> Numbers:
+    """Two numbers for each, of which at least one changes with nearly any update."""
+    return _reduce(tensors, Tensor.sum, Tensor.amax)
+
+
+def _reduce(tensors: Sequence[Any], *reductions: Callable[[Tensor], Tensor]) -> Numbers:
+    """This makes no large temporary and no collective, and leaves the one wait to the function that it returns."""
+    groups: dict[object, dict[int, list[Tensor]]] = {}  # by device and type, then by position
+    count, width = len(tensors), len(reductions)
+    with unobserved():
+        for position, part in enumerate(() if is_capturing() else map(_readable_part, tensors)):
+            if part is not None:
+                groups.setdefault((part.device, part.dtype), {})[position] = [reduce(part) for reduce in reductions]
+        rows = [torch.stack([item for items in group.values() for item in items]) for group in groups.values()]
+        joined = torch.cat([row.to(rows[0].device) for row in rows]) if rows else None
+    positions = [position for group in groups.values() for position in group]
+
+    def read() -> list[list[float]]:
+        with unobserved():
+            flat = [] if joined is None or is_capturing() else joined.tolist()
+        numbers = {position: flat[at * width : (at + 1) * width] for at, position in enumerate(positions)}
+        return [numbers.get(position, []) for position in range(count)]
+
+    return read
+
+
+def _readable_part(tensor: Any) -> Tensor | None:
+    """The floating-point numbers that this process holds of it, unless they are freed or of an unknown form."""
+    if not isinstance(tensor, Tensor):
+        return None
+    part: Tensor = tensor if type(tensor) in PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)
+    part = part._values() if part.is_sparse else part
+    if not is_backed(part) or not part.numel():
+        return None
+    part = torch.view_as_real(part.conj() if part.is_conj() else part) if part.is_complex() else part
+    return part if part.dtype in FLOATS else None
+
+
+def are_finite(numbers: Iterable[float]) -> bool:
+    return all(map(math.isfinite, numbers))
+
+
+def all_finite(tensors: Sequence[Any]) -> bool:
     """Waits for the device once; True where that is impossible."""
-    if is_capturing():
-        return True
-    with torch.no_grad():
-        flags = [values_of(item).isfinite().all() for item in tensors if isinstance(item, Tensor) and not item.is_meta]
-        return not flags or bool(torch.stack([flag.to(flags[0].device) for flag in flags]).all())
+    return all(map(are_finite, extremes_of(tensors)()))
 
 
 def use_repeatable_kernels(is_strict: bool) -> None:

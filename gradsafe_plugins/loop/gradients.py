@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import threading
 import weakref
-from typing import Any, Dict, Iterable, List, Sequence
+from typing import Any, Callable, Dict, Iterable, List, Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -36,6 +36,7 @@ class Gradients:
     def __init__(self, running: Running) -> None:
         self.tracking = False
         self.optimizers: dict[int, OptimizerInfo] = {}
+        self.before_release: Callable[[OptimizerInfo], None] = lambda _: None  # its optimizer has just been freed
         self._running = running
         self._training_threads: set[int] = set()  # that have run a backward
         self._last_returned = 0  # serial of the last autograd.grad, whose result may be assigned by hand
@@ -64,6 +65,7 @@ class Gradients:
 
     def _release(self, key: int) -> None:
         info = self.optimizers.pop(key)
+        self.before_release(info)
         self._disown(info)
         info.let_go_of_parameters()
         self._by_storage = {}

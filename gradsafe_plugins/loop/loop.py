@@ -9,6 +9,7 @@ from torch.nn import Module
 from gradsafe_plugins.loop.clips import Clips, Scaling
 from gradsafe_plugins.loop.events import Write
 from gradsafe_plugins.loop.gradients import Gradients
+from gradsafe_plugins.loop.hand_updates import HandUpdates
 from gradsafe_plugins.loop.origins import Origins
 from gradsafe_plugins.loop.running import Running
 from gradsafe_plugins.loop.shards import Shards
@@ -28,4 +29,5 @@ class Loop:
         self.scaling = Scaling()
         self.origins = Origins(self.gradients, has_numbers)
         self.wiring = Wiring(self.gradients, name_of)
+        self.hand_updates = HandUpdates(self.gradients)
         self.shards = Shards(self.running, is_ignored)

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from gradsafe_plugins._torch.devices import is_capturing
+from gradsafe_plugins._torch.devices import FLOATS, is_capturing
 from gradsafe_plugins._torch.tensors import PLAIN_TYPES, is_backed, same_values, storage_key, unobserved, version_of
 from gradsafe_plugins.loop.gradients import Gradients
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
@@ -19,7 +19,6 @@ from gradsafe_plugins.source.places import Place, here
 from gradsafe_plugins.source.reach import held_closely
 
 _MAX_MODULES = 4096
-_SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # What programs call the networks that are meant to stay as they are.
 _FIXED = re.compile(
     r"loss|criteri|perceptual|lpips|vgg|teacher|targ|tgt|frozen|fixed|pretrained|reference|reward_?model|momentum|shadow"
@@ -57,7 +56,7 @@ class Wiring:
         """None for one whose changes could not be told."""
         parameter = parameter_in(module, name)
         assert parameter is not None
-        is_usual = type(parameter) in PLAIN_TYPES and parameter.dtype in _SUMMABLE and is_backed(parameter)
+        is_usual = type(parameter) in PLAIN_TYPES and parameter.dtype in FLOATS and is_backed(parameter)
         if not is_usual or is_capturing():
             return None
         item = Unmoved(weakref.ref(module), name, stamp_of(parameter), _sums(parameter), optimizer, awaits_gradient)

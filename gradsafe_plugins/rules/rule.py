@@ -26,7 +26,7 @@ class Moment(NamedTuple):
     scaled: bool = False  # inside GradScaler.step
     accumulation_serial: int = 0  # when the accumulation began; a run that starts again reuses iteration numbers
     is_watching: bool = False  # also, the window is open, so a rule may walk the graph or wait for the device
-    reads_values: bool = False  # in the window, or in one of the later iterations whose values are checked
+    reads_values: bool = False  # in the window, in a later iteration whose values are checked, and at exit
 
 
 @dataclass

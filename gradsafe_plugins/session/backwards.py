@@ -148,7 +148,7 @@ class Backwards:
 
     def _run_engine(self, call: EngineCall) -> Any:
         # Old torch cannot say which node is running, and none says which one made a NaN.
-        if not self._course.plan.anomaly and (engine.current_node is not None or not self._saves.damaged.references):
+        if not self._seeks_nan() and (engine.current_node is not None or not self._saves.damaged.references):
             return call.run()
         # Held only by its own hook, a node would look like garbage, and the collector would drop the user's hooks too.
         nodes = [node for node in nodes_in(roots_of(call.outputs)) if leaf_of(node) is None]
@@ -157,13 +157,17 @@ class Backwards:
                 handles.callback(node.register_hook(functools.partial(self._after_node, node)).remove)
             return call.run()
 
+    def _seeks_nan(self) -> bool:
+        """Also before anomaly mode is on, since a NaN may come only once."""
+        plan, is_asked = self._course.plan, self._reporter.settings.on_violation == "anomaly"
+        return plan.anomaly or (is_asked and plan.hooks and plan.phase is Phase.WATCHING)
+
     def _after_node(self, node: Node, produced: Sequence[Any], received: Sequence[Any]) -> None:
         self._running.attribute_reads(node)
         backward = self._running.current()
-        if self._course.plan.anomaly and backward and backward.non_finite_source is None and not all_finite(produced):
+        if self._seeks_nan() and backward and backward.non_finite_source is None and not all_finite(produced):
             source = Read(NOWHERE, 0, "")
             source.attribute_to(node)
-            source.node = None  # a finding must not keep the graph alive
             backward.non_finite_source = source
 
     def _end(self, backward: Backward, call: EngineCall) -> None:

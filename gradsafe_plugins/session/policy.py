@@ -19,6 +19,7 @@ from gradsafe_plugins.session.window import Window
 from gradsafe_plugins.source.places import line_of
 
 _ANOMALY_ITERATIONS_IF_ENDLESS = 20
+_NO_OPTIMIZER = "weights changed outside any torch.optim optimizer, so the order of those updates was not checked"
 
 
 class Policy:
@@ -29,6 +30,7 @@ class Policy:
         self._rules = [rule(loop, replicas) for rule in RULES]
         self._backward_rules = [rule for rule in self._rules if type(rule).after_backward is not Rule.after_backward]
         self._step_rules = [rule for rule in self._rules if type(rule).before_step is not Rule.before_step]
+        self._loop = loop
         self._reporter = reporter
         self._window = window
         self._anomaly_since = 0  # iterations
@@ -36,6 +38,10 @@ class Policy:
         self._awaited: set[int] = set()  # ids of the findings for which anomaly mode is on
 
     def after_backward(self, backward: Backward, now: Moment) -> None:
+        if now.reads_values and not self._loop.shards.is_in_use:
+            self._loop.hand_updates.look(backward, is_sample=not now.is_watching)
+            if self._loop.hand_updates.were_seen:
+                self._reporter.note_blind_spot(_NO_OPTIMIZER)
         baseline = self._reporter.baseline
         if baseline is not None and baseline.lists(StepBeforeBackward.name):
             now = now._replace(policy="patch")  # the run may go on, and its steps will show whether a graph is stale
@@ -63,13 +69,14 @@ class Policy:
 
     def at_exit(self, now: Moment) -> None:
         if not self._reporter.has_stopped:
-            self._decide(self._at_exit(now))
+            self._decide(self._at_exit(now._replace(reads_values=True)))
 
     def at_error(self, error: BaseException) -> None:
         """`error` has ended the run, and stays as it is."""
         for alarm in self._heard(alarm for rule in self._rules for alarm in rule.at_error(error)):
             finding, _ = self._reporter.record(alarm, self._window.iteration)
-            finding.outcome = "stopped"
+            if alarm.stops:
+                finding.outcome = "stopped"
 
     def follow(self, iteration: int) -> None:
         """Update `wants_anomaly`."""
@@ -119,6 +126,8 @@ class Policy:
             return settings.strict and alarm.severity == "warning"
         if settings.on_violation != "anomaly":
             return settings.on_violation == "raise"
+        if alarm.iteration is not None:
+            return False  # it lies in the past, where anomaly mode cannot look
         if self.wants_anomaly and id(finding) in self._awaited:
             # A graph built before the switch has no traceback to show.
             return finding.forward_traceback is not None or window.iteration > self._anomaly_since + 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from gradsafe_plugins._torch import clipping, optimizers, process_groups, self_test
@@ -68,6 +69,7 @@ class Session:
     def abandon(self) -> None:
         """Leave torch as it was found."""
         self._course.stop()
+        self._loop.hand_updates.forget()
 
     def stop(self, error: BaseException | None) -> None:
         """Also give the last verdicts. `error` ended the training."""
@@ -120,4 +122,8 @@ class Session:
         optimizers.wrap_steps(replacements, self._steps.run, self._steps.on_created)
         optimizers.wrap_clears(replacements, self._steps.on_clear)
         clipping.wrap_scaler(replacements, "step", self._steps.run_scaled)
-        optimizers.wrap_swaps(replacements, self._loop.gradients.forget_tensors)
+        optimizers.wrap_swaps(replacements, self._before_swap)
+
+    def _before_swap(self, *tensors: Tensor) -> None:
+        self._loop.gradients.forget_tensors(*tensors)
+        self._loop.hand_updates.forget()

@@ -30,8 +30,7 @@ for name in ("wrong", "right"):
 
 
 def findings_of(source, rule, write):
-    policy = "anomaly" if rule == "non-finite-gradient" else "patch"
-    checker = gradsafe_plugins.Checker(on_violation=policy)
+    checker = gradsafe_plugins.Checker()
     if rule == "scaled-gradient-used" and TORCH < (2, 3):
         pytest.skip("needs a GradScaler for the CPU")
     with contextlib.suppress(RuntimeError), checker:

@@ -194,7 +194,7 @@ def simulating(net, h):
     state = torch.zeros(2, 4, device=h.device)
     position, speed = state
     for _ in range(5):
-        speed += (net.table[0] * 2).detach()
+        speed += (net.table[0] * 0.1).detach()
         position += speed
     return h * position
 

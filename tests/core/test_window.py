@@ -238,7 +238,7 @@ def test_a_non_finite_gradient_is_traced_to_its_forward_and_never_applied(broken
     assert rules(raised.value.report) == ["non-finite-gradient"]
     assert "sqrt()" in raised.value.report.findings[0].forward_traceback
     assert all(p.cpu().isfinite().all() for p in nets[0].parameters())
-    assert rules(checked(train, lambda net, h: h + broken(h), device)[1]) == []
+    assert rules(checked(train, lambda net, h: h + broken(h), device)[1]) == ["non-finite-gradient"]
 
 
 def test_an_inner_loop_does_not_use_up_the_window(device):

@@ -1,0 +1,51 @@
+"""Notices weights that train with no `torch.optim` optimizer, as under Keras or fastai, or by hand."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+
+from torch import Tensor, nn
+
+from gradsafe_plugins._torch.devices import sums_of
+from gradsafe_plugins.loop.events import Backward
+from gradsafe_plugins.loop.gradients import Gradients
+from gradsafe_plugins.loop.graph import leaves_in, roots_of
+
+_MAX_SITES = 64
+_MAX_WEIGHTS = 256  # that are followed from one graph
+
+
+class HandUpdates:
+    """Compares the values of leaves that no optimizer holds, since an update through `.data` moves no version."""
+
+    def __init__(self, gradients: Gradients) -> None:
+        self.were_seen = False
+        self._gradients = gradients
+        self._backwards: Counter[object] = Counter()  # by call site
+        # By call site and id. A reference is only ever compared: torch 1.10 can crash on a dereference.
+        self._sums: dict[object, dict[int, tuple[weakref.ref[Tensor], object, str]]] = {}
+
+    def look(self, backward: Backward, is_sample: bool) -> None:
+        """At backward 1, 2, 4 and so on of each call site, and at each sample. Waits only if there are such leaves."""
+        site = backward.identity
+        if self.were_seen or (site not in self._backwards and len(self._backwards) >= _MAX_SITES):
+            return
+        count = self._backwards[site] = self._backwards[site] + 1
+        if count & (count - 1) and not is_sample:
+            return
+        # Beside an optimizer or under `autograd.grad`, a leaf that is no Parameter is most likely an input.
+        kind = Tensor if backward.accumulates and not self._gradients.count else nn.Parameter
+        leaves = (leaf for leaf in leaves_in(roots_of(backward.outputs)) if issubclass(type(leaf), kind))
+        strays = [leaf for leaf in leaves if self._gradients.of(leaf) is None][:_MAX_WEIGHTS]
+        before, self._sums[site] = self._sums.get(site, {}), {}
+        for leaf, numbers in zip(strays, sums_of(strays)()):
+            if numbers:
+                reference, form, sums = weakref.ref(leaf), (leaf.device, leaf.dtype), repr(numbers)  # NaN equals NaN
+                old = before.get(id(leaf))
+                self.were_seen |= old is not None and old[0] is reference and old[1] == form and old[2] != sums
+                self._sums[site][id(leaf)] = reference, form, sums
+
+    def forget(self) -> None:
+        """`swap_tensors` refuses a tensor with a weak reference."""
+        self._sums.clear()
