@@ -10,7 +10,7 @@ from typing import Sequence
 from gradsafe_plugins.report.model import SEVERITIES, Frame
 from gradsafe_plugins.report.storage import is_among_files_of
 
-POLICIES = ("patch", "anomaly", "raise")
+POLICIES = ("patch", "anomaly", "raise", "warn")
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     add(
         "--on-violation",
         choices=POLICIES,
-        help="on an error: repair it and keep training, hand over to anomaly mode, or stop "
+        help="on an error: repair it and keep training, hand over to anomaly mode, stop, or only report it "
         f"(default: {default.on_violation})",
     )
     add("--strict", action="store_true", help="warnings count as errors and stop the run")
@@ -67,7 +67,7 @@ def add_gate(parser: argparse.ArgumentParser) -> None:
         "--fail-on",
         choices=LEVELS,
         help="finish, then exit with 1 if there is such a finding or a worse one, repaired or not, "
-        f"or if nothing was checked (default: {NEVER})",
+        f"if nothing was checked, or if the run was killed or crashed (default: {NEVER})",
     )
     add("--baseline", metavar="REPORT.json", help="this report's findings are still repaired, and fail nothing")
     add("--no-baseline", dest="baseline", action="store_const", const=None, help="use none, as when making a new one")

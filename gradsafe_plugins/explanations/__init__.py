@@ -19,8 +19,9 @@ _INTRODUCTION = """\
 
 `gradsafe explain RULE` prints a section of this page. Every example is a whole program, and the tests run it.
 
-An **error** is repaired where that can be done exactly, and otherwise stops the run. A **warning** changes no number,
-and stops the run only under `strict`. A **note** is usually a mistake, but not always, and never stops or fails a run.
+An **error** is repaired where that can be done exactly, and otherwise stops the run; only `non-finite-gradient` lets it
+go on. A **warning** changes no number, and stops the run only under `strict`. A **note** is usually a mistake, but not
+always, and never stops or fails a run. Under `on_violation="warn"`, nothing is repaired or stopped.
 To silence a finding, pass `--ignore RULE[:PATH[:LINE]]` or `ignore=[...]`.
 """
 

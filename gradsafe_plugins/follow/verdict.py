@@ -83,8 +83,10 @@ def give_verdict(job: Job, own: Reporter | None, status: int) -> bool:
 
     notes, reports = job.blind_spots() if job.is_intact else [_LOST], dict(others)
     everyone = [*others.values(), *([own.report] if own and own.report.has_trained else [])]
+    cut_short = None
     if status and others and not any(report.findings or report.blind_spots for report in everyone):
-        notes.append(f"the command ended with {f'signal {-status}' if status < 0 else f'status {status}'}")
+        cut_short = f"the command ended with {f'signal {-status}' if status < 0 else f'status {status}'}"
+        notes.append(cut_short)
     if own is not None and own.report.has_trained:
         own.report.blind_spots += notes
         own.output.save(own.report)
@@ -94,7 +96,7 @@ def give_verdict(job: Job, own: Reporter | None, status: int) -> bool:
         reports["the main process"].blind_spots += notes
         _store(job, reports["the main process"], say)
     elif notes:
-        _store(job, Report(blind_spots=notes, ended=True), say)
+        _store(job, Report(blind_spots=notes, ended=True, cut_short=cut_short), say)
 
     merged = merge(reports)
     verdict = merged.report
@@ -124,7 +126,9 @@ def judge_branch(job: Job) -> bool:
     """For a command inside another's job: whether its own processes fail its own gate."""
     if job.fail_on == NEVER:
         return False
-    verdict = merge(job.reports() or {"": Report()}).report
+    # One that is still running may be waiting for this process's atexit handlers.
+    reports = {name: replace(it, ended=it.ended or job.is_alive(name)) for name, it in job.reports().items()}
+    verdict = merge(reports or {"": Report()}).report
     _recount(job, verdict)
     return _fails_gate(job, verdict)
 
@@ -144,7 +148,8 @@ def _fails_gate(job: Job, verdict: Report) -> bool:
 
 def _ended(job: Job, name: str, report: Report) -> Report:
     if report.ended is False:
-        report.blind_spots.insert(0, _RUNNING if job.is_alive(name) else _KILLED)
+        report.cut_short = _RUNNING if job.is_alive(name) else _KILLED
+        report.blind_spots.insert(0, report.cut_short)
     return replace(report, ended=True)
 
 

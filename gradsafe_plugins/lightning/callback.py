@@ -75,7 +75,7 @@ class GradSafeCallback(Callback):
 
     Args:
         check_iters: How many batches to watch, or "all".
-        on_violation: What to do about an error: "patch", "anomaly" or "raise".
+        on_violation: What to do about an error: "patch", "anomaly", "raise" or "warn".
         strict: Whether warnings stop the run too.
         ignore: Findings to silence, each a rule's name or "rule:path[:line]".
         report_path: Where to write the report as JSON.

@@ -13,6 +13,7 @@ from gradsafe_plugins.loop.hand_updates import HandUpdates
 from gradsafe_plugins.loop.origins import Origins
 from gradsafe_plugins.loop.running import Running
 from gradsafe_plugins.loop.shards import Shards
+from gradsafe_plugins.loop.threads import Threads
 from gradsafe_plugins.loop.wiring import Wiring
 
 
@@ -30,4 +31,5 @@ class Loop:
         self.origins = Origins(self.gradients, has_numbers)
         self.wiring = Wiring(self.gradients, name_of)
         self.hand_updates = HandUpdates(self.gradients)
+        self.threads = Threads(self.origins)
         self.shards = Shards(self.running, is_ignored)

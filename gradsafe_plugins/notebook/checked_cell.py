@@ -56,8 +56,10 @@ class CheckedCell:
                 self._fail(result, verdict)
 
     def _own_report(self) -> Report:
+        """The cell has ended, even if the checker of an earlier one goes on."""
         report = self._checker.report
-        return replace(report, findings=[it for it in report.findings if it.count > self._earlier.get(it.identity, 0)])
+        findings = [it for it in report.findings if it.count > self._earlier.get(it.identity, 0)]
+        return replace(report, findings=findings, ended=True)
 
     def _fail(self, result: Any, verdict: GradSafeError) -> None:
         """The cell's code has ended, so there is nowhere left to raise it."""

@@ -20,7 +20,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     purpose = "check each test for overwritten saved tensors and faults of order"
     add("--gradsafe", action="store_true", default=None, help=purpose)
     add("--no-gradsafe", dest="gradsafe", action="store_false", default=None, help="undo --gradsafe in addopts")
-    add("--gradsafe-fail-on", metavar="error|warning|never", help="the findings that fail a test (default: error)")
+    add(
+        "--gradsafe-fail-on",
+        metavar="error|warning|never",
+        help="the findings that fail a test (default: error; under warn, never)",
+    )
     add("--gradsafe-report", metavar="FILE", help="write one JSON report for the whole run")
     add("--gradsafe-baseline", metavar="FILE", help="this report's findings are repaired, and fail no test")
     add(

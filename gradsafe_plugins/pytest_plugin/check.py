@@ -18,7 +18,7 @@ from typing import Iterator
 
 import pytest
 
-from gradsafe_plugins.errors import GradSafeError
+from gradsafe_plugins.errors import GradSafeError, bug_count
 from gradsafe_plugins.heap import locals_of
 from gradsafe_plugins.report.model import Checked, Finding, Report
 from gradsafe_plugins.session import members
@@ -43,6 +43,7 @@ class Check:
         self.lasting = members.running()  # the checkers that are not the test's to end
         self._is_alone = not self.lasting
         self._before = replace(self.report.checked)
+        self._bugs_before = bug_count()  # a test may catch the error that one raises
         self._spots_before = set(self.report.blind_spots)
         self._counts = self.report.counts()  # those already handed out
         self._expected: Counter[object] = Counter()
@@ -100,6 +101,7 @@ class Check:
             [finding for finding in self.report.findings if finding.identity in self._own],
             [spot for spot in self.report.blind_spots if spot not in self._spots_before],
             Checked(*(max((now or 0) - (before or 0), 0) for now, before in amounts)),
+            cut_short=self.report.cut_short if bug_count() > self._bugs_before else None,
         )
 
     def _awaits_error(self, finding: Finding) -> bool:

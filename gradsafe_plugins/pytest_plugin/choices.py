@@ -11,6 +11,7 @@ import pytest
 from gradsafe_plugins.job import Job
 from gradsafe_plugins.project import checked, overridden, project_settings, settings_among
 from gradsafe_plugins.report.baseline import Baseline
+from gradsafe_plugins.report.gate import NEVER
 from gradsafe_plugins.report.roots import project_root
 from gradsafe_plugins.report.storage import check_writable
 from gradsafe_plugins.settings import Settings
@@ -33,9 +34,9 @@ class Choices:
         values.update(checked(_flags(config)))
         settings = settings_among(values)
         self.root = project_root(config.rootpath)
-        self.gate: str | None = values.get("fail_on")  # None unless the user chose one
-        # A project's gate does not speak of the few tests that somebody picks to work on.
-        self.needs_backward = bool(config.option.gradsafe_fail_on or (self.gate and not _picks_tests(config)))
+        self.gate = _gate(values)
+        # A gate that is always there does not speak of the few tests that somebody picks to work on.
+        self.needs_backward = bool(config.option.gradsafe_fail_on) or not _picks_tests(config)
         self.report_path = settings.report_path
         self.baseline = Baseline.read(settings.baseline) if settings.baseline else None
         settings.check_spares_baseline(self.report_path, "--gradsafe-no-baseline")
@@ -43,8 +44,8 @@ class Choices:
             check_writable(self.report_path)
             if os.fspath(self.report_path).endswith(".py"):  # as after `--gradsafe-report test_net.py`
                 raise ValueError(f"the report {self.report_path} would overwrite a program; name a .json file")
-        self._values = {"fail_on": "error", **values, "report_path": None, "baseline": self.baseline}
-        self._unmarked = Choice(replace(settings, report_path=None, baseline=self.baseline), self._values["fail_on"])
+        self._values = {**values, "report_path": None, "baseline": self.baseline}
+        self._unmarked = Choice(replace(settings, report_path=None, baseline=self.baseline), self.gate)
 
     def of(self, item: pytest.Item) -> Choice | None:
         """None if it opts out. The marker closest to the test wins."""
@@ -62,14 +63,19 @@ class Choices:
             if not given.keys().isdisjoint(_OF_WHOLE_RUN):
                 raise ValueError(f"{' and '.join(_OF_WHOLE_RUN)} belong to the whole run")
             values = overridden(values, checked(given))
-        return Choice(settings_among(values), values["fail_on"]) if is_enabled else None
+        return Choice(settings_among(values), _gate(values)) if is_enabled else None
+
+
+def _gate(values: dict[str, Any]) -> str:
+    """The policy "warn" changes no outcome, unless the user has chosen a gate too."""
+    return str(values.get("fail_on", NEVER if values.get("on_violation") == "warn" else "error"))
 
 
 def _picks_tests(config: pytest.Config) -> bool:
-    """By file, by name, or by their last outcome."""
+    """By file, by name, by marker, or by their last outcome."""
     words, folder = config.invocation_params.args, config.invocation_params.dir
     has_files = any(word in words and not os.path.isdir(folder / word) for word in config.args)
-    return bool(has_files or config.getoption("keyword", "") or config.getoption("lf", False))
+    return bool(has_files or any(config.getoption(name, None) for name in ("keyword", "markexpr", "lf")))
 
 
 def _spells_out_error(item: pytest.Item) -> bool:

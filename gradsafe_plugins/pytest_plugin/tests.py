@@ -174,7 +174,7 @@ class Tests:
             of_all_attempts = dict(self._blamed.get(item, {}))
             of_all_attempts.update({finding.identity: finding for finding in own.findings})
             own.findings = list(of_all_attempts.values())
-            if own.has_trained or self._why_unchecked:
+            if own.has_trained or own.cut_short or self._why_unchecked:
                 setattr(report, ATTRIBUTE, json.dumps(own.to_dict()))
             self._choice, self._check, self._why_unchecked = None, None, ""
 

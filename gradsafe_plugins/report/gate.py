@@ -11,6 +11,7 @@ NEVER = "never"
 _FAILING_SEVERITIES = {"error": ("error",), "warning": ("error", "warning"), NEVER: ()}
 LEVELS = tuple(_FAILING_SEVERITIES)
 _MAX_LISTED = 10
+NOT_ENDED = "the run had not ended (it was killed, or is still going)"
 
 
 def check_level(fail_on: object) -> None:
@@ -24,12 +25,20 @@ def failing(findings: Iterable[Finding], fail_on: str) -> list[Finding]:
     return [it for it in findings if it.severity in severities and (not it.known or it.outcome == "stopped")]
 
 
+def gap_in(report: Report) -> str:
+    """Why a lack of findings would prove nothing; empty for a run that was checked to its end."""
+    if report.ended is False:
+        return NOT_ENDED
+    return report.cut_short or ("nothing was checked" if report.checked.is_nothing else "")
+
+
 def failure_of(report: Report, fail_on: str) -> str:
     """The run's last lines if it fails; otherwise empty."""
     findings = failing(report.findings, fail_on)
     heading = f"gradsafe: failed (fail on {fail_on}), because"
     if not findings:
-        return f"{heading} nothing was checked" if fail_on != NEVER and report.checked.is_nothing else ""
+        gap = gap_in(report)
+        return f"{heading} {printable(gap)}" if gap and fail_on != NEVER else ""
     lines = [f"{heading} of {counted(len(findings), 'finding')}:", *(f"  {brief(it)}" for it in findings[:_MAX_LISTED])]
     if len(findings) > _MAX_LISTED:
         lines.append(f"  and {len(findings) - _MAX_LISTED} more")

@@ -19,11 +19,12 @@ class Merged:
 
 def merge(files: Mapping[str, Report]) -> Merged:
     """`files` maps a file's name to its report. Ranks run in step, so iterations and counts are not added up."""
+    cut_short = next((report.cut_short for report in files.values() if report.cut_short), None)
     notes = [name for name, report in files.items() if _is_note(report)]
     if notes and len(notes) < len(files):
         rest = merge({name: report for name, report in files.items() if name not in notes})
         spots = [*rest.report.blind_spots, *(spot for name in notes for spot in files[name].blind_spots)]
-        return replace(rest, report=replace(rest.report, blind_spots=spots))
+        return replace(rest, report=replace(rest.report, blind_spots=spots, cut_short=cut_short))
 
     reports = _by_source(files)
     if len(reports) == 1:
@@ -45,10 +46,11 @@ def merge(files: Mapping[str, Report]) -> Merged:
         total_iterations=_largest(report.checked.total_iterations for report in reports.values()),
         tripwire_iterations=_largest(report.checked.tripwire_iterations for report in reports.values()),
         unchecked_iterations=_largest(report.checked.unchecked_iterations for report in reports.values()),
+        sampled_iterations=_largest(report.checked.sampled_iterations for report in reports.values()),
     )
     endings = {report.ended for report in reports.values()}
     ended = False if False in endings else None if None in endings else True
-    merged = Report(list(findings.values()), _blind_spots(reports), checked, ended=ended)
+    merged = Report(list(findings.values()), _blind_spots(reports), checked, ended=ended, cut_short=cut_short)
     merged.root = next((report.root for report in reports.values() if report.root), None)
     return Merged(merged, list(reports), [list(sources) for sources in seen_in.values()])
 

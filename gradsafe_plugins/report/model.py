@@ -113,9 +113,10 @@ class Checked:
     backwards: int = 0
     steps: int = 0
     saved_tensors: int = 0
-    total_iterations: int | None = None  # these three: None in a report that did not record them
+    total_iterations: int | None = None  # these four: None in a report that did not record them
     tripwire_iterations: int | None = None  # checked after the window; schema 1 fixes the name
     unchecked_iterations: int | None = None
+    sampled_iterations: int | None = None  # of those checked after the window, the ones whose values were too
 
     @property
     def is_nothing(self) -> bool:
@@ -134,6 +135,7 @@ class Report(_Shown):
     world_size: int | None = None  # the number of ranks
     job: str | None = None  # shared by the processes of one `gradsafe run` or `exec`
     root: str | None = None  # the project's top folder, by which a baseline's files are found in another checkout
+    cut_short: str | None = None  # why the run or its checking did not get to its end; it then fails a gate
 
     @property
     def has_trained(self) -> bool:

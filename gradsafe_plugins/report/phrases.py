@@ -95,6 +95,8 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
         found.append(("patched", f"backward now reads a copy{cost}; {claim}"))
     elif finding.outcome == "stopped":
         found.append(("stopped", "training ended here"))
+    elif finding.stock_pytorch == "raises":
+        found.append((finding.outcome, "not repaired; PyTorch's error was left as it is"))
     else:
         found.append((finding.outcome, "not repaired; training went on"))
     if finding.known:

@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from gradsafe_plugins.explanations import CATALOGUE, as_text
 from gradsafe_plugins.report import phrases
+from gradsafe_plugins.report.gate import gap_in
 from gradsafe_plugins.report.model import Finding, Frame, Report
 from gradsafe_plugins.report.roots import project_root, within
 
@@ -27,7 +28,7 @@ def render_sarif(report: Report, version: str, has_baseline: bool) -> str:
             result["baselineState"] = "unchanged" if finding.known else "new"
     gaps = [*report.blind_spots, *["nothing was checked"] * report.checked.is_nothing]
     invocation = {
-        "executionSuccessful": report.ended is not False and not report.checked.is_nothing,
+        "executionSuccessful": not gap_in(report),
         "toolExecutionNotifications": [{"level": "warning", "message": _message(gap)} for gap in gaps],
     }
     driver = {"name": "gradsafe", "version": version, "rules": list(map(_rule, rules))}

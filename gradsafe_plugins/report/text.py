@@ -8,6 +8,7 @@ from itertools import zip_longest
 from typing import Callable, Sequence
 
 from gradsafe_plugins.report import phrases
+from gradsafe_plugins.report.gate import NOT_ENDED
 from gradsafe_plugins.report.model import Checked, Finding, Frame, Report, Site, TimelineEntry
 from gradsafe_plugins.report.phrases import callers_of, counted, printable, printable_lines
 
@@ -61,27 +62,29 @@ def short_form(shown: Report | Finding) -> str:
 
 def summary_line(report: Report, processes: int = 1) -> str:
     """One line on how long the run was, how much of it was checked, and what was found."""
-    ending = "the run had not ended (it was killed, or is still going)" if report.ended is False else ""
-    return _summary(report, ending, processes)
+    return _summary(report, NOT_ENDED if report.ended is False else "", processes)
 
 
-def window_line(report: Report) -> str:
+def window_line(report: Report, always_on: bool) -> str:
     """As `summary_line`, when the window has closed and the run goes on."""
-    return _summary(report, "the window has closed")
+    goes_on = always_on or any(finding.outcome == "repaired" for finding in report.findings)
+    return _summary(report, "lighter checks go on" if goes_on else "checking ends here")
 
 
 def _extent(checked: Checked) -> str:
-    amounts = [
-        counted(checked.backwards, "backward"),
-        counted(checked.steps, "step"),
-        counted(checked.saved_tensors, "saved tensor"),
-    ]
-    later = {"checked after those": checked.tripwire_iterations, "unchecked": checked.unchecked_iterations}
-    if checked.total_iterations is None or not any(later.values()):
-        return f"checked {counted(checked.iterations, 'iteration')} ({', '.join(amounts)})"
-    parts = [f"{checked.iterations:,} watched ({', '.join(amounts)})"]
-    parts += [f"{number:,} {label}" for label, number in later.items() if number]
-    return f"{counted(checked.total_iterations, 'iteration')}: {', '.join(parts)}"
+    """Values show a write by any kernel. Processes of unequal length may make the parts add up to too many."""
+    length = checked.iterations + (checked.tripwire_iterations or 0)
+    length = min(length, checked.total_iterations or length)
+    span = counted(length, "iteration")
+    if checked.unchecked_iterations and checked.total_iterations:
+        span = f"{length:,} of {counted(checked.total_iterations, 'iteration')}"
+    text = f"checked saved tensors{' and step order' if checked.steps else ''} in {span}"
+    if checked.sampled_iterations is None:  # the release that wrote this report compared no values
+        return text
+    by_value = checked.iterations + checked.sampled_iterations
+    if by_value >= length:
+        return f"{text} (by value)"
+    return f"{text} ({by_value:,} by value, {length - by_value:,} only for writes through PyTorch)"
 
 
 def _summary(report: Report, unfinished: str, processes: int = 1) -> str:
@@ -91,7 +94,7 @@ def _summary(report: Report, unfinished: str, processes: int = 1) -> str:
         length = f" ({counted(checked.total_iterations, 'iteration')} in all)" if checked.total_iterations else ""
         parts = [f"nothing was checked, because no backward ran while it was watching{length}", _tally(report.findings)]
     else:
-        is_clean = not report.blind_spots and not checked.unchecked_iterations
+        is_clean = not (report.blind_spots or checked.unchecked_iterations or report.cut_short)
         verdict = "no findings so far" if unfinished else "clean" if is_clean else "no findings"
         where = f", in {processes} processes" if processes > 1 else ""
         parts = [_extent(checked) + where, _tally(report.findings) or verdict]
@@ -99,6 +102,9 @@ def _summary(report: Report, unfinished: str, processes: int = 1) -> str:
         first = printable(report.blind_spots[0])
         more = ", ..." if len(report.blind_spots) > 1 else ""
         parts.append(f"{counted(len(report.blind_spots), 'blind spot')} ({first}{more})")
+    is_told = any(str(report.cut_short) in spot for spot in report.blind_spots[:1])
+    if report.cut_short and not is_told and all(finding.outcome != "stopped" for finding in report.findings):
+        parts.append(printable(report.cut_short))
     parts.append(unfinished)
     rank = "" if report.rank is None else f" (rank {report.rank})"
     return f"gradsafe{rank}: {'; '.join(part for part in parts if part)}"

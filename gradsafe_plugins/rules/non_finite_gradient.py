@@ -57,7 +57,7 @@ class NonFiniteGradient(Rule):
         if source is not None:
             origins = self.loop.origins
             made = origins.read_at(source.node) if source.node is not None and origins.can_compare else None
-            self._source, source.node = made and made.place, None  # a finding must not keep the graph alive
+            self._source, source.node = made.place if made else None, None  # a finding must not keep the graph alive
         if now.anomaly_on and _NAN_ERROR in backward.failure:
             yield self._about_gradient(None, stops=True)
 

@@ -13,6 +13,8 @@ from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.source.places import Place
 
+_BEFORE_LOSS = "; it cannot be repaired: "
+
 
 class Moment(NamedTuple):
     """Where the run stands when a rule is asked."""
@@ -133,4 +135,8 @@ def loss_among(reads: list[Read]) -> str:
 
 def with_loss(message: str, reads: list[Read]) -> str:
     loss = loss_among(reads)
-    return f"{message}; it cannot be repaired: {loss}" if loss else message
+    return f"{message}{_BEFORE_LOSS}{loss}" if loss else message
+
+
+def without_loss(message: str) -> str:
+    return message.partition(_BEFORE_LOSS)[0]

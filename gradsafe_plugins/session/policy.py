@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Iterable
 
 from gradsafe_plugins.debug_log import debug
@@ -11,7 +12,7 @@ from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import Finding
 from gradsafe_plugins.rules import RULES
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
+from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, without_loss
 from gradsafe_plugins.rules.stale_graph import StaleGraph
 from gradsafe_plugins.rules.step_before_backward import StepBeforeBackward
 from gradsafe_plugins.session.reporter import Reporter
@@ -19,6 +20,7 @@ from gradsafe_plugins.session.window import Window
 from gradsafe_plugins.source.places import line_of
 
 _ANOMALY_ITERATIONS_IF_ENDLESS = 20
+_OLDER_THREAD = "a thread that is older than the checker trained, and its first forward pass was not seen"
 _NO_OPTIMIZER = "weights changed outside any torch.optim optimizer, so the order of those updates was not checked"
 
 
@@ -35,9 +37,12 @@ class Policy:
         self._window = window
         self._anomaly_since = 0  # iterations
         self._anomaly_until: int | None = None
+        self._overruled: set[object] = set()  # the rules and lines that other findings explain better
         self._awaited: set[int] = set()  # ids of the findings for which anomaly mode is on
 
     def after_backward(self, backward: Backward, now: Moment) -> None:
+        if self._loop.threads.began_unseen(backward, now.is_watching):
+            self._reporter.note_blind_spot(_OLDER_THREAD)
         if now.reads_values and not self._loop.shards.is_in_use:
             self._loop.hand_updates.look(backward, is_sample=not now.is_watching)
             if self._loop.hand_updates.were_seen:
@@ -89,15 +94,21 @@ class Policy:
             self.wants_anomaly, self._anomaly_since = True, iteration
 
     def _heard(self, alarms: Iterable[Alarm]) -> list[Alarm]:
-        return [alarm for alarm in alarms if not self._reporter.silences(alarm)]
+        heard = [alarm for alarm in alarms if not self._reporter.silences(alarm)]
+        if self._reporter.settings.on_violation == "warn":
+            return [replace(alarm, stops=False, message=without_loss(alarm.message)) for alarm in heard]
+        return heard
 
     def _decide(self, alarms: list[Alarm], failure: str = "") -> list[tuple[Alarm, Finding]]:
         """Record the alarms, and return those that count."""
-        alarms = self._heard(alarms) if self._reporter.settings.ignore else alarms
-        overruled = {(rule, line_of(culprit)) for alarm in alarms for rule, culprit in alarm.overrules}
-        for key in overruled:
+        alarms = self._heard(alarms)
+        for key in {(rule, line_of(culprit)) for alarm in alarms for rule, culprit in alarm.overrules}:
             self._reporter.withdraw(key)
-            alarms = [alarm for alarm in alarms if (alarm.rule.name, line_of(alarm.culprit)) != key]
+            self._overruled.add(key)
+        # A run that goes on would otherwise record and withdraw such a finding in each iteration.
+        alarms = [alarm for alarm in alarms if (alarm.rule.name, line_of(alarm.culprit)) not in self._overruled]
+        if self._reporter.settings.on_violation != "warn":
+            self._overruled.clear()
         stopping: dict[int, Finding] = {}
         recorded = []
         for alarm in alarms:
@@ -118,7 +129,10 @@ class Policy:
     def _must_stop(self, alarm: Alarm, finding: Finding, is_new: bool) -> bool:
         settings, window = self._reporter.settings, self._window
         awaits_error = self._reporter.program_awaits_error
-        if (alarm.stock_raises and awaits_error is not None and awaits_error(finding)) or alarm.stops:
+        is_awaited = alarm.stock_raises and awaits_error is not None and awaits_error(finding)
+        if settings.on_violation == "warn":
+            return False
+        if is_awaited or alarm.stops:
             return True
         if finding.known:
             return False

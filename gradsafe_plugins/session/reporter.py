@@ -27,7 +27,7 @@ _UNCHECKED_RANKS = "{} of {} ranks ran without gradsafe; start the whole job wit
 _IGNORED_FAULT = "{} occurred, and was ignored"
 _IGNORED_WRITE = "{} is ignored, so writes that may have reached a saved tensor were left to PyTorch"
 _ITERATIONS_TO_FIND_LINE = 2
-UNCHECKED = "`always_on` is off, so a fault that began after the watched iterations may have gone unseen"
+UNCHECKED = "`always_on` is off, so a fault that began after the first iterations may have gone unseen"
 
 _WATCHING = Phase.WATCHING  # looking up an enum's member is slow
 
@@ -74,7 +74,7 @@ class Reporter:
 
     def begin(self) -> None:
         """A session starts, perhaps not the first."""
-        self.report.ended = False
+        self.report.ended, self.report.cut_short = False, None
         self._extent.begin()
         self.names.begin()
         self.ranks.call_roll()
@@ -180,8 +180,10 @@ class Reporter:
         if not self._is_carried_by(error):
             self.tell_swallowed()
         self.tell_pending()
-        if error is not None and not self.report.findings and bug_count() == self._bugs_before:
-            self.note_blind_spot(f"the run ended early, with {type(error).__name__}")
+        if error is not None:
+            self.report.cut_short = f"the run ended early, with {type(error).__name__}"
+            if not self.report.findings and bug_count() == self._bugs_before:
+                self.note_blind_spot(self.report.cut_short)
         self._note_bugs()
         self.report.ended = True
         self._save()
@@ -243,7 +245,7 @@ class Reporter:
         news = repr([len(self.report.blind_spots), *(finding.outcome for finding in self.report.findings)])
         if news != self._news_at_summary:
             self._news_at_summary = news
-            self._summarise(window_line(self.report), ("window", news))
+            self._summarise(window_line(self.report, self.settings.always_on), ("window", news))
 
     def _summarise(self, line: str, subject: object = None) -> None:
         if line != self._last_summary:  # a resumed run may have added nothing
@@ -253,6 +255,7 @@ class Reporter:
     def _note_bugs(self) -> None:
         if bug_count() > self._bugs_before:
             self.note_blind_spot(_BUG)
+            self.report.cut_short = _BUG
 
     def stop(self, findings: Sequence[Finding], preface: str) -> GradSafeError:
         """The error to raise. It carries the findings' text, so they are told only if the program catches it."""
@@ -275,10 +278,11 @@ class Reporter:
         message, advice = alarm.message, alarm.advice
         for role, name in names.items():
             message, advice = (text.replace(f"{{{role}}}", name) for text in (message, advice))
+        is_repaired = alarm.victims and alarm.severity == "error" and not alarm.stops
         return Finding(
             alarm.rule.name,
             "error" if self.settings.strict and alarm.severity == "warning" else alarm.severity,
-            "repaired" if alarm.victims and alarm.severity == "error" and not alarm.stops else "flagged",
+            "repaired" if is_repaired and self.settings.on_violation != "warn" else "flagged",
             message,
             advice,
             iteration,
@@ -349,6 +353,7 @@ class Extent:
         self._blind_spots = report.blind_spots
         self._checked = checked = report.checked
         checked.total_iterations = checked.tripwire_iterations = checked.unchecked_iterations = 0
+        checked.sampled_iterations = 0
         self._iteration: int | None = None
         self._unwatched_plan: Plan | None = None  # under which that iteration was counted
         self._watched_iteration: int | None = None
@@ -387,6 +392,8 @@ class Extent:
         checked = self._checked
         if plan.hooks:
             checked.tripwire_iterations = (checked.tripwire_iterations or 0) + change
+            if plan.checksums:
+                checked.sampled_iterations = (checked.sampled_iterations or 0) + change
             return
         checked.unchecked_iterations = (checked.unchecked_iterations or 0) + change
         if not checked.unchecked_iterations:

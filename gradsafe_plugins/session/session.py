@@ -96,6 +96,8 @@ class Session:
         if error is None:
             for spot in self._course.engine.recomputations.blind_spots():
                 self.reporter.note_blind_spot(spot)
+            if self._loop.threads.is_any_still_training():
+                self.reporter.note_blind_spot("a thread that trains was still running when the checker stopped")
             self._loop.wiring.compare_values()
             self._policy.at_exit(self._course.moment())
         else:

@@ -138,7 +138,10 @@ def test_paths_start_at_the_nearest_file_with_the_table(write, tmp_path):
     [
         ("[tool.gradsafe]\nfail-on = 'error'", "unknown key 'fail-on'; the keys are check_iters, on_violation,"),
         ("[tool.gradsafe]\nfail_on = 'note'", "fail_on must be one of error, warning, never, not 'note'"),
-        ("[tool.gradsafe]\non_violation = 'stop'", "on_violation must be one of patch, anomaly, raise, not 'stop'"),
+        (
+            "[tool.gradsafe]\non_violation = 'stop'",
+            "on_violation must be one of patch, anomaly, raise, warn, not 'stop'",
+        ),
         ("[tool.gradsafe]\nstrict = 'yes'", "strict must be true or false"),
         ("[tool.gradsafe]\nbaseline = 3", "baseline must be the path of a file"),
         ("[tool.gradsafe]\nignore = ['leak']", "unknown rule 'leak' in ignore; the rules are"),
@@ -162,3 +165,25 @@ def test_a_wrong_table_is_refused_with_the_choices(text, cause, write, capsys):
 def test_a_broken_file_without_the_table_is_passed_over(text, write):
     write("pyproject.toml", text)
     assert project_settings() == {}
+
+
+HEALTHY = "import torch\ntorch.ones(2, requires_grad=True).exp().sum().backward()\n"
+
+
+def test_a_killed_process_fails_the_gate_of_a_command_that_ends_well(write, gradsafe):
+    write("train.py", HEALTHY + "import os\nos.kill(os.getpid(), 9)")
+    result = gradsafe("exec", "--fail-on", "error", "sh", "-c", f"{sys.executable} train.py; true")
+    assert result.returncode == 1 and "because a process was killed" in result.stderr
+
+
+def test_the_report_of_a_crash_fails_the_gate_also_beside_a_warning(write, gradsafe):
+    write("train.py", explanation_of("missing-zero-grad").wrong + "open('missing.pt')")
+    assert gradsafe("run", "--report", "r.json", "train.py").stderr.endswith("with FileNotFoundError\n")
+    assert main(["report", "r.json", "--fail-on", "error"]) == 1
+
+
+@pytest.mark.parametrize(("gate", "status"), [([], 0), (["--fail-on", "error"], 1)])
+def test_under_warn_only_a_gate_changes_the_status(gate, status, write, gradsafe):
+    write("train.py", HEALTHY + "y = torch.ones(2, requires_grad=True).exp()\ny.data.mul_(2)\ny.sum().backward()")
+    result = gradsafe("run", "--on-violation", "warn", "--strict", *gate, "train.py")
+    assert result.returncode == status and "; 1 error\n" in result.stderr

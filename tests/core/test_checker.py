@@ -68,7 +68,7 @@ def test_a_finding_is_logged_once_and_a_clean_window_in_one_line(caplog):
         checked(train, lambda net, h: h, check_iters=2)
         closed, last = caplog.messages
         checked(lambda: None)
-    assert "2 iterations" in closed and last.endswith("4 checked after those; clean")
+    assert "2 iterations" in closed and last.endswith("(2 by value, 4 only for writes through PyTorch); clean")
     assert "nothing" in caplog.messages[2] and "clean" not in caplog.messages[2]
 
 
@@ -213,3 +213,11 @@ def test_an_inner_checker_gets_a_full_window():
         with Checker(check_iters=3):
             train(faulty, iterations=8)
     assert [(f.rule, f.outcome, f.count) for f in outer.report.findings] == [("saved-tensor-mutated", "repaired", 8)]
+
+
+@pytest.mark.parametrize(("always_on", "samples", "later"), [(True, 2, "go on"), (False, 0, "checking ends here")])
+def test_the_sampled_iterations_are_counted(always_on, samples, later, caplog):
+    with caplog.at_level(logging.INFO, "gradsafe"):
+        _, report = checked(train, lambda net, h: h, "cpu", 500, check_iters=2, always_on=always_on)
+    assert report.checked.sampled_iterations == samples
+    assert caplog.messages[0].endswith(later) and "window" not in caplog.text

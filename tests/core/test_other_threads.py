@@ -254,3 +254,42 @@ def test_a_thread_that_loads_data_reads_no_gradient(work):
         on_worker(work, torch.ones(3))
         optimizer.step()
     assert readers == {threading.get_ident()}
+
+
+@pytest.mark.parametrize("clears_first", [False, True])
+@pytest.mark.parametrize("check_iters", [2, 20])
+def test_an_older_thread_that_takes_over_a_loop_is_a_blind_spot(check_iters, clears_first, on_older_worker):
+    weight = torch.ones(3, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+
+    def iterate(depth=4):  # so deep that both threads have the same call site
+        if depth:
+            return iterate(depth - 1)
+        if clears_first:
+            optimizer.zero_grad()
+        weight.exp().sum().backward()
+        optimizer.step()
+        return optimizer.zero_grad()
+
+    with Checker(check_iters=check_iters) as checker:
+        for _ in range(5):
+            iterate()
+        on_older_worker(iterate)
+    assert ["older than" in spot for spot in checker.report.blind_spots] == [True] * (not clears_first)
+
+
+def test_a_thread_that_trains_on_after_the_checker_is_a_blind_spot():
+    has_trained, may_end = threading.Event(), threading.Event()
+
+    def train():
+        torch.ones(3, requires_grad=True).exp().sum().backward()
+        has_trained.set()
+        may_end.wait()
+
+    thread = threading.Thread(target=train)
+    with Checker() as checker:
+        thread.start()
+        has_trained.wait()
+    may_end.set()
+    thread.join()
+    assert ["still running" in spot for spot in checker.report.blind_spots] == [True]

@@ -103,7 +103,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("policy", [policy for policy in POLICIES if policy != "warn"])
 def test_a_stop_has_pytorchs_words(policy, fault):
     settings = {"max_copy_mb": 0} if policy == "patch" else {}  # or it would be repaired
     with pytest.raises(GradSafeError, match=PYTORCHS_WORDS), Checker(on_violation=policy, **settings):

@@ -18,7 +18,7 @@ SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8"
 NOT_TORCHS = {
     "_getframe": "",  # sys
     "_exit": ("fix/worker.py", "fix/containment/kernel.py", "follow/verdict.py"),  # os
-    "_current_frames": "pytest_plugin/check.py",  # sys
+    "_current_frames": ("pytest_plugin/check.py", "loop/threads.py"),  # sys
     **dict.fromkeys(["_bootstrap", "_popen"], "follow/children.py"),  # multiprocessing
     "_target": ("follow/children.py", "saved/hook_stack.py"),  # multiprocessing, threading
     "_replace": "session/policy.py",  # NamedTuple

@@ -47,7 +47,7 @@ def last_lines(output):
     return [
         line
         for line in output.splitlines()
-        if line.startswith(("gradsafe:", "gradsafe (")) and "window has closed" not in line
+        if line.startswith(("gradsafe:", "gradsafe (")) and "lighter checks go on" not in line
     ]
 
 
@@ -62,13 +62,13 @@ def test_every_kind_of_child_is_repaired_under_one_verdict(corrected, write, gra
     assert result.returncode == 0, result.stderr
     names = ["fork", "spawn", "forkserver", "grandchild", "os.fork", "subprocess", "parent"]
     assert saved_in(tmp_path) == dict.fromkeys(names, corrected)
-    assert (result.stderr.count(HEADLINE), result.stderr.count("window has closed")) == (1, 1)
+    assert (result.stderr.count(HEADLINE), result.stderr.count("lighter checks go on")) == (1, 1)
     assert last_lines(result.stderr) == result.stderr.splitlines()[-1:]
     assert result.stderr.endswith(", in 7 processes; 1 error (1 repaired)\n")
     reports = [read_report(path) for path in tmp_path.glob("r*.json")]
     assert [(report.ended, report.findings[0].count) for report in reports] == [(True, 30)] * 7
     merged = gradsafe("report", "r.json").stdout
-    assert merged.count(HEADLINE) == 1 and "(140 backwards" in merged
+    assert merged.count(HEADLINE) == 1 and "in 30 iterations (20 by value" in merged
     assert list((tmp_path / "tmp").glob("gradsafe*")) == []
 
 
@@ -313,7 +313,7 @@ def test_only_an_uncaught_error_ends_a_child_early(runner, verdict, write, grads
 
 
 def stored(folder, name, job, rank=None, world_size=None, backwards=1):
-    report = {"schema": 1, "findings": [], "checked": {"iterations": 1, "backwards": backwards}, "ended": True}
+    report = {"schema": 1, "findings": [], "checked": {"iterations": backwards, "backwards": backwards}, "ended": True}
     (folder / name).write_text(json.dumps({**report, "job": job, "rank": rank, "world_size": world_size}))
 
 
@@ -325,4 +325,4 @@ def test_an_earlier_jobs_files_are_left_out_and_a_missing_rank_is_named(gradsafe
     stored(tmp_path, "r.rank2.json", "5001-another-machine", 2, 4)
     stored(tmp_path, "r.rank0.copy.json", "5000-new", 1, 4)
     line = gradsafe("report", "r.json").stdout.splitlines()[-1]
-    assert "(2 backwards" in line and "no findings; 1 blind spot (no report from 2 of 4 ranks)" in line
+    assert "in 1 iteration;" in line and "no findings; 1 blind spot (no report from 2 of 4 ranks)" in line

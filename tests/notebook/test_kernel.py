@@ -211,7 +211,7 @@ def test_an_interrupt_stops_the_checker(notebook, wait):
 def test_a_message_does_not_follow_a_bar_on_its_line(notebook):
     loop = "from tqdm import tqdm\nfor _ in tqdm(range(5)): weight.exp().sum().backward()"
     assert re.search(
-        r"\ngradsafe: .*window has closed\n.*5/5", notebook.run(f"%%gradsafe --check-iters 2\n{loop}").printed
+        r"\ngradsafe: .*lighter checks go on\n.*5/5", notebook.run(f"%%gradsafe --check-iters 2\n{loop}").printed
     )
 
 
@@ -243,7 +243,7 @@ def test_a_bad_option_is_one_line_and_runs_nothing(notebook, options, cause):
 def test_options_take_variables_and_help_lists_them(notebook):
     notebook.run("window = 2")
     run = notebook.run("%%gradsafe --check-iters {window}\nfor _ in range(5): weight.exp().sum().backward()")
-    assert "5 iterations: 2 watched" in run.printed
+    assert "in 5 iterations (2 by value" in run.printed
     assert "--check-iters N|all" in notebook.value("get_ipython().object_inspect('%%gradsafe')['docstring']")
 
 

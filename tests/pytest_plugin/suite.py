@@ -267,3 +267,23 @@ class TestUnderLastingChecker:
 
     def test_fails_again(self, lasting):
         silent()
+
+
+def test_passes_gradcheck_then_gradgradcheck(gradsafe_report):
+    def attention(query, key):
+        return (query @ key.t()).softmax(1) @ key
+
+    inputs = [torch.randn(3, 4, dtype=torch.double, requires_grad=True) for _ in range(2)]
+    assert torch.autograd.gradcheck(attention, inputs) and torch.autograd.gradgradcheck(attention, inputs)
+    assert gradsafe_report.findings == []
+
+
+@pytest.mark.gradsafe(on_violation="warn")
+def test_passes_with_a_finding_under_warn(gradsafe_report):
+    silent()
+    assert [finding.outcome for finding in gradsafe_report.findings] == ["flagged"]
+
+
+@pytest.mark.gradsafe(on_violation="warn", fail_on="error")
+def test_fails_under_warn_with_a_gate():
+    silent()

@@ -9,8 +9,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-import torch
 
+from gradsafe_plugins.report.gate import failure_of
 from gradsafe_plugins.report.storage import read_report
 
 SUITE = Path(__file__).with_name("suite.py")
@@ -149,8 +149,7 @@ def test_in_a_job_each_test_still_has_its_own_checker(under, flags, tmp_path):
     command = f"{under} --report job.json {sys.executable * (under == 'exec')}"
     run = Run(tmp_path, f"--gradsafe {flags} {' '.join(chosen)}", under=command)
     assert [outcome(case) for case in run.cases.values()] == ["fails", "passes", "fails"], run.out
-    saved = f"{4 + torch.__version__.startswith('1.')} saved tensors"  # torch 1 shows hooks the 2 of `h *= 2`
-    assert run.err == f"gradsafe: checked 2 iterations (2 backwards, 0 steps, {saved}); 2 errors (2 repaired)\n"
+    assert run.err == "gradsafe: checked saved tensors in 2 iterations (by value); 2 errors (2 repaired)\n"
     assert len(read_report(tmp_path / "job.json").findings) == 2
 
 
@@ -177,9 +176,33 @@ def test_without_the_flag_it_does_nothing(write, tmp_path):
 
 def test_it_leaves_importing_torch_to_the_tests_and_a_gate_that_checked_nothing_fails(write, tmp_path):
     write("test_a.py", "import sys\ndef test_a():\n    assert 'torch' not in sys.modules")
-    assert Run(tmp_path, "--gradsafe").status == 0
-    run = Run(tmp_path, "--gradsafe --gradsafe-fail-on=error")
-    assert run.status == 1 and "because nothing was checked" in run.summary
+    assert Run(tmp_path, "--gradsafe test_a.py").status == 0
+    for flags in ("", "--gradsafe-fail-on=error test_a.py"):
+        run = Run(tmp_path, f"--gradsafe {flags}")
+        assert run.status == 1 and "because nothing was checked" in run.summary
+
+
+@pytest.mark.parametrize("ending", ["pytest.exit('enough', returncode=0)", "os.kill(os.getpid(), 9)"])
+def test_a_run_that_is_cut_short_fails_and_so_does_its_report(ending, write, tmp_path):
+    write("r.json", '{"schema": 1, "findings": [], "ended": true, "checked": {"backwards": 1}}')
+    write("test_a.py", f"import os, pytest\ndef test_a():\n    {ending}")
+    assert Run(tmp_path, "--gradsafe --gradsafe-report=r.json test_a.py").status != 0
+    assert re.search("did not finish|not ended", failure_of(read_report(tmp_path / "r.json"), "error"))
+
+
+def test_a_caught_bug_of_gradsafes_fails_the_run(write, tmp_path):
+    text = """
+        import contextlib, torch
+        from gradsafe_plugins.rules.graph_freed import GraphFreed
+
+        def test_a(monkeypatch):
+            monkeypatch.setattr(GraphFreed, "after_backward", lambda *args: {}["planted"])
+            with contextlib.suppress(RuntimeError):
+                torch.ones(2, requires_grad=True).sum().backward()
+    """
+    write("test_a.py", text)
+    run = Run(tmp_path, "--gradsafe test_a.py")
+    assert run.status == 1 and "because gradsafe met a bug of its own" in run.summary
 
 
 def test_a_projects_gate_needs_a_backward_only_of_a_whole_run(write, tmp_path):
@@ -194,7 +217,7 @@ def test_a_projects_gate_needs_a_backward_only_of_a_whole_run(write, tmp_path):
 def test_a_stand_in_for_torch_is_a_blind_spot(write, tmp_path):
     write("conftest.py", "import sys, unittest.mock\nsys.modules['torch'] = unittest.mock.MagicMock()")
     write("test_a.py", "def test_a():\n    pass")
-    run = Run(tmp_path, "--gradsafe")
+    run = Run(tmp_path, "--gradsafe test_a.py")
     assert run.status == 0 and "stood in for torch" in run.summary, run.out
 
 

@@ -124,3 +124,14 @@ def test_sarif_validates(report, schema_1_file):
     files = [str(schema_1_file), saved("odd.json", *report.findings, *odd), saved("none.json")]
     for words in (*zip(files), ("--baseline", *files)):
         jsonschema.validate(sarif_of(*words), schema, format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.parametrize(
+    ("end", "cause"), [({"ended": False}, "had not ended"), ({"ended": True, "cut_short": "it crashed"}, "it crashed")]
+)
+def test_one_rank_that_was_killed_or_crashed_fails_the_gate(end, cause, capsys):
+    write_report(Report(checked=Checked(1, 1), rank=1, **end), "r.rank1.json")
+    files = saved("r.rank0.json", rank=0), "r.rank1.json"
+    assert (status(*files), status("--fail-on", "error", *files)) == (0, 1)
+    *_, summary, failure = capsys.readouterr().out.splitlines()
+    assert cause in summary and cause in failure and "clean" not in summary

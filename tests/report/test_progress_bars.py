@@ -171,7 +171,7 @@ def through_pipe(play, scene, folder):
 def assert_clear_of_the_bar(lines):
     finding, window, last = (at for at, line in enumerate(lines) if re.search(r"error\[|gradsafe: ", line))
     assert re.fullmatch(r"error\[saved-tensor-mutated\]: .* before backward read it", lines[finding])
-    assert re.fullmatch("gradsafe: .*; the window has closed", lines[window])
+    assert re.fullmatch("gradsafe: .*; lighter checks go on", lines[window])
     assert re.fullmatch(r"gradsafe: .*\(1 repaired\)", lines[last])
     assert any("8/8" in line for line in lines[window + 1 :])
 
@@ -181,7 +181,7 @@ def test_on_a_terminal(play, scene):
     lines = on_terminal(play, scene)
     assert_clear_of_the_bar(lines)
     if scene != "return_first":  # a line that the program has begun is kept
-        above = itertools.takewhile(lambda line: "the window has closed" not in line, lines)
+        above = itertools.takewhile(lambda line: "lighter checks go on" not in line, lines)
         assert not [line for line in above if re.search(r"\d/8", line)]
 
 

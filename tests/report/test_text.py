@@ -82,8 +82,9 @@ def test_control_characters_are_escaped_in_every_field(report_full_of):
     [([], "clean"), (["compiled"], "no findings; 1 blind spot (compiled)")],
 )
 def test_the_summary_says_what_was_checked(blind_spots, ending):
-    line = summary_line(Report([], blind_spots, Checked(20, 20, 1, 1200)))
-    assert line == f"gradsafe: checked 20 iterations (20 backwards, 1 step, 1,200 saved tensors); {ending}"
+    line = summary_line(Report([], blind_spots, Checked(20, 20, 1, 1200, 500, 480, 0, 2)))
+    extent = "in 500 iterations (22 by value, 478 only for writes through PyTorch)"
+    assert line == f"gradsafe: checked saved tensors and step order {extent}; {ending}"
 
 
 def test_the_summary_counts_findings(report):

@@ -56,7 +56,12 @@ def clock(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("plan", "ending"), [(CHECKED, "3 checked after those; clean"), (UNCHECKED, "3 unchecked; no findings; 1 blind")]
+    ("plan", "ending"),
+    [
+        (CHECKED, "5 iterations (2 by value, 3 only for writes through PyTorch); clean"),
+        (Plan(Phase.IDLE, hooks=True, checksums=True), "5 iterations (by value); clean"),
+        (UNCHECKED, "2 of 5 iterations (by value); no findings; 1 blind"),
+    ],
 )
 def test_the_last_line_gives_the_whole_run(plan, ending, reporter, caplog):
     run(reporter, WATCHING, [0, 1])
@@ -64,8 +69,8 @@ def test_the_last_line_gives_the_whole_run(plan, ending, reporter, caplog):
     run(reporter, plan, [900, 900, 5000, 0])
     reporter.finish(None)
     early, last = caplog.messages
-    assert early.endswith("; no findings so far; the window has closed")
-    assert last.startswith(f"gradsafe: 5 iterations: 2 watched (2 backwards, 0 steps, 0 saved tensors), {ending}")
+    assert early.endswith("; no findings so far; lighter checks go on")
+    assert last.startswith(f"gradsafe: checked saved tensors in {ending}")
 
 
 @pytest.mark.parametrize("plan", [CHECKED, UNCHECKED])
@@ -96,9 +101,15 @@ def test_an_older_report_is_given_no_length():
     for report in (old, merge({"a": old, "b": ended}).report):
         assert (report.checked.total_iterations, report.ended) == (None, None)
         assert ": checked " in summary_line(report) and "not ended" not in summary_line(report)
+        assert "by value" not in summary_line(report)
     both = merge({"a": killed, "b": ended})
     assert lengths(both.report) == (9, 2, 7, 0)
     assert "had not ended" in render_html(both) and "clean" not in summary_line(both.report)
+
+
+def test_the_ranks_samples_are_not_added_up():
+    ranks = {str(rank): Report(checked=Checked(20, 20, 20, 9, 500, 480, 0, 2), rank=rank) for rank in range(2)}
+    assert "in 500 iterations (22 by value, 478 only" in summary_line(merge(ranks).report)
 
 
 def test_a_repair_without_a_victim_says_so(mutation):
