@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any, Callable, Iterable, List, Sequence
 
@@ -62,29 +63,32 @@ def is_all_zero(tensor: Tensor) -> bool:
 
 def extremes_of(tensors: Sequence[Any]) -> Numbers:
     """The least and the greatest element of each, which are NaN if any element is."""
-    return _reduce(tensors, Tensor.amin, Tensor.amax)
+    return _reduce(tensors, torch.amin, torch.amax)
 
 
 def sums_of(tensors: Sequence[Any]) -> Numbers:
     """Two numbers for each, of which at least one changes with nearly any update."""
-    return _reduce(tensors, Tensor.sum, Tensor.amax)
+    return _reduce(tensors, torch.sum, torch.amax)
 
 
-def _reduce(tensors: Sequence[Any], *reductions: Callable[[Tensor], Tensor]) -> Numbers:
+def _reduce(tensors: Sequence[Any], *reductions: Callable[..., Tensor]) -> Numbers:
     """This makes no large temporary and no collective, and leaves the one wait to the function that it returns."""
-    groups: dict[object, dict[int, list[Tensor]]] = {}  # by device and type, then by position
+    groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}  # then by position
     count, width = len(tensors), len(reductions)
     with unobserved():
         for position, part in enumerate(() if is_capturing() else map(_readable_part, tensors)):
             if part is not None:
-                groups.setdefault((part.device, part.dtype), {})[position] = [reduce(part) for reduce in reductions]
-        rows = [torch.stack([item for items in group.values() for item in items]) for group in groups.values()]
-        joined = torch.cat([row.to(rows[0].device) for row in rows]) if rows else None
+                groups.setdefault((part.device, part.dtype), {})[position] = part
+        rows = [torch.empty(width * len(parts), device=at, dtype=dtype) for (at, dtype), parts in groups.items()]
+        for row, parts in zip(rows, groups.values()):
+            for (part, reduce), cell in zip(itertools.product(parts.values(), reductions), row.unbind()):
+                reduce(part, tuple(range(part.dim())), out=cell)
+        rows = [torch.cat([row.to(rows[0].device) for row in rows])] if len(rows) > 1 else rows
     positions = [position for group in groups.values() for position in group]
 
     def read() -> list[list[float]]:
         with unobserved():
-            flat = [] if joined is None or is_capturing() else joined.tolist()
+            flat = rows[0].tolist() if rows and not is_capturing() else []
         numbers = {position: flat[at * width : (at + 1) * width] for at, position in enumerate(positions)}
         return [numbers.get(position, []) for position in range(count)]
 
