@@ -136,7 +136,7 @@ def test_a_faulty_script_ends_with_the_corrected_ones_weights(launcher, launch):
     assert sorted(saved_in(folder)) == ["0", "1"]
     assert saved_in(folder) == saved_in(expected)
     assert (output.count(HEADLINE), output.count("gradients are exact")) == (1, 1), output
-    verdicts = [line for line in output.splitlines() if line.startswith("gradsafe") and "window" not in line]
+    verdicts = [line for line in output.splitlines() if line.startswith("gradsafe") and "go on" not in line]
     assert len(verdicts) == 1 and verdicts[0].endswith("in 2 processes; 1 error (1 repaired)"), output
     reports = reports_in(folder)
     assert list(reports) == ["r.rank0.json", "r.rank1.json"]
