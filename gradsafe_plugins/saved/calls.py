@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from types import FrameType
 from typing import Any, Callable, Iterable
@@ -12,7 +13,7 @@ from gradsafe_plugins._torch.tensors import identity_of, storage_key
 from gradsafe_plugins.errors import our_code, raise_as_ours
 from gradsafe_plugins.loop.running import Running
 from gradsafe_plugins.saved.callbacks import Call, Callback, Callbacks, Kind
-from gradsafe_plugins.saved.held_state import HeldState
+from gradsafe_plugins.saved.held_state import MOVED, HeldState
 from gradsafe_plugins.saved.pack_hook import PackHook
 from gradsafe_plugins.saved.recomputations import Recomputations
 from gradsafe_plugins.saved.recomputed_values import RecomputedValues
@@ -48,7 +49,7 @@ class Calls:
         if self._pack_hook.is_watching:
             callback.state = HeldState()
             if roots:
-                callback.state.add(roots)
+                callback.state.add(roots, with_sums=kind is Kind.HOOK)
         return callback
 
     def begin(
@@ -68,11 +69,26 @@ class Calls:
             raise_as_ours(error)
 
     def _compare_state(self, callback: Callback) -> None:
-        change = callback.state.change(lambda key: self.callbacks.log.since(key, callback.serial))
         backward = self._running.current()
-        if change and backward is not None:
-            self.changed_state = backward.iteration, f"{callback} {change}"
-            self._running.forbid_repairs(self.changed_state[1])
+        if backward is None:
+            return
+        is_logged = functools.partial(self.callbacks.log.since, serial=callback.serial)
+        if callback.state.has_moved(is_logged):
+            self._note_change(callback, backward)
+        compared = [Comparison(Checksum(old, callback.place), new) for old, new in callback.state.sums(is_logged)]
+        if compared:
+            backward.comparisons += compared
+            backward.judges.append(functools.partial(self._judge_sums, callback, compared))
+
+    def _judge_sums(self, callback: Callback, compared: list[Comparison], backward: Backward) -> None:
+        if any(comparison.change > rounding_of(comparison.sums) for comparison in compared):
+            self._note_change(callback, backward)
+
+    def _note_change(self, callback: Callback, backward: Backward) -> None:
+        self.changed_state = backward.iteration, f"{callback} {MOVED}"
+        self._running.forbid_repairs(self.changed_state[1])
+        if not callback.recomputes:  # a checkpoint's values are compared
+            self.callbacks.on_blind(self.changed_state[1])
 
     def end(self, call: Call) -> None:
         try:

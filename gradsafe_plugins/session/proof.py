@@ -16,9 +16,7 @@ from gradsafe_plugins.session.plan import Phase
 
 _TANGENTS = "forward-mode AD is on, and its tangents are saved where gradsafe cannot copy them"
 _UNHOOKED = "part of the graph was built where gradsafe has no hooks, such as under torch.func or on an older thread"
-_RESTED = (
-    "a graph that was built after the window, with always_on=False, was not checked for steps that move no version"
-)
+_RESTED = "a graph from an iteration that always_on=False left unchecked may have met a step that moves no version"
 _UNWATCHED = (
     "part of a forward pass ran before the checker started, or on a thread that is older than it; "
     "only PyTorch's own check applied there"
