@@ -85,6 +85,8 @@ def torch_state():
         torch.nn.Module,
         *(_NODE_CLASS, torch._C._autograd.SavedTensor, torch.autograd.function._HookMixin, torch.utils),
     ]
+    kernels = ("triton.runtime.jit", "JITFunction"), ("triton.runtime.interpreter", "InterpretedFunction")
+    owners += [getattr(sys.modules.get(module), name, object) for module, name in kernels]
     compiler = sys.modules.get("torch._dynamo.output_graph")
     if compiler is not None:
         owners += [compiler.OutputGraph, torch.fx.Interpreter, sys.modules.get("torch._functorch.partitioners", object)]
@@ -92,6 +94,7 @@ def torch_state():
         owners += [torch.nn.parallel.DistributedDataParallel, torch.distributed.Reducer]
         owners.append(torch.distributed.distributed_c10d)
         owners += _family(torch.distributed.ProcessGroup)
+        owners += _family(getattr(torch._C._distributed_c10d, "Backend", torch.distributed.ProcessGroup))
         owners.append(sys.modules.get("torch.distributed._functional_collectives", object))
     wrappers = [
         f"{owner.__name__}.{name}" for owner in owners for name, value in list(vars(owner).items()) if _is_ours(value)

@@ -127,7 +127,7 @@ class Callbacks:
     """The callbacks that wait or run, and the log of writes that they need."""
 
     def __init__(self, saves: SavedTensors, loop: Loop, on_blind: Callable[[str], None]) -> None:
-        self._on_blind = on_blind
+        self.on_blind = on_blind
         self.log = WriteLog()
         self.waiting: dict[int, None] = {}  # their serials, oldest first
         self.recomputing: dict[int, weakref.ref[Any]] = {}  # by serial: what each checkpoint among them holds
@@ -304,7 +304,7 @@ class Callbacks:
                 if any(entry is other for other in others):
                     forbid_repairs(reason)
                     if callback.kind in (Kind.FUNCTION, Kind.HOOK) and not callback.recomputes:
-                        self._on_blind(_UNDECIDED.format(callback=callback, writer=where(entry.write.place)))
+                        self.on_blind(_UNDECIDED.format(callback=callback, writer=where(entry.write.place)))
                 else:
                     self.doubt(call, reason)
         for key, write in victims:

@@ -9,15 +9,18 @@ from typing import Any, Callable, Iterable
 
 from torch import Tensor
 
+from gradsafe_plugins._torch.sums import rounding_of
 from gradsafe_plugins._torch.tensors import identity_of, storage_key
 from gradsafe_plugins.errors import our_code, raise_as_ours
+from gradsafe_plugins.loop.events import Backward
 from gradsafe_plugins.loop.running import Running
 from gradsafe_plugins.saved.callbacks import Call, Callback, Callbacks, Kind
+from gradsafe_plugins.saved.checksums import Comparison
 from gradsafe_plugins.saved.held_state import MOVED, HeldState
 from gradsafe_plugins.saved.pack_hook import PackHook
 from gradsafe_plugins.saved.recomputations import Recomputations
 from gradsafe_plugins.saved.recomputed_values import RecomputedValues
-from gradsafe_plugins.saved.records import Saved
+from gradsafe_plugins.saved.records import Checksum, Saved
 from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.source.places import Place
 
@@ -111,6 +114,8 @@ class Calls:
         call = self.begin(callback, sys._getframe(), lambda: (packed, unpack))
         if saved.damage is not None and saved.damage.rebound is not None:
             call.answered = identity_of(saved.damage.rebound)
+        elif saved.damage is not None and saved.damage.copy is not None:  # it may have got new data after that write
+            call.answered = identity_of(saved.original) if isinstance(saved.original, Tensor) else saved.identity
         try:
             result = unpack(packed)
             if self.callbacks.log.latest > callback.serial and self.callbacks.backwards and isinstance(result, Tensor):

@@ -31,7 +31,7 @@ from gradsafe_plugins.loop.events import UNKNOWN_WRITE, Backward, Read, Write
 from gradsafe_plugins.loop.graph import MAX_NODES
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.saved.index import LiveRecords
-from gradsafe_plugins.saved.records import LOST_UNSEEN, OWN_WRITE, Checksum, Saved
+from gradsafe_plugins.saved.records import LOST_UNSEEN, OWN_WRITE, Checksum, Saved, is_made_by
 
 _HOGWILD = "some weights lie in memory that other processes may update, so their values were not compared"
 _SPOILED = "a saved tensor was also overwritten by code that gradsafe cannot intercept"
@@ -157,12 +157,11 @@ class Checksums:
         allowed = noise_of(checksum.sums) if function else rounding_of(checksum.sums)
         if not comparison.change > allowed:
             return
-        operations = [write.operation for _, write in checksum.suspects if write]
-        if function and checksum.is_buffer and any(name.startswith(f"{function.__name__}.") for name in operations):
-            self._running.forbid_repairs(OWN_WRITE)
-            return
         write = culprit_of(checksum, allowed)
-        if not self._is_ignored(write):
+        if function and checksum.is_buffer and is_made_by(write, function):  # as a memory bank or a statistic is
+            self._running.forbid_repairs(OWN_WRITE)
+            self._on_blind(OWN_WRITE)
+        elif not self._is_ignored(write):
             backward.reads.append(comparison.read(write, LOST_UNSEEN))
             self._running.forbid_repairs(_SPOILED)
 

@@ -100,11 +100,11 @@ def _is_used(tensor: Tensor, forward: Any, inputs: tuple[Any, ...], outputs: lis
     """For a tensor that needs no gradient. Putting an input on `ctx` is one read of it."""
     names = forward.co_varnames[: forward.co_argcount] if forward else ()
     has_ctx = len(names) > len(inputs) or "ctx" in names
-    for name, value in zip(names[has_ctx:], inputs):
-        if value is tensor:
-            return count_reads(forward, name, False) > has_ctx
-    in_graph = [*outputs, *(item for item in tensors_among(inputs) if item.requires_grad)]
-    return storage_key(tensor) in map(storage_key, in_graph)
+    used = [*outputs, *(item for item in tensors_among(inputs) if item.requires_grad)]
+    used += tensors_among(
+        it for name, it in zip(names[has_ctx:], inputs) if count_reads(forward, name, False) > has_ctx
+    )
+    return storage_key(tensor) in map(storage_key, used)
 
 
 def _needs_graph(tensor: Tensor) -> bool:

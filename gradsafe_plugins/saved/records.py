@@ -118,10 +118,9 @@ class Saved:
 
     def was_written_by(self, node: Any) -> bool:
         """Whether the write lies in the forward or backward of this node's Function."""
-        if self.damage is None or not isinstance(node, FUNCTION_NODE):
-            return False
-        own = code_of(function_of(node).forward), code_of(function_of(node).backward)
-        return any(code in own for code, _ in (self.damage.write.place or NOWHERE)[0])
+        return bool(
+            self.damage and isinstance(node, FUNCTION_NODE) and is_made_by(self.damage.write, function_of(node))
+        )
 
     def is_record_of(self, tensor: Tensor) -> bool:
         """Whether autograd saved this very tensor, rather than another one in its storage."""
@@ -149,3 +148,10 @@ class Saved:
     def redirect_to(self, unpack: Callable[[], Tensor], stand_in: Tensor) -> None:
         self.redirect, self.is_simple, self.ignored_by_backward, self.checksum = unpack, False, True, None
         self.tensor, self.version, self.original, self.damage = stand_in, version_of(stand_in), None, None
+
+
+def is_made_by(write: Write, function: Any) -> bool:
+    """Whether it lies in the forward or backward of this Function."""
+    own = code_of(function.forward), code_of(function.backward)
+    frames = (write.place or NOWHERE)[0]
+    return write.operation == f"{function.__name__}.forward" or any(code in own for code, _ in frames)
