@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any, Callable, Iterable, List, Sequence
 
@@ -62,34 +61,37 @@ def is_all_zero(tensor: Tensor) -> bool:
 
 
 def extremes_of(tensors: Sequence[Any]) -> Numbers:
-    """The least and the greatest element of each, which are NaN if any element is."""
-    return _reduce(tensors, torch.amin, torch.amax)
+    """The greatest magnitude in each, which is NaN if any element is."""
+    return _reduce(tensors, _magnitudes)
 
 
 def totals_of(tensors: Sequence[Any]) -> Numbers:
     """Two numbers for each, of which at least one changes with nearly any update."""
-    return _reduce(tensors, torch.sum, torch.amax)
+    return _reduce(tensors, lambda parts: [torch.stack([part.sum(), part.max()]) for part in parts])
 
 
-def _reduce(tensors: Sequence[Any], *reductions: Callable[..., Tensor]) -> Numbers:
+def _magnitudes(parts: list[Tensor]) -> Sequence[Tensor]:
+    """A GPU takes all the norms in a few kernels. Torch 1 would cast half precision for a norm."""
+    if RELEASE >= (2, 0):
+        return torch._foreach_norm(parts, math.inf)
+    return [torch.maximum(part.max(), -part.min()) for part in parts]
+
+
+def _reduce(tensors: Sequence[Any], reduce: Callable[[list[Tensor]], Sequence[Tensor]]) -> Numbers:
     """This makes no large temporary and no collective, and leaves the one wait to the function that it returns."""
     groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}  # then by position
-    count, width = len(tensors), len(reductions)
+    count = len(tensors)
     with unobserved():
         for position, part in enumerate(() if is_capturing() else map(_readable_part, tensors)):
             if part is not None:
                 groups.setdefault((part.device, part.dtype), {})[position] = part
-        rows = [torch.empty(width * len(parts), device=at, dtype=dtype) for (at, dtype), parts in groups.items()]
-        for row, parts in zip(rows, groups.values()):
-            for (part, reduce), cell in zip(itertools.product(parts.values(), reductions), row.unbind()):
-                reduce(part, tuple(range(part.dim())), out=cell)
-        rows = [torch.cat([row.to(rows[0].device) for row in rows])] if len(rows) > 1 else rows
+        tables = [torch.stack(list(reduce(list(parts.values())))).view(len(parts), -1) for parts in groups.values()]
+        tables = [torch.cat([table.to(tables[0].device) for table in tables])] if len(tables) > 1 else tables
     positions = [position for group in groups.values() for position in group]
 
     def read() -> list[list[float]]:
         with unobserved():
-            flat = rows[0].tolist() if rows and not is_capturing() else []
-        numbers = {position: flat[at * width : (at + 1) * width] for at, position in enumerate(positions)}
+            numbers = dict(zip(positions, tables[0].tolist() if tables and not is_capturing() else []))
         return [numbers.get(position, []) for position in range(count)]
 
     return read

@@ -171,9 +171,10 @@ def has_memory(tensor: Tensor) -> bool:
 def is_backed(tensor: Tensor) -> bool:
     """Whether it is an ordinary tensor that can be read. Reading one whose storage was shrunk is a segfault."""
     with without_overrides():
-        if not has_memory(tensor):
+        if not is_ordinary(tensor) or tensor.is_meta:
             return False
-        return int(tensor.storage_offset()) + span_of(tensor.shape, tensor.stride()) <= _elements_in_storage(tensor)
+        span = tensor.numel() if tensor.is_contiguous() else span_of(tensor.shape, tensor.stride())
+        return max(int(tensor.storage_offset()) + span, 1) <= _elements_in_storage(tensor)
 
 
 def sorted_shapes(tensors: Iterable[Tensor]) -> tuple[torch.Size, ...]:

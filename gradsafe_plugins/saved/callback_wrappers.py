@@ -90,9 +90,9 @@ class CallbackWrappers:
             call_after(replacements, Tensor, "register_post_accumulate_grad_hook", self._on_leaf_hook)
 
     @property
-    def has_any(self) -> bool:
-        """Whether a live graph holds a Function or a gradient hook."""
-        return bool(self._of_contexts or self._hooks)
+    def count(self) -> int:
+        """How many Functions and gradient hooks the live graphs hold."""
+        return len(self._of_contexts) + len(self._hooks)
 
     def _on_leaf_hook(self, handle: Any, leaf: Tensor, hook: Any) -> None:
         self.note_leaves([leaf])

@@ -159,15 +159,16 @@ class PackHook:
 
     def pack_in_detail(self, tensor: Tensor, frame: FrameType | None = None, keep: bool = True) -> Saved:
         """Without `keep`, the record holds none of the tensor's memory."""
-        callbacks, before = self._callbacks, self._last
+        callbacks, before, is_reachable = self._callbacks, self._last, keep
         place = self._place(frame) if self.is_watching or self._watchers or frame is None else None
         if not keep:
             saved = self._record(stand_in(tensor), place, frame)
             saved.original = None
         elif type(tensor) in PLAIN_TYPES:
             saved = self._record(tensor, place, frame)
-            if self.norms and id(tensor) in map(id, self.norms.get(id(frame), ())[3:5]):
-                saved.ignored_by_backward = True
+            if self.norms and (norm := self.norms.get(id(frame))):
+                saved.ignored_by_backward = id(tensor) in map(id, norm[3:5])
+                is_reachable = id(tensor) in map(id, norm[:3])  # the statistics of the batch are not
             self._saves.new.append(ref(saved))
             self._saves.new_keys.update(keys := memory_keys(tensor))
             if type(tensor) is Tensor and (keys[0] == identity_of(tensor) or not is_resizable(storage_of(tensor))):
@@ -177,7 +178,7 @@ class PackHook:
                 saved = self._record(tensor, place, frame)
                 saved.kind, saved.tensor = type(tensor), tensor.detach()
                 self._saves.index_parts(saved)
-        if keep and self._saves.checksums.is_on and not saved.ignored_by_backward:
+        if is_reachable and self._saves.checksums.is_on:
             self._saves.checksums.take(saved)
         if self.is_watching and place is not None and (self._last is not before or callbacks.backwards):
             number = sequence_number() or next_number()

@@ -3,6 +3,7 @@
 The backward of a sum hands one tensor to both of its inputs. The engine keeps it for each node until a second gradient
 is added or the node runs. That cannot be seen from Python, so a hook on each node keeps the same books. If a gradient
 that a Function or hook receives lies in the storage of a waiting one, that one is summed before and after the call.
+The hooks are dear, so a graph that had no such gradient is followed again only when its size changes.
 
     h = h + FusedNorm.apply(layer(h))    # FusedNorm.backward gets the tensor that h is waiting for
 """
@@ -28,6 +29,8 @@ from gradsafe_plugins.saved.kept_tensors import tensors_among
 from gradsafe_plugins.saved.records import Saved
 from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.source.places import Place
+
+_MAX_GRAPHS = 256
 
 
 class _Books:
@@ -68,9 +71,16 @@ class SharedGradients:
         self.books: list[_Books] = []  # of the backwards that are running
         self._saves = saves
         self._running = loop.running
+        self._unshared: set[object] = set()  # what tells apart the graphs in which no such gradient was met
+        self._count_of_shared = 0
+
+    def is_known(self, graph: object) -> bool:
+        return graph in self._unshared
 
     @contextlib.contextmanager
-    def following(self, call: EngineCall) -> Iterator[None]:
+    def following(self, call: EngineCall, graph: object) -> Iterator[None]:
+        """`graph` is None for a nested backward."""
+        before = self._count_of_shared
         with contextlib.ExitStack() as handles:
             with our_code():
                 nodes = nodes_in(roots_of(call.outputs))
@@ -83,11 +93,13 @@ class SharedGradients:
             self.books.append(books)
             handles.callback(self.books.remove, books)
             yield
+        if before == self._count_of_shared and graph is not None and len(self._unshared) < _MAX_GRAPHS:
+            self._unshared.add(graph)
 
     def watch(self, received: Sequence[Any], own: Node, place: Place, describe: Callable[[], Write]) -> Any:
         """Python code at `place` is about to get these gradients. Return what to call after it, or None."""
         watched = []
-        for gradient in tensors_among(received):
+        for gradient in tensors_among(received) if self.books else ():
             key = storage_key(gradient)
             for books in self.books[:]:
                 waiting = ((node, it) for node, inputs in list(books.waiting.items()) for it in list(inputs.values()))
@@ -98,6 +110,7 @@ class SharedGradients:
                         watched.append((self._record(gradient, view, place), node, books, nodes))
         if not watched:
             return None
+        self._count_of_shared += 1
         self._saves.checksums.suspect(tensors_among(received), describe)
         return functools.partial(self._after, watched)
 

@@ -54,6 +54,7 @@ class Backwards:
         self._reporter = reporter
         self._steps = steps
         self._proof = Proof(loop, course, reporter.note_blind_spot)
+        self._saves_before = 0  # their count at the last backward
         self._survey_at = _FIRST_SURVEY  # a count of backwards
 
     def run(self, call: EngineCall) -> Any:
@@ -123,7 +124,7 @@ class Backwards:
                 self._proof.before_compiled_autograd(backward)
                 self._reporter.note_blind_spot(_COMPILED_AUTOGRAD)
                 course.step_aside()
-            result = self._launch(call)
+            result = self._launch(call, backward)
         except RuntimeError as error:
             if not isinstance(error, GradSafeError):
                 with our_code(), course.lock:
@@ -144,14 +145,21 @@ class Backwards:
             if not wants_more or self._gradients.backwards > self._survey_at + _SURVEYED_IN_A_ROW:
                 self._survey_at = 2 * self._survey_at + self._survey_at.bit_length()  # a loop's backwards take turns
 
-    def _launch(self, call: EngineCall) -> Any:
+    def _launch(self, call: EngineCall, backward: Backward | None = None) -> Any:
+        """`backward` is None for a nested call."""
         if not self._course.plan.hooks:
             return self._run_engine(call)
         run, wrappers = functools.partial(self._run_engine, call), self._engine.callback_wrappers
-        if not (self._course.plan.checksums and wrappers.has_any):
-            return HOOK_STACK.launch(run, call.creates_graph)
-        with wrappers.shared_gradients.following(call):
-            return HOOK_STACK.launch(run, call.creates_graph)
+        shared = wrappers.shared_gradients
+        graph: tuple[object, ...] | None = None
+        if backward is not None:
+            graph, self._saves_before = (backward.identity, self._saves.count - self._saves_before), self._saves.count
+        if self._course.plan.checksums and wrappers.count:
+            graph = graph and (*graph, wrappers.count)
+            if shared.books if graph is None else not shared.is_known(graph):
+                with shared.following(call, graph):
+                    return HOOK_STACK.launch(run, call.creates_graph)
+        return HOOK_STACK.launch(run, call.creates_graph)
 
     def _run_engine(self, call: EngineCall) -> Any:
         # Old torch cannot say which node is running, and none says which one made a NaN.

@@ -6,6 +6,8 @@ from loops import checked, close, direct, identical, non_reentrant, reentrant, r
 from raw_writes import hidden_write, kernel
 from support import line_of, needs_torch2
 
+from gradsafe_plugins import GradSafeError
+
 RULE, WAITING = "incoming-gradient-mutated", "another branch"
 
 
@@ -66,6 +68,17 @@ FAULTY = {
 @pytest.mark.parametrize("name", FAULTY)
 def test_other_ways_to_share_a_gradient(name, device):
     assert stop_of(FAULTY[name], device, WAITING).rule == RULE
+
+
+def test_a_residual_that_is_added_later_in_the_window_is_seen(device):
+    calls = []
+
+    def body(net, h):
+        calls.append(None)
+        return doubles(net.inner(h)) if len(calls) < 5 else (h + doubles(net.inner(h))).tanh()
+
+    with pytest.raises(GradSafeError, match=WAITING):
+        checked(train, body, device)
 
 
 def other_branch_has_run(double, net, h):

@@ -91,11 +91,8 @@ def test_strict_stops_a_mixed_step_at_once_and_what_may_be_local_sgd_at_exit(res
 def test_each_wrapper_stays_only_while_it_is_needed(results):
     """In the window; after it; after the weights were averaged; after the run."""
     made, reducer, group = "DistributedDataParallel", "Reducer", "ProcessGroup"
-    assert results[0]["wrappers"] == {
-        "alone": [[made], [made], [made], []],
-        "sound": [[made, reducer], [made], [made], []],
-        "local": [[made, group, reducer], [made, group], [made], []],
-    }
+    stages = [[made, group, reducer], [made, group], [made, group], []]
+    assert results[0]["wrappers"] == {"alone": [[made, group], *stages[1:]], "sound": stages, "local": stages}
 
 
 @pytest.mark.skipif(TORCH < (2, 1), reason="needs process groups written in Python")
