@@ -114,7 +114,7 @@ class Calls:
         call = self.begin(callback, sys._getframe(), lambda: (packed, unpack))
         if saved.damage is not None and saved.damage.rebound is not None:
             call.answered = identity_of(saved.damage.rebound)
-        elif saved.damage is not None and saved.damage.copy is not None:  # it may have got new data after that write
+        elif saved.damage and saved.damage.copy and saved.original is not None:  # it may have got new data since
             call.answered = identity_of(saved.original) if isinstance(saved.original, Tensor) else saved.identity
         try:
             result = unpack(packed)

@@ -64,6 +64,7 @@ class RecomputedValues:
         self._running = running
         self._on_blind = on_blind
         self._noisy: set[Line | None] = set()  # the lines of checkpoints
+        self._excused: set[Line | None] = set()  # those at which a recomputation may begin to differ
         self._hand_written: weakref.WeakSet[type] = weakref.WeakSet()  # Functions that are known to be checkpoints
 
     def follow(self, code: Any) -> Returns | None:
@@ -165,7 +166,9 @@ class RecomputedValues:
         call.is_reproduced = bool(comparisons) and not any(comparison.change for comparison in comparisons)
         first, is_certain = self._first_difference(comparisons, line_of(call.callback.place))
         difference = first and is_certain and _reaches_the_end(comparisons) and self._difference(call, first)
-        if difference and not call.callback.may_differ:
+        if difference and call.callback.may_differ:  # only its first few recomputations show why
+            self._excused.add(line_of(difference.first.place))
+        if difference and line_of(difference.first.place) not in self._excused:
             backward.differences.append(difference)
         elif first is not None:
             self._on_blind(_UNDECIDED.format(call.callback))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from fuzz import verdicts
-from fuzz.features import CALLBACKS, TORCH, available_on
+from fuzz.features import CALLBACKS, available_on
 from fuzz.programs import draw_program
 from fuzz.runs import FILE, VALUES_PER_ITERATION, Run, run_oracle, run_stock
 from fuzz.source import Write
@@ -61,7 +61,7 @@ def first_case(plot, condition):
 
 def is_repairable(case):
     """Whether a copy of a saved tensor is enough to repair it, and nothing stands in the way of that copy."""
-    plain = not case.program.features & {*CALLBACKS, "create-graph", "autocast", "unwrapped", "cap"}
+    plain = not case.program.features & {*CALLBACKS, "create-graph", "autocast", "unwrapped", "pointer", "cap"}
     return plain and case.program.settings["always_on"] and case.oracle.overwritten == {"saved"}
 
 
@@ -241,25 +241,41 @@ def first_missed(ways):
     return first_case("mixed", is_read_only_so)
 
 
-def test_what_only_a_ctx_or_a_closure_holds_may_be_missed_but_never_beside_a_repair():
+def test_what_only_a_ctx_or_a_closure_holds_may_be_a_blind_spot_but_never_clean_or_beside_a_repair():
     case = first_missed([{"ctx"}, {"closure"}])
+    admitted = replace(case.stock, blind_spots=["a hook holds it"])
 
-    assert case.outcome(case.stock) == "missed-as-stock"
-    assert case.outcome(with_last_value(case.stock, lambda value: value + 1)) == "WRONG"
+    assert case.outcome(admitted) == "missed-as-stock"
+    assert case.outcome(case.stock) == "WRONG"
+    assert case.outcome(with_last_value(admitted, lambda value: value + 1)) == "WRONG"
     assert case.outcome(case.repair(values=case.stock.values, values_before_finding=24)) == "WRONG"
 
 
-def test_what_a_recomputation_reads_unsaved_may_be_missed_only_on_torch_1():
+def test_what_a_recomputation_reads_unsaved_may_not_be_missed_in_the_window():
     case = first_missed([{"recomputation"}])
 
-    assert case.outcome(case.stock) == ("missed-as-stock" if TORCH < (2, 0) else "WRONG")
+    assert case.outcome(case.stock) == "WRONG"
     assert case.outcome(case.repair(values=case.stock.values, values_before_finding=24)) == "WRONG"
 
 
-def test_a_write_that_nothing_shows_may_be_missed_but_only_as_stock_misses_it(unseen):
-    assert unseen.outcome(unseen.stock) == "missed-as-stock"
-    assert unseen.outcome(with_last_value(unseen.stock, lambda value: value + 1)) == "WRONG"
-    assert unseen.outcome(unseen.repair(values=unseen.stock.values)) == "WRONG"
+def test_a_write_that_only_a_checksum_shows_may_be_missed_only_after_the_window_and_as_stock_misses_it(unseen, late):
+    hidden = dict.fromkeys(late.program.write_lines, Write.UNSEEN)
+
+    assert unseen.outcome(unseen.stock) == "WRONG"
+    assert late.outcome(late.stock, write_lines=hidden) == "missed-as-stock"
+    assert late.outcome(with_last_value(late.stock, lambda value: value + 1), write_lines=hidden) == "WRONG"
+    assert late.outcome(late.repair(values=late.stock.values), write_lines=hidden) == "WRONG"
+
+
+def test_a_recomputation_that_differs_may_not_be_missed_and_must_be_blamed_on_a_checkpoint():
+    case = first_case("differing", lambda case: not case.oracle.guilty_lines and case.is_silently_wrong)
+    call = next(n for n, line in enumerate(case.program.text.splitlines(), 1) if "(block0, " in line)
+
+    def stop_at(line):
+        return Run([], STOP, [], [replace(case.finding("stopped", line), rule="recomputation-differs")])
+
+    assert case.outcome(case.stock) == "WRONG"
+    assert [case.outcome(stop_at(line)) for line in (call, 1)] == ["stopped", "wrong culprit"]
 
 
 def test_always_on_false_excuses_only_a_late_fault_while_none_is_known(silent, late):

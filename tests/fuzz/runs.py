@@ -24,9 +24,9 @@ class Run:
     error: Exception = None
     live_activations: list = field(default_factory=list)  # how many outlived each forward, if the program offloads
     # These three belong to the checked run.
-    blind_spots: list = field(default_factory=list)
     findings: list = field(default_factory=list)
     values_before_finding: int = 0  # how many were recorded before the first finding
+    blind_spots: list = field(default_factory=list)
     # These six belong to the oracle's run: see `Oracle`.
     overwritten: set = field(default_factory=set)
     guilty_lines: set = field(default_factory=set)
