@@ -36,7 +36,9 @@ class Collective(NamedTuple):
     def caller(self) -> FrameType | None:
         """Return the frame that called the function of torch.distributed."""
         frame = self.frame
-        while frame is not None and str(frame.f_globals.get("__name__")).endswith(("_c10d", ".c10d_logger")):
+        while frame is not None and str(frame.f_globals.get("__name__")).endswith(
+            ("_c10d", ".c10d_logger", "typing_extensions")
+        ):
             frame = frame.f_back
         return frame
 

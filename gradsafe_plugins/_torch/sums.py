@@ -18,6 +18,7 @@ from gradsafe_plugins._torch.compilers import is_jit_tracing
 from gradsafe_plugins._torch.devices import is_capturing
 from gradsafe_plugins._torch.tensors import PLAIN_TYPES, bytes_of, has_memory, parts_of, unobserved
 
+NEGLIGIBLE = 1e-4  # of the norm: a change beside which a gradient still counts as exact
 _ROW_LENGTHS = (61, 59, 53, 47)  # twice the longest, in float32, fills the smallest block that CUDA allocates
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NATIVE = (torch.float32, torch.float64, torch.uint8, *_INTEGERS.values())
@@ -71,7 +72,7 @@ def sums_of(tensor: Tensor) -> Sums | None:
     try:
         if type(tensor) in PLAIN_TYPES and not (torch.is_grad_enabled() or _dispatch_modes() or _function_modes()):
             layout = _layout(tensor.shape, tensor.stride(), tensor.dtype)
-            if layout.is_direct and not tensor.is_meta:
+            if layout.is_direct and not (tensor.is_meta or tensor.is_neg()):
                 # `as_strided` raises if the storage has shrunk.
                 return [(layout, tensor.as_strided(*layout.views[0]).sum(0, dtype=layout.total))]
     except RuntimeError:
@@ -90,14 +91,15 @@ def _ordinary_parts(tensor: Tensor) -> list[Tensor]:
         return [bytes_of(tensor)]
     is_strided_nested = getattr(tensor, "is_nested", False) and tensor.layout == torch.strided
     parts = [tensor.values()] if is_strided_nested else parts_of(tensor) or [tensor]
-    return [part.detach() for part in parts if has_memory(part)]
+    parts = [part.detach() for part in parts if has_memory(part)]
+    return [half for part in parts for half in ((part.real, part.imag) if part.is_complex() else (part,))]
 
 
 def _sum(tensor: Tensor) -> tuple[Layout, Tensor]:
-    tensor = tensor.conj() if tensor.is_conj() else torch._neg_view(tensor) if tensor.is_neg() else tensor
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor)
-    elif tensor.dtype not in (*_NATIVE, *_HALVES, torch.bool):
+    if tensor.is_neg():  # as the imaginary part of a conjugate is; summing it would make a copy
+        layout, negated = _sum(torch._neg_view(tensor))
+        return layout, -negated
+    if tensor.dtype not in (*_NATIVE, *_HALVES, torch.bool):
         tensor = tensor.view(_INTEGERS[tensor.element_size()])
     layout = _layout(tensor.shape, tensor.stride(), tensor.dtype)
     if tensor.dtype == torch.bool:
@@ -177,13 +179,18 @@ def _moments(values: list[float]) -> tuple[float, float]:
     return mean, math.sqrt(sum((value - mean) ** 2 for value in values) / len(values))
 
 
+def _eps_of(sums: Sums) -> float:
+    return max((torch.finfo(it.dtype).eps for it, _ in sums if it.dtype.is_floating_point), default=0.0)
+
+
 def rounding_of(sums: Sums) -> float:
     """Return how far storing the values once more, or twice, can move them."""
-    return 4 * max((torch.finfo(it.dtype).eps for it, _ in sums if it.dtype.is_floating_point), default=0.0)
+    eps = _eps_of(sums)
+    return 2 * eps if eps > NEGLIGIBLE else 4 * eps
 
 
 def noise_of(sums: Sums) -> float:
     """Return how far the values can move if they are computed again in another order, or by another kernel."""
-    eps = rounding_of(sums) / 4
+    eps = _eps_of(sums)
     uses_tf32 = any(layout.dtype == torch.float32 and total.is_cuda for layout, total in sums)
     return max(min(math.sqrt(eps), 256 * eps), 2e-3 if uses_tf32 else 1e-10)

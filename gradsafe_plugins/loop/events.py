@@ -143,6 +143,7 @@ class Backward:
     reasons_to_stop: dict[int | None, str] = field(default_factory=dict)
     comparisons: list[Any] = field(default_factory=list)  # of checksums, to be made when the engine has returned
     unpacked: list[Any] = field(default_factory=list)  # those of them that are about a saved tensor
+    repacked: list[Any] = field(default_factory=list)  # those about what went through someone else's hooks
     judges: list[Callable[[Backward], None]] = field(default_factory=list)  # of the others
     differences: list[Difference] = field(default_factory=list)
     spoiled_gradients: list[Read] = field(default_factory=list)  # overwritten while another node waited for them
@@ -179,5 +180,5 @@ class Backward:
         for read in self.reads:
             read.node = None
         self.outputs = ()
-        for held in (self.failed_roots, self.comparisons, self.unpacked, self.judges):
+        for held in (self.failed_roots, self.comparisons, self.unpacked, self.repacked, self.judges):
             held.clear()

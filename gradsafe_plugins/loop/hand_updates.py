@@ -17,7 +17,7 @@ _MAX_WEIGHTS = 256  # that are followed from one graph
 
 
 class HandUpdates:
-    """Compares the values of leaves that no optimizer holds, since an update through `.data` moves no version."""
+    """Compares the values of leaves that no optimizer steps, since an update through `.data` moves no version."""
 
     def __init__(self, gradients: Gradients) -> None:
         self.were_seen = False
@@ -37,7 +37,7 @@ class HandUpdates:
         # Beside an optimizer or under `autograd.grad`, a leaf that is no Parameter is most likely an input.
         kind = Tensor if backward.accumulates and not self._gradients.count else nn.Parameter
         leaves = (leaf for leaf in leaves_in(roots_of(backward.outputs)) if issubclass(type(leaf), kind))
-        strays = [leaf for leaf in leaves if self._gradients.of(leaf) is None][:_MAX_WEIGHTS]
+        strays = [leaf for leaf in leaves if not self._is_stepped(leaf)][:_MAX_WEIGHTS]
         before, self._sums[site] = self._sums.get(site, {}), {}
         for leaf, numbers in zip(strays, totals_of(strays)()):
             if numbers:
@@ -45,6 +45,11 @@ class HandUpdates:
                 old = before.get(id(leaf))
                 self.were_seen |= old is not None and old[0] is reference and old[1] == form and old[2] != sums
                 self._sums[site][id(leaf)] = reference, form, sums
+
+    def _is_stepped(self, leaf: Tensor) -> bool:
+        """A program may make an optimizer only for its `zero_grad`."""
+        gradient = self._gradients.of(leaf)
+        return gradient is not None and any(owner.last_step is not None for owner in gradient.owners)
 
     def forget(self) -> None:
         """`swap_tensors` refuses a tensor with a weak reference."""

@@ -175,6 +175,10 @@ class OptimizerInfo:
         for gradient in self.gradients:
             gradient.contributions, gradient.discarded = (), ()
 
+    @property
+    def was_only_skipped(self) -> bool:
+        return self.last_step is not None and not self.last_step.serial
+
     def note_step(self, step: Step, thread: int) -> None:
         self.last_step, self.thread = step, thread
 

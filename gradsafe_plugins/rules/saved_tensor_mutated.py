@@ -27,7 +27,7 @@ _IF_UNHOOKED = (
     "to have the write named and repaired, leave `always_on` at True, and start the checker before the forward pass "
     "and before the thread that runs it"
 )
-_IF_KERNEL = "hand this code a clone of the tensor, or have it write to a new one; its write moves no version"
+_IF_KERNEL = "hand this code a clone of the tensor, or have it write to a new one"
 _OTHER_FORMS = {
     "__setitem__": "`x = x.clone()` before the write",
     "out=": "dropping `out=` and keeping the result",

@@ -31,7 +31,7 @@ from gradsafe_plugins.saved.kept_tensors import tensors_among
 from gradsafe_plugins.saved.other_hooks import Layers
 from gradsafe_plugins.saved.shared_gradients import SharedGradients
 from gradsafe_plugins.source.ctx_uses import code_of
-from gradsafe_plugins.source.places import NOWHERE, SAVE_DEPTH, Place
+from gradsafe_plugins.source.places import NOWHERE, SAVE_DEPTH, Place, first_line_of
 from gradsafe_plugins.source.reach import is_atom, storages_held
 
 _LEAF_HOOK = "a gradient hook on a leaf may read the overwritten tensor in another way than as a saved tensor"
@@ -92,7 +92,7 @@ class CallbackWrappers:
     @property
     def count(self) -> int:
         """How many Functions and gradient hooks the live graphs hold."""
-        return len(self._of_contexts) + len(self._hooks)
+        return len(self._of_contexts) + len(self._hooks) + len(self._leaf_hooks)
 
     def _on_leaf_hook(self, handle: Any, leaf: Tensor, hook: Any) -> None:
         self.note_leaves([leaf])
@@ -162,7 +162,7 @@ class CallbackWrappers:
 
     def _place(self, code: Any) -> Place:
         """After the window, the callback's own first line stands for where it was used."""
-        return self._callbacks.place(SAVE_DEPTH) if self._pack_hook.is_watching else _first_line_of(code)
+        return self._callbacks.place(SAVE_DEPTH) if self._pack_hook.is_watching else first_line_of(code)
 
     def _meet_if_trusted(self, code: Any) -> bool:
         if not _is_trusted(code):
@@ -203,7 +203,7 @@ class CallbackWrappers:
 
     def _run_function(self, apply: Callable[..., Any], ctx: Any, gradients: tuple[Any, ...]) -> Any:
         callback, reference, place = self._of_contexts.get(id(ctx), _UNKNOWN)
-        if reference is not None and self._saves.checksums.is_on and not is_traced():
+        if reference is not None and (self._saves.checksums.is_on or self.shared_gradients.books) and not is_traced():
             return self._run_as_suspect(apply, ctx, gradients, callback, place)
         if callback is None and reference is not None and not self._saves.damaged.references:
             return apply(ctx, *gradients)
@@ -256,8 +256,8 @@ class CallbackWrappers:
         call.copies_of_leaves += copies
         try:
             if callback.recomputes:
-                call.function, call.gradients = function, [0 if it is None else id(it) for it in gradients]
-                call.returns = callback.forward and self._calls.values.follow(code_of(function.backward))
+                call.gradients = [0 if it is None else id(it) for it in gradients]
+                call.returns = callback.forward and self._calls.values.follow(callback, code_of(function.backward))
             elif not is_torchs and self._callbacks.log.latest_to_weight > callback.serial and _keeps_module(ctx):
                 self._calls.recomputations.follow_reads(call)
             if attributes and (call.held or self._loop.shards.latest) and (callback.recomputes or not is_torchs):
@@ -320,13 +320,8 @@ def _keeps_module(ctx: Any) -> bool:
     return any(issubclass(type(value), torch.nn.Module) for value in vars(ctx).values())
 
 
-def _first_line_of(function: Any) -> Place:
-    code = code_of(function)
-    return NOWHERE if code is None else ([(code, code.co_firstlineno)], None)
-
-
 def _write_by(operation: str, function: Any) -> Write:
-    return Write(operation, _first_line_of(function))
+    return Write(operation, first_line_of(function))
 
 
 def _is_trusted(code: Any) -> bool:

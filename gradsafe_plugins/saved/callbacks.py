@@ -65,7 +65,7 @@ class Callback:
     saves = 0  # that a non-reentrant checkpoint's forward has made so far
     state: Any = None  # in the window, what it held at its forward
     may_differ = False  # its recomputation, by a write that is ignored or is known to be harmless
-    forward: Any = None  # what a checkpoint's recomputation is compared with
+    forward: Any = None  # what a recomputation, or the result of an unpack hook, is compared with
     kept: tuple[tuple[str, int, Any], ...] = ()  # of each tensor on a Function's `ctx`: its attribute, id and record
 
     def __init__(self, waiting: dict[int, None], kind: Kind, place: Place, event: int, recomputes: bool) -> None:
@@ -96,12 +96,14 @@ class Call:
     position = 0  # of the save that a non-reentrant recomputation is making
     held: Collection[int] = ()  # the written storages that it holds outside any module
     overwritten: Collection[int] = ()  # likewise, the storages of overwritten records
-    function: Any = None  # these three: of a Function that recomputes
-    gradients: Sequence[int] = ()  # the ids of those that it has received
+    gradients: Sequence[int] = ()  # these three: of a Function that recomputes. The ids of those that it has received
     returns: Any = None
-    compared: Any = None  # the comparisons of a recomputation with its forward, if it has any
-    is_reproduced = False  # they have all been equal, bit for bit
-    doubts: tuple[str, ...] = ()  # reasons to stop unless they are
+    has_nested_backward = False
+    compared: Any = None  # a recomputation that is compared with its forward has its comparisons here, by position
+    noise = 0.0  # that the coarsest type among its saves allows
+    is_being_compared = False
+    is_reproduced = False  # bit for bit
+    doubts: tuple[str, ...] = ()  # reasons to stop unless it is
     suspect: Write | None = None  # of a tensor that the recomputation has used
     answered = 0  # for an unpack hook: the identity of the tensor for which a record answers
 
@@ -313,7 +315,7 @@ class Callbacks:
 
     def doubt(self, call: Call, reason: str) -> None:
         """A recomputation has repeated a write, such as a counter's. That is harmless if its values are the same."""
-        if call.compared:
+        if call.is_being_compared:
             call.doubts += (reason,)
         elif not call.is_reproduced:
             self._loop.running.forbid_repairs(reason)

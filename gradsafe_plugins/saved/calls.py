@@ -96,9 +96,8 @@ class Calls:
     def end(self, call: Call) -> None:
         try:
             try:
-                if call.returns is not None:
-                    call.returns.stop()
-                    call.returns = None
+                if call.gradients:
+                    self.values.end(call)
                 if call.checks is not None and call.checks.uses is not None:
                     call.checks.uses.__exit__(None, None, None)
                 if call.builds_graph or call.saves != self._saves.count:

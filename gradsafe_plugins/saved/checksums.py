@@ -25,16 +25,25 @@ from torch import Tensor
 
 from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, current_node, function_of
 from gradsafe_plugins._torch.saved_tensors import may_be_written_by
-from gradsafe_plugins._torch.sums import Sums, are_comparable, changes, noise_of, rounding_of, sums_of
-from gradsafe_plugins._torch.tensors import describe_as, geometry, is_shared_with_processes, memory_keys, storage_key
+from gradsafe_plugins._torch.sums import NEGLIGIBLE, Sums, are_comparable, changes, noise_of, rounding_of, sums_of
+from gradsafe_plugins._torch.tensors import (
+    describe_as,
+    geometry,
+    is_shared_with_processes,
+    memory_keys,
+    stand_in,
+    storage_key,
+)
 from gradsafe_plugins.loop.events import UNKNOWN_WRITE, Backward, Read, Write
 from gradsafe_plugins.loop.graph import MAX_NODES
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.saved.index import LiveRecords
 from gradsafe_plugins.saved.records import LOST_UNSEEN, OWN_WRITE, Checksum, Saved, is_made_by
+from gradsafe_plugins.source.places import where
 
 _HOGWILD = "some weights lie in memory that other processes may update, so their values were not compared"
 _SPOILED = "a saved tensor was also overwritten by code that gradsafe cannot intercept"
+_SLIGHT = "a tensor saved at {} changed before backward read it, perhaps only by rounding"
 _MAX_SUSPECTS = 16  # of one tensor
 _ALWAYS_SUSPECTED = 4  # of a storage's records that have met a suspect before
 
@@ -90,7 +99,7 @@ class Checksums:
             backward.comparisons.append(comparison := Comparison(checksum, sums, None if node is None else type(node)))
             backward.unpacked.append(comparison)
             if current_node is None:
-                self._unattributed.append((comparison, values))
+                self._unattributed.append((comparison, stand_in(values)))
 
     def attribute(self, node: Node) -> None:
         """`node` has just run."""
@@ -102,7 +111,11 @@ class Checksums:
 
     def suspect(self, tensors: Iterable[Any], describe: Callable[[], Write]) -> Callable[[], None] | None:
         """Code that may write past the wrappers is handed these tensors. Return what to call once it has returned."""
-        records = [saved for tensor in tensors for key in memory_keys(tensor) for saved in self._exposed_in(key)]
+        return self.suspect_in([key for tensor in tensors for key in memory_keys(tensor)], describe)
+
+    def suspect_in(self, keys: Iterable[int], describe: Callable[[], Write]) -> Callable[[], None] | None:
+        """As `suspect`, for storages."""
+        records = [saved for key in keys for saved in self._exposed_in(key)]
         if not records:
             return None
         self._sum([saved for saved in records if saved.checksum is None], self.take)
@@ -153,12 +166,16 @@ class Checksums:
     def _judge_unpacked(self, backward: Backward, comparison: Comparison) -> None:
         checksum, reader = comparison.checksum, comparison.reader
         function = function_of(reader) if reader and issubclass(reader, FUNCTION_NODE) else None
-        # A reversible block rebuilds what it has saved.
-        allowed = noise_of(checksum.sums) if function else rounding_of(checksum.sums)
-        if not comparison.change > allowed:
+        allowed = rounding_of(checksum.sums)
+        if not comparison.change > min(allowed, NEGLIGIBLE):
             return
-        write = culprit_of(checksum, allowed)
-        if function and checksum.is_buffer and is_made_by(write, function):  # as a memory bank or a statistic is
+        write = culprit_of(checksum, min(allowed, comparison.change / 2))
+        is_own = function is not None and is_made_by(write, function)
+        if comparison.change <= (noise_of(checksum.sums) if is_own else allowed):  # a reversible block rebuilds it
+            if comparison.change > NEGLIGIBLE:
+                self._running.forbid_repairs(_SLIGHT.format(where(checksum.place)))
+                self._on_blind(_SLIGHT.format(where(checksum.place)))
+        elif is_own and checksum.is_buffer:  # as a memory bank or a statistic is
             self._running.forbid_repairs(OWN_WRITE)
             self._on_blind(OWN_WRITE)
         elif not self._is_ignored(write):

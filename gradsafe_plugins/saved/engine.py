@@ -45,7 +45,7 @@ class Engine:
         self.recomputations = Recomputations(callbacks, copies, loop)
         self.numpy_writes = NumpyWrites()
         self.pack_hook = PackHook(saves, callbacks, self.recomputations, loop.origins, self.numpy_writes, on_forward)
-        values = RecomputedValues(saves.checksums, callbacks, loop.running, on_blind)
+        values = RecomputedValues(callbacks, loop.running, on_blind)
         self.calls = Calls(saves, callbacks, self.recomputations, self.pack_hook, loop.running, values)
         self._layers = layers = Layers(saves, self.pack_hook, self.calls, loop.running, knows_checkpoints)
         self.callback_wrappers = CallbackWrappers(loop, layers)

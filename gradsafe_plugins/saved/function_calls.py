@@ -64,8 +64,12 @@ class FunctionCalls:
             name, callback = f"{function.__name__}.forward", self._callback_of(ctx)
             inputs = [] if engine.is_torchs(function) else tensors_among(args)
             finish = checksums.suspect(inputs, lambda: Write(name, self._callbacks.place(MAX_STACK)))
-            recomputes = callback is not None and callback.recomputes and any(ctx.needs_input_grad)
-        returns = self._values.follow(code_of(forward)) if recomputes else None
+        is_compared = self._values.is_on and any(ctx.needs_input_grad)
+        returns = (
+            self._values.follow(callback, code_of(forward))
+            if callback and callback.recomputes and is_compared
+            else None
+        )
         outer, thread.unfinished = thread.unfinished, []
         try:
             result = forward(*args, **kwargs)
@@ -77,7 +81,7 @@ class FunctionCalls:
             if finish is not None:
                 finish()
             checksums.unfinished = unfinished
-            if callback is not None and recomputes and self._values.is_on:
+            if callback is not None and returns is not None:
                 self._values.note_outputs(callback, result, returns, self._callbacks.place(SAVE_DEPTH))
             elif has_ctx:
                 self._record_kept(ctx, args[1:], result)

@@ -22,7 +22,7 @@ from gradsafe_plugins.saved.pack_hook import PackHook
 from gradsafe_plugins.saved.recomputations import KEPT
 from gradsafe_plugins.saved.records import Saved
 from gradsafe_plugins.saved.tensors import Overwritten, SavedTensors
-from gradsafe_plugins.source.ctx_uses import code_of, count_reads
+from gradsafe_plugins.source.ctx_uses import code_of, count_reads, reads_attribute
 
 
 def tensors_among(values: Iterable[Any]) -> list[Tensor]:
@@ -44,8 +44,9 @@ class KeptTensors:
 
     def record(self, callback: Callback, ctx: Any, inputs: tuple[Any, ...], result: Any) -> None:
         function, outputs = function_of(ctx), tensors_among([result])
-        forward, backward = code_of(function.forward), code_of(function.backward)
-        kept = [(name, value) for name, value in vars(ctx).items() if count_reads(backward, name, True)]
+        forward = code_of(function.forward)
+        kept = [(name, value) for name, value in vars(ctx).items() if tensors_among([value])]
+        kept = [(name, value) for name, value in kept if reads_attribute(function, name)]
         # Autograd is about to move the version of what was marked as dirty.
         dirty = set(map(storage_key, tensors_among([getattr(ctx, MARKED_DIRTY)]))) if kept else ()
         for name, tensor in [(name, tensor) for name, value in kept for tensor in tensors_among([value])]:

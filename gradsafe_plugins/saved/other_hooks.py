@@ -25,6 +25,7 @@ from torch import Tensor
 from gradsafe_plugins._torch.compilers import in_dynamo
 from gradsafe_plugins._torch.entry_points import REBINDING
 from gradsafe_plugins._torch.hooks import Pair, Probe, is_checkpoints
+from gradsafe_plugins._torch.sums import sums_of
 from gradsafe_plugins._torch.tensors import (
     PLAIN_TYPES,
     WeakStorage,
@@ -131,12 +132,17 @@ class _UsersHooks(_Composed):
                 view = saved.tensor, tensor.device, tensor.stride(), int(tensor.storage_offset())
                 saved.revive, saved.key = functools.partial(WeakStorage(tensor).view, *view), storage_key(tensor)
                 self._saves.intact.add(saved.key, saved)
-            return packed, saved, self._layers.calls.callbacks.add(Kind.UNPACK, saved.known_place or NOWHERE)
+            callback = self._layers.calls.callbacks.add(Kind.UNPACK, saved.known_place or NOWHERE)
+            if not keep and self._layers.calls.values.is_on:
+                callback.forward = sums_of(tensor)
+            return packed, saved, callback
 
     def _unpack(self, packed: Any, saved: Saved, callback: Callback) -> Any:
         their_pack, their_unpack = self.theirs
         result = self._layers.calls.run_unpack(callback, their_unpack, packed, saved)
         with our_code():
+            if callback.forward and isinstance(result, Tensor) and self._layers.calls.callbacks.recomputing:
+                self._layers.calls.values.note_repacked(callback.forward, result)
             if _has_coped(saved, result):
                 return result
             if not isinstance(result, Tensor) or storage_key(result) != storage_key(saved.tensor):

@@ -20,6 +20,7 @@ from torch.nn import Parameter
 from gradsafe_plugins._torch.engine import sequence_number
 from gradsafe_plugins._torch.hooks import ERRORS_LOSE_THEIR_TYPE, Pair, Probe
 from gradsafe_plugins._torch.sequence_numbers import next_number
+from gradsafe_plugins._torch.sums import noise_of
 from gradsafe_plugins._torch.tensors import (
     PLAIN_TYPES,
     identity_of,
@@ -186,6 +187,8 @@ class PackHook:
         if not callbacks.backwards:
             self._origins.saving_threads.add(get_ident())
         calls = callbacks.running and callbacks.thread.calls
+        if calls and saved.checksum is not None:
+            calls[-1].noise = max(calls[-1].noise, noise_of(saved.checksum.sums))
         if calls and self._recomputations.needs_saves():
             self._recomputations.note_save(calls[-1], tensor, lambda: place or self._place(frame))
         if self._expects_forward or self._watchers or not self.is_watching:

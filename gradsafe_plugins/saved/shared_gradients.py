@@ -18,8 +18,9 @@ from typing import Any, Callable, Iterator, Sequence
 from torch import Tensor
 
 from gradsafe_plugins._torch.engine import EngineCall, Node, is_accumulator
+from gradsafe_plugins._torch.hooks import function_behind
 from gradsafe_plugins._torch.sums import rounding_of, sums_of
-from gradsafe_plugins._torch.tensors import storage_key, unobserved
+from gradsafe_plugins._torch.tensors import hooks_of, identity_of, storage_key, unobserved
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.events import Backward, Write
 from gradsafe_plugins.loop.graph import MAX_NODES, nodes_in, roots_of
@@ -28,7 +29,7 @@ from gradsafe_plugins.saved.checksums import Comparison, culprit_of
 from gradsafe_plugins.saved.kept_tensors import tensors_among
 from gradsafe_plugins.saved.records import Saved
 from gradsafe_plugins.saved.tensors import SavedTensors
-from gradsafe_plugins.source.places import Place
+from gradsafe_plugins.source.places import Place, first_line_of
 
 _MAX_GRAPHS = 256
 
@@ -36,8 +37,11 @@ _MAX_GRAPHS = 256
 class _Books:
     """What each node of one graph is waiting with."""
 
-    def __init__(self, nodes: list[Node]) -> None:
-        self.edges = {node: node.next_functions for node in nodes if not is_accumulator(node)}
+    def __init__(self, nodes: list[Node], watch: Callable[..., Any]) -> None:
+        # A leaf's hooks are not wrapped, so the gradient is watched from when it is complete until the leaf has it.
+        self.hooked = {node: hook for node in filter(is_accumulator, nodes) if (hook := _first_hook(node.variable))}
+        self._watch, self._finishes = watch, dict.fromkeys(self.hooked)
+        self.edges = {node: node.next_functions for node in nodes if self.hooked or not is_accumulator(node)}
         self.awaited = Counter(child for edges in self.edges.values() for child, _ in edges)
         # By node and input: the key of the storage, the type and the place in it; None for a sum of several.
         self.waiting: dict[Node, dict[int, tuple[Any, ...] | None]] = {}
@@ -45,7 +49,7 @@ class _Books:
 
     def hand(self, node: Node, position: int, gradient: Any) -> None:
         inputs = self.waiting.setdefault(node, {})
-        if position in inputs or type(gradient) is not Tensor:
+        if position in inputs or type(gradient) is not Tensor or storage_key(gradient) == identity_of(gradient):
             inputs[position] = None
         else:
             with contextlib.suppress(RuntimeError):  # it has no strides
@@ -53,6 +57,8 @@ class _Books:
                 inputs[position] = storage_key(gradient), gradient.dtype, *view
 
     def after_node(self, node: Node, produced: Sequence[Any], received: object) -> None:
+        if finish := self._finishes.pop(node, None):
+            finish()
         self.done.add(node)
         self.waiting.pop(node, None)
         for (child, position), gradient in zip(self.edges[node], produced):
@@ -62,6 +68,10 @@ class _Books:
                 self.waiting.pop(child, None)
             elif gradient is not None and child is not None:
                 self.hand(child, position, gradient)
+        for (child, _), gradient in zip(self.edges[node], produced) if self.hooked else ():
+            if child in self.hooked and not self.awaited[child] and self.waiting.get(child, {}).get(0):
+                write = Write("hook", first_line_of(self.hooked[child]))
+                self._finishes[child] = self._watch([gradient], child, write.place, lambda write=write: write)
 
 
 class SharedGradients:
@@ -84,7 +94,7 @@ class SharedGradients:
         with contextlib.ExitStack() as handles:
             with our_code():
                 nodes = nodes_in(roots_of(call.outputs))
-                books = _Books(nodes if len(nodes) < MAX_NODES else [])
+                books = _Books(nodes if len(nodes) < MAX_NODES else [], self.watch)
                 for output, gradient in zip(call.outputs, call.gradients):
                     if isinstance(output, Tensor) and output.grad_fn in books.edges:
                         books.hand(output.grad_fn, output.output_nr, gradient)
@@ -128,7 +138,7 @@ class SharedGradients:
         while watched:
             saved, node, books, nodes = watched.pop()
             sums = sums_of(saved.tensor)
-            if backward is not None and saved.checksum is not None and sums:
+            if backward is not None and saved.checksum is not None and sums and node not in books.done:
                 backward.comparisons.append(comparison := Comparison(saved.checksum, sums, type(node)))
                 write = saved.damage.write if saved.damage else None
                 backward.judges.append(functools.partial(self._judge, comparison, write, books.done, nodes))
@@ -140,3 +150,7 @@ class SharedGradients:
         # With `inputs=`, a node may be handed a gradient and never run.
         if comparison.change > allowed and len(done.intersection(nodes)) > 1:
             backward.spoiled_gradients.append(comparison.read(write or culprit_of(comparison.checksum, allowed), ""))
+
+
+def _first_hook(leaf: Tensor) -> Any:
+    return next(map(function_behind, (hooks_of(leaf) or {}).values()), None)

@@ -140,10 +140,12 @@ class Writes:
             for part in (part for target in targets for part in (*written_parts_of(target), target)):
                 self._protect(part, functools.partial(self._describe, entry.operation, part), entry)
 
-    def before_pointer(self, tensor: Tensor) -> None:
+    def before_pointer(self, owner: Any) -> None:
+        """The address of a tensor or a storage is being taken."""
         try:
-            if self._saves.may_hold(storage_key(tensor)) and not in_backend:
-                self._saves.checksums.suspect([tensor], lambda: Write(POINTER, self._callbacks.place(MAX_STACK)))
+            key = storage_key(owner) if isinstance(owner, Tensor) else identity_of(owner)
+            if self._saves.may_hold(key) and not in_backend:
+                self._saves.checksums.suspect_in([key], lambda: Write(POINTER, self._callbacks.place(MAX_STACK)))
         except Exception as error:
             raise_as_ours(error)
 

@@ -82,7 +82,7 @@ class Backwards:
     def _run_nested(self, call: EngineCall) -> Any:
         for running in self._engine.callbacks.thread.calls[-1:]:
             self._engine.recomputations.note_nested_backward(running)
-            if running.function is not None:
+            if running.gradients:
                 with our_code():
                     self._engine.calls.values.note_nested_backward(running, call)
         try:
@@ -154,7 +154,7 @@ class Backwards:
         graph: tuple[object, ...] | None = None
         if backward is not None:
             graph, self._saves_before = (backward.identity, self._saves.count - self._saves_before), self._saves.count
-        if self._course.plan.checksums and wrappers.count:
+        if (self._course.plan.checksums or self._saves.damaged.references) and wrappers.count:
             graph = graph and (*graph, wrappers.count)
             if shared.books if graph is None else not shared.is_known(graph):
                 with shared.following(call, graph):

@@ -133,9 +133,11 @@ class Course:
         """After the window a record has only its innermost frame. If that is torch's, a window finds the user's."""
         if not self._has_repaired and self.engine.saves.may_repair():
             self._has_repaired = True
-            self._window.sample_next()
             self._replan()
         culprits = {read.culprit for read in repaired}
+        if not culprits <= self._searches.keys():  # its values have not been checked yet
+            self._window.sample_next()
+            self._searches.update(dict.fromkeys(culprits, 0))
         placed = {read.culprit for read in repaired if read.place[0]}
         self._searches.update(dict.fromkeys(placed, _SEARCHES_PER_CULPRIT))
         unplaced = [culprit for culprit in culprits if self._searches[culprit] < _SEARCHES_PER_CULPRIT]

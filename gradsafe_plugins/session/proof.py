@@ -6,6 +6,7 @@ import functools
 from typing import Callable
 
 from gradsafe_plugins._torch.engine import Node, in_forward_mode
+from gradsafe_plugins._torch.extensions import loaded_extension
 from gradsafe_plugins.loop.events import Backward, Read
 from gradsafe_plugins.loop.graph import MAX_NODES, fields_among, nodes_in, roots_of
 from gradsafe_plugins.loop.loop import Loop
@@ -24,6 +25,10 @@ _UNWATCHED = (
 _UNWATCHED_STEP = "the graph is older than a step that gradsafe could not follow"
 _COMPILED = "compiled autograd runs this backward, so gradsafe cannot see what else it reads"
 _OTHER_FAULT = "a checkpoint recomputes other values in the same backward, or a gradient is overwritten there"
+_EXTENSION = (
+    "the C++ extension {} may have written to the tensor before it was copied, and values were not compared in this "
+    'iteration (check_iters="all" does that)'
+)
 _MAX_SITES = 64
 
 
@@ -37,6 +42,7 @@ class Proof:
         self._forbid_repairs = loop.running.forbid_repairs
         self._on_blind = on_blind
         self._sites: set[object] = set()  # of the backwards whose graphs have been searched
+        self._verified: set[object] = set()  # culprits
         self._has_met_unhooked = False
         self._iteration = self._newest_callback = -1
         self._last_watched = 0  # iteration
@@ -79,6 +85,14 @@ class Proof:
         if found or (is_explained and len(nodes) >= MAX_NODES):
             self._forbid_repairs(_UNHOOKED)
 
+    def _check_extensions(self, faulty: list[Read]) -> None:
+        """An extension may write unseen just before a line's copy is taken, unless checksums have ruled that out."""
+        culprits = {read.culprit for read in faulty if read.copy and read.key}
+        if not self._course.plan.checksums and not culprits <= self._verified and (name := loaded_extension()):
+            self._forbid_repairs(_EXTENSION.format(name))
+        else:
+            self._verified |= culprits
+
     def before_compiled_autograd(self, backward: Backward) -> None:
         """It traces our unpack hook, which then checks nothing. So each record is read here first."""
         saves = self._engine.saves
@@ -108,6 +122,7 @@ class Proof:
             self._forbid_repairs(changed[1])
         if self._reason:
             self._forbid_repairs(self._reason)
+        self._check_extensions(faulty)
         if in_forward_mode():
             self._forbid_repairs(_TANGENTS)
         if any(0 < read.serial < max(unknown_step, self._course.rested_until) for read in backward.reads):

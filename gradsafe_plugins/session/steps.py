@@ -107,6 +107,7 @@ class Steps:
             self._thread.scaled = False
         if info is not None and info.last_step is before:
             with our_code():
+                self._window.note_skipped(info)
                 skipped = Step(info, here(), self._window.iteration)
                 info.note_skipped(skipped)
                 if not self._course.rests:

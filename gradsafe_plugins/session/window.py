@@ -101,6 +101,11 @@ class Window:
         if not self.marked and optimizer in self._stepped:
             self._advance()
 
+    def note_skipped(self, optimizer: OptimizerInfo) -> None:
+        """A step that a GradScaler skips ends an iteration too."""
+        self.before_step(optimizer)
+        self._stepped.add(optimizer)
+
     def after_step(self, optimizer: OptimizerInfo, identity: object) -> None:
         self.steps += 1
         self.updates += not self._stepped
@@ -135,7 +140,7 @@ class Window:
 
     def sample_next(self) -> None:
         if not self.is_sampling:
-            self._next_sample = self.iteration
+            self._next_sample = self.iteration + 1
 
     def is_over(self, after_event: bool = False) -> bool:
         done = self._done(after_event)

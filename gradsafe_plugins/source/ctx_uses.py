@@ -5,10 +5,13 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
-from types import CodeType
+import re
+from types import CodeType, FunctionType
 from typing import Any
 
 METADATA = frozenset({"shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_cuda", "requires_grad"})
+_TAKES_A_TEMPLATE = re.compile(r"_(like|as)\b")  # as in `torch.zeros_like(ctx.x)`
+_HELPERS = (FunctionType, staticmethod, classmethod)
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
@@ -24,13 +27,27 @@ def count_reads(code: CodeType | None, name: str, is_attribute: bool) -> int:
         return 0
     steps = list(dis.get_instructions(code))
     count = sum(count_reads(inner, name, is_attribute) for inner in code.co_consts if isinstance(inner, CodeType))
-    for step, following in zip(steps, steps[1:]):
+    for at, (step, following) in enumerate(zip(steps, steps[1:])):
         is_load = (
             step.opname in _ATTRIBUTE_LOADS
             if is_attribute
             else "LOAD_FAST" in step.opname or "LOAD_DEREF" in step.opname
         )
         names = step.argval if isinstance(step.argval, tuple) else (step.argval,)  # Python 3.13 loads two at once
-        if is_load and not (following.opname in _ATTRIBUTE_LOADS and following.argval in METADATA):
+        is_template = any(_TAKES_A_TEMPLATE.search(it.argrepr) for it in steps[max(at - 2, 0) : at])
+        is_metadata = following.opname in _ATTRIBUTE_LOADS and (
+            following.argval in METADATA or following.argval.startswith("new_")
+        )
+        if is_load and not is_template and not is_metadata:
             count += names.count(name)
     return count
+
+
+def reads_attribute(function: Any, name: str) -> bool:
+    """Whether a Function's backward reads this attribute, or a parent's backward or a helper that it names does."""
+    methods = [inspect.unwrap(base.backward) for base in function.__mro__ if "backward" in vars(base)]
+    for method in list(filter(inspect.isfunction, methods)):
+        for word in method.__code__.co_names:
+            helpers = method.__globals__.get(word), inspect.getattr_static(function, word, None)
+            methods += [getattr(it, "__func__", it) for it in helpers if type(it) in _HELPERS and word != "forward"]
+    return any(count_reads(code_of(method), name, True) for method in methods)

@@ -22,6 +22,7 @@ from gradsafe_plugins.launch import Program
 from gradsafe_plugins.report.model import MAX_SOURCE, MAX_STACK, Frame
 from gradsafe_plugins.report.phrases import cell_file
 from gradsafe_plugins.source.cells import cell_and_line
+from gradsafe_plugins.source.ctx_uses import code_of
 
 # The user's frames, innermost first, and the innermost running module.
 Place = Tuple[List[Tuple[CodeType, int]], Optional["weakref.ref[nn.Module]"]]
@@ -54,6 +55,7 @@ _FRAMEWORKS = (
     "transformers.trainer.",
     "numpy.",
     "triton.",
+    "typing_extensions.",
     GENERATED_CODE,
 )
 
@@ -100,6 +102,11 @@ def place_at(code: CodeType, instruction: int) -> Place:
         lines = [line for start, line in dis.findlinestarts(code) if start <= instruction and line]
         known = _user_lines.setdefault((id(code), instruction), (code, lines[-1] if lines else code.co_firstlineno))
     return [known], None
+
+
+def first_line_of(function: object) -> Place:
+    code = code_of(function)
+    return NOWHERE if code is None else ([(code, code.co_firstlineno)], None)
 
 
 def is_user_frame(frame: FrameType) -> bool:

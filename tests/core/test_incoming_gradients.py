@@ -118,3 +118,36 @@ def test_a_branch_that_the_backward_leaves_out_does_not_count():
 
     got, report = checked(run)
     assert identical(got, run()) and rules(report) == []
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_hook_on_a_leaf_is_checked_too(is_shared, device):
+    def body(net, h):
+        if net.table.grad is None and not vars(net).setdefault("is_hooked", False):
+            net.is_hooked = net.table.register_hook(in_place)
+        return (h + (net.table if is_shared else net.table * 1)).tanh()
+
+    if is_shared:
+        assert stop_of(body, device, WAITING).culprit.line == line_of(in_place, "# wrapped")
+    else:
+        assert rules(checked(train, body, device)[1]) == []
+
+
+def test_it_is_checked_beside_a_repair_after_the_window(device):
+    calls = []
+
+    def body(net, h):
+        calls.append(None)
+        return (h + doubles(net.inner(h))).tanh().mul_(2) if len(calls) > 4 else h
+
+    with pytest.raises(GradSafeError, match=WAITING):
+        checked(train, body, device, check_iters=2)
+    assert len(calls) == 5
+
+
+def test_batched_gradients_pass():
+    def run():
+        return [torch.autograd.functional.jacobian(lambda h: h + Doubles.apply(h, id), torch.ones(3), vectorize=True)]
+
+    got, report = checked(run)
+    assert identical(got, run()) and rules(report) == []

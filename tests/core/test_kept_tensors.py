@@ -131,7 +131,7 @@ class KeepsForShape(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return grad.expand(ctx.x.shape)
+        return grad.expand(ctx.x.shape) + torch.zeros_like(ctx.x)
 
 
 class FillsLater(torch.autograd.Function):
@@ -234,3 +234,18 @@ class KeepsModule(torch.autograd.Function):
 def test_an_early_step_on_a_module_that_is_kept_stops_the_run(device):
     gan = Gan(device=device, judge=lambda critic, fake: KeepsModule.apply(fake, critic.weight, critic))
     assert_stops_before_a_wrong_step(gan.with_critic(nn.Linear(4, 1)))
+
+
+def slope_of(ctx):
+    return ctx.x.cos()
+
+
+class ReadsInHelper(KeepsInput):
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * slope_of(ctx)
+
+
+def test_a_helper_of_backward_gets_the_copy_too(device):
+    got, report = checked(train, lambda net, h: ReadsInHelper.apply(h) + h.mul_(2), device)
+    assert close(got, train(lambda net, h: h.sin() + h * 2, device)) and outcomes(report) == REPAIRED

@@ -216,3 +216,32 @@ def test_a_weight_with_no_optimizer_can_still_be_swapped():
         torch.utils.swap_tensors(weight, nn.Parameter(torch.ones(3)))
         weight.sum().backward()
     torch.utils.swap_tensors(weight, nn.Parameter(torch.ones(3)))
+
+
+def test_an_optimizer_that_only_clears_does_not_hide_updates_by_hand():
+    def run():
+        layer = nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        for _ in range(4):
+            optimizer.zero_grad()
+            layer(torch.ones(2)).sum().backward()
+            layer.weight.data -= 0.1 * layer.weight.grad
+
+    assert "outside any torch.optim optimizer" in checked(run, ignore=["optimizer-never-steps"])[1].blind_spots[0]
+
+
+@pytest.mark.skipif(not hasattr(torch, "GradScaler"), reason="no GradScaler for the CPU")
+@pytest.mark.parametrize("skipped", [3, 6])
+def test_a_skipped_step_counts_as_an_iteration_and_a_run_of_only_those_is_not_clean(skipped):
+    def run():
+        layer, scaler = nn.Linear(2, 2), torch.GradScaler("cpu")
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        for iteration in range(6):
+            optimizer.zero_grad()
+            scaler.scale(layer(torch.ones(2)).sum() * (float("nan") if iteration < skipped else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    _, report = checked(run)
+    assert report.checked.iterations == 6 and report.findings == []
+    assert ["skipped every step" in spot for spot in report.blind_spots] == [True] * (skipped == 6)

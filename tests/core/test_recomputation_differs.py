@@ -83,7 +83,7 @@ def test_a_switched_adapter_is_seen(call, device):
         layers[0] = net.inner[2]
         return y
 
-    assert stop_of(body, device, "other values").rule == DIFFERS
+    assert stop_of(body, device, "other values|another module").rule == DIFFERS
 
 
 @KINDS
@@ -273,3 +273,169 @@ def test_a_profiler_keeps_its_place(call):
         assert sys.getprofile() is profiler
     finally:
         sys.setprofile(None)
+
+
+@KINDS
+def test_a_cache_that_grows_is_seen_although_the_output_is_the_same(call, device):
+    def body(net, h):
+        cache = []
+
+        def extend(keys):
+            cache.append(keys)
+            return torch.cat(cache)
+
+        def attend(x):
+            keys = extend(net.inner(x))
+            return (x @ keys.T).softmax(-1) @ keys
+
+        return call(attend, h)
+
+    assert stop_of(body, device, "where its forward gave").rule == DIFFERS
+
+
+@FORGETTING
+def test_functional_dropout_in_a_small_branch_is_named_in_bfloat16(call):
+    def block(x):
+        wide = x.repeat(1, 16).bfloat16()
+        return wide + 0.05 * F.dropout(wide.sin(), 0.2)  # drawn
+
+    finding = stop_of(lambda net, h: call(block, h).float().view(4, 16, 4).mean(1), "cpu", "other values")
+    assert finding.victims[0].line == line_of(block, "# drawn")
+
+
+@KINDS
+def test_an_adapter_that_adds_zero_is_seen_when_it_is_switched(call):
+    adapters = [nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 4, bias=False)) for _ in range(2)]
+    for adapter in adapters:
+        nn.init.zeros_(adapter[1].weight)
+
+    def body(net, h):
+        active = adapters[:1]
+        y = call(lambda x: x + active[0](x), h)
+        active[0] = adapters[1]
+        return y
+
+    assert stop_of(body, "cpu", "other values|another module").rule == DIFFERS
+
+
+@needs_torch2
+def test_a_function_in_another_branch_does_not_excuse_redrawn_dropout():
+    def block(x):
+        return F.dropout(x.tanh()) + Padded.apply(x)[:4].sin()
+
+    stop_of(lambda net, h: checkpoint(block, h, use_reentrant=False, preserve_rng_state=False), "cpu", "other values")
+
+
+class Tiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, layer, x):
+        ctx.layer = layer
+        ctx.save_for_backward(x)
+        return torch.cat([layer(tile) for tile in x.chunk(2)])
+
+    @staticmethod
+    def backward(ctx, grad):
+        tiles = [tile.detach().requires_grad_() for tile in ctx.saved_tensors[0].chunk(2)]
+        for tile, part in zip(tiles, grad.chunk(2)):
+            with torch.enable_grad():
+                ctx.layer(tile).backward(part)
+        return None, torch.cat([tile.grad for tile in tiles])
+
+
+def test_a_function_that_recomputes_in_tiles_is_compared_call_by_call(device):
+    def body_with(tiled, double):
+        return lambda net, h: double(tiled(net.inner, h).tanh(), 2)
+
+    got, report = checked(train, body_with(Tiled.apply, lambda y, factor: y.mul_(factor)), device, check_iters=2)
+    assert close(got, train(body_with(direct, torch.mul), device))
+    assert outcomes(report) == [("saved-tensor-mutated", "repaired")]
+    dropout = nn.Dropout()
+    assert stop_of(lambda net, h: Tiled.apply(dropout, h.repeat(8, 1))[:4], device, "other values").rule == DIFFERS
+
+
+@KINDS
+def test_a_difference_that_passes_for_noise_is_not_clean_and_allows_no_repair(call):
+    def body_with(finish):
+        counter = itertools.count()
+        return lambda net, h: finish(
+            call(lambda x: (x.bfloat16() * (1 + next(counter) % 2 / 32)).sin().float(), h).tanh()
+        )
+
+    _, report = checked(train, body_with(torch.clone))
+    assert rules(report) == [] and "perhaps only by rounding" in report.blind_spots[0]
+    stop_of(body_with(lambda y: y.mul_(2)), "cpu", "perhaps only by rounding")
+
+
+class FixedPoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, step):
+        z = torch.zeros_like(x)
+        for _ in range(5):
+            z = step(z + x)
+        ctx.step = step
+        ctx.save_for_backward(x, z)
+        return z
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, z = (tensor.detach() for tensor in ctx.saved_tensors)
+        with torch.enable_grad():
+            return torch.autograd.grad(ctx.step(z + x.requires_grad_()), x, grad)[0], None
+
+
+def spike(x, hard):
+    return x.sign() if hard else x.tanh()
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return spike(x, hard=True)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            return torch.autograd.grad(spike(x, hard=False), x, grad)
+
+
+def compressed(net, h):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.bfloat16(), lambda x: x.float()):
+        return reentrant(net.inner, h)
+
+
+def frozen_encoder(net, h):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2).eval()
+    padding = torch.tensor([[False, False], [False, True]])
+    encoder.requires_grad_(False)
+    return reentrant(lambda x: encoder(x.view(2, 2, 4) + 0, src_key_padding_mask=padding)[:, 0], h).repeat(2, 1)
+
+
+def noisy_routing(net, h):
+    def route(x):
+        scores = x.repeat(64, 16).bfloat16()
+        last_bit = torch.randint(2, scores.shape, generator=NOISE).bfloat16() / 128
+        return (scores + scores.detach() * last_bit).topk(4).values.sin().float().view(64, 4, 4).mean(0).tanh()
+
+    return non_reentrant(route, h)
+
+
+NOISE = torch.Generator()
+LOOKALIKES = {
+    "two outputs that are added": lambda net, h: sum(reentrant(lambda x: (net.inner(x), x.sin()), h)),
+    "an implicit layer": lambda net, h: FixedPoint.apply(h, net.inner.requires_grad_(False)),
+    "a surrogate behind a flag": lambda net, h: Spike.apply(h),
+    "inputs that hooks compress": compressed,
+    "a frozen encoder that drops its padding": frozen_encoder,
+    "noise just before a topk": noisy_routing,
+}
+
+
+@needs_torch2
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_correct_program_that_resembles_one_is_left_alone(name):
+    NOISE.manual_seed(0)
+    got, report = checked(train, LOOKALIKES[name])
+    NOISE.manual_seed(0)
+    assert identical(got, train(LOOKALIKES[name])) and rules(report) == []

@@ -298,3 +298,42 @@ def test_a_custom_operator_whose_schema_hides_its_write_is_named():
 
     culprit = stop_of(body, "cpu", GONE).culprit
     assert (culprit.line, culprit.operation) == (line_of(body, "# the writer"), "unseen_writes.double.default")
+
+
+def test_a_small_change_in_half_precision_is_not_clean_and_allows_no_repair():
+    def body_with(finish):
+        def body(net, h):
+            y = h.repeat(4096, 1).bfloat16().sigmoid()
+            hidden_write(y[:1], y[:1] * 0)
+            return finish(y[:4].float().tanh())
+
+        return body
+
+    _, report = checked(train, body_with(torch.clone))
+    assert rules(report) == [] and "perhaps only by rounding" in report.blind_spots[0]
+    stop_of(body_with(lambda y: y.mul_(2)), "cpu", "perhaps only by rounding")
+
+
+def test_the_first_late_repair_has_the_next_iteration_checked():
+    calls = []
+
+    def body(net, h):
+        calls.append(None)
+        y = h.tanh()
+        if len(calls) > 4:
+            hidden_write(y, y / 2)
+            y.mul_(2)
+        return y
+
+    with pytest.raises(GradSafeError, match=f"{GONE}|C.. extension"):
+        checked(functools.partial(train, iterations=12), body, check_iters=2)
+    assert len(calls) <= 6
+
+
+def test_the_sign_of_a_conjugate_is_summed_alike_in_and_outside_a_graph():
+    def run():
+        z = torch.tensor([1 + 2j, 3 - 1j], requires_grad=True)
+        return torch.autograd.grad(z.conj().imag.sin().sum() + z.conj().exp().real.sum(), z, create_graph=True)
+
+    got, report = checked(run)
+    assert identical(got, run()) and rules(report) == []

@@ -11,6 +11,8 @@ import torch
 from loops import checked, close, outcomes, stop_of, train
 from support import line_of
 
+from gradsafe_plugins import GradSafeError
+
 
 @pytest.fixture(scope="module")
 def extension(tmp_path_factory):
@@ -23,7 +25,8 @@ def extension(tmp_path_factory):
     spec = importlib.util.spec_from_file_location("doubling", target)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return module
+    yield module
+    del module.__file__  # it cannot be unloaded, and would keep the late faults of other tests from being repaired
 
 
 def test_each_way_to_call_it_is_named_as_closely_as_it_can_be(extension):
@@ -63,6 +66,15 @@ def test_each_way_to_call_it_is_named_as_closely_as_it_can_be(extension):
 
     culprit = stop_of(calling(extension.double_values), "cpu").culprit
     assert (culprit.line, culprit.operation) == (line_of(calling, "# applied"), "Doubles.forward")
+
+    calls = []
+
+    def late_and_then_divided(net, h):
+        calls.append(None)
+        return outside_any_function(net, h).div_(2) if len(calls) > 4 else h
+
+    with pytest.raises(GradSafeError, match="extension doubling may have written"):
+        checked(train, late_and_then_divided, check_iters=2)
 
     finding = stop_of(outside_any_function, "cpu")
     assert finding.culprit is None and finding.victims[0].line == line_of(outside_any_function, "# saved")

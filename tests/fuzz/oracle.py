@@ -38,7 +38,8 @@ class Oracle:
             read it. Only these may be named as culprits.
     """
 
-    def __init__(self):
+    def __init__(self, copies_kept=True):
+        self._copies_kept = copies_kept
         self.overwritten = set()
         self.guilty_lines = set()
         self._way = "saved"
@@ -66,7 +67,8 @@ class Oracle:
 
     def on_copies(self, way, function, *tensors):
         """Run a function that keeps its arguments for backward without saving them."""
-        return self._watching(way, tensors, lambda: function(*(tensor.clone() for tensor in tensors)))
+        protect = torch.clone if self._copies_kept else lambda tensor: tensor
+        return self._watching(way, tensors, lambda: function(*map(protect, tensors)))
 
     def once(self, inputs, function, *args, **kwargs):
         """Stand in for a checkpoint: with every saved tensor copied, there is nothing to recompute."""

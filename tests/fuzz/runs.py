@@ -27,19 +27,22 @@ class Run:
     findings: list = field(default_factory=list)
     values_before_finding: int = 0  # how many were recorded before the first finding
     blind_spots: list = field(default_factory=list)
-    # These six belong to the oracle's run: see `Oracle`.
+    # These seven belong to the oracle's run: see `Oracle`.
     overwritten: set = field(default_factory=set)
     guilty_lines: set = field(default_factory=set)
     values_before_overwrite: int = 0  # how many were recorded while `overwritten` was empty
     values_before_autograd_reads: int = 0  # how many, while only a ctx or a closure had read overwritten values
     values_before_saved_reads: int = 0  # how many, while no saved tensor had been overwritten
     values_before_guilt: int = 0  # how many were recorded while `guilty_lines` was empty
+    with_live_closures: "Run" = None  # the same run, but with no copies for what a ctx or a closure holds
 
 
 def run_oracle(program, device):
     oracle = Oracle()
     run = _run(program, program.oracle, device, oracle=oracle)
     run.overwritten, run.guilty_lines = oracle.overwritten, oracle.guilty_lines
+    if oracle.overwritten & {"ctx", "closure"}:
+        run.with_live_closures = _run(program, program.oracle, device, oracle=Oracle(copies_kept=False))
     return run
 
 

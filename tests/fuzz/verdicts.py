@@ -134,6 +134,7 @@ def _excuse(program, oracle, stock, checked):
         return "after the window, a tensor that a recomputation reads and does not save, which torch 1 does not show"
     # Such code may be meant to see the new values, so gradsafe stops for it only where it would otherwise repair.
     is_kept = is_unsaved and "keeper-in-checkpoint" in program.features  # a recomputation only hands it on
+    is_kept = is_kept or (oracle.with_live_closures and _agrees_so_far(program, checked, oracle.with_live_closures))
     if not repairs and (is_kept or len(checked.values) <= oracle.values_before_autograd_reads):
         return "a tensor that only a Function's ctx or a hook's closure holds"
     before_late = _cut_to(checked, program.start * VALUES_PER_ITERATION)

@@ -1,0 +1,20 @@
+"""Finds the C++ extensions whose functions take tensors. Python cannot see what they write."""
+
+from __future__ import annotations
+
+from types import BuiltinFunctionType, ModuleType
+
+from gradsafe_plugins.heap import attributes_of, instances_of
+
+_TENSOR_IN_SIGNATURE = (": torch.Tensor", ": at::Tensor")  # as pybind11 documents an argument
+
+
+def loaded_extension() -> str:
+    """Return the name of one, or an empty string. This searches the heap, since some are not in `sys.modules`."""
+    for namespace in map(attributes_of, instances_of(ModuleType)):
+        name = str(namespace.get("__name__"))
+        if str(namespace.get("__file__")).endswith((".so", ".pyd")) and not name.startswith(("torch.", "functorch.")):
+            functions = (value for value in list(namespace.values()) if type(value) is BuiltinFunctionType)
+            if any(words in (it.__doc__ or "") for it in functions for words in _TENSOR_IN_SIGNATURE):
+                return name
+    return ""
