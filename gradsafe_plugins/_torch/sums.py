@@ -115,16 +115,16 @@ def _sum(tensor: Tensor) -> tuple[Layout, Tensor]:
 
 
 def are_alike(first: Sums, second: Sums) -> bool:
-    """Whether their tensors have one shape and type."""
-    return [layout[:2] for layout, _ in first] == [layout[:2] for layout, _ in second]
+    """Whether their tensors have one shape, and one type but for autocast."""
+    return [(layout.shape, layout.total) for layout, _ in first] == [(it.shape, it.total) for it, _ in second]
 
 
 def are_comparable(first: Sums, second: Sums) -> bool:
     """Whether equal values would have given equal sums."""
     if len(first) == 1 == len(second) and first[0][0] is second[0][0]:
         return first[0][1].device == second[0][1].device
-    ours, theirs = ([(it[:2], it.order, sums.shape, sums.device) for it, sums in each] for each in (first, second))
-    return ours == theirs
+    ours, theirs = ([(layout.order, sums.shape, sums.device) for layout, sums in each] for each in (first, second))
+    return ours == theirs and are_alike(first, second)
 
 
 def changes(pairs: Sequence[tuple[Sums, Sums]]) -> dict[int, float]:

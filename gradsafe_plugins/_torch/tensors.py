@@ -259,7 +259,7 @@ def is_shared_with_processes(tensor: Tensor) -> bool:
     try:
         storage = storage_of(tensor)
         return bool(storage.is_shared()) and not (tensor.is_cuda and is_resizable(storage))
-    except RuntimeError:
+    except (RuntimeError, AttributeError):  # it has no storage, or one that cannot be shared
         return False
 
 

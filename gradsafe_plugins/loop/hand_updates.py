@@ -7,7 +7,7 @@ from collections import Counter
 
 from torch import Tensor, nn
 
-from gradsafe_plugins._torch.devices import totals_of
+from gradsafe_plugins._torch.devices import Numbers, totals_of
 from gradsafe_plugins.loop.events import Backward
 from gradsafe_plugins.loop.gradients import Gradients
 from gradsafe_plugins.loop.graph import leaves_in, roots_of
@@ -23,8 +23,8 @@ class HandUpdates:
         self.were_seen = False
         self._gradients = gradients
         self._backwards: Counter[object] = Counter()  # by call site
-        # By call site and id. A reference is only ever compared: torch 1.10 can crash on a dereference.
-        self._sums: dict[object, dict[int, tuple[weakref.ref[Tensor], object, str]]] = {}
+        # By call site. A reference is only ever compared: torch 1.10 can crash on a dereference.
+        self._looks: dict[object, tuple[list[tuple[weakref.ref[Tensor], object]], Numbers]] = {}
 
     def look(self, backward: Backward, is_sample: bool) -> None:
         """At backward 1, 2, 4 and so on of each call site, and at each sample. Waits only if there are such leaves."""
@@ -38,13 +38,11 @@ class HandUpdates:
         kind = Tensor if backward.accumulates and not self._gradients.count else nn.Parameter
         leaves = (leaf for leaf in leaves_in(roots_of(backward.outputs)) if issubclass(type(leaf), kind))
         strays = [leaf for leaf in leaves if not self._is_stepped(leaf)][:_MAX_WEIGHTS]
-        before, self._sums[site] = self._sums.get(site, {}), {}
-        for leaf, numbers in zip(strays, totals_of(strays)()):
-            if numbers:
-                reference, form, sums = weakref.ref(leaf), (leaf.device, leaf.dtype), repr(numbers)  # NaN equals NaN
-                old = before.get(id(leaf))
-                self.were_seen |= old is not None and old[0] is reference and old[1] == form and old[2] != sums
-                self._sums[site][id(leaf)] = reference, form, sums
+        leaves_now = [(weakref.ref(leaf), (leaf.device, leaf.dtype)) for leaf in strays]
+        before, self._looks[site] = self._looks.get(site), (leaves_now, totals_of(strays))
+        if before is not None and strays:
+            old, new = (_by_leaf(*look) for look in (before, self._looks[site]))
+            self.were_seen = any(old[key] != new[key] for key in old.keys() & new.keys())
 
     def _is_stepped(self, leaf: Tensor) -> bool:
         """A program may make an optimizer only for its `zero_grad`."""
@@ -53,4 +51,9 @@ class HandUpdates:
 
     def forget(self) -> None:
         """`swap_tensors` refuses a tensor with a weak reference."""
-        self._sums.clear()
+        self._looks.clear()
+
+
+def _by_leaf(leaves: list[tuple[weakref.ref[Tensor], object]], read: Numbers) -> dict[object, str]:
+    """A tensor has one weak reference for as long as that is kept. As text, NaN equals NaN."""
+    return {(id(reference), form): repr(numbers) for (reference, form), numbers in zip(leaves, read()) if numbers}

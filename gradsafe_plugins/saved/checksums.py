@@ -91,9 +91,8 @@ class Checksums:
         backward, checksum = self._running.current(), saved.checksum
         if backward is None or checksum is None or saved.ignored_by_backward or saved.is_used_up:
             return
-        is_long = len(backward.comparisons) > MAX_NODES
-        node = current_node() if current_node and not is_long else None
-        if checksum.is_buffer and (is_long or (node is not None and may_be_written_by(node, values))):
+        node = current_node() if current_node and len(backward.comparisons) < MAX_NODES else None
+        if checksum.is_buffer and node is not None and may_be_written_by(node, values):
             return
         if sums := sums_of(values):
             backward.comparisons.append(comparison := Comparison(checksum, sums, None if node is None else type(node)))
@@ -164,10 +163,11 @@ class Checksums:
             judge(backward)
 
     def _judge_unpacked(self, backward: Backward, comparison: Comparison) -> None:
+        """Where the node is not known, it may have been its own operation that wrote to a buffer."""
         checksum, reader = comparison.checksum, comparison.reader
         function = function_of(reader) if reader and issubclass(reader, FUNCTION_NODE) else None
-        allowed = rounding_of(checksum.sums)
-        if not comparison.change > min(allowed, NEGLIGIBLE):
+        allowed = rounding_of(checksum.sums + comparison.sums)
+        if not comparison.change > min(allowed, NEGLIGIBLE) or (checksum.is_buffer and reader is None):
             return
         write = culprit_of(checksum, min(allowed, comparison.change / 2))
         is_own = function is not None and is_made_by(write, function)

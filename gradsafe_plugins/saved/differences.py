@@ -46,7 +46,8 @@ def judge_checkpoint(tensors: Sequence[Recomputed], noise: float, is_noisy: bool
     """
     changed = [tensor for tensor in tensors if tensor.change]
     # The coarsest type bounds the noise of all, since autocast mixes them.
-    noise = max([noise, *(noise_of(tensor.values.sums) for tensor in tensors if changed and tensor.values)])
+    values = [tensor.values for tensor in tensors if changed and tensor.values]
+    noise = max([noise, *(noise_of(it.checksum.sums + it.sums) for it in values)])
     reaches_the_end = any(tensor.is_at_end for tensor in changed)
     if any(tensor.is_at_end for tensor in tensors) and not reaches_the_end:
         changed = [tensor for tensor in changed if not (tensor.is_aside or math.isnan(tensor.change))]

@@ -163,7 +163,8 @@ class Backwards:
 
     def _run_engine(self, call: EngineCall) -> Any:
         # Old torch cannot say which node is running, and none says which one made a NaN.
-        needs_nodes = engine.current_node is None and (self._saves.damaged.references or self._course.plan.checksums)
+        is_summed = self._course.plan.checksums and not (call.inputs and call.creates_graph)  # such a graph may grow
+        needs_nodes = engine.current_node is None and (self._saves.damaged.references or is_summed)
         if not (needs_nodes or self._seeks_nan()):
             return call.run()
         # Held only by its own hook, a node would look like garbage, and the collector would drop the user's hooks too.

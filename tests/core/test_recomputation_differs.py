@@ -405,6 +405,11 @@ def compressed(net, h):
         return reentrant(net.inner, h)
 
 
+def without_autocast(net, h):
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        return hand_written(net.inner, h).float()
+
+
 def frozen_encoder(net, h):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2).eval()
     padding = torch.tensor([[False, False], [False, True]])
@@ -427,6 +432,7 @@ LOOKALIKES = {
     "an implicit layer": lambda net, h: FixedPoint.apply(h, net.inner.requires_grad_(False)),
     "a surrogate behind a flag": lambda net, h: Spike.apply(h),
     "inputs that hooks compress": compressed,
+    "a recomputation in higher precision": without_autocast,
     "a frozen encoder that drops its padding": frozen_encoder,
     "noise just before a topk": noisy_routing,
 }

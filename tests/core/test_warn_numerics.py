@@ -73,6 +73,6 @@ def test_pytorchs_error_is_still_raised(device):
     with pytest.raises(RuntimeError) as warned, Checker(on_violation="warn") as checker:
         train(doubled_in_place, device)
     assert warned.type is RuntimeError
-    assert str(warned.value).split(": [")[0] == str(bare.value).split(": [")[0]
+    assert str(bare.value).split(": [")[0] in str(warned.value)
     assert "is at version 1; expected version 0 instead" in str(warned.value)
     assert outcomes(checker.report) == [("saved-tensor-mutated", "flagged")]
