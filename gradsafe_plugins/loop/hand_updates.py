@@ -38,7 +38,9 @@ class HandUpdates:
         kind = Tensor if backward.accumulates and not self._gradients.count else nn.Parameter
         leaves = (leaf for leaf in leaves_in(roots_of(backward.outputs)) if issubclass(type(leaf), kind))
         strays = [leaf for leaf in leaves if not self._is_stepped(leaf)][:_MAX_WEIGHTS]
-        leaves_now = [(weakref.ref(leaf), (leaf.device, leaf.dtype)) for leaf in strays]
+        leaves_now: list[tuple[weakref.ref[Tensor], object]] = [
+            (weakref.ref(leaf), (leaf.device, leaf.dtype)) for leaf in strays
+        ]
         before, self._looks[site] = self._looks.get(site), (leaves_now, totals_of(strays))
         if before is not None and strays:
             old, new = (_by_leaf(*look) for look in (before, self._looks[site]))
