@@ -20,7 +20,7 @@ from gradsafe_plugins._torch.sums import Sums, sums_of
 from gradsafe_plugins._torch.tensors import describe, storage_key, without_overrides
 from gradsafe_plugins.errors import raise_as_ours
 from gradsafe_plugins.saved.kept_tensors import tensors_among
-from gradsafe_plugins.source.places import SAVE_DEPTH, Place, here, is_user_frame
+from gradsafe_plugins.source.places import SAVE_DEPTH, Place, here, is_own_frame, is_user_frame
 
 _UNFILLING = ("empty", "new_empty", "_grouped_mm", "apply")  # what these return may be partly unfilled
 
@@ -72,7 +72,7 @@ def _on_event(frame: FrameType, event: str, result: Any) -> None:
                 _on_return(frame, result)
             except Exception as error:
                 raise_as_ours(error)
-    elif event == "c_call" and result.__name__.startswith(_UNFILLING):
+    elif event == "c_call" and result.__name__.startswith(_UNFILLING) and not is_own_frame(frame):
         for returns in _thread.following:
             returns.may_be_unfilled = True
 

@@ -33,7 +33,7 @@ SAVE_DEPTH = 4  # user frames kept for each saved tensor
 _IDENTITY_DEPTH = 3
 # Whatever called these is not the program.
 _LAUNCH, _PROCESS = Program.run.__code__, multiprocessing.process.BaseProcess.run.__code__
-_OWN_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_TORCH_FOLDER, _OUR_FOLDER = (os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 _FRAMEWORKS = (
     "lightning.",
@@ -71,7 +71,7 @@ def is_user_file(file: str, module: object) -> bool:
     if file not in _is_users:
         # A script beside a folder named like a framework is still the user's, so frameworks go by module name.
         _is_users[file] = not (
-            file.startswith((*_OWN_FOLDERS, "<frozen ", "<eval_with_key>"))
+            file.startswith((_TORCH_FOLDER, _OUR_FOLDER, "<frozen ", "<eval_with_key>"))
             or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file)
             or f"{module}.".startswith(_FRAMEWORKS)
         )
@@ -111,6 +111,10 @@ def first_line_of(function: object) -> Place:
 
 def is_user_frame(frame: FrameType) -> bool:
     return is_user_file(frame.f_code.co_filename, frame.f_globals.get("__name__"))
+
+
+def is_own_frame(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_OUR_FOLDER)
 
 
 def user_frames() -> Iterator[FrameType]:
