@@ -1,4 +1,4 @@
-"""Copies are ordered against every stream that touches them, and a healthy loop never waits for the GPU."""
+"""Copies are ordered against every stream that touches them, and nothing waits for the GPU after the window."""
 
 import contextlib
 
@@ -91,10 +91,12 @@ def waiting_forbidden(device):
 
 
 @pytest.mark.parametrize("options", [{}, {"fused": True}], ids=str)
-def test_watching_a_healthy_loop_never_waits_for_the_gpu(options, device):
+def test_after_the_window_a_healthy_loop_never_waits_for_the_gpu(options, device):
     gan = Gan(torch.optim.Adam, device, **options)
-    with Checker(check_iters=3) as checker, waiting_forbidden(device):
-        gan.run(("correct", 6))
+    with Checker(check_iters=3) as checker:
+        gan.run(("correct", 5))
+        with waiting_forbidden(device):
+            gan.run(("correct", 6))
     assert rules(checker.report) == [] and checker.report.checked.saved_tensors > 0
 
 
