@@ -29,6 +29,7 @@ from gradsafe_plugins._torch import (
     optimizers,
     saved_tensors,
     sequence_numbers,
+    sums,
     tensors,
 )
 from gradsafe_plugins.replacements import Replacements
@@ -116,6 +117,14 @@ def _weak_storages() -> None:
     _require(view is not None and view.tolist() == [2, 3], "a weak reference to lead to its storage")
     del tensor, view
     _require(weak.is_gone(), "a weak reference to let the storage go")
+
+
+def _checksums() -> None:
+    tensor = torch.arange(200, dtype=torch.float32, device="cpu")
+    first, second = sums.sums_of(tensor) or [], sums.sums_of(tensor) or []
+    tensor[-1] = 0
+    changes = sums.changes([(first, second), (first, sums.sums_of(tensor) or [])])
+    _require(list(changes) == [1], "a checksum to change with the values, and only then")
 
 
 def _hook_stack() -> None:
@@ -214,6 +223,9 @@ def _functions_and_hooks() -> None:
         _require(node in ran, "a Function's backward to pass our wrapper")
         _leaf().exp().grad_fn.register_hook(id)  # type: ignore[union-attr]
         _require(id in born, "a node's hook to pass our wrapper")
+    engine.intercept_once(_Identity, "forward", lambda forward, args, kwargs: forward(*args) + 1)
+    results = [_Identity.apply(_leaf()).tolist() for _ in range(2)]
+    _require(results == [[2, 2], [1, 1]], "apply to look its forward up once")
 
 
 def _saved_tensors() -> None:
@@ -286,6 +298,7 @@ _PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
     "Functions and hooks": (_functions_and_hooks, _REPAIR),
     "saved tensors": (_saved_tensors, _REPAIR),
     "weak storages": (_weak_storages, _REPAIR),
+    "checksums": (_checksums, _REPAIR),
     "checkpoints": (_checkpoints, ("checkpoints",)),
     "layout of saved tensors": (_saved_tensor_layout, ("stock_flags",)),
     "sequence numbers": (_sequence_numbers, ("sequence_numbers", "clips")),

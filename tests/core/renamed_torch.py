@@ -63,7 +63,19 @@ def move_checkpoint():
             item.__module__ = module.__name__
 
 
+def refuse_overlapping_views():
+    stock = torch.Tensor.as_strided
+
+    def as_strided(tensor, sizes, strides, *offset):
+        if len(sizes) == 2 and 0 < strides[0] < sizes[1] * strides[1] and strides[1] == 1:
+            raise RuntimeError("the rows overlap")
+        return stock(tensor, sizes, strides, *offset)
+
+    torch.Tensor.as_strided = as_strided
+
+
 RENAMES = {
+    "as_strided": refuse_overlapping_views,
     "DisableTorchFunction": lambda: rename_global("DisableTorchFunction"),
     "push hook": rename_push_hook,
     "_ImperativeEngine": lambda: rename_global("_ImperativeEngine"),

@@ -16,6 +16,7 @@ SEAMS = {
     "push hook": "saved-tensor hooks",
     "_ImperativeEngine": "engine",
     "hooks-disable": "saved-tensor hooks",
+    "as_strided": "checksums",
     "step cell": "optimizer steps",
     "checkpoint module": "checkpoints",
 }
