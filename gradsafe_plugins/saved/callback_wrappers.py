@@ -29,6 +29,7 @@ from gradsafe_plugins.saved.function_calls import FunctionCalls
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK
 from gradsafe_plugins.saved.kept_tensors import tensors_among
 from gradsafe_plugins.saved.other_hooks import Layers
+from gradsafe_plugins.saved.returns import Returns
 from gradsafe_plugins.saved.shared_gradients import SharedGradients
 from gradsafe_plugins.source.ctx_uses import code_of
 from gradsafe_plugins.source.places import NOWHERE, SAVE_DEPTH, Place, first_line_of
@@ -257,7 +258,7 @@ class CallbackWrappers:
         try:
             if callback.recomputes:
                 call.gradients = [0 if it is None else id(it) for it in gradients]
-                call.returns = callback.forward and self._calls.values.follow(callback, code_of(function.backward))
+                call.returns = callback.forward and Returns(code_of(function.backward))
             elif not is_torchs and self._callbacks.log.latest_to_weight > callback.serial and _keeps_module(ctx):
                 self._calls.recomputations.follow_reads(call)
             if attributes and (call.held or self._loop.shards.latest) and (callback.recomputes or not is_torchs):

@@ -53,15 +53,15 @@ def judge_checkpoint(tensors: Sequence[Recomputed], noise: float, is_noisy: bool
         changed = [tensor for tensor in changed if not (tensor.is_aside or math.isnan(tensor.change))]
     for tensor in changed:
         dtype = tensor.values.sums[0][0].dtype if tensor.values else torch.long
-        if tensor.change <= noise:
-            is_noisy = True
-        elif math.isnan(tensor.change) or (tensor.may_be_unfilled and not reaches_the_end):
+        # A norm magnifies the noise in its input.
+        is_noisy |= tensor.change <= noise or (tensor.inputs is not None and 0 < tensor.inputs.change <= noise)
+        if not tensor.change > noise or (tensor.may_be_unfilled and not reaches_the_end):
             continue
-        elif tensor.values and _is_index(dtype) and noise > _COARSE and not has_suspect:
+        if tensor.values and _is_index(dtype) and noise > _COARSE and not has_suspect:
             break
-        elif not is_noisy or (dtype.is_floating_point and tensor.change > _LARGE):
+        if not is_noisy or (dtype.is_floating_point and tensor.change > _LARGE):
             return Verdict(tensor, True, is_noisy)
-        elif _is_index(dtype):
+        if _is_index(dtype):
             break
     return Verdict(None, _is_in_doubt(changed), is_noisy)
 

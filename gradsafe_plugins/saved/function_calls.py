@@ -18,6 +18,7 @@ from gradsafe_plugins.report.model import MAX_STACK
 from gradsafe_plugins.saved.callbacks import Callback
 from gradsafe_plugins.saved.kept_tensors import KeptTensors, tensors_among
 from gradsafe_plugins.saved.other_hooks import Layers
+from gradsafe_plugins.saved.returns import Returns
 from gradsafe_plugins.source.ctx_uses import code_of
 from gradsafe_plugins.source.places import SAVE_DEPTH
 
@@ -65,11 +66,7 @@ class FunctionCalls:
             inputs = [] if engine.is_torchs(function) else tensors_among(args)
             finish = checksums.suspect(inputs, lambda: Write(name, self._callbacks.place(MAX_STACK)))
         is_compared = self._values.is_on and any(ctx.needs_input_grad)
-        returns = (
-            self._values.follow(callback, code_of(forward))
-            if callback and callback.recomputes and is_compared
-            else None
-        )
+        returns = Returns(code_of(forward)) if callback and callback.recomputes and is_compared else None
         outer, thread.unfinished = thread.unfinished, []
         try:
             result = forward(*args, **kwargs)

@@ -64,10 +64,6 @@ class RecomputedValues:
         self._noisy: set[Line | None] = set()  # the lines of checkpoints
         self._excused: set[Line | None] = set()  # those at which a recomputation may begin to differ
 
-    def follow(self, callback: Callback, code: Any) -> Returns:
-        """The forward or backward of a Function that recomputes is about to run."""
-        return Returns(code, with_inputs=callback.kind is not Kind.CHECKPOINT)
-
     def note_forward_save(self, forward: Forward, tensor: Tensor, place: Place) -> None:
         with without_overrides():
             is_weight = parameter_behind(tensor) is not None

@@ -33,7 +33,7 @@ class Returned(NamedTuple):
     tensor: str = ""  # the first, in words
     sums: Sums | None = None  # of that one
     requires_grad: bool = False
-    inputs: Sums | None = None  # of all of its arguments, if they were asked for
+    inputs: Sums | None = None  # of all of its arguments
     options: object = None  # its other arguments
     is_trainable: bool = False  # it is a module with such parameters of its own
 
@@ -48,12 +48,12 @@ _thread = _Thread()
 class Returns:
     """What modules, `torch.nn.functional` and the program's functions return, from now until `stop`."""
 
-    def __init__(self, code: CodeType | None, with_inputs: bool) -> None:
+    def __init__(self, code: CodeType | None) -> None:
         self.outputs: dict[tuple[object, int], Returned] = {}  # by a module's id or a call site, and a call's number
         self.calls: Counter[object] = Counter()
         self.callees: dict[int, object] = {}  # by the key of a storage: what returned it to `code`
         self.may_be_unfilled = self.has_nested_tensors = False
-        self.code, self.with_inputs = code, with_inputs
+        self.code = code
         self.is_followed = sys.getprofile() in (None, _on_event)  # a profiler keeps its place
         if self.is_followed:
             _thread.following += (self,)
@@ -100,7 +100,7 @@ def _on_return(frame: FrameType, result: Any) -> None:
         place = here(SAVE_DEPTH, frame if is_summed else caller)
         returned = Returned(place, tuple(tensor.shape for tensor in tensors), describe(tensors[0]))
         if is_summed:
-            given, options = _arguments_of(frame) if any(it.with_inputs for it in _thread.following) else ([], None)
+            given, options = _arguments_of(frame)
             inputs = [part for tensor in given for part in sums_of(tensor) or ()]
             is_trainable = is_module and any(weight.requires_grad for weight in own_parameters(module))
             details = sums_of(tensors[0]), tensors[0].requires_grad, inputs, options, is_trainable

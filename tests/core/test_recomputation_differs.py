@@ -158,6 +158,22 @@ def test_a_kernel_that_perturbs_its_last_bits_is_no_fault(call, dtype, routes):
     assert rules(checked(run)[1]) == []
 
 
+@KINDS
+def test_last_bits_that_a_norm_magnifies_are_no_fault(call):
+    noise = torch.Generator().manual_seed(0)
+
+    def block(x):
+        pooled = x + 6
+        bits = torch.randint(-1, 2, x.shape, generator=noise) / 64
+        return F.layer_norm((pooled * (1 + bits)).bfloat16().float(), [32]).bfloat16().sin()
+
+    def run():
+        for _ in range(3):
+            call(block, torch.randn(64, 32, requires_grad=True)).float().sum().backward()
+
+    assert rules(checked(run)[1]) == []
+
+
 class Surrogate(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, hard, soft):
