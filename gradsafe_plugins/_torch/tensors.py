@@ -255,10 +255,10 @@ def may_be_numpy(tensor: Tensor) -> bool:
 
 
 def is_shared_with_processes(tensor: Tensor) -> bool:
-    """CUDA calls all of its memory shared, but only what came from another process cannot be resized."""
+    """An accelerator calls all of its memory shared, but only what came from another process cannot be resized."""
     try:
         storage = storage_of(tensor)
-        return bool(storage.is_shared()) and not (tensor.is_cuda and is_resizable(storage))
+        return bool(storage.is_shared()) and (storage.device.type == "cpu" or not is_resizable(storage))
     except (RuntimeError, AttributeError):  # it has no storage, or one that cannot be shared
         return False
 
