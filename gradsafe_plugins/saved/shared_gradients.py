@@ -20,7 +20,7 @@ from torch import Tensor
 from gradsafe_plugins._torch.engine import EngineCall, Node, is_accumulator
 from gradsafe_plugins._torch.hooks import function_behind
 from gradsafe_plugins._torch.sums import rounding_of, sums_of
-from gradsafe_plugins._torch.tensors import hooks_of, identity_of, storage_key, unobserved
+from gradsafe_plugins._torch.tensors import hooks_of, identity_of, storage_key, unobserved, without_overrides
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.events import Backward, Write
 from gradsafe_plugins.loop.graph import MAX_NODES, nodes_in, roots_of
@@ -153,4 +153,5 @@ class SharedGradients:
 
 
 def _first_hook(leaf: Tensor) -> Any:
-    return next(map(function_behind, (hooks_of(leaf) or {}).values()), None)
+    with without_overrides():
+        return next(map(function_behind, (hooks_of(leaf) or {}).values()), None)
