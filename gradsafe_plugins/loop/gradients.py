@@ -40,6 +40,7 @@ class Gradients:
         self._running = running
         self._training_threads: set[int] = set()  # that have run a backward
         self._last_returned = 0  # serial of the last autograd.grad, whose result may be assigned by hand
+        self._freed_one_only_skipped = False
         self.count = 0
         self.backwards = 0  # how many have begun
         self.aliases = 0  # how often a parameter's `.data` has been read, through which it may change unversioned
@@ -63,9 +64,14 @@ class Gradients:
         known = list(self.optimizers.values())
         return next((info for info in known if getattr(info.optimizer(), "param_groups", ()) is groups), None)
 
+    def has_one_only_skipped(self) -> bool:
+        """Whether a GradScaler has skipped every step of some optimizer, which may have been freed since."""
+        return self._freed_one_only_skipped or any(info.was_only_skipped for info in list(self.optimizers.values()))
+
     def _release(self, key: int) -> None:
         info = self.optimizers.pop(key)
         self.before_release(info)
+        self._freed_one_only_skipped |= info.was_only_skipped
         self._disown(info)
         info.let_go_of_parameters()
         self._by_storage = {}

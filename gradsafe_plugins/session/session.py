@@ -98,7 +98,7 @@ class Session:
                 self.reporter.note_blind_spot(spot)
             if self._loop.threads.is_any_still_training():
                 self.reporter.note_blind_spot("a thread that trains was still running when the checker stopped")
-            if any(info.was_only_skipped for info in list(self._loop.gradients.optimizers.values())):
+            if self._loop.gradients.has_one_only_skipped():
                 self.reporter.note_blind_spot("a GradScaler skipped every step of an optimizer, for overflows or NaN")
             self._loop.wiring.compare_values()
             self._policy.at_exit(self._course.moment())

@@ -241,6 +241,8 @@ def test_a_skipped_step_counts_as_an_iteration_and_a_run_of_only_those_is_not_cl
             scaler.scale(layer(torch.ones(2)).sum() * (float("nan") if iteration < skipped else 1)).backward()
             scaler.step(optimizer)
             scaler.update()
+        del optimizer, scaler
+        gc.collect()
 
     _, report = checked(run)
     assert report.checked.iterations == 6 and report.findings == []
