@@ -40,7 +40,7 @@ from gradsafe_plugins.saved.returns import Returns
 from gradsafe_plugins.source.places import NOWHERE, Line, Place, line_of
 
 _UNCOMPARED = '{} recomputes part of the graph, which was not compared in this iteration (check_iters="all" does that)'
-_UNDECIDED = "{} recomputed values that differ from its forward's, perhaps only by rounding"
+_UNDECIDED = "{} recomputed values that differ from its forward's, perhaps only by rounding or in padding"
 _OTHER_SHAPE = "gave {new} where its forward gave {old}"
 
 
@@ -236,14 +236,15 @@ def _saved_in(call: Call) -> list[Recomputed]:
     if not any(comparison.change for comparison in read):
         return [_recomputed(comparison) for comparison in read[:1]]
     by_function = [issubclass(comparison.reader, FUNCTION_NODE) for comparison in read]
-    grouped = [at for at, comparison in enumerate(read) if "GroupedMm" in comparison.reader.__name__]
+    grouped = next((at for at, it in enumerate(read) if "GroupedMm" in it.reader.__name__), len(read))
     activations = [at for at, it in enumerate(read) if not (it.checksum.is_weight or it.checksum.is_buffer)]
-    last = activations[-1] if activations and activations[-1] > max(grouped, default=-1) else None
+    # The padding of a grouped product passes through the operations after it.
+    last = activations[-1] if activations and grouped == len(read) else None
     tensors = []
     for at, comparison in enumerate(read):
         checksum, is_mask = comparison.checksum, comparison.sums[0][0].dtype == torch.bool
         is_filled = checksum.is_weight or is_mask or (checksum.is_buffer and not by_function[at])
-        tensors.append(_recomputed(comparison, bool(grouped or any(by_function)) and not is_filled, at == last))
+        tensors.append(_recomputed(comparison, (at >= grouped or any(by_function)) and not is_filled, at == last))
     return tensors
 
 

@@ -174,6 +174,31 @@ def test_last_bits_that_a_norm_magnifies_are_no_fault(call):
     assert rules(checked(run)[1]) == []
 
 
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="needs a grouped product")
+@KINDS
+@pytest.mark.parametrize("fault", [None, "before", "after"])
+def test_the_padding_of_a_grouped_product_is_no_fault_but_a_difference_beside_it_is(call, fault):
+    weight = torch.randn(2, 32, 32).bfloat16().requires_grad_()
+    ends, counter = torch.tensor([16, 32], dtype=torch.int32), itertools.count()
+
+    def experts(x):
+        count = next(counter)
+        y = torch._grouped_mm((x + count * (fault == "before")).sin(), weight, offs=ends)
+        y.data[32:] = count  # as an allocator may leave it
+        kept = torch.rand(32, 32, generator=noise) > (fault == "after") / 2
+        return F.silu(y)[:32] * kept
+
+    def run():
+        call(experts, torch.randn(64, 32).bfloat16().requires_grad_()).float().square().mean().backward()
+
+    noise = torch.Generator()
+    if fault:
+        with pytest.raises(GradSafeError, match=DIFFERS):
+            checked(run)
+    else:
+        assert rules(checked(run)[1]) == []
+
+
 class Surrogate(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, hard, soft):
