@@ -303,7 +303,7 @@ def scaler_skips():
     scaler = torch.amp.GradScaler("cpu")
     for at, x in enumerate(batches()):
         opt.zero_grad()
-        scaler.scale(loss_of(model(x)) * (float("inf") if at in (0, 2) else 1)).backward()
+        scaler.scale(loss_of(model(x)) * (float("inf") if at in (1, 3) else 1)).backward()
         scaler.step(opt)
         scaler.update()
     return model

@@ -152,7 +152,7 @@ def test_a_correct_run_is_untouched(results, run, twin):
     *(Run(engine, "supervised", faulty_from=0, accumulation=2) for engine in IN_BF16),
     *(Run(engine, "supervised", faulty_from=LATE, accumulation=2) for engine in [*MAIN, *OPTIONS]),
     *(Run(engine, "gan", faulty_from=0, recompute="nonreentrant") for engine in ("fsdp1-orig", "fsdp2-keep", "zero3")),
-    *(Run(engine, "gan", faulty_from=LATE, recompute="reentrant") for engine in ("fsdp1-bf16", "fsdp2", "zero2")),
+    *(Run(engine, "gan", faulty_from=0, recompute="reentrant") for engine in ("fsdp1-bf16", "fsdp2", "zero2")),
     *(Run(engine, "supervised", faulty_from=0, recompute="deepspeed") for engine in ("zero2", "zero3")),
     *(Run(engine, "busy", faulty_from=0) for engine in ("fsdp1", "fsdp2", "zero3")),
     *(Run(engine, "frozen_critic", faulty_from=0) for engine in ("fsdp1", "fsdp2", "zero3")),
@@ -243,6 +243,15 @@ def test_a_stale_graph_is_stopped_at_stage_0(results, run):
     assert [verdicts(result) for result in results(run)] == [[("stale-graph", "stopped")]] * 2
 
 
+@cases(*(Run(engine, "gan", faulty_from=LATE, recompute="reentrant") for engine in ("fsdp1-bf16", "fsdp2", "zero2")))
+def test_a_late_overwrite_beside_a_recomputation_that_was_not_compared_is_named_and_stopped(results, run):
+    for result in results(run):
+        assert (result["stopped"], verdicts(result)) == (True, [(MUTATED, "stopped")])
+        (finding,) = result["report"]["findings"]
+        assert place_of(finding["culprit"]) == marked(PROGRAMS, "# overwrites")
+        assert "was not compared in this iteration" in finding["message"]
+
+
 SHARD_WRITES = {
     "clipped": "# clips",
     "clipped_while_gathered": "# gathers to clip",
@@ -260,7 +269,8 @@ SHARD_WRITES = {
 )
 def test_a_repair_beside_a_write_to_the_shards_is_stopped(results, run):
     for result in results(run):
-        assert (result["stopped"], set(verdicts(result))) == (True, {(MUTATED, "stopped")})
+        rules = [MUTATED, "recomputation-differs"] if run.program == "clipped_before_recomputation" else [MUTATED]
+        assert (result["stopped"], set(verdicts(result))) == (True, {(rule, "stopped") for rule in rules})
         line = line_of(PROGRAMS, SHARD_WRITES[run.program])
         assert f"{PROGRAMS}:{line} wrote to the shards" in result["report"]["findings"][0]["message"]
 
