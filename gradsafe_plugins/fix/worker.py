@@ -29,6 +29,7 @@ import torch
 import torch.utils.checkpoint
 
 from gradsafe_plugins._torch import devices, dynamo, self_test
+from gradsafe_plugins.errors import GradSafeError
 from gradsafe_plugins.fix import trackers
 from gradsafe_plugins.fix.containment import subjects_of
 from gradsafe_plugins.fix.containment.project_copy import TooLargeError, real_paths_in
@@ -160,6 +161,8 @@ def _call_directly(function: Any = None, *args: Any, **kwargs: Any) -> Any:
 def _describe(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"it exited with {error.code!r}"
+    if isinstance(error, GradSafeError) and (stops := [it for it in error.report.findings if it.outcome == "stopped"]):
+        return f"gradsafe stopped it for {stops[0].rule}"
     return f"it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
 
 
