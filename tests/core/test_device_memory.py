@@ -5,6 +5,7 @@ import second_device
 import torch
 from loops import (
     Gan,
+    Net,
     assert_exact_or_stopped,
     assert_stops_before_a_wrong_step,
     checked,
@@ -15,7 +16,6 @@ from loops import (
     outcomes,
     reentrant,
     rules,
-    train,
 )
 from support import TORCH, needs_torch2
 from torch import nn
@@ -24,6 +24,7 @@ from gradsafe_plugins import Checker
 
 OUT_OF_MEMORY = "CUDA out of memory. Tried to allocate 2.00 MiB"
 LARGE = 2**18  # elements
+CHECKSUM = 512  # bytes at most, for a contiguous float32 tensor
 
 
 def flatten_parameters(module):
@@ -181,7 +182,7 @@ def test_a_logging_graph_that_waits_across_a_step_takes_none_of_the_programs_mem
     needed = second_device.peak_bytes(lambda: logging_across_a_step(host_device))
     with second_device.memory_cap(needed - 1), pytest.raises(RuntimeError, match="out of memory"):
         logging_across_a_step(host_device)
-    with second_device.memory_cap(needed):
+    with second_device.memory_cap(needed + CHECKSUM):
         got, report = checked(logging_across_a_step, host_device, check_iters=check_iters)
     assert got == expected
     assert (rules(report), report.blind_spots) == ([], [])
@@ -212,12 +213,21 @@ def test_a_large_copy_waits_on_the_host_until_its_line_is_known_to_be_at_fault(v
 
 
 @pytest.mark.parametrize("call", [direct, reentrant, pytest.param(non_reentrant, marks=needs_torch2)])
-def test_a_healthy_loop_needs_no_more_memory_on_the_device(call, host_device):
-    def program():
-        return train(lambda net, h: call(net.inner, net.norm(call(net.inner, h)).relu_()), host_device)
+def test_a_healthy_loop_needs_memory_only_for_checksums_and_none_after_the_window(call, host_device):
+    def peaks():
+        net = Net(lambda net, h: call(net.inner, net.norm(call(net.inner, h)).relu_())).to(host_device)
+        optimizer, batch = torch.optim.SGD(net.parameters(), lr=0.1), torch.randn(LARGE // 4, 4, device=host_device)
 
-    bare = second_device.peak_bytes(program)
-    assert 0 < second_device.peak_bytes(lambda: checked(program, check_iters=3)) <= bare
+        def iteration():
+            net(batch).pow(2).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=True)
+
+        return [second_device.peak_bytes(iteration) for _ in range(6)]
+
+    bare, (got, _) = peaks(), checked(peaks, check_iters=3)
+    assert max(got) <= max(bare) + 64 * CHECKSUM  # a copy of one activation would take 2,048 of them
+    assert 0 < max(got[4:]) <= max(bare[4:])
 
 
 @pytest.mark.skipif(TORCH < (2, 4), reason="no fused CPU step")
