@@ -65,13 +65,13 @@ class Gradients:
         return next((info for info in known if getattr(info.optimizer(), "param_groups", ()) is groups), None)
 
     def has_one_only_skipped(self) -> bool:
-        """Whether a GradScaler has skipped every step of some optimizer, which may have been freed since."""
-        return self._freed_one_only_skipped or any(info.was_only_skipped for info in list(self.optimizers.values()))
+        """Whether a GradScaler keeps skipping the steps of some optimizer, which may have been freed since."""
+        return self._freed_one_only_skipped or any(info.is_only_skipped for info in list(self.optimizers.values()))
 
     def _release(self, key: int) -> None:
         info = self.optimizers.pop(key)
         self.before_release(info)
-        self._freed_one_only_skipped |= info.was_only_skipped
+        self._freed_one_only_skipped |= info.is_only_skipped
         self._disown(info)
         info.let_go_of_parameters()
         self._by_storage = {}

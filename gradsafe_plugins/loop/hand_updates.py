@@ -47,9 +47,9 @@ class HandUpdates:
             self.were_seen = any(old[key] != new[key] for key in old.keys() & new.keys())
 
     def _is_stepped(self, leaf: Tensor) -> bool:
-        """A program may make an optimizer only for its `zero_grad`."""
+        """A program may make an optimizer only for its `zero_grad`. LBFGS updates before its first step has ended."""
         gradient = self._gradients.of(leaf)
-        return gradient is not None and any(owner.last_step is not None for owner in gradient.owners)
+        return gradient is not None and any(owner.last_step or owner.used_at for owner in gradient.owners)
 
     def forget(self) -> None:
         """`swap_tensors` refuses a tensor with a weak reference."""

@@ -22,6 +22,7 @@ from gradsafe_plugins.loop.events import Backward, Clip, Scale, Step, next_seria
 from gradsafe_plugins.source.places import Place
 
 MAX_CONTRIBUTIONS = 32
+_MOST_SKIPS = 20  # halvings take the default scale below 1
 _contributions = operator.attrgetter("contributions")
 
 
@@ -84,6 +85,7 @@ class OptimizerInfo:
     has_master_weights: bool = False  # DeepSpeed steps it on copies of its own, one group at a time
     hides_gradients: bool = False  # its engine fills `.grad` from elsewhere, so contributions say nothing
     _used_before: int = 0
+    _skips: int = 0  # steps in a row that a GradScaler has skipped
     _last_parameters: list[Tensor] = field(default_factory=list)
     _backwards_stepped: int = -1
 
@@ -170,17 +172,18 @@ class OptimizerInfo:
 
     def note_skipped(self, step: Step) -> None:
         """By a GradScaler, for an overflow: no update, but the gradient was put to its proper use."""
-        self.last_step = self.last_step or step
+        self.last_step, self._skips = self.last_step or step, self._skips + 1
         self.mark_applied()
         for gradient in self.gradients:
             gradient.contributions, gradient.discarded = (), ()
 
     @property
-    def was_only_skipped(self) -> bool:
-        return self.last_step is not None and not self.last_step.serial
+    def is_only_skipped(self) -> bool:
+        """Whether a GradScaler has skipped all of its steps, or more of the latest than finding a scale takes."""
+        return self._skips >= _MOST_SKIPS or (self.last_step is not None and not self.last_step.serial)
 
     def note_step(self, step: Step, thread: int) -> None:
-        self.last_step, self.thread = step, thread
+        self.last_step, self.thread, self._skips = step, thread, 0
 
 
 def _lost_a_gradient(before: list[Tensor], parameters: list[Tensor]) -> bool:

@@ -99,7 +99,9 @@ class Session:
             if self._loop.threads.is_any_still_training():
                 self.reporter.note_blind_spot("a thread that trains was still running when the checker stopped")
             if self._loop.gradients.has_one_only_skipped():
-                self.reporter.note_blind_spot("a GradScaler skipped every step of an optimizer, for overflows or NaN")
+                self.reporter.note_blind_spot(
+                    "the run ended with a GradScaler skipping every step, for overflows or NaN"
+                )
             self._loop.wiring.compare_values()
             self._policy.at_exit(self._course.moment())
         else:

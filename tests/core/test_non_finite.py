@@ -230,20 +230,34 @@ def test_an_optimizer_that_only_clears_does_not_hide_updates_by_hand():
     assert "outside any torch.optim optimizer" in checked(run, ignore=["optimizer-never-steps"])[1].blind_spots[0]
 
 
+def test_an_optimizer_that_runs_its_closure_many_times_is_no_update_by_hand():
+    layer, x = nn.Linear(4, 4), torch.randn(8, 4)
+    optimizer = torch.optim.LBFGS(layer.parameters(), max_iter=5)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (layer(x).tanh() - x).pow(2).mean()
+        loss.backward()
+        return loss
+
+    _, report = checked(optimizer.step, closure)
+    assert report.checked.backwards > 2 and report.blind_spots == []
+
+
 @pytest.mark.skipif(not hasattr(torch, "GradScaler"), reason="no GradScaler for the CPU")
-@pytest.mark.parametrize("skipped", [3, 6])
-def test_a_skipped_step_counts_as_an_iteration_and_a_run_of_only_those_is_not_clean(skipped):
+@pytest.mark.parametrize(("skipped", "is_stuck"), [(range(22), False), (range(24), True), (range(2, 24), True)])
+def test_a_skipped_step_counts_as_an_iteration_and_a_run_that_ends_in_only_those_is_not_clean(skipped, is_stuck):
     def run():
         layer, scaler = nn.Linear(2, 2), torch.GradScaler("cpu")
         optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
-        for iteration in range(6):
+        for iteration in range(24):
             optimizer.zero_grad()
-            scaler.scale(layer(torch.ones(2)).sum() * (float("nan") if iteration < skipped else 1)).backward()
+            scaler.scale(layer(torch.ones(2)).sum() * (float("nan") if iteration in skipped else 1)).backward()
             scaler.step(optimizer)
             scaler.update()
         del optimizer, scaler
         gc.collect()
 
-    _, report = checked(run)
-    assert report.checked.iterations == 6 and report.findings == []
-    assert ["skipped every step" in spot for spot in report.blind_spots] == [True] * (skipped == 6)
+    _, report = checked(run, check_iters="all")
+    assert report.checked.iterations == 24 and report.findings == []
+    assert ["skipping every step" in spot for spot in report.blind_spots] == [True] * is_stuck
