@@ -30,6 +30,11 @@ class Recomputed(NamedTuple):
     def change(self) -> float:
         return math.inf if self.values is None else self.values.change
 
+    @property
+    def is_output(self) -> bool:
+        """Whether the checkpoint has returned it, rather than saved it for a node to read."""
+        return self.is_at_end and self.values is not None and self.values.reader is None
+
 
 class Verdict(NamedTuple):
     """What the tensors of one recomputation show."""
@@ -59,11 +64,14 @@ def judge_checkpoint(tensors: Sequence[Recomputed], noise: float, is_noisy: bool
             continue
         if tensor.values and _is_index(dtype) and noise > _COARSE and not has_suspect:
             break
+        if is_noisy and tensor.inputs and tensor.inputs.change > _LARGE:  # they were picked by an index that differs
+            break
         if not is_noisy or (dtype.is_floating_point and tensor.change > _LARGE):
             return Verdict(tensor, True, is_noisy)
         if _is_index(dtype):
             break
-    return Verdict(None, _is_in_doubt(changed), is_noisy)
+    # An output bounds nothing that led to it: behind LayerScale, a redrawn mask moves only its last bits.
+    return Verdict(None, any(tensor.is_output for tensor in changed) or _is_in_doubt(changed), is_noisy)
 
 
 def judge_other(tensors: Sequence[Recomputed]) -> Verdict:

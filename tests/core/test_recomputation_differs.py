@@ -199,6 +199,36 @@ def test_the_padding_of_a_grouped_product_is_no_fault_but_a_difference_beside_it
         assert rules(checked(run)[1]) == []
 
 
+@pytest.mark.parametrize("call", [lambda function, x: CheckpointFunction.apply(function, False, x), hand_written])
+def test_a_mask_that_is_redrawn_behind_a_small_scale_is_not_clean_and_allows_no_repair(call, device):
+    def body_with(finish):
+        def block(net, x):
+            return x + 1e-5 * net.inner(x) * torch.rand(4, 4).to(device).round()
+
+        return lambda net, h: finish(call(functools.partial(block, net), h).tanh())
+
+    _, report = checked(train, body_with(torch.clone), device)
+    assert "differ from its forward's" in report.blind_spots[0]
+    stop_of(body_with(lambda y: y.mul_(2)), device, "differ from its forward's")
+
+
+@pytest.mark.parametrize("call", [reentrant, hand_written])
+def test_tokens_that_trade_experts_after_noise_are_no_fault(call):
+    gate, expert, counter = nn.Linear(8, 2), nn.Linear(8, 8), itertools.count()
+
+    def block(x):
+        is_second = next(counter) % 2
+        scores = gate(x * (1 + is_second * 1e-6))
+        return x + scores.mean() + expert(x[[is_second, 2]]).mean()
+
+    def run():
+        call(block, torch.randn(4, 8, requires_grad=True)).sum().backward()
+
+    torch.manual_seed(0)
+    _, report = checked(run)
+    assert rules(report) == [] and "perhaps only by rounding" in report.blind_spots[0]
+
+
 class Surrogate(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, hard, soft):
