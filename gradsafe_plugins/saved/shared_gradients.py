@@ -20,7 +20,14 @@ from torch import Tensor
 from gradsafe_plugins._torch.engine import EngineCall, Node, is_accumulator
 from gradsafe_plugins._torch.hooks import function_behind
 from gradsafe_plugins._torch.sums import rounding_of, sums_of
-from gradsafe_plugins._torch.tensors import hooks_of, identity_of, storage_key, unobserved, without_overrides
+from gradsafe_plugins._torch.tensors import (
+    WeakStorage,
+    hooks_of,
+    identity_of,
+    storage_key,
+    unobserved,
+    without_overrides,
+)
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.events import Backward, Write
 from gradsafe_plugins.loop.graph import MAX_NODES, nodes_in, roots_of
@@ -43,7 +50,8 @@ class _Books:
         self._watch, self._finishes = watch, dict.fromkeys(self.hooked)
         self.edges = {node: node.next_functions for node in nodes if self.hooked or not is_accumulator(node)}
         self.awaited = Counter(child for edges in self.edges.values() for child, _ in edges)
-        # By node and input: the key of the storage, the type and the place in it; None for a sum of several.
+        # By node and input: the key of the storage, the type, a hold on that key, and the place in the storage.
+        # None for a sum of several. A hook may replace a gradient, and a new storage would then get its key.
         self.waiting: dict[Node, dict[int, tuple[Any, ...] | None]] = {}
         self.done: set[Node] = set()
 
@@ -54,7 +62,7 @@ class _Books:
         else:
             with contextlib.suppress(RuntimeError):  # it has no strides
                 view = gradient.shape, gradient.stride(), gradient.storage_offset()
-                inputs[position] = storage_key(gradient), gradient.dtype, *view
+                inputs[position] = storage_key(gradient), gradient.dtype, WeakStorage(gradient), *view
 
     def after_node(self, node: Node, produced: Sequence[Any], received: object) -> None:
         if finish := self._finishes.pop(node, None):
@@ -115,7 +123,7 @@ class SharedGradients:
                 waiting = ((node, it) for node, inputs in list(books.waiting.items()) for it in list(inputs.values()))
                 holders = [(node, it) for node, it in waiting if it and it[:2] == (key, gradient.dtype)]
                 nodes = list(dict.fromkeys(node for node, _ in holders))
-                for node, (_, _, *view) in holders if len(nodes) > 1 else ():
+                for node, (_, _, _, *view) in holders if len(nodes) > 1 else ():
                     if node is not own:
                         watched.append((self._record(gradient, view, place), node, books, nodes))
         if not watched:
