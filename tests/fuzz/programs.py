@@ -51,14 +51,17 @@ class Program:
         return self.plot.startswith("late") and self.settings["check_iters"] != "all" and not self.settings["always_on"]
 
     def without_forward_writes(self):
+        """Its recomputations no longer differ either."""
+
         def cleaned(text):
             lines = text.splitlines()
             loop = next(number for number, line in enumerate(lines, 1) if "for iteration in" in line)
             for number in filter(loop.__gt__, self.write_lines):
                 lines[number - 1] = re.sub(r"\S.*", "pass", lines[number - 1], count=1)
-            return "\n".join(lines)
+            return re.sub(r"counter\(\w+\)", "counter(False)", "\n".join(lines))
 
-        return replace(self, text=cleaned(self.text), oracle=cleaned(self.oracle))
+        features = self.features - {"differing"}
+        return replace(self, text=cleaned(self.text), oracle=cleaned(self.oracle), features=features)
 
 
 def draw_program(seed, available):

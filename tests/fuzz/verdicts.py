@@ -61,7 +61,10 @@ def judge(program, device):
         return Verdict("illegal", "stock PyTorch is wrong before anything is overwritten", program, oracle, stock)
     checked = run_checked(program, device)
     outcome, reason = outcome_of(program, oracle, stock, checked)
-    if outcome == "WRONG" and is_wrong_without_its_writes(program, device):
+    # A finding of an overwritten gradient is true where PyTorch itself has overwritten one.
+    if (outcome == "WRONG" or "incoming-gradient-mutated" in _rules(checked)) and is_wrong_without_its_writes(
+        program, device
+    ):
         outcome, reason = "illegal", "stock PyTorch is wrong with the writes taken out"
     return Verdict(outcome, reason, program, oracle, stock, checked)
 
