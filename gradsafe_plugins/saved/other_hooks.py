@@ -247,6 +247,8 @@ class _Recomputation(_Composed):
         position = self._call.position
         saved = self._recomputed[position] = self._layers.pack_hook.pack(tensor, 2)
         saved.by_value, self._call.position = True, position + 1
+        if tensor.requires_grad:
+            saved.identity = 0  # the checkpoint keeps a detached alias, which `.data =` does not reach
         if self._call.compared is not None:
             with our_code():
                 self._layers.calls.values.note_save(self._call, position, tensor, saved)
