@@ -92,6 +92,7 @@ class Call:
     """One run of a callback."""
 
     builds_graph = False
+    has_made_hook = False  # which may read what this callback holds, without changing what it recomputes
     checks: Any = None  # of a recomputation
     position = 0  # of the save that a non-reentrant recomputation is making
     held: Collection[int] = ()  # the written storages that it holds outside any module
@@ -149,6 +150,8 @@ class Callbacks:
         calls = self.running and self.thread.calls
         event = calls[-1].callback.event if calls else self._saves.serial
         callback = Callback(self.waiting, kind, place, event, recomputes is not None)
+        for call in calls if calls and kind is Kind.HOOK else ():
+            call.has_made_hook = True
         if not self.backwards:
             self._loop.origins.saving_threads.add(threading.get_ident())
         if recomputes is not None:
@@ -305,7 +308,7 @@ class Callbacks:
                 reason = _HOLDS.format(callback=callback, writer=where(entry.write.place))
                 if any(entry is other for other in others):
                     forbid_repairs(reason)
-                    if callback.kind in (Kind.FUNCTION, Kind.HOOK) and not callback.recomputes:
+                    if call.has_made_hook or (callback.kind in (Kind.FUNCTION, Kind.HOOK) and not callback.recomputes):
                         self.on_blind(_UNDECIDED.format(callback=callback, writer=where(entry.write.place)))
                 else:
                     self.doubt(call, reason)
