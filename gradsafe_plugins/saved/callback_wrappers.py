@@ -258,7 +258,7 @@ class CallbackWrappers:
         try:
             if callback.recomputes:
                 call.gradients = [0 if it is None else id(it) for it in gradients]
-                call.returns = callback.forward and Returns(code_of(function.backward))
+                call.returns = callback.forward and Returns(code_of(function.backward), self._callbacks.thread.calls)
             elif not is_torchs and self._callbacks.log.latest_to_weight > callback.serial and _keeps_module(ctx):
                 self._calls.recomputations.follow_reads(call)
             if attributes and (call.held or self._loop.shards.latest) and (callback.recomputes or not is_torchs):

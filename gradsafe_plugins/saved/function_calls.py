@@ -66,7 +66,11 @@ class FunctionCalls:
             inputs = [] if engine.is_torchs(function) else tensors_among(args)
             finish = checksums.suspect(inputs, lambda: Write(name, self._callbacks.place(MAX_STACK)))
         is_compared = self._values.is_on and any(ctx.needs_input_grad)
-        returns = Returns(code_of(forward)) if callback and callback.recomputes and is_compared else None
+        returns = (
+            Returns(code_of(forward), self._callbacks.thread.calls)
+            if callback and callback.recomputes and is_compared
+            else None
+        )
         outer, thread.unfinished = thread.unfinished, []
         try:
             result = forward(*args, **kwargs)

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections import Counter
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Sized
 
 import torch
 from torch import Tensor
@@ -48,7 +48,9 @@ _thread = _Thread()
 class Returns:
     """What modules, `torch.nn.functional` and the program's functions return, from now until `stop`."""
 
-    def __init__(self, code: CodeType | None) -> None:
+    def __init__(self, code: CodeType | None, running: Sized) -> None:
+        """`running` holds the callbacks that a backward is running on this thread."""
+        self._running, self._depth = running, len(running)
         self.outputs: dict[tuple[object, int], Returned] = {}  # by a module's id or a call site, and a call's number
         self.calls: Counter[object] = Counter()
         self.callees: dict[int, object] = {}  # by the key of a storage: what returned it to `code`
@@ -58,6 +60,11 @@ class Returns:
         if self.is_followed:
             _thread.following += (self,)
             sys.setprofile(_on_event)
+
+    @property
+    def is_paused(self) -> bool:
+        """Another checkpoint is recomputing, as an outer one does when this Function asks for its saved tensors."""
+        return len(self._running) > self._depth
 
     def stop(self) -> None:
         _thread.following = tuple(returns for returns in _thread.following if returns is not self)
@@ -83,11 +90,12 @@ def _on_return(frame: FrameType, result: Any) -> None:
     if caller is None or not (is_module or is_user_frame(caller)):
         return
     tensors = tensors_among([result])
-    if not tensors:
+    following = [returns for returns in _thread.following if not returns.is_paused]
+    if not (tensors and following):
         return
     with without_overrides():
         is_nested = any(getattr(tensor, "is_nested", False) for tensor in tensors)
-    for returns in _thread.following:
+    for returns in following:
         returns.has_nested_tensors |= is_nested and not torch.is_grad_enabled()
         if caller.f_code is returns.code:
             callee = code, type(frame.f_locals.get("self")), _arguments_of(frame)[1]
@@ -106,7 +114,7 @@ def _on_return(frame: FrameType, result: Any) -> None:
             details = sums_of(tensors[0]), tensors[0].requires_grad, inputs, options, is_trainable
             returned = Returned(place, returned.shapes, returned.tensor, *details)
     key = id(module) if is_module else (code, caller.f_code, caller.f_lasti)
-    for returns in _thread.following:
+    for returns in following:
         returns.calls[key] += 1
         returns.outputs[key, returns.calls[key]] = returned
 

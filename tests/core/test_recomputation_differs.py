@@ -229,6 +229,51 @@ def test_tokens_that_trade_experts_after_noise_are_no_fault(call):
     assert rules(report) == [] and "perhaps only by rounding" in report.blind_spots[0]
 
 
+@needs_torch2
+def test_a_hand_written_checkpoint_is_compared_inside_a_non_reentrant_one(device):
+    counter = itertools.count()
+
+    def shifted(x):
+        return x + next(counter)
+
+    def block(x):
+        return hand_written(lambda x: shifted(x).sin(), x)
+
+    assert stop_of(lambda net, h: non_reentrant(block, h), device, "other values").rule == DIFFERS
+
+
+def test_a_hook_that_a_recomputation_gives_an_overwritten_tensor_is_not_clean(device):
+    def body(net, h):
+        gate = torch.ones_like(h)
+
+        def block(x):
+            y = x.sin()
+            if y.requires_grad:
+                y.register_hook(lambda grad: grad * gate)
+            return y
+
+        output = reentrant(block, h)
+        gate.mul_(2)
+        return output
+
+    _, report = checked(train, body, device)
+    assert "may be meant to read the new values" in report.blind_spots[0]
+
+
+@needs_torch2
+def test_new_data_for_a_tensor_that_a_recomputation_has_saved_is_no_fault(device):
+    def block(x):
+        weights = x.softmax(0)
+        weights.data = weights.data.round(decimals=1)
+        return weights * x
+
+    def body(net, h):
+        return non_reentrant(block, h)
+
+    got, report = checked(train, body, device)
+    assert identical(got, train(body, device)) and rules(report) == []
+
+
 class Surrogate(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, hard, soft):
