@@ -74,8 +74,10 @@ def in_place_error(saved: Saved) -> str:
     """Return the text that PyTorch would give, as far as a record knows it."""
     own = revived(saved.own) if saved.own else None
     maker = f", which is output {own.output_nr} of {own.grad_fn.name()}," if own is not None and own.grad_fn else ""
+    # Old torch has no name for the types of other devices.
+    kind = saved.tensor.type() if saved.tensor.device.type in ("cpu", "cuda") else saved.tensor.dtype
     return (
-        f"{IN_PLACE_ERROR}: [{saved.tensor.type()} {list(saved.tensor.shape)}]{maker} is at version "
+        f"{IN_PLACE_ERROR}: [{kind} {list(saved.tensor.shape)}]{maker} is at version "
         f"{version_of(saved.tensor)}; expected version {saved.version} instead."
     )
 
