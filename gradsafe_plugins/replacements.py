@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import types
-from typing import Any, Callable
+import warnings
+from contextlib import contextmanager, suppress
+from typing import Any, Callable, Iterator
 
 _ABSENT = object()
 
@@ -58,3 +61,16 @@ class Replacements:
         while self._afterwards:
             self._afterwards[-1]()
             self._afterwards.pop()
+
+
+@contextmanager
+def ignoring_warnings(message: str = "") -> Iterator[None]:
+    """Unlike `catch_warnings`, this keeps the filters that modules add when they are imported meanwhile."""
+    entry = ("ignore", re.compile(message), Warning, None, 0)
+    filters: Any = warnings.filters
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(entry)

@@ -13,6 +13,16 @@ import torch
 RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
+class Unsupported(Exception):
+    """A private part of this torch is missing, or does not behave as gradsafe needs."""
+
+
+def require(holds: object, what: str) -> None:
+    """For a probe of the self-test. `what` completes the reason that `gradsafe doctor` prints."""
+    if not holds:
+        raise Unsupported(f"expected {what}")
+
+
 def find(module: str, name: str) -> Any:
     """None if this torch lacks it."""
     try:

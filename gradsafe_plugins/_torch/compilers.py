@@ -26,6 +26,8 @@ _LAZY_TABLES = (
     ("torch._dynamo.trace_rules", "get_torch_obj_rule_map"),
     ("torch._dynamo.trace_rules", "get_tensor_method"),
 )
+# From torch 2.5, the compiler puts saved-tensor hooks aside while it traces.
+DEFERS_HOOKS = find("torch._C._autograd", "_saved_tensors_hooks_set_tracing") is not None
 
 
 def _never() -> bool:
@@ -36,14 +38,18 @@ in_dynamo: Callable[[], bool] = (
     find("torch.compiler", "is_dynamo_compiling") or find("torch._dynamo.external_utils", "is_compiling") or _never
 )
 in_backend: list[int] = []  # threads
-# Also true while the compiler's later stages run the model on fake tensors.
-is_compiling: Callable[[], bool] = find("torch.compiler", "is_compiling") or _never
+_has_compiling_flag: Callable[[], bool] = find("torch.compiler", "is_compiling") or _never
 is_jit_tracing: Callable[[], bool] = find("torch._C", "_is_tracing") or _never
 
 
 def is_traced() -> bool:
     """Whether Dynamo or a backend traces this code: a wrapper then calls straight through and leaves no mark."""
     return in_dynamo() or (bool(in_backend) and threading.get_ident() in in_backend)
+
+
+def is_compiling() -> bool:
+    """Also true while torch.export runs the model on fake tensors."""
+    return _has_compiling_flag() or is_traced()
 
 
 def call_before(

@@ -6,20 +6,20 @@ import contextlib
 import functools
 import os
 import sys
-import warnings
 import weakref
 from dataclasses import dataclass, replace
 from types import CodeType, MethodDescriptorType, MethodType
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from gradsafe_plugins._torch import find, partition, retrace
-from gradsafe_plugins._torch.compilers import inside_backend
-from gradsafe_plugins._torch.engine import Node, sequence_number_of
+from gradsafe_plugins._torch import find, require
+from gradsafe_plugins._torch.compilers import DEFERS_HOOKS, inside_backend
+from gradsafe_plugins._torch.engine import Node
 from gradsafe_plugins._torch.graphs import GraphNode, leaves, module_path_of
-from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins._torch.sequence_numbers import number_of
+from gradsafe_plugins.replacements import Replacements, ignoring_warnings
 
 COMPILED_NODE = "CompiledFunctionBackward"
 
@@ -55,13 +55,26 @@ def has_compiler() -> bool:
 def probe() -> None:
     """Raise if a seam is gone. It compiles nothing."""
     if has_compiler():
-        assert find("torch._dynamo.output_graph", "OutputGraph").call_user_compiler
-        assert find("torch._dynamo.eval_frame", "reset_code")
-        assert hasattr(find("torch._functorch", "config"), _CACHES[0])
-        assert find("torch._dynamo.variables.builder", "VariableBuilder")._wrap
-        _written_code()
-        retrace.probe()
-        partition.probe()
+        graphs = find("torch._dynamo.output_graph", "OutputGraph")
+        require(hasattr(graphs, "call_user_compiler"), "Dynamo to call its backend in call_user_compiler")
+        require(find("torch._dynamo.eval_frame", "reset_code"), "a way to drop a function from Dynamo's cache")
+        builder = find("torch._dynamo.variables.builder", "VariableBuilder")
+        require(hasattr(builder, "_wrap"), "Dynamo to take in values through VariableBuilder._wrap")
+        require(hasattr(find("torch._dynamo.convert_frame", "output_codes"), "seen"), "Dynamo to list its code")
+
+
+def wrap_tracing(replacements: Replacements, unhooked: Callable[[], ContextManager[None]]) -> None:
+    """Before torch 2.5, saved-tensor hooks also fire for the fake tensors on which the compiler runs the program."""
+    original = None if DEFERS_HOOKS else find("torch._dynamo.convert_frame", "_compile")
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def _compile(*args: Any, **kwargs: Any) -> Any:
+        with unhooked() if replacements.live else contextlib.nullcontext(), inside_backend():
+            return original(*args, **kwargs)
+
+    replacements.replace(sys.modules["torch._dynamo.convert_frame"], "_compile", _compile)
 
 
 def wrap_backends(replacements: Replacements, handler: Callable[[Compilation], Callable[..., Any]]) -> None:
@@ -181,19 +194,13 @@ def forget_compiled(code: CodeType) -> None:
 def without_cache() -> Any:
     """AOTAutograd's cache goes by Dynamo's graph, which is the same for a stock result and a repaired one."""
     config = find("torch._functorch", "config")
-    return config.patch({name: False for name in _CACHES if hasattr(config, name)})
+    switches = {name: False for name in _CACHES if hasattr(config, name)}
+    return config.patch(switches) if switches else contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def without_anomaly_warnings() -> Iterator[None]:
-    """AOTAutograd traces in anomaly mode. `catch_warnings` would also drop the filters of what the compiler imports."""
-    warnings.filterwarnings("ignore", r"Error detected in \w+\. ", UserWarning)
-    entry = warnings.filters[0]
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ValueError):
-            warnings.filters.remove(entry)  # type: ignore[attr-defined]
+def without_anomaly_warnings() -> ContextManager[None]:
+    """AOTAutograd traces in anomaly mode."""
+    return ignoring_warnings(r"Error detected in \w+\. ")
 
 
 def nodes_made(since: int, values: Sequence[Any]) -> list[Node]:
@@ -202,7 +209,7 @@ def nodes_made(since: int, values: Sequence[Any]) -> list[Node]:
     seen: dict[Node, None] = {}
     while pending:
         node = pending.pop()
-        if node is not None and node not in seen and (sequence_number_of(node) or 0) >= since:
+        if node is not None and node not in seen and number_of(node) >= since:
             seen[node] = None
             pending += [following for following, _ in node.next_functions]
     return [node for node in seen if type(node).__name__ == COMPILED_NODE]

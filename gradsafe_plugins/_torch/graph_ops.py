@@ -72,14 +72,14 @@ def _compare(old: Tensor, new: Tensor, number: int) -> Tensor:
 def _library() -> Any:
     """Defined at the first repair, and for good: a graph that waits for its backward still calls them."""
     api: Any = torch.library
-    library = api.Library("gradsafe", "FRAGMENT")
+    library = api.Library("gradsafe", "DEF")
     tags = [
         getattr(torch.Tag, name) for name in ("needs_exact_strides", "cudagraph_unsafe") if hasattr(torch.Tag, name)
     ]
     for name, arguments, kernel in (("keep", "Tensor tensor", _keep), ("compare", "Tensor old, Tensor new", _compare)):
-        library.define(f"{name}({arguments}, int number) -> Tensor", tags=tags)
+        library.define(f"{name}({arguments}, int number) -> Tensor", **{"tags": tags} if tags else {})
         library.impl(name, kernel, "CompositeExplicitAutograd")
-        api.register_fake(f"gradsafe::{name}", _allocate, lib=library)
+        library.impl(name, _allocate, "Meta")
     return library
 
 

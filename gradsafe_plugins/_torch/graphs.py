@@ -190,7 +190,7 @@ def survey(graph: Any) -> Survey:
             if key in first:
                 found.inputs[position] = first[key]
                 written_inputs.add(key)
-    for node in graph.graph.find_nodes(op="get_attr"):
+    for node in (node for node in graph.graph.nodes if node.op == "get_attr"):
         value = operator.attrgetter(node.target)(graph)
         found.attributes += [
             (value, first[key]) for key in _storages(node) if key in first and isinstance(value, Tensor)

@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from typing import Any, Callable, Dict, Tuple
 
 import torch
 from torch.optim import Optimizer
 
+from gradsafe_plugins._torch import RELEASE, find
 from gradsafe_plugins._torch.compilers import call_after, call_before, is_traced
-from gradsafe_plugins.heap import family
+from gradsafe_plugins.heap import family, instances_of
 from gradsafe_plugins.replacements import Replacements
 
 # Given the optimizer, its real step and that step's arguments (the optimizer first); must return the step's result.
 StepHandler = Callable[[Optimizer, Callable[..., Any], Tuple[Any, ...], Dict[str, Any]], Any]
 
 _SETUP = "_patch_step_function" if hasattr(Optimizer, "_patch_step_function") else "_hook_for_profile"
+# In these releases the first `torch.compile` takes torch's own wrapper off each `step`, and ours with it.
+_DYNAMO_UNWRAPS = (2, 0) <= RELEASE <= (2, 2)
 
 
 def is_set_up(optimizer: Optimizer) -> bool:
     """False for the wrappers that skip `Optimizer.__init__` and hand everything to an inner optimizer."""
     return "_zero_grad_profile_name" in vars(optimizer)
+
+
+def _cell_of_func(function: Any) -> types.CellType | None:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ())).get("func")
 
 
 def _step_cell(kind: Any) -> types.CellType | None:
@@ -34,8 +42,7 @@ def _step_cell(kind: Any) -> types.CellType | None:
     while function is not None:
         code = getattr(function, "__code__", None)
         is_torchs = code and code.co_name == "wrapper" and code.co_filename == Optimizer.__init__.__code__.co_filename
-        if code and is_torchs and "func" in code.co_freevars:
-            cell: types.CellType = function.__closure__[code.co_freevars.index("func")]
+        if is_torchs and (cell := _cell_of_func(function)):
             return cell
         function = getattr(function, "__wrapped__", None)
     return None
@@ -44,15 +51,12 @@ def _step_cell(kind: Any) -> types.CellType | None:
 def wrap_steps(
     replacements: Replacements, handler: StepHandler, on_created: Callable[[Optimizer], None] | None = None
 ) -> None:
-    wrapped: dict[int, object] = {}
+    ours: dict[int, object] = {}  # the wrappers, by id
 
-    def wrap(kind: Any, required: bool) -> None:
-        cell = _step_cell(kind)
-        owner = kind if cell is None else cell
-        if id(owner) in wrapped or (cell is None and not required):
+    def wrap(owner: Any, name: str) -> None:
+        original = getattr(owner, name)
+        if id(inspect.unwrap(original, stop=lambda function: id(function) in ours)) in ours:
             return
-        wrapped[id(owner)] = owner
-        original = kind.step if cell is None else cell.cell_contents
 
         @functools.wraps(original)
         def step(*args: Any, **kwargs: Any) -> Any:
@@ -60,16 +64,42 @@ def wrap_steps(
                 return original(*args, **kwargs)
             return handler(args[0], original, args, kwargs)
 
-        replacements.replace(owner, "step" if cell is None else "cell_contents", step)
+        ours[id(step)] = step
+        replacements.replace(owner, name, step)
+
+    def wrap_class(kind: Any, is_in_use: bool) -> None:
+        cell = _step_cell(kind)
+        if cell is not None:
+            wrap(cell, "cell_contents")
+        elif is_in_use:
+            wrap(kind, "step")
+
+    def wrap_classes(*_: object) -> None:
+        for kind in family(Optimizer):
+            wrap_class(kind, _was_unwrapped(kind))
 
     def on_set_up(_: None, optimizer: Optimizer) -> None:
-        wrap(type(optimizer), required=True)
+        wrap_class(type(optimizer), is_in_use=True)
         if on_created is not None:
             on_created(optimizer)
 
-    for kind in family(Optimizer):
-        wrap(kind, required=False)
+    for cell in _cells_of_schedulers():
+        wrap(cell, "cell_contents")
+    wrap_classes()
     call_after(replacements, Optimizer, _SETUP, on_set_up)
+    if _DYNAMO_UNWRAPS:
+        call_after(replacements, find("torch._dynamo.eval_frame", "TorchPatcher"), "patch", wrap_classes)
+
+
+def _was_unwrapped(kind: Any) -> bool:
+    return _DYNAMO_UNWRAPS and hasattr(kind.step, "hooked") and _step_cell(kind) is None
+
+
+def _cells_of_schedulers() -> list[types.CellType]:
+    """A learning-rate scheduler gives its optimizer a `step` of its own, which calls the one that it found."""
+    optimizers = instances_of(Optimizer) if _was_unwrapped(Optimizer) else ()
+    steps = (vars(optimizer).get("step") for optimizer in optimizers if _was_unwrapped(type(optimizer)))
+    return [cell for step in steps if hasattr(step, "_with_counter") and (cell := _cell_of_func(step))]
 
 
 def wrap_clears(replacements: Replacements, on_clear: Callable[[Any], None]) -> None:

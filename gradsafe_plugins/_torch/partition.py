@@ -16,7 +16,7 @@ from typing import Any, Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradsafe_plugins._torch import find
+from gradsafe_plugins._torch import find, require
 from gradsafe_plugins._torch.graph_ops import Kept, operator_named
 from gradsafe_plugins._torch.graphs import GraphNode, name_of, write_of
 from gradsafe_plugins._torch.retrace import next_number, size_of
@@ -47,8 +47,9 @@ class SavedInput:
 
 
 def probe() -> None:
-    assert inspect.signature(find(*_SEAM)).parameters["num_fwd_outputs"].kind is inspect.Parameter.KEYWORD_ONLY
-    assert find("torch.library", "register_fake")
+    extract = find(*_SEAM)
+    takes_count = extract and "num_fwd_outputs" in inspect.getfullargspec(extract).kwonlyargs
+    require(takes_count, "the partitioner to split a graph in _extract_fwd_bwd_modules")
 
 
 def wrap_partitioner(replacements: Replacements, on_saved_input: Callable[[SavedInput], None]) -> None:

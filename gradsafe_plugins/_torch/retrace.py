@@ -13,7 +13,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from gradsafe_plugins._torch import find
+from gradsafe_plugins._torch import RELEASE, find, require
 from gradsafe_plugins._torch.engine import current_node
 from gradsafe_plugins._torch.graph_ops import operator_named
 from gradsafe_plugins._torch.graphs import (
@@ -34,7 +34,7 @@ from gradsafe_plugins.replacements import Replacements
 # Taken on import, before the checker wraps them.
 _push = find("torch._C._autograd", "_push_saved_tensors_default_hooks")
 _pop = find("torch._C._autograd", "_pop_saved_tensors_default_hooks")
-_defer_hooks = find("torch._C._autograd", "_saved_tensors_hooks_set_tracing")
+_defer_hooks = find("torch._C._autograd", "_saved_tensors_hooks_set_tracing") or (lambda is_tracing: False)
 _hooks_are_allowed = find("torch._C._autograd", "_saved_tensors_hooks_is_enabled")
 
 _OPAQUE_WRITER = "the compiled graph does not show what this call writes"
@@ -69,11 +69,14 @@ class _Saved:
 
 
 def probe() -> None:
-    assert _push and _pop and _defer_hooks and _hooks_are_allowed and hasattr(torch.fx.Interpreter, "run_node")
+    require(_push and _pop and _hooks_are_allowed, "a stack of saved-tensor hooks")
+    require(hasattr(torch.fx.Interpreter, "run_node"), "an fx.Interpreter to run each node through run_node")
     _is_functional()
 
 
 def _is_functional() -> bool:
+    if RELEASE < (2, 2):  # these functionalize in C++, with no mode
+        return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.Functionalize)
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
 
 

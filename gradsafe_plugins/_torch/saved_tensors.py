@@ -10,8 +10,9 @@ from typing import Any, Callable, Iterator, NamedTuple
 import torch
 from torch import Tensor
 
-from gradsafe_plugins._torch import find
+from gradsafe_plugins._torch import find, require
 from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node
+from gradsafe_plugins._torch.raw_memory import WORD, words_at
 from gradsafe_plugins.replacements import Replacements
 
 SAVED_TENSOR: Any = find("torch._C._autograd", "SavedTensor")
@@ -160,6 +161,7 @@ def wrap_saved_tensors(replacements: Replacements, handler: Handler) -> None:
 
 def _address_of(saved: Any) -> int:
     """Of the C++ object, which pybind11 keeps right after the Python header."""
+    _size()  # raises unless that is so
     return ctypes.c_size_t.from_address(id(saved) + object.__basicsize__).value
 
 
@@ -182,14 +184,17 @@ def node_saving(tensor: Tensor) -> Node:
 
 @functools.lru_cache(maxsize=None)
 def _size() -> int:
-    """In bytes, from two that are neighbours. Call it first with no hooks on; it raises on a layout that is unknown."""
+    """Measure a SavedTensor in bytes, or raise if its layout is unknown. The self-test calls this with no hooks on."""
     first, second = (torch.ones(1, device="cpu", requires_grad=True) for _ in range(2))
     node: Node = torch.atan2(first, second).grad_fn
-    addresses = _address_of(node._raw_saved_self), _address_of(node._raw_saved_other)
+    pair = node._raw_saved_self, node._raw_saved_other
+    addresses = [words_at(id(saved) + object.__basicsize__)[0] for saved in pair]
     size = abs(addresses[0] - addresses[1])
-    words = _first_word(node._raw_saved_self), _first_word(node._raw_saved_other)
-    if not 32 <= size <= 256 or words != (first._cdata, second._cdata):
-        raise RuntimeError("the layout of a SavedTensor is unknown")
+    require(32 <= size <= 256 and not size % WORD, "the two saved tensors of a node to lie side by side")
+    for address, tensor in zip(addresses, (first, second)):
+        words = words_at(address, size // WORD)
+        require(words[0] == tensor._cdata, "a saved tensor to begin with a pointer to its tensor")
+        require(not any(address <= word < address + size for word in words), "a saved tensor not to point into itself")
     return size
 
 

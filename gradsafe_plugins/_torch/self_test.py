@@ -10,7 +10,6 @@ import functools
 import gc
 import inspect
 import threading
-import warnings
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator
 
@@ -19,6 +18,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from gradsafe_plugins._torch import (
+    Unsupported,
     clipping,
     compilers,
     ddp,
@@ -27,12 +27,15 @@ from gradsafe_plugins._torch import (
     entry_points,
     hooks,
     optimizers,
+    partition,
+    require,
+    retrace,
     saved_tensors,
     sequence_numbers,
     sums,
     tensors,
 )
-from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins.replacements import Replacements, ignoring_warnings
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Capabilities:
     checkpoints: bool = True
     stock_flags: bool = True
     regions: bool = True
+    region_repairs: bool = True
     reductions: bool = True
     sequence_numbers: bool = True
     clips: bool = True
@@ -55,6 +59,7 @@ MEANINGS = {
     "checkpoints": "naming writes inside torch.utils.checkpoint",
     "stock_flags": "following a requires_grad flag that changes before a double backward",
     "regions": "seeing the writes inside torch.compile regions",
+    "region_repairs": "repairing an overwrite inside one torch.compile region",
     "reductions": "checking that DistributedDataParallel averages each gradient",
     "sequence_numbers": "telling which line made an old graph",
     "clips": "checking clips and gradient scaling",
@@ -68,15 +73,6 @@ class Result:
     seam: str
     needed_for: tuple[str, ...]  # fields of Capabilities
     failure: str = ""
-
-
-class _Broken(Exception):
-    """A seam is there, but does not behave as it did."""
-
-
-def _require(holds: object, what: str) -> None:
-    if not holds:
-        raise _Broken(f"expected {what}")
 
 
 @contextlib.contextmanager
@@ -99,24 +95,24 @@ def _ours_only(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable
 
 
 def _tensor_memory() -> None:
-    _require(tensors.without_overrides, "torch._C.DisableTorchFunction")
+    require(tensors.without_overrides, "torch._C.DisableTorchFunction")
     with tensors.unobserved():
         whole = torch.zeros(4, device="cpu")
         part, alias = whole[2:], whole.detach()
-        _require(tensors.storage_key(part) == tensors.storage_key(whole), "a view to lie in its base's storage")
-        _require(tensors.storage_key(whole) != tensors.storage_key(whole.clone()), "a clone to have its own storage")
-        _require(tensors.base_of(part) is whole and tensors.hooks_of(whole) is None, "a view to know its base")
+        require(tensors.storage_key(part) == tensors.storage_key(whole), "a view to lie in its base's storage")
+        require(tensors.storage_key(whole) != tensors.storage_key(whole.clone()), "a clone to have its own storage")
+        require(tensors.base_of(part) is whole and tensors.hooks_of(whole) is None, "a view to know its base")
         part.add_(1)
-        _require(tensors.version_of(alias) == 1, "an alias to have the same version counter")
+        require(tensors.version_of(alias) == 1, "an alias to have the same version counter")
 
 
 def _weak_storages() -> None:
     tensor = torch.arange(4, device="cpu")[2:]
     weak, like = tensors.WeakStorage(tensor), tensors.stand_in(tensor)
     view = weak.view(like, tensor.device, (1,), 2)
-    _require(view is not None and view.tolist() == [2, 3], "a weak reference to lead to its storage")
+    require(view is not None and view.tolist() == [2, 3], "a weak reference to lead to its storage")
     del tensor, view
-    _require(weak.is_gone(), "a weak reference to let the storage go")
+    require(weak.is_gone(), "a weak reference to let the storage go")
 
 
 def _checksums() -> None:
@@ -124,7 +120,7 @@ def _checksums() -> None:
     first, second = sums.sums_of(tensor) or [], sums.sums_of(tensor) or []
     tensor[-1] = 0
     changes = sums.changes([(first, second), (first, sums.sums_of(tensor) or [])])
-    _require(list(changes) == [1], "a checksum to change with the values, and only then")
+    require(list(changes) == [1], "a checksum to change with the values, and only then")
 
 
 def _hook_stack() -> None:
@@ -143,16 +139,16 @@ def _hook_stack() -> None:
         node = _leaf().exp().grad_fn
     finally:
         stack.pop()
-    _require(next(saved_tensors.fields_of(node)).unpack()[0].tolist() == [7, 7], "a pushed pair to be used")
+    require(next(saved_tensors.fields_of(node)).unpack()[0].tolist() == [7, 7], "a pushed pair to be used")
     with _wrapping() as replacements:
         hooks.wrap_stack(replacements, **{role: noting(role) for role in ("push", "pop", "disable", "enable")})
         with torch.autograd.graph.saved_tensors_hooks(*hooks.UNKNOWN_PAIR):
-            _require("push" in seen, "saved_tensors_hooks to pass the wrapper of push")
-        _require("pop" in seen, "saved_tensors_hooks to pass the wrapper of pop")
+            require("push" in seen, "saved_tensors_hooks to pass the wrapper of push")
+        require("pop" in seen, "saved_tensors_hooks to pass the wrapper of pop")
         if hasattr(torch.autograd.graph, "disable_saved_tensors_hooks"):
             with torch.autograd.graph.disable_saved_tensors_hooks("probe"):
-                _require("disable" in seen and not hooks.hooks_are_allowed(), "to see torch.func switch hooks off")
-            _require("enable" in seen, "to see torch.func switch hooks on again")
+                require("disable" in seen and not hooks.hooks_are_allowed(), "to see torch.func switch hooks off")
+            require("enable" in seen, "to see torch.func switch hooks on again")
 
 
 def _engine() -> None:
@@ -162,10 +158,10 @@ def _engine() -> None:
     with _wrapping() as replacements:
         engine.wrap_engine(replacements, _ours_only(calls.append, lambda call: call.run()))
         loss.backward(retain_graph=True, inputs=[leaf])
-    _require(len(calls) == 1 and calls[0].outputs[0] is loss, "backward to pass the wrapper of the engine")
+    require(len(calls) == 1 and calls[0].outputs[0] is loss, "backward to pass the wrapper of the engine")
     flags = calls[0].retains_graph, calls[0].creates_graph, calls[0].accumulates, len(calls[0].inputs)
-    _require(flags == (True, False, True, 1), "the engine's arguments in their known order")
-    _require(engine.in_forward_mode() in (True, False), "to tell forward-mode AD")
+    require(flags == (True, False, True, 1), "the engine's arguments in their known order")
+    require(engine.in_forward_mode() in (True, False), "to tell forward-mode AD")
 
 
 def _steps() -> None:
@@ -185,9 +181,9 @@ def _steps() -> None:
         optimizers.wrap_steps(replacements, on_step, seen.append)
         clipping.wrap_scaler(replacements, "step", lambda scaler, step, optimizer: step())
         step_taken_before()
-        _require(made_before in seen, "a step to pass our wrapper inside torch's")
-        _require(Probed([_leaf()], {}) in seen, "a new optimizer to be noticed")
-    _require(optimizers.is_set_up(made_before), "to tell an optimizer from a wrapper")
+        require(made_before in seen, "a step to pass our wrapper inside torch's")
+        require(Probed([_leaf()], {}) in seen, "a new optimizer to be noticed")
+    require(optimizers.is_set_up(made_before), "to tell an optimizer from a wrapper")
 
 
 class _Identity(torch.autograd.Function):
@@ -218,14 +214,14 @@ def _functions_and_hooks() -> None:
         engine.wrap_functions(replacements, lambda ctx: born.append(ctx), run)
         engine.wrap_node_hooks(replacements, wrap)
         node = _Identity.apply(_leaf()).grad_fn
-        _require(node in born and engine.function_of(node) is _Identity, "a new ctx to pass our wrapper")
+        require(node in born and engine.function_of(node) is _Identity, "a new ctx to pass our wrapper")
         node.apply(_leaf())
-        _require(node in ran, "a Function's backward to pass our wrapper")
+        require(node in ran, "a Function's backward to pass our wrapper")
         _leaf().exp().grad_fn.register_hook(id)  # type: ignore[union-attr]
-        _require(id in born, "a node's hook to pass our wrapper")
+        require(id in born, "a node's hook to pass our wrapper")
     engine.intercept_once(_Identity, "forward", lambda forward, args, kwargs: forward(*args) + 1)
     results = [_Identity.apply(_leaf()).tolist() for _ in range(2)]
-    _require(results == [[2, 2], [1, 1]], "apply to look its forward up once")
+    require(results == [[2, 2], [1, 1]], "apply to look its forward up once")
 
 
 def _saved_tensors() -> None:
@@ -237,12 +233,12 @@ def _saved_tensors() -> None:
             replacements, _ours_only(lambda getter, node: [0], lambda getter, node: getter(node))
         )
         saved_tensors.wrap_saved_tensors(replacements, lambda getter, node: getter(node))
-        _require(field.unpack() == [0], "a look at a saved tensor to pass our wrapper")
-    _require(len(field.unhooked()) == 1, "to tell that a tensor was saved with no hooks")
+        require(field.unpack() == [0], "a look at a saved tensor to pass our wrapper")
+    require(len(field.unhooked()) == 1, "to tell that a tensor was saved with no hooks")
     unpacked: list[object] = []
     field.raw[0].register_hooks(lambda tensor: 7, lambda packed: unpacked.append(packed) or factor)  # type: ignore[func-returns-value]
     saved_tensors.unpack_alone(field.raw[0])
-    _require(unpacked == [7] and not field.unhooked(), "a saved tensor to run its hook")
+    require(unpacked == [7] and not field.unhooked(), "a saved tensor to run its hook")
 
 
 def _saved_tensor_layout() -> None:
@@ -250,26 +246,27 @@ def _saved_tensor_layout() -> None:
     node = _leaf().sin().grad_fn
     field = next(saved_tensors.fields_of(node))
     saved_tensors.unhook(field.raw[0], other)
-    _require(field.unpack()[0] is other, "two saved tensors to trade their contents")
+    require(field.unpack()[0] is other, "two saved tensors to trade their contents")
 
 
 def _sequence_numbers() -> None:
     number_of, next_number = sequence_numbers.number_of, sequence_numbers.next_number
     number_of(_leaf().exp().grad_fn)  # on old torch, the first call makes nodes of its own
     before = next_number()
-    nodes = _leaf().exp().grad_fn, _Identity.apply(_leaf()).grad_fn
-    _require([*map(number_of, nodes), next_number()] == [before, before + 1, before + 2], "nodes to be numbered")
+    outputs = _leaf().exp(), _Identity.apply(_leaf())
+    numbers = [*(number_of(output.grad_fn) for output in outputs), next_number()]
+    require(numbers == [before, before + 1, before + 2], "nodes to be numbered")
 
 
 def _writes() -> None:
     functions = entry_points.functions()[torch]
-    _require(functions["add"][1].operation == entry_points.OUT, "the schemas to show which functions take out=")
-    _require("relu_" in functions and any(name == "add_" for _, name, _ in entry_points.methods()), "in-place names")
-    _require(tensors.storage_classes(), "a class of storages")
+    require(functions["add"][1].operation == entry_points.OUT, "the schemas to show which functions take out=")
+    require("relu_" in functions and any(name == "add_" for _, name, _ in entry_points.methods()), "in-place names")
+    require(tensors.storage_classes(), "a class of storages")
 
 
 def _checkpoints() -> None:
-    _require(hooks.is_checkpoints(torch.utils.checkpoint.CheckpointFunction), "to recognise the reentrant kind")
+    require(hooks.is_checkpoints(torch.utils.checkpoint.CheckpointFunction), "to recognise the reentrant kind")
     if "use_reentrant" not in inspect.signature(torch.utils.checkpoint.checkpoint).parameters:
         return
     packs: list[object] = []
@@ -284,7 +281,13 @@ def _checkpoints() -> None:
         if hasattr(torch.utils.checkpoint, "DefaultDeviceType"):
             replacements.replace(torch.utils.checkpoint.DefaultDeviceType, "_default_device_type", "cpu")
         torch.utils.checkpoint.checkpoint(torch.exp, _leaf(), use_reentrant=False, preserve_rng_state=False)
-    _require(any(map(hooks.is_checkpoints, packs)), "to recognise the hooks of the non-reentrant kind")
+    require(any(map(hooks.is_checkpoints, packs)), "to recognise the hooks of the non-reentrant kind")
+
+
+def _region_repairs() -> None:
+    if dynamo.has_compiler():
+        retrace.probe()
+        partition.probe()
 
 
 _EVERYTHING = tuple(MEANINGS)
@@ -303,6 +306,7 @@ _PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
     "layout of saved tensors": (_saved_tensor_layout, ("stock_flags",)),
     "sequence numbers": (_sequence_numbers, ("sequence_numbers", "clips")),
     "compiled regions": (dynamo.probe, ("regions",)),
+    "tracing a region again": (_region_repairs, ("region_repairs",)),
     "DistributedDataParallel": (ddp.probe, ("reductions",)),
     "clips": (clipping.probe, ("clips",)),
 }
@@ -312,8 +316,8 @@ def _try(seam: str, probe: Callable[[], None], needed_for: tuple[str, ...]) -> R
     try:
         probe()
     except Exception as error:
-        cause = str(error) if isinstance(error, _Broken) else f"{type(error).__name__}: {error}"
-        return Result(seam, needed_for, cause.splitlines()[0][:200])
+        cause = str(error) if isinstance(error, Unsupported) else f"its test raised {type(error).__name__}: {error}"
+        return Result(seam, needed_for, cause.splitlines()[0][:200].rstrip(": "))
     return Result(seam, needed_for)
 
 
@@ -323,9 +327,8 @@ def _probe_all(results: list[Result]) -> None:
 
 @functools.lru_cache(maxsize=None)
 def results() -> list[Result]:
-    found = [_try("compiler tables", compilers.prepare, _EVERYTHING)]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with ignoring_warnings():
+        found = [_try("compiler tables", compilers.prepare, _EVERYTHING)]
         if getattr(torch.__spec__, "_initializing", False):
             _probe_all(found)  # a thread would wait for this import, and the program has set no mode yet
         else:

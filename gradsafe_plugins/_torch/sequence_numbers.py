@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
+import itertools
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable
 
 import torch
 
-from gradsafe_plugins._torch import RELEASE, find
+from gradsafe_plugins._torch import RELEASE, find, require
 from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node
+from gradsafe_plugins._torch.raw_memory import WORD, words_at
 
 _word_at = ctypes.c_size_t.from_address
-_WORD = ctypes.sizeof(ctypes.c_size_t)
 _HEAD = 8  # words of a node, among which its number lies
+_PEEK = ("_ZN2at15sequence_number4peekEv", "?peek@sequence_number@at@@YA_KXZ")  # from GCC or Clang, and from MSVC
 
 
 def _counter_of_old_torch() -> Callable[[], int] | None:
     """Torch before 2.1 has no Python function for this, but exports the C++ one."""
-    libraries = Path(torch.__file__).parent.glob("lib/libtorch_cpu.*") if RELEASE < (2, 1) else ()
-    for library in libraries:
-        peek = getattr(ctypes.PyDLL(str(library)), "_ZN2at15sequence_number4peekEv", None)
-        if peek is not None:
+    libraries = Path(torch.__file__).parent.glob("lib/*torch_cpu.*") if RELEASE < (2, 1) else ()
+    for library, symbol in itertools.product(libraries, _PEEK):
+        with suppress(OSError, AttributeError):  # it is no shared library, or has no such symbol
+            peek = getattr(ctypes.PyDLL(str(library)), symbol)
             peek.restype = ctypes.c_uint64
             return peek  # type: ignore[no-any-return]
     return None
@@ -36,7 +38,10 @@ next_number: Callable[[], int] = (
 
 
 def number_of(node: Node) -> int:
-    """Numbers can be compared only between nodes that one thread has made."""
+    """Numbers can be compared only between nodes that one thread has made.
+
+    A Function's `ctx` does not keep its C++ node alive, so the caller must hold a tensor or a node that does.
+    """
     if hasattr(node, "_sequence_nr"):
         return node._sequence_nr()  # type: ignore[no-any-return]
     in_function, number = _offsets_on_old_torch()
@@ -62,22 +67,16 @@ def _offsets_on_old_torch() -> tuple[int, int]:
     for _ in range(2 * _HEAD):  # past the small numbers in the node's other fields
         leaf.neg()
     number = next_number()
-    nodes = leaf.neg().grad_fn, _Passing.apply(leaf).grad_fn
-    position = _head_at(_word_at(id(nodes[0]) + object.__basicsize__).value).index(number)
-    end = torch._C._FunctionBase.__basicsize__
-    offsets = range(end - _WORD, end - _HEAD * _WORD, -_WORD)
-    (offset,) = [at for at in offsets if _head_at(_word_at(id(nodes[1]) + at).value)[position] == number + 1]
-    return offset, position * _WORD
+    outputs = leaf.neg(), _Passing.apply(leaf)
+    built_in, ctx = (output.grad_fn for output in outputs)
+    head = _head_behind(id(built_in) + object.__basicsize__)
+    require(number and number in head, "a node to keep its number among its first fields")
+    position, end = head.index(number), torch._C._FunctionBase.__basicsize__
+    pointers = range(end - WORD, end - _HEAD * WORD, -WORD)
+    offsets = [offset for offset in pointers if _head_behind(id(ctx) + offset)[position] == number + 1]
+    require(len(offsets) == 1, "a Function's ctx to point to its node")
+    return offsets[0], position * WORD
 
 
-def _head_at(address: int) -> list[int]:
-    """Return zeros if it is no address. The kernel does the reading, since a wrong guess would end the process."""
-    source, sink = os.pipe()
-    try:
-        os.write(sink, (ctypes.c_size_t * _HEAD).from_address(address or _WORD))
-        return list(memoryview(os.read(source, _HEAD * _WORD).ljust(_HEAD * _WORD, b"\0")).cast("P"))
-    except OSError:
-        return [0] * _HEAD
-    finally:
-        os.close(source)
-        os.close(sink)
+def _head_behind(pointer: int) -> list[int]:
+    return words_at(words_at(pointer)[0], _HEAD)

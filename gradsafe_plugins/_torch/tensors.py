@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import has_torch_function
 
 from gradsafe_plugins._torch import RELEASE, find
+from gradsafe_plugins._torch.raw_memory import bytes_at, words_at
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 DATA: Any = vars(Tensor.__base__)["data"]  # the descriptor beneath our wrapper
@@ -226,9 +227,9 @@ def _resizable_offset() -> int | None:
     tensors = torch.empty(size, dtype=torch.uint8, device="cpu"), torch.frombuffer(bytearray(size), dtype=torch.uint8)
     storages = [storage_of(tensor) for tensor in tensors]
     for start in range(0, 72, 8):
-        if all(ctypes.c_int64.from_address(storage._cdata + start).value == size for storage in storages):
+        if all(words_at(storage._cdata + start) == [size] for storage in storages):
             for offset in (start + 8, start + 9):
-                if [ctypes.c_uint8.from_address(storage._cdata + offset).value for storage in storages] == [1, 0]:
+                if [bytes_at(storage._cdata + offset, 1)[0] for storage in storages] == [1, 0]:
                     return offset
             break
     return None

@@ -18,11 +18,13 @@ NOTE [ Hooks on every thread ]
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
+from gradsafe_plugins._torch.dynamo import wrap_tracing
 from gradsafe_plugins._torch.engine import on_engine_thread
 from gradsafe_plugins._torch.hooks import NESTS, UNKNOWN_PAIR, Pair, Stack, hooks_are_allowed, wrap_stack
 from gradsafe_plugins.errors import our_code
@@ -43,6 +45,7 @@ class _Thread(threading.local):
         self.ours: Pair | None = None  # the pair of ours that is on top
         self.in_engine = False  # within a backward, and outside any callback
         self.disabled = False  # inside torch.func
+        self.is_compiling = False
         self.blocked = False  # under hooks that predate us and that this torch does not let us see
         self.borrows = on_engine_thread()  # its hooks are handed to it anew for each node
         self.changes = 0  # that such a thread has made and not yet undone
@@ -86,6 +89,7 @@ class HookStack:
         if self._thread.blocked:
             on_blind(_EARLIER_HOOKS)
         self._wrap_thread_start(replacements)
+        wrap_tracing(replacements, self._while_compiling)
 
     def _release(self) -> None:
         self._layers, self._on_blind = None, lambda _: None
@@ -143,7 +147,7 @@ class HookStack:
         if thread.known_to is not self._replacements and layers is not None:
             self._look(layers)
         wanted = None
-        if layers is not None and self._is_on and not (thread.disabled or thread.blocked):
+        if layers is not None and self._is_on and not (thread.disabled or thread.is_compiling or thread.blocked):
             if thread.layers and thread.layers[-1].maker is not layers:
                 thread.layers[-1] = layers.over(thread.layers[-1].theirs)  # it is an earlier checker's
             is_off = thread.in_engine or layers.running.thread.trains is False
@@ -184,6 +188,18 @@ class HookStack:
         """This does nothing under someone else's hooks."""
         if not self._thread.layers and not self._thread.blocked:
             self.launch(action, hooked=False)
+
+    @contextlib.contextmanager
+    def _while_compiling(self) -> Iterator[None]:
+        thread = self._thread
+        self._begin_change()
+        before, thread.is_compiling = thread.is_compiling, True
+        try:
+            self.sync()
+            yield
+        finally:
+            thread.is_compiling = before
+            self._end_change()
 
     def launch(self, run: Callable[[], Any], hooked: bool) -> Any:
         """Run the engine. `hooked` is for a backward whose own nodes save tensors."""

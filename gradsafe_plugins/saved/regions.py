@@ -27,9 +27,9 @@ from torch import Tensor
 from gradsafe_plugins._torch import dynamo, graph_ops
 from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins._torch.dynamo import Compilation
-from gradsafe_plugins._torch.engine import sequence_number
 from gradsafe_plugins._torch.graph_ops import Kept
 from gradsafe_plugins._torch.graphs import DATA_ATTRIBUTE, GraphNode, leaves, name_of, survey
+from gradsafe_plugins._torch.sequence_numbers import next_number
 from gradsafe_plugins._torch.tensors import storage_key
 from gradsafe_plugins.errors import GradSafeError, our_code
 from gradsafe_plugins.loop.events import Read, Write
@@ -162,7 +162,7 @@ class RegionWrappers:
             return self._run_announced(announced, run) if written else run()
 
         kept: list[Kept] = []
-        since, outer = sequence_number(), graph_ops.collect_kept(kept)
+        since, outer = next_number(), graph_ops.collect_kept(kept)
         try:
             result = self._run_announced(announced, run)
         finally:
