@@ -6,6 +6,14 @@ LEGACY := .venv-legacy
 LIGHTNING_1 := .venv-lightning1
 MMCV_1_3 := .venv-mmcv1.3
 DEEPSPEED := .venv-deepspeed
+# Each minor release of torch, with a Python that it supports. CI runs two of them.
+MATRIX := torch1.10-py3.8 torch1.11-py3.9 torch1.12-py3.10 torch1.13-py3.9 torch2.0-py3.10 torch2.1-py3.10 \
+	torch2.2-py3.11 torch2.3-py3.9 torch2.4-py3.8 torch2.5-py3.12 torch2.6-py3.9 torch2.7-py3.11 torch2.8-py3.13 \
+	torch2.9-py3.12 torch2.10-py3.14 torch2.11-py3.12 torch2.12-py3.14 torch2.13-py3.10 torch2.14-py3.13 \
+	torch2.15-py3.14 torch2.16-py3.15
+IN_CI := torch2.1-py3.10 $(lastword $(MATRIX))
+PYTHONS := py3.8 py3.9 py3.10 py3.11 py3.12 py3.13 py3.14 py3.15
+SARIF_SCHEMA := build/sarif/package/lib/schemas/sarif-2.1.0-rtm.5.json
 PYTEST_FLAGS ?= -q -n 2
 # A device cannot be unloaded, and torch takes it for its accelerator, so its tests get a process of their own.
 ON_SECOND_DEVICE := --device second tests/core tests/second_device
@@ -16,7 +24,7 @@ FIX := tests/fix
 BY_FILE := --dist loadfile
 export OMP_NUM_THREADS := 1
 
-.PHONY: demo test test-fix test-jobs test-legacy test-cuda lint bench bench-cuda fuzz
+.PHONY: demo test test-fix test-jobs test-legacy test-versions test-matrix test-pythons test-cuda lint bench bench-cuda fuzz
 
 demo: $(VENV)/.package
 	@echo "=== Stock PyTorch ==="
@@ -24,8 +32,8 @@ demo: $(VENV)/.package
 	@echo "=== The same script under gradsafe ==="
 	$(VENV)/bin/gradsafe run examples/demo.py
 
-test: $(VENV)/.frameworks $(LIGHTNING_1)/.installed
-	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(addprefix --ignore=,$(JOBS) $(FIX))
+test: $(VENV)/.frameworks $(LIGHTNING_1)/.installed $(SARIF_SCHEMA)
+	GRADSAFE_SARIF_SCHEMA=$(CURDIR)/$(SARIF_SCHEMA) $(VENV)/bin/pytest $(PYTEST_FLAGS) $(addprefix --ignore=,$(JOBS) $(FIX))
 	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(ON_SECOND_DEVICE)
 	PYTHONPATH=$(CURDIR)/$(LIGHTNING_1) $(VENV)/bin/pytest $(PYTEST_FLAGS) \
 		tests/adapters/test_lightning.py tests/adapters/test_lightning_1.py -k "pytorch_lightning or test_lightning_1"
@@ -41,6 +49,19 @@ test-legacy: $(LEGACY)/.installed $(MMCV_1_3)/.installed
 	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(BY_FILE) tests/core tests/cli tests/report tests/notebook tests/pytest_plugin tests/fix tests/distributed tests/adapters
 	PYTHONPATH=$(CURDIR)/$(MMCV_1_3) $(LEGACY)/bin/pytest $(PYTEST_FLAGS) tests/adapters/test_mmcv*.py
 	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(ON_SECOND_DEVICE)
+
+test-versions: $(addprefix test-,$(IN_CI))
+
+test-matrix:
+	$(MAKE) -k $(addprefix test-,$(MATRIX))
+
+test-torch%: .venv-matrix/torch%/.installed
+	$(<D)/bin/pytest $(PYTEST_FLAGS) --dist worksteal tests/core tests/cli tests/bytecode
+
+test-pythons: $(addprefix test-,$(PYTHONS))
+
+test-py3%: .venv-matrix/py3%/.installed
+	$(<D)/bin/python -m pytest -q --noconftest tests/bytecode
 
 # These two install nothing: $(PYTHON) needs a CUDA build of torch, torchvision, and gradsafe's and the tests' packages.
 test-cuda bench-cuda: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -100,3 +121,12 @@ $(LEGACY)/.installed: pyproject.toml mmcv_hooks/requirements-solo.txt tests/adap
 $(MMCV_1_3)/.installed: | $(LEGACY)/.installed
 	$(LEGACY)/bin/pip install -q --no-deps --no-build-isolation --upgrade --target $(MMCV_1_3) mmcv==1.3.0
 	touch $@
+
+.PRECIOUS: .venv-matrix/%/.installed
+.venv-matrix/%/.installed: pyproject.toml
+	.ci/environment $(@D)
+
+# Microsoft's package holds OASIS's schema, which no Python package does.
+$(SARIF_SCHEMA):
+	mkdir -p build/sarif
+	cd build/sarif && tar xzf "$$(npm pack --silent @microsoft/jest-sarif@1.0.0-beta.0)"

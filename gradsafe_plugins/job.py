@@ -18,14 +18,13 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from gradsafe_plugins import file_locks
 from gradsafe_plugins.report.gate import NEVER
+from gradsafe_plugins.report.job_files import keep_earlier_attempt, name_for_process, now, was_restarted
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.report.roots import project_root
-from gradsafe_plugins.report.storage import name_for_process, new_job_name, read_report
+from gradsafe_plugins.report.storage import read_report
 from gradsafe_plugins.settings import Settings
-
-if sys.platform != "win32":
-    import fcntl
 
 _OWNER = "owner"
 
@@ -41,6 +40,8 @@ class Job:
     settings: Settings
     report_paths: list[str] = field(default_factory=list)  # as given; each process makes a name of its own from them
     root: str | None = None  # of the project in which the command was given
+    began: int = field(default_factory=now)
+    is_restart: bool = field(default_factory=was_restarted)  # of the command itself, not of its ranks
     fail_on: str = NEVER  # of the innermost command
     branch: str = ""  # marks the reports of the processes below a second `gradsafe run` or `exec`
 
@@ -50,7 +51,8 @@ class Job:
         chosen = tempfile.tempdir
         folder = tempfile.mkdtemp(prefix="gradsafe-job-")
         tempfile.tempdir = chosen  # Python remembers the folder, and the program may yet set TMPDIR
-        job = cls(new_job_name(), folder, os.getpid(), _console(), settings, _report_paths(settings), project_root())
+        name = f"{now()}-{os.urandom(4).hex()}"
+        job = cls(name, folder, os.getpid(), _console(), settings, _report_paths(settings), project_root())
         job.take_charge()
         return job
 
@@ -104,25 +106,16 @@ class Job:
         """
         if _held.get((self.folder, name)) != os.getpid():
             try:
-                descriptor = os.open(Path(self.folder, f"{name}.lock"), os.O_RDWR | os.O_CREAT)
-                if sys.platform != "win32":
-                    fcntl.lockf(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
-            except OSError as error:
-                return not isinstance(error, BlockingIOError)
+                if not file_locks.lock(Path(self.folder, f"{name}.lock"), waits):
+                    return False
+            except OSError:
+                return True
             _held[self.folder, name] = os.getpid()
         return True
 
     def is_alive(self, name: str) -> bool:
-        if _held.get((self.folder, name)) == os.getpid():
-            return True  # to open and close the file would drop our own lock
-        try:
-            with open(Path(self.folder, f"{name}.lock"), "rb") as file:
-                if sys.platform == "win32":
-                    return True
-                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+        is_own = _held.get((self.folder, name)) == os.getpid()
+        return is_own or file_locks.is_locked(Path(self.folder, f"{name}.lock"))
 
     def claim(self, subject: object) -> bool:
         """Whether this is the first process to claim `subject`, as far as can be told."""
@@ -135,7 +128,7 @@ class Job:
     def is_claimed(self, subject: object) -> bool:
         return self._file_for(subject, ".claim").exists()
 
-    def claim_name(self, path: Path, rank: int | None) -> Path:
+    def claim_name(self, path: Path, rank: int | None, report: Report) -> Path:
         """Where this process may write the report that the command asked for at `path`."""
         if not os.path.isdir(self.folder):
             first = name_for_process(path, rank)
@@ -143,6 +136,7 @@ class Job:
             return first if is_free else name_for_process(path, rank, os.getpid())
         own = self._next_name(path, rank)
         if own != path and not self.is_claimed(path) and path.is_file() and not path.is_symlink():
+            keep_earlier_attempt(path, report, self.is_restart)
             with suppress(OSError):
                 path.unlink()  # it is an earlier run's, and would be read in place of this one's
         return own
@@ -176,6 +170,14 @@ class Job:
     def blind_spots(self) -> list[str]:
         notes = Path(self.folder).glob("*.note")
         return sorted({note.read_text(encoding="utf-8", errors="replace") for note in notes} - {""})
+
+    def note_rank(self, rank: int) -> None:
+        """The verdict will expect a report from this rank. Those on other machines are another command's."""
+        with suppress(OSError):
+            Path(self.folder, f"{rank}.rank").touch()
+
+    def ranks(self) -> set[int]:
+        return {int(path.stem) for path in Path(self.folder).glob("*.rank")}
 
     def new_path_for_verdict(self) -> Path:
         return Path(self.folder, f"{os.getpid()}-{os.urandom(4).hex()}{self.branch}.json")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields, replace
 from pathlib import PurePath
 from typing import Sequence
 
+from gradsafe_plugins.report.job_files import is_among_files_of
 from gradsafe_plugins.report.model import SEVERITIES, Frame
-from gradsafe_plugins.report.storage import is_among_files_of
 
 POLICIES = ("patch", "anomaly", "raise", "warn")
 

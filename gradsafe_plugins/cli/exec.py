@@ -15,7 +15,7 @@ import argparse
 import os
 
 from gradsafe_plugins.cli import UsageError
-from gradsafe_plugins.cli.options import add_settings, job_for
+from gradsafe_plugins.cli.options import add_settings, hint_at_late_options, job_for
 from gradsafe_plugins.follow import children, process
 from gradsafe_plugins.follow.command import exit_as, run_command
 from gradsafe_plugins.follow.verdict import give_verdict, judge_branch
@@ -34,6 +34,7 @@ def main(options: argparse.Namespace) -> int:
     if not words:
         raise UsageError(f"name what to run: gradsafe exec {_USAGE}")
     job = job_for(options, [word for word in words if os.path.isfile(word)])
+    hint_at_late_options(options, words)
     is_owner = job.owner == os.getpid()
     inherited = process.current()
     if inherited is not None:

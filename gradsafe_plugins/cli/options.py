@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
+import re
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Iterable
+from pathlib import Path
+from typing import Any, Iterable, Sequence
 
 from gradsafe_plugins.cli import UsageError
 from gradsafe_plugins.follow import process
@@ -13,11 +17,15 @@ from gradsafe_plugins.job import Job
 from gradsafe_plugins.launch import Program
 from gradsafe_plugins.project import overridden, project_settings, settings_among
 from gradsafe_plugins.report.baseline import Baseline
+from gradsafe_plugins.report.console import show_if_possible
 from gradsafe_plugins.report.gate import LEVELS, NEVER
+from gradsafe_plugins.report.model import SEVERITIES
 from gradsafe_plugins.report.storage import check_writable
 from gradsafe_plugins.settings import POLICIES, Settings
 
 _USAGE = "[options] (script.py | -m module) [args]"
+# Many programs have options of these names, but not with such values.
+_TELLING_VALUES = {"--report": r".*\.json", "--baseline": r".*\.json", "--ignore": f"({'|'.join(SEVERITIES)})(:.*)?"}
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -119,6 +127,31 @@ def _job_with(settings: Settings) -> Job:
         return Job.open(settings)
     except OSError as error:
         raise UsageError(f"cannot make a temporary folder for the job: {error}") from None
+
+
+def hint_at_late_options(options: argparse.Namespace, words: Sequence[str]) -> None:
+    """What follows the program goes to it, and one that reads no arguments would drop a `--fail-on` in silence."""
+    parser = argparse.ArgumentParser(add_help=False)
+    add_settings(parser)
+    ours = {flag: action.dest for action in parser._actions for flag in action.option_strings}
+    # Those after another `gradsafe` are that one's.
+    own = list(itertools.takewhile(lambda word: not re.fullmatch(r"(.*[/\\])?gradsafe(_plugins|\.exe)?", word), words))
+    for word, following in zip(own, [*own[1:], ""]):
+        flag, _, value = word.partition("=")
+        is_unset = flag in ours and not getattr(options, ours[flag], None)
+        if is_unset and re.fullmatch(_TELLING_VALUES.get(flag, ".*"), value or following) and not _names(own, flag):
+            show_if_possible(
+                f"gradsafe: {flag} comes after the program, so it goes to the program. "
+                f"If it is meant for gradsafe, write `gradsafe {options.command} {flag} ...` before the program"
+            )
+
+
+def _names(words: Sequence[str], flag: str) -> bool:
+    """Whether a script among these words has an option of that name itself."""
+    scripts = (Path(word) for word in words if word.endswith((".py", ".sh")) and os.path.isfile(word))
+    with suppress(OSError):
+        return any(flag.encode() in script.read_bytes() for script in scripts)
+    return False
 
 
 def _count_or_word(text: str) -> int | str:

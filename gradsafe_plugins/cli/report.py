@@ -21,19 +21,21 @@ from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.console import show
 from gradsafe_plugins.report.gate import failure_of
 from gradsafe_plugins.report.html import render_html
-from gradsafe_plugins.report.merge import Merged, merge, note_missing_ranks
+from gradsafe_plugins.report.job_files import read_job
+from gradsafe_plugins.report.merge import Merged, merge, missing_ranks, ranks_among
 from gradsafe_plugins.report.model import Report
-from gradsafe_plugins.report.phrases import printable
+from gradsafe_plugins.report.phrases import printable, sources
+from gradsafe_plugins.report.redaction import redacted
 from gradsafe_plugins.report.roots import project_root
 from gradsafe_plugins.report.sarif import render_sarif
-from gradsafe_plugins.report.storage import check_writable, read_job, write_atomically
+from gradsafe_plugins.report.storage import check_writable, write_atomically
 from gradsafe_plugins.report.text import render_report, summary_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE.json", help="written by --report or report_path")
     parser.add_argument("--html", metavar="FILE", help="write one self-contained page instead of the text")
-    parser.add_argument("--sarif", metavar="FILE", help="write SARIF 2.1.0 instead, with paths from the current folder")
+    parser.add_argument("--sarif", metavar="FILE", help="write SARIF 2.1.0 instead, for code scanning")
     add_gate(parser)
 
 
@@ -41,9 +43,14 @@ def main(options: argparse.Namespace) -> int:
     values = chosen_values(options)
     try:
         reports = _read(options.files)
+        is_job = len(reports) > 1 or not all(map(os.path.exists, options.files))
+        if options.html is not None or options.sarif is not None:
+            reports = {path: redacted(report) for path, report in reports.items()}  # an earlier release did not
         merged = merge(reports)
-        if len(reports) > 1 or not all(map(os.path.exists, options.files)):
-            note_missing_ranks(merged, reports.values())
+        ranks, size = ranks_among(reports.values())
+        if is_job and len(ranks) < size:
+            merged.report.blind_spots.append(missing_ranks(size - len(ranks), size))
+            merged.report.cut_short = merged.report.cut_short or merged.report.blind_spots[-1]
         baseline = values.get("baseline")
         if "baseline" in values:  # otherwise the run's own baseline stands
             merged.report.root = merged.report.root or project_root()
@@ -65,7 +72,7 @@ def _present(merged: Merged, options: argparse.Namespace, baseline: str | None) 
         texts[options.html] = render_html(merged)
     if options.sarif is not None:
         _check_target("sarif", options.sarif, [*inputs, *texts])
-        texts[options.sarif] = render_sarif(merged.report, __version__, has_baseline=baseline is not None)
+        texts[options.sarif] = render_sarif(merged.report, __version__, baseline is not None, options.files[0])
     for path, text in texts.items():
         try:
             write_atomically(text, path)
@@ -80,13 +87,15 @@ def _read(names: list[str]) -> dict[str, Report]:
     for name in names:
         for path, report in read_job(name).items():
             files.setdefault(os.path.realpath(path), (path, report))
-    return dict(files.values())
+    # A page names its sources, and must not show where they lie.
+    folder = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path, _ in files.values()])
+    return {os.path.relpath(path, folder): report for path, report in files.values()}
 
 
 def _as_text(merged: Merged) -> str:
     if len(merged.sources) == 1:
         return render_report(merged.report)
-    return f"merged from {printable(', '.join(merged.sources))}\n\n{render_report(merged.report, merged.seen_in)}"
+    return f"merged from {printable(sources(merged.sources))}\n\n{render_report(merged.report, merged.seen_in)}"
 
 
 def _check_target(form: str, path: str, inputs: list[str]) -> None:

@@ -18,7 +18,13 @@ import os
 import signal
 import sys
 
-from gradsafe_plugins.cli.options import add_program_arguments, add_settings, job_for, program_from
+from gradsafe_plugins.cli.options import (
+    add_program_arguments,
+    add_settings,
+    hint_at_late_options,
+    job_for,
+    program_from,
+)
 from gradsafe_plugins.errors import bug_count
 from gradsafe_plugins.follow.process import follow
 from gradsafe_plugins.follow.verdict import Verdict, judge_branch, others_are_training
@@ -33,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     program = program_from(options)
     job = job_for(options, [program.target])
+    hint_at_late_options(options, program.words)
     process_id = os.getpid()  # a forked child returns here too
     follower = follow(job.ticket)
     verdict = Verdict(job, follower)

@@ -162,3 +162,6 @@ def _kill_group(leader: int) -> None:
     if hasattr(os, "killpg"):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(leader, signal.SIGKILL)
+    else:
+        with contextlib.suppress(OSError):  # Windows has no process groups, but can end a tree of processes
+            subprocess.run(["taskkill", "/F", "/T", "/PID", str(leader)], capture_output=True)

@@ -7,17 +7,17 @@ import os
 import sys
 from typing import Any, Callable, MutableMapping
 
+from gradsafe_plugins.follow import BOOT
 from gradsafe_plugins.replacements import Replacements
 
 TICKET = "GRADSAFE_JOB"
-_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 ISOLATED = "a Python was started with -I, -E or -S, which keeps gradsafe out of it"
 
 
 def hand_on(ticket: str, environment: MutableMapping[str, str]) -> None:
     """Make a Python that starts with this environment join the job."""
     environment[TICKET] = ticket
-    environment["PYTHONPATH"] = os.pathsep.join([_BOOT, *_own_path(environment)])
+    environment["PYTHONPATH"] = os.pathsep.join([BOOT, *_own_path(environment)])
 
 
 def withhold(environment: MutableMapping[str, str]) -> None:
@@ -31,7 +31,7 @@ def withhold(environment: MutableMapping[str, str]) -> None:
 
 def _own_path(environment: MutableMapping[str, str]) -> list[str]:
     path = os.fsdecode(environment.get("PYTHONPATH", ""))
-    return [entry for entry in path.split(os.pathsep) if entry != _BOOT] if path else []
+    return [entry for entry in path.split(os.pathsep) if entry != BOOT] if path else []
 
 
 def wrap_subprocess(replacements: Replacements, ticket: Callable[[], str], on_blind: Callable[[str], None]) -> None:

@@ -19,7 +19,9 @@ _WITNESS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "witness.py"
 
 def run_command(words: Sequence[str], environment: Mapping[str, str], folder: str) -> int:
     """Its exit status; or minus the signal that ended it. If we are killed, it is ended and `folder` is removed."""
-    if sys.platform == "win32":
+    if sys.platform == "win32" or not hasattr(signal, "pthread_sigmask"):
+        # There Ctrl-C goes to every process of the console, and the command decides what comes of it.
+        signal.signal(signal.SIGINT, lambda *_: None)
         return subprocess.call(words, env=environment)
     # A signal that is ignored, as under nohup, stays ignored in the command.
     signals = [signal.Signals[name] for name in _PASSED_ON if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN]
@@ -46,14 +48,14 @@ def run_command(words: Sequence[str], environment: Mapping[str, str], folder: st
 def exit_as(status: int) -> int:
     """Die of the command's signal, as shells expect. Otherwise return the status to exit with."""
     if status < 0 and sys.platform != "win32":
-        import resource
+        with suppress(ImportError):
+            import resource
 
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the command's core file
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the command's core file
         with suppress(OSError):  # SIGKILL has no handler to reset
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
-        return 128 - status
-    return status
+    return 128 - status if status < 0 else status
 
 
 def _start_witness() -> subprocess.Popen[bytes]:

@@ -18,7 +18,8 @@ from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.console import show_if_possible
 from gradsafe_plugins.report.gate import NEVER, failure_of
-from gradsafe_plugins.report.merge import merge, note_missing_ranks
+from gradsafe_plugins.report.job_files import keep_earlier_attempt, now
+from gradsafe_plugins.report.merge import merge, missing_ranks, ranks_among
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.report.storage import is_stream, write_report
 from gradsafe_plugins.report.text import render_finding, summary_line
@@ -83,6 +84,7 @@ def give_verdict(job: Job, own: Reporter | None, status: int) -> bool:
 
     notes, reports = job.blind_spots() if job.is_intact else [_LOST], dict(others)
     everyone = [*others.values(), *([own.report] if own and own.report.has_trained else [])]
+    ranks, size = ranks_among(everyone)
     cut_short = None
     if status and others and not any(report.findings or report.blind_spots for report in everyone):
         cut_short = f"the command ended with {f'signal {-status}' if status < 0 else f'status {status}'}"
@@ -96,27 +98,34 @@ def give_verdict(job: Job, own: Reporter | None, status: int) -> bool:
         reports["the main process"].blind_spots += notes
         _store(job, reports["the main process"], say)
     elif notes:
-        _store(job, Report(blind_spots=notes, ended=True, cut_short=cut_short), say)
+        # Every machine may have notes, so each stores them beside its first rank's report.
+        rank = min(ranks) if 0 < len(ranks) < size else None
+        _store(job, Report(blind_spots=notes, ended=True, cut_short=cut_short), say, rank)
 
     merged = merge(reports)
     verdict = merged.report
     verdict.blind_spots += [note for note in notes if not any(note in spot for spot in verdict.blind_spots)]
-    if others:
-        note_missing_ranks(merged, reports.values())
+    if others and (missing := job.ranks() - ranks):
+        verdict.blind_spots.append(missing_ranks(len(missing), max(size, len(missing | ranks))))
     _recount(job, verdict)
     for finding in verdict.findings:
         if not job.was_shown(finding.identity):
             say(render_finding(finding))
     if others or not (own and own.ranks.rank):  # of ranks that are each a job of their own, the first speaks
-        say(summary_line(verdict, len(reports)))
+        is_part = others and 0 < len(ranks) < size
+        say(summary_line(verdict, f"{len(ranks):,} of {size:,} ranks" if is_part else _processes(len(reports))))
     job.close()
     return _fails_gate(job, verdict) or any(finding.outcome == "stopped" for finding in verdict.findings)
+
+
+def _processes(count: int) -> str:
+    return f"{count:,} processes" if count > 1 else ""
 
 
 def hand_in(job: Job, report: Report) -> None:
     """The report of checkers that stood in for the job's own, and whose findings have been shown."""
     if report.has_trained:
-        write_report(replace(report, job=job.name), job.new_path_for_verdict())
+        write_report(replace(report, job=job.name), job.new_path_for_verdict(), is_private=True)
         for finding in report.findings:
             job.note_shown(finding.identity)
         _store(job, report, show_if_possible)
@@ -153,12 +162,14 @@ def _ended(job: Job, name: str, report: Report) -> Report:
     return replace(report, ended=True)
 
 
-def _store(job: Job, report: Report, say: Callable[[str], None]) -> None:
+def _store(job: Job, report: Report, say: Callable[[str], None], rank: int | None = None) -> None:
     """For what no process's own report holds."""
+    report = replace(report, job=job.name, began=job.began, written=now())
     for path in map(Path, job.report_paths):
         try:
-            name = path if is_stream(path) else job.claim_name(path, None)
-            write_report(replace(report, job=job.name), name)
+            name = path if is_stream(path) else job.claim_name(path, rank, report)
+            keep_earlier_attempt(name, report, job.is_restart)
+            write_report(report, name)
         except OSError as error:
             say(f"gradsafe: could not write the report to {path}: {error}")
 
@@ -191,7 +202,7 @@ def wrap_sudden_ends(job: Job, follower: Follower, verdict: Verdict) -> None:
                 return execute(*args, **kwargs)
             path = job.new_path_for_verdict()
             with suppress(OSError):
-                write_report(replace(report, ended=True), path)
+                write_report(replace(report, ended=True), path, is_private=True)
             try:
                 return execute(*args, **kwargs)
             finally:  # it has failed, so this process goes on

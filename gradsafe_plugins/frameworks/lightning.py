@@ -20,6 +20,11 @@ def strategy_of(trainer: Any) -> Any:
     return trainer.strategy if hasattr(trainer, "strategy") else trainer.training_type_plugin
 
 
+def logging_step_of(trainer: Any) -> int:
+    """From Lightning 1.6.5 metrics go by batches, while `global_step` counts the steps of all optimizers."""
+    return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
+
+
 def unsupported_engine(trainer: Any) -> str | None:
     return engine_among([strategy_of(trainer)], UNSUPPORTED_STRATEGIES)
 

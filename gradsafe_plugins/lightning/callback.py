@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Sequence
 
 from gradsafe_plugins.adapter import FINDINGS_METRIC, FrameworkError, find_framework, start_checking, version_of
 from gradsafe_plugins.checker import Checker
-from gradsafe_plugins.frameworks.lightning import mark_batch, name_parts, unsupported_engine
+from gradsafe_plugins.frameworks.lightning import logging_step_of, mark_batch, name_parts, unsupported_engine
 from gradsafe_plugins.lightning.spawn import Mailbox
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.settings import Settings
@@ -147,4 +147,4 @@ class GradSafeCallback(Callback):
         if count != self._logged_count:
             self._logged_count = count
             for logger in metric_loggers_of(trainer):
-                logger.log_metrics({FINDINGS_METRIC: count}, step=trainer.global_step)
+                logger.log_metrics({FINDINGS_METRIC: count}, step=logging_step_of(trainer))

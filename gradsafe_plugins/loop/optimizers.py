@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
 import operator
@@ -19,6 +18,7 @@ from torch.optim import Optimizer
 from gradsafe_plugins._torch.devices import is_all_zero
 from gradsafe_plugins._torch.sharding import DEEPSPEED, FSDP2, Sharding
 from gradsafe_plugins.loop.events import Backward, Clip, Scale, Step, next_serial
+from gradsafe_plugins.source.bytecode import attributes_used
 from gradsafe_plugins.source.places import Place
 
 MAX_CONTRIBUTIONS = 32
@@ -203,12 +203,5 @@ def _takes_gradients(kind: type) -> bool:
     own = [base for base in kind.__mro__ if base is not Optimizer]
     methods = [value for base in own for value in vars(base).values() if isinstance(value, types.FunctionType)]
     codes = [function.__code__ for function in map(inspect.unwrap, methods) if hasattr(function, "__code__")]
-    for code in codes:  # grows while it is read
-        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    uses = {
-        (step.opname[:4], step.argval)
-        for code in codes
-        for step in dis.get_instructions(code)
-        if "ATTR" in step.opname or "METHOD" in step.opname
-    }
-    return bool({("LOAD", "grad"), ("LOAD", "step")} & uses) and ("STOR", "grad") not in uses
+    uses = {use for code in codes for use in attributes_used(code)}
+    return bool({("load", "grad"), ("load", "step")} & uses) and ("store", "grad") not in uses

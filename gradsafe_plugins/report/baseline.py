@@ -8,22 +8,25 @@ import os
 import re
 from typing import Iterable
 
+from gradsafe_plugins.report.job_files import read_job
+from gradsafe_plugins.report.merge import merge
 from gradsafe_plugins.report.model import Finding, Frame, Report, Site
+from gradsafe_plugins.report.redaction import redacted
 from gradsafe_plugins.report.roots import is_same_file
-from gradsafe_plugins.report.storage import read_job
 
 _STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|#.*""")
 
 
 class Baseline:
-    """Each of its findings excuses one line, so a second line with the same text is a new fault.
+    """Each of its findings excuses one writer and its victims, so a second line with the same text is a new fault.
 
     It serves as its own path in `Settings`, so that many checkers can share one reading.
     """
 
     def __init__(self, path: str, reports: Iterable[Report]) -> None:
         self._path = path
-        self._listed = [(finding, report.root) for report in reports for finding in report.findings]
+        files = {str(number): redacted(report) for number, report in enumerate(reports)}
+        self._listed = merge(files).report.findings if files else []
         self._excused: dict[object, object] = {}  # the identity of a later finding, by that of the listed one
 
     @classmethod
@@ -43,7 +46,7 @@ class Baseline:
         return repr(self._path)
 
     def lists(self, rule: str) -> bool:
-        return any(listed.rule == rule for listed, _ in self._listed)
+        return any(listed.rule == rule for listed in self._listed)
 
     def knows(self, finding: Finding, root: str | None) -> bool:
         """For a finding of a run in the project at `root`. The first line to ask for a listed one keeps it."""
@@ -80,26 +83,55 @@ class Baseline:
         new = finding.culprit
         found = [
             (abs(old.line - new.line), listed.identity)
-            for listed, old_root in self._listed
+            for listed in self._listed
             if new and (old := listed.culprit) and listed.rule == finding.rule
-            if _is_same_line(old, old_root, new, root) and not _is_copy(new, old)
+            if _is_same_line(old, new, root) and _has_same_parties(listed, finding, root)
+            if not _is_copy(new, old, root)
         ]
         return sorted(found, key=lambda match: match[0])
 
     def _knows_without_culprit(self, finding: Finding, root: str | None) -> bool:
         """A writer may be found only later in the run, or never. The line that saved the tensor stands in for it."""
-        alike = [(listed, old_root) for listed, old_root in self._listed if listed.rule == finding.rule]
+        alike = [listed for listed in self._listed if listed.rule == finding.rule]
         if not finding.victims:
-            return any(listed.identity == finding.identity for listed, _ in alike)
-        return all(
-            any(_is_same_line(old, old_root, new, root) for listed, old_root in alike for old in listed.victims)
-            for new in finding.victims
-        )
+            return redacted(Report([finding], root=root)).findings[0].identity in [listed.identity for listed in alike]
+        return _are_among([old for listed in alike for old in listed.victims], finding.victims, root)
 
 
-def _is_same_line(old: Frame, old_root: str | None, new: Frame, root: str | None) -> bool:
-    is_same_text = _text(old.source) == _text(new.source) and (bool(new.source) or old.line == new.line)
-    return is_same_text and is_same_file(old.file, old_root, new.file, root)
+def _has_same_parties(listed: Finding, finding: Finding, root: str | None) -> bool:
+    """One line may run many layers, as the call of a Sequential does. So their places in the model count too."""
+    assert listed.culprit and finding.culprit
+    # A finding shows only its first writer. Once that one is fixed, the next takes its place, with fewer victims.
+    is_same_writer = _is_same_module(listed.culprit, finding.culprit) or len(finding.victims) < len(listed.victims)
+    return is_same_writer and (not listed.victims or _are_among(listed.victims, finding.victims, root))
+
+
+def _are_among(listed: list[Site], victims: list[Site], root: str | None) -> bool:
+    """Each listed victim stands for one module."""
+    taken: dict[int, object] = {}
+    for new in victims:
+        fitting = [at for at, old in enumerate(listed) if _is_same_line(old, new, root) and _is_same_module(old, new)]
+        is_unnamed = not new.module or any(not listed[at].module for at in fitting)
+        if not any(is_unnamed or taken.setdefault(at, new.module) == new.module for at in fitting):
+            return False
+    return True
+
+
+def _is_same_module(old: Site, new: Site) -> bool:
+    """After the window no module is recorded. The first part of a path is only the name of a variable."""
+    return not (old.module and new.module) or _place_in_model(old) == _place_in_model(new)
+
+
+def _place_in_model(site: Site) -> tuple[str, str]:
+    path = (site.module or "").partition(".")[2]
+    # The class of one's own module may be renamed, and its line tells it apart anyway.
+    return path, site.module_class if site.module_class and site.module_class.startswith("torch.") else ""
+
+
+def _is_same_line(old: Frame, new: Frame, root: str | None) -> bool:
+    """A stored report has no text for a line outside the project."""
+    is_same_text = _text(old.source) == _text(new.source) if old.source else old.line == new.line
+    return is_same_text and is_same_file(old.file, new.file, root)
 
 
 def _text(source: str) -> str:
@@ -107,9 +139,9 @@ def _text(source: str) -> str:
     return "".join(_STRING_OR_COMMENT.sub(r"\1", source).split())
 
 
-def _is_copy(new: Site, old: Site) -> bool:
+def _is_copy(new: Site, old: Site, root: str | None) -> bool:
     """Whether the listed line is still in its function, and this is another. A run need not execute both."""
-    lines = linecache.getlines(new.file)
+    lines = linecache.getlines(new.file if new.file.startswith("<") else os.path.join(root or "", new.file))
     text = _text(new.source)
     twins = [number for number, line in enumerate(lines, 1) if text and _text(line) == text]
     if len(twins) < 2 or new.line not in twins:

@@ -21,6 +21,7 @@ _CLASSES = frozenset(
     | {"saved", "overwritten", "needed", "culprit"}
 )
 
+_MAX_LANES = 12
 _PAGE = """<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -79,7 +80,7 @@ def _blind_spots(report: Report) -> str:
 
 
 def _header(merged: Merged) -> str:
-    sources = f"<p>Merged from {_text(', '.join(merged.sources))}</p>" if len(merged.sources) > 1 else ""
+    sources = f"<p>Merged from {_text(phrases.sources(merged.sources))}</p>" if len(merged.sources) > 1 else ""
     return (
         f'<header><p class="brand">gradsafe report</p><h1>{_verdict(merged.report)}</h1>'
         f'<p class="summary">{_text(summary_line(merged.report))}</p>{sources}</header>'
@@ -110,7 +111,7 @@ def _contents(findings: list[Finding]) -> str:
 
 
 def _finding(finding: Finding, seen_in: list[str], anchor: str = "") -> str:
-    facts = phrases.facts(finding) + ([("reported by", ", ".join(seen_in))] if seen_in else [])
+    facts = phrases.facts(finding) + ([("reported by", phrases.sources(seen_in))] if seen_in else [])
     parts = [
         f'<p class="tags"><span class="rule">{_text(finding.severity)}[{_text(finding.rule)}]</span> '
         f'<span class="pill {_class(finding.outcome)}">{_text(finding.outcome)}</span></p>',
@@ -150,6 +151,8 @@ def _place(place: phrases.Excerpt) -> str:
 def _timelines(finding: Finding) -> str:
     names = (name for entry in (*finding.timeline, *finding.corrected) for name in entry.optimizers)
     lanes = list(dict.fromkeys(names))
+    if len(lanes) > _MAX_LANES:  # those that the finding is about come first
+        lanes = sorted(lanes, key=lambda name: name not in finding.optimizers.values())[:_MAX_LANES]
     name_of = phrases.event_places(finding)
     figures = [
         f"<figure><figcaption>{title}</figcaption>{_timeline(entries, lanes, name_of)}</figure>"
@@ -160,13 +163,15 @@ def _timelines(finding: Finding) -> str:
 
 
 def _timeline(entries: list[TimelineEntry], lanes: list[str], name_of: Callable[[Frame], str]) -> str:
-    """Time runs down. The first lane holds what touches no optimizer, and the last column holds the fault's path."""
+    """Time runs down. The first lane holds what has no lane of its own, and the last column holds the fault's path."""
     marked = [index for index, entry in enumerate(entries) if entry.role]
     rows = []
     for index, entry in enumerate(entries):
         chip = f'<span class="chip {_class(entry.kind)}">{_text(phrases.action(entry))}</span>'
-        touched = [not entry.optimizers, *(name in entry.optimizers for name in lanes)]
-        cells = "".join(f'<td class="lane">{chip if here else ""}</td>' for here in touched)
+        others = [name for name in entry.optimizers if name not in lanes]
+        first = f"{chip} {_text(phrases.sources(others))}".rstrip() if others or not entry.optimizers else ""
+        chips = [first, *(chip if name in entry.optimizers else "" for name in lanes)]
+        cells = "".join(f'<td class="lane">{content}</td>' for content in chips)
         path = ["path"]
         if marked and marked[0] < index <= marked[-1]:
             path.append("from-above")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Collection, Hashable, Iterable, Mapping
 
+from gradsafe_plugins.report import phrases
 from gradsafe_plugins.report.model import MAX_VICTIMS, Checked, Finding, Report, Site
 
 
@@ -55,12 +56,14 @@ def merge(files: Mapping[str, Report]) -> Merged:
     return Merged(merged, list(reports), [list(sources) for sources in seen_in.values()])
 
 
-def note_missing_ranks(merged: Merged, reports: Collection[Report]) -> None:
-    """For reports that are meant to stand for a whole job."""
+def ranks_among(reports: Collection[Report]) -> tuple[set[int], int]:
+    """Return the ranks that wrote these, and how many their job has."""
     size = max((report.world_size or 0 for report in reports), default=0)
-    missing = size - len({report.rank for report in reports if report.rank is not None})
-    if missing > 0:
-        merged.report.blind_spots.append(f"no report from {missing} of {size} ranks")
+    return {report.rank for report in reports if report.rank is not None}, size
+
+
+def missing_ranks(count: int, size: int) -> str:
+    return f"no report from {count:,} of {size:,} ranks"
 
 
 def _is_note(report: Report) -> bool:
@@ -103,4 +106,7 @@ def _blind_spots(reports: Mapping[str, Report]) -> list[str]:
     for source, report in reports.items():
         for spot in [*report.blind_spots, *(["nothing was checked"] if report.checked.is_nothing else [])]:
             sources.setdefault(spot, {})[source] = None
-    return [spot if len(names) == len(reports) else f"{', '.join(names)}: {spot}" for spot, names in sources.items()]
+    return [
+        spot if len(names) == len(reports) else f"{phrases.sources([*names])}: {spot}"
+        for spot, names in sources.items()
+    ]

@@ -134,8 +134,11 @@ class Report(_Shown):
     ended: bool | None = None  # False while the run goes on, or if it was killed; None if not recorded
     world_size: int | None = None  # the number of ranks
     job: str | None = None  # shared by the processes of one `gradsafe run` or `exec`
-    root: str | None = None  # the project's top folder, by which a baseline's files are found in another checkout
+    root: str | None = None  # the project's top folder; None in a stored report, whose paths start there
     cut_short: str | None = None  # why the run or its checking did not get to its end; it then fails a gate
+    # These two, in milliseconds since 1970, tell which files on a shared folder belong together.
+    began: int | None = field(default=None, compare=False)  # the job, or its first attempt
+    written: int | None = field(default=None, compare=False)
 
     @property
     def has_trained(self) -> bool:

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import json
-import re
 from dataclasses import MISSING, fields
 from typing import Any
 
+from gradsafe_plugins.report import model
 from gradsafe_plugins.report.model import SCHEMA, Checked, Finding, Frame, Report, Site, TimelineEntry
 
 _RECORDS: dict[str, Any] = {record.__name__: record for record in (Checked, Finding, Frame, Site, TimelineEntry)}
 _SCALARS = {"str": (str, "text"), "int": (int, "a whole number"), "bool": (bool, "true or false")}
 _CHOICES = {"severity": ("error", "warning", "note"), "outcome": ("repaired", "stopped", "flagged")}
 _LARGEST_NUMBER = 2**63
+# Ten times what one run writes, since pytest merges runs, and a stop or a corrected order may add to a full list.
+_LONGEST_LISTS = {
+    "Finding": 10 * model.MAX_FINDINGS,
+    "Site": 10 * model.MAX_VICTIMS,
+    "Frame": 10 * model.MAX_STACK,
+    "TimelineEntry": 10 * model.MAX_TIMELINE,
+    "str": 100_000,
+}
 
 
 def report_from_json(content: bytes) -> Report:
@@ -71,14 +79,17 @@ def _value(annotation: str, data: object, where: str) -> Any:
         return None if data is None else _value(annotation[: -len(" | None")], data, where)
     if annotation in _RECORDS:
         return _record(_RECORDS[annotation], data, where)
-    if item := re.fullmatch(r"list\[(.+)\]", annotation):
+    container, _, inner = annotation[:-1].partition("[")
+    if container == "list":
         if not isinstance(data, list):
             raise _mismatch(where, "a list", data)
-        return [_value(item[1], entry, f"{where}[{index}]") for index, entry in enumerate(data)]
-    if item := re.fullmatch(r"dict\[str, (.+)\]", annotation):
+        if len(data) > _LONGEST_LISTS[inner]:
+            raise ValueError(f"{where} has {len(data):,} entries, and the limit is {_LONGEST_LISTS[inner]:,}")
+        return [_value(inner, entry, f"{where}[{index}]") for index, entry in enumerate(data)]
+    if container == "dict":
         if not isinstance(data, dict):
             raise _mismatch(where, "an object", data)
-        return {key: _value(item[1], entry, f"{where}[{key[:40]!r}]") for key, entry in data.items()}
+        return {key: _value("str", entry, f"{where}[{key[:40]!r}]") for key, entry in data.items()}
     expected, description = _SCALARS[annotation]
     if type(data) is not expected:
         raise _mismatch(where, description, data)

@@ -15,6 +15,7 @@ _CULPRIT_LABELS = {rule: explanation.culprit_label for rule, explanation in CATA
 _VICTIM_LABELS = {rule: explanation.victim_label for rule, explanation in CATALOGUE.items()}
 _OPTIMIZER_LABELS = {"stepped": "optimizer", "leaked_into": "leaked into", "meant_for": "meant for"}
 _STOCK_PYTORCH = {"raises": "would have raised an error", "silent": "would have stayed silent"}
+_MAX_SOURCES = 16
 _CELL = re.compile(r"<(Cell In\[\d+\])>")
 # A comment at the end of a line. One that holds a quote may be the inside of a string, so it does not count.
 _COMMENT = re.compile(r"\s+#[^'\"]*$")
@@ -152,6 +153,12 @@ def short_path(file: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def sources(names: Sequence[str]) -> str:
+    """The ranks or files that something came from. A job may have thousands."""
+    more = len(names) - _MAX_SOURCES
+    return ", ".join(names[:_MAX_SOURCES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def size(byte_count: int) -> str:

@@ -8,7 +8,11 @@ from pathlib import Path
 
 from gradsafe_plugins.report.phrases import is_cell
 
+ELSEWHERE = ".../"  # stands for the folder of a file that is outside the project
+
+_MARKS = (".git", "pyproject.toml")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.+)")
+_ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")  # a report may come from another system
 
 
 def project_root(folder: str | os.PathLike[str] = ".") -> str | None:
@@ -17,36 +21,53 @@ def project_root(folder: str | os.PathLike[str] = ".") -> str | None:
         here = Path(os.path.abspath(folder))
     except OSError:
         return None
-    marked = (it for mark in (".git", "pyproject.toml") for it in (here, *here.parents) if os.path.exists(it / mark))
+    marked = (it for mark in _MARKS for it in (here, *here.parents) if os.path.exists(it / mark))
     return str(next(marked, here))
+
+
+def is_marked(folder: str) -> bool:
+    """Whether something in it shows that it is the top of a project."""
+    return any(os.path.exists(os.path.join(folder, mark)) for mark in _MARKS)
+
+
+def is_absolute(file: str) -> bool:
+    return bool(_ABSOLUTE.match(file))
 
 
 def within(file: str, folder: str | None) -> str | None:
     """The file's path from that folder, with forward slashes. None if it is not inside."""
-    path, start = _slashed(file), _slashed(folder or "").rstrip("/") + "/"
+    path, start = slashed(file), slashed(folder or "").rstrip("/") + "/"
     return path[len(start) :] if folder and path.startswith(start) else None
 
 
-def is_same_file(old: str, old_root: str | None, new: str, new_root: str | None) -> bool:
-    """Whether a file of an earlier run, perhaps on another machine, is this one of a later run."""
-    old, new = _slashed(old), _slashed(new)
+def in_package(file: str) -> str | None:
+    """The file's path from its site-packages. None if it is not installed."""
+    match = _INSTALLED.fullmatch(slashed(file))
+    return match[1] if match else None
+
+
+def is_same_file(old: str, new: str, root: str | None) -> bool:
+    """Whether `old`, from a stored report, names the file `new` of a run in the project at `root`."""
+    old, new = slashed(old), within(new, root) or slashed(new)
     if old == new or (is_cell(old) and is_cell(new)):  # a cell has a new number at each run
         return True
-    installed = [match[1] for match in map(_INSTALLED.fullmatch, (old, new)) if match]
+    installed = list(filter(None, map(in_package, (old, new))))
     if len(installed) == 2:
         return installed[0] == installed[1]
     if installed:  # a package that is installed on one machine, and run from its source on the other
-        return "/" in installed[0] and all(path.endswith(f"/{installed[0]}") for path in (old, new))
-    name = within(new, new_root)
-    return name is not None and name == (within(old, old_root) if old_root else _longest_end_in(new_root or "", old))
+        return "/" in installed[0] and all(f"/{path}".endswith(f"/{installed[0]}") for path in (old, new))
+    if old.startswith(ELSEWHERE):
+        return is_absolute(new) and new.endswith(f"/{old[len(ELSEWHERE) :]}")
+    # The top is found by `.git`, so it may lie deeper in a copy without that, such as an image or an archive.
+    is_end = old.endswith(f"/{new}") or new.endswith(f"/{old}")
+    return is_end and _longest_end_in(root or "", old) in (new, None)
 
 
 def _longest_end_in(root: str, file: str) -> str | None:
-    """For a report that did not record its root."""
     parts = file.split("/")
-    ends = ("/".join(parts[start:]) for start in range(1, len(parts)))
+    ends = ("/".join(parts[start:]) for start in range(len(parts)))
     return next((end for end in ends if os.path.isfile(os.path.join(root, end))), None)
 
 
-def _slashed(path: str) -> str:
+def slashed(path: str) -> str:
     return path.replace("\\", "/")

@@ -11,18 +11,19 @@ from urllib.parse import quote
 from gradsafe_plugins.explanations import CATALOGUE, as_text
 from gradsafe_plugins.report import phrases
 from gradsafe_plugins.report.gate import gap_in
-from gradsafe_plugins.report.model import Finding, Frame, Report
-from gradsafe_plugins.report.roots import project_root, within
+from gradsafe_plugins.report.model import Finding, Frame, Report, Site
+from gradsafe_plugins.report.roots import ELSEWHERE, project_root, within
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _BASE = "%SRCROOT%"
 _MARKUP = str.maketrans({"[": r"\[", "]": r"\]", "{": "{{", "}": "}}"})  # of links and placeholders
 
 
-def render_sarif(report: Report, version: str, has_baseline: bool) -> str:
-    """`version` is gradsafe's. Without a baseline, no result is called new."""
+def render_sarif(report: Report, version: str, has_baseline: bool, stored_in: str) -> str:
+    """`report` is a redacted one, from the file `stored_in`. Without a baseline, no result is called new."""
     rules = list(dict.fromkeys(finding.rule for finding in report.findings))
-    results = [{**_result(finding, report.root), "ruleIndex": rules.index(finding.rule)} for finding in report.findings]
+    last_resort = Frame(within(os.path.abspath(stored_in), project_root()) or os.path.basename(stored_in), 1)
+    results = [{**_result(finding, last_resort), "ruleIndex": rules.index(finding.rule)} for finding in report.findings]
     if has_baseline or any(finding.known for finding in report.findings):
         for result, finding in zip(results, report.findings):
             result["baselineState"] = "unchanged" if finding.known else "new"
@@ -35,7 +36,7 @@ def render_sarif(report: Report, version: str, has_baseline: bool) -> str:
     run = {
         "tool": {"driver": driver},
         "invocations": [invocation],
-        "originalUriBaseIds": {_BASE: {"uri": Path.cwd().as_uri().rstrip("/") + "/"}},
+        "originalUriBaseIds": {_BASE: {"description": {"text": "The top of the repository."}}},
         "results": results,
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
@@ -53,42 +54,42 @@ def _rule(name: str) -> dict[str, Any]:
     }
 
 
-def _result(finding: Finding, root: str | None) -> dict[str, Any]:
-    places = [place for place in phrases.excerpts(finding) if not place.site.file.startswith("<")]
-    main = next((place for place in places if place.role == "culprit"), places[0] if places else None)
-    related = [place for place in places if place is not main]
+def _result(finding: Finding, last_resort: Frame) -> dict[str, Any]:
+    """GitHub rejects a whole file for one result with no location, and can show only the repository's files."""
+    places = sorted(phrases.excerpts(finding), key=lambda place: place.role != "culprit")
+    located = [(_in_project(place.site), f"{place.label} {place.details}") for place in places]
+    main, *related = [(frame, label) for frame, label in located if frame] or [(last_resort, "reported")]
     text = f"{finding.message}. Help: {finding.advice}" if finding.advice else finding.message
-    if finding.culprit and finding.culprit.file.startswith("<"):  # a cell or a doctest has no file to point at
+    if finding.culprit and main[0] is not finding.culprit:
         text = f"At {phrases.location(finding.culprit)}: {text}"
     return {
         "ruleId": finding.rule,
         "level": finding.severity,
         "message": _message(text),
-        "locations": [_location(main.site, root, f"{main.label} {main.details}")] if main else [],
-        "relatedLocations": [
-            {"id": number, **_location(place.site, root, f"{place.label} {place.details}")}
-            for number, place in enumerate(related, 1)
-        ],
+        "locations": [_location(*main)],
+        "relatedLocations": [{"id": number, **_location(*place)} for number, place in enumerate(related, 1)],
         "occurrenceCount": max(finding.count, 1),
         "properties": {"outcome": finding.outcome, "stockPyTorch": finding.stock_pytorch},
     }
 
 
-def _location(frame: Frame, root: str | None, label: str) -> dict[str, Any]:
-    physical: dict[str, Any] = {"artifactLocation": _artifact(frame.file, root)}
-    if frame.line > 0:
-        physical["region"] = {"startLine": frame.line, "snippet": {"text": frame.source}}
-    return {"physicalLocation": physical, "message": _message(label.strip())}
+def _in_project(site: Site) -> Frame | None:
+    """Return the site, or its nearest caller if it lies in a package, a cell or a doctest."""
+    frames = (site, *reversed(site.stack))
+    return next((frame for frame in frames if frame.file and not frame.file.startswith(("<", ELSEWHERE))), None)
 
 
-def _artifact(file: str, root: str | None) -> dict[str, str]:
-    name, in_project = within(file, os.getcwd()), within(file, root)
-    if name is None and in_project is not None:  # the run may have been made in another checkout, or a container
-        local = os.path.join(project_root() or "", in_project)
-        name = within(local, os.getcwd()) if os.path.isfile(local) else None
-    if name is None and os.path.isabs(file):
-        return {"uri": Path(file).as_uri()}
-    return {"uri": quote(os.fsencode(name or file)), "uriBaseId": _BASE}
+def _location(frame: Frame, label: str) -> dict[str, Any]:
+    artifact = {"uri": quote(os.fsencode(_from_top(frame.file))), "uriBaseId": _BASE}
+    region = {"startLine": max(frame.line, 1), "snippet": {"text": frame.source}}
+    return {"physicalLocation": {"artifactLocation": artifact, "region": region}, "message": _message(label.strip())}
+
+
+def _from_top(file: str) -> str:
+    """A run in a copy without `.git` may have taken a deeper folder for the top."""
+    top, here = project_root() or "", Path.cwd()
+    paths = (os.path.join(folder, file) for folder in (Path(top), here, *here.parents))
+    return next((name for path in paths if os.path.isfile(path) and (name := within(path, top))), file)
 
 
 def _message(text: str) -> dict[str, str]:

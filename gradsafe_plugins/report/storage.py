@@ -1,27 +1,30 @@
-"""Reports on disk, and the files that the processes of one job write when they are all asked for one report."""
+"""Reports on disk."""
 
 from __future__ import annotations
 
 import json
 import os
-import re
 import shutil
 import stat
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.report.parse import report_from_json
+from gradsafe_plugins.report.redaction import redacted
 
 MAX_REPORT_MB = 64
+_TRIES = 10
 
 
-def write_report(report: Report, path: str | os.PathLike[str]) -> str:
-    """Write the report as JSON, and return that text. Another process sees the old file or the new, never a part."""
-    text = json.dumps(report.to_dict(), indent=2) + "\n"
-    write_atomically(text, path)
-    return text
+def write_report(report: Report, path: str | os.PathLike[str], is_private: bool = False) -> None:
+    """Write the report as JSON. Another process sees the old file or the new, never a part."""
+    write_atomically(as_json(report, is_private), path)
+
+
+def as_json(report: Report, is_private: bool = False) -> str:
+    """Only a private report, which stays in a job's temporary folder, keeps its absolute paths."""
+    return json.dumps((report if is_private else redacted(report)).to_dict(), indent=2) + "\n"
 
 
 def write_atomically(text: str, path: str | os.PathLike[str]) -> None:
@@ -38,6 +41,10 @@ def write_atomically(text: str, path: str | os.PathLike[str]) -> None:
             os.fsync(file.fileno())
         with suppress(OSError):
             shutil.copymode(target, draft)
+        for _ in range(_TRIES - 1):
+            with suppress(PermissionError):  # Windows refuses while another process reads the file
+                return os.replace(draft, target)
+            time.sleep(0.02)
         os.replace(draft, target)
     finally:
         with suppress(OSError):
@@ -103,52 +110,3 @@ def is_stream(path: str | os.PathLike[str]) -> bool:
 def _draft_beside(target: str) -> str:
     # os.urandom leaves the program's random state alone.
     return os.path.join(os.path.dirname(target), f".gradsafe-{os.urandom(8).hex()}.tmp")
-
-
-def new_job_name() -> str:
-    """Begins with the time in milliseconds."""
-    return f"{int(time.time() * 1000)}-{os.urandom(4).hex()}"
-
-
-def name_for_process(path: Path, rank: int | None, number: int = 1) -> Path:
-    """Where one process writes the report that was asked for at `path`. `number` counts those of the same rank."""
-    marks = ("" if rank is None else f".rank{rank}") + ("" if number == 1 else f".process{number}")
-    return path.with_name(f"{path.stem}{marks}{path.suffix}")
-
-
-def is_among_files_of(file: str | os.PathLike[str], report: str | os.PathLike[str]) -> bool:
-    """Whether a job that is asked for `report` may write `file`."""
-    one, path = Path(os.path.realpath(file)), Path(os.path.realpath(report))
-    return one == path or (one.parent == path.parent and bool(_marked_names(path).fullmatch(one.name)))
-
-
-def _marked_names(path: Path) -> re.Pattern[str]:
-    return re.compile(rf"{re.escape(path.stem)}(?=\.)(\.rank\d+)?(\.process\d+)?{re.escape(path.suffix)}")
-
-
-def _names_of_processes(path: Path) -> list[Path]:
-    """The files beside `path` that `name_for_process` may have named."""
-    marked = _marked_names(path)
-    try:
-        return sorted(other for other in path.parent.iterdir() if other != path and marked.fullmatch(other.name))
-    except OSError:
-        return []
-
-
-def read_job(name: str) -> dict[str, Report]:
-    """The file of that name, if any, and those of its job's other processes. An earlier job may have left more."""
-    others = _names_of_processes(Path(name))
-    named = {name: read_report(name)} if os.path.exists(name) or not others else {}
-    if named and named[name].job is None:
-        return named
-    reports = {**named, **{str(path): read_report(path) for path in others}}
-    leader = reports[name if named else max(reports, key=os.path.getmtime)]
-    chosen = {path: report for path, report in reports.items() if report.job == leader.job}
-    # A rank that was started by itself, or on another machine, is a job of its own that ran at the same time.
-    began = (leader.job or "").partition("-")[0]
-    ranks = {report.rank for report in chosen.values()}
-    for path, report in reports.items():
-        is_fellow = leader.world_size and report.world_size == leader.world_size and report.rank not in ranks
-        if is_fellow and (not began.isdecimal() or os.path.getmtime(path) * 1000 >= int(began)):
-            chosen[path] = report
-    return chosen

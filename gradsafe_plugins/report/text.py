@@ -37,7 +37,7 @@ def render_report(report: Report, seen_in: Sequence[Sequence[str]] = ()) -> str:
     """For a merged report, `seen_in` names the ranks of each finding."""
     blocks = [render_finding(finding) for finding in report.findings]
     for index, sources in enumerate(seen_in):
-        blocks[index] += f"\n  reported by: {printable(', '.join(sources))}"
+        blocks[index] += f"\n  reported by: {printable(phrases.sources(sources))}"
     if report.blind_spots:
         blocks.append("\n".join(f"blind spot: {printable(spot)}" for spot in report.blind_spots))
     return "\n\n".join([*blocks, summary_line(report)])
@@ -60,8 +60,8 @@ def short_form(shown: Report | Finding) -> str:
     return f"<Report: {'; '.join(filter(None, parts))}>"
 
 
-def summary_line(report: Report, processes: int = 1) -> str:
-    """One line on how long the run was, how much of it was checked, and what was found."""
+def summary_line(report: Report, processes: str = "") -> str:
+    """One line on how long the run was, how much of it was checked and in which `processes`, and what was found."""
     return _summary(report, NOT_ENDED if report.ended is False else "", processes)
 
 
@@ -87,7 +87,7 @@ def _extent(checked: Checked) -> str:
     return f"{text} ({by_value:,} by value, {length - by_value:,} only for writes through PyTorch)"
 
 
-def _summary(report: Report, unfinished: str, processes: int = 1) -> str:
+def _summary(report: Report, unfinished: str, processes: str = "") -> str:
     """`unfinished` says why this is not the whole run's verdict."""
     checked = report.checked
     if checked.is_nothing:
@@ -96,7 +96,7 @@ def _summary(report: Report, unfinished: str, processes: int = 1) -> str:
     else:
         is_clean = not (report.blind_spots or checked.unchecked_iterations or report.cut_short)
         verdict = "no findings so far" if unfinished else "clean" if is_clean else "no findings"
-        where = f", in {processes} processes" if processes > 1 else ""
+        where = f", in {processes}" if processes else ""
         parts = [_extent(checked) + where, _tally(report.findings) or verdict]
     if report.blind_spots:
         first = printable(report.blind_spots[0])

@@ -6,9 +6,7 @@ import itertools
 import logging
 import os
 import weakref
-from contextlib import suppress
 from pathlib import Path
-from time import monotonic
 from typing import Any, Callable
 
 import torch.distributed as distributed
@@ -16,55 +14,14 @@ import torch.distributed as distributed
 from gradsafe_plugins._torch.process_groups import add_across_ranks, default_group
 from gradsafe_plugins.job import Job
 from gradsafe_plugins.report.console import show_if_possible
+from gradsafe_plugins.report.job_files import keep_earlier_attempt, name_for_process, now, was_restarted
 from gradsafe_plugins.report.model import Finding, Report
 from gradsafe_plugins.report.progress_bars import log_clear_of_bars
-from gradsafe_plugins.report.storage import check_writable, is_stream, name_for_process, write_report
+from gradsafe_plugins.report.storage import check_writable, is_stream
 from gradsafe_plugins.report.text import render_finding
-
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0  # seconds between two writes that bring only new counts
-_PAUSE_PER_WRITE = 100  # times as long as the write took, so that a slow disk costs 1% of the run
+from gradsafe_plugins.session.live_file import LiveFile
 
 _runs = itertools.count()
-
-
-class _LiveFile:
-    """A report file that follows the run, so that it needs no signal handler to survive a kill."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.is_stream = is_stream(path)
-        self._news: object = None
-        self._counts: object = None
-        self._due_at = 0.0
-        self._unfinished: str | None = None  # the text that was written last, unless the run had ended
-
-    def is_behind(self, report: Report) -> bool:
-        """News is written at once, and counts after a pause."""
-        return _news_in(report) != self._news or (monotonic() >= self._due_at and _counts_in(report) != self._counts)
-
-    def write(self, report: Report) -> None:
-        start = monotonic()
-        # If the write fails, these make it be tried again after the longest pause.
-        self._news, self._counts, self._due_at = _news_in(report), None, start + _LONGEST_PAUSE
-        text = write_report(report, self.path)
-        self._counts, self._unfinished = _counts_in(report), None if report.ended or self.is_stream else text
-        end = monotonic()
-        self._due_at = end + min(max(_PAUSE_PER_WRITE * (end - start), _SHORTEST_PAUSE), _LONGEST_PAUSE)
-
-    def discard(self) -> None:
-        """The report goes on under another name. An unfinished one left here would be read in its place."""
-        with suppress(OSError, ValueError):
-            if self._unfinished and self.path.read_text(encoding="utf-8") == self._unfinished:
-                self.path.unlink()
-
-
-def _news_in(report: Report) -> object:
-    findings = [(id(found), found.outcome, len(found.victims), found.stock_pytorch) for found in report.findings]
-    return findings, tuple(report.blind_spots), report.ended, report.checked.is_nothing
-
-
-def _counts_in(report: Report) -> object:
-    return [*vars(report.checked).values(), *(finding.count for finding in report.findings)]
 
 
 class Output:
@@ -76,10 +33,11 @@ class Output:
         self._ranks = ranks
         self._logger: logging.Logger | None = None
         self._paths: list[Path] = []  # the program's own
-        self._files: dict[Path, _LiveFile] = {}  # by the path that was given, which names no rank
+        self._files: dict[Path, LiveFile] = {}  # by the path that was given, which names no rank
         self._unwritable: set[Path] = set()
         self._process = os.getpid()
         self._run = next(_runs)
+        self._began, self._is_restart = now(), was_restarted()
         self._job: Job | None = None
         self._job_paths: list[Path] = []  # written only by a process that trains
         self._claimed: dict[tuple[Path, int | None], Path] = {}
@@ -98,6 +56,7 @@ class Output:
 
     def join(self, job: Job) -> None:
         self._job, self._job_paths = job, list(map(Path, job.report_paths))
+        self._began, self._is_restart, self._ranks.on_known = job.began, job.is_restart, job.note_rank
         if job.owner != os.getpid():
             self._for_verdict = job.new_path_for_verdict()
             self._job_paths.append(self._for_verdict)
@@ -118,8 +77,15 @@ class Output:
             return
         for path in self._paths_for(report):
             file = self._files.get(path)
-            if file is None or (not file.is_stream and file.is_behind(report)):
+            if file is None:
                 self._write(report, path, to_stream=False)
+            elif not file.is_stream and (file.lacks_news(report) or file.lacks_counts(report)):
+                self._ranks.enter_in(report)
+                if file.lacks_news(report):
+                    self._write(report, path)
+                else:
+                    self._tell_error(path)
+                    file.write_in_background(report)
 
     def _paths_for(self, report: Report) -> list[Path]:
         return self._paths + self._job_paths if self._job_paths and report.has_trained else self._paths
@@ -127,31 +93,39 @@ class Output:
     def _write(self, report: Report, path: Path, to_stream: bool = True) -> None:
         self._ranks.enter_in(report)
         report.job = self._job.name if self._job else None
-        own = self._own_name(path, report.rank)
+        report.began = report.began or self._began
+        own = self._own_name(path, report)
         file = self._files.get(path)
         if file is None or file.path != own:
             if file is not None:
                 file.discard()
-            file = self._files[path] = _LiveFile(own)
-        try:
-            if to_stream or not file.is_stream:
-                file.write(report)
-        except OSError as error:  # a full disk is no reason to end the training
-            if own not in self._unwritable and path != self._for_verdict:
-                self._emit(f"gradsafe: could not write the report to {own}: {error}", logging.WARNING)
-            self._unwritable.add(own)
+            keep_earlier_attempt(own, report, self._is_restart)
+            file = self._files[path] = LiveFile(own, is_private=path == self._for_verdict)
+        if to_stream or not file.is_stream:
+            file.write(report)
+            self._tell_error(path)
 
-    def _own_name(self, path: Path, rank: int | None) -> Path:
+    def _tell_error(self, path: Path) -> None:
+        file = self._files[path]
+        if file.error is not None and file.path not in self._unwritable:
+            self._unwritable.add(file.path)
+            if path != self._for_verdict:
+                self._emit(f"gradsafe: could not write the report to {file.path}: {file.error}", logging.WARNING)
+
+    def _own_name(self, path: Path, report: Report) -> Path:
+        job, rank = self._job, report.rank
         if path.is_char_device() or (rank is None and is_stream(path)):
             return path
-        if self._job is None:
+        if job is None:
             return name_for_process(path, rank)
         if path == self._for_verdict:
-            self._job.show_alive(path.stem)
+            job.show_alive(path.stem)
             return path
         if (path, rank) not in self._claimed:
-            claim = self._job.claim_name if path in self._job_paths else self._job.take_over_name
-            self._claimed[path, rank] = claim(path, rank)
+            is_jobs = path in self._job_paths
+            self._claimed[path, rank] = (
+                job.claim_name(path, rank, report) if is_jobs else job.take_over_name(path, rank)
+            )
         return self._claimed[path, rank]
 
     def tell(self, finding: Finding, subject: object) -> None:
@@ -196,6 +170,7 @@ class Ranks:
 
     def __init__(self) -> None:
         self.missing = 0  # ranks that have not signed
+        self.on_known: Callable[[int], None] = lambda rank: None
         self._rank: int | None = None
         self.size: int | None = None
         self._signed: Callable[[], Any] = lambda: None  # the group
@@ -211,6 +186,7 @@ class Ranks:
                 rank, size = str(distributed.get_rank()), str(distributed.get_world_size())
             if rank.isdecimal() and size.isdecimal() and int(size) > 1:
                 self._rank, self.size = int(rank), int(size)
+                self.on_known(self._rank)
         return self._rank
 
     def enter_in(self, report: Report) -> None:

@@ -147,7 +147,10 @@ class Reporter:
                 if alarm.stops or alarm.forward_traceback:
                     renewed = self._finding(alarm, iteration)
                     entry.finding.message, entry.finding.advice = renewed.message, renewed.advice
+                victims = len(entry.finding.victims)
                 self._add_details(entry, alarm)
+                if entry.finding.known and self.baseline is not None and len(entry.finding.victims) > victims:
+                    entry.finding.known = self.baseline.knows(entry.finding, self.report.root)
             if is_new:
                 self._save()
             return entry.finding, is_new

@@ -7,8 +7,10 @@ import enum
 import sys
 from types import CodeType
 
+from gradsafe_plugins.source.bytecode import variables_loaded
+
 _CALLS = ("PRECALL", "CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD", "CALL_FUNCTION_EX")
-_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW")
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME")
 _COMBINING = ("BUILD_", "BINARY_", "UNARY_", "COMPARE_OP", "IS_OP", "CONTAINS_OP")
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _LONGEST_CALL = 2000  # instructions
@@ -53,23 +55,24 @@ class Bytecode:
             position += 1
         if position is None:
             return Use.OTHER
-        if steps[position].opname not in _LOADS and not (steps[position].opname in _CALLS and self._uses_getattr):
+        first = steps[position]
+        if not (first.opname in _LOADS or variables_loaded(first) or (first.opname in _CALLS and self._uses_getattr)):
             return Use.OTHER
         position += 2 if steps[position].opname == "PRECALL" else 1
-        if sys.version_info >= (3, 13) and steps[position].opname == "PUSH_NULL":
-            position += 1
         above = 0
         for _ in range(_LONGEST_CALL):
             step = steps[position]
             if step.opname in _CALLS and not (step.opname == "CALL" and sys.version_info[:2] == (3, 11)):
                 if above <= _slots_taken(step):
                     return self._kind_of_call(position) if 0 < above == _slots_taken(step) else Use.OTHER
-            elif step.opname == "STORE_FAST" and not above:
-                return self._use_of_variable(step.argval)
+            elif step.opname.startswith("STORE_FAST") and not above:
+                return self._use_of_variable(step.argval if isinstance(step.argval, str) else step.argval[0])
             elif step.opname in _ENDS or (not above and step.opname in ("LOAD_ATTR", "LOAD_METHOD")):
                 return Use.OTHER
             jumps = step.opname in ("JUMP_FORWARD", "JUMP_ABSOLUTE") or step.opname == "FOR_ITER"
-            above += dis.stack_effect(step.opcode, step.arg, jump=jumps)
+            # From Python 3.13 a NULL follows what is to be called, after any branches that choose it have met.
+            if above or step.opname != "PUSH_NULL" or sys.version_info < (3, 13):
+                above += dis.stack_effect(step.opcode, step.arg, jump=jumps)
             # What makes one value out of several has taken ours too, if nothing is left above it.
             if above < step.opname.startswith(_COMBINING) or position + 1 == len(steps):
                 return Use.OTHER
@@ -77,9 +80,9 @@ class Bytecode:
         return Use.OTHER
 
     def _use_of_variable(self, name: str) -> Use:
-        # Python 3.13 loads two variables with one instruction, which then counts as another use.
-        loads = [step for step in self._steps if "LOAD_FAST" in step.opname and name in _names_loaded(step)]
-        uses = {self.use_at(step.offset) for step in loads}
+        loads = [step for step in self._steps if name in variables_loaded(step)]
+        # Of two variables that one instruction loads, only the second can be the one that is called.
+        uses = {Use.OTHER if name in variables_loaded(step)[:-1] else self.use_at(step.offset) for step in loads}
         return Use.OTHER if not uses or Use.OTHER in uses else max(uses, key=lambda use: use.value)
 
     def _kind_of_call(self, position: int) -> Use:
@@ -91,10 +94,6 @@ class Bytecode:
         else:
             names = before.argval if call.opname.endswith("_KW") else ()
         return Use.CALL_WITH_OUT if isinstance(names, tuple) and "out" in names else Use.CALL
-
-
-def _names_loaded(step: dis.Instruction) -> tuple[str, ...]:
-    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
 
 
 def _slots_taken(call: dis.Instruction) -> int:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
 import re
 from types import CodeType, FunctionType
 from typing import Any
 
+from gradsafe_plugins.source.bytecode import ATTRIBUTE_LOADS, instructions_of, variables_loaded
+
 METADATA = frozenset({"shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_cuda", "requires_grad"})
 _TAKES_A_TEMPLATE = re.compile(r"_(like|as)\b")  # as in `torch.zeros_like(ctx.x)`
 _HELPERS = (FunctionType, staticmethod, classmethod)
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 def code_of(method: Any) -> CodeType | None:
@@ -25,21 +25,18 @@ def count_reads(code: CodeType | None, name: str, is_attribute: bool) -> int:
     """Count the places that read this variable or attribute for more than its shape or type."""
     if code is None:
         return 0
-    steps = list(dis.get_instructions(code))
+    steps = instructions_of(code)
     count = sum(count_reads(inner, name, is_attribute) for inner in code.co_consts if isinstance(inner, CodeType))
     for at, (step, following) in enumerate(zip(steps, steps[1:])):
-        is_load = (
-            step.opname in _ATTRIBUTE_LOADS
-            if is_attribute
-            else "LOAD_FAST" in step.opname or "LOAD_DEREF" in step.opname
-        )
-        names = step.argval if isinstance(step.argval, tuple) else (step.argval,)  # Python 3.13 loads two at once
+        names = variables_loaded(step)
+        if is_attribute:
+            names = (step.argval,) if step.opname in ATTRIBUTE_LOADS else ()
         is_template = any(_TAKES_A_TEMPLATE.search(it.argrepr) for it in steps[max(at - 2, 0) : at])
-        is_metadata = following.opname in _ATTRIBUTE_LOADS and (
+        is_metadata = following.opname in ATTRIBUTE_LOADS and (
             following.argval in METADATA or following.argval.startswith("new_")
         )
-        if is_load and not is_template and not is_metadata:
-            count += names.count(name)
+        if not is_template:
+            count += names[: -1 if is_metadata else None].count(name)  # the attribute is the last one's
     return count
 
 

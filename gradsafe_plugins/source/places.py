@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import linecache
 import multiprocessing.process
@@ -21,6 +20,7 @@ from gradsafe_plugins._torch.modules import MODULE_CALL
 from gradsafe_plugins.launch import Program
 from gradsafe_plugins.report.model import MAX_SOURCE, MAX_STACK, Frame
 from gradsafe_plugins.report.phrases import cell_file
+from gradsafe_plugins.source.bytecode import line_at
 from gradsafe_plugins.source.cells import cell_and_line
 from gradsafe_plugins.source.ctx_uses import code_of
 
@@ -99,8 +99,7 @@ def place_at(code: CodeType, instruction: int) -> Place:
         return NOWHERE
     known = _user_lines.get((id(code), instruction))
     if known is None:
-        lines = [line for start, line in dis.findlinestarts(code) if start <= instruction and line]
-        known = _user_lines.setdefault((id(code), instruction), (code, lines[-1] if lines else code.co_firstlineno))
+        known = _user_lines.setdefault((id(code), instruction), (code, line_at(code, instruction)))
     return [known], None
 
 

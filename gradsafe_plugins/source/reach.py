@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dis
-import functools
 import gc
 import itertools
 import logging
@@ -20,6 +18,7 @@ from gradsafe_plugins._torch.engine import FUNCTION_NODE
 from gradsafe_plugins._torch.modules import children_of, own_state
 from gradsafe_plugins._torch.sharding import is_engine_state
 from gradsafe_plugins._torch.tensors import memory_keys, without_overrides
+from gradsafe_plugins.source.bytecode import attributes_read, names_in
 from gradsafe_plugins.source.ctx_uses import METADATA
 from gradsafe_plugins.source.places import is_user_file
 
@@ -28,7 +27,6 @@ _NEAR = 96  # objects
 _LONGEST_CONTAINER = 10_000  # a longer one is a data set
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), range, slice, torch.dtype, torch.device})
 _DEAD_ENDS = (types.CodeType, types.FrameType, types.TracebackType, logging.Logger)
-_LOOKUPS_BY_FRAME = frozenset({"super", "locals", "vars", "eval", "exec"})
 _LOOKUPS_BY_NAME = frozenset({"globals", "eval", "exec"})
 
 
@@ -119,7 +117,7 @@ def _used_by(function: types.FunctionType) -> list[Any]:
         used += [part for value in gc.get_referents(cell) for part in _parts_used(value, code, name)]
     if not is_user_file(code.co_filename, namespace.get("__name__")):
         return used
-    global_names, all_names = _names_in(code)
+    global_names, all_names = names_in(code)
     if global_names & _LOOKUPS_BY_NAME or "f_globals" in all_names:
         global_names = frozenset(namespace)
     used += [namespace.get(name) for name in global_names]
@@ -134,7 +132,7 @@ def _used_by(function: types.FunctionType) -> list[Any]:
 
 def _parts_used(value: Any, code: types.CodeType, variable: str) -> list[Any]:
     """All of it, unless the code only reads a shape or plain attributes, as in `self.mask`, or appends to a list."""
-    names, kind = _attributes_read(code, variable), type(value)
+    names, kind = attributes_read(code, variable), type(value)
     if names is None or issubclass(kind, (type, types.ModuleType)):
         return [value]
     if kind is list or issubclass(kind, Tensor):
@@ -145,41 +143,6 @@ def _parts_used(value: Any, code: types.CodeType, variable: str) -> list[Any]:
         members = vars(value) if "__dict__" in vars(kind) and "__getattribute__" not in vars(kind) else {}
     is_plain = names <= members.keys() and not any(hasattr(kind, name) for name in names)
     return [members[name] for name in names] if is_plain and (members or issubclass(kind, nn.Module)) else [value]
-
-
-@functools.lru_cache(maxsize=4096)
-def _attributes_read(code: types.CodeType, variable: str) -> frozenset[str] | None:
-    """None if the variable is used in any other way than to read or assign an attribute."""
-    if variable in code.co_cellvars or not _LOOKUPS_BY_FRAME.isdisjoint(code.co_names):
-        return None
-    steps, names = list(dis.get_instructions(code)), set()
-    for step, following in zip(steps, steps[1:]):
-        loaded = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-        if (
-            "LOAD" not in step.opname
-            or step.opcode in dis.hasname
-            or step.opcode in dis.hasconst
-            or variable not in loaded
-        ):
-            continue
-        if variable in loaded[:-1] or following.opname not in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
-            return None
-        if following.opname != "STORE_ATTR":
-            names.add(following.argval)
-    return frozenset(names)
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The globals that it loads; and those with its attributes and strings."""
-    global_names = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    all_names = {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            inner = _names_in(constant)
-            global_names |= inner[0]
-            all_names |= inner[1]
-    return frozenset(global_names), frozenset(all_names)
 
 
 def is_projects(module: object) -> bool:

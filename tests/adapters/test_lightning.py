@@ -255,8 +255,7 @@ def test_the_count_reaches_the_trainers_logger(pl, tmp_path):
     fit(pl, FaultyLater(), [GradSafeCallback()], logger=logger)
     with open(f"{logger.log_dir}/metrics.csv", newline="") as file:
         rows = [(int(row["step"]), int(row["gradsafe/findings"])) for row in csv.DictReader(file)]
-    first = 1 if version_of(pl) >= (1, 6) else 0  # 1.5 counts a step only after the batch's hooks
-    assert rows == [(first, 0), (first + 2, 1)]
+    assert rows == [(0, 0), (2, 1)]
 
 
 def test_findings_go_to_lightnings_log(pl, caplog):

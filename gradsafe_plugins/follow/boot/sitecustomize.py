@@ -1,31 +1,40 @@
-"""Every Python that a job starts finds this file first on its PYTHONPATH. It may be any Python, however old."""
+"""Every Python that a job starts finds this file first on its path. It may be any Python, however old."""
 
 import os
 import sys
+
+_NOT_INSTALLED = "a Python without gradsafe imported torch, and was not checked: "
 
 
 def _follow_job():
     ticket = os.environ.get("GRADSAFE_JOB")
     if not ticket:
         return
+    if sys.flags.ignore_environment:  # only the .pth file can have led here
+        import atexit
+
+        from gradsafe_plugins.follow.children import ISOLATED
+
+        atexit.register(_admit_to_torch, ticket, ISOLATED)
+        return
     try:
         from gradsafe_plugins.follow.process import follow_until_exit
     except (ImportError, SyntaxError):
         import atexit
 
-        atexit.register(_admit_to_torch, ticket)
+        atexit.register(_admit_to_torch, ticket, _NOT_INSTALLED + sys.executable)
     else:
         follow_until_exit(ticket)
 
 
-def _admit_to_torch(ticket):
+def _admit_to_torch(ticket, text):
     if "torch" not in sys.modules:
         return
     import json
 
     try:
         with open(os.path.join(json.loads(ticket)["folder"], str(os.getpid()) + ".note"), "w") as note:
-            note.write("a Python without gradsafe imported torch, and was not checked: " + sys.executable)
+            note.write(text)
     except EnvironmentError:  # noqa: UP024
         pass  # the job is over
 

@@ -1,0 +1,47 @@
+"""Locks on files, by which the processes of a job see who is alive. The system drops a lock when its process ends."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from contextlib import suppress
+from typing import Any
+
+
+def _optional(name: str) -> Any:
+    with suppress(ImportError):
+        return importlib.import_module(name)
+    return None
+
+
+_fcntl, _msvcrt = _optional("fcntl"), _optional("msvcrt")  # POSIX has the first, and Windows the second
+_TAKEN = (BlockingIOError, PermissionError)
+
+
+def lock(path: str | os.PathLike[str], waits: bool) -> bool:
+    """Lock the file until this process ends, and return False if another one holds it."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT)
+    try:
+        if _fcntl:
+            _fcntl.lockf(descriptor, _fcntl.LOCK_EX | (0 if waits else _fcntl.LOCK_NB))
+        elif _msvcrt:
+            _msvcrt.locking(descriptor, _msvcrt.LK_LOCK if waits else _msvcrt.LK_NBLCK, 1)
+    except _TAKEN:
+        os.close(descriptor)
+        return False
+    return True
+
+
+def is_locked(path: str | os.PathLike[str]) -> bool:
+    """Ask only about another process's lock, since closing the file drops one's own."""
+    with suppress(OSError), open(path, "r+b") as file:
+        try:
+            if _fcntl:
+                _fcntl.lockf(file, _fcntl.LOCK_SH | _fcntl.LOCK_NB)
+            elif _msvcrt:
+                _msvcrt.locking(file.fileno(), _msvcrt.LK_NBLCK, 1)
+                _msvcrt.locking(file.fileno(), _msvcrt.LK_UNLCK, 1)
+        except _TAKEN:
+            return True
+        return not (_fcntl or _msvcrt)
+    return False

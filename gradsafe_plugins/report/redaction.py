@@ -1,0 +1,124 @@
+"""Takes out of a report what must not leave the machine, since people commit baselines and pass pages around.
+
+| A file                       | Is named                       | Its source lines |
+| ---------------------------- | ------------------------------ | ---------------- |
+| In the project               | `models/head.py`               | stay             |
+| In an installed package      | `.../site-packages/timm/vit.py`| stay             |
+| Anywhere else                | `.../launch.py`                | are left out     |
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import os
+import re
+from dataclasses import is_dataclass, replace
+from importlib import metadata
+from typing import Any, Iterator
+from urllib.parse import unquote, urlsplit
+
+from gradsafe_plugins.report.model import Frame, Report, Site
+from gradsafe_plugins.report.roots import ELSEWHERE, in_package, is_absolute, is_marked, project_root, slashed, within
+
+_PATH_IN_TEXT = re.compile(r"""(?<![\w.:/\\~)\]])(?:~[/\\]|[A-Za-z]:[/\\]|/(?=[^\s/]+/))[^\s"'`,;()\[\]]+""")
+_TRACEBACK_ENTRY = re.compile(r'^( *File ")(.*)(", line .*\n?)((?: {4}.*\n?)*)', re.MULTILINE)
+
+
+def redacted(report: Report) -> Report:
+    """Return a copy with no absolute path, and no source line from outside the project and the installed packages."""
+    copy: Report = _Redactor(report).clean(replace(report, root=None))
+    return copy
+
+
+class _Redactor:
+    """Knows where the project of one report lies."""
+
+    def __init__(self, report: Report) -> None:
+        files = {frame.file for frame in _frames_in(report) if is_absolute(frame.file)}
+        self._home = os.path.expanduser("~")
+        self._root = _root_of(report, files)
+        self._names = {file: self._name(file) for file in sorted(files, key=len, reverse=True)}
+
+    def clean(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._text(value)
+        if isinstance(value, list):
+            return list(map(self.clean, value))
+        if isinstance(value, dict):
+            return {key: self.clean(item) for key, item in value.items()}
+        if not is_dataclass(value):
+            return value
+        fields = dict(vars(value))
+        if fields.get("forward_traceback"):
+            fields["forward_traceback"] = _TRACEBACK_ENTRY.sub(self._traceback_entry, fields["forward_traceback"])
+        fields = self.clean(fields)
+        if isinstance(value, Frame):
+            fields["source"] = value.source if self._may_quote(fields["file"]) else ""
+        if isinstance(value, Site) and not fields["source"]:
+            fields.update(column=None, end_column=None)
+        return type(value)(**fields)
+
+    def _traceback_entry(self, entry: re.Match[str]) -> str:
+        name = self._name(entry[2])
+        return entry[1] + name + entry[3] + (entry[4] if self._may_quote(name) else "")
+
+    def _may_quote(self, name: str) -> bool:
+        return not name.startswith(ELSEWHERE) or in_package(name) is not None
+
+    def _name(self, file: str) -> str:
+        if not is_absolute(file):
+            return file
+        if installed := in_package(file):
+            return f"{ELSEWHERE}site-packages/{installed}"
+        # A project that starts at `/` or `/home` would spell the home folder out.
+        is_private = within(file, self._home) and within(self._home, self._root)
+        inside = None if is_private else within(file, self._root) or within(os.path.realpath(file), self._root)
+        if inside:
+            return inside
+        editable = next(filter(None, (within(file, folder) for folder in _editable_packages())), None)
+        return f"{ELSEWHERE}site-packages/{editable}" if editable else ELSEWHERE + slashed(file).rpartition("/")[2]
+
+    def _text(self, text: str) -> str:
+        if text in self._names or not ("/" in text or "\\" in text):
+            return self._names.get(text, text)
+        for file, name in self._names.items():  # these may hold spaces, so they come first
+            text = text.replace(file, name)
+        for folder, start in ((self._root, ""), (self._home, "~/")):
+            if folder and within(self._home, folder) is None and len(folder) > 1:
+                text = re.sub(rf"(?<![\w.~]){re.escape(folder)}[/\\]", start, text)
+        return _PATH_IN_TEXT.sub(lambda path: self._name(os.path.expanduser(path[0])), text)
+
+
+def _frames_in(report: Report) -> Iterator[Frame]:
+    for finding in report.findings:
+        for site in filter(None, (finding.culprit, finding.backward, finding.origin, *finding.victims)):
+            yield from (site, *site.stack)
+        yield from (entry.site for entry in (*finding.timeline, *finding.corrected) if entry.site)
+
+
+def _root_of(report: Report, files: set[str]) -> str | None:
+    """A run may be started from a scratch folder, and the first release recorded no root. The findings then tell."""
+    root = report.root
+    own = [file for file in files if not in_package(file)]
+    if root and (is_marked(root) or not own or any(within(file, root) for file in own)):
+        return root
+    places = {site.file for finding in report.findings for site in (finding.culprit, *finding.victims) if site}
+    folders = [slashed(file).split("/")[:-1] for file in places.intersection(own)]
+    common = "/".join(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*folders)))
+    return project_root(common) if os.path.isdir(common) else common or root
+
+
+@functools.lru_cache(maxsize=None)
+def _editable_packages() -> list[str]:
+    """Return the folders of what `pip install -e` has installed."""
+    folders = []
+    for package in metadata.distributions():
+        try:
+            origin = json.loads(package.read_text("direct_url.json") or "{}")
+        except ValueError:
+            continue
+        if origin.get("dir_info", {}).get("editable"):
+            folders.append(re.sub(r"^/(?=\w:)", "", unquote(urlsplit(origin["url"]).path)))
+    return folders
