@@ -16,13 +16,15 @@ PYTHONS := py3.8 py3.9 py3.10 py3.11 py3.12 py3.13 py3.14 py3.15
 SARIF_SCHEMA := build/sarif/package/lib/schemas/sarif-2.1.0-rtm.5.json
 PYTEST_FLAGS ?= -q -n 2
 # A device cannot be unloaded, and torch takes it for its accelerator, so its tests get a process of their own.
-ON_SECOND_DEVICE := --device second tests/core tests/second_device
+ON_SECOND_DEVICE := --device second tests/core tests/devices tests/second_device
 # These start several processes each, and would take `test` past its time limit.
 JOBS := tests/distributed tests/jobs
 FIX := tests/fix
 # A file's tests share their launches, which each of pytest's workers would otherwise repeat.
 BY_FILE := --dist loadfile
 export OMP_NUM_THREADS := 1
+# The tests start hundreds of Pythons, each of which would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-fix test-jobs test-legacy test-versions test-matrix test-pythons test-cuda lint bench bench-cuda fuzz
 
@@ -67,7 +69,8 @@ test-py3%: .venv-matrix/py3%/.installed
 test-cuda bench-cuda: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 test-cuda:
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal --device cuda $(CUDA_FLAGS) tests/cuda tests/core
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal --device cuda $(CUDA_FLAGS) \
+		tests/cuda tests/devices tests/ecosystem/test_triton.py tests/core
 
 bench-cuda:
 	$(PYTHON) benchmarks/run.py --device cuda $(BENCH_FLAGS)

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from contextlib import suppress
 from typing import Any
 
-
-def _optional(name: str) -> Any:
+_fcntl: Any = None
+_msvcrt: Any = None
+try:
+    import fcntl as _fcntl  # type: ignore[no-redef]
+except ImportError:
     with suppress(ImportError):
-        return importlib.import_module(name)
-    return None
+        import msvcrt as _msvcrt  # type: ignore[no-redef]  # what Windows has in its place
 
-
-_fcntl, _msvcrt = _optional("fcntl"), _optional("msvcrt")  # POSIX has the first, and Windows the second
 _TAKEN = (BlockingIOError, PermissionError)
 
 

@@ -110,7 +110,9 @@ def _is_importable(path: str) -> bool:
 
 def _run_file(path: str, main: ModuleType) -> None:
     loader = (SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader)("__main__", path)
-    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    vars(main).update(__file__=path, __loader__=loader)
+    if sys.version_info < (3, 15):
+        vars(main).update(__cached__=None)
     if isinstance(loader, SourcelessFileLoader):
         code = loader.get_code("__main__")
         assert code is not None

@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import re
 import subprocess
 import sys
 
@@ -10,8 +11,8 @@ import pytest
 import second_device
 import torch
 from commands import gradsafe, python, restricted, write  # noqa: F401
+from skips import LOG, pytest_collectreport, pytest_runtest_logreport  # noqa: F401
 
-REQUIRE_SECOND_DEVICE = "GRADSAFE_REQUIRE_SECOND_DEVICE"
 IN_OWN_PROCESS = "GRADSAFE_TEST_IN_OWN_PROCESS"
 
 
@@ -28,6 +29,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "own_process: run in a fresh process, since a failure may crash or spoil it")
     if config.option.device == "cuda" and not torch.cuda.is_available():
         raise pytest.UsageError(f"--device cuda: torch {torch.__version__} sees no CUDA device")
+    if config.option.device != "cuda":
+        os.environ["TRITON_INTERPRET"] = "1"
     if config.option.device == "second":
         # Before anything can run a backward. Without a compiler, the fixture tells each test.
         with contextlib.suppress(second_device.NoCompiler):
@@ -39,6 +42,8 @@ def pytest_collection_modifyitems(config, items):
         fixtures = getattr(item, "fixturenames", ())
         if "host_device" in fixtures:
             return config.option.device == "second"
+        if "accelerator_device" in fixtures:
+            return config.option.device != "cpu"
         return config.option.device == "cpu" or "device" in fixtures
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
@@ -50,16 +55,18 @@ def pytest_pyfunc_call(pyfuncitem):
     if not pyfuncitem.get_closest_marker("own_process") or os.environ.get(IN_OWN_PROCESS):
         return None
     config = pyfuncitem.config
-    command = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", f"--device={config.option.device}"]
+    command = [sys.executable, "-m", "pytest", "-qrs", "-pno:cacheprovider", f"--device={config.option.device}"]
     result = subprocess.run(
         [*command, f"--tb={config.option.tbstyle}", pyfuncitem.nodeid],
         cwd=config.rootpath,
-        env={**os.environ, IN_OWN_PROCESS: "1"},
+        env={**os.environ, IN_OWN_PROCESS: "1", LOG: ""},
         capture_output=True,
         text=True,
     )
     if result.returncode:
         pytest.fail(f"its process exited with {result.returncode}\n{result.stdout}{result.stderr}", pytrace=False)
+    if reason := re.search(r"^SKIPPED \S+ \S+ (.*)", result.stdout, re.MULTILINE):
+        pytest.skip(reason[1])
     return True
 
 
@@ -79,12 +86,16 @@ def device(pytestconfig):
     try:
         return second_device.load()
     except second_device.NoCompiler as error:
-        if os.environ.get(REQUIRE_SECOND_DEVICE):
-            raise
         pytest.skip(str(error))
 
 
 @pytest.fixture
 def host_device(device):
     """The second device, for tests that make sense on no other. They are selected only by `--device second`."""
+    return device
+
+
+@pytest.fixture
+def accelerator_device(device):
+    """The GPU or the second device, for tests that make no sense on the CPU."""
     return device

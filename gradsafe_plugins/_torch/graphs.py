@@ -75,6 +75,10 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def write_of(node: GraphNode) -> GraphWrite | None:
+    if node.op == "call_module":  # before torch 2.5, Dynamo does not look into torch's own layers
+        layer = node.graph.owning_module.get_submodule(node.target)
+        is_in_place = getattr(layer, "inplace", False) is True and (layer.training or not hasattr(layer, "p"))
+        return GraphWrite(node, f"{type(layer).__name__.lower()}_", node.all_input_nodes[:1]) if is_in_place else None
     if node.op not in ("call_function", "call_method"):
         return None
     name = name_of(node)

@@ -344,14 +344,17 @@ def capabilities() -> Capabilities:
     return Capabilities(**{name: False for result in results() if result.failure for name in result.needed_for})
 
 
+def blind_spots(is_used: Callable[[str], bool]) -> list[str]:
+    """Describe each failure that switches off a capability which the run has used."""
+    return [
+        f"torch {torch.__version__} failed the self-test of {result.seam}, which switches off {lost_by(result)}; "
+        "PyTorch's own check stays (see `gradsafe doctor`)"
+        for result in results()
+        if result.failure and any(map(is_used, result.needed_for))
+    ]
+
+
 def lost_by(result: Result) -> str:
     """What a failure switches off, leaving out what that implies."""
     names = [name for name in result.needed_for if name in ("repair", "order")] or list(result.needed_for)
     return ", and ".join(MEANINGS[name] for name in names)
-
-
-def consequence_of(result: Result) -> str:
-    return (
-        f"torch {torch.__version__} failed the self-test of {result.seam}, which switches off {lost_by(result)}; "
-        "PyTorch's own check stays (see `gradsafe doctor`)"
-    )

@@ -76,6 +76,14 @@ def revived(reference: Callable[[], Any]) -> Tensor | None:
     return tensor
 
 
+def with_own_version(unpacked: Tensor) -> Tensor:
+    """Before torch 2.5, what an unpack hook returns gets the version counter of the tensor that was saved."""
+    if RELEASE >= (2, 5) or type(unpacked) is not Tensor or not is_ordinary(unpacked):
+        return unpacked
+    with torch.enable_grad():
+        return torch.ops.aten._unsafe_view(unpacked, unpacked.shape)  # type: ignore[no-any-return]
+
+
 def post_accumulate_hooks_of(leaf: Tensor) -> dict[int, Any] | None:
     return getattr(leaf, "_post_accumulate_grad_hooks", None)
 
@@ -309,6 +317,8 @@ def same_values(first: Tensor, second: Tensor) -> bool:
             return len(ours) == len(theirs) and all(map(same_values, ours, theirs))
         if first.layout != torch.strided:
             first, second = first.to_dense(), second.to_dense()
+        if "float8" in str(first.dtype):  # which torch 2.1 cannot compare
+            first, second = first.float(), second.float()
         return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 

@@ -131,9 +131,9 @@ def _job_with(settings: Settings) -> Job:
 
 def hint_at_late_options(options: argparse.Namespace, words: Sequence[str]) -> None:
     """What follows the program goes to it, and one that reads no arguments would drop a `--fail-on` in silence."""
-    parser = argparse.ArgumentParser(add_help=False)
+    parser = argparse.ArgumentParser()
     add_settings(parser)
-    ours = {flag: action.dest for action in parser._actions for flag in action.option_strings}
+    ours = {flag: action.dest for action in parser._actions[1:] for flag in action.option_strings}  # past --help
     # Those after another `gradsafe` are that one's.
     own = list(itertools.takewhile(lambda word: not re.fullmatch(r"(.*[/\\])?gradsafe(_plugins|\.exe)?", word), words))
     for word, following in zip(own, [*own[1:], ""]):

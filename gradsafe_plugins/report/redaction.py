@@ -1,10 +1,7 @@
 """Takes out of a report what must not leave the machine, since people commit baselines and pass pages around.
 
-| A file                       | Is named                       | Its source lines |
-| ---------------------------- | ------------------------------ | ---------------- |
-| In the project               | `models/head.py`               | stay             |
-| In an installed package      | `.../site-packages/timm/vit.py`| stay             |
-| Anywhere else                | `.../launch.py`                | are left out     |
+A file in the project is named `models/head.py`, and one in an installed package `.../site-packages/timm/vit.py`.
+Any other is named `.../launch.py`, and its source lines are left out.
 """
 
 from __future__ import annotations
@@ -13,6 +10,7 @@ import functools
 import itertools
 import json
 import os
+import posixpath
 import re
 from dataclasses import is_dataclass, replace
 from importlib import metadata
@@ -68,7 +66,9 @@ class _Redactor:
         return not name.startswith(ELSEWHERE) or in_package(name) is not None
 
     def _name(self, file: str) -> str:
-        if not is_absolute(file):
+        if ".." in slashed(file).split("/"):  # as in a traceback of `python ../launch.py`
+            file = posixpath.normpath(slashed(file))
+        if not is_absolute(file) and not file.startswith("../"):
             return file
         if installed := in_package(file):
             return f"{ELSEWHERE}site-packages/{installed}"

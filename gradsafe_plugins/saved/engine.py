@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Callable
 
+from gradsafe_plugins._torch.self_test import Capabilities
 from gradsafe_plugins.loop.events import Read
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.replacements import Replacements
@@ -34,7 +35,7 @@ class Engine:
         loop: Loop,
         max_copy_mb: Callable[[], float],
         may_repair: Callable[[], bool],
-        knows_checkpoints: bool,
+        can: Capabilities,
         on_forward: Callable[[], bool],
         on_blind: Callable[[str], None],
         on_unrepairable: Callable[[list[Read]], None],
@@ -47,19 +48,22 @@ class Engine:
         self.pack_hook = PackHook(saves, callbacks, self.recomputations, loop.origins, self.numpy_writes, on_forward)
         values = RecomputedValues(callbacks, loop.running, on_blind)
         self.calls = Calls(saves, callbacks, self.recomputations, self.pack_hook, loop.running, values)
-        self._layers = layers = Layers(saves, self.pack_hook, self.calls, loop.running, knows_checkpoints)
+        self.layers = layers = Layers(saves, self.pack_hook, self.calls, loop.running, can.checkpoints)
         self.callback_wrappers = CallbackWrappers(loop, layers)
         self.originals = Originals(layers)
         self.writes = Writes(loop, layers, self.numpy_writes, on_blind)
         self.write_wrappers = WriteWrappers(self.writes, saves, loop)
         self.kernel_wrappers = KernelWrappers(self.writes, self.callback_wrappers.functions, loop.collectives)
-        self.regions = RegionWrappers(loop, saves, self.writes.run_announced, on_blind, on_unrepairable)
+        self.regions = RegionWrappers(
+            loop, saves, self.writes.run_announced, can.region_repairs, on_blind, on_unrepairable
+        )
         self._scripts = ScriptWrappers(layers, self.writes)
         self._on_blind = on_blind
+        self._knows_regions = can.regions
 
-    def install_hook_stack(self, replacements: Replacements, knows_regions: bool) -> None:
-        HOOK_STACK.serve(replacements, self._layers, self._on_blind)
-        if knows_regions:
+    def install_hook_stack(self, replacements: Replacements) -> None:
+        HOOK_STACK.serve(replacements, self.layers, self._on_blind)
+        if self._knows_regions:
             self.regions.install(replacements)
 
     def install_hooks(self, replacements: Replacements) -> None:

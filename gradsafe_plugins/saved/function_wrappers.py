@@ -116,6 +116,9 @@ def _wrapping_class(module: types.ModuleType, kind: type) -> type:
         if entry is not FUNCTIONAL_OUT
     }
     attributes.update(__slots__=(), __module__=kind.__module__, __reduce__=_by_name)
+    if sys.version_info >= (3, 14) and not hasattr(kind, "__getattr__"):
+        # Without one, code that runs often reads straight from a module's dictionary, past our attributes.
+        attributes["__getattr__"] = kind.__getattribute__
     return type(kind.__name__, (kind,), attributes)
 
 

@@ -62,9 +62,11 @@ class Layers:
         self.calls = calls
         self.running = running
         self.knows_checkpoints = knows_checkpoints
+        self.has_met_hooks = False
         self.thread = _Thread()
 
     def over(self, theirs: Pair) -> Layer:
+        self.has_met_hooks = True
         if not (self.knows_checkpoints and is_checkpoints(theirs[0])):
             return _UsersHooks(self, theirs)
         # The hooks that a checkpoint pushes while it unpacks are those of its recomputation.

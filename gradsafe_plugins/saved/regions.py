@@ -72,9 +72,12 @@ class RegionWrappers:
         loop: Loop,
         saves: SavedTensors,
         run_announced: Callable[[Sequence[tuple[Tensor, Write]], Callable[[], Any]], Any],
+        can_repair: bool,
         on_blind: Callable[[str], None],
         on_unrepairable: Callable[[list[Read]], None],
     ) -> None:
+        self.has_left_one_unchecked = False  # since this torch cannot trace it again
+        self._can_repair = can_repair
         self._loop = loop
         self._saves = saves
         self._run_announced = run_announced
@@ -113,14 +116,16 @@ class RegionWrappers:
         except Exception:
             self._on_blind(_UNREAD)
             return compilation.run()
-        if not self._saves.may_repair() and (found.may_hide_a_fault or found.may_save_a_written_input):
-            self._on_blind(_UNTRACED)
+        if found.may_hide_a_fault or found.may_save_a_written_input:
+            self.has_left_one_unchecked |= not self._can_repair
+            if not self._saves.may_repair():
+                self._on_blind(_UNTRACED)
         if found.has_own_kernels:
             self._on_blind(_KERNELS)
         try:
             stop = functools.partial(self._stop, compilation.code)
             repairer = Repairer(compilation, functools.partial(self._ignores, compilation.code), self._on_blind, stop)
-            is_left = compilation.is_piece or not self._saves.may_repair()
+            is_left = compilation.is_piece or not (self._can_repair and self._saves.may_repair())
             compiled = Compiled(compilation.run()) if is_left else repairer.compile(found)
         except GradSafeError as error:
             return functools.partial(_raise, error)  # raised here, Dynamo would wrap it or fall back to eager

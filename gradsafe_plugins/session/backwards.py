@@ -53,7 +53,7 @@ class Backwards:
         self._policy = policy
         self._reporter = reporter
         self._steps = steps
-        self._proof = Proof(loop, course, reporter.note_blind_spot)
+        self.proof = Proof(loop, course, reporter.note_blind_spot)
         self._saves_before = 0  # their count at the last backward
         self._survey_at = _FIRST_SURVEY  # a count of backwards
 
@@ -70,7 +70,7 @@ class Backwards:
                     backward = self._begin(call, place, identity)
                     self._running.enter(backward)
                     if self._course.plan.hooks:
-                        self._proof.before(backward)
+                        self.proof.before(backward)
             except Exception as error:
                 raise_as_ours(error)
             return self._run_to_end(backward, call)
@@ -121,7 +121,7 @@ class Backwards:
         course = self._course
         try:
             if course.plan.hooks and engine.uses_compiled_autograd():
-                self._proof.before_compiled_autograd(backward)
+                self.proof.before_compiled_autograd(backward)
                 self._reporter.note_blind_spot(_COMPILED_AUTOGRAD)
                 course.step_aside()
             result = self._launch(call, backward)
@@ -218,7 +218,7 @@ class Backwards:
         if backward.reads:
             backward.drop_unread_statistics()
             backward.has_lost_values = any(read.loss for read in backward.reads)
-        self._proof.after(backward, self._steps.sharded.unknown_step)
+        self.proof.after(backward, self._steps.sharded.unknown_step)
         self._leave(backward)
         self._engine.sweep()
         if self._course.phase is Phase.WATCHING:

@@ -43,12 +43,12 @@ class Course:
             loop,
             lambda: reporter.settings.max_copy_mb,
             lambda: reporter.settings.on_violation != "warn",
-            can.checkpoints,
+            can,
             self._on_forward,
             reporter.note_blind_spot,
             self._on_unrepairable,
         )
-        self.switchboard = Switchboard(loop, self.engine, can, install_events)
+        self.switchboard = Switchboard(loop, self.engine, install_events)
         self.carriers = Carriers(loop.origins)
         self.can = can
         self.plan, self.phase = Plan(), Phase.OFF  # attributes, since every event reads them several times

@@ -14,6 +14,7 @@ from typing import Any, Iterable, Iterator, Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradsafe_plugins._torch.dynamo import is_compilers_own
 from gradsafe_plugins._torch.entry_points import EXPOSURE
 from gradsafe_plugins._torch.modules import children_of
 from gradsafe_plugins._torch.optimizers import is_set_up
@@ -128,7 +129,7 @@ class Names:
         self._indexed = {id(module): weakref.ref(module) for module in modules}
         self._parents = {
             id(child): (weakref.ref(parent), name)
-            for parent in modules
+            for parent in sorted(modules, key=is_compilers_own, reverse=True)  # the program's own parent prevails
             for name, child in list(children_of(parent).items())
         }
 

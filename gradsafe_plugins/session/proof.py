@@ -36,6 +36,7 @@ class Proof:
     """Finds the reasons to stop that neither a record nor a callback answers for."""
 
     def __init__(self, loop: Loop, course: Course, on_blind: Callable[[str], None]) -> None:
+        self.has_met_changed_flags = False
         self._loop = loop
         self._course = course
         self._engine = course.engine
@@ -58,10 +59,11 @@ class Proof:
             self._reason, self._repairs = "", []
             engine.callbacks.begin_iteration()
         self._iteration, self._newest_callback = backward.iteration, engine.callbacks.newest
-        if backward.creates_graph and self._course.can.stock_flags and engine.saves.has_changed_flags():
-            HOOK_STACK.without_ours(
-                functools.partial(engine.originals.follow_changed_flags, roots_of(backward.outputs))
-            )
+        if backward.creates_graph and engine.saves.has_changed_flags():
+            self.has_met_changed_flags = True
+            if self._course.can.stock_flags:
+                follow = functools.partial(engine.originals.follow_changed_flags, roots_of(backward.outputs))
+                HOOK_STACK.without_ours(follow)
         is_new = is_watching and backward.identity not in self._sites and len(self._sites) < _MAX_SITES
         may_repair = engine.saves.damaged.references or engine.regions.has_repairs
         may_be_unhooked = is_watching or self._has_met_unhooked or HOOK_STACK.was_disabled

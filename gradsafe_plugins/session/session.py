@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradsafe_plugins._torch import clipping, optimizers, process_groups, self_test
+from gradsafe_plugins._torch.compilers import has_compiled_code
 from gradsafe_plugins._torch.engine import wrap_engine
 from gradsafe_plugins.errors import GradSafeError, our_code
 from gradsafe_plugins.loop.loop import Loop
@@ -48,10 +49,21 @@ class Session:
 
     def start(self) -> None:
         self.reporter.begin()
-        for result in self_test.results():
-            if result.failure:
-                self.reporter.note_blind_spot(self_test.consequence_of(result))
+        self._note_lacks()
         self._course.start()
+
+    def _note_lacks(self) -> None:
+        """What this torch lacks is a blind spot, unless the run can be seen to have had no use for it."""
+        engine = self._course.engine
+        used = {
+            "checkpoints": engine.layers.has_met_hooks or bool(engine.callback_wrappers.count),
+            "stock_flags": self._backwards.proof.has_met_changed_flags,
+            "regions": has_compiled_code(),
+            "region_repairs": engine.regions.has_left_one_unchecked,
+            "reductions": process_groups.default_group() is not None or self.reporter.ranks.size is not None,
+        }
+        for spot in self_test.blind_spots(lambda capability: used.get(capability, True)):
+            self.reporter.note_blind_spot(spot)
 
     def restart(self) -> None:
         """A full window from now, for a new training run inside this one."""
@@ -78,6 +90,7 @@ class Session:
             error = None
         with our_code():
             try:
+                self._note_lacks()
                 if error is not None or not self._is_concluded:
                     self._give_last_verdicts(error)
             except GradSafeError as last_verdict:

@@ -8,7 +8,6 @@ from torch import nn
 
 from gradsafe_plugins._torch.anomaly import switch_on_anomaly_mode
 from gradsafe_plugins._torch.compilers import call_before
-from gradsafe_plugins._torch.self_test import Capabilities
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.reductions import ReductionWrappers
 from gradsafe_plugins.loop.replicas import Replicas
@@ -23,14 +22,14 @@ Installer = Callable[[Replacements], None]
 class Switchboard:
     """`apply` is the only way in which anything is switched; the wrappers on DDP then wait until it is used."""
 
-    def __init__(self, loop: Loop, engine: Engine, can: Capabilities, install_events: Installer) -> None:
+    def __init__(self, loop: Loop, engine: Engine, install_events: Installer) -> None:
         self._loop = loop
         self._engine = engine
         self._installed: dict[str, Replacements] = {}
         # By the field of the plan that asks for it.
         self._installers: dict[str, Installer] = {
             "events": install_events,
-            "hook_stack": lambda replacements: engine.install_hook_stack(replacements, can.regions),
+            "hook_stack": engine.install_hook_stack,
             "hooks": engine.install_hooks,
             "writes": engine.install_writes,
             "functional_out": wrap_functional_out,

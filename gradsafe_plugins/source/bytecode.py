@@ -12,7 +12,7 @@ ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 def variables_loaded(step: dis.Instruction) -> tuple[str, ...]:
     """From Python 3.13, one instruction may load two variables, or store one and load another."""
-    if "LOAD_FAST" not in step.opname and step.opname not in ("LOAD_DEREF", "LOAD_CLOSURE", "LOAD_CLASSDEREF"):
+    if "LOAD_FAST" not in step.opname and step.opname not in ("LOAD_DEREF", "LOAD_CLASSDEREF"):
         return ()
     names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
     return names[1:] if step.opname.startswith("STORE") else names
@@ -26,7 +26,8 @@ def instructions_of(code: CodeType) -> list[dis.Instruction]:
 @functools.lru_cache(maxsize=4096)
 def attributes_read(code: CodeType, variable: str) -> frozenset[str] | None:
     """None if the variable is used in any other way than to read or assign an attribute."""
-    if variable in code.co_cellvars or not _LOOKUPS_BY_FRAME.isdisjoint(code.co_names):
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    if any(variable in function.co_freevars for function in inner) or not _LOOKUPS_BY_FRAME.isdisjoint(code.co_names):
         return None
     steps, names = instructions_of(code), set()
     for step, following in zip(steps, steps[1:]):
@@ -55,7 +56,8 @@ def names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
 
 def attributes_used(code: CodeType) -> set[tuple[str, str]]:
     """Return ("load", name) and ("store", name) for the attributes of any object, also in nested functions."""
-    steps = [step for step in instructions_of(code) if step.opname.endswith(("_ATTR", "_METHOD"))]
+    kinds = (*ATTRIBUTE_LOADS, "LOAD_SUPER_ATTR", "STORE_ATTR")
+    steps = [step for step in instructions_of(code) if step.opname in kinds]
     uses = {(step.opname.partition("_")[0].lower(), step.argval) for step in steps}
     return uses.union(*(attributes_used(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 

@@ -258,6 +258,32 @@ def test_the_count_reaches_the_trainers_logger(pl, tmp_path):
     assert rows == [(0, 0), (2, 1)]
 
 
+def test_the_count_lies_on_the_axis_of_lightnings_own_metrics(pl, tmp_path):
+    class TwoOptimizers(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+            self.weights = torch.nn.ParameterList(torch.nn.Parameter(torch.ones(2)) for _ in range(2))
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD([weight], lr=0.1) for weight in self.weights]
+
+        def training_step(self, batch, index):
+            for weight, optimizer in zip(self.weights, self.optimizers()):
+                optimizer.zero_grad()
+                h = weight.tanh()
+                self.manual_backward((h.mul_(2) if index >= 3 else h).sum())
+                optimizer.step()
+            self.log("batch", float(index))
+
+    logger = pl.loggers.CSVLogger(str(tmp_path))
+    trainer(pl, [GradSafeCallback()], logger=logger, log_every_n_steps=1).fit(TwoOptimizers(), loader())
+    with open(f"{logger.log_dir}/metrics.csv", newline="") as file:
+        rows = list(csv.DictReader(file))
+    (found,) = [row["step"] for row in rows if row["gradsafe/findings"] == "1"]
+    assert [row["step"] for row in rows if row["batch"] == "3.0"] == [found]
+
+
 def test_findings_go_to_lightnings_log(pl, caplog):
     lightning_log = logging.getLogger(pl.__name__)
     lightning_log.addHandler(caplog.handler)

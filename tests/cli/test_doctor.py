@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gradsafe_plugins
-from gradsafe_plugins._torch import self_test
+from gradsafe_plugins._torch import Unsupported, self_test
 from gradsafe_plugins.cli import main
 
 
@@ -41,3 +41,21 @@ def test_doctor_refuses_a_device_that_cannot_be_used(name, capsys):
 def test_version(gradsafe):
     result = gradsafe("--version")
     assert (result.returncode, result.stdout) == (0, f"gradsafe {gradsafe_plugins.__version__}\n")
+
+
+@pytest.mark.parametrize("error", [AssertionError(), KeyError("func"), Unsupported("expected a stack\nof hooks")])
+def test_every_failure_has_a_reason_in_words(error):
+    def probe():
+        raise error
+
+    reasons = "its test raised AssertionError", "its test raised KeyError: 'func'", "expected a stack"
+    assert self_test._try("a seam", probe, ("repair",)).failure in reasons
+
+
+def test_the_self_test_passes_in_silence_with_warnings_as_errors(python):
+    program = (
+        "import warnings, torch; warnings.simplefilter('error')\n"
+        "from gradsafe_plugins import Checker\n"
+        "with Checker() as checker: torch.ones(1, requires_grad=True).exp().backward()"
+    )
+    assert python("-c", program).stderr == "gradsafe: checked saved tensors in 1 iteration (by value); clean\n"

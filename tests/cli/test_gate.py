@@ -187,3 +187,22 @@ def test_under_warn_only_a_gate_changes_the_status(gate, status, write, gradsafe
     write("train.py", HEALTHY + "y = torch.ones(2, requires_grad=True).exp()\ny.data.mul_(2)\ny.sum().backward()")
     result = gradsafe("run", "--on-violation", "warn", "--strict", *gate, "train.py")
     assert result.returncode == status and "; 1 error\n" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "is_hinted"),
+    [
+        ("run plain.py --fail-on error", True),
+        ("run plain.py --epochs 3 --report=r.json", True),
+        ("exec PYTHON plain.py --ignore gradient-leak", True),
+        ("run --fail-on never plain.py --fail-on error", False),
+        ("run plain.py --report wandb --baseline mean --ignore docs -h", False),
+        ("run own.py --strict", False),
+        ("exec PYTHON -m gradsafe_plugins run --strict plain.py", False),
+    ],
+)
+def test_an_option_of_ours_after_the_program_gets_a_hint(words, is_hinted, write, gradsafe):
+    write("plain.py", "")
+    write("own.py", "import sys; '--strict' in sys.argv")
+    result = gradsafe(*(sys.executable if word == "PYTHON" else word for word in words.split()))
+    assert result.returncode == 0 and ("comes after the program" in result.stderr) == is_hinted

@@ -53,6 +53,7 @@ def assert_it_works(scripts, folder):
     assert files_in(home) == files_in(folder / "source" / "gradsafe_plugins")
     assert not any((home.parent / kit).exists() for kit in ("lightning", "accelerate", "mmcv_hooks", "tests"))
 
+    assert (home.parent / "gradsafe-job.pth").exists()
     assert "When to ignore it" in run(scripts / "gradsafe", "explain", "stale-graph", cwd=folder)
     run(scripts / "gradsafe", "run", "--report", "report.json", "train.py", cwd=folder)
     assert "1 repaired" in run(scripts / "gradsafe", "report", "report.json", "--html", "page.html", cwd=folder)

@@ -9,7 +9,8 @@ import pytest
 PROBE = """
 import sys
 import __main__
-print(sys.argv, sys.path, __name__, __file__, __package__, __spec__ and __spec__.name, __doc__, __cached__)
+print(sys.argv, sys.path)
+print(__name__, __file__, __package__, __spec__ and __spec__.name, __doc__, vars().get("__cached__"))
 print(type(__loader__).__name__, type(__builtins__).__name__, sorted(vars(__main__)), vars(__main__) is globals())
 def annotated(x: int): pass
 print(annotated.__annotations__)
@@ -43,7 +44,7 @@ def same_as_python(python, gradsafe):
         ["-m", "probe"],
         ["-m", "package"],
         ["-m", "package.inner"],
-        ["probe.py", "-h", "--strict", "--report", "x", "-m", "--re", "--", "", "a b", "--"],
+        ["probe.py", "-h", "--ignore", "--report", "x", "-m", "--re", "--", "", "a b", "--"],
         ["probe.py", "--", "x"],
         ["-m", "probe", "--", "-m", "--help"],
     ],

@@ -152,3 +152,52 @@ def test_an_ignored_fault_keeps_a_run_from_being_clean():
         "gradient-leak occurred, and was ignored"
     ]
     assert checked(train, doubled, check_iters=2, ignore=ignore)[1].blind_spots == []
+
+
+SEQUENCE = """import torch
+from torch.nn import *
+net = Sequential({layers})
+for step in range(6):
+    net[-1].inplace |= step >= {late}
+    net(torch.ones(2, requires_grad=True)).sum().backward()
+"""
+LISTED = "Sigmoid(), ReLU(True), Tanh(), ReLU()"
+
+
+@pytest.mark.parametrize(
+    ("layers", "late", "is_known"),
+    [
+        (LISTED, 9, True),
+        (f"{LISTED}, Tanh(), ReLU()", 9, True),
+        ("Sigmoid(), ReLU(True), Tanh(), ReLU(True)", 9, False),
+        (LISTED, 3, False),
+        ("Sigmoid(), ReLU(), Sigmoid(), ReLU(True)", 9, False),
+        ("Sigmoid(), Hardtanh(inplace=True), Tanh(), ReLU()", 9, False),
+        ("Tanh(), ReLU(True), Tanh(), ReLU()", 9, False),
+    ],
+)
+def test_one_line_that_runs_many_layers_is_known_only_for_the_same_ones(layers, late, is_known, baseline, run_in):
+    run_in("project", "net.py", SEQUENCE.format(layers=LISTED, late=9), report_path=baseline)
+    program = SEQUENCE.format(layers=layers, late=late)
+    assert known(run_in("project", "net.py", program, baseline=baseline)) == [is_known]
+
+
+def test_fixing_one_of_two_layers_on_a_line_leaves_the_other_known(baseline, run_in):
+    both = "Sigmoid(), ReLU(True), Tanh(), ReLU(True)"
+    run_in("project", "net.py", SEQUENCE.format(layers=both, late=9), report_path=baseline)
+    program = SEQUENCE.format(layers=LISTED, late=9)
+    assert known(run_in("project", "net.py", program, baseline=baseline)) == [True]
+
+
+@pytest.mark.parametrize(("made_in", "used_in"), [("repository/ml", "app"), ("app", "repository/ml")])
+def test_it_holds_between_a_repository_and_a_copy_of_its_subfolder(made_in, used_in, baseline, run_in, write):
+    write("repository/.git/HEAD", "")
+    run_in(made_in, "net.py", PROGRAM, report_path=baseline)
+    assert known(run_in(used_in, "net.py", PROGRAM, baseline=baseline)) == [True]
+
+
+def test_a_file_outside_the_project_goes_by_its_name_and_line(baseline, run_in):
+    run_in("project", "../tools/net.py", PROGRAM, report_path=baseline)
+    assert "h *= 2" not in baseline.read_text()
+    assert known(run_in("project", "../tools/net.py", PROGRAM, baseline=baseline)) == [True]
+    assert known(run_in("project", "../tools/net.py", "#\n" + PROGRAM, baseline=baseline)) == [False]

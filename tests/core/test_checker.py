@@ -57,7 +57,7 @@ def test_the_report_is_on_disk_at_once_and_after_a_crash(tmp_path):
     assert raised.value is failure
     saved = json.loads(path.read_text())
     assert (saved["schema"], saved["findings"][0]["count"]) == (1, 2)
-    assert saved["findings"][0]["culprit"]["file"] == __file__
+    assert saved["findings"][0]["culprit"]["file"].endswith("core/test_checker.py")
 
 
 def test_a_finding_is_logged_once_and_a_clean_window_in_one_line(caplog):

@@ -32,7 +32,7 @@ def flatten_parameters(module):
     with torch.no_grad():
         buffer = torch.nn.utils.parameters_to_vector(module.parameters())
         parts = buffer.split([weight.numel() for weight in module.parameters()])
-        with torch._C._AutoDispatchBelowADInplaceOrView():
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)):
             for weight, part in zip(module.parameters(), parts):
                 torch.Tensor.__base__.set_(weight, part.view_as(weight))
 

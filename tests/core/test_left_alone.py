@@ -286,7 +286,10 @@ class TimesTagged(torch.autograd.Function):
         return grad * factor * factor.gain, None
 
 
-@pytest.mark.parametrize("call", [lambda function, x: function(x), pytest.param(non_reentrant, marks=needs_torch2)])
+keeps_attributes = pytest.mark.skipif(TORCH < (2, 5), reason="this torch's checkpoint drops them itself")
+
+
+@pytest.mark.parametrize("call", [lambda function, x: function(x), pytest.param(non_reentrant, marks=keeps_attributes)])
 def test_a_saved_tensor_keeps_its_attributes(call):
     def body(net, h):
         net.scale.gain = 3.0

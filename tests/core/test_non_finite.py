@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from loops import checked, mlp, outcomes, rules
-from support import line_of, needs_torch2
+from support import line_of
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
@@ -208,7 +208,7 @@ def test_updates_by_hand_are_a_blind_spot(update, kind, device):
     assert ["outside any torch.optim" in spot for spot in report.blind_spots] == [True] * bool(update)
 
 
-@needs_torch2
+@pytest.mark.skipif(not hasattr(torch.utils, "swap_tensors"), reason="this torch has no swap_tensors")
 def test_a_weight_with_no_optimizer_can_still_be_swapped():
     weight = nn.Parameter(torch.ones(3))
     with Checker():

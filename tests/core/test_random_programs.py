@@ -26,7 +26,7 @@ def test_each_seed_passes_with_its_recorded_outcome(device, first_seed):
 
     failures = [verdict for verdict in verdicts if verdict.failed]
     assert not failures, "\n".join([*map(in_one_line, failures), "", describe(failures[0])])
-    if device.type == "cuda" and not expectations.path_for(device).exists():
+    if not expectations.path_for(device).exists():
         # Stopping every run, or drawing only illegal programs, would pass the judge too.
         outcomes = [verdict.outcome for verdict in verdicts]
         assert outcomes.count("repaired") > outcomes.count("stopped")

@@ -22,6 +22,8 @@ NOT_TORCHS = {
     **dict.fromkeys(["_bootstrap", "_popen"], "follow/children.py"),  # multiprocessing
     "_target": ("follow/children.py", "saved/hook_stack.py"),  # multiprocessing, threading
     "_replace": "session/policy.py",  # NamedTuple
+    "_actions": "cli/options.py",  # argparse
+    "_batches_that_stepped": "frameworks/lightning.py",
     "_gradsafe_boot": "follow/boot/",
     **dict.fromkeys(["_start", "_reporter"], "checker.py"),
     **dict.fromkeys(["_run_module_as_main", "_shutdown"], "launch.py"),  # runpy, threading

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from loops import checked, identical, non_reentrant, outcomes, reentrant, rules, stop_of, train
 from raw_writes import hidden_write, kernel
-from support import TORCH, line_of, needs_torch2
+from support import TORCH, line_of, needs_script, needs_torch2
 from torch import nn
 
 from gradsafe_plugins import Checker, GradSafeError
@@ -212,7 +212,7 @@ def test_an_ignored_writer_is_left_to_pytorch():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: torch.jit.script(nn.BatchNorm1d(4)),
+        pytest.param(lambda: torch.jit.script(nn.BatchNorm1d(4)), marks=needs_script),
         lambda: nn.BatchNorm1d(4),
         lambda: nn.RReLU(),
         lambda: nn.Sequential(nn.Unflatten(1, (2, 2)), nn.InstanceNorm1d(2, track_running_stats=True), nn.Flatten()),
@@ -228,6 +228,7 @@ def test_an_operation_may_fill_what_it_has_just_saved(make):
     assert identical(got, run()) and rules(report) == []
 
 
+@needs_script
 def test_a_scripted_norm_that_updates_what_an_eval_forward_saved_is_seen():
     scripted = torch.jit.script(nn.BatchNorm1d(4))
 

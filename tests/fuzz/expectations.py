@@ -15,7 +15,7 @@ _HEADER = "# Seed, plot, outcome and the lines that the findings name. `python -
 
 def path_for(device):
     name = device.type if device.type in ("cpu", "cuda") else "second"
-    return Path(__file__).with_name("expected") / f"torch{TORCH[0]}-{name}.txt"
+    return Path(__file__).with_name("expected") / f"torch{TORCH[0]}.{TORCH[1]}-{name}.txt"
 
 
 def line_for(verdict):

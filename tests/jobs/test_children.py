@@ -165,7 +165,7 @@ def test_a_muted_childs_finding_is_shown_at_the_end_even_on_a_second_machine(wri
     )
     result = gradsafe("run", "train.py", env={"RANK": "1", "WORLD_SIZE": "2"})
     assert result.stderr.count(HEADLINE) == 1
-    assert "1 error (1 repaired); 1 blind spot (no report from 1 of 2 ranks)" in result.stderr
+    assert result.stderr.endswith("in 1 of 2 ranks; 1 error (1 repaired)\n")
 
 
 def test_ctrl_c_while_a_child_trains_ends_by_the_signal_and_is_stored_as_a_blind_spot(write, gradsafe, tmp_path):

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from gradsafe_plugins.cli import main
-from gradsafe_plugins.report.model import Checked, Finding, Report, Site
+from gradsafe_plugins.report.model import Checked, Finding, Frame, Report, Site
 from gradsafe_plugins.report.storage import write_report
 
 SARIF_SCHEMA = "GRADSAFE_SARIF_SCHEMA"
@@ -80,16 +80,17 @@ def place(location):
     return location["message"]["text"].split()[0], physical["artifactLocation"]["uri"], physical["region"]["startLine"]
 
 
-def test_sarif_gives_the_three_places_from_the_current_folder(mutation, write, tmp_path):
-    write("my models/head.py", "")
+def test_sarif_gives_the_places_from_the_repositorys_top(mutation, write, tmp_path, monkeypatch):
+    write(".git/HEAD", "")
+    monkeypatch.chdir(write("ml/my models/head.py", "").parents[1])
     mutation.culprit.file = "/container/my models/head.py"
-    mutation.victims[0].file = "/usr/lib/layers.py"
-    mutation.backward.file = str(tmp_path / "train.py")
+    mutation.victims[0].file = "/container/env/site-packages/layers.py"
+    mutation.victims[0].stack = [Frame("/container/net.py", 7), Frame(mutation.victims[0].file, 103)]
+    mutation.backward.file = "/elsewhere/train.py"
     (run,) = sarif_of(saved("r.json", mutation, root="/container", blind_spots=["a thread"]))["runs"]
     (result,) = run["results"]
-    assert list(map(place, result["locations"])) == [("overwritten", "my%20models/head.py", 116)]
-    related = [("saved", "file:///usr/lib/layers.py", 103), ("needed", "train.py", 41)]
-    assert list(map(place, result["relatedLocations"])) == related
+    assert list(map(place, result["locations"])) == [("overwritten", "ml/my%20models/head.py", 116)]
+    assert list(map(place, result["relatedLocations"])) == [("saved", "net.py", 7)]
     assert (result["level"], "baselineState" in result) == ("error", False)
     assert run["tool"]["driver"]["rules"][result["ruleIndex"]]["id"] == result["ruleId"] == mutation.rule
     assert run["invocations"][0]["toolExecutionNotifications"][0]["message"]["text"] == "a thread"
@@ -99,6 +100,13 @@ def test_sarif_names_a_place_that_has_no_file_in_its_message(mutation):
     mutation.culprit.file = "<Cell In[3]>"
     (result,) = sarif_of(saved("r.json", mutation))["runs"][0]["results"]
     assert result["message"]["text"].startswith(r"At Cell In\[3\], line 116: ")
+    assert list(map(place, result["locations"])) == [("overwritten", "models/head.py", 116)]  # its caller
+
+
+def test_a_finding_with_no_file_at_all_is_placed_in_the_report():
+    finding = Finding("stale-graph", "error", "stopped", "old", "", culprit=Site("<stdin>", 4))
+    (result,) = sarif_of(saved("r.json", finding))["runs"][0]["results"]
+    assert list(map(place, result["locations"])) == [("reported", "r.json", 1)]
 
 
 def test_sarif_tells_known_from_new(mutation):

@@ -4,6 +4,7 @@ import errno
 import json
 import logging
 import os
+import threading
 from pathlib import Path
 
 import pytest
@@ -11,13 +12,16 @@ import pytest
 from gradsafe_plugins.report.html import render_html
 from gradsafe_plugins.report.merge import merge
 from gradsafe_plugins.report.model import Checked, Report
+from gradsafe_plugins.report.redaction import redacted
 from gradsafe_plugins.report.storage import read_report
 from gradsafe_plugins.report.text import render_finding, summary_line
+from gradsafe_plugins.session.live_file import LiveFile
 from gradsafe_plugins.session.plan import Phase, Plan
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.settings import Settings
 
 WATCHING, CHECKED, UNCHECKED = Plan(Phase.WATCHING), Plan(Phase.IDLE, hooks=True), Plan(Phase.IDLE)
+IN_BACKGROUND = LiveFile.write_in_background
 
 
 def run(reporter, plan, iterations):
@@ -51,7 +55,9 @@ def reporter(file, caplog, clock):
 @pytest.fixture
 def clock(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("gradsafe_plugins.session.output.monotonic", lambda: now[0])
+    monkeypatch.setattr("gradsafe_plugins.session.live_file.monotonic", lambda: now[0])
+    start = LiveFile.write_in_background
+    monkeypatch.setattr(LiveFile, "write_in_background", lambda file, report: (start(file, report), file.wait()))
     return now
 
 
@@ -128,10 +134,25 @@ def test_counts_are_written_once_a_second_and_news_at_once(clock, reporter, file
     assert read_report(file).checked.total_iterations == 1
     clock[0] += 1
     reporter.keep_current()
-    assert read_report(file) == read_report(other) == reporter.report
+    assert read_report(file) == read_report(other) == redacted(reporter.report)
     reporter.note_blind_spot("another")
     reporter.keep_current()
-    assert read_report(file) == read_report(other) == reporter.report
+    assert read_report(file) == read_report(other) == redacted(reporter.report)
+
+
+def test_the_training_thread_writes_only_news_and_waits_for_no_counts(reporter, file, clock, monkeypatch):
+    run(reporter, WATCHING, [0])
+    writers, may_finish = [], threading.Event()
+    monkeypatch.setattr(LiveFile, "write_in_background", IN_BACKGROUND)
+    monkeypatch.setattr(os, "fsync", lambda _: (writers.append(threading.get_ident()), may_finish.wait(60)))
+    for clock[0] in range(1, 200):
+        run(reporter, CHECKED, [clock[0]])
+    assert read_report(file).checked.total_iterations == 1
+    may_finish.set()
+    reporter.note_blind_spot("news")
+    reporter.keep_current()
+    assert [writer == threading.get_ident() for writer in writers] == [False, True]
+    assert read_report(file) == redacted(reporter.report)
 
 
 def test_a_file_is_left_alone_while_nothing_changes(clock, reporter, file):
@@ -148,7 +169,7 @@ def test_a_damaged_file_is_written_anew(damage, clock, reporter, file):
     damage(file)
     clock[0] += 1
     run(reporter, WATCHING, [1])
-    assert read_report(file) == reporter.report
+    assert read_report(file) == redacted(reporter.report)
 
 
 def test_a_rank_that_is_learnt_late_leaves_only_its_own_file(clock, reporter, file, monkeypatch):
@@ -158,7 +179,7 @@ def test_a_rank_that_is_learnt_late_leaves_only_its_own_file(clock, reporter, fi
     clock[0] += 1
     run(reporter, CHECKED, [1])
     assert os.listdir(file.parent) == ["r.rank1.json"]
-    assert read_report(file.with_name("r.rank1.json")) == reporter.report
+    assert read_report(file.with_name("r.rank1.json")) == redacted(reporter.report)
 
 
 def test_a_full_disk_is_told_once_and_tried_again(clock, reporter, file, monkeypatch, caplog):
@@ -175,7 +196,7 @@ def test_a_full_disk_is_told_once_and_tried_again(clock, reporter, file, monkeyp
     assert (len(attempts), caplog.text.count("No space left")) == (2, 1)
     clock[0] = 60
     reporter.keep_current()
-    assert read_report(file) == reporter.report
+    assert read_report(file) == redacted(reporter.report)
 
 
 def test_a_slow_disk_puts_updates_off_for_30_seconds_at_most(clock, reporter, file, monkeypatch):
@@ -193,4 +214,4 @@ def test_a_stream_gets_no_updates(reporter, capfd):
     reporter.output.add_path("/dev/stdout")
     run(reporter, WATCHING, range(3))
     reporter.finish(None)
-    assert json.loads(capfd.readouterr().out) == reporter.report.to_dict()
+    assert json.loads(capfd.readouterr().out) == redacted(reporter.report).to_dict()
