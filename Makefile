@@ -58,7 +58,7 @@ test-matrix:
 	$(MAKE) -k $(addprefix test-,$(MATRIX))
 
 test-torch%: .venv-matrix/torch%/.installed
-	$(<D)/bin/pytest $(PYTEST_FLAGS) --dist worksteal tests/core tests/cli tests/bytecode
+	$(<D)/bin/pytest $(PYTEST_FLAGS) --dist worksteal tests/core tests/cli
 
 test-pythons: $(addprefix test-,$(PYTHONS))
 

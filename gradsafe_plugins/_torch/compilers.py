@@ -39,6 +39,7 @@ in_dynamo: Callable[[], bool] = (
 )
 in_backend: list[int] = []  # threads
 _has_compiling_flag: Callable[[], bool] = find("torch.compiler", "is_compiling") or _never
+_tracing_context: Callable[[], object] = getattr(find("torch._guards", "TracingContext"), "try_get", _never)
 is_jit_tracing: Callable[[], bool] = find("torch._C", "_is_tracing") or _never
 
 
@@ -49,7 +50,7 @@ def is_traced() -> bool:
 
 def is_compiling() -> bool:
     """Also true while torch.export runs the model on fake tensors."""
-    return _has_compiling_flag() or is_traced()
+    return _has_compiling_flag() or is_traced() or bool(_tracing_context())
 
 
 def call_before(

@@ -12,6 +12,7 @@ from typing import Any, Iterator, List, Tuple
 import torch
 from torch import Tensor
 
+from gradsafe_plugins._torch import RELEASE
 from gradsafe_plugins._torch.entry_points import _OPERATORS, OUT, _is_in_place, _written_arguments
 from gradsafe_plugins._torch.tensors import storage_key
 
@@ -19,7 +20,8 @@ GraphNode = Any  # torch.fx.Node
 Stack = List[Tuple[str, int, str]]  # file, line and function, innermost first
 
 _AUGMENTED = {getattr(operator, f"i{name}", None): f"__i{name}__" for name in _OPERATORS.split()}
-_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
+_FRAME = re.compile(r'^[ |]*File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
+_RESUMED = re.compile(r"^(?:(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+|(?:<(?:resume|graph break) in )+(.*?)>+)$")
 # Where the first running statistic and the flag that updates them lie, in the Python function and in the built-in.
 _NORMS = ("batch_norm", "native_batch_norm", "instance_norm")
 _PYTHON_STATISTICS, _BUILT_IN_STATISTICS, _UPDATES = 1, 3, 5
@@ -115,13 +117,17 @@ def _written_by(node: GraphNode, name: str) -> tuple[str, Any]:
 
 
 def saved_by_function(node: GraphNode, output: Any) -> list[Any]:
-    """What a traced Function gives to `save_for_backward`, among the output of its forward body."""
-    return [output[1][position] for position in node.kwargs.get("saved_for_backward_idx", ())]
+    """What a traced Function gives to `save_for_backward`, among the output of its forward body.
+
+    Before torch 2.11 the graph does not tell that from what it keeps on `ctx`, so both count.
+    """
+    return [output[1][position] for position in node.kwargs.get("saved_for_backward_idx", range(len(output[1])))]
 
 
 def stack_of(node: GraphNode) -> Stack:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return [(file, int(line), _as_written(function)) for file, line, function in reversed(frames)]
+    innermost_first = frames if RELEASE == (2, 0) else frames[::-1]
+    return [(file, int(line), _as_written(function)) for file, line, function in innermost_first]
 
 
 def lines_of(graph: Any) -> set[tuple[str, int]]:
@@ -131,13 +137,14 @@ def lines_of(graph: Any) -> set[tuple[str, int]]:
 
 def _as_written(function: str) -> str:
     """Dynamo renames the rest of a function after a graph break."""
-    return re.sub(r"^(torch_dynamo_resume_in_)+(.*?)(_at_\d+)+$", r"\2", function)
+    return _RESUMED.sub(r"\1\2", function)
 
 
 def module_path_of(node: GraphNode) -> str | None:
     """An expression for the innermost running module, over the frame's locals `L` and globals `G`."""
     modules = list((node.meta.get("nn_module_stack") or {}).values())
-    return re.sub(r"\.(\d+)", r"._modules['\1']", str(modules[-1][0])) if modules else None
+    has_path = modules and isinstance(modules[-1], tuple)  # torch 2.0 gives only the class
+    return re.sub(r"\.(\d+)", r"._modules['\1']", str(modules[-1][0])) if has_path else None
 
 
 def survey(graph: Any) -> Survey:
@@ -224,11 +231,15 @@ def _tensors(node: GraphNode) -> list[Tensor]:
 
 
 def _storages(node: GraphNode) -> list[int]:
+    if RELEASE == (2, 0):  # its graphs have no example values, so only a write is known to return an alias
+        write = write_of(node)
+        return _storages(write.targets[0]) if write and not write.statistics else [id(node)]
     return [storage_key(tensor) for tensor in _tensors(node)]
 
 
 def _has_gradient(node: GraphNode) -> bool:
-    return node.op != "placeholder" and any(tensor.requires_grad and not tensor.is_leaf for tensor in _tensors(node))
+    results = (tensor.requires_grad and not tensor.is_leaf for tensor in _tensors(node))
+    return node.op != "placeholder" and (RELEASE == (2, 0) or any(results))
 
 
 def _counts_batches(write: GraphWrite) -> bool:

@@ -68,6 +68,7 @@ def wrap_partitioner(replacements: Replacements, on_saved_input: Callable[[Saved
 
 def _copy_saved_inputs(forward: Any, backward: Any, results: int) -> list[SavedInput]:
     graph, found = forward.graph, []
+    _drop_repeated_writes(forward, backward)
     written, written_in_backward = _written_inputs(graph), _written_inputs(backward.graph)
     received = {node.name: node for node in backward.graph.nodes if node.op == "placeholder"}
     output = next(node for node in graph.nodes if node.op == "output")
@@ -90,6 +91,18 @@ def _copy_saved_inputs(forward: Any, backward: Any, results: int) -> list[SavedI
         output.args = (type(output.args[0])(values),)
         forward.recompile()
     return found
+
+
+def _drop_repeated_writes(forward: Any, backward: Any) -> None:
+    """Torch 2.4 to 2.8 put a forward's write to a saved input into the backward too, which then makes it again."""
+    in_forward = {node.name for node in forward.graph.nodes if name_of(node) == "copy_"}
+    pending = [node for node in backward.graph.nodes if name_of(node) == "copy_" and node.name in in_forward]
+    while pending:
+        node = pending.pop()
+        if node.op == "call_function" and not node.users and node in backward.graph.nodes:
+            pending += node.all_input_nodes
+            backward.graph.erase_node(node)
+            backward.recompile()
 
 
 def _written_inputs(graph: Any) -> set[GraphNode]:

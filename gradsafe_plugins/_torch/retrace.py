@@ -103,6 +103,9 @@ class Retrace:
             is_ours = replacements.live and threading.get_ident() == self._thread and not self._is_inside_operator
             if not is_ours or not _is_functional():
                 return original(interpreter, node)
+            # Before torch 2.10 a Function's bodies are called, not interpreted, and would then get past us.
+            for body in (interpreter.env[each] for each in node.args[:2] if name_of(node) == FUNCTION):
+                replacements.replace(body, "forward", torch.fx.Interpreter(body).run)
             if node.op.startswith("call"):
                 return self._run(node, interpreter.env, lambda: original(interpreter, node))
             result = original(interpreter, node)

@@ -76,14 +76,6 @@ def revived(reference: Callable[[], Any]) -> Tensor | None:
     return tensor
 
 
-def with_own_version(unpacked: Tensor) -> Tensor:
-    """Before torch 2.5, what an unpack hook returns gets the version counter of the tensor that was saved."""
-    if RELEASE >= (2, 5) or type(unpacked) is not Tensor or not is_ordinary(unpacked):
-        return unpacked
-    with torch.enable_grad():
-        return torch.ops.aten._unsafe_view(unpacked, unpacked.shape)  # type: ignore[no-any-return]
-
-
 def post_accumulate_hooks_of(leaf: Tensor) -> dict[int, Any] | None:
     return getattr(leaf, "_post_accumulate_grad_hooks", None)
 

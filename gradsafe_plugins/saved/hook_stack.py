@@ -36,7 +36,14 @@ _EARLIER_HOOKS = "saved-tensor hooks were active before gradsafe started; saves 
 _TRANSFORMS = "torch.func transforms allow no saved-tensor hooks, so what they save was not watched"
 _ONLY_FORWARDS = "a thread ran forward passes while another one trained; what it saved was not watched"
 # The threads of these modules never train, and some live until the process ends.
-_SERVICE_THREADS = ("tqdm.", "torch.utils.data.", "multiprocessing.queues", "tensorboard.")
+_SERVICE_THREADS = (
+    "tqdm.",
+    "torch.utils.data.",
+    "multiprocessing.queues",
+    "tensorboard.",
+    "concurrent.futures.process",
+    "torch._inductor.",
+)
 
 
 class _Thread(threading.local):

@@ -19,7 +19,6 @@ from gradsafe_plugins._torch.tensors import (
     stand_in,
     storage_key,
     version_of,
-    with_own_version,
 )
 from gradsafe_plugins.loop.graph import fields_among, nodes_in
 from gradsafe_plugins.replacements import Replacements
@@ -148,8 +147,6 @@ class Originals:
         if own is not None and own.grad_fn is not node:  # autograd makes a node's outputs anew
             return own
         original = original if own is None else vars(own)
-        if not is_live:  # or a later write to the original would seem to reach what the Function saves of its copy
-            tensor = with_own_version(tensor)
         if saved.kind is not Tensor and type(tensor) is Tensor:
             with torch.enable_grad():
                 tensor = tensor.as_subclass(saved.kind)

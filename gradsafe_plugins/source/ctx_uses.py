@@ -25,7 +25,7 @@ def count_reads(code: CodeType | None, name: str, is_attribute: bool) -> int:
     """Count the places that read this variable or attribute for more than its shape or type."""
     if code is None:
         return 0
-    steps = instructions_of(code)
+    steps = [step for step in instructions_of(code) if step.opname != "PUSH_NULL"]
     count = sum(count_reads(inner, name, is_attribute) for inner in code.co_consts if isinstance(inner, CodeType))
     for at, (step, following) in enumerate(zip(steps, steps[1:])):
         names = variables_loaded(step)

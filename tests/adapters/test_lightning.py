@@ -277,7 +277,7 @@ def test_the_count_lies_on_the_axis_of_lightnings_own_metrics(pl, tmp_path):
             self.log("batch", float(index))
 
     logger = pl.loggers.CSVLogger(str(tmp_path))
-    trainer(pl, [GradSafeCallback()], logger=logger, log_every_n_steps=1).fit(TwoOptimizers(), loader())
+    trainer(pl, [GradSafeCallback()], logger=logger, log_every_n_steps=1).fit(TwoOptimizers(), loader(Pyramid()))
     with open(f"{logger.log_dir}/metrics.csv", newline="") as file:
         rows = list(csv.DictReader(file))
     (found,) = [row["step"] for row in rows if row["gradsafe/findings"] == "1"]

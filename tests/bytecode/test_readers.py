@@ -69,7 +69,13 @@ def test_reads_of_a_variables_values(body, count):
 
 @pytest.mark.parametrize(
     ("body", "count"),
-    [("return x.mask * y", 1), ("return x.mask.shape", 0), ("x.mask = y", 0), ("return x.mask.exp(), x.mask", 2)],
+    [
+        ("return x.mask * y", 1),
+        ("return x.mask.shape", 0),
+        ("x.mask = y", 0),
+        ("return x.mask.exp(), x.mask", 2),
+        ("return (y or g.zeros_like)(x.mask)", 0),
+    ],
 )
 def test_reads_of_an_attributes_values(body, count):
     assert count_reads(function_with(body).__code__, "mask", True) == count

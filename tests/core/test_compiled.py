@@ -3,6 +3,7 @@
 import pytest
 import torch
 from loops import Gan, checked, close, identical, outcomes, rules, train
+from region_faults import CORRECT, a_weight, after_checkpoint, cloned_queue, derived, in_checkpoint, residual
 from support import TORCH, line_of
 from torch import nn
 
@@ -17,33 +18,20 @@ def compiled(function):
     return torch.compile(function, backend="aot_eager")
 
 
-def residual(net, h):
-    out = h.tanh()
-    out += h  # overwrites
-    return out
-
-
-def through_data(net, h):
-    out = h.tanh()
-    out.data.mul_(3)  # overwrites
-    return out
-
-
 def decaying(net, h):
     net.scale.mul_(0.5)  # overwrites
     return h
 
 
-def test_a_write_inside_a_region_is_named_and_repaired():
-    got, report = checked(train, compiled(residual), check_iters=2)
-    assert close(got, train(lambda net, h: h.tanh() + h)) and outcomes(report) == REPAIRED
-    assert (report.findings[0].culprit.line, report.blind_spots) == (line_of(residual, "# overwrites"), [])
-
-
-def test_a_silent_write_inside_a_region_is_named_and_repaired():
-    got, report = checked(train, compiled(through_data), check_iters=2)
-    assert close(got, train(lambda net, h: h.tanh() + 2 * h.tanh().detach())) and outcomes(report) == REPAIRED
-    assert report.findings[0].culprit.line == line_of(through_data, "# overwrites")
+@pytest.mark.parametrize("body", CORRECT)
+def test_a_write_inside_a_region_is_named_and_repaired(body):
+    if TORCH < (2, 1) and body in (a_weight, in_checkpoint, after_checkpoint):
+        pytest.skip("torch 2.0 cannot compile this even once it is correct")
+    got, report = checked(train, compiled(body), "cpu", 3, check_iters=2)
+    assert close(got, train(CORRECT[body], "cpu", 3)) and report.blind_spots == []
+    # The compiler alone decides whether these two are faults.
+    if report.findings or body not in (derived, cloned_queue):
+        assert outcomes(report) == REPAIRED and report.findings[0].culprit.line == line_of(body, "# culprit")
 
 
 def test_a_region_that_overwrites_a_buffer_which_eager_code_saved():

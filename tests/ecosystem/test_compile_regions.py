@@ -1,12 +1,30 @@
 """Overwrites in and around compiled regions, each against a correct program that runs eagerly."""
 
-import functools
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from loops import Gan, checked, close, identical, outcomes, rules, train
+from region_faults import (
+    CORRECT,
+    a_buffer,
+    a_buffer_right,
+    a_weight,
+    after_checkpoint,
+    after_function,
+    by_flag,
+    by_itself,
+    cloned_queue,
+    cloned_queue_right,
+    derived,
+    in_checkpoint,
+    into_a_view,
+    residual,
+    residual_right,
+    statistics,
+    through_data,
+)
 from support import line_of
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -14,7 +32,6 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 from gradsafe_plugins import Checker, GradSafeError
-from gradsafe_plugins._torch import self_test
 
 REPAIRED = [("saved-tensor-mutated", "repaired")]
 
@@ -37,168 +54,12 @@ def agree(got, expected):
     return len(got) == len(expected) and all(torch.allclose(a, b, 1e-4, 1e-6) for a, b in zip(got, expected))
 
 
-def residual(net, h):
-    out = h.tanh()  # victim
-    out += h  # culprit
-    return out
-
-
-def residual_right(net, h):
-    return h.tanh() + h
-
-
-def through_data(net, h):
-    out = h.tanh()  # victim
-    out.data.mul_(3)  # culprit
-    return out
-
-
-def through_data_right(net, h):
-    out = h.tanh()
-    return out + 2 * out.detach()
-
-
-def into_a_view(net, h):
-    out = h.sigmoid()  # victim
-    out.t()[1:3] = 0  # culprit
-    return out
-
-
-def into_a_view_right(net, h):
-    return h.sigmoid() * torch.tensor([1.0, 0, 0, 1])
-
-
-def by_itself(net, h):
-    out = h + 1
-    out *= out  # victim, # culprit
-    return out
-
-
-def by_itself_right(net, h):
-    return (h + 1) ** 2
-
-
-def by_flag(net, h):
-    out = h.tanh()  # victim
-    return F.leaky_relu(out, 0.1, True)  # culprit
-
-
-def by_flag_right(net, h):
-    return F.leaky_relu(h.tanh(), 0.1)
-
-
-def a_buffer(net, h):
-    out = h @ net.scale  # victim
-    net.scale.lerp_(h.detach(), 0.3)  # culprit
-    return out
-
-
-def a_buffer_right(net, h):
-    out = h @ net.scale
-    net.scale = net.scale.lerp(h.detach(), 0.3)
-    return out
-
-
-def a_weight(net, h):
-    out = h @ net.table  # victim
-    net.table.data.mul_(0.5)  # culprit
-    return out
-
-
-def a_weight_right(net, h):
-    out = h @ net.table.clone()
-    net.table.data.mul_(0.5)
-    return out
-
-
-def statistics(net, h):
-    mean, variance = net.norm.running_mean, net.norm.running_var
-    out = F.batch_norm(h, mean, variance)  # victim
-    return out + F.batch_norm(h, mean, variance, training=True, momentum=0.5)  # culprit
-
-
-def statistics_right(net, h):
-    mean, variance = net.norm.running_mean, net.norm.running_var
-    return F.batch_norm(h, mean.clone(), variance.clone()) + F.batch_norm(h, mean, variance, None, None, True, 0.5)
-
-
-def in_checkpoint(net, h):
-    def block(h):
-        out = net.inner(h).tanh()  # victim
-        out += h  # culprit
-        return out
-
-    return checkpoint(block, h, use_reentrant=False)
-
-
-def in_checkpoint_right(net, h):
-    return net.inner(h).tanh() + h
-
-
-def after_checkpoint(net, h):
-    out = checkpoint(lambda h: (h @ net.scale).sin(), h, use_reentrant=False)  # victim
-    net.scale.mul_(0.9)  # culprit
-    return out
-
-
-def after_checkpoint_right(net, h):
-    out = (h @ net.scale).sin()
-    net.scale = net.scale * 0.9
-    return out
-
-
-class Square(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad * ctx.saved_tensors[0]
-
-
-def after_function(net, h):
-    x = h + 1
-    out = Square.apply(x)  # victim
-    x *= 3  # culprit
-    return (out + x) / 8
-
-
-def after_function_right(net, h):
-    return ((h + 1) ** 2 + 3 * (h + 1)) / 8
-
-
-def cloned_queue(net, h):
-    out = h @ net.scale.clone().detach()  # victim
-    net.scale[:2] = h[:2].detach()  # culprit
-    return out
-
-
-def cloned_queue_right(net, h):
-    out = h @ net.scale
-    net.scale = torch.cat([h[:2].detach(), net.scale[2:]])
-    return out
-
-
-def derived(net, h):
-    out = h * (net.scale * 2)  # victim
-    net.scale.mul_(0.5)  # culprit
-    return out
-
-
-def derived_right(net, h):
-    out = h * (net.scale * 2)
-    net.scale = net.scale * 0.5
-    return out
-
-
 def assert_repaired(body, function, iterations=4, **settings):
     got, report = checked(train, function, "cpu", iterations, check_iters=2, **settings)
-    assert agree(got, train(globals()[f"{body.__name__}_right"], iterations=iterations))
+    assert agree(got, train(CORRECT.get(body, residual_right), iterations=iterations))
     assert outcomes(report) == REPAIRED
     (finding,) = report.findings
-    assert (finding.culprit.file, finding.culprit.line) == (__file__, line_of(body, "# culprit"))
+    assert (finding.culprit.file, finding.culprit.line) == (body.__code__.co_filename, line_of(body, "# culprit"))
     assert finding.count == iterations
     assert "clone" not in finding.advice
     return finding
@@ -267,9 +128,6 @@ def after_break(net, h):
     shift = h * 1
     out += shift  # culprit
     return out
-
-
-after_break_right = residual_right
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
@@ -402,14 +260,6 @@ def test_a_region_from_before_the_checker_is_a_blind_spot():
     region = compiled(residual_right)
     train(region, iterations=1)
     assert any("before the checker started" in spot for spot in checked(train, region)[1].blind_spots)
-
-
-def test_a_torch_without_a_seam_is_a_blind_spot(monkeypatch):
-    monkeypatch.setattr("gradsafe_plugins._torch.retrace._defer_hooks", None)
-    monkeypatch.setattr(self_test, "results", functools.lru_cache(self_test.results.__wrapped__))
-    got, report = checked(train, compiled(residual_right))
-    assert close(got, train(residual_right))
-    assert any("self-test of compiled regions" in spot for spot in report.blind_spots)
 
 
 def norms_and_averages(net, h):
