@@ -96,7 +96,7 @@ class _Span:
 
     @classmethod
     def of(cls, report: Report, path: str) -> _Span:
-        """Up to release 0.2, only the job's name and the file told the time."""
+        """In a report of an earlier release, only the job's name and the file tell the time."""
         written = report.written or int(os.path.getmtime(path) * 1000)
         in_name = (report.job or "").partition("-")[0]
         began = report.began or (int(in_name) if in_name.isdecimal() else written)

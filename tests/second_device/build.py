@@ -1,6 +1,5 @@
 """Compiles the backend against the installed torch, once."""
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -28,6 +27,8 @@ def library():
     digest = hashlib.sha256(SOURCE.read_bytes() + " ".join(flags).encode()).hexdigest()[:16]
     target = CACHE / f"torch-{torch.__version__}-{digest}.so"
     if not target.exists():
+        import fcntl  # here, since every test loads this module, also on Windows
+
         CACHE.mkdir(parents=True, exist_ok=True)
         with target.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
