@@ -9,10 +9,10 @@ from typing import Any
 _fcntl: Any = None
 _msvcrt: Any = None
 try:
-    import fcntl as _fcntl  # type: ignore[no-redef]
+    import fcntl as _fcntl
 except ImportError:
     with suppress(ImportError):
-        import msvcrt as _msvcrt  # type: ignore[no-redef]  # what Windows has in its place
+        import msvcrt as _msvcrt  # what Windows has in its place
 
 _TAKEN = (BlockingIOError, PermissionError)
 

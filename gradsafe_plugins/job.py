@@ -20,7 +20,7 @@ from pathlib import Path
 
 from gradsafe_plugins import file_locks
 from gradsafe_plugins.report.gate import NEVER
-from gradsafe_plugins.report.job_files import keep_earlier_attempt, name_for_process, now, was_restarted
+from gradsafe_plugins.report.job_files import is_in_use, keep_earlier_attempt, name_for_process, now, was_restarted
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.report.roots import project_root
 from gradsafe_plugins.report.storage import read_report
@@ -135,7 +135,8 @@ class Job:
             is_free = rank is not None and not self._has_written(first)
             return first if is_free else name_for_process(path, rank, os.getpid())
         own = self._next_name(path, rank)
-        if own != path and not self.is_claimed(path) and path.is_file() and not path.is_symlink():
+        is_left_over = own != path and not self.is_claimed(path) and path.is_file() and not path.is_symlink()
+        if is_left_over and not is_in_use(path, report):
             keep_earlier_attempt(path, report, self.is_restart)
             with suppress(OSError):
                 path.unlink()  # it is an earlier run's, and would be read in place of this one's

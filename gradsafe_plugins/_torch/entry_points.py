@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 import types
 from dataclasses import dataclass
@@ -131,8 +132,16 @@ def _written_arguments(operator: Any) -> set[tuple[int, str]]:
         (sys.maxsize - 1 if getattr(argument, "kwarg_only", False) else position, argument.name)
         for overload in overloads
         for position, argument in enumerate(overload._schema.arguments)
-        if getattr(getattr(argument, "alias_info", None), "is_write", False)
+        if _is_written(argument, overload._schema)
     }
+
+
+def _is_written(argument: Any, schema: Any) -> bool:
+    if hasattr(argument, "alias_info"):
+        return bool(argument.alias_info and argument.alias_info.is_write)
+    # Torch 1.11 and 1.12 show it only as text, and not at all for the `_foreach_` operators.
+    is_list = "_foreach_" in schema.name and _is_in_place(schema.name) and argument.name in ("self", "tensors")
+    return is_list or bool(re.search(rf"!\)\S* {argument.name}\b", str(schema)))
 
 
 def _is_in_place(name: str) -> bool:

@@ -10,11 +10,12 @@ from typing import Iterable
 
 from gradsafe_plugins.report.job_files import read_job
 from gradsafe_plugins.report.merge import merge
-from gradsafe_plugins.report.model import Finding, Frame, Report, Site
+from gradsafe_plugins.report.model import MAX_VICTIMS, Finding, Frame, Report, Site
 from gradsafe_plugins.report.redaction import redacted
 from gradsafe_plugins.report.roots import is_same_file
 
 _STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|#.*""")
+_WRAPPERS = ("module", "_orig_mod")  # where DDP, DataParallel and torch.compile keep the model
 
 
 class Baseline:
@@ -100,6 +101,9 @@ class Baseline:
 
 def _has_same_parties(listed: Finding, finding: Finding, root: str | None) -> bool:
     """One line may run many layers, as the call of a Sequential does. So their places in the model count too."""
+    if len(listed.victims) >= MAX_VICTIMS:  # the list is incomplete, so any layer of a listed kind may be missing
+        kinds = {(old.function, old.module_class) for old in listed.victims}
+        return all(not new.module or (new.function, new.module_class) in kinds for new in finding.victims)
     assert listed.culprit and finding.culprit
     # A finding shows only its first writer. Once that one is fixed, the next takes its place, with fewer victims.
     is_same_writer = _is_same_module(listed.culprit, finding.culprit) or len(finding.victims) < len(listed.victims)
@@ -123,7 +127,7 @@ def _is_same_module(old: Site, new: Site) -> bool:
 
 
 def _place_in_model(site: Site) -> tuple[str, str]:
-    path = (site.module or "").partition(".")[2]
+    path = ".".join(part for part in (site.module or "").split(".")[1:] if part not in _WRAPPERS)
     # The class of one's own module may be renamed, and its line tells it apart anyway.
     return path, site.module_class if site.module_class and site.module_class.startswith("torch.") else ""
 

@@ -3,9 +3,10 @@
 NOTE [ Reports on a shared folder ]
 
 1. Each machine has its own `gradsafe exec`, and they share nothing but the report's folder. So every report holds
-   when its job `began` and when it was `written`. Distributed jobs that ran at the same time are one job.
+   when its job `began` and when it was `written`. Jobs that ran at the same time are one job.
 2. A file is not replaced if it may come from an earlier attempt at the same job. It is renamed to `.attempt1`.
-3. A job that a scheduler has started again takes over the `began` of that attempt, so rule 1 joins the two.
+3. A process with no rank takes another name if one on another machine has its own.
+4. A job that a scheduler has started again takes over the `began` of that attempt, so rule 1 joins the two.
 
     report.rank1.json             # rank 1, since the restart that moved it to another machine
     report.rank1.attempt1.json    # rank 1 before it, with the finding that caused the restart
@@ -18,7 +19,6 @@ import os
 import re
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from gradsafe_plugins.report.model import Report
@@ -30,6 +30,10 @@ _RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
 def now() -> int:
     """Return the time in milliseconds, as reports hold it."""
     return time.time_ns() // 10**6
+
+
+def slurm_job() -> str | None:
+    return os.environ.get("SLURM_JOB_ID")
 
 
 def was_restarted() -> bool:
@@ -48,92 +52,93 @@ def is_among_files_of(file: str | os.PathLike[str], report: str | os.PathLike[st
     return one == path or (one.parent == path.parent and bool(_marked_names(path).fullmatch(one.name)))
 
 
+def is_in_use(path: Path, new: Report) -> bool:
+    """Whether another job has written that file since the job of `new` began."""
+    old = _report_at(path)
+    return old is not None and old.job != new.job and _span_of(old, path)[1] >= (new.began or now())
+
+
+def name_beside_others(path: Path, new: Report) -> Path:
+    """Return `path`, or a name of this process's own if it has no rank and the file is in use."""
+    is_taken = new.job is not None and new.rank is None and is_in_use(path, new)
+    return name_for_process(path, None, int.from_bytes(os.urandom(3), "big") + 2) if is_taken else path
+
+
 def keep_earlier_attempt(path: Path, new: Report, is_restart: bool) -> None:
     """Call this before `new` first takes that name. It may move `new.began` back."""
-    if not path.is_file() or path.is_symlink():
+    old = _report_at(path)
+    if old is None or (new.job is not None and old.job == new.job):
         return
-    with suppress(OSError, ValueError):
-        old = read_report(path)
-        if new.job is not None and old.job == new.job:
-            return
-        span = _Span.of(old, str(path))
-        is_concurrent = (new.world_size or old.world_size) and span.written >= (new.began or now())
-        # A machine that replaces a lost one knows nothing of the restart.
-        has_other_machines = os.environ.get("LOCAL_WORLD_SIZE", str(new.world_size)) != str(new.world_size)
-        was_cut_short = old.findings and (old.ended is False or old.cut_short)
-        if is_restart or is_concurrent or (new.world_size and has_other_machines and was_cut_short):
-            names = (_marked(path, f".attempt{number}") for number in itertools.count(1))
+    is_concurrent = _span_of(old, path)[1] >= (new.began or now())
+    if is_concurrent and new.rank is None:
+        return  # it may still be running, so `name_beside_others` leaves it the name
+    is_restart = is_restart and old.slurm_job == new.slurm_job
+    # A machine that replaces a lost one knows nothing of the restart.
+    has_other_machines = new.world_size and os.environ.get("LOCAL_WORLD_SIZE") not in (None, str(new.world_size))
+    was_cut_short = old.findings and (old.ended is False or old.cut_short)
+    if is_restart or is_concurrent or (has_other_machines and was_cut_short):
+        names = (_marked(path, f".attempt{number}") for number in itertools.count(1))
+        with suppress(OSError):
             path.rename(next(name for name in names if not os.path.lexists(name)))
-        if is_restart and old.began and not _has_mark(path.name, "process"):  # any older run may have left such a file
-            new.began = min(old.began, new.began or old.began)
+    if is_restart and old.began and ".process" not in path.name:  # any older run may have left such a file
+        new.began = min(old.began, new.began or old.began)
 
 
 def read_job(name: str) -> dict[str, Report]:
     """Read the file of that name, if any, and the others of its job. An earlier job may have left more."""
     others = _names_of_processes(name)
     named = {name: read_report(name)} if os.path.exists(name) or not others else {}
-    if named and named[name].job is None:  # a `Checker` wrote it alone
-        others = [path for path in others if _has_mark(path, "attempt")]
+    is_dated = not named or named[name].written is not None
+    if not is_dated and named[name].job is None:
+        return named
     reports = {**named, **{path: read_report(path) for path in others}}
-    # The ranks of a program with no job are taken to be one, since nothing else shows it.
-    jobs = {path: report.job or (path if _has_mark(path, "attempt") else "") for path, report in reports.items()}
-    spans = {path: _Span.of(report, path) for path, report in reports.items()}
-    leader = name if named else max(spans, key=lambda path: spans[path].written)
-    by_job: dict[str, _Span] = {}
-    for path, span in spans.items():
-        by_job[jobs[path]] = span.joined(by_job.get(jobs[path], span))
+    # With no job, each file stands for itself. If it has no date either, nothing tells it from the others.
+    jobs = {path: report.job or (path if report.written else "") for path, report in reports.items()}
+    spans = {path: _span_of(report, path) for path, report in reports.items()}
+    leader = max(spans, key=lambda path: spans[path][1]) if is_dated else name
+    by_job: dict[str, tuple[int, int]] = {}
+    for path, (began, written) in spans.items():
+        first, last = by_job.get(jobs[path], spans[path])
+        by_job[jobs[path]] = min(first, began), max(last, written)
     chosen = _jobs_beside(jobs[leader], by_job)
     return {path: report for path, report in reports.items() if jobs[path] in chosen}
 
 
-@dataclass(frozen=True)
-class _Span:
-    """When some reports were being written."""
-
-    began: int
-    written: int
-    may_have_fellows: bool  # a rank or an earlier attempt wrote one of them
-
-    @classmethod
-    def of(cls, report: Report, path: str) -> _Span:
-        """In a report of an earlier release, only the job's name and the file tell the time."""
-        written = report.written or int(os.path.getmtime(path) * 1000)
-        in_name = (report.job or "").partition("-")[0]
-        began = report.began or (int(in_name) if in_name.isdecimal() else written)
-        return cls(began, written, bool(report.world_size) or _has_mark(path, "attempt"))
-
-    def joined(self, other: _Span) -> _Span:
-        has_fellows = self.may_have_fellows or other.may_have_fellows
-        return _Span(min(self.began, other.began), max(self.written, other.written), has_fellows)
-
-
-def _jobs_beside(leader: str, spans: dict[str, _Span]) -> set[str]:
+def _jobs_beside(leader: str, spans: dict[str, tuple[int, int]]) -> list[str]:
     """Return the leader and the jobs that ran at the same time as it, or as one of those."""
-    chosen, whole = {leader}, spans[leader]
-    while True:
-        overlapping = {
-            job
-            for job, span in spans.items()
-            if job not in chosen and span.began <= whole.written and whole.began <= span.written
-            if span.may_have_fellows or whole.may_have_fellows
-        }
-        if not overlapping:
-            return chosen
-        chosen |= overlapping
-        for job in overlapping:
-            whole = whole.joined(spans[job])
+    group: list[str] = []
+    end = 0
+    for job in sorted(spans, key=spans.__getitem__):
+        if spans[job][0] > end:
+            if leader in group:
+                break
+            group = []
+        group.append(job)
+        end = max(end, spans[job][1])
+    return group
+
+
+def _span_of(report: Report, path: str | Path) -> tuple[int, int]:
+    """Return when its job began and when it was written. An earlier release told that only by its job and its file."""
+    if report.began and report.written:
+        return report.began, report.written
+    in_name, written = (report.job or "").partition("-")[0], report.written or int(os.path.getmtime(path) * 1000)
+    began = int(in_name) if in_name.isdecimal() else written
+    return began, written if report.world_size else began  # a copy has a new time, which must not join two runs
+
+
+def _report_at(path: Path) -> Report | None:
+    with suppress(ValueError):
+        return read_report(path) if path.is_file() and not path.is_symlink() else None
+    return None
 
 
 def _marked(path: Path, marks: str) -> Path:
     return path.with_name(f"{path.stem}{marks}{path.suffix}")
 
 
-def _has_mark(name: str, mark: str) -> bool:
-    return bool(re.search(rf"\.{mark}\d+(\.\w*)?$", name))
-
-
 def _marked_names(path: Path) -> re.Pattern[str]:
-    marks = r"(?=\.)(\.rank\d+)?(\.process\d+)?(\.attempt\d+)?"
+    marks = r"(?=\.)(\.rank\d+)?(\.process\d+)*(\.attempt\d+)?"
     return re.compile(re.escape(path.stem) + marks + re.escape(path.suffix))
 
 

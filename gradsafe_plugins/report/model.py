@@ -136,7 +136,8 @@ class Report(_Shown):
     job: str | None = None  # shared by the processes of one `gradsafe run` or `exec`
     root: str | None = None  # the project's top folder; None in a stored report, whose paths start there
     cut_short: str | None = None  # why the run or its checking did not get to its end; it then fails a gate
-    # These two, in milliseconds since 1970, tell which files on a shared folder belong together.
+    # These three tell which files on a shared folder belong together. The times are in milliseconds since 1970.
+    slurm_job: str | None = field(default=None, compare=False)
     began: int | None = field(default=None, compare=False)  # the job, or its first attempt
     written: int | None = field(default=None, compare=False)
 

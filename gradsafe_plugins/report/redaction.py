@@ -18,7 +18,16 @@ from typing import Any, Iterator
 from urllib.parse import unquote, urlsplit
 
 from gradsafe_plugins.report.model import Frame, Report, Site
-from gradsafe_plugins.report.roots import ELSEWHERE, in_package, is_absolute, is_marked, project_root, slashed, within
+from gradsafe_plugins.report.roots import (
+    ELSEWHERE,
+    in_package,
+    is_absolute,
+    is_marked,
+    longest_end_in,
+    project_root,
+    slashed,
+    within,
+)
 
 _PATH_IN_TEXT = re.compile(r"""(?<![\w.:/\\~)\]])(?:~[/\\]|[A-Za-z]:[/\\]|/(?=[^\s/]+/))[^\s"'`,;()\[\]]+""")
 _TRACEBACK_ENTRY = re.compile(r'^( *File ")(.*)(", line .*\n?)((?: {4}.*\n?)*)', re.MULTILINE)
@@ -36,7 +45,7 @@ class _Redactor:
     def __init__(self, report: Report) -> None:
         files = {frame.file for frame in _frames_in(report) if is_absolute(frame.file)}
         self._home = os.path.expanduser("~")
-        self._root = _root_of(report, files)
+        self._root = _root_of(report, files, self._home)
         self._names = {file: self._name(file) for file in sorted(files, key=len, reverse=True)}
 
     def clean(self, value: Any) -> Any:
@@ -98,16 +107,23 @@ def _frames_in(report: Report) -> Iterator[Frame]:
         yield from (entry.site for entry in (*finding.timeline, *finding.corrected) if entry.site)
 
 
-def _root_of(report: Report, files: set[str]) -> str | None:
-    """A run may be started from a scratch folder, and the first release recorded no root. The findings then tell."""
-    root = report.root
-    own = [file for file in files if not in_package(file)]
-    if root and (is_marked(root) or not own or any(within(file, root) for file in own)):
+def _root_of(report: Report, files: set[str], home: str) -> str | None:
+    """A run may start in a scratch folder or at home, and the first release stored no root. Its findings then tell."""
+    root, own = report.root, {file for file in files if not in_package(file)}
+    holds_code = not own or any(within(file, root) for file in own)
+    if root and (is_marked(root) or holds_code) and within(f"{home}/", root) is None:
         return root
-    places = {site.file for finding in report.findings for site in (finding.culprit, *finding.victims) if site}
-    folders = [slashed(file).split("/")[:-1] for file in places.intersection(own)]
-    common = "/".join(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*folders)))
-    return project_root(common) if os.path.isdir(common) else common or root
+    sites = (site for it in report.findings for site in (it.backward, it.culprit, *it.victims) if site)
+    places = [slashed(site.file) for site in sites if site.file in own]
+    for file in places:
+        if root is None and (end := longest_end_in(project_root() or "", file)):  # this is a checkout of that project
+            return file[: -len(end) - 1]
+        if (around := project_root(os.path.dirname(file))) and is_marked(around) and within(f"{home}/", around) is None:
+            return around
+    folders = zip(*(file.split("/")[:-1] for file in places))
+    common = "/".join(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, folders))
+    is_too_wide = not common or within(f"{home}/", common) is not None
+    return posixpath.dirname(places[0]) if places and is_too_wide else common or root
 
 
 @functools.lru_cache(maxsize=None)

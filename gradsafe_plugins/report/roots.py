@@ -48,7 +48,8 @@ def in_package(file: str) -> str | None:
 
 def is_same_file(old: str, new: str, root: str | None) -> bool:
     """Whether `old`, from a stored report, names the file `new` of a run in the project at `root`."""
-    old, new = slashed(old), within(new, root) or slashed(new)
+    real = os.path.realpath(new) if is_absolute(new) else new  # the project may be reached through a link
+    old, new = slashed(old), within(new, root) or within(real, root) or slashed(new)
     if old == new or (is_cell(old) and is_cell(new)):  # a cell has a new number at each run
         return True
     installed = list(filter(None, map(in_package, (old, new))))
@@ -60,12 +61,13 @@ def is_same_file(old: str, new: str, root: str | None) -> bool:
         return is_absolute(new) and new.endswith(f"/{old[len(ELSEWHERE) :]}")
     # The top is found by `.git`, so it may lie deeper in a copy without that, such as an image or an archive.
     is_end = old.endswith(f"/{new}") or new.endswith(f"/{old}")
-    return is_end and _longest_end_in(root or "", old) in (new, None)
+    return is_end and longest_end_in(root or "", old) in (new, None)
 
 
-def _longest_end_in(root: str, file: str) -> str | None:
+def longest_end_in(root: str, file: str) -> str | None:
+    """Return the longest end of that path which names a file below `root`."""
     parts = file.split("/")
-    ends = ("/".join(parts[start:]) for start in range(len(parts)))
+    ends = ("/".join(parts[start:]) for start in range(is_absolute(file), len(parts)))
     return next((end for end in ends if os.path.isfile(os.path.join(root, end))), None)
 
 

@@ -12,6 +12,7 @@ from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.events import Backward, Read
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins.report.model import MAX_VICTIMS
 from gradsafe_plugins.rules.rule import Moment
 from gradsafe_plugins.saved.engine import Engine
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK
@@ -21,7 +22,7 @@ from gradsafe_plugins.session.policy import Policy
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.switchboard import Switchboard
 from gradsafe_plugins.session.window import FREE_REOPENINGS, Window
-from gradsafe_plugins.source.places import outside_modules
+from gradsafe_plugins.source.places import NOWHERE, module_of, outside_modules
 
 _SEARCHES_PER_CULPRIT = 2
 
@@ -64,6 +65,7 @@ class Course:
         self._has_repaired = False
         self._allows_hooks = True  # False under compiled autograd
         self._searches: Counter[object] = Counter()  # by culprit: windows that were opened to find its victims
+        self._sampled: dict[object, set[int]] = {}  # by culprit: the ids of the modules that have written
 
     def moment(self, scaled: bool = False) -> Moment:
         window, plan = self._window, self.plan
@@ -135,9 +137,13 @@ class Course:
             self._has_repaired = True
             self._replan()
         culprits = {read.culprit for read in repaired}
-        if not culprits <= self._searches.keys():  # its values have not been checked yet
-            self._window.sample_next()
-            self._searches.update(dict.fromkeys(culprits, 0))
+        # One line may call many layers. The sample checks a new writer's values, and finds its victim's module.
+        writers = {(read.culprit, id(module_of(read.write.place or NOWHERE))) for read in repaired if read.write}
+        for culprit, module in writers:
+            known = self._sampled.setdefault(culprit, set())
+            if module not in known and len(known) < MAX_VICTIMS:  # a layer that is made for each call is always new
+                known.add(module)
+                self._window.sample_next()
         placed = {read.culprit for read in repaired if read.place[0]}
         self._searches.update(dict.fromkeys(placed, _SEARCHES_PER_CULPRIT))
         unplaced = [culprit for culprit in culprits if self._searches[culprit] < _SEARCHES_PER_CULPRIT]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 
-from gradsafe_plugins.report.job_files import now
+from gradsafe_plugins.report.job_files import name_beside_others, now
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.report.storage import as_json, is_stream, write_atomically
 
@@ -21,7 +21,7 @@ class LiveFile:
     """The training thread writes what is new, such as a finding. Another thread writes the counts."""
 
     def __init__(self, path: Path, is_private: bool) -> None:
-        self.path = path
+        self.name = self.path = path  # the second changes if another machine takes the first
         self.is_stream = is_stream(path)
         self.error: OSError | None = None  # of the latest write
         self._is_private = is_private
@@ -79,6 +79,7 @@ class LiveFile:
     def _store(self, report: Report) -> None:
         start, text = monotonic(), as_json(report, self._is_private)
         try:
+            self.path = name_beside_others(self.path, report)
             write_atomically(text, self.path)
         except OSError as error:  # a full disk is no reason to end the training
             self.error = error.with_traceback(None)

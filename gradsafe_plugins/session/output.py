@@ -14,7 +14,7 @@ import torch.distributed as distributed
 from gradsafe_plugins._torch.process_groups import add_across_ranks, default_group
 from gradsafe_plugins.job import Job
 from gradsafe_plugins.report.console import show_if_possible
-from gradsafe_plugins.report.job_files import keep_earlier_attempt, name_for_process, now, was_restarted
+from gradsafe_plugins.report.job_files import keep_earlier_attempt, name_for_process, now, slurm_job, was_restarted
 from gradsafe_plugins.report.model import Finding, Report
 from gradsafe_plugins.report.progress_bars import log_clear_of_bars
 from gradsafe_plugins.report.storage import check_writable, is_stream
@@ -93,10 +93,10 @@ class Output:
     def _write(self, report: Report, path: Path, to_stream: bool = True) -> None:
         self._ranks.enter_in(report)
         report.job = self._job.name if self._job else None
-        report.began = report.began or self._began
+        report.began, report.slurm_job = report.began or self._began, slurm_job()
         own = self._own_name(path, report)
         file = self._files.get(path)
-        if file is None or file.path != own:
+        if file is None or file.name != own:
             if file is not None:
                 file.discard()
             keep_earlier_attempt(own, report, self._is_restart)
@@ -107,8 +107,8 @@ class Output:
 
     def _tell_error(self, path: Path) -> None:
         file = self._files[path]
-        if file.error is not None and file.path not in self._unwritable:
-            self._unwritable.add(file.path)
+        if file.error is not None and file.name not in self._unwritable:
+            self._unwritable.add(file.name)
             if path != self._for_verdict:
                 self._emit(f"gradsafe: could not write the report to {file.path}: {file.error}", logging.WARNING)
 

@@ -56,7 +56,7 @@ class Session:
         """What this torch lacks is a blind spot, unless the run can be seen to have had no use for it."""
         engine = self._course.engine
         used = {
-            "checkpoints": engine.layers.has_met_hooks or bool(engine.callback_wrappers.count),
+            "checkpoints": engine.layers.has_met_hooks or engine.callbacks.newest > 0,
             "stock_flags": self._backwards.proof.has_met_changed_flags,
             "regions": has_compiled_code(),
             "region_repairs": engine.regions.has_left_one_unchecked,

@@ -13,6 +13,7 @@ _CALLS = ("PRECALL", "CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CA
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME")
 _COMBINING = ("BUILD_", "BINARY_", "UNARY_", "COMPARE_OP", "IS_OP", "CONTAINS_OP")
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+_ROTATIONS = {"ROT_TWO": 2, "ROT_THREE": 3, "ROT_FOUR": 4}
 _LONGEST_CALL = 2000  # instructions
 
 
@@ -65,10 +66,11 @@ class Bytecode:
             if step.opname in _CALLS and not (step.opname == "CALL" and sys.version_info[:2] == (3, 11)):
                 if above <= _slots_taken(step):
                     return self._kind_of_call(position) if 0 < above == _slots_taken(step) else Use.OTHER
-            elif step.opname.startswith("STORE_FAST") and not above:
-                return self._use_of_variable(step.argval if isinstance(step.argval, str) else step.argval[0])
+            elif 0 <= above < step.opname.count("STORE_FAST"):  # from Python 3.13, one instruction may store two
+                return self._use_of_variable(step.argval if isinstance(step.argval, str) else step.argval[above])
             elif step.opname in _ENDS or (not above and step.opname in ("LOAD_ATTR", "LOAD_METHOD")):
                 return Use.OTHER
+            above = _after_shuffle(step, above)
             jumps = step.opname in ("JUMP_FORWARD", "JUMP_ABSOLUTE") or step.opname == "FOR_ITER"
             # From Python 3.13 a NULL follows what is to be called, after any branches that choose it have met.
             if above or step.opname != "PUSH_NULL" or sys.version_info < (3, 13):
@@ -94,6 +96,14 @@ class Bytecode:
         else:
             names = before.argval if call.opname.endswith("_KW") else ()
         return Use.CALL_WITH_OUT if isinstance(names, tuple) and "out" in names else Use.CALL
+
+
+def _after_shuffle(step: dis.Instruction, above: int) -> int:
+    """Return how many values lie above the loaded one, once `a, b = x, y` or the like has reordered them."""
+    if step.opname == "SWAP":
+        return {0: step.argval - 1, step.argval - 1: 0}.get(above, above)  # type: ignore[no-any-return]
+    count = step.argval if step.opname == "ROT_N" else _ROTATIONS.get(step.opname, 0)
+    return (above - 1) % count if above < count else above
 
 
 def _slots_taken(call: dis.Instruction) -> int:

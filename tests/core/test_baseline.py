@@ -182,6 +182,30 @@ def test_one_line_that_runs_many_layers_is_known_only_for_the_same_ones(layers, 
     assert known(run_in("project", "net.py", program, baseline=baseline)) == [is_known]
 
 
+def test_a_second_layer_that_turns_guilty_after_the_window_is_new(baseline, run_in):
+    run_in("project", "net.py", SEQUENCE.format(layers=LISTED, late=9), report_path=baseline, check_iters=2)
+    for late, is_known in ((9, True), (3, False)):
+        program = SEQUENCE.format(layers=LISTED, late=late)
+        assert known(run_in("project", "net.py", program, baseline=baseline, check_iters=2)) == [is_known]
+
+
+def test_a_wrapper_or_a_full_list_of_victims_raises_no_false_alarm(baseline, run_in):
+    blocks = "Sigmoid(), ReLU(True), " * 20
+    run_in("project", "net.py", SEQUENCE.format(layers=blocks, late=9), report_path=baseline)
+    assert known(run_in("project", "net.py", SEQUENCE.format(layers=blocks * 2, late=9), baseline=baseline)) == [True]
+    program = SEQUENCE.format(layers=LISTED, late=9)
+    run_in("project", "net.py", program, report_path=baseline)
+    wrapped = program.replace("for step", "whole = DataParallel(net)\nfor step")
+    assert known(run_in("project", "net.py", wrapped, baseline=baseline)) == [True]
+
+
+def test_it_holds_in_a_project_that_is_reached_through_a_link(baseline, run_in, tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    run_in("link", "net.py", PROGRAM, report_path=baseline)
+    assert known(run_in("link", "net.py", PROGRAM, baseline=baseline)) == [True]
+
+
 def test_fixing_one_of_two_layers_on_a_line_leaves_the_other_known(baseline, run_in):
     both = "Sigmoid(), ReLU(True), Tanh(), ReLU(True)"
     run_in("project", "net.py", SEQUENCE.format(layers=both, late=9), report_path=baseline)

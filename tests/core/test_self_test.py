@@ -73,7 +73,10 @@ def test_a_wrong_gradient_is_never_called_repaired(renamed, results):
 
 
 def test_the_report_names_the_self_test(renamed, rename):
-    for run in [renamed["healthy"], *renamed["faults"].values()]:
+    runs = {"healthy": renamed["healthy"], **renamed["faults"]}
+    if rename == "checkpoint module":
+        assert runs.pop("overwritten output")["blind_spots"] == []  # it has no checkpoint
+    for run in runs.values():
         assert any(f"failed the self-test of {SEAMS[rename]}," in spot for spot in run["blind_spots"])
-        assert "self-test" in run["last_line"]
+        assert "blind spot" in run["last_line"]
         assert "clean" not in run["last_line"]

@@ -7,7 +7,7 @@ import pytest
 
 from gradsafe_plugins.cli import main
 from gradsafe_plugins.report import job_files
-from gradsafe_plugins.report.job_files import keep_earlier_attempt, read_job
+from gradsafe_plugins.report.job_files import keep_earlier_attempt, name_beside_others, read_job
 from gradsafe_plugins.report.model import Checked, Report
 from gradsafe_plugins.report.storage import write_report
 
@@ -18,12 +18,13 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
 
 
-def store(name, job, rank, seconds, *findings, is_restart=False, ended=True, size=2):
+def store(name, job, rank, seconds, *findings, is_restart=False, ended=True, size=2, slurm_job=None):
     """Write a file as a process would, whose job ran during these seconds."""
     report = Report(list(findings), [], Checked(1, 1), rank, ended, None if rank is None else size, job)
     report.began, report.written = (1000 * second for second in seconds)
+    report.slurm_job = slurm_job
     keep_earlier_attempt(Path(name), report, is_restart)
-    write_report(report, name)
+    write_report(report, name_beside_others(Path(name), report))
 
 
 def gate():
@@ -71,6 +72,29 @@ def test_a_requeue_keeps_each_attempt_until_a_new_run_begins(job, rank, mutation
     assert len(read_job("r.json")) == 3 and gate() == 1
     store(name, job, rank, (50, 55), size=1)
     assert list(read_job("r.json")) == [name] and gate() == 0
+
+
+def test_a_requeue_adopts_no_other_jobs_file(mutation):
+    store("r.json", "a", None, (1, 5), mutation, slurm_job="100")
+    store("r.json", "b", None, (7, 9), slurm_job="200", is_restart=True)
+    assert gate() == 0
+
+
+def test_stages_with_no_rank_on_two_machines_both_keep_their_report(mutation):
+    store("r.json", "a", None, (1, 3), mutation)
+    store("r.json", "b", None, (2, 4))
+    assert len(read_job("r.json")) == 2 and gate() == 1
+
+
+def test_checkers_with_no_job_go_by_their_times_too(mutation):
+    store("r.json", None, None, (1, 2))
+    for rank in range(3):
+        store(f"r.rank{rank}.json", None, rank, (3, 4), *[mutation] * (rank == 2), size=3)
+    assert len(read_job("r.json")) == 3 and gate() == 1
+    store("r.rank0.json", None, 0, (5, 6))
+    assert list(read_job("r.json")) == ["r.rank0.json"]
+    store("r.rank1.json", None, 1, (5, 6))
+    assert gate() == 0
 
 
 def test_a_missing_rank_fails_the_gate(capsys):

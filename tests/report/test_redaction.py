@@ -40,7 +40,7 @@ def report_with(file, root, **fields):
         ),
         ("/home/a user/my tools/launch.py", "/home/a user/project", ".../launch.py", False),
         ("/home/a user/project2/net.py", "/home/a user/project", ".../net.py", False),
-        ("/home/a user/net.py", "/home", ".../net.py", False),
+        ("/home/a user/net.py", "/home", "net.py", True),
         ("/home/a user/editable/mmdet/head.py", "/home/a user/project", ".../site-packages/mmdet/head.py", True),
         (r"C:\Users\a user\project\a\net.py", r"C:\Users\a user\project", "a/net.py", True),
         (r"C:\Users\a user\launch.py", r"C:\Users\a user\project", ".../launch.py", False),
@@ -75,6 +75,22 @@ def test_a_run_from_a_scratch_folder_keeps_the_lines_of_its_program(tmp_path):
     )
     (tmp_path / ".git").mkdir()
     assert "secret" not in json.dumps(redacted(report).to_dict())
+
+
+@pytest.mark.parametrize("start", ["", "scratch"])
+def test_the_home_folder_is_never_taken_for_the_project(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    report = report_with(f"{tmp_path}/tools/launch.py", f"{tmp_path}/project")
+    report.root, report.findings[0].backward = str(tmp_path / start), Site(f"{tmp_path}/project/train.py", 9)
+    stored = redacted(report)
+    assert stored.findings[0].backward.file == "train.py" and "secret" not in json.dumps(stored.to_dict())
+
+
+def test_a_report_with_no_root_is_placed_by_the_checkout_in_which_it_is_read(write):
+    write("models/net.py", "")
+    report = report_with("/elsewhere/project/models/net.py", "/elsewhere/project")
+    report.root = None
+    assert [frame.file for frame in redacted(report).findings[0].culprit.stack] == ["train.py", "models/net.py"]
 
 
 def test_a_report_of_the_last_release_opens_whole_and_is_shared_without_its_secrets(capsys):
