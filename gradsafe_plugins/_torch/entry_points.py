@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Callable, Dict, Iterable, Sequence
 
 import torch
+import torch.utils.dlpack
 from torch import Tensor
 
 from gradsafe_plugins._torch import find
@@ -181,6 +182,9 @@ def functions() -> dict[types.ModuleType, dict[str, tuple[Any, EntryPoint]]]:
         found[torch][name] = getattr(torch, name), EntryPoint(name, targets, statistics=True)
     observer = "fused_moving_avg_obs_fake_quant"
     found[torch][observer] = getattr(torch, observer), EntryPoint(observer, lambda args, kwargs: args[3:7])
+    for module in (torch, torch.utils.dlpack):
+        if hasattr(module, "to_dlpack"):
+            found.setdefault(module, {})["to_dlpack"] = module.to_dlpack, EntryPoint(POINTER, _first)
     broadcast = getattr(torch.distributed, "_broadcast_coalesced", None)
     if broadcast is not None:
         found[torch.distributed] = {"_broadcast_coalesced": (broadcast, EntryPoint(BROADCAST, _broadcast))}

@@ -50,7 +50,8 @@ class WriteWrappers:
         self._wrap_data(replacements)
         for owner in storage_classes():
             call_before(replacements, owner, "resize_", self._writes.before_resize, count=2)
-            call_before(replacements, owner, "data_ptr", self._writes.before_pointer)
+            for name in ("data_ptr", "copy_", "fill_", "__setitem__"):
+                call_before(replacements, owner, name, self._writes.before_pointer)
 
     def follow_imports(self) -> None:
         if self._imported is not None:

@@ -12,6 +12,7 @@ from support import TORCH, line_of, needs_script, needs_torch2
 from torch import nn
 
 from gradsafe_plugins import Checker, GradSafeError
+from gradsafe_plugins._torch.tensors import storage_of
 from gradsafe_plugins.session.window import SAMPLE_EVERY
 
 GONE = "cannot intercept"
@@ -329,6 +330,31 @@ def test_the_first_late_repair_has_the_next_iteration_checked():
     with pytest.raises(GradSafeError, match=f"{GONE}|C.. extension"):
         checked(functools.partial(train, iterations=12), body, check_iters=2)
     assert len(calls) <= 6
+
+
+def through_dlpack(y):
+    torch.utils.dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(y.detach())).mul_(0.5)
+
+
+def through_its_storage(y):
+    storage_of(y).fill_(0)
+
+
+@pytest.mark.parametrize("write", [through_dlpack, through_its_storage])
+def test_a_late_write_past_the_wrappers_spoils_no_repair(write):
+    calls = []
+
+    def body(net, h):
+        calls.append(None)
+        y = h.tanh()
+        if len(calls) > 4:
+            write(y)
+            y.mul_(2)
+        return y
+
+    with pytest.raises(GradSafeError, match=GONE):
+        checked(train, body, check_iters=2)
+    assert len(calls) == 5
 
 
 def test_the_sign_of_a_conjugate_is_summed_alike_in_and_outside_a_graph():
