@@ -104,7 +104,10 @@ def _cells_of_schedulers() -> list[types.CellType]:
 
 def wrap_clears(replacements: Replacements, on_clear: Callable[[Any], None]) -> None:
     """`on_clear` is given the optimizer or module."""
-    call_before(replacements, Optimizer, "zero_grad", on_clear)
+    # In torch 2.0, the first `torch.compile` gives each of torch's optimizers a `zero_grad` of its own.
+    copies = [kind for kind in family(Optimizer) if "zero_grad" in vars(kind) and _was_unwrapped(Optimizer)]
+    for kind in {Optimizer, *(kind for kind in copies if kind.__module__.startswith("torch.optim."))}:
+        call_before(replacements, kind, "zero_grad", on_clear)
     call_before(replacements, torch.nn.Module, "zero_grad", on_clear)
 
 

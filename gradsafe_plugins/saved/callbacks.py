@@ -119,7 +119,7 @@ class Call:
 
 
 class _Thread(threading.local):
-    function: tuple[int, int, int] | None = None  # the last one applied: frame, instruction and serial
+    function: tuple[object, int] | None = None  # where the running Function was applied, and its serial
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
@@ -169,17 +169,17 @@ class Callbacks:
 
     def begin_function(self, builds_graph: bool, callback: Callback | None, caller: FrameType | None) -> None:
         """A Function's forward lasts while its caller stays at the same instruction."""
-        thread, site = self.thread, (id(caller), caller.f_lasti if caller else 0)
-        if builds_graph or (thread.function is not None and thread.function[:2] == site):
-            thread.function = None if callback is None else (*site, callback.serial)
+        thread, site = self.thread, caller and _site_of(caller)
+        if builds_graph or (thread.function is not None and thread.function[0] == site):
+            thread.function = None if callback is None else (site, callback.serial)
 
     def forwards_running(self) -> tuple[int, ...]:
         thread = self.thread
         inside = tuple([callback.serial for callback in thread.checkpoints]) if thread.checkpoints else ()
         if thread.function is not None:
-            caller, instruction, serial = thread.function
+            site, serial = thread.function
             frame: FrameType | None = sys._getframe(2)
-            while frame is not None and not (id(frame) == caller and frame.f_lasti == instruction):
+            while frame is not None and _site_of(frame) != site:
                 frame = frame.f_back
             if frame is not None:
                 return (*inside, serial)
@@ -375,3 +375,8 @@ class Callbacks:
                 self.recomputing.pop(serial, None)
         if not self.waiting:
             self._nodes_seen = self._newest_number = 0
+
+
+def _site_of(frame: FrameType) -> tuple[int, int, int]:
+    """The id of a frame that has ended soon goes to another, which may well be at the same offset of its own code."""
+    return id(frame), id(frame.f_code), frame.f_lasti

@@ -118,13 +118,17 @@ class _UsersHooks(_Composed):
         if type(tensor) is Probe:
             return tensor.answer((self.pack, self.unpack))
         record = functools.partial(self._layers.pack_hook.pack_in_detail, tensor, sys._getframe().f_back)
-        references = sys.getrefcount(tensor) + storage_holders(tensor)
+
+        def count_references() -> int:  # in one place, since Python 3.14 counts the call's own on some lines only
+            return sys.getrefcount(tensor) + storage_holders(tensor)
+
+        references = count_references()
         try:
             packed = self.theirs[0](tensor)
         except Exception:
             record(keep=False)  # a recomputation ends by raising at its last save
             raise
-        is_kept = sys.getrefcount(tensor) + storage_holders(tensor) > references
+        is_kept = count_references() > references
         with our_code():
             can_be_weak = type(tensor) in PLAIN_TYPES and has_memory(tensor) and not tensor.is_conj()
             keep = _holds(packed, storage_key(tensor), _SEARCH_DEPTH) or (is_kept and not can_be_weak)

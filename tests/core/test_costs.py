@@ -188,6 +188,8 @@ def test_a_finding_pins_no_local_variable():
 
 
 def test_a_second_checker_does_not_scan_the_heap(monkeypatch):
+    if hasattr(torch.optim.Optimizer.step, "hooked"):
+        pytest.skip("after a torch.compile on torch 2.0 to 2.2, only a search finds the steps of schedulers")
     checked(train, doubled)
     scans = []
     for name in ("get_objects", "get_referrers", "collect"):

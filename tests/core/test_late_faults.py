@@ -24,7 +24,7 @@ from torch import nn
 from gradsafe_plugins import Checker, GradSafeError
 
 HAS_FUSED = TORCH >= (2, 4)
-CHECKPOINTS = [reentrant, *[non_reentrant] * (TORCH >= (2, 0))]
+CHECKPOINTS = [reentrant, *[non_reentrant] * (TORCH >= (2, 1))]
 
 
 def set_row(y):

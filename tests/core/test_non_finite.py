@@ -240,7 +240,7 @@ def test_an_optimizer_that_runs_its_closure_many_times_is_no_update_by_hand():
         loss.backward()
         return loss
 
-    _, report = checked(optimizer.step, closure)
+    _, report = checked(lambda: optimizer.step(closure))
     assert report.checked.backwards > 2 and report.blind_spots == []
 
 

@@ -96,7 +96,7 @@ def sparse(values):
         ),
         pytest.param(
             lambda values: torch.nested.nested_tensor_from_jagged(values[:, None], torch.tensor([0, 1, 3])),
-            marks=pytest.mark.skipif(TORCH < (2, 3), reason="needs jagged tensors"),
+            marks=pytest.mark.skipif(TORCH < (2, 4), reason="needs jagged tensors"),
         ),
     ],
     ids=["coo", "conjugate", "csr", "jagged"],

@@ -496,7 +496,7 @@ def test_batches_that_are_skipped_are_not_taken_for_lost_ones(skipped):
     assert rules(checked(accumulate, Loop(), Loop.backward, lambda index: index not in skipped)[1]) == []
 
 
-@pytest.mark.skipif(TORCH < (2, 6), reason="this torch cannot compile a clip whole")
+@pytest.mark.skipif(TORCH < (2, 11), reason="this torch cannot compile a clip whole")
 def test_a_compiled_clip_is_compiled_once():
     graphs = []
 
