@@ -50,7 +50,8 @@ test-jobs: $(VENV)/.frameworks $(LIGHTNING_1)/.installed $(DEEPSPEED)/.installed
 	PYTHONPATH=$(CURDIR)/$(LIGHTNING_1) $(VENV)/bin/pytest -q tests/distributed/test_two_ranks.py -k ddp_fork
 
 test-legacy: $(LEGACY)/.installed $(MMCV_1_3)/.installed
-	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(BY_FILE) tests/core tests/cli tests/report tests/notebook tests/pytest_plugin tests/fix tests/distributed tests/adapters
+	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(BY_FILE) -k "not ($(ON_ANY_TORCH))" --ignore tests/fix/containment \
+		tests/core tests/cli tests/report tests/notebook tests/pytest_plugin tests/fix tests/distributed tests/adapters
 	PYTHONPATH=$(CURDIR)/$(MMCV_1_3) $(LEGACY)/bin/pytest $(PYTEST_FLAGS) tests/adapters/test_mmcv*.py
 	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(ON_SECOND_DEVICE)
 

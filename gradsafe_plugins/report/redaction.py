@@ -86,7 +86,7 @@ class _Redactor:
         inside = None if is_private else within(file, self._root) or within(os.path.realpath(file), self._root)
         if inside:
             return inside
-        editable = next(filter(None, (within(file, folder) for folder in _editable_packages())), None)
+        editable = _in_editable_package(file)
         return f"{ELSEWHERE}site-packages/{editable}" if editable else ELSEWHERE + slashed(file).rpartition("/")[2]
 
     def _text(self, text: str) -> str:
@@ -109,7 +109,8 @@ def _frames_in(report: Report) -> Iterator[Frame]:
 
 def _root_of(report: Report, files: set[str], home: str) -> str | None:
     """A run may start in a scratch folder or at home, and the first release stored no root. Its findings then tell."""
-    root, own = report.root, {file for file in files if not in_package(file)}
+    root = report.root
+    own = {file for file in files if not in_package(file) and (within(file, root) or not _in_editable_package(file))}
     holds_code = not own or any(within(file, root) for file in own)
     if root and (is_marked(root) or holds_code) and within(f"{home}/", root) is None:
         return root
@@ -124,6 +125,10 @@ def _root_of(report: Report, files: set[str], home: str) -> str | None:
     common = "/".join(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, folders))
     is_too_wide = not common or within(f"{home}/", common) is not None
     return posixpath.dirname(places[0]) if places and is_too_wide else common or root
+
+
+def _in_editable_package(file: str) -> str | None:
+    return next(filter(None, (within(file, folder) for folder in _editable_packages())), None)
 
 
 @functools.lru_cache(maxsize=None)

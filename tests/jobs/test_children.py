@@ -229,12 +229,12 @@ def test_children_with_one_report_path_keep_their_reports_and_leave_other_files_
 def test_a_rank_removes_no_pipe_and_a_late_one_takes_no_earlier_ones_name(tmp_path):
     job = Job.open(Settings())
     os.mkfifo(tmp_path / "r.json")
-    first = job.claim_name(tmp_path / "r.json", 0)
+    first = job.claim_name(tmp_path / "r.json", 0, Report())
     assert (tmp_path / "r.json").is_fifo()
     write_report(Report(job=job.name), first)
     job.close()
-    assert job.claim_name(tmp_path / "r.json", 0) != first
-    assert job.claim_name(tmp_path / "r.json", 1).name == "r.rank1.json"
+    assert job.claim_name(tmp_path / "r.json", 0, Report()) != first
+    assert job.claim_name(tmp_path / "r.json", 1, Report()).name == "r.rank1.json"
 
 
 def test_a_killed_child_is_never_clean(write, gradsafe, tmp_path):
@@ -243,9 +243,10 @@ def test_a_killed_child_is_never_clean(write, gradsafe, tmp_path):
         """
         import os
         from jobs.lesson import Net, train
-        from gradsafe_plugins.session import output
+        from gradsafe_plugins.session import live_file
 
-        output._LONGEST_PAUSE = 0  # or the counts would lag
+        live_file._LONGEST_PAUSE = 0  # or the counts would lag
+        live_file.LiveFile.write_in_background = live_file.LiveFile.write
         if not os.fork():
             train(Net(faulty=False), after_step=lambda step: step == 24 and os.kill(os.getpid(), 9))
         os.wait()

@@ -135,7 +135,7 @@ def test_a_python_without_gradsafe_runs_in_silence_and_is_a_blind_spot_if_it_imp
     assert (result.stdout, result.stderr) == ("hello\n", NOTHING_CHECKED)
     result = gradsafe("exec", "--report", "r.json", other, "-c", "import torch")
     (spot,) = read_report(tmp_path / "r.json").blind_spots
-    assert "without gradsafe" in spot and spot in result.stderr
+    assert "without gradsafe" in spot and spot.replace(".../python", str(other)) in result.stderr
 
 
 def test_an_isolated_python_is_a_blind_spot(write, gradsafe):
