@@ -84,6 +84,7 @@ class LiveRecords:
         self.new_keys: set[int] = set()  # of their storages; a key is added after its record
         self.new_alias_keys: set[int] = set()  # likewise, for records that hold an alias rather than the tensor itself
         self._indexing = lock = threading.RLock()
+        self._is_indexing = False
         self.intact = Index(lock)
         self.damaged = Index(lock)
         self.statistics = Index(lock)  # kept apart: BatchNorm's own writes skip them
@@ -94,10 +95,11 @@ class LiveRecords:
     def index_new(self) -> None:
         """Call this before any look at the index."""
         with self._indexing:
-            self._index_new()
+            self._is_indexing = True  # the keys go first, so until the end no other thread may trust them
             self.new_keys.clear()
             self.new_alias_keys.clear()
-            self._index_new()  # another thread may have added one meanwhile
+            self._index_new()
+            self._is_indexing = False
 
     def _index_new(self) -> None:
         new, intact, statistics = self.new, self.intact.references, self.statistics.references
@@ -127,7 +129,7 @@ class LiveRecords:
     def may_hold(self, key: int) -> bool:
         """A quick test of whether a record lies in the storage of a live tensor."""
         # A backward's temporaries get the keys of the storages that it has freed, but have no alias.
-        if key in self.new_keys or (key in self.new_alias_keys and holders_of_storage(key) != 1):
+        if key in self.new_keys or (key in self.new_alias_keys and holders_of_storage(key) != 1) or self._is_indexing:
             self.index_new()
         if key in self.intact.references and self.intact.newest(key, bool):  # a freed storage leaves its key behind
             return True

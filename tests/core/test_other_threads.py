@@ -1,6 +1,7 @@
 """A thread that starts under a checker is checked. An older one has no hooks until it trains."""
 
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -11,6 +12,9 @@ from loops import Gan, checked, close, doubled, doubled_in_place, identical, out
 from support import hooks_are_on
 
 from gradsafe_plugins import Checker, GradSafeError
+from gradsafe_plugins._torch.tensors import storage_address
+from gradsafe_plugins.saved.index import LiveRecords
+from gradsafe_plugins.saved.records import Saved
 
 
 def on_worker(function, *args):
@@ -293,3 +297,28 @@ def test_a_thread_that_trains_on_after_the_checker_is_a_blind_spot():
     may_end.set()
     thread.join()
     assert ["still running" in spot for spot in checker.report.blind_spots] == [True]
+
+
+def test_a_record_is_found_while_another_thread_is_indexing_it(monkeypatch):
+    records, saved = LiveRecords(), Saved()
+    saved.tensor = saved.original = torch.ones(2)
+    key, index = storage_address(saved.tensor), records._index_new
+    paused, resume = threading.Event(), threading.Event()
+
+    def pause_once_the_keys_are_gone():
+        if not records.new and not paused.is_set():  # the training thread saves a tensor just now
+            index()
+            records.new.append(weakref.ref(saved))
+            records.new_keys.clear()
+            paused.set()
+            resume.wait(0.5)
+        index()
+
+    monkeypatch.setattr(records, "_index_new", pause_once_the_keys_are_gone)
+    other = threading.Thread(target=records.index_new)
+    other.start()
+    paused.wait()
+    is_found = records.may_hold(key)
+    resume.set()
+    other.join()
+    assert is_found
