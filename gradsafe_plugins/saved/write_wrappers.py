@@ -50,7 +50,7 @@ class WriteWrappers:
         self._wrap_data(replacements)
         for owner in storage_classes():
             call_before(replacements, owner, "resize_", self._writes.before_resize, count=2)
-            for name in ("data_ptr", "copy_", "fill_", "__setitem__"):
+            for name in {"data_ptr", "copy_", "fill_", "__setitem__"}.intersection(dir(owner)):
                 call_before(replacements, owner, name, self._writes.before_pointer)
 
     def follow_imports(self) -> None:
