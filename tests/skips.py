@@ -10,6 +10,7 @@ LOG = "GRADSAFE_TEST_LOG"
 # There is one more excuse: the test ran in another of CI's environments, with other versions or another device.
 EXCUSES = {
     "sees no CUDA device": "CI has no GPU. `make test-cuda` runs these.",
+    "Lightning 2 has no optimizer_idx": "CI has Lightning 1 only under its other name, pytorch_lightning.",
     "this kernel cannot contain|needs Landlock|needs namespaces|needs a C\\+\\+ compiler and both ways": (
         "A container or an old kernel may forbid namespaces or Landlock, and each is tested where it is allowed."
     ),
@@ -39,11 +40,12 @@ def record(report):
 def unexcused(outcomes):
     """Each outcome is an environment, a test or a file, and the reason for which it was skipped, if it was."""
     ran = {name for _, test, reason in outcomes if reason is None for name in (test, test.partition("::")[0])}
+    listed = {test for _, test, reason in outcomes if reason and any(re.search(excuse, reason) for excuse in EXCUSES)}
     return sorted(
         {
             f"{test}: {reason}"
             for environment, test, reason in outcomes
-            if reason is not None and not any(re.search(excuse, reason) for excuse in EXCUSES)
+            if reason is not None and test not in listed
             if test not in ran or (environment == MAIN_ENVIRONMENT and re.search(MISSING, reason))
         }
     )
