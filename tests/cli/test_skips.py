@@ -28,9 +28,10 @@ def test_a_skipped_test_or_file_reaches_the_judge(write, python, tmp_path, monke
     write("conftest.py", "from skips import pytest_collectreport, pytest_runtest_logreport")
     write("test_some.py", "import pytest\ndef test_runs(): pass\n@pytest.mark.skip('why not')\ndef test_skips(): pass")
     write("test_file.py", "import pytest\npytest.importorskip('no_such_module')")
-    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
-    monkeypatch.setenv(skips.LOG, "log")
-    assert python("-m", "pytest", "-pno:gradsafe", "-n1").returncode == 0
-    judged = python("skips.py")
+    with monkeypatch.context() as patch:  # undone before this test's own outcome is logged
+        patch.delenv("PYTEST_XDIST_WORKER", raising=False)
+        patch.setenv(skips.LOG, "log")
+        assert python("-m", "pytest", "-pno:gradsafe", "-n1").returncode == 0
+        judged = python("skips.py")
     assert judged.returncode == 1 and "test_runs" not in judged.stderr
     assert "test_some.py::test_skips: Skipped: why not" in judged.stderr and "test_file.py: " in judged.stderr
