@@ -255,6 +255,11 @@ def may_be_numpy(tensor: Tensor) -> bool:
         return not (tensor.is_shared() or (can_ask and tensor.is_pinned()))
 
 
+def may_have_numpy_alias(tensor: Tensor) -> bool:
+    """Return whether NumPy or another process may write to its memory. Mapped and pinned memory count too."""
+    return tensor.device.type == "cpu" and has_memory(tensor) and not is_resizable(storage_of(tensor))
+
+
 def is_shared_with_processes(tensor: Tensor) -> bool:
     """An accelerator calls all of its memory shared, but only what came from another process cannot be resized."""
     try:

@@ -93,6 +93,7 @@ class Read:
     storage: object = None  # keeps that key from being reused
     copy: int | None = None  # identifies the copy that stood in
     copied_bytes: int = 0
+    copy_may_be_late: bool = False  # it may have come after a write through NumPy
     stock_raises: bool = False
     versionless: bool = False
     loss: str = ""  # why it cannot be repaired

@@ -50,6 +50,7 @@ class Damage:
         self.write = write
         self.copy = copy
         self.loss = "" if copy else loss  # why there is no copy
+        self.may_be_late = False  # the copy may have come after a write through NumPy
         self.is_beside: bool | None = None  # whether the writes hit only other parts of the storage
         self.rebound: Tensor | None = None  # the tensor whose `.data` was assigned
 

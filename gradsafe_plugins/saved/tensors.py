@@ -34,6 +34,7 @@ from gradsafe_plugins._torch.tensors import (
     geometry,
     has_memory,
     identity_of,
+    may_have_numpy_alias,
     memory_keys,
     overlap,
     revived,
@@ -192,6 +193,7 @@ class SavedTensors(LiveRecords):
                 read.loss = damage.loss if damage else LOST_UNSEEN
             else:
                 read.copy, read.copied_bytes = id(copy), copy.size
+                read.copy_may_be_late = damage is not None and damage.may_be_late
         elif damage is not None and copy is None and not write.certain:  # NumPy may have changed it
             self._running.forbid_repairs(damage.loss, read.key)
         self._running.report(read)
@@ -311,7 +313,10 @@ class SavedTensors(LiveRecords):
         copy = copies[shape]
         if copy is not None and key != saved.key and key in memory_keys(copy.values):
             return Damage(write, None, _LOST_SHARED)
-        return Damage(write, copy)
+        damage = Damage(write, copy)
+        with unobserved():
+            damage.may_be_late = may_have_numpy_alias(saved.tensor)
+        return damage
 
     def _set_damage(self, saved: Saved, damage: Damage) -> None:
         if saved.tensor is saved.original:

@@ -25,9 +25,9 @@ _UNWATCHED = (
 _UNWATCHED_STEP = "the graph is older than a step that gradsafe could not follow"
 _COMPILED = "compiled autograd runs this backward, so gradsafe cannot see what else it reads"
 _OTHER_FAULT = "a checkpoint recomputes other values in the same backward, or a gradient is overwritten there"
-_EXTENSION = (
-    "the C++ extension {} may have written to the tensor before it was copied, and values were not compared in this "
-    'iteration (check_iters="all" does that)'
+_UNVERIFIED = (
+    "{} may have written to the tensor before it was copied, and values were not compared in this iteration "
+    '(check_iters="all" does that)'
 )
 _MAX_SITES = 64
 
@@ -87,13 +87,16 @@ class Proof:
         if found or (is_explained and len(nodes) >= MAX_NODES):
             self._forbid_repairs(_UNHOOKED)
 
-    def _check_extensions(self, faulty: list[Read]) -> None:
-        """An extension may write unseen just before a line's copy is taken, unless checksums have ruled that out."""
-        culprits = {read.culprit for read in faulty if read.copy and read.key}
-        if not self._course.plan.checksums and not culprits <= self._verified and (name := loaded_extension()):
-            self._forbid_repairs(_EXTENSION.format(name))
+    def _check_unseen_writers(self, faulty: list[Read]) -> None:
+        """Some code may write unseen just before a line's copy is taken, unless checksums have ruled that out."""
+        reads = [read for read in faulty if read.copy and read.key and read.culprit not in self._verified]
+        may_be_spoiled = reads and not self._course.plan.checksums
+        if may_be_spoiled and (name := loaded_extension()):
+            self._forbid_repairs(_UNVERIFIED.format(f"the C++ extension {name}"))
+        elif may_be_spoiled and any(read.copy_may_be_late for read in reads):
+            self._forbid_repairs(_UNVERIFIED.format("NumPy or another process"))
         else:
-            self._verified |= culprits
+            self._verified.update(read.culprit for read in reads)
 
     def before_compiled_autograd(self, backward: Backward) -> None:
         """It traces our unpack hook, which then checks nothing. So each record is read here first."""
@@ -124,7 +127,7 @@ class Proof:
             self._forbid_repairs(changed[1])
         if self._reason:
             self._forbid_repairs(self._reason)
-        self._check_extensions(faulty)
+        self._check_unseen_writers(faulty)
         if in_forward_mode():
             self._forbid_repairs(_TANGENTS)
         if any(0 < read.serial < max(unknown_step, self._course.rested_until) for read in backward.reads):

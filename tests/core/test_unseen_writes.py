@@ -357,6 +357,39 @@ def test_a_late_write_past_the_wrappers_spoils_no_repair(write):
     assert len(calls) == 5
 
 
+def halve_through_numpy_and_add(halves_from, adds_from):
+    """The alias is older than every save."""
+    torch.manual_seed(0)
+    weight, x = nn.Parameter(torch.randn(4)), torch.randn(4)
+    alias, optimizer = weight.detach().numpy(), torch.optim.SGD([weight], 0.1)
+    for iteration in range(8):
+        optimizer.zero_grad()
+        loss = (weight * weight * x).sum()
+        if iteration >= halves_from:
+            alias *= 0.5
+        if iteration >= adds_from:
+            with torch.no_grad():
+                weight.add_(1)
+        loss.backward()
+        optimizer.step()
+    return weight.detach()
+
+
+def test_a_late_write_through_an_old_numpy_alias_of_a_weight_spoils_no_repair():
+    with pytest.raises(GradSafeError, match="NumPy or another process may have written"), Checker(check_iters=2):
+        halve_through_numpy_and_add(5, 5)
+
+
+def test_a_weight_with_a_numpy_alias_is_repaired_after_the_window_once_its_line_was_verified():
+    with Checker(check_iters=2):
+        repaired = halve_through_numpy_and_add(8, 0)
+    torch.manual_seed(0)
+    weight, x = torch.randn(4), torch.randn(4)
+    for _ in range(8):
+        weight = weight + 1 - 0.1 * 2 * weight * x
+    assert torch.allclose(repaired, weight)
+
+
 def test_the_sign_of_a_conjugate_is_summed_alike_in_and_outside_a_graph():
     def run():
         z = torch.tensor([1 + 2j, 3 - 1j], requires_grad=True)
