@@ -105,7 +105,7 @@ PROGRAMS = {
 @pytest.mark.parametrize("tracker", PROGRAMS)
 def test_a_tracker_works_and_sends_nothing_even_if_it_could(own_machine, serve, tracker):
     if not importlib.util.find_spec(tracker):
-        pytest.skip(f"needs {tracker}")
+        pytest.skip(f"needs the tracker {tracker}")
     server = serve()
     proxies = dict.fromkeys(["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"], server.url)
     own_machine.environment.update(proxies, no_proxy="", NO_PROXY="")
