@@ -1,5 +1,6 @@
 """Every in-place operator of the installed torch is repaired or stopped, never silently wrong."""
 
+import inspect
 import warnings
 
 import torch
@@ -83,10 +84,9 @@ def test_no_in_place_operator_is_silently_wrong():
                         outcomes[owner, name] = "stopped"
                     break
     assert [key for key, outcome in outcomes.items() if outcome == "wrong"] == []
-    # Stopping is safe, but should stay rare. On torch 1.10, torch.ops has no Python class to wrap.
+    # Stopping is safe, but should stay rare. Before torch 1.12, torch.ops has no Python class to wrap.
     stopped = [key for key, outcome in outcomes.items() if outcome == "stopped"]
-    assert (
-        len([name for owner, name in stopped if owner is not torch.ops.aten or hasattr(torch._ops, "OpOverload")]) < 5
-    )
+    can_wrap_ops = not inspect.isbuiltin(torch.ops.aten.add_)
+    assert len([name for owner, name in stopped if owner is not torch.ops.aten or can_wrap_ops]) < 5
     assert len(outcomes) > 250
     print(f"{len(outcomes)} operators: {len(outcomes) - len(stopped)} repaired, {len(stopped)} stopped")
