@@ -29,7 +29,11 @@ without_overrides: Any = find("torch._C", "DisableTorchFunction")
 
 _count_dispatch_modes = find("torch._C", "_len_torch_dispatch_stack")
 _without_dispatch_modes = find("torch.utils._python_dispatch", "_disable_current_modes")
-_FAKE_TENSOR = find("torch._subclasses.fake_tensor", "FakeTensor")  # on which torch.export runs a model
+# torch.export runs a model on these, and they have no values.
+FAKE_TYPES = (
+    find("torch._subclasses.fake_tensor", "FakeTensor"),
+    find("torch._subclasses.functional_tensor", "FunctionalTensor"),
+)
 _COMPRESSED_PARTS = {
     "sparse_csr": ("values", "crow_indices", "col_indices"),
     "sparse_bsr": ("values", "crow_indices", "col_indices"),
@@ -354,7 +358,7 @@ def values_of(tensor: Tensor) -> Tensor:
 
 def stand_in(tensor: Tensor) -> Tensor:
     """Has the shape and type of `tensor`, for a finding to show, and none of its memory."""
-    if type(tensor) is _FAKE_TENSOR:  # its mode would refuse a real one
+    if type(tensor) in FAKE_TYPES:  # its mode would refuse a real one
         return tensor
     with without_overrides():
         shape = () if getattr(tensor, "is_nested", False) else tensor.shape

@@ -16,6 +16,7 @@ from gradsafe_plugins._torch.compilers import in_backend
 from gradsafe_plugins._torch.entry_points import EXPOSURE, POINTER, EntryPoint
 from gradsafe_plugins._torch.sharding import is_engines
 from gradsafe_plugins._torch.tensors import (
+    FAKE_TYPES,
     PLAIN_TYPES,
     base_of,
     has_memory,
@@ -172,7 +173,7 @@ class Writes:
     def _before_write(self, target: Tensor, entry: EntryPoint, args: Sequence[Any]) -> int:
         """Return the key of the target's own storage."""
         key = storage_key(target)
-        if self.graph_waits():
+        if self.graph_waits() and type(target) not in FAKE_TYPES:
             with without_overrides():
                 for part in (*written_parts_of(target), target):
                     self._protect(part, functools.partial(self._describe, entry.operation, part), entry)
