@@ -299,7 +299,10 @@ def test_a_custom_operator_whose_schema_hides_its_write_is_named():
         return y + double(y.detach())  # the writer
 
     culprit = stop_of(body, "cpu", GONE).culprit
-    assert (culprit.line, culprit.operation) == (line_of(body, "# the writer"), "unseen_writes.double.default")
+    assert culprit.line == line_of(body, "# the writer")
+    # Torch 2.4 calls the operator through a Function that it generates, even where no input needs a gradient.
+    generated = "GeneratedBackwardFor_unseen_writes_double_default.forward"
+    assert culprit.operation == (generated if TORCH == (2, 4) else "unseen_writes.double.default")
 
 
 def test_a_small_change_in_half_precision_is_not_clean_and_allows_no_repair():
