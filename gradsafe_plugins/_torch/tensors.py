@@ -312,7 +312,7 @@ def same_values(first: Tensor, second: Tensor) -> bool:
             return all(map(same_values, first.unbind(), second.unbind()))
         if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
             return False
-        if first.is_meta or type(first) is _FAKE_TENSOR:
+        if first.is_meta or type(first) in FAKE_TYPES:
             return True
         # Part by part: a sparse tensor may be huge when dense, and reducing a DTensor would add a collective.
         ours, theirs = parts_of(first), parts_of(second)
