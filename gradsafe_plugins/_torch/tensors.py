@@ -72,6 +72,13 @@ class unobserved:
             self._contexts.pop().__exit__(None, None, None)
 
 
+def overrides_restorer() -> Callable[[], None]:
+    """Return a function that switches `__torch_function__` back to what it is now."""
+    context = without_overrides()
+    with context:  # which remembers the state that it found
+        return functools.partial(context.__exit__, None, None, None)
+
+
 def revived(reference: Callable[[], Any]) -> Tensor | None:
     """Follow a weak reference to a tensor that perhaps only C++ still holds. Torch 1 can crash on that."""
     tensor = reference() if RELEASE >= (2, 0) else None

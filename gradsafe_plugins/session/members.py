@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any, Iterator
 
 from gradsafe_plugins._torch.process_groups import disown_default_group
+from gradsafe_plugins._torch.tensors import overrides_restorer
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.job import Job
 from gradsafe_plugins.report.baseline import Baseline
@@ -37,6 +38,7 @@ class Member:
         self.session = session
         self.started_by = _starting_line()
         self.cell_run = cell_run()
+        self._restore_overrides = overrides_restorer()
 
     @property
     def is_active(self) -> bool:
@@ -61,6 +63,8 @@ class Member:
             if not self.is_active:
                 return
             _members.remove(self)
+            if isinstance(error, KeyboardInterrupt):  # it may have cut short a block of ours that switched them off
+                self._restore_overrides()
             if _members:
                 _merge_settings()
                 self.session.end_inner_run()

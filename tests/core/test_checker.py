@@ -14,6 +14,7 @@ from loops import Gan, checked, rules, train
 from support import torch_state
 
 from gradsafe_plugins import Checker, GradSafeError
+from gradsafe_plugins._torch.tensors import without_overrides
 from gradsafe_plugins.loop.gradients import Gradients
 from gradsafe_plugins.saved.copies import Copies
 from gradsafe_plugins.saved.records import Saved
@@ -184,6 +185,17 @@ def test_ctrl_c_at_any_moment_leaves_torch_and_the_report_whole(tmp_path):
         assert torch_state() == before
         assert json.loads(path.read_text())["schema"] == 1
     assert interrupted >= 15  # Python drops an interrupt that lands in a finalizer
+
+
+def test_ctrl_c_that_cuts_short_our_work_on_a_tensor_leaves_subclasses_working():
+    class Marked(torch.Tensor):
+        pass
+
+    with pytest.raises(KeyboardInterrupt), Checker():
+        without_overrides().__enter__()
+        assert type(torch.ones(1).as_subclass(Marked) + 1) is torch.Tensor
+        raise KeyboardInterrupt
+    assert type(torch.ones(1).as_subclass(Marked) + 1) is Marked
 
 
 def test_a_forked_worker_is_not_checked():
