@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import operator
@@ -74,7 +75,7 @@ class unobserved:
 
 def overrides_restorer() -> Callable[[], None]:
     """Return a function that switches `__torch_function__` back to what it is now."""
-    context = without_overrides()
+    context = (without_overrides or contextlib.nullcontext)()  # the self-test reports a torch that lacks it
     with context:  # which remembers the state that it found
         return functools.partial(context.__exit__, None, None, None)
 
