@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from types import FunctionType
 from typing import Any, Callable, Tuple
@@ -66,6 +67,12 @@ class Stack:
             except RuntimeError:
                 return UNKNOWN_PAIR
         return probe.pair
+
+
+def make_up_for_pop(pair: Pair | None) -> None:
+    """Before torch 2.5, the engine puts back a pair that was popped in a backward, but takes no reference to it."""
+    for hook in pair if pair and RELEASE < (2, 5) else ():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(hook))
 
 
 def wrap_stack(replacements: Replacements, **handlers: Callable[..., Any]) -> None:

@@ -26,7 +26,15 @@ from typing import Any, Callable, Iterator
 
 from gradsafe_plugins._torch.dynamo import wrap_tracing
 from gradsafe_plugins._torch.engine import on_engine_thread
-from gradsafe_plugins._torch.hooks import NESTS, UNKNOWN_PAIR, Pair, Stack, hooks_are_allowed, wrap_stack
+from gradsafe_plugins._torch.hooks import (
+    NESTS,
+    UNKNOWN_PAIR,
+    Pair,
+    Stack,
+    hooks_are_allowed,
+    make_up_for_pop,
+    wrap_stack,
+)
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.other_hooks import Layer, Layers
@@ -227,6 +235,7 @@ class HookStack:
                 vars(thread).update(state)  # meanwhile it may have served other backwards
                 while len(thread.layers) > depth:  # the engine drops hooks that a callback has left on
                     thread.layers.pop().close()
+                    make_up_for_pop(thread.ours)
         finally:
             thread.in_engine = before
             self._end_change()

@@ -1,7 +1,9 @@
 """Correct programs that notice how they are watched: each must behave exactly as it does without a checker."""
 
 import functools
+import inspect
 import io
+import os
 import pickle
 import subprocess
 import sys
@@ -562,3 +564,16 @@ def test_hooks_that_are_entered_during_a_backward_end_with_it():
             x.sin().sum().backward()
         x.sin().sum().backward()
     assert len(packed) == 1
+
+
+@needs_torch2
+def test_hooks_that_are_entered_during_a_backward_free_nothing_twice():
+    program = f"""
+import torch
+from gradsafe_plugins import Checker
+{inspect.getsource(test_hooks_that_are_entered_during_a_backward_end_with_it).partition("@needs_torch2")[2]}
+for _ in range(3):
+    test_hooks_that_are_entered_during_a_backward_end_with_it()
+"""
+    result = subprocess.run([sys.executable, "-c", program], env={**os.environ, "PYTHONMALLOC": "debug"}, check=False)
+    assert result.returncode == 0
