@@ -205,11 +205,11 @@ class WeakStorage(StorageWeakRef):
         storage = storage_of(tensor)
         super().__init__(storage)  # type: ignore[no-untyped-call]
         self._kind = type(storage)
-        # The default calls `eval` on torch 1.11. At exit, that makes Python forget that it should die of Ctrl-C.
-        self._free_weak_ref = self._kind._free_weak_ref
+        if RELEASE == (1, 11):  # its default calls `eval`, which at exit makes Python forget to die of Ctrl-C
+            self._free_weak_ref = self._kind._free_weak_ref
 
     def is_gone(self) -> bool:
-        return bool(self._kind._expired(self.cdata))
+        return bool(self.expired())  # type: ignore[no-untyped-call]
 
     def view(self, like: Tensor, device: torch.device, strides: Sequence[int], offset: int) -> Tensor | None:
         """Return its elements in the shape and type of `like`, or None once it is freed."""
