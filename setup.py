@@ -9,7 +9,7 @@ class BuildWithPth(build_py):
         super().run()
         # An editable wheel takes nothing from the build folder.
         top = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
-        self.copy_file("gradsafe_plugins/follow/boot/gradsafe-job.pth", top)
+        self.copy_file("gradsafe_plugins/job/boot/gradsafe-job.pth", top)
 
 
 setup(cmdclass={"build_py": BuildWithPth})

@@ -37,11 +37,11 @@ def __getattr__(name: str) -> Any:
 def load_ipython_extension(shell: Any) -> None:
     """For `%load_ext gradsafe_plugins`."""
     unload_ipython_extension(shell)
-    importlib.import_module(f"{__name__}.notebook.extension").Extension(shell).load()
+    importlib.import_module(f"{__name__}.integrations.notebook.extension").Extension(shell).load()
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    importlib.import_module(f"{__name__}.notebook.extension").Extension.unload_from(shell)
+    importlib.import_module(f"{__name__}.integrations.notebook.extension").Extension.unload_from(shell)
 
 
 def __dir__() -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any, Sequence
 from torch import nn
 from torch.optim import Optimizer
 
-from gradsafe_plugins.job import Job
+from gradsafe_plugins.job.folder import Job
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.session import members
 from gradsafe_plugins.session.members import Member

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from gradsafe_plugins.replacements import Replacements
+from gradsafe_plugins._python.replacements import Replacements
 
 _HAS_NAN_SWITCH = hasattr(torch, "is_anomaly_check_nan_enabled")
 

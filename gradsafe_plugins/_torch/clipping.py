@@ -12,8 +12,8 @@ from typing import Any, Callable, List
 from torch import Tensor
 from torch.nn.utils import clip_grad
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch.compilers import is_traced
-from gradsafe_plugins.replacements import Replacements
 
 # Given the parameters as the program passed them, the same as a list, the limit, and a function that runs the clip.
 ClipHandler = Callable[[Any, List[Any], Any, Callable[[], Any]], Any]

@@ -9,10 +9,10 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
+from gradsafe_plugins._python.heap import family
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import find
 from gradsafe_plugins._torch.compilers import is_traced
-from gradsafe_plugins.heap import family
-from gradsafe_plugins.replacements import Replacements
 
 FUNCTIONAL, FUNCTIONAL_RESULT = "torch.distributed._functional_collectives", "_maybe_wrap_tensor"
 # Of a process group's methods, without underscores. These write to their first argument.

@@ -9,8 +9,8 @@ import threading
 import types
 from typing import Any, Callable, Iterator
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import find
-from gradsafe_plugins.replacements import Replacements
 
 GENERATED_CODE = "torch._inductor."  # the module name of what the compiler writes
 

@@ -11,12 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from gradsafe_plugins._python.heap import instances_of
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import find
 from gradsafe_plugins._torch.collectives import FUNCTIONAL, FUNCTIONAL_RESULT, Collective
 from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins._torch.process_groups import default_group
-from gradsafe_plugins.heap import instances_of
-from gradsafe_plugins.replacements import Replacements
 
 Wrapper = DistributedDataParallel
 

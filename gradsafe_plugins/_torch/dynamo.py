@@ -14,12 +14,12 @@ from typing import Any, Callable, ContextManager, Sequence
 import torch
 from torch import Tensor, nn
 
+from gradsafe_plugins._python.replacements import Replacements, ignoring_warnings
 from gradsafe_plugins._torch import find, require
 from gradsafe_plugins._torch.compilers import DEFERS_HOOKS, inside_backend
 from gradsafe_plugins._torch.engine import Node
 from gradsafe_plugins._torch.graphs import GraphNode, leaves, module_path_of
 from gradsafe_plugins._torch.sequence_numbers import number_of
-from gradsafe_plugins.replacements import Replacements, ignoring_warnings
 
 COMPILED_NODE = "CompiledFunctionBackward"
 

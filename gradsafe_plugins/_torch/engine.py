@@ -10,8 +10,8 @@ from typing import Any, Callable, Sequence
 import torch
 from torch.autograd import Variable, forward_ad
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import find
-from gradsafe_plugins.replacements import Replacements
 
 Node = Any  # torch 1.10 has no common class
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import BuiltinFunctionType, ModuleType
 
-from gradsafe_plugins.heap import attributes_of, instances_of
+from gradsafe_plugins._python.heap import attributes_of, instances_of
 
 _TENSOR_IN_SIGNATURE = (": torch.Tensor", ": at::Tensor")  # as pybind11 documents an argument
 

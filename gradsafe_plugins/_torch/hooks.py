@@ -10,11 +10,11 @@ from typing import Any, Callable, Tuple
 import torch
 from torch import Tensor
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import RELEASE, find
 from gradsafe_plugins._torch.compilers import in_dynamo
 from gradsafe_plugins._torch.saved_tensors import SAVED_TENSOR
 from gradsafe_plugins._torch.tensors import unobserved
-from gradsafe_plugins.replacements import Replacements
 
 Pair = Tuple[Callable[[Any], Any], Callable[[Any], Any]]
 

@@ -10,10 +10,10 @@ from typing import Any, Callable, Dict, Tuple
 import torch
 from torch.optim import Optimizer
 
+from gradsafe_plugins._python.heap import family, instances_of
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import RELEASE, find
 from gradsafe_plugins._torch.compilers import call_after, call_before, is_traced
-from gradsafe_plugins.heap import family, instances_of
-from gradsafe_plugins.replacements import Replacements
 
 # Given the optimizer, its real step and that step's arguments (the optimizer first); must return the step's result.
 StepHandler = Callable[[Optimizer, Callable[..., Any], Tuple[Any, ...], Dict[str, Any]], Any]

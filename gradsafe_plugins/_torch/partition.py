@@ -16,13 +16,13 @@ from typing import Any, Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import find, require
 from gradsafe_plugins._torch.equality import same_values
 from gradsafe_plugins._torch.graph_ops import Kept, operator_named
 from gradsafe_plugins._torch.graphs import GraphNode, name_of, write_of
 from gradsafe_plugins._torch.retrace import next_number, size_of
 from gradsafe_plugins._torch.tensors import describe, unobserved
-from gradsafe_plugins.replacements import Replacements
 
 _SEAM = "torch._functorch.partitioners", "_extract_fwd_bwd_modules"
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")

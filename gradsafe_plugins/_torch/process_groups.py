@@ -6,8 +6,8 @@ from typing import Any, Callable
 
 import torch.distributed as distributed
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import find
-from gradsafe_plugins.replacements import Replacements
 
 _C10D = "torch.distributed.distributed_c10d"
 

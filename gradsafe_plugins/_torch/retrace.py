@@ -13,6 +13,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import RELEASE, find, require
 from gradsafe_plugins._torch.engine import current_node
 from gradsafe_plugins._torch.graph_ops import operator_named
@@ -29,7 +30,6 @@ from gradsafe_plugins._torch.graphs import (
 )
 from gradsafe_plugins._torch.tensors import describe, storage_key
 from gradsafe_plugins.errors import IN_PLACE_ERROR
-from gradsafe_plugins.replacements import Replacements
 
 # Taken on import, before the checker wraps them.
 _push = find("torch._C._autograd", "_push_saved_tensors_default_hooks")

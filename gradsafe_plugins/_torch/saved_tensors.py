@@ -11,10 +11,10 @@ from typing import Any, Callable, Iterator, NamedTuple
 import torch
 from torch import Tensor
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import find, require
 from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node
 from gradsafe_plugins._torch.raw_memory import WORD, words_at
-from gradsafe_plugins.replacements import Replacements
 
 SAVED_TENSOR: Any = find("torch._C._autograd", "SavedTensor")
 SHOWS_HOOKS = hasattr(SAVED_TENSOR, "unpack_hook") and hasattr(SAVED_TENSOR, "data")

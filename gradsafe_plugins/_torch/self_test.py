@@ -17,6 +17,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from gradsafe_plugins._python.replacements import Replacements, ignoring_warnings
 from gradsafe_plugins._torch import (
     Unsupported,
     clipping,
@@ -35,7 +36,6 @@ from gradsafe_plugins._torch import (
     sums,
     tensors,
 )
-from gradsafe_plugins.replacements import Replacements, ignoring_warnings
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
+from gradsafe_plugins._python.heap import instances_of, locals_of
 from gradsafe_plugins._torch.tensors import PLAIN_TYPES, identity_of, storage_key
-from gradsafe_plugins.heap import instances_of, locals_of
 
 FSDP1, FSDP2, DEEPSPEED = "FSDP1", "FSDP2", "DeepSpeed"
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")  # what wrappers add to a module's path

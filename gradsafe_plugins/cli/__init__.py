@@ -10,7 +10,7 @@ import sys
 from typing import Sequence
 
 import gradsafe_plugins
-from gradsafe_plugins.follow import process
+from gradsafe_plugins.job import process
 
 # Each is a module here with add_arguments(parser) and main(options) -> int. Its docstring is its help.
 COMMANDS = ("run", "exec", "fix", "report", "explain", "doctor")

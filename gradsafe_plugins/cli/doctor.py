@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from gradsafe_plugins import doctor  # loads torch
+    from gradsafe_plugins.cli import doctor_checks as doctor  # loads torch
 
     try:
         device = doctor.usable_device(options.device)

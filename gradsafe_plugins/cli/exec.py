@@ -16,9 +16,9 @@ import os
 
 from gradsafe_plugins.cli import UsageError
 from gradsafe_plugins.cli.options import add_settings, hint_at_late_options, job_for
-from gradsafe_plugins.follow import children, process
-from gradsafe_plugins.follow.command import exit_as, run_command
-from gradsafe_plugins.follow.verdict import give_verdict, judge_branch
+from gradsafe_plugins.job import children, process
+from gradsafe_plugins.job.command import exit_as, run_command
+from gradsafe_plugins.job.verdict import give_verdict, judge_branch
 
 _USAGE = "[options] COMMAND [args]"
 

@@ -34,7 +34,7 @@ from gradsafe_plugins.fix.diff import Files, files_changed_by
 from gradsafe_plugins.fix.runner import Runner, Runs
 from gradsafe_plugins.fix.search import check, search
 from gradsafe_plugins.fix.trial import Trial
-from gradsafe_plugins.launch import Program
+from gradsafe_plugins.job.launch import Program
 from gradsafe_plugins.report.console import show
 from gradsafe_plugins.report.model import SEVERITIES
 from gradsafe_plugins.report.phrases import printable

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, Iterable, Sequence
 
 from gradsafe_plugins.cli import UsageError
-from gradsafe_plugins.follow import process
-from gradsafe_plugins.job import Job
-from gradsafe_plugins.launch import Program
-from gradsafe_plugins.project import overridden, project_settings, settings_among
+from gradsafe_plugins.job import process
+from gradsafe_plugins.job.folder import Job
+from gradsafe_plugins.job.launch import Program
+from gradsafe_plugins.job.project import overridden, project_settings, settings_among
 from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.console import show_if_possible
 from gradsafe_plugins.report.gate import LEVELS, NEVER

@@ -26,9 +26,9 @@ from gradsafe_plugins.cli.options import (
     program_from,
 )
 from gradsafe_plugins.errors import bug_count
-from gradsafe_plugins.follow.process import follow
-from gradsafe_plugins.follow.verdict import Verdict, judge_branch, others_are_training
-from gradsafe_plugins.job import Job
+from gradsafe_plugins.job.folder import Job
+from gradsafe_plugins.job.process import follow
+from gradsafe_plugins.job.verdict import Verdict, judge_branch, others_are_training
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

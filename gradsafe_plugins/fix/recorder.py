@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
+from gradsafe_plugins._python.heap import attributes_of
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import compilers, dynamo
 from gradsafe_plugins._torch.compilers import has_compiled_code
 from gradsafe_plugins._torch.engine import EngineCall, in_transform, wrap_engine
@@ -34,10 +36,8 @@ from gradsafe_plugins.fix.trial import (
     Update,
     stack_of,
 )
-from gradsafe_plugins.heap import attributes_of
 from gradsafe_plugins.loop.closures import Closure
 from gradsafe_plugins.loop.graph import leaf_of, roots_of, walk
-from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.report.model import Site
 from gradsafe_plugins.report.roots import is_installed
 from gradsafe_plugins.session.names import Names

@@ -10,9 +10,9 @@ from typing import Any, Callable, Iterator
 import torch
 from torch import nn
 
+from gradsafe_plugins._python.heap import attributes_of, is_exactly, locals_of, reachable
 from gradsafe_plugins._torch.modules import children_of, parameters_in
 from gradsafe_plugins.fix.trial import Expressions
-from gradsafe_plugins.heap import attributes_of, is_exactly, locals_of, reachable
 from gradsafe_plugins.source.places import user_frames
 
 _MAX_TENSORS, _MAX_ELEMENTS = 200, 10**7

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any, Callable, ContextManager
 from urllib.parse import urlsplit
 
-from gradsafe_plugins.import_watch import after_imports
+from gradsafe_plugins._python.import_watch import after_imports
 
 _ENVIRONMENT = {
     "WANDB_MODE": "disabled",

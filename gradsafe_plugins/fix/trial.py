@@ -8,7 +8,7 @@ from typing import NamedTuple, Sequence, Tuple
 
 from gradsafe_plugins.fix.comparison import ESSENTIAL, Measurements, Sample, only
 from gradsafe_plugins.fix.containment import Containment
-from gradsafe_plugins.launch import Program
+from gradsafe_plugins.job.launch import Program
 from gradsafe_plugins.report.model import Finding, Frame, Report, Site
 
 Line = Tuple[str, int]  # file and line

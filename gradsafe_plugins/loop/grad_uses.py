@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from gradsafe_plugins.heap import (
+from gradsafe_plugins._python.heap import (
     Named,
     attributes_of,
     functions_behind,

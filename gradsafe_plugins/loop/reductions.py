@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Callable, TypeVar
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import ddp
 from gradsafe_plugins._torch.collectives import Collective, Collectives
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.replicas import Replicas
-from gradsafe_plugins.replacements import Replacements
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from typing import Any, Callable, Collection, Iterator
 
 from torch import Tensor, nn
 
+from gradsafe_plugins._python.heap import is_exactly
 from gradsafe_plugins._torch import ddp
 from gradsafe_plugins._torch.modules import TORCHS_ATTRIBUTES, children_of, own_state
-from gradsafe_plugins.heap import is_exactly
 
 _LONGEST_CONTAINER, _MAX_OBJECTS = 256, 200_000
 

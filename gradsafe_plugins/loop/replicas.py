@@ -13,9 +13,9 @@ from typing import Any, Callable, Iterable, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
+from gradsafe_plugins._python.heap import locals_of
 from gradsafe_plugins._torch import ddp
 from gradsafe_plugins._torch.modules import uncompiled
-from gradsafe_plugins.heap import locals_of
 from gradsafe_plugins.loop.events import Backward, Step
 from gradsafe_plugins.loop.registration import Registration, parameters_held
 from gradsafe_plugins.loop.running import Running

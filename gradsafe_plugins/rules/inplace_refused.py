@@ -9,10 +9,10 @@ from typing import Any, Callable, Iterable, NamedTuple
 from torch import Tensor, nn
 from torch.autograd import Function
 
+from gradsafe_plugins._python.heap import family, instances_of
 from gradsafe_plugins._torch.hooks import function_behind
 from gradsafe_plugins._torch.modules import children_of, forward_hooks_of, full_backward_hooks_of
 from gradsafe_plugins._torch.tensors import base_of
-from gradsafe_plugins.heap import family, instances_of
 from gradsafe_plugins.report.roots import is_installed
 from gradsafe_plugins.rules.refusals import Refusal, Suspect, refusal_in
 from gradsafe_plugins.rules.rule import Alarm, Rule, listed

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradsafe_plugins._python.heap import instances_of, locals_of
 from gradsafe_plugins._torch.modules import own_parameters, parameters_in
-from gradsafe_plugins.heap import instances_of, locals_of
 from gradsafe_plugins.loop.events import Backward, Step
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import OptimizerInfo

@@ -8,7 +8,7 @@ from typing import Iterable
 from torch import nn
 from torch.optim import Optimizer
 
-from gradsafe_plugins.heap import instances_of
+from gradsafe_plugins._python.heap import instances_of
 from gradsafe_plugins.loop.events import Backward, Step
 from gradsafe_plugins.loop.graph import leaves_in, roots_of
 from gradsafe_plugins.loop.loop import Loop

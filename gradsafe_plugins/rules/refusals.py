@@ -9,10 +9,10 @@ from typing import Any, Callable, NamedTuple, TypeVar
 
 from torch import Tensor, autograd, nn
 
+from gradsafe_plugins._python.heap import is_exactly, locals_of
 from gradsafe_plugins._torch.modules import MODULE_CALL
 from gradsafe_plugins._torch.tensors import without_overrides
 from gradsafe_plugins.errors import GradSafeError
-from gradsafe_plugins.heap import is_exactly, locals_of
 from gradsafe_plugins.source import statements
 from gradsafe_plugins.source.named_values import look_up
 from gradsafe_plugins.source.places import Place, is_user_frame, passed_by

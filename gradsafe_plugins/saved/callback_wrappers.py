@@ -15,6 +15,7 @@ from typing import Any, Callable, Iterable
 import torch
 from torch import Tensor
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import engine
 from gradsafe_plugins._torch.compilers import call_after, in_dynamo, is_traced
 from gradsafe_plugins._torch.hooks import function_behind, is_checkpoints
@@ -23,7 +24,6 @@ from gradsafe_plugins._torch.tensors import hooks_of, post_accumulate_hooks_of, 
 from gradsafe_plugins.errors import our_code, raise_as_ours
 from gradsafe_plugins.loop.events import Write
 from gradsafe_plugins.loop.loop import Loop
-from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.callbacks import Callback, Kind
 from gradsafe_plugins.saved.function_calls import FunctionCalls
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK

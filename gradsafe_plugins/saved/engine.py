@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Callable
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch.self_test import Capabilities
 from gradsafe_plugins._torch.tensors import resizable_flags
 from gradsafe_plugins.loop.events import Read
 from gradsafe_plugins.loop.loop import Loop
-from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.callback_wrappers import CallbackWrappers
 from gradsafe_plugins.saved.callbacks import Callbacks
 from gradsafe_plugins.saved.calls import Calls

@@ -16,11 +16,11 @@ from typing import Any, Callable, Iterator
 
 from torch.nn import functional
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import entry_points
 from gradsafe_plugins._torch.compilers import script_as
 from gradsafe_plugins._torch.dynamo import was_traced
 from gradsafe_plugins._torch.entry_points import FUNCTIONAL_OUT, OUT, EntryPoint
-from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.source.callees import Use, bytecode_of
 from gradsafe_plugins.source.places import is_user_file, user_frames
 

@@ -24,6 +24,7 @@ import threading
 import time
 from typing import Any, Callable, Iterator
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch.dynamo import wrap_tracing
 from gradsafe_plugins._torch.engine import on_engine_thread
 from gradsafe_plugins._torch.hooks import (
@@ -36,7 +37,6 @@ from gradsafe_plugins._torch.hooks import (
     wrap_stack,
 )
 from gradsafe_plugins.errors import our_code
-from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.other_hooks import Layer, Layers
 from gradsafe_plugins.saved.pack_hook import PackHook
 

@@ -12,10 +12,10 @@ from typing import Any, Iterable, Iterator
 import torch
 from torch import Tensor
 
+from gradsafe_plugins._python.heap import is_exactly
 from gradsafe_plugins._torch.engine import MARKED_DIRTY, function_of
 from gradsafe_plugins._torch.tensors import storage_key, without_overrides
 from gradsafe_plugins.errors import our_code
-from gradsafe_plugins.heap import is_exactly
 from gradsafe_plugins.loop.running import Running
 from gradsafe_plugins.saved.callbacks import Callback
 from gradsafe_plugins.saved.pack_hook import PackHook

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch.collectives import Collective, Collectives
 from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins._torch.entry_points import COLLECTIVE, TRITON, launched
 from gradsafe_plugins._torch.sharding import is_engines
 from gradsafe_plugins.errors import our_code
-from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.function_calls import FunctionCalls
 from gradsafe_plugins.saved.writes import Writes
 from gradsafe_plugins.source.triton_stores import stores_of

@@ -8,6 +8,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import saved_tensors
 from gradsafe_plugins._torch.compilers import call_before, is_traced
 from gradsafe_plugins._torch.engine import Node, current_node
@@ -21,7 +22,6 @@ from gradsafe_plugins._torch.tensors import (
     version_of,
 )
 from gradsafe_plugins.loop.graph import fields_among, nodes_in
-from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.other_hooks import Layers
 from gradsafe_plugins.saved.records import Saved
 from gradsafe_plugins.saved.tensors import SavedTensors

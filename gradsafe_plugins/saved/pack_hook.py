@@ -18,6 +18,7 @@ from weakref import ref
 from torch import Tensor
 from torch.nn import Parameter
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch.engine import sequence_number
 from gradsafe_plugins._torch.hooks import ERRORS_LOSE_THEIR_TYPE, Pair, Probe
 from gradsafe_plugins._torch.sequence_numbers import next_number
@@ -34,7 +35,6 @@ from gradsafe_plugins._torch.tensors import (
 )
 from gradsafe_plugins.errors import raise_as_ours
 from gradsafe_plugins.loop.origins import Origins
-from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.callbacks import Callbacks
 from gradsafe_plugins.saved.numpy_writes import NumpyWrites
 from gradsafe_plugins.saved.recomputations import Recomputations

@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import dynamo
 from gradsafe_plugins._torch.dynamo import Compilation
 from gradsafe_plugins._torch.graphs import GraphWrite, Survey
@@ -13,7 +14,6 @@ from gradsafe_plugins._torch.partition import SavedInput, wrap_partitioner
 from gradsafe_plugins._torch.retrace import GraphFault, Retrace
 from gradsafe_plugins.errors import IN_PLACE_ERROR
 from gradsafe_plugins.loop.events import Read, Write
-from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.region_sites import Source, source_of_node, source_of_write
 from gradsafe_plugins.source.places import NOWHERE, Place
 

@@ -24,6 +24,7 @@ from typing import Any, Callable, Sequence
 
 from torch import Tensor
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import dynamo, graph_ops
 from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins._torch.dynamo import Compilation
@@ -34,7 +35,6 @@ from gradsafe_plugins._torch.tensors import storage_key
 from gradsafe_plugins.errors import GradSafeError, our_code
 from gradsafe_plugins.loop.events import Read, Write
 from gradsafe_plugins.loop.loop import Loop
-from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.region_repairs import Compiled, Fault, Repairer
 from gradsafe_plugins.saved.region_sites import Source, outside, source_of_node, source_of_write
 from gradsafe_plugins.saved.tensors import SavedTensors

@@ -8,11 +8,11 @@ from typing import Any, Callable
 
 from torch import Tensor
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch.compilers import is_compiling, is_traced, script_classes
 from gradsafe_plugins._torch.tensors import storage_key, version_of
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.events import Write
-from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.report.model import MAX_STACK
 from gradsafe_plugins.saved.other_hooks import Layers
 from gradsafe_plugins.saved.records import Saved

@@ -8,6 +8,7 @@ from typing import Any, Callable
 
 from torch import Tensor
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch.compilers import call_before, in_dynamo, is_traced
 from gradsafe_plugins._torch.entry_points import EntryPoint
 from gradsafe_plugins._torch.sharding import is_engines
@@ -21,7 +22,6 @@ from gradsafe_plugins._torch.tensors import (
 )
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.loop import Loop
-from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.function_wrappers import ImportedNames, wrap_functions
 from gradsafe_plugins.saved.method_wrappers import NOBODY, Listener, wrappers
 from gradsafe_plugins.saved.tensors import SavedTensors

@@ -13,12 +13,12 @@ from gradsafe_plugins._torch.engine import EngineCall, Node
 from gradsafe_plugins._torch.entry_points import EXPOSURE
 from gradsafe_plugins._torch.hooks import hooks_are_allowed
 from gradsafe_plugins._torch.sequence_numbers import next_number
-from gradsafe_plugins.debug_log import debug, is_debugging
 from gradsafe_plugins.errors import IN_PLACE_ERROR, GradSafeError, our_code, raise_as_ours
 from gradsafe_plugins.loop.events import LOST_UNHOOKED, UNKNOWN_WRITE, Backward, Read, next_serial
 from gradsafe_plugins.loop.graph import leaf_of, nodes_in, roots_of
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.origins import FREED_ERROR
+from gradsafe_plugins.report.debug_log import debug, is_debugging
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK
 from gradsafe_plugins.saved.tensors import OVERWRITTEN_PREFIX
 from gradsafe_plugins.session.course import Course

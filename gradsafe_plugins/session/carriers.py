@@ -8,9 +8,9 @@ from typing import Iterable, Iterator
 
 from torch import Tensor, nn
 
+from gradsafe_plugins._python.heap import Named, hides_its_variables, is_exactly, reachable
 from gradsafe_plugins._torch.modules import TORCHS_ATTRIBUTES, children_of, own_state
 from gradsafe_plugins._torch.tensors import PLAIN_TYPES, base_of, version_of
-from gradsafe_plugins.heap import Named, hides_its_variables, is_exactly, reachable
 from gradsafe_plugins.loop.origins import Origins
 from gradsafe_plugins.session.names import frame_variables, members_of
 from gradsafe_plugins.source.places import user_frames

@@ -9,12 +9,12 @@ from typing import Any, Callable
 
 from torch import Tensor
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import clipping, sequence_numbers
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.events import Clip, next_serial
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
-from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.session.course import Course
 from gradsafe_plugins.session.steps import Steps
 from gradsafe_plugins.session.timeline import Timeline

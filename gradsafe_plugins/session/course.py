@@ -6,12 +6,12 @@ import threading
 from collections import Counter
 from typing import Callable
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch.compilers import is_jit_tracing
 from gradsafe_plugins._torch.self_test import Capabilities
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.events import Backward, Read
 from gradsafe_plugins.loop.loop import Loop
-from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.report.model import MAX_VICTIMS
 from gradsafe_plugins.rules.rule import Moment
 from gradsafe_plugins.saved.engine import Engine

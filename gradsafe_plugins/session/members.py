@@ -15,7 +15,7 @@ from typing import Any, Iterator
 from gradsafe_plugins._torch.process_groups import disown_default_group
 from gradsafe_plugins._torch.tensors import overrides_restorer
 from gradsafe_plugins.errors import our_code
-from gradsafe_plugins.job import Job
+from gradsafe_plugins.job.folder import Job
 from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.session import Session

@@ -15,12 +15,12 @@ from typing import Any, Iterable, Iterator, Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradsafe_plugins._python.heap import Named, attributes_of, instances_of, is_exactly, locals_of, reachable
 from gradsafe_plugins._torch.dynamo import is_compilers_own
 from gradsafe_plugins._torch.entry_points import EXPOSURE
 from gradsafe_plugins._torch.modules import children_of, wrapped_module
 from gradsafe_plugins._torch.optimizers import is_set_up
 from gradsafe_plugins._torch.sharding import own_path
-from gradsafe_plugins.heap import Named, attributes_of, instances_of, is_exactly, locals_of, reachable
 from gradsafe_plugins.loop.gradients import Gradients
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.report.model import Site

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Iterable
 
-from gradsafe_plugins.debug_log import debug
 from gradsafe_plugins.errors import IN_PLACE_ERROR
 from gradsafe_plugins.loop.events import Backward, Step
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.replicas import Replicas
+from gradsafe_plugins.report.debug_log import debug
 from gradsafe_plugins.report.model import Finding
 from gradsafe_plugins.rules import RULES
 from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, without_loss

@@ -5,13 +5,13 @@ from __future__ import annotations
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import clipping, optimizers, process_groups, self_test
 from gradsafe_plugins._torch.compilers import has_compiled_code
 from gradsafe_plugins._torch.engine import wrap_engine
 from gradsafe_plugins.errors import GradSafeError, our_code
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.replicas import Replicas
-from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.session.backwards import Backwards
 from gradsafe_plugins.session.clipping import Clipping
 from gradsafe_plugins.session.course import Course

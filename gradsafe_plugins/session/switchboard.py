@@ -6,12 +6,12 @@ from typing import Callable
 
 from torch import nn
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch.anomaly import switch_on_anomaly_mode
 from gradsafe_plugins._torch.compilers import call_before
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.reductions import ReductionWrappers
 from gradsafe_plugins.loop.replicas import Replicas
-from gradsafe_plugins.replacements import Replacements
 from gradsafe_plugins.saved.engine import Engine
 from gradsafe_plugins.saved.function_wrappers import wrap_functional_out
 from gradsafe_plugins.session.plan import Plan

@@ -16,8 +16,8 @@ from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 from torch import Tensor, nn
 
+from gradsafe_plugins._python.heap import is_exactly
 from gradsafe_plugins._torch.modules import children_of, parameters_in, wrapped_module
-from gradsafe_plugins.heap import is_exactly
 from gradsafe_plugins.source.cutting_calls import Cause, cause_of, grad_switch, keeps_only_metadata, makes_zeros
 from gradsafe_plugins.source.named_values import UNKNOWN, function_in, item_of
 from gradsafe_plugins.source.places import Place, is_user_file

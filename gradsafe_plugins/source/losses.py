@@ -9,8 +9,8 @@ from typing import Any, Iterator, Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradsafe_plugins._python.heap import locals_of
 from gradsafe_plugins._torch.modules import wrapped_module
-from gradsafe_plugins.heap import locals_of
 from gradsafe_plugins.source.named_values import UNKNOWN, attribute_of, function_in
 from gradsafe_plugins.source.places import is_user_frame
 from gradsafe_plugins.source.scopes import Expression, Keys, Scope

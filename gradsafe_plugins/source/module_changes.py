@@ -9,8 +9,8 @@ from typing import Any, Callable, Collection, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from gradsafe_plugins._python.heap import attributes_of, instances_of
 from gradsafe_plugins._torch.modules import parameters_in
-from gradsafe_plugins.heap import attributes_of, instances_of
 from gradsafe_plugins.report.roots import is_installed
 from gradsafe_plugins.source.named_values import UNKNOWN, attribute_of, function_in
 from gradsafe_plugins.source.places import Place, where

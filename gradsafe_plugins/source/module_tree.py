@@ -8,8 +8,8 @@ from typing import Any, Callable, Collection, Iterable, Iterator, NamedTuple
 
 from torch import nn
 
+from gradsafe_plugins._python.heap import instances_of, is_exactly
 from gradsafe_plugins._torch.modules import TORCHS_ATTRIBUTES, children_of, own_parameters, parameters_by_name
-from gradsafe_plugins.heap import instances_of, is_exactly
 
 _LONGEST_CONTAINER = 1024
 _DICTS = (dict, OrderedDict, defaultdict)

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from gradsafe_plugins._python.heap import is_exactly, locals_of, variable_names
 from gradsafe_plugins._torch.modules import children_of, own_state
-from gradsafe_plugins.heap import is_exactly, locals_of, variable_names
 from gradsafe_plugins.source.places import user_frames
 from gradsafe_plugins.source.statements import statement_at
 

@@ -17,7 +17,7 @@ from torch import nn
 
 from gradsafe_plugins._torch.compilers import GENERATED_CODE
 from gradsafe_plugins._torch.modules import MODULE_CALL
-from gradsafe_plugins.launch import Program
+from gradsafe_plugins.job.launch import Program
 from gradsafe_plugins.report.model import MAX_SOURCE, MAX_STACK, Frame
 from gradsafe_plugins.report.phrases import cell_file
 from gradsafe_plugins.report.roots import is_installed

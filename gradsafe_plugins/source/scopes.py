@@ -16,7 +16,7 @@ from typing import Any, Iterator, NamedTuple, Sequence, Tuple
 
 from torch import nn
 
-from gradsafe_plugins.heap import is_exactly, locals_of, variable_names
+from gradsafe_plugins._python.heap import is_exactly, locals_of, variable_names
 from gradsafe_plugins.report.roots import is_installed
 from gradsafe_plugins.source.named_values import UNKNOWN, attribute_of, function_in, item_of
 from gradsafe_plugins.source.places import Place, is_user_file, is_user_frame

@@ -2,7 +2,7 @@
 
 from torch.utils.data import DataLoader
 
-from gradsafe_plugins.adapter import find_framework
+from gradsafe_plugins.integrations.adapter import find_framework
 
 NAMESPACES = [name for name in ("lightning.pytorch", "pytorch_lightning") if find_framework(name)]
 

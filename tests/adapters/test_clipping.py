@@ -13,8 +13,8 @@ from support import TORCH, line_of
 from torch.nn.utils import clip_grad_norm_
 
 from gradsafe_plugins import Checker
-from gradsafe_plugins.adapter import find_framework
-from gradsafe_plugins.follow.frameworks import attach_when_imported
+from gradsafe_plugins.integrations.adapter import find_framework
+from gradsafe_plugins.integrations.unedited import attach_when_imported
 
 pytestmark = pytest.mark.skipif(TORCH < (2, 3), reason="needs a GradScaler for the CPU")
 

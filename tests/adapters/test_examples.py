@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gradsafe_plugins.adapter import find_framework, version_of
+from gradsafe_plugins.integrations.adapter import find_framework, version_of
 
 ROOT = Path(__file__).parents[2]
 CRASH = "modified by an inplace operation"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gradsafe_plugins.adapter import FrameworkError, find_framework, require_framework
+from gradsafe_plugins.integrations.adapter import FrameworkError, find_framework, require_framework
 
 ROOT = Path(__file__).parents[2]
 

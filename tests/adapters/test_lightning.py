@@ -24,8 +24,8 @@ from adapters.lightning_driver import NAMESPACES, fit, loader, module_class, tra
 from support import torch_state
 
 from gradsafe_plugins import Checker, GradSafeError
-from gradsafe_plugins.adapter import version_of
 from gradsafe_plugins.checker import active_checker
+from gradsafe_plugins.integrations.adapter import version_of
 
 if not NAMESPACES:
     pytest.skip("Lightning is not installed", allow_module_level=True)

@@ -7,7 +7,7 @@ import torch
 from adapters.conformance import ITERATIONS, MutatingPyramid, Pyramid, assert_same_weights, rules
 from adapters.lightning_driver import fit, module_class
 
-from gradsafe_plugins.adapter import version_of
+from gradsafe_plugins.integrations.adapter import version_of
 
 pl = pytest.importorskip("pytorch_lightning")
 

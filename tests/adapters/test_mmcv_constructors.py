@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from gradsafe_plugins.follow.frameworks import install_when_imported
+from gradsafe_plugins.integrations.unedited import install_when_imported
 
 mmcv_runner = pytest.importorskip("mmcv.runner")
 
@@ -232,7 +232,7 @@ def test_gradsafe_run_touches_only_an_old_mmcv_and_only_meanwhile():
 def test_gradsafe_run_waits_for_the_script_to_import_mmcv():
     code = """
 import sys
-from gradsafe_plugins.follow.frameworks import install_when_imported
+from gradsafe_plugins.integrations.unedited import install_when_imported
 finders = list(sys.meta_path)
 with install_when_imported():
     assert not {"mmcv", "torch"} & set(sys.modules)

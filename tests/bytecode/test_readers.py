@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from gradsafe_plugins.heap import hides_its_variables, locals_of
+from gradsafe_plugins._python.heap import hides_its_variables, locals_of
 from gradsafe_plugins.source.bytecode import attributes_read, attributes_used, line_at, names_in
 from gradsafe_plugins.source.columns import columns_of
 from gradsafe_plugins.source.ctx_uses import count_reads

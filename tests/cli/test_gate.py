@@ -8,7 +8,7 @@ import pytest
 from gradsafe_plugins import Settings
 from gradsafe_plugins.cli import main, options
 from gradsafe_plugins.explanations import explanation_of
-from gradsafe_plugins.project import project_settings
+from gradsafe_plugins.job.project import project_settings
 from gradsafe_plugins.report.storage import read_report
 
 FAULTY = explanation_of("saved-tensor-mutated").wrong

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from gradsafe_plugins.import_watch import after_imports
+from gradsafe_plugins._python.import_watch import after_imports
 
 NAMES = ("awaited_inner", "awaited_outer")
 

@@ -81,7 +81,9 @@ def on_windows(write, gradsafe, monkeypatch):
 
 
 def test_a_job_gives_one_verdict_without_posix(on_windows, python):
-    probe = "from gradsafe_plugins import file_locks as it; print(it._fcntl, bool(it._msvcrt), hasattr(it.os, 'fork'))"
+    probe = (
+        "from gradsafe_plugins.job import file_locks as it; print(it._fcntl, bool(it._msvcrt), hasattr(it.os, 'fork'))"
+    )
     assert python("-c", probe).stdout.split() == ["None", "True", "False"]
     result = on_windows("exec", "--report", "r.json", "--fail-on", "error", sys.executable, "train.py", "child")
     assert result.returncode == 1 and result.stderr.count("1 error (1 repaired)\n") == 1, result.stderr
@@ -97,8 +99,8 @@ def test_fix_needs_consent_and_then_works_without_posix(on_windows):
 def test_a_lock_ends_with_its_process(on_windows, python):
     program = """
 import subprocess, sys
-from gradsafe_plugins.file_locks import is_locked, lock
-holder = "from gradsafe_plugins.file_locks import lock; print(lock('it', True), flush=True); input()"
+from gradsafe_plugins.job.file_locks import is_locked, lock
+holder = "from gradsafe_plugins.job.file_locks import lock; print(lock('it', True), flush=True); input()"
 with subprocess.Popen([sys.executable, "-c", holder], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
     child.stdout.readline()
     print(is_locked("it"), lock("it", False))

@@ -17,24 +17,24 @@ SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8"
 # Private names that are not torch's, and the part of the package that may use each.
 NOT_TORCHS = {
     "_getframe": "",  # sys
-    "_exit": ("fix/worker.py", "fix/containment/kernel.py", "follow/verdict.py"),  # os
-    "_current_frames": ("pytest_plugin/check.py", "loop/threads.py"),  # sys
-    **dict.fromkeys(["_bootstrap", "_popen"], "follow/children.py"),  # multiprocessing
-    "_target": ("follow/children.py", "saved/hook_stack.py"),  # multiprocessing, threading
+    "_exit": ("fix/worker.py", "fix/containment/kernel.py", "job/verdict.py"),  # os
+    "_current_frames": ("integrations/pytest/check.py", "loop/threads.py"),  # sys
+    **dict.fromkeys(["_bootstrap", "_popen"], "job/children.py"),  # multiprocessing
+    "_target": ("job/children.py", "saved/hook_stack.py"),  # multiprocessing, threading
     "_replace": ("session/policy.py", "fix/search.py", "source/scopes.py", "source/graph_cuts.py"),  # NamedTuple
     "_actions": "cli/options.py",  # argparse
-    "_batches_that_stepped": "frameworks/lightning.py",
-    "_gradsafe_boot": "follow/boot/",
+    "_batches_that_stepped": "integrations/lightning/",
+    "_gradsafe_boot": "job/boot/",
     **dict.fromkeys(["_start", "_reporter"], "checker.py"),
-    **dict.fromkeys(["_run_module_as_main", "_shutdown"], "launch.py"),  # runpy, threading
-    **dict.fromkeys(["_models", "_optimizers"], "frameworks/accelerate.py"),
-    "_clip_grad_norm_dtensor_aware": "accelerate/accelerator.py",  # Accelerator
-    **dict.fromkeys(["_inner_count", "_accumulative_counts"], "frameworks/mm.py"),
+    **dict.fromkeys(["_run_module_as_main", "_shutdown"], "job/launch.py"),  # runpy, threading
+    **dict.fromkeys(["_models", "_optimizers"], "integrations/accelerate/"),
+    "_clip_grad_norm_dtensor_aware": "integrations/accelerate/",  # Accelerator
+    **dict.fromkeys(["_inner_count", "_accumulative_counts"], "integrations/mm/"),
     "_instances": "report/progress_bars.py",  # tqdm
-    "_train_loop": "mmcv_hooks/",
-    "_recreate_cm": "frameworks/loop.py",  # contextlib
+    "_train_loop": "integrations/mm/",
+    "_recreate_cm": "integrations/loop.py",  # contextlib
     # Our own, used by their class or its neighbour.
-    "_check_prepared": "accelerate/accelerator.py",
+    "_check_prepared": "integrations/accelerate/",
     "_may_leave_early": "fix/reorder.py",
     "_unpack": "saved/other_hooks.py",
     "_values": "saved/copies.py",

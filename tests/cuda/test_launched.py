@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gradsafe_plugins.adapter import find_framework
+from gradsafe_plugins.integrations.adapter import find_framework
 from gradsafe_plugins.report.job_files import read_job
 
 PROLOGUE = """

@@ -15,9 +15,9 @@ from distributed import reducer_programs as reducer
 from distributed.ranks import HERE, per_rank, torchrun
 from support import TORCH
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import ddp
 from gradsafe_plugins._torch.collectives import Collectives
-from gradsafe_plugins.replacements import Replacements
 
 
 def is_installed(package, since):

@@ -17,7 +17,7 @@ from distributed.sharded_programs import ITERATIONS, LATE, WINDOW
 from support import line_of
 
 from gradsafe_plugins import Checker
-from gradsafe_plugins.adapter import version_of
+from gradsafe_plugins.integrations.adapter import version_of
 
 pytestmark = pytest.mark.skipif(version_of(torch) < (2, 6), reason="the worker needs FSDP2")
 

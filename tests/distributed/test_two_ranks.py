@@ -7,7 +7,7 @@ import pytest
 import torch
 from distributed.ranks import HERE, free_port, per_rank, python, rules_per_rank, torchrun
 
-from gradsafe_plugins.adapter import version_of
+from gradsafe_plugins.integrations.adapter import version_of
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 

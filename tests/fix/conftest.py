@@ -8,7 +8,7 @@ from gradsafe_plugins.fix import search
 from gradsafe_plugins.fix.containment import NOTHING, Containment
 from gradsafe_plugins.fix.runner import Runner, Runs
 from gradsafe_plugins.fix.trial import Trial
-from gradsafe_plugins.launch import Program
+from gradsafe_plugins.job.launch import Program
 
 
 @pytest.fixture(scope="package")

@@ -24,7 +24,7 @@ from gradsafe_plugins.fix.containment import NOTHING, Containment
 from gradsafe_plugins.fix.runner import CannotGoOn, Runner, Runs
 from gradsafe_plugins.fix.search import search
 from gradsafe_plugins.fix.trial import Trial
-from gradsafe_plugins.launch import Program
+from gradsafe_plugins.job.launch import Program
 
 CHECKED_ITERATIONS, ITERATIONS = 4, 120
 

@@ -10,7 +10,7 @@ from jobs.lesson import HEADLINE, Net, saved_in, train, weights_of
 
 from gradsafe_plugins import Report, Settings
 from gradsafe_plugins.explanations import explanation_of
-from gradsafe_plugins.job import Job
+from gradsafe_plugins.job.folder import Job
 from gradsafe_plugins.report.storage import read_report, write_report
 
 FAMILY = """

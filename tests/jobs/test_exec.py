@@ -9,7 +9,7 @@ import venv
 
 import pytest
 
-from gradsafe_plugins.follow.children import ignores_environment
+from gradsafe_plugins.job.children import ignores_environment
 from gradsafe_plugins.report.storage import read_report
 
 NOTHING_CHECKED = "gradsafe: nothing was checked, because no backward ran while it was watching\n"
@@ -109,7 +109,7 @@ def test_a_python_starts_as_it_would_and_loads_little(has_own, write, python, gr
         """
         import sys
         print(sys.path, getattr(sys.modules.get("sitecustomize"), "__file__", None))
-        print({"torch", "gradsafe_plugins.job", "gradsafe_plugins.report"} & set(sys.modules))
+        print({"torch", "gradsafe_plugins.job.folder", "gradsafe_plugins.report"} & set(sys.modules))
         """,
     )
     environment = {"PYTHONPATH": str(tmp_path / "site é")}
@@ -124,7 +124,7 @@ def test_an_error_in_the_users_sitecustomize_is_shown(write, gradsafe, tmp_path)
     command = f"PYTHONPATH=$PYTHONPATH:site {sys.executable} -c 'import sys; print(sorted(sys.modules))'"
     result = gradsafe("exec", "sh", "-c", command)
     assert "absent_module" in result.stderr
-    assert "gradsafe_plugins.follow.process" in result.stdout
+    assert "gradsafe_plugins.job.process" in result.stdout
 
 
 def test_a_python_without_gradsafe_runs_in_silence_and_is_a_blind_spot_if_it_imports_torch(write, gradsafe, tmp_path):

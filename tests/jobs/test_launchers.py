@@ -10,7 +10,7 @@ import torch
 from distributed.ranks import HUNG_AFTER_SECONDS, free_port
 from jobs.lesson import HEADLINE, saved_in
 
-from gradsafe_plugins.adapter import find_framework
+from gradsafe_plugins.integrations.adapter import find_framework
 from gradsafe_plugins.report.storage import read_report
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")

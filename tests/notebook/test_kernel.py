@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gradsafe_plugins.adapter import find_framework
+from gradsafe_plugins.integrations.adapter import find_framework
 from gradsafe_plugins.report.storage import read_report
 from gradsafe_plugins.report.text import render_report
 

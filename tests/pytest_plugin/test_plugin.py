@@ -15,7 +15,7 @@ from gradsafe_plugins.report.storage import read_report
 
 SUITE = Path(__file__).with_name("suite.py")
 # By name, so that these tests do not depend on how the package was installed.
-PYTEST = "-m pytest -q -p gradsafe_plugins.pytest_plugin -p xdist.plugin --junitxml=out.xml --strict-markers"
+PYTEST = "-m pytest -q -p gradsafe_plugins.integrations.pytest -p xdist.plugin --junitxml=out.xml --strict-markers"
 TWINS = """
     import torch
 
@@ -161,7 +161,7 @@ def test_without_the_flag_it_does_nothing(write, tmp_path):
         @pytest.mark.gradsafe(strict=True)
         def test_passes():
             loaded = {name for name in sys.modules if name.startswith(("torch", "gradsafe"))}
-            assert loaded == {"gradsafe_plugins", "gradsafe_plugins.pytest_plugin"}
+            assert loaded == {"gradsafe_plugins", "gradsafe_plugins.integrations.pytest"}
 
         def test_skips(gradsafe_report):
             pass

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from gradsafe_plugins.adapter import find_framework
+from gradsafe_plugins.integrations.adapter import find_framework
 
 pty, termios, fcntl = map(pytest.importorskip, ("pty", "termios", "fcntl"))
 

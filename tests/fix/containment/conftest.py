@@ -17,7 +17,7 @@ from disk import files_in
 from gradsafe_plugins.fix.containment import LANDLOCK, NAMESPACES, NOTHING, Containment
 from gradsafe_plugins.fix.runner import Runner
 from gradsafe_plugins.fix.trial import Trial
-from gradsafe_plugins.launch import Program
+from gradsafe_plugins.job.launch import Program
 
 collect_ignore_glob = [] if sys.platform == "linux" else ["*"]
 

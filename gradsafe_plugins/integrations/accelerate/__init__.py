@@ -1,0 +1,1 @@
+"""This package follows Accelerate."""

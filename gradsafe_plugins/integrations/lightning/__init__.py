@@ -1,0 +1,1 @@
+"""This package follows Lightning: its Trainer and Fabric."""

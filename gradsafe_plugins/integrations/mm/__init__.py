@@ -1,0 +1,1 @@
+"""This package follows the runners of mmcv and MMEngine."""

@@ -1,0 +1,199 @@
+"""The checker of one test, from the set-up of its fixtures to their teardown. This module imports torch."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import linecache
+import logging
+import re
+import sys
+import threading
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from types import FrameType
+from typing import Iterator
+
+import pytest
+
+from gradsafe_plugins._python.heap import locals_of
+from gradsafe_plugins.errors import GradSafeError, bug_count
+from gradsafe_plugins.report.model import Checked, Finding, Report
+from gradsafe_plugins.session import members
+from gradsafe_plugins.session.members import Member
+from gradsafe_plugins.settings import Settings
+from gradsafe_plugins.source.places import is_user_frame
+
+# Outside the tree of loggers, so that `caplog` and `capsys` get nothing that they would not get without gradsafe.
+_SILENT = logging.Logger("gradsafe")
+_SILENT.addHandler(logging.NullHandler())
+_EXPECTS = re.compile(r"raises|^suppress$", re.IGNORECASE)  # pytest.raises, assertRaisesRegex, and their objects
+_CATCHES = re.compile(r"'(RuntimeError|GradSafeError|Exception|BaseException)'")
+
+
+class Check:
+    """A checker that outlives tests shares its session with theirs, so only what is new counts as this test's."""
+
+    def __init__(self, member: Member, item: pytest.Item, root: str | None) -> None:
+        self._member, self._session, self._expectations = member, member.session, Expectations(item)
+        self._reporter = reporter = member.session.reporter
+        self.report = reporter.report
+        self.lasting = members.running()  # the checkers that are not the test's to end
+        self._is_alone = not self.lasting
+        self._before = replace(self.report.checked)
+        self._bugs_before = bug_count()  # a test may catch the error that one raises
+        self._spots_before = set(self.report.blind_spots)
+        self._counts = self.report.counts()  # those already handed out
+        self._expected: Counter[object] = Counter()
+        self._own: set[object] = set()
+        member.join()
+        reporter.program_awaits_error = self._awaits_error
+        if self._is_alone:
+            self.report.root = root
+            reporter.output.log_to(_SILENT)
+
+    @classmethod
+    def start(cls, owner: object, settings: Settings, item: pytest.Item, root: str | None) -> Check | None:
+        """None where checkers are refused."""
+        member = members.prepare(owner, settings)
+        return cls(member, item, root) if member else None
+
+    running = staticmethod(members.running)
+
+    def begin_call(self) -> None:
+        """A fixture that trains must not use up the test's window."""
+        if self.report.checked.total_iterations != self._before.total_iterations and self._member.is_active:
+            self._session.restart()
+
+    def end_call(self, error: BaseException | None) -> None:
+        """Ask the rules that wait for a run's end now, so that the test fails and not its teardown."""
+        if self._member.is_active and (self._is_alone or error is not None):
+            with suppress(GradSafeError):  # its findings are in the report
+                self._session.conclude(error)
+
+    def news(self, has_failed: bool) -> list[Finding]:
+        """The findings since the last call, but for the errors that the test expected, unless it `has_failed`."""
+        self._reporter.tell_pending()
+        expected, self._expected = self._expected, Counter()
+        if not has_failed:
+            self._counts += expected
+        found = [it for it in self.report.findings if it.count > self._counts[it.identity]]
+        self._counts = self.report.counts()
+        self._own.update(finding.identity for finding in found)
+        return found
+
+    def stop(self) -> None:
+        """Also the checkers that the test left running, or they would hold on to every later test."""
+        self._reporter.program_awaits_error = None
+        for member in reversed(members.running()):
+            if member not in self.lasting:
+                if member is self._member and self._is_alone:
+                    self._reporter.output.log_to(_SILENT)  # an inner checker's end has undone it
+                with suppress(GradSafeError):
+                    member.leave(None)
+
+    def own_report(self) -> Report:
+        """Return the part of the session's that is this test's."""
+        amounts = zip(vars(self.report.checked).values(), vars(self._before).values())
+        return Report(
+            [finding for finding in self.report.findings if finding.identity in self._own],
+            [spot for spot in self.report.blind_spots if spot not in self._spots_before],
+            Checked(*(max((now or 0) - (before or 0), 0) for now, before in amounts)),
+            cut_short=self.report.cut_short if bug_count() > self._bugs_before else None,
+        )
+
+    def _awaits_error(self, finding: Finding) -> bool:
+        is_awaited = self._expectations.awaits_error(finding.known)
+        self._expected[finding.identity] += is_awaited
+        return is_awaited
+
+
+class Expectations:
+    """Tells whether a test is waiting for PyTorch's error, which a repair would take away from it.
+
+    It is made on the test's thread. A wrong yes costs little: the test gets the error, and fails with the finding.
+    """
+
+    def __init__(self, item: pytest.Item) -> None:
+        self._item = item
+        self._thread = threading.get_ident()
+
+    def awaits_error(self, is_known: bool) -> bool:
+        """At any depth of the calls that are running. A fault that the baseline lists needs a clearer sign."""
+        frames = list(self._frames())
+        if any(_expects(node, frame) for frame in frames for node in _around(frame)):
+            return True
+        # Only a `try` in the test's file: a library may catch the error to skip a batch, and that is no test of it.
+        own = (frame for frame in frames if frame.f_code.co_filename == str(self._item.path))
+        return self._is_meant_to_fail() or (not is_known and any(map(_is_in_try_block, own)))
+
+    def _is_meant_to_fail(self) -> bool:
+        """By `unittest.expectedFailure`, which makes a failure of a test that passes."""
+        case = getattr(self._item, "cls", None)
+        owners = (case, getattr(case, self._item.name, None))
+        return any(getattr(owner, "__unittest_expecting_failure__", False) for owner in owners)
+
+    def _frames(self) -> Iterator[FrameType]:
+        """Also those of the test, which may be waiting for this thread's result."""
+        running = sys._current_frames()
+        for thread in {self._thread, threading.get_ident()}:
+            frame = running.get(thread)
+            while frame is not None:
+                if is_user_frame(frame):
+                    yield frame
+                frame = frame.f_back
+
+
+def _is_in_try_block(frame: FrameType) -> bool:
+    return any(
+        isinstance(node, ast.Try)
+        and frame.f_lineno <= (node.body[-1].end_lineno or 0)
+        and any(handler.type is None or _would_catch(handler.type) for handler in node.handlers)
+        for node in _around(frame)
+    )
+
+
+def _expects(node: ast.AST, frame: FrameType) -> bool:
+    if isinstance(node, ast.With):
+        calls = (it for it in ast.walk(node) if isinstance(it, ast.Call) and it.lineno <= frame.f_lineno)
+        entered = [argument for call in calls if _name_of(call) == "enter_context" for argument in call.args]
+        return any(_expects(it, frame) for it in (*(item.context_expr for item in node.items), *entered))
+    if isinstance(node, ast.IfExp):  # `raises(...) if is_faulty else nullcontext()`
+        return _expects(node.body, frame) or _expects(node.orelse, frame)
+    if isinstance(node, ast.Call):
+        return bool(_EXPECTS.search(_name_of(node))) and (not node.args or _would_catch(node.args[0]))
+    return bool(_EXPECTS.search(type(_value_of(node, frame)).__name__))  # `with expectation:`, from a parameter
+
+
+def _name_of(call: ast.Call) -> str:
+    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
+
+
+def _value_of(node: ast.AST, frame: FrameType) -> object:
+    """Of a name or its attributes, without running any code."""
+    if isinstance(node, ast.Attribute):
+        owner = _value_of(node.value, frame)
+        return (getattr if isinstance(owner, tuple) else inspect.getattr_static)(owner, node.attr, None)
+    return {**frame.f_globals, **locals_of(frame)}.get(node.id) if isinstance(node, ast.Name) else None
+
+
+def _would_catch(classes: ast.AST) -> bool:
+    """Unless it names only other errors. A variable may hold any."""
+    text = ast.dump(classes)
+    return bool(_CATCHES.search(text)) or not re.search(r"(Error|Interrupt|Exit|Iteration)'", text)
+
+
+def _around(frame: FrameType) -> list[ast.AST]:
+    """The blocks and calls that hold the frame's line."""
+    blocks = _blocks("".join(linecache.getlines(frame.f_code.co_filename)))
+    return [node for node in blocks if node.lineno <= frame.f_lineno <= (node.end_lineno or 0)]
+
+
+@functools.lru_cache(maxsize=32)
+def _blocks(source: str) -> list[ast.With | ast.Try | ast.Call]:
+    try:
+        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, (ast.With, ast.Try, ast.Call))]
+    except (SyntaxError, ValueError):
+        return []

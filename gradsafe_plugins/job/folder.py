@@ -1,0 +1,213 @@
+"""What the processes of one `gradsafe run` or `exec` share: their settings, and a temporary folder.
+
+The *owner* is the process of the command itself. The others leave their reports in the folder, for its verdict.
+Nothing here may end a training, so a process that cannot reach the folder goes on alone.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import itertools
+import json
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from gradsafe_plugins.job import file_locks
+from gradsafe_plugins.report.gate import NEVER
+from gradsafe_plugins.report.job_files import is_in_use, keep_earlier_attempt, name_for_process, now, was_restarted
+from gradsafe_plugins.report.model import Report
+from gradsafe_plugins.report.roots import project_root
+from gradsafe_plugins.report.storage import read_report
+from gradsafe_plugins.settings import Settings
+
+_OWNER = "owner"
+
+
+@dataclass
+class Job:
+    """Travels to each process as the text of `ticket`."""
+
+    name: str
+    folder: str
+    owner: int  # its process id
+    console: list[int] | None  # identifies the owner's standard error
+    settings: Settings
+    report_paths: list[str] = field(default_factory=list)  # as given; each process makes a name of its own from them
+    root: str | None = None  # of the project in which the command was given
+    began: int = field(default_factory=now)
+    is_restart: bool = field(default_factory=was_restarted)  # of the command itself, not of its ranks
+    fail_on: str = NEVER  # of the innermost command
+    branch: str = ""  # marks the reports of the processes below a second `gradsafe run` or `exec`
+
+    @classmethod
+    def open(cls, settings: Settings) -> Job:
+        """A new job, which this process owns."""
+        chosen = tempfile.tempdir
+        folder = tempfile.mkdtemp(prefix="gradsafe-job-")
+        tempfile.tempdir = chosen  # Python remembers the folder, and the program may yet set TMPDIR
+        name = f"{now()}-{os.urandom(4).hex()}"
+        job = cls(name, folder, os.getpid(), _console(), settings, _report_paths(settings), project_root())
+        job.take_charge()
+        return job
+
+    @classmethod
+    def from_ticket(cls, ticket: str) -> Job:
+        values = json.loads(ticket)
+        return cls(**{**values, "settings": Settings(**values["settings"])})
+
+    @property
+    def ticket(self) -> str:
+        return json.dumps(asdict(self))
+
+    def narrowed(self, inner: Settings) -> Job:
+        """The same job, for the processes below a second `gradsafe run` or `exec` in it."""
+        paths = list(dict.fromkeys([*self.report_paths, *_report_paths(inner)]))
+        branch = f"{self.branch}+{os.urandom(4).hex()}"
+        return replace(self, settings=self.settings.merged_with(inner), report_paths=paths, branch=branch)
+
+    def take_charge(self) -> None:
+        """For the owner, also after it has replaced itself by `exec`."""
+        self.show_alive(_OWNER)
+
+    @property
+    def is_intact(self) -> bool:
+        return Path(self.folder, f"{_OWNER}.lock").exists()
+
+    def close(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    @property
+    def awaits_verdict(self) -> bool:
+        """False once the owner has gone, and on another machine."""
+        return self.is_alive(_OWNER)
+
+    @property
+    def reaches_console(self) -> bool:
+        """Whether the user sees what this process prints now. A test runner, for one, captures it."""
+        return _console() == self.console
+
+    def note_shown(self, identity: object) -> bool:
+        """Returns whether it is the first time, in the place where this process prints now."""
+        return self.claim((identity, _console()))
+
+    def was_shown(self, identity: object) -> bool:
+        return any(self.is_claimed((identity, console)) for console in (self.console, _console()))
+
+    def show_alive(self, name: str, waits: bool = True) -> bool:
+        """Until this process ends. A lock tells, since the id of a dead child lasts until it is waited for.
+
+        Returns whether the name is now this process's.
+        """
+        if _held.get((self.folder, name)) != os.getpid():
+            try:
+                if not file_locks.lock(Path(self.folder, f"{name}.lock"), waits):
+                    return False
+            except OSError:
+                return True
+            _held[self.folder, name] = os.getpid()
+        return True
+
+    def is_alive(self, name: str) -> bool:
+        is_own = _held.get((self.folder, name)) == os.getpid()
+        return is_own or file_locks.is_locked(Path(self.folder, f"{name}.lock"))
+
+    def claim(self, subject: object) -> bool:
+        """Whether this is the first process to claim `subject`, as far as can be told."""
+        try:
+            self._file_for(subject, ".claim").touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
+    def is_claimed(self, subject: object) -> bool:
+        return self._file_for(subject, ".claim").exists()
+
+    def claim_name(self, path: Path, rank: int | None, report: Report) -> Path:
+        """Where this process may write the report that the command asked for at `path`."""
+        if not os.path.isdir(self.folder):
+            first = name_for_process(path, rank)
+            is_free = rank is not None and not self._has_written(first)
+            return first if is_free else name_for_process(path, rank, os.getpid())
+        own = self._next_name(path, rank)
+        is_left_over = own != path and not self.is_claimed(path) and path.is_file() and not path.is_symlink()
+        if is_left_over and not is_in_use(path, report):
+            keep_earlier_attempt(path, report, self.is_restart)
+            with suppress(OSError):
+                path.unlink()  # it is an earlier run's, and would be read in place of this one's
+        return own
+
+    def take_over_name(self, path: Path, rank: int | None) -> Path:
+        """As `claim_name`, for the program's own path. It may read that after each child, so the latest has it."""
+        first = name_for_process(path, rank)
+        if not self.show_alive(self._file_for(first, "").name, waits=False):
+            self.claim(first)
+            return self._next_name(path, rank)
+        if not self.claim(first) and self._has_written(first):
+            with suppress(OSError):
+                first.replace(self._next_name(path, rank))
+        return first
+
+    def _next_name(self, path: Path, rank: int | None) -> Path:
+        names = (name_for_process(path, rank, number) for number in itertools.count(1))
+        return next(name for name in names if self.claim(name))
+
+    def _has_written(self, path: Path) -> bool:
+        try:
+            return read_report(path).job == self.name
+        except ValueError:
+            return False
+
+    def note_blind_spot(self, text: str) -> None:
+        """For a process that has no report to put it in."""
+        with suppress(OSError):
+            self._file_for(text, ".note").write_text(text, encoding="utf-8", errors="replace")
+
+    def blind_spots(self) -> list[str]:
+        notes = Path(self.folder).glob("*.note")
+        return sorted({note.read_text(encoding="utf-8", errors="replace") for note in notes} - {""})
+
+    def note_rank(self, rank: int) -> None:
+        """The verdict will expect a report from this rank. Those on other machines are another command's."""
+        with suppress(OSError):
+            Path(self.folder, f"{rank}.rank").touch()
+
+    def ranks(self) -> set[int]:
+        return {int(path.stem) for path in Path(self.folder).glob("*.rank")}
+
+    def new_path_for_verdict(self) -> Path:
+        return Path(self.folder, f"{os.getpid()}-{os.urandom(4).hex()}{self.branch}.json")
+
+    def reports(self) -> dict[str, Report]:
+        """Of this branch's processes that have trained, by the names under which they show that they are alive."""
+        found = {}
+        for path in sorted(Path(self.folder).glob(f"*{self.branch}*.json" if self.branch else "*.json")):
+            try:
+                found[path.stem] = read_report(path)
+            except ValueError as error:
+                found[path.stem] = Report(blind_spots=[str(error)])
+        return found
+
+    def _file_for(self, subject: object, suffix: str) -> Path:
+        return Path(self.folder, hashlib.sha256(ascii(subject).encode()).hexdigest() + suffix)
+
+
+_held: dict[tuple[str, str], int] = {}  # the process that took each lock; a forked child does not inherit it
+
+
+def _report_paths(settings: Settings) -> list[str]:
+    return [] if settings.report_path is None else [os.path.abspath(settings.report_path)]
+
+
+def _console() -> list[int] | None:
+    try:
+        # A program's own stand-in for the stream usually passes the text on.
+        status = os.fstat(sys.stderr.fileno() if isinstance(sys.stderr, io.IOBase) else 2)
+    except (OSError, ValueError):
+        return None
+    return [status.st_dev, status.st_ino]
