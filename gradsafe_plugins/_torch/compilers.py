@@ -57,29 +57,23 @@ def call_before(
     replacements: Replacements, owner: Any, name: str, handler: Callable[..., None], count: int = 1
 ) -> None:
     """Wrap a function or method, so that `handler` is first given `count` of its arguments."""
-    original = getattr(owner, name)
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not is_traced() and replacements.live:
-            handler(*(*args, *kwargs.values())[:count])
+    def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        handler(*(*args, *kwargs.values())[:count])
         return original(*args, **kwargs)
 
-    replacements.replace(owner, name, wrapper)
+    replacements.wrap(owner, name, call, unless=is_traced)
 
 
 def call_after(replacements: Replacements, owner: Any, name: str, handler: Callable[..., None]) -> None:
     """Wrap a function or method, so that `handler` is then given its result and its arguments."""
-    original = getattr(owner, name)
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if not is_traced() and replacements.live:
-            handler(result, *args, **kwargs)
+        handler(result, *args, **kwargs)
         return result
 
-    replacements.replace(owner, name, wrapper)
+    replacements.wrap(owner, name, call, unless=is_traced)
 
 
 @contextlib.contextmanager

@@ -326,12 +326,12 @@ class Recording:
             self.inplace_flags.append((here()[0], weakref.ref(module)))
 
     def _read_out(self, value: object, *_: Any) -> None:
-        frame: FrameType | None = sys._getframe(2)
+        frame: FrameType | None = sys._getframe(3)  # the caller, above the two frames of `call_after`
         if frame is not None and frame.f_code.co_name == "__format__":
             frame = frame.f_back
         if frame is not None and isinstance(value, (int, float)) and is_user_frame(frame):
             self._recorder.on_readout(frame, value)
 
     def _cloned(self, clone: Tensor, *_: Any, **options: Any) -> None:
-        if is_user_frame(sys._getframe(2)):
+        if is_user_frame(sys._getframe(3)):
             self._recorder.on_clone(clone.numel() * clone.element_size())
