@@ -14,11 +14,11 @@ _STYLES = (
     (r"^error\[[\w-]+\]", "bold red"),
     (r"^warning\[[\w-]+\]|^blind spot:", "bold yellow"),
     (r"^  saved\b|<- saved\b", "bold blue"),
-    (r"^  (?:overwritten|leaked|cleared|step|backward|at) |<- (?:overwritten|culprit)\b|^  stopped:", "bold red"),
+    (r"^  (?:overwritten|leaked|cleared|step|backward|at) |<- (?:overwritten|at fault)\b|^  stopped:", "bold red"),
     (r"^  needed\b|<- needed\b", "bold magenta"),
     (r"^ +\| +\^+$", "bold red"),
     (r"^ +\d* [|=]", "not bold blue"),
-    (r"^  patched:", "bold green"),
+    (r"^  repaired:", "bold green"),
     (r"^  help:", "bold cyan"),
     (r"^gradsafe(?: \(rank \d+\))?:|^ +this iteration|corrected order$", "bold"),
 )

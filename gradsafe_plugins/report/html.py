@@ -75,8 +75,8 @@ def _blind_spots(report: Report) -> str:
     spots = "".join(f"<li>{_prose(spot)}</li>" for spot in report.blind_spots)
     return (
         '<section class="card warning blind-spots"><h2>Blind spots</h2>'
-        f"<p>gradsafe could not observe these. PyTorch's own check stays in force there.</p><ul>{spots}</ul>"
-        "</section>"
+        "<p>gradsafe could not check these parts of the run. Only PyTorch's own checks applied there.</p>"
+        f"<ul>{spots}</ul></section>"
     )
 
 
@@ -180,7 +180,7 @@ def _timeline(entries: list[TimelineEntry], lanes: list[str], name_of: Callable[
             path.append("from-above")
         if marked and marked[0] <= index < marked[-1]:
             path.append("to-below")
-        role = f'<span class="role">{_text(entry.role)}</span>' if entry.role else ""
+        role = f'<span class="role">{_text(phrases.role(entry))}</span>' if entry.role else ""
         note = f'<span class="note">{_prose(entry.note)}</span>' if entry.note else ""
         note += f'<span class="others">{_text(phrases.sources(others))}</span>' if others else ""
         heading = _row_heading(entry.site, name_of(entry.site)) if entry.site else "<td></td>"

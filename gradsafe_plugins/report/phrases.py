@@ -14,7 +14,7 @@ from gradsafe_plugins.report.model import MAX_SOURCE, MAX_VICTIMS, Finding, Fram
 _CULPRIT_LABELS = {rule: explanation.culprit_label for rule, explanation in CATALOGUE.items()}
 _VICTIM_LABELS = {rule: explanation.victim_label for rule, explanation in CATALOGUE.items()}
 _OPTIMIZER_LABELS = {"stepped": "optimizer", "leaked_into": "leaked into", "meant_for": "meant for"}
-_STOCK_PYTORCH = {"raises": "would have raised an error", "silent": "would have stayed silent"}
+_STOCK_PYTORCH = {"raises": "PyTorch raises an error", "silent": "PyTorch raises no error"}
 _MAX_SOURCES = 16
 _MAX_SAVES = 3
 _MAX_FILE_NAME = 28  # characters, in a timeline
@@ -92,16 +92,17 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
     """The labelled lines under the excerpts."""
     found = [(_OPTIMIZER_LABELS.get(role, role), name) for role, name in finding.optimizers.items()]
     if finding.outcome == "repaired" and not finding.victims:
-        found.append(("saved", "at a line that was not recorded"))
+        found.append(("saved", "at a line that gradsafe could not identify"))
     # A finding is printed when it is new, and "1 time" would read as if it never came again.
     repeats = f" ({counted(finding.count, 'time')} in all)" if finding.count > 1 else ""
     found.append(("first seen", f"iteration {finding.iteration}{repeats}"))
-    found.append(("stock PyTorch", _STOCK_PYTORCH.get(finding.stock_pytorch, finding.stock_pytorch)))
+    found.append(("without gradsafe", _STOCK_PYTORCH.get(finding.stock_pytorch, finding.stock_pytorch)))
     if finding.outcome == "repaired":
         cost = f" ({size(finding.copied_bytes)} for each backward)" if finding.copied_bytes else ""
-        unchecked = f"{counted(finding.unchecked_ranks, 'rank')} ran unchecked, so averaged gradients may be wrong"
+        ranks = counted(finding.unchecked_ranks, "rank")
+        unchecked = f"{ranks} ran without gradsafe, so averaged gradients may be wrong"
         claim = unchecked if finding.unchecked_ranks else "gradients are exact"
-        found.append(("patched", f"backward now reads a copy{cost}; {claim}"))
+        found.append(("repaired", f"backward now reads a copy of the saved values{cost}; {claim}"))
     elif finding.outcome == "stopped":
         found.append(("stopped", "training ended here"))
     elif finding.stock_pytorch == "raises":
@@ -109,7 +110,7 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
     else:
         found.append((finding.outcome, "not repaired; training went on"))
     if finding.known:
-        found.append(("known", "the baseline lists it"))
+        found.append(("known", "the baseline report already lists this finding"))
     return found
 
 
@@ -133,7 +134,13 @@ def event(entry: TimelineEntry) -> str:
 
 
 def action(entry: TimelineEntry) -> str:
-    return f"scaler {entry.kind}" if entry.scaled else entry.kind
+    kind = "zero_grad" if entry.kind == "clear" else entry.kind
+    return f"scaler {kind}" if entry.scaled else kind
+
+
+def role(entry: TimelineEntry) -> str:
+    """Return the part that the event plays in the fault, or an empty string."""
+    return "at fault" if entry.role == "culprit" else entry.role or ""
 
 
 def location(frame: Frame) -> str:

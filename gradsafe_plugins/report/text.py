@@ -85,8 +85,8 @@ def _extent(checked: Checked) -> str:
         return text
     by_value = checked.iterations + checked.sampled_iterations
     if by_value >= length:
-        return f"{text} (by value)"
-    return f"{text} ({by_value:,} by value, {length - by_value:,} only for writes through PyTorch)"
+        return f"{text} (by comparing values)"
+    return f"{text} ({by_value:,} by comparing values, {length - by_value:,} only for writes through PyTorch)"
 
 
 def _summary(report: Report, unfinished: str, processes: str = "") -> str:
@@ -94,7 +94,7 @@ def _summary(report: Report, unfinished: str, processes: str = "") -> str:
     checked = report.checked
     if checked.is_nothing:
         length = f" ({counted(checked.total_iterations, 'iteration')} in all)" if checked.total_iterations else ""
-        parts = [f"nothing was checked, because no backward ran while it was watching{length}", _tally(report.findings)]
+        parts = [f"nothing was checked, because no backward ran while checking was on{length}", _tally(report.findings)]
     else:
         is_clean = not (report.blind_spots or checked.unchecked_iterations or report.cut_short)
         verdict = "no findings so far" if unfinished else "clean" if is_clean else "no findings"
@@ -192,7 +192,7 @@ def _timeline_rows(entries: list[TimelineEntry], name_of: Callable[[Frame], str]
     rows = []
     for place, entry in zip(places, entries):
         parts = _wrapped(printable(phrases.event(entry)), room)
-        if remark := printable(": ".join(part for part in (entry.role, entry.note) if part)):
+        if remark := printable(": ".join(part for part in (phrases.role(entry), entry.note) if part)):
             joined = f"{parts[-1]}  <- {remark}"
             parts[-1:] = (
                 [joined]

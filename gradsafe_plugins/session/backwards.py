@@ -33,8 +33,8 @@ from gradsafe_plugins.source.places import NOWHERE, Place, call_site, line_of, w
 _FIRST_SURVEY, _SURVEYED_IN_A_ROW = 28, 4
 _OWN_FRAMES = 2  # around a backward
 _CAPTURED = "a backward was captured in a CUDA graph, whose replays gradsafe cannot see"
-_COMPILED_AUTOGRAD = "compiled autograd is on, so gradsafe's hooks stepped aside and only PyTorch's own check applied"
-_TOO_LONG = "the graph is too long to tell whether an optimizer would apply gradient that is older than its last step"
+_COMPILED_AUTOGRAD = "compiled autograd is on, so only PyTorch's own check for overwritten tensors applied"
+_TOO_LONG = "the graph is too large to check whether an optimizer would apply a gradient from before its last step"
 
 
 class Backwards:

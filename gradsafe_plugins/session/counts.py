@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.session.plan import Phase, Plan
 
-UNCHECKED = "`always_on` is off, so a fault that began after the first iterations may have gone unseen"
+UNCHECKED = "`always_on` is off, so a fault that began after the first iterations may have been missed"
 
 _WATCHING = Phase.WATCHING  # looking up an enum's member is slow
 

@@ -154,7 +154,8 @@ class Course:
         if self._window.open or self._open_window():
             return True
         self._reporter.note_blind_spot(
-            f"the loop changed shape more than {FREE_REOPENINGS} times, and some of its shapes were not watched"
+            f"the training loop changed more than {FREE_REOPENINGS} times (a new optimizer, a new line that calls "
+            "backward or step, or other trainable parameters), and some later changes were not fully checked"
         )
         return False
 

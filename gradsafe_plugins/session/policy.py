@@ -20,7 +20,7 @@ from gradsafe_plugins.session.window import Window
 from gradsafe_plugins.source.places import line_of
 
 _ANOMALY_ITERATIONS_IF_ENDLESS = 20
-_OLDER_THREAD = "a thread that is older than the checker trained, and its first forward pass was not seen"
+_OLDER_THREAD = "a training thread was started before gradsafe, so its first forward pass was not checked"
 _NO_OPTIMIZER = "weights changed outside any torch.optim optimizer, so the order of those updates was not checked"
 
 

@@ -16,18 +16,24 @@ from gradsafe_plugins.session.course import Course
 from gradsafe_plugins.session.plan import Phase
 
 _TANGENTS = "forward-mode AD is on, and its tangents are saved where gradsafe cannot copy them"
-_UNHOOKED = "part of the graph was built where gradsafe has no hooks, such as under torch.func or on an older thread"
-_RESTED = "a graph from an iteration that always_on=False left unchecked may have met a step that moves no version"
+_UNHOOKED = (
+    "gradsafe could not see what part of the graph saved, such as under torch.func "
+    "or on a thread that was started before gradsafe"
+)
+_RESTED = (
+    "a backward used a graph from an iteration that always_on=False left unchecked, "
+    "and an optimizer may have changed its weights since without PyTorch noticing"
+)
 _UNWATCHED = (
-    "part of a forward pass ran before the checker started, or on a thread that is older than it; "
+    "part of a forward pass ran before gradsafe started, or on a thread that was started before it; "
     "only PyTorch's own check applied there"
 )
-_UNWATCHED_STEP = "the graph is older than a step that gradsafe could not follow"
+_UNWATCHED_STEP = "an optimizer step that gradsafe could not check ran between this graph's forward and its backward"
 _COMPILED = "compiled autograd runs this backward, so gradsafe cannot see what else it reads"
-_OTHER_FAULT = "a checkpoint recomputes other values in the same backward, or a gradient is overwritten there"
+_OTHER_FAULT = "in the same backward, a checkpoint recomputes different values or a gradient is overwritten"
 _UNVERIFIED = (
-    "{} may have written to the tensor before it was copied, and values were not compared in this iteration "
-    '(check_iters="all" does that)'
+    "{} may have written to the tensor before gradsafe copied it, and values were not compared in this iteration "
+    '(check_iters="all" compares them in every iteration)'
 )
 _MAX_SITES = 64
 

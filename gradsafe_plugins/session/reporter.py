@@ -23,10 +23,10 @@ from gradsafe_plugins.session.timeline import Timeline
 from gradsafe_plugins.settings import Settings
 from gradsafe_plugins.source.places import Place, frames_of, line_of, module_of
 
-_BUG = "gradsafe met a bug of its own, so it vouches for nothing after that"
+_BUG = "gradsafe hit a bug of its own, so the run after that point does not count as checked"
 _UNCHECKED_RANKS = "{} of {} ranks ran without gradsafe; start the whole job with `gradsafe exec`"
 _IGNORED_FAULT = "{} occurred, and was ignored"
-_IGNORED_WRITE = "{} is ignored, so writes that may have reached a saved tensor were left to PyTorch"
+_IGNORED_WRITE = "{} is ignored, so a write that may have changed a saved tensor was not checked or repaired"
 _ITERATIONS_TO_FIND_LINE = 2
 
 

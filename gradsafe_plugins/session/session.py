@@ -110,10 +110,10 @@ class Session:
             for spot in self._course.engine.recomputations.blind_spots():
                 self.reporter.note_blind_spot(spot)
             if self._loop.threads.is_any_still_training():
-                self.reporter.note_blind_spot("a thread that trains was still running when the checker stopped")
+                self.reporter.note_blind_spot("a training thread was still running when gradsafe stopped checking")
             if self._loop.gradients.has_one_only_skipped():
                 self.reporter.note_blind_spot(
-                    "the run ended with a GradScaler skipping every step, for overflows or NaN"
+                    "the run ended with a GradScaler skipping every step, because the gradients held inf or NaN"
                 )
             self._loop.wiring.compare_values()
             self._policy.at_exit(self._course.moment())

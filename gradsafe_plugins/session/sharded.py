@@ -10,8 +10,8 @@ from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.saved.writes import SHARDED
 from gradsafe_plugins.session.reporter import Reporter
 
-_NO_ORDER = "{engine} keeps gradients out of sight, so its optimizers' clears and steps are not checked against them"
-_NOT_FOUND = "some sharded weights could not be found, so a step between their forward and backward is missed"
+_NO_ORDER = "{engine} keeps gradients outside `.grad`, so the order of zero_grad, backward and step was not checked"
+_NOT_FOUND = "some sharded weights could not be found, so a step between their forward and backward would be missed"
 
 
 class Sharded:

@@ -59,4 +59,6 @@ def test_the_self_test_passes_in_silence_with_warnings_as_errors(python):
         "with Checker() as checker: torch.ones(1, requires_grad=True).exp().backward()\n"
         "warnings.simplefilter('ignore')  # torch 2.5 leaves a temporary folder until exit"
     )
-    assert python("-c", program).stderr == "gradsafe: checked saved tensors in 1 iteration (by value); clean\n"
+    assert (
+        python("-c", program).stderr == "gradsafe: checked saved tensors in 1 iteration (by comparing values); clean\n"
+    )

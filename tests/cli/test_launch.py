@@ -15,7 +15,7 @@ print(type(__loader__).__name__, type(__builtins__).__name__, sorted(vars(__main
 def annotated(x: int): pass
 print(annotated.__annotations__)
 """
-NOTHING_CHECKED = "gradsafe: nothing was checked, because no backward ran while it was watching\n"
+NOTHING_CHECKED = "gradsafe: nothing was checked, because no backward ran while checking was on\n"
 
 
 @pytest.fixture

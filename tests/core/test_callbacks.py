@@ -421,7 +421,9 @@ def test_batch_norm_inside_a_checkpoint_does_not_block_a_repair(call, device):
 
 def test_no_repair_is_made_in_a_graph_that_began_while_the_hooks_were_off(device):
     weight = torch.ones(2, device=device, requires_grad=True)
-    with pytest.raises(GradSafeError, match="has no hooks"), Checker(check_iters=2, always_on=False):
+    with pytest.raises(GradSafeError, match="could not see what part of the graph saved"), Checker(
+        check_iters=2, always_on=False
+    ):
         for iteration in range(6):
             scale = torch.ones(2, device=device)
             y = weight * scale

@@ -70,7 +70,9 @@ def test_a_finding_is_logged_once_and_a_clean_window_in_one_line(caplog):
         checked(train, lambda net, h: h, check_iters=2)
         closed, last = caplog.messages
         checked(lambda: None)
-    assert "2 iterations" in closed and last.endswith("(2 by value, 4 only for writes through PyTorch); clean")
+    assert "2 iterations" in closed and last.endswith(
+        "(2 by comparing values, 4 only for writes through PyTorch); clean"
+    )
     assert "nothing" in caplog.messages[2] and "clean" not in caplog.messages[2]
 
 

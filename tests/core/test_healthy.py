@@ -239,7 +239,7 @@ def test_a_forward_from_before_the_checker_is_a_blind_spot(device, rest):
     y = torch.ones(3, device=device, requires_grad=True).sigmoid()
     with Checker() as checker:
         rest(y).backward()
-    assert ["before the checker" in spot for spot in checker.report.blind_spots] == [True]
+    assert ["before gradsafe started, or" in spot for spot in checker.report.blind_spots] == [True]
 
 
 @pytest.mark.parametrize("is_forward_on_thread", [False, True])

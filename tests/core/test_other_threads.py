@@ -111,7 +111,7 @@ def test_a_silent_step_over_what_a_new_thread_saved_is_repaired(device):
 
 
 def test_a_silent_step_over_what_an_older_thread_saved_stops_the_repair(on_older_worker, device):
-    with pytest.raises(GradSafeError, match="older thread"):
+    with pytest.raises(GradSafeError, match="started before gradsafe"):
         checked(split_gan(on_older_worker, device).run, ("early_step", 2))
 
 
@@ -130,7 +130,7 @@ def test_a_silent_write_to_what_a_new_thread_saved_is_repaired(write, device):
 @pytest.mark.parametrize("write", [halve, rebind])
 def test_a_silent_write_to_an_older_threads_graph_stops_the_repair(write, on_older_worker, device):
     weight = torch.ones(3, device=device, requires_grad=True)
-    with pytest.raises(GradSafeError, match="older thread"), Checker():
+    with pytest.raises(GradSafeError, match="started before gradsafe"), Checker():
         hidden = weight + 1
         wave = on_older_worker(torch.sin, hidden)
         write(hidden)  # before gradsafe has seen a save, and so before it has wrapped any write
@@ -143,7 +143,7 @@ def test_a_silent_step_while_only_an_older_threads_graph_waits_stops_the_repair(
             halve(self.param_groups[0]["params"][0])
 
     weight = torch.ones(3, device=device, requires_grad=True)
-    with pytest.raises(GradSafeError, match="older thread"), Checker():
+    with pytest.raises(GradSafeError, match="started before gradsafe"), Checker():
         optimizer = ThroughData([weight], {})
         weight.exp().sum().backward()
         wave = on_older_worker(torch.sin, weight)
@@ -153,7 +153,7 @@ def test_a_silent_step_while_only_an_older_threads_graph_waits_stops_the_repair(
 
 def test_a_numpy_write_to_what_both_threads_saved_stops_the_repair(on_older_worker):
     array, weight = numpy.ones(3, dtype="float32"), torch.ones(3, requires_grad=True)
-    with pytest.raises(GradSafeError, match="older thread"), Checker():
+    with pytest.raises(GradSafeError, match="started before gradsafe"), Checker():
         shared = torch.from_numpy(array)
         loss = (weight * shared + on_older_worker(torch.mul, weight, shared)).sum()
         array += 1
@@ -223,7 +223,7 @@ def test_a_thread_that_acts_during_a_step_loses_the_hooks(on_actor):
 
 def test_an_actors_graph_forbids_a_repair_and_the_learners_own_does_not(on_actor):
     weight = torch.ones(3, requires_grad=True)
-    with pytest.raises(GradSafeError, match="no hooks"), Checker():
+    with pytest.raises(GradSafeError, match="could not see what part"), Checker():
         run_there = on_actor()
         forward_during_another_threads_backward(lambda: run_there(hooks_are_on))
         repaired = train(doubled_in_place)
@@ -279,7 +279,7 @@ def test_an_older_thread_that_takes_over_a_loop_is_a_blind_spot(check_iters, cle
         for _ in range(5):
             iterate()
         on_older_worker(iterate)
-    assert ["older than" in spot for spot in checker.report.blind_spots] == [True] * (not clears_first)
+    assert ["started before" in spot for spot in checker.report.blind_spots] == [True] * (not clears_first)
 
 
 def test_a_thread_that_trains_on_after_the_checker_is_a_blind_spot():

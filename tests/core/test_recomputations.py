@@ -115,7 +115,9 @@ def test_an_adapter_that_is_merged_before_its_recomputation_is_stopped(device):
 @pytest.mark.parametrize("change", ["eval", "replace"])
 def test_no_repair_is_made_beside_a_checkpoint_whose_module_has_changed(change, device):
     block = nn.Sequential(nn.Linear(4, 4), nn.Dropout()).to(device)
-    with pytest.raises(GradSafeError, match="cannot be repaired: a checkpoint recomputes other values"), Checker():
+    with pytest.raises(
+        GradSafeError, match="cannot be repaired: in the same backward, a checkpoint recomputes"
+    ), Checker():
         loss = reentrant(block, torch.randn(4, 4, device=device, requires_grad=True)).tanh().mul_(2).sum()
         if change == "eval":
             block.eval()

@@ -199,7 +199,7 @@ def test_a_loop_of_ever_changing_shape_does_not_stay_watched(device):
             model(torch.randn(2, 3, device=device)).sum().backward()
             optimizer.step()
     assert watched < 30
-    assert any("changed shape" in spot for spot in checker.report.blind_spots)
+    assert any("loop changed more than" in spot for spot in checker.report.blind_spots)
 
 
 def test_anomaly_mode_shows_the_forward_when_the_fault_returns(device):

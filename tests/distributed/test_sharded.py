@@ -313,7 +313,7 @@ def test_what_is_unseen_is_a_blind_spot(results, run):
     for result in results(run):
         spots = " ".join(result["report"]["blind_spots"])
         assert ("sharded weights" in spots) == run.engine.startswith(("fsdp", "zero3"))
-        assert ("keeps gradients out of sight" in spots) == (run.engine not in ("fsdp2", "zero0"))
+        assert ("keeps gradients outside `.grad`" in spots) == (run.engine not in ("fsdp2", "zero0"))
 
 
 @cases(Run("fsdp1-orig", "out_of_sight"))

@@ -72,7 +72,7 @@ def test_every_kind_of_child_is_repaired_under_one_verdict(
     reports = [read_report(path) for path in tmp_path.glob("r*.json")]
     assert [(report.ended, report.findings[0].count) for report in reports] == [(True, 30)] * 7
     merged = gradsafe("report", "r.json").stdout
-    assert merged.count(HEADLINE) == 1 and "in 30 iterations (20 by value" in merged
+    assert merged.count(HEADLINE) == 1 and "in 30 iterations (20 by comparing values" in merged
     assert list(temporary.glob("gradsafe*")) == []
 
 

@@ -12,7 +12,7 @@ import pytest
 from gradsafe_plugins.job.children import ignores_environment
 from gradsafe_plugins.report.storage import read_report
 
-NOTHING_CHECKED = "gradsafe: nothing was checked, because no backward ran while it was watching\n"
+NOTHING_CHECKED = "gradsafe: nothing was checked, because no backward ran while checking was on\n"
 EXEC = [sys.executable, "-m", "gradsafe_plugins", "exec"]
 
 # Counts the signals that it gets before a line comes on its standard input.

@@ -243,7 +243,7 @@ def test_a_bad_option_is_one_line_and_runs_nothing(notebook, options, cause):
 def test_options_take_variables_and_help_lists_them(notebook):
     notebook.run("window = 2")
     run = notebook.run("%%gradsafe --check-iters {window}\nfor _ in range(5): weight.exp().sum().backward()")
-    assert "in 5 iterations (2 by value" in run.printed
+    assert "in 5 iterations (2 by comparing values" in run.printed
     assert "--check-iters N|all" in notebook.value("get_ipython().object_inspect('%%gradsafe')['docstring']")
 
 

@@ -149,7 +149,7 @@ def test_in_a_job_each_test_still_has_its_own_checker(under, flags, tmp_path):
     command = f"{under} --report job.json {sys.executable * (under == 'exec')}"
     run = Run(tmp_path, f"--gradsafe {flags} {' '.join(chosen)}", under=command)
     assert [outcome(case) for case in run.cases.values()] == ["fails", "passes", "fails"], run.out
-    assert run.err == "gradsafe: checked saved tensors in 2 iterations (by value); 2 errors (2 repaired)\n"
+    assert run.err == "gradsafe: checked saved tensors in 2 iterations (by comparing values); 2 errors (2 repaired)\n"
     assert len(read_report(tmp_path / "job.json").findings) == 2
 
 
@@ -202,7 +202,7 @@ def test_a_caught_bug_of_gradsafes_fails_the_run(write, tmp_path):
     """
     write("test_a.py", text)
     run = Run(tmp_path, "--gradsafe test_a.py")
-    assert run.status == 1 and "because gradsafe met a bug of its own" in run.summary
+    assert run.status == 1 and "because gradsafe hit a bug of its own" in run.summary
 
 
 def test_a_projects_gate_needs_a_backward_only_of_a_whole_run(write, tmp_path):

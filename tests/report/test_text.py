@@ -32,8 +32,8 @@ def test_a_mutation_shows_its_three_places(mutation):
         "      103 |  total = self.levels[0](inputs[0])",
         "  needed       train.py:41  loss.backward()",
         "  first seen: iteration 2 (3 times in all)",
-        "  stock PyTorch: would have raised an error",
-        "  patched: backward now reads a copy (768.0 kB for each backward); gradients are exact",
+        "  without gradsafe: PyTorch raises an error",
+        "  repaired: backward now reads a copy of the saved values (768.0 kB for each backward); gradients are exact",
         "  help: try `total = total + ...`",
     ]
 
@@ -83,7 +83,7 @@ def test_control_characters_are_escaped_in_every_field(report_full_of):
 )
 def test_the_summary_says_what_was_checked(blind_spots, ending):
     line = summary_line(Report([], blind_spots, Checked(20, 20, 1, 1200, 500, 480, 0, 2)))
-    extent = "in 500 iterations (22 by value, 478 only for writes through PyTorch)"
+    extent = "in 500 iterations (22 by comparing values, 478 only for writes through PyTorch)"
     assert line == f"gradsafe: checked saved tensors and step order {extent}; {ending}"
 
 

@@ -64,9 +64,9 @@ def clock(monkeypatch):
 @pytest.mark.parametrize(
     ("plan", "ending"),
     [
-        (CHECKED, "5 iterations (2 by value, 3 only for writes through PyTorch); clean"),
-        (Plan(Phase.IDLE, hooks=True, checksums=True), "5 iterations (by value); clean"),
-        (UNCHECKED, "2 of 5 iterations (by value); no findings; 1 blind"),
+        (CHECKED, "5 iterations (2 by comparing values, 3 only for writes through PyTorch); clean"),
+        (Plan(Phase.IDLE, hooks=True, checksums=True), "5 iterations (by comparing values); clean"),
+        (UNCHECKED, "2 of 5 iterations (by comparing values); no findings; 1 blind"),
     ],
 )
 def test_the_last_line_gives_the_whole_run(plan, ending, reporter, caplog):
@@ -107,7 +107,7 @@ def test_an_older_report_is_given_no_length():
     for report in (old, merge({"a": old, "b": ended}).report):
         assert (report.checked.total_iterations, report.ended) == (None, None)
         assert ": checked " in summary_line(report) and "not ended" not in summary_line(report)
-        assert "by value" not in summary_line(report)
+        assert "by comparing" not in summary_line(report)
     both = merge({"a": killed, "b": ended})
     assert lengths(both.report) == (9, 2, 7, 0)
     assert "had not ended" in render_html(both) and "clean" not in summary_line(both.report)
@@ -115,13 +115,13 @@ def test_an_older_report_is_given_no_length():
 
 def test_the_ranks_samples_are_not_added_up():
     ranks = {str(rank): Report(checked=Checked(20, 20, 20, 9, 500, 480, 0, 2), rank=rank) for rank in range(2)}
-    assert "in 500 iterations (22 by value, 478 only" in summary_line(merge(ranks).report)
+    assert "in 500 iterations (22 by comparing values, 478 only" in summary_line(merge(ranks).report)
 
 
 def test_a_repair_without_a_victim_says_so(mutation):
     mutation.victims = []
     for shown in (render_finding(mutation), render_html(merge({"a": Report([mutation])}))):
-        assert "a line that was not recorded" in shown and "models/head.py:116" in shown
+        assert "a line that gradsafe could not identify" in shown and "models/head.py:116" in shown
 
 
 def test_counts_are_written_once_a_second_and_news_at_once(clock, reporter, file, mutation):
