@@ -177,7 +177,8 @@ class Gradients:
             if weakref.ref(grad) is not gradient.seen or gradient.replaced:
                 if not self._is_derived(gradient, grad):
                     gradient.clear()
-                    gradient.contributions = by_hand = by_hand or (Backward(None, next_serial()),)
+                    by_hand = by_hand or (Backward(None, next_serial()),)
+                    gradient.contributions = _stale_sources(gradient, grad) + by_hand
                 gradient.seen, gradient.replaced = weakref.ref(grad), False
                 self._by_storage = {}
             elif not gradient.touched and gradient.version == version:
@@ -186,7 +187,8 @@ class Gradients:
                 # Fresh gradient that is edited, as by clipping, is still its backward's.
                 gradient.is_edited = True
                 if not gradient.is_unapplied():
-                    gradient.contributions = by_hand = by_hand or (Backward(None, next_serial()),)
+                    by_hand = by_hand or (Backward(None, next_serial()),)
+                    gradient.contributions = _stale_sources(gradient, grad) + by_hand
                 elif any(contribution.stale for contribution in gradient.contributions) and is_all_zero(grad):
                     gradient.clear()
             gradient.version, gradient.touched = version, False
@@ -196,10 +198,8 @@ class Gradients:
         contributions, last_step = gradient.contributions, max((owner.used_at for owner in gradient.owners), default=0)
         if not gradient.is_unapplied() or contributions[-1].place is None or self._last_returned > last_step:
             return False
-        # A clear answers for old gradient, but not for a stale one, which may have been kept aside and put back.
         is_cleared = any(owner.cleared_at > contributions[-1].serial for owner in gradient.owners)
-        is_faulty = (contributions[0].serial < last_step and not is_cleared) or any(it.stale for it in contributions)
-        return is_faulty and not is_all_zero(grad)
+        return contributions[0].serial < last_step and not is_cleared and not is_all_zero(grad)
 
     def credit(self, backward: Backward, gradients: Iterable[Gradient]) -> None:
         """Every change since the last look is this backward's."""
@@ -288,6 +288,8 @@ class Gradients:
                 continue
             if not effect or first < start or first + length > start + size:
                 gradient.touched = True
+                if (gradient.discarded or gradient.offered) and _takes_values(args):
+                    gradient.contributions = _stale_sources(gradient) + gradient.contributions
             elif effect == "replace":
                 gradient.replaced = True
             else:
@@ -309,6 +311,22 @@ class Gradients:
                 if grad is not None:
                     _add_to(index, gradient, grad)
         return index
+
+
+def _stale_sources(gradient: Gradient, grad: Tensor | None = None) -> tuple[Backward, ...]:
+    """Return the backwards over a stale graph whose result the program may be putting into this `.grad`.
+
+    It may come from `autograd.grad`, or have been kept aside before a clear, as in PCGrad. Zeros hold none.
+    """
+    candidates = (*gradient.discarded, *filter(None, [gradient.offered]))
+    stale = tuple(it for it in candidates if id(gradient.parameter) in it.stale and it not in gradient.contributions)
+    return () if stale and grad is not None and is_all_zero(grad) else stale
+
+
+def _takes_values(args: Sequence[Any]) -> bool:
+    """Return whether a write brings in another tensor's values, as `add_(kept)` does and `clamp_(-1, 1)` does not."""
+    operands = (item for arg in args[1:] for item in (arg if type(arg) in (list, tuple) else [arg]))
+    return any(isinstance(item, Tensor) and item.dim() for item in operands)
 
 
 def _add_to(index: _ByStorage, gradient: Gradient, grad: Tensor) -> None:

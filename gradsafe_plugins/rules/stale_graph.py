@@ -61,12 +61,7 @@ class StaleGraph(Rule):
         optimizer = step.optimizer
         found: dict[Backward, list[Read]] = {}
         for gradient in optimizer.gradients if self._saw_stale_gradient else ():
-            contributions = gradient.fresh_for(optimizer)
-            if contributions and contributions[-1].place is None:
-                # What is assigned may come from `autograd.grad`, or have been kept aside before a clear, as in PCGrad.
-                kept = filter(_is_stale_for_all, gradient.discarded)
-                contributions = (*contributions, *kept, *filter(None, [gradient.offered]))
-            for backward in contributions:
+            for backward in gradient.fresh_for(optimizer):
                 read, optimizers = backward.stale.get(id(gradient.parameter), (None, ()))
                 if read is not None and optimizer in optimizers:
                     found.setdefault(backward, []).append(read)

@@ -188,6 +188,56 @@ def test_a_stale_gradient_is_stopped_when_a_copy_of_it_is_assigned(way, count, d
     assert rules(raised.value.report) == ["stale-graph"]
 
 
+@pytest.mark.parametrize("fresh", ["none", "before", "after"])
+@pytest.mark.parametrize("way", ["assigned", "copy_", "add_", "_foreach_add_"])
+def test_a_gradient_that_is_stale_for_one_optimizer_is_stopped_when_it_is_put_back(way, fresh, device):
+    model = mlp(2, 3, 1).to(device)
+    first, last = (torch.optim.SGD(part.parameters(), lr=0.1) for part in model[::2])
+    weights = list(model[2].parameters())
+
+    def loss():
+        return model(torch.randn(4, 2, device=device)).pow(2).mean()
+
+    with pytest.raises(GradSafeError) as raised, Checker():
+        old = loss()
+        old.backward(retain_graph=True)
+        last.step()
+        model.zero_grad()
+        old.backward()
+        kept = [p.grad.clone() for p in weights]
+        last.zero_grad(set_to_none=False)
+        if fresh == "before":
+            loss().backward()
+        if way == "_foreach_add_":
+            torch._foreach_add_([p.grad for p in weights], kept)
+        else:
+            for p, grad in zip(weights, kept):
+                p.grad = grad if way == "assigned" else getattr(p.grad, way)(grad)
+        if fresh == "after":
+            loss().backward()
+        last.step()
+        first.step()
+    assert "stale-graph" in rules(raised.value.report)
+
+
+def test_a_critic_that_is_clipped_in_place_after_its_stale_gradient_was_cleared_is_repaired(device):
+    def run(loop):
+        gan = Gan(device=device)
+        step = gan.d_opt.step
+
+        def clipped_step():
+            for p in gan.critic.parameters():
+                p.grad.data.clamp_(-0.01, 0.01)
+            step()
+
+        gan.d_opt.step = clipped_step
+        return gan.run((loop, 3))
+
+    got, report = checked(lambda: run("early_step"))
+    assert rules(report) == ["step-before-backward"]
+    assert close(got, run("correct"))
+
+
 def test_a_patch_does_not_hide_a_stale_graph_that_starts_later(device):
     gan = Gan(device=device)
     with pytest.raises(GradSafeError) as raised, Checker(check_iters=2) as checker:
