@@ -1,4 +1,8 @@
-"""Finds live objects: subclasses, instances, functions, attributes, and a frame's variables with what they lead to."""
+"""This module finds the program's live objects, and runs none of the program's code to do so.
+
+`walk` is the one search over them. Its callers say which members of an object to follow: session/ to name a variable,
+saved/ to learn which tensors a hook can read, and fix/ to find an expression for an optimizer.
+"""
 
 from __future__ import annotations
 
@@ -18,21 +22,53 @@ _FRAME_LOOKUPS = frozenset({"f_locals", "getargvalues"})
 _ONLY_READ = frozenset({"CALL_FUNCTION_EX", "DICT_MERGE", "DICT_UPDATE", "BINARY_MODULO", "BINARY_OP"})  # `**` and `%`
 _BUILT_IN_GETTERS = (GetSetDescriptorType, MemberDescriptorType)
 _HOLD_FUNCTIONS = (CellType, MethodType, classmethod, staticmethod, property, functools.partial)
-Named = Tuple[str, Any]
+Named = Tuple[str, Any]  # an expression in the program's source, and its value
 
-_DEPTH = 2  # reaches `self.model.generator`
+
+def walk(roots: Iterable[T], members: Callable[[T], Iterable[T]], depth: int = sys.maxsize) -> Iterator[T]:
+    """Yield the roots and what `members` leads to in up to `depth` steps, each object once and the nearest first."""
+    seen: dict[int, T] = {}  # it keeps the objects alive, so that no id is reused
+    for _ in range(depth + 1):
+        level = []
+        for item in roots:
+            if id(item) not in seen:
+                seen[id(item)] = item
+                level.append(item)
+                yield item
+        if not level:
+            return
+        roots = itertools.chain.from_iterable(map(members, level))
+
+
+def reachable(
+    variables: Iterable[Named],
+    members: Callable[[str, Any], Iterable[Named]],
+    depth: int = 2,
+    entered: set[int] | None = None,
+) -> Iterator[Named]:
+    """Walk from variables to longer expressions. The default depth reaches `self.model.generator`.
+
+    With a set for `entered`, which collects their ids, an object with several names is entered only once.
+    """
+
+    def members_of(named: Named) -> Iterable[Named]:
+        if entered is not None:
+            if id(named[1]) in entered:
+                return ()
+            entered.add(id(named[1]))
+        return members(*named)
+
+    roots = [(name, value) for name, value in variables if isinstance(name, str) and not name.startswith("__")]
+    return walk(roots, members_of, depth)
 
 
 def family(base: type[T]) -> Iterator[type[T]]:
-    pending = [base]
-    while pending:
-        kind = pending.pop()
-        pending += type.__subclasses__(kind)
-        yield kind
+    """Yield a class and all its subclasses."""
+    return walk([base], type.__subclasses__)
 
 
 def instances_of(base: type[T]) -> list[T]:
-    """Searches the whole heap, so it is kept for findings."""
+    """Return every live instance of a class. This searches the whole heap, so a healthy iteration must not call it."""
     kinds = set(map(id, family(base)))  # by id, since a metaclass may forbid hashing
     # The list of all objects holds other threads' half-built ones, and must be gone before those threads run again.
     # So it is filled, filtered and emptied by lazy iterators, within one call into C.
@@ -43,31 +79,27 @@ def instances_of(base: type[T]) -> list[T]:
 
 
 def functions_behind(values: Iterable[Any]) -> Iterator[FunctionType]:
-    """Those among the values, their methods and what decorators wrap. `gc.freeze()` hides none of these."""
-    pending, seen = list(values), set()
-    while pending:
-        item = pending.pop()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
+    """Yield the functions among the values, in their classes and under decorators, even after `gc.freeze()`."""
+
+    def members(item: Any) -> Iterable[Any]:
         kind = type(item)
         if kind is FunctionType:
-            yield item
-            pending += item.__closure__ or ()
-        elif issubclass(kind, type):
+            return item.__closure__ or ()
+        if issubclass(kind, type):
             read = functools.partial(type.__getattribute__, item)  # a metaclass's own may run the program's code
-            pending += [*read("__dict__").values(), *read("__bases__")]
-        else:
-            pending += gc.get_referents(item) if issubclass(kind, _HOLD_FUNCTIONS) else [kind]
+            return [*read("__dict__").values(), *read("__bases__")]
+        return gc.get_referents(item) if issubclass(kind, _HOLD_FUNCTIONS) else [kind]
+
+    return (item for item in walk(list(values), members) if type(item) is FunctionType)
 
 
 def is_exactly(value: object, *kinds: type) -> bool:
-    """As `type(value) in kinds`, which would run the `__eq__` of a metaclass."""
+    """Return `type(value) in kinds`, without running the `__eq__` of a metaclass."""
     return id(type(value)) in map(id, kinds)
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """Runs none of the program's code: a proxy's `__dict__` is a property, and a compiled class's may be unset."""
+    """Return `vars(value)`, or nothing for an object whose `__dict__` is unset or is a property, as a proxy's is."""
     getter = next((vars(base)["__dict__"] for base in type(value).__mro__ if "__dict__" in vars(base)), None)
     with contextlib.suppress(AttributeError):
         if isinstance(getter, _BUILT_IN_GETTERS) and type(own := getter.__get__(value)) is dict:
@@ -76,12 +108,15 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def variable_names(code: CodeType) -> tuple[str, ...]:
-    """A function's own, and those that it shares with the functions around and inside it."""
+    """Return the names of a function's variables, with those that it shares with outer and inner functions."""
     return (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
-    """Before Python 3.13, `f_locals` leaves a snapshot in the frame that would keep deleted variables alive."""
+    """Return a frame's variables, without the snapshot that `f_locals` leaves in the frame before Python 3.13.
+
+    That snapshot would keep deleted variables alive.
+    """
     if hides_its_variables(frame):
         return {}
     snapshot, code = frame.f_locals, frame.f_code
@@ -94,7 +129,7 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
 
 
 def hides_its_variables(frame: FrameType) -> bool:
-    """Whether it is a function that may have kept its snapshot, into which a look would write."""
+    """Return whether a function may have kept the result of `locals()`, which reading `f_locals` would change."""
     code = frame.f_code
     if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
         return False
@@ -104,7 +139,7 @@ def hides_its_variables(frame: FrameType) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _keeps_locals(code: CodeType) -> bool:
-    """Whether it calls `locals()`, or `vars()` with no argument, for more than to unpack or format the result."""
+    """Return whether code calls `locals()`, or `vars()` with no argument, for more than to unpack or format it."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "PRECALL"]
     return any(
         load.opname == "LOAD_GLOBAL"
@@ -113,16 +148,3 @@ def _keeps_locals(code: CodeType) -> bool:
         and use.opname not in _ONLY_READ
         for load, call, use in zip(steps, steps[1:], steps[2:])
     )
-
-
-def reachable(
-    variables: Iterable[Named], members: Callable[[str, Any], Iterable[Named]], depth: int = _DEPTH
-) -> Iterator[Named]:
-    """Yield what the variables lead to, shortest expressions first. `members` goes one step beyond an expression."""
-    level = [(name, value) for name, value in variables if isinstance(name, str) and not name.startswith("__")]
-    yield from level
-    for _ in range(depth):
-        parents, level = level, []
-        for member in (member for name, value in parents for member in members(name, value)):
-            level.append(member)
-            yield member

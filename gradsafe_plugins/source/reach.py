@@ -8,12 +8,12 @@ import logging
 import sys
 import types
 import weakref
-from collections import deque
 from typing import Any, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 
+from gradsafe_plugins._python.heap import walk
 from gradsafe_plugins._torch.engine import FUNCTION_NODE
 from gradsafe_plugins._torch.modules import children_of, own_state
 from gradsafe_plugins._torch.sharding import is_engine_state
@@ -60,21 +60,23 @@ def held_closely(roots: Iterable[Any]) -> tuple[list[Tensor], list[nn.Module]]:
 
 
 def _objects(roots: Iterable[Any], shared: list[Any] | None) -> Iterator[Any]:
-    """Yield the nearest objects first."""
-    seen: dict[int, Any] = {}
-    pending = deque(roots)
-    while pending:
-        item = pending.popleft()
+    """Yield the objects that the roots lead to, the nearest first. See `storages_held` for `shared`."""
+
+    def is_shared(item: Any) -> bool:
         kind = type(item)  # isinstance() would wake a lazy proxy
-        if (type(kind) is type and kind in _ATOMS) or id(item) in seen:
-            continue
-        seen[id(item)] = item
+        return issubclass(kind, nn.Module) or ((kind is list or kind is dict) and len(item) > _NEAR)
+
+    def members(item: Any) -> Iterable[Any]:
+        return () if shared is not None and is_shared(item) else _without_atoms(_members(item, type(item)))
+
+    for item in walk(_without_atoms(roots), members):
         yield item
-        is_long = (kind is list or kind is dict) and len(item) > _NEAR
-        if shared is not None and (is_long or issubclass(kind, nn.Module)):
+        if shared is not None and is_shared(item):
             shared.append(item)
-        else:
-            pending += _members(item, kind)
+
+
+def _without_atoms(items: Iterable[Any]) -> list[Any]:
+    return [item for item in items if not (type(type(item)) is type and type(item) in _ATOMS)]
 
 
 def _members(item: Any, kind: type) -> Iterable[Any]:
