@@ -1,16 +1,17 @@
 """Find a source edit for each finding, check it by running it, and print it as a diff.
 
-The diff on standard output is a safe edit: it cannot change what the program means. Shorter edits
-that matched in the same runs are listed on standard error, each with what it assumes.
+The diff on standard output is a safe edit: it changes only which memory backward reads. Shorter
+edits are listed on standard error as alternatives, each with what it assumes about your program.
 
-The program is run several times, a few iterations each. On Linux the kernel contains these runs:
-what they write is thrown away or refused, and they have no network. Elsewhere fix asks first.
+The program is run several times, for a few iterations each. On Linux, what these runs write is
+thrown away or refused, and they have no network. Elsewhere fix asks first.
 
   gradsafe fix train.py --batch-size 2 > fix.diff
   gradsafe fix --pick 1 --write -m package.train
   gradsafe fix --check mine.diff train.py
 
-Exit status: 0 if no finding remains or your edit matches, 1 if not, or if --write could not write.
+The exit status is 0 if the diff fixes every finding, or if your own edit gives the right gradients.
+It is 1 otherwise, and if --write could not write.
 """
 
 from __future__ import annotations
@@ -43,31 +44,35 @@ from gradsafe_plugins.settings import Settings
 _WAYS = {
     NAMESPACES: "contained by Linux namespaces: what it writes is thrown away",
     LANDLOCK: "contained by Landlock in a throwaway copy of the project: other folders are read-only",
-    NOTHING: "uncontained in a throwaway copy of the project: what it changes elsewhere or sends, it does each time",
+    NOTHING: "uncontained in a throwaway copy of the project: every run can change other folders and use the network",
 }
 _NOTES = [rule for rule, severity in SEVERITIES.items() if severity == "note"]  # they stand in no edit's way
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--write", action="store_true", help="also apply the edit to the files")
-    parser.add_argument("--pick", type=_count, metavar="N", help="take alternative N in place of the safe edit")
-    parser.add_argument("--check", type=Path, metavar="FILE.diff", help="compare your own edit with the repaired run")
+    parser.add_argument("--pick", type=_count, metavar="N", help="use alternative N in place of the default diff")
+    parser.add_argument(
+        "--check", type=Path, metavar="FILE.diff", help="test whether your own edit fixes the gradients"
+    )
     parser.add_argument(
         "--scratch",
         action="append",
         default=[],
         metavar="DIR",
-        help="another folder whose writes are thrown away; can be repeated",
+        help="let the runs write to this folder, and throw their changes away; can be repeated",
     )
     parser.add_argument("--allow-network", action="store_true", help="let every run download and upload")
     parser.add_argument(
-        "--uncontained", action="store_true", help="run in a copy of the project, with no protection from the kernel"
+        "--uncontained",
+        action="store_true",
+        help="run in a copy of the project, but protect no other folder and leave the network open",
     )
     parser.add_argument(
         "--check-iters",
         type=_count,
         metavar="N",
-        help=f"iterations in each run (default: {Settings().check_iters}, or more until a first finding)",
+        help=f"iterations in each run (default: {Settings().check_iters}, or more until a fault shows)",
     )
     parser.add_argument(
         "--ignore",
@@ -97,7 +102,7 @@ def main(options: argparse.Namespace) -> int:
     except ValueError as error:
         raise UsageError(str(error)) from None
     if options.check and (options.write or options.pick):
-        raise UsageError("--check judges your own edit, so it takes neither --write nor --pick")
+        raise UsageError("--check tests your own edit, so it takes neither --write nor --pick")
     own_edit = _read_diff(options.check) if options.check else None
     with _interrupted_once():
         ending = "interrupted; no edit was written"

@@ -21,9 +21,10 @@ from gradsafe_plugins.report.roots import is_installed
 from gradsafe_plugins.report.text import render_finding
 
 _OUTPUT_LINES = 20
+_REPAIRED_RUN = "edits are compared with the repaired run: your unedited program, with gradsafe correcting its backward"
 _WITHOUT_CHECKPOINTS = (
-    "a checkpoint kept this program from being repaired, so the repaired run is one with checkpoints switched off. "
-    "An edit must also give its losses and gradients with checkpoints on, in stock PyTorch"
+    "gradsafe cannot correct what a checkpoint recomputes, so the repaired run is one with checkpoints switched off. "
+    "An edit must give the same losses and gradients with checkpoints on, in stock PyTorch"
 )
 
 
@@ -47,8 +48,8 @@ def present(result: Result, write: bool = False, pick: int | None = None) -> int
         verdict = "trains differently from the repaired run" if fix in result.departures else matched
         say(f"alternative {pick} {verdict}. {_assumption(fix)}" if pick else safe)
         for distance in _distances(fix):
-            say(f"distance: {distance}")
-        say(f"cost: {_cost(fix, result)}")
+            say(f"difference: {distance}")
+        say(f"memory: {_cost(fix, result)}")
     if not (fix and pick):
         _show_alternatives(result, iterations)
     if result.stop:
@@ -90,8 +91,10 @@ def _show_findings(result: Result, remaining: list[Finding]) -> None:
     show("")
     for spot in result.reference.first.report.blind_spots:
         show(f"blind spot: {printable(spot)}")
-    if result.reference.trial.expected and not result.reference.trial.checkpoints:
-        say(_WITHOUT_CHECKPOINTS)
+    if result.reference.trial.expected:
+        say(_REPAIRED_RUN)
+        if not result.reference.trial.checkpoints:
+            say(_WITHOUT_CHECKPOINTS)
 
 
 def _show_output(output: str) -> None:
@@ -111,8 +114,8 @@ def _show_alternatives(result: Result, iterations: str) -> None:
             show(printable(f"       {line}"))
         show(printable(f"     {_assumption(fix)}"))
         for distance in _distances(fix) or ["none from the repaired run"]:
-            show(printable(f"     Distance: {distance}."))
-        show(f"     Cost: {_cost(fix, result)}.")
+            show(printable(f"     Difference: {distance}."))
+        show(f"     Memory: {_cost(fix, result)}.")
 
 
 def _changed_lines(fix: Fix) -> Iterator[str]:
@@ -167,15 +170,15 @@ def _apply(fix: Fix, write: bool) -> bool:
     return True
 
 
-def _deviation(deviation: Deviation, subject: str, if_exact: str, exact: str = "the exact one") -> str:
+def _deviation(deviation: Deviation, subject: str, if_exact: str, exact: str = "the correct one") -> str:
     gradient = f"{subject} for {deviation.optimizer}" if deviation.optimizer else subject
     updates = counted(deviation.updates, "update" if deviation.optimizer else "backward")
     if not deviation.errors:
-        return f"{gradient} was exact in {updates}: {if_exact}"
+        return f"{gradient} was correct in {updates}: {if_exact}"
     iteration, first = deviation.errors[0]
     worst = f"up to {_percent(max(error for _, error in deviation.errors))} off in {updates}"
     if deviation.is_inherited:
-        return f"{gradient} was exact until another optimizer's wrong update had changed the weights, then {worst}"
+        return f"{gradient} was correct until another optimizer's wrong update had changed the weights, then {worst}"
     return f"{gradient} was {_percent(first)} off {exact} in iteration {iteration}, and {worst}"
 
 

@@ -20,8 +20,8 @@ _TAKE_INPLACE_LAST = ("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "sil
 _SUMS = (cst.Add, cst.Subtract)
 _PRODUCTS = (cst.Multiply, cst.Divide, cst.FloorDivide, cst.Modulo, cst.MatrixMultiply)
 
-_UNSHARED = "no other code expects to see this write"
-_NEW_RESULT = (_UNSHARED, "a new tensor of the result's dtype serves as well")
+_UNSHARED = "no other code relies on this tensor being changed in place"
+_NEW_RESULT = (_UNSHARED, "the result may have another dtype than the old tensor")
 
 
 def out_of_place(source: Source, code: cst.CSTNode) -> Iterator[Edit]:
@@ -64,7 +64,7 @@ def clone_before(source: Source, code: cst.CSTNode, is_culprit: bool = True) -> 
     written = written_places(source, code) if is_culprit else []
     for name in dict.fromkeys(map(source.text, written or passed)):
         if change := syntax.surround(source, code, f"{name} = {name}.clone()\n"):
-            assumption = f"nothing else holds `{name}` and expects to see the write"
+            assumption = f"nothing else holds `{name}` and expects to see it change"
             yield Edit(f"clone {name} before the {'write' if written else 'call'}", [change], (assumption,))
 
 

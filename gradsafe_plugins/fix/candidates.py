@@ -34,7 +34,7 @@ def why_none_is_safe(workspace: Workspace, facts: Facts, finding: Finding, has_l
     if finding.rule == LEAK or (finding.rule == EARLY_STEP and has_leak) or any(shared_gradients(finding)):
         return "a loss reaches two optimizers, and only you know which of them it should train"
     if kind in ("weight", "target") and not facts.steps:
-        return "the weights are updated by hand, so a leak or a graph from an earlier step could go unnoticed"
+        return "the weights are updated by hand, and copies could hide a stray gradient or an earlier step's graph"
     files = facts.imported if kind or finding.rule == EARLY_STEP else []
     file = next((file for file in files if _CHECKPOINTS.search(workspace.contents(file))), None)
     return f"{file} uses checkpoints, whose recomputation would read the new values" if file else ""
@@ -78,8 +78,11 @@ def short_kinds(
     elif site := finding.culprit:
         if kind == "target" and facts.steps:
             yield "no_grad", constants.no_grad(workspace, finding)
-        yield "an edit of the write", chain(_out_of_place(workspace, facts, site), _clones(workspace, culprit))
-        yield "moving the write", reorder.move_write(workspace, facts, culprit, backward)
+        yield (
+            "changing the in-place operation",
+            chain(_out_of_place(workspace, facts, site), _clones(workspace, culprit)),
+        )
+        yield "moving the in-place operation", reorder.move_write(workspace, facts, culprit, backward)
         if kind == "weight" and culprit[-1] not in facts.used_writes:  # or the loss is meant to see both values
             yield again
 
@@ -148,7 +151,7 @@ def _clones(workspace: Workspace, culprit: Stack) -> Iterator[Edit]:
     for depth, line in enumerate(culprit[::-1][:_CALLERS]):
         for source, code in workspace.code_at(*line):
             yield from at_write.clone_before(source, code, is_culprit=depth == 0)
-    raise NotTried("it has no out-of-place form, no `inplace` flag, and no variable that can be bound to a clone")
+    raise NotTried("it has no out-of-place form, no `inplace` flag, and no variable that can be reassigned to a clone")
 
 
 def shared_gradients(finding: Finding) -> Iterator[str]:

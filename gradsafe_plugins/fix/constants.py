@@ -43,7 +43,7 @@ def no_grad(workspace: Workspace, finding: Finding) -> Iterator[Edit]:
         if calls and not are_alone:
             changes = [Change(source, call, _detached) for source, call in calls]
             yield Edit("detach the target", changes, (meaning,), may_differ=True)
-    raise NotTried("no statement that runs the network can take the block")
+    raise NotTried("no statement that runs the network can be put in a `with` block")
 
 
 def detach_other_agents(workspace: Workspace, backward: Stack) -> Iterator[Edit]:

@@ -49,9 +49,7 @@ class Cures:
         """Each cures one more finding. Leaks stay, and their gradient is left out as it was of the reference."""
         reference = self._reference
         if not reference.trial.checkpoints:
-            self._runs.tell(
-                "no edit is safe: a recomputation reads no copies, and may read new values in a later epoch"
-            )
+            self._runs.tell("no edit is safe: a checkpoint recomputes from the overwritten tensors, not from copies")
             return
         # A safe edit changes no variable, and one that holds uninitialised memory could only get in its way.
         expected = {key: samples for key, samples in (reference.trial.expected or {}).items() if key.kind != "variable"}
@@ -183,8 +181,8 @@ class Cures:
             if not objection and stopped and stopped.stock_pytorch == "raises":
                 further = replace(stock, expected=None, extent=Extent(outcome.extent.backwards + 1))
                 if not self._runs.run("the same, one backward further", further).failure:
-                    objection = f"it would take away PyTorch's error for {name_of(stopped)}, which it does not cure"
-        verdict = "cures it, and trains differently" if differs else "matches"
+                    objection = f"it would take away PyTorch's error for {name_of(stopped)} without fixing that fault"
+        verdict = "yes, but it trains differently" if differs else "yes: the results match"
         self._runs.tell(f"    no: {objection}" if objection else f"    {verdict}")
         return None if objection else edited
 

@@ -81,7 +81,7 @@ class Recorder:
         if os.getpid() != self._process:
             return call.run()
         if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
-            self.finish("it trains in several processes; give it the options for one")
+            self.finish("it trains in several processes; give it the options that make it use only one")
         outcome, stack = self.outcome, _stack_here()
         findings = self._session.reporter.report.findings if self._session else []
         if not self._horizon.admits(stack, findings, len(self._optimizers)):

@@ -56,19 +56,19 @@ class Reference:
         if stale := stale_leaks(outcome.facts, findings):
             more = {stack: optimizers | trial.left_out.get(stack, set()) for stack, optimizers in stale.items()}
             self.trial = replace(trial, left_out={**trial.left_out, **more})
-            return "looking again, with gradient that leaks into the next step left out"
+            return "looking again, without the gradient that one backward leaves for another optimizer's next step"
         if stopped := next((finding for finding in findings if finding.outcome == "stopped"), None):
             if trial.checkpoints and stopped.rule in EDITABLE_RULES and "a checkpoint" in stopped.message:
                 self.trial, self._checkpointed = replace(trial, checkpoints=False), outcome
                 return "looking again, with checkpoints switched off"
             backwards = outcome.extent.backwards - 1
             if trial.extent or backwards < 1 or all(finding.outcome != "repaired" for finding in findings):
-                raise CannotGoOn(f"{name_of(stopped)} cannot be repaired, so there is no run to check an edit against")
+                raise CannotGoOn(f"gradsafe cannot repair {name_of(stopped)}, so no run shows the correct gradients")
             self.trial, self.stopped = replace(trial, extent=Extent(backwards)), stopped
-            return "looking again, as far as the finding that cannot be repaired"
+            return "looking again, and stopping before the fault that gradsafe cannot repair"
         if outcome.failure and trial.is_strict and "use_deterministic_algorithms" in outcome.output:
             self.trial = replace(trial, is_strict=False)
-            return "looking again, with kernels that may not repeat their results"
+            return "looking again, with nondeterministic kernels allowed"
         refusal = outcome.failure and refusal_in(outcome.output, outcome.subjects, trial.containment)
         if refusal and refusal.remedy:
             self._runs.tell(f"    {refusal.message}")
@@ -81,18 +81,18 @@ class Reference:
     def record(self, with_sketches: bool) -> None:
         leaking = leaks(self.first.facts, self.first.report.findings)
         unedited = replace(self.trial, left_out={**self.trial.left_out, **leaking})
-        once = self._runs.run("recording the run with the leak left out", unedited) if leaking else self.first
+        once = self._runs.run("the same without the leaked gradient", unedited) if leaking else self.first
         self._require_success(once)
         if all(digest.non_finite for sample in once.measured[comparison.LOSSES] for digest in sample if digest):
             raise CannotGoOn("every loss is NaN or infinite, so any edit would seem to match")
         repeat = replace(
             unedited, expected=comparison.only(comparison.ESSENTIAL, once.measured), sketches=with_sketches
         )
-        self.outcome = self._runs.run("repeating it", repeat)
+        self.outcome = self._runs.run("the same again, to see whether its results repeat", repeat)
         if self.outcome.differs:
             raise CannotGoOn(
                 f"two runs of the unedited program already differ ({self.outcome.failure}), so no edit can be checked. "
-                "Seed every generator. If kernels round differently from run to run, try a small --check-iters"
+                "Seed every random number generator. If kernels are nondeterministic, try a small --check-iters"
             )
         self._require_success(self.outcome)
         self.trial = replace(unedited, expected=comparison.repeatable(once.measured, self.outcome.measured))
@@ -101,7 +101,7 @@ class Reference:
 
     def _record_eagerly(self, trial: Trial) -> None:
         """The compiler may get the unedited and the edited program wrong in the same way."""
-        eager = self._runs.run("recording it with torch.compile off", trial)
+        eager = self._runs.run("the unedited program with torch.compile off", trial)
         self._require_success(eager)
         if difference := comparison.compiled_difference(self.outcome.measured, eager.measured):
             raise CannotGoOn(
@@ -114,7 +114,7 @@ class Reference:
     def _require_success(self, outcome: Outcome) -> None:
         if outcome.failure:
             refusal = refusal_in(outcome.output, outcome.subjects, self.trial.containment)
-            reason = f"the unedited program did not get through its run: {outcome.failure}"
+            reason = f"the unedited program failed: {outcome.failure}"
             raise CannotGoOn(f"{reason}. {refusal.message}" if refusal else reason, outcome.output)
 
 

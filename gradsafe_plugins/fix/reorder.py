@@ -124,8 +124,8 @@ def move_write(workspace: Workspace, facts: Facts, culprit: Stack, backward: Sta
     if assigns or culprit[-1] in facts.used_writes:
         raise NotTried("its result is used before the backward")
     for changes in filter(None, (order.move(lambda _: False), order.move_whole())):
-        yield Edit("move the write after the backward", changes, (_WRITE_CAN_WAIT,))
-    raise NotTried("a variable that it needs is bound anew before the backward")
+        yield Edit("move the in-place operation after the backward", changes, (_WRITE_CAN_WAIT,))
+    raise NotTried("a variable that it needs is reassigned before the backward")
 
 
 def move_step(workspace: Workspace, facts: Facts, culprit: Stack, backward: Stack) -> Iterator[Edit]:
@@ -139,7 +139,7 @@ def move_step(workspace: Workspace, facts: Facts, culprit: Stack, backward: Stac
         if target[depth] >= backward[depth]:
             crossed = {stack: facts.backwards[stack] for stack in later if stack[depth] <= target[depth]}
             yield from _moves(workspace, Order.of(workspace, culprit, target), crossed, stepped)
-    raise NotTried("a variable that it needs is bound anew before the backward")
+    raise NotTried("a variable that it needs is reassigned before the backward")
 
 
 def move_backward(workspace: Workspace, facts: Facts, culprit: Stack, backward: Stack) -> Iterator[Edit]:
@@ -154,7 +154,7 @@ def move_backward(workspace: Workspace, facts: Facts, culprit: Stack, backward: 
         if changes := order.move_backward_up(edited):
             summary = f"move the backward before the steps, and {guard.summary}"
             yield Edit(summary, changes, (_BACKWARD_CAN_LEAD, *guard.assumptions))
-    raise NotTried("it needs a variable that is bound after the step, or takes no `inputs=`")
+    raise NotTried("it needs a variable that is assigned after the step, or takes no `inputs=`")
 
 
 def _moves(workspace: Workspace, order: Order, crossed: dict[Stack, BackwardCall], stepped: set[int]) -> Iterator[Edit]:

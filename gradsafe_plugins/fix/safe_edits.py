@@ -29,7 +29,7 @@ _MAX_CLONED_LINES, _MAX_BLOCKS = 3, 2  # beyond these, one block further out rea
 
 def out_of_place(workspace: Workspace, finding: Finding) -> Iterator[Edit]:
     """`h += 1` -> `h = h + 1`, just after `h = x.relu()`."""
-    reason = "the line that writes has no such form"
+    reason = "the line that overwrites the tensor has no such form"
     for source, code in workspace.code_at(*stack_at(finding.culprit)[-1]) if finding.culprit else ():
         for edit in at_write.out_of_place(source, code):
             target, operands = _parts_of_write(code)
@@ -109,7 +109,7 @@ def hooks(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Edit
         eager = (line for line in own[::-1] if line not in facts.compiled)
         chains.append([found for line in eager for found in statements_at(workspace, *line)])
     if not chains or not all(chains):
-        raise NotTried("a tensor is saved where no statement can take the block")
+        raise NotTried("a tensor is saved in a statement that cannot be put in one")
     depths = range(max(map(len, chains)))
     levels = [{chain[min(depth, len(chain) - 1)] for chain in chains} for depth in depths]
     write = syntax.abridged(finding.culprit.source.partition("#")[0]) if finding.culprit else ""

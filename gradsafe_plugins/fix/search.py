@@ -94,7 +94,7 @@ def check(runs: Runs, trial: Trial, files: Files) -> Result:
         reference.look()
         reference.record(with_sketches=True)
         for assumption in (text for finding in reference.findings for text in shared_gradients(finding)):
-            runs.tell(f"the repaired run assumes that {assumption}")
+            runs.tell(f"the comparison assumes that {assumption}")
         overlay = {path: after for path, (_, after) in files.items()}
         origins = {path: line_origins(*versions) for path, versions in files.items()}
         edited = replace(reference.trial, overlay=overlay, origins=origins, left_out={})
@@ -103,7 +103,7 @@ def check(runs: Runs, trial: Trial, files: Files) -> Result:
         if not result.difference and not edited.checkpoints:
             _, result.difference = _compare(runs, "the same with checkpoints switched off", edited, reference)
         if stock.differs or not stock.failure:
-            result.edited = runs.run("your edit under the checker", replace(edited, expected=None).with_checkpoints())
+            result.edited = runs.run("your edit, looking for faults", replace(edited, expected=None).with_checkpoints())
     except CannotGoOn as stop:
         result.stop = stop
     return result

@@ -162,7 +162,7 @@ def _describe(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"it exited with {error.code!r}"
     if isinstance(error, GradSafeError) and (stops := [it for it in error.report.findings if it.outcome == "stopped"]):
-        return f"gradsafe stopped it for {stops[0].rule}"
+        return f"gradsafe stopped it for a {stops[0].rule} finding"
     return f"it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
 
 

@@ -142,7 +142,7 @@ def test_no_edit_is_offered_where_the_recomputation_draws_other_random_numbers(p
     project.write("train.py", gan("checkpoint(dis, fake, use_reentrant=False, preserve_rng_state=False)"))
     result = project.search()
     assert (result.safe, result.alternatives, result.stop) == (None, [], None)
-    assert "    no: gradsafe stopped it for recomputation-differs" in project.progress
+    assert "    no: gradsafe stopped it for a recomputation-differs finding" in project.progress
 
 
 @needs_torch2

@@ -127,7 +127,7 @@ def test_an_alternative_is_listed_with_its_assumption_and_can_be_picked(project,
     status, output, messages = command("--write", "--pick", "9", "train.py")
     assert (status, output, path.read_bytes()) == (1, b"", PROGRAM)
     assert "  1. train.py:9: clone y before the write\n" in messages
-    assert "It assumes that nothing else holds `y` and expects to see the write.\n" in messages
+    assert "It assumes that nothing else holds `y` and expects to see it change.\n" in messages
     assert "--pick 9 was given, but the runs found 1 alternative" in messages
     status, output, messages = command("--write", "--pick", "1", "train.py")
     assert (status, path.read_bytes()) == (0, SHORTER) and b"+\ty = y.clone()" in output
@@ -154,7 +154,7 @@ def test_check_says_how_far_off_a_pasted_fix_is(project, command):
     own_diff(project, PROGRAM.replace(b"y[:, 0] = 0", b"y.data[:, 0] = 0").replace(b"y.sum()", b"(y * 1.5).sum()"))
     status, _, messages = command("--check", "mine.diff", "train.py")
     assert status == 1 and "your edit does not match the repaired run" in messages
-    assert "the gradient for opt was 50% off the exact one in iteration 0" in messages
+    assert "the gradient for opt was 50% off the correct one in iteration 0" in messages
     assert "with your edit, the program has the saved-tensor-mutated finding" in messages
 
 

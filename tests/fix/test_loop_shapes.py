@@ -72,7 +72,7 @@ def test_a_policy_loss_is_computed_after_both_critics_have_stepped(project, caps
     number, distance = len(result.alternatives) + 1, (after - before).norm() / before.norm()
     assert "saved_tensors_hooks" in diff and distance > 0.1
     assert re.search(rf"train differently.*\n  {number}\. train.py:\d+: run the forward after the step\n", words)
-    assert f"Distance: the gradient for opt_a was {distance:.0%} off the repaired run's in iteration 0" in words
+    assert f"Difference: the gradient for opt_a was {distance:.0%} off the repaired run's in iteration 0" in words
     assert present(result, pick=number) == 0
     diff, words = capsys.readouterr()
     assert "+    first = b(move)" in diff and "trains differently" in words and "matched" not in words

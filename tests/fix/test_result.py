@@ -45,10 +45,10 @@ def test_the_cost_of_each_edit_is_told(project, capsys):
     diff, words = told(project, capsys)
     assert "+        x = torch.relu(layer(x)).clone()" in diff
     added, saved = map(
-        float, re.search(r"cost: up to (\S+) kB more for each backward, beside (\S+) kB", words).groups()
+        float, re.search(r"memory: up to (\S+) kB more for each backward, beside (\S+) kB", words).groups()
     )
     assert added == 41 and 41 <= saved < 44  # 1 kB for each layer, and for the operand
-    assert f"Cost: saved activations stay at {saved} kB." in words
+    assert f"Memory: saved activations stay at {saved} kB." in words
     assert "help:" not in words and "stock PyTorch's gradient" not in words and "prove" not in words
 
 
@@ -107,14 +107,14 @@ def test_the_distance_of_stock_gradients_is_told_for_each_optimizer(project, cap
         gradients.append(torch.cat([p.grad.flatten() for p in net.parameters()]))
     error = (gradients[1] - gradients[0]).norm() / gradients[0].norm()
     words = told(project, capsys).err
-    assert f"gradient for opt_a was {error:.0%} off the exact one in iteration 0, and up to" in words
-    assert "gradient for opt_b was exact until another optimizer's wrong update had changed the weights" in words
+    assert f"gradient for opt_a was {error:.0%} off the correct one in iteration 0, and up to" in words
+    assert "gradient for opt_b was correct until another optimizer's wrong update had changed the weights" in words
 
 
 def test_an_optimizer_that_steps_later_is_not_said_to_inherit_its_error(project, capsys):
     text = SILENT.format("z = b(y)\n    y.data.mul_(1.5)", "z").replace("opt_b.step()", "if _ % 2: opt_b.step()")
     project.write("train.py", text)
-    assert re.search(r"opt_b was \d+% off the exact one in iteration 1", told(project, capsys).err)
+    assert re.search(r"opt_b was \d+% off the correct one in iteration 1", told(project, capsys).err)
 
 
 def test_updates_are_paired_across_a_skipped_step():
@@ -128,7 +128,7 @@ def test_updates_are_paired_across_a_skipped_step():
 def test_a_silent_fault_that_made_no_difference(project, capsys):
     project.write("train.py", SILENT.format("y.data[:, 0] = 0", "b(y)[:0].sum().add(b(x) + y[:, 1:2])"))
     words = told(project, capsys).err
-    assert "gradient for opt_a was exact in 4 updates: the fault made no difference" in words
+    assert "gradient for opt_a was correct in 4 updates: the fault made no difference" in words
 
 
 def test_sketches_keep_the_distance_between_large_gradients():

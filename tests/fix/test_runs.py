@@ -134,7 +134,9 @@ def test_each_kind_of_edit_that_is_not_tried_has_its_reason(project):
     )
     project.search()
     reasons = [line for line in project.progress if line.startswith("not tried: ")]
-    assert reasons[0] == "not tried: a safe out-of-place form, since the line that writes has no such form"
+    assert (
+        reasons[0] == "not tried: a safe out-of-place form, since the line that overwrites the tensor has no such form"
+    )
     assert reasons[1].startswith("not tried: a safe clone, since the source does not show")
 
 

@@ -173,7 +173,7 @@ def test_a_write_that_changes_nothing_yet_is_not_moved_past_its_use(project):
     project.write("train.py", program(CLIP, body))
     result = project.search()
     assert result.safe and not result.alternatives
-    assert "not tried: moving the write, since its result is used before the backward" in project.progress
+    assert "not tried: moving the in-place operation, since its result is used before the backward" in project.progress
 
 
 GAN = """\

@@ -144,7 +144,10 @@ def refusal_in(output: str, subjects: list[str], containment: Containment) -> Re
             return Refusal(f"A connection{address} was refused ({line[:200]}). --allow-network allows it")
         if containment.way == NAMESPACES and re.search(_BEYOND_OVERLAYS, line):
             in_copy = replace(containment, way=LANDLOCK)
-            return Refusal(f"An overlay cannot do this ({line[:200]})", in_copy if in_copy.works() else None)
+            return Refusal(
+                f"The overlay file system that protects your files cannot do this ({line[:200]})",
+                in_copy if in_copy.works() else None,
+            )
         if containment.way in _WRITES and re.search(f"{_WRITES[containment.way]}|{_UNEXPLAINED_WRITES}", line):
             paths = [os.path.realpath(quoted or bare) for quoted, bare in _PATH.findall(line)]
             known = [subject for subject in subjects if os.path.isabs(subject)]
