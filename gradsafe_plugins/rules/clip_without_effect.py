@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Iterable
 
 from gradsafe_plugins._torch.tensors import sorted_shapes
 from gradsafe_plugins.loop.events import Clip, Step
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
-from gradsafe_plugins.report.model import TimelineEntry
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, position_of, without_roles
+from gradsafe_plugins.rules.orders import position_of, without_roles
+from gradsafe_plugins.rules.rule import Fault, Faults, Order, Rule, RunState
 
 _ONLY_MEASURES = 1e4  # programs pass a huge limit, as they pass an infinite one, to get the norm
 _UNCLIPPED = ", so {stepped} steps on unclipped gradient"
@@ -35,9 +34,7 @@ _OTHERS = (
 class ClipWithoutEffect(Rule):
     """Only a call site that has never met fresh gradient is suspected."""
 
-    name = "clip-without-effect"
-
-    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+    def before_step(self, step: Step, now: RunState) -> Faults:
         optimizer, idle = step.optimizer, self.loop.clips.idle
         fresh = optimizer.fresh_backwards() if idle else None
         if not fresh or _is_clipped(optimizer):
@@ -49,21 +46,21 @@ class ClipWithoutEffect(Rule):
             if cause is not None:
                 # From the last step on, so that a clip after it is shown in its own iteration.
                 since = min(clip.serial, optimizer.used_at - 1 if optimizer.last_step and not is_next else clip.serial)
-                yield Alarm(
+                yield Fault(
                     self,
                     clip.place,
                     cause[0] + _UNCLIPPED,
                     cause[1],
                     {"stepped": optimizer},
                     since=since,
-                    cure=cause[2],
+                    order_note=cause[2],
                 )
 
-    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+    def corrected_order(self, fault: Fault, actual: Order, names: dict[str, str]) -> Order:
         culprit, name = position_of("culprit", actual), names["stepped"]
         if culprit is None:
             return []
-        clip = replace(actual[culprit], optimizers=[name], role=None, note=alarm.cure)
+        clip = replace(actual[culprit], optimizers=[name], role=None, note=fault.order_note)
         order = []
         for entry in without_roles([entry for entry in actual if entry.role != "culprit"]):
             order += [clip, entry] if entry.kind == "step" and name in entry.optimizers else [entry]

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import operator
 import weakref
-from typing import Iterable
 
 from gradsafe_plugins._torch.tensors import version_of
 from gradsafe_plugins.loop.events import Backward, Clip, Step
 from gradsafe_plugins.loop.grad_uses import is_grad_mentioned, reaches_an_input
-from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
-from gradsafe_plugins.loop.replicas import Replicas
-from gradsafe_plugins.report.model import TimelineEntry
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, cleared_after_steps, position_of
+from gradsafe_plugins.rules.orders import cleared_after_steps, position_of
+from gradsafe_plugins.rules.rule import Fault, Faults, Order, Rule, RunState
 from gradsafe_plugins.source.places import line_of
 from gradsafe_plugins.source.statements import statement_at
 
@@ -25,16 +22,13 @@ _discarded, _history = operator.attrgetter("discarded"), operator.attrgetter("di
 class GradientDiscarded(Rule):
     """Looks for cleared gradient of the loss that a step applies. Where no accumulation is declared, it needs more."""
 
-    name = "gradient-discarded"
-
-    def __init__(self, loop: Loop, replicas: Replicas) -> None:
-        super().__init__(loop, replicas)
+    def setup(self) -> None:
         self._is_read: dict[object, bool] = {}  # by call site that has lost gradient: whether it may have had a use
         self._versions: weakref.WeakKeyDictionary[Backward, int] = weakref.WeakKeyDictionary()  # of its weights
         # For each optimizer: how many backwards its last step lost, and how many steps in a row did.
         self._streaks: weakref.WeakKeyDictionary[OptimizerInfo, tuple[int, int]] = weakref.WeakKeyDictionary()
 
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
         site = backward.identity
         if not now.checks_order or now.accumulation_start < backward.iteration or len(self._is_read) > _MAX_SITES:
             return ()
@@ -47,7 +41,7 @@ class GradientDiscarded(Rule):
             self._versions[backward] = sum(map(version_of, weights)) + self.gradients.aliases
         return ()
 
-    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+    def before_step(self, step: Step, now: RunState) -> Faults:
         optimizer = step.optimizer
         if now.accumulation_start < step.iteration:
             began, before = now.accumulation_serial, step.iteration
@@ -57,7 +51,7 @@ class GradientDiscarded(Rule):
         else:
             lost = self._lost_repeatedly(optimizer) if self._is_read else []
         if lost:
-            yield Alarm(
+            yield Fault(
                 self,
                 optimizer.last_clear or step.place,
                 "a clear threw away the gradient that {stepped} had accumulated from earlier micro-batches",
@@ -79,7 +73,7 @@ class GradientDiscarded(Rule):
         self._streaks[optimizer] = len(lost), steps
         return lost if steps > 1 and steps * len(lost) >= _LEAST_LOST else []
 
-    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+    def corrected_order(self, fault: Fault, actual: Order, names: dict[str, str]) -> Order:
         if position_of("culprit", actual) is None:
             return []
         return cleared_after_steps([item for item in actual if item.role != "culprit"], names["stepped"], "moved here")

@@ -5,15 +5,12 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from dataclasses import replace
-from typing import Iterable, Iterator, NamedTuple
+from typing import Iterator, NamedTuple
 
-from gradsafe_plugins.loop.events import Backward, Step
-from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
-from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.loop.routes import Route, Routes
-from gradsafe_plugins.report.model import TimelineEntry
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, only_for, position_of, without_roles
+from gradsafe_plugins.rules.orders import only_for, position_of, without_roles
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState, Step
 
 _MAX_UNDECIDED = 256
 # The message and the advice.
@@ -45,27 +42,24 @@ class _Suspicion(NamedTuple):
 class GradientLeak(Rule):
     """Finds each backward's route through the optimizers, and decides once all of them have stepped."""
 
-    name = "gradient-leak"
-
-    def __init__(self, loop: Loop, replicas: Replicas) -> None:
-        super().__init__(loop, replicas)
+    def setup(self) -> None:
         self._route_of: weakref.WeakKeyDictionary[Backward, Route] = weakref.WeakKeyDictionary()
         self._undecided: deque[_Suspicion] = deque(maxlen=_MAX_UNDECIDED)
-        self._routes = Routes(self.gradients, loop.origins)
+        self._routes = Routes(self.gradients, self.loop.origins)
 
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
         if len(self.gradients.optimizers) > 1 and backward.receivers and now.checks_order:
             self._route_of[backward] = self._routes.of(backward)
         return ()
 
-    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+    def before_step(self, step: Step, now: RunState) -> Faults:
         optimizer = step.optimizer
         for contributions in set(map(optimizer.fresh, optimizer.distinct_contributions())):
             if len(contributions) > 1:
                 one_a_site = {(it.identity, *it.receivers): it for it in contributions if it.place is not None}
                 routes = {it: self._route_of.get(it) for it in one_a_site.values()}
                 self._undecided += self._suspicions(routes, optimizer)
-        alarms = {}
+        faults = {}
         for _ in range(len(self._undecided)):
             leaking, other, leaked_into, meant_for, words, is_sure = suspicion = self._undecided.popleft()
             if meant_for in other.applied:
@@ -73,7 +67,7 @@ class GradientLeak(Rule):
             if _awaits(meant_for, leaking, step) or (not is_sure and _awaits(meant_for, other, step)):
                 self._undecided.append(suspicion)
             elif meant_for in leaking.applied:
-                alarms[leaking.identity, leaked_into] = Alarm(
+                faults[leaking.identity, leaked_into] = Fault(
                     self,
                     leaking.place,
                     *words,
@@ -81,7 +75,7 @@ class GradientLeak(Rule):
                     backward=leaking,
                     since=min(leaking.serial, other.serial),
                 )
-        return alarms.values()
+        return faults.values()
 
     def _suspicions(self, routes: dict[Backward, Route | None], optimizer: OptimizerInfo) -> Iterator[_Suspicion]:
         for leaking, route in routes.items():
@@ -108,13 +102,13 @@ class GradientLeak(Rule):
                             self._undecided.remove(it)
                         yield _Suspicion(leaking, other, optimizer, judge, _BEYOND, bool(mistaken))
 
-    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+    def corrected_order(self, fault: Fault, actual: Order, names: dict[str, str]) -> Order:
         order, culprit = without_roles(actual), position_of("culprit", actual)
-        if culprit is None or alarm.backward is None:
+        if culprit is None or fault.backward is None:
             return []
         leaking = order[culprit]
         kept = [name for name in leaking.optimizers if name != names["leaked_into"]]
-        note = only_for(kept, self._route_of[alarm.backward].has_checkpoint)
+        note = only_for(kept, self._route_of[fault.backward].has_checkpoint)
         # Under accumulation, its line has run for each batch.
         alike = leaking.kind, leaking.site, leaking.optimizers
         return [

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Iterable, Iterator
+from typing import Iterator
 
-from gradsafe_plugins.loop.events import Backward, Step
-from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import Gradient
 from gradsafe_plugins.loop.registration import full_name, largest_parts, parameters_held
-from gradsafe_plugins.loop.replicas import Cause, Lapse, Replica, Replicas
+from gradsafe_plugins.loop.replicas import Cause, Lapse, Replica
 from gradsafe_plugins.report.phrases import location
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, listed
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Rule, RunState, Step, listed
 from gradsafe_plugins.source.places import frames_of, line_of
 
 _MESSAGE = "{stepped}.step() applies gradient that was never averaged across the ranks, so each trains its own model: "
@@ -63,7 +61,7 @@ class _Case:
 
     replica: Replica
     cause: Cause
-    alarm: Alarm
+    fault: Fault
     iteration: int  # of the first
     is_proven: bool = False  # by a later step, before which the program's collectives were followed
 
@@ -74,20 +72,17 @@ class GradientNotSynced(Rule):
     A step that mixes reduced with unreduced gradient is no local SGD, and is reported as soon as it is proven.
     """
 
-    name = "gradient-not-synced"
-
-    def __init__(self, loop: Loop, replicas: Replicas) -> None:
-        super().__init__(loop, replicas)
+    def setup(self) -> None:
         self._lapses: dict[int, tuple[Replica, Lapse]] = {}  # the latest, by id of the parameter
         self._reduced_at: dict[int, int] = {}  # the serial of the latest reduced backward, by id of the parameter
         self._cases: dict[object, _Case] = {}
         self._looked_at = 0  # an iteration
 
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
-        if not self.replicas.known or not (now.is_watching or self.replicas.suspects):
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
+        if not self.replicas.known or not (now.checks_fully or self.replicas.suspects):
             return ()
         self.replicas.after_backward()
-        if not now.is_watching:
+        if not now.checks_fully:
             return ()
         received = {
             id(gradient.parameter)
@@ -113,20 +108,20 @@ class GradientNotSynced(Rule):
             replica.forget_used_forwards()
         return ()
 
-    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+    def before_step(self, step: Step, now: RunState) -> Faults:
         if not self.replicas.known and not self._lapses:
             return ()
         if abs(step.iteration - self._looked_at) >= _LOOK_EVERY:
             self._looked_at = step.iteration
-        if not (now.is_watching or self.replicas.suspects or step.iteration == self._looked_at):
+        if not (now.checks_fully or self.replicas.suspects or step.iteration == self._looked_at):
             return ()
         applied: dict[Replica, tuple[Lapse, list[Gradient]]] = {}
-        for gradient in step.optimizer.gradients if self._lapses and now.is_watching else ():
+        for gradient in step.optimizer.gradients if self._lapses and now.checks_fully else ():
             found = self._lapses.get(id(gradient.parameter))
             if found and not found[0].is_settled and found[1].backward in gradient.fresh_for(step.optimizer):
                 applied.setdefault(found[0], (found[1], []))[1].append(gradient)
         applied = {**dict(self._out_of_reach(step)), **applied}
-        return [alarm for replica, what in applied.items() for alarm in self._judge(step, replica, *what)]
+        return [fault for replica, what in applied.items() for fault in self._judge(step, replica, *what)]
 
     def _out_of_reach(self, step: Step) -> Iterator[tuple[Replica, tuple[Lapse, list[Gradient]]]]:
         """Find the stepped parameters that no working reducer has, whatever the forward was."""
@@ -152,12 +147,12 @@ class GradientNotSynced(Rule):
                 culprit = None if cause is Cause.SILENT else replica.place
                 yield replica, (Lapse(cause, culprit, latest[id(gradients[0].parameter)]), gradients)
 
-    def _judge(self, step: Step, replica: Replica, lapse: Lapse, gradients: list[Gradient]) -> Iterable[Alarm]:
+    def _judge(self, step: Step, replica: Replica, lapse: Lapse, gradients: list[Gradient]) -> Faults:
         self.replicas.note_step(step)
         replica.measure(gradient.parameter for gradient in gradients)
         key = replica, line_of(lapse.culprit)
         if key not in self._cases:
-            self._cases[key] = _Case(replica, lapse.cause, self._alarm(step, replica, lapse, gradients), step.iteration)
+            self._cases[key] = _Case(replica, lapse.cause, self._fault(step, replica, lapse, gradients), step.iteration)
         case = self._cases[key]
         if not replica.is_suspect:
             self.replicas.suspect(replica)
@@ -169,13 +164,13 @@ class GradientNotSynced(Rule):
             is_mixed = lapse.cause is not Cause.SILENT and any(self._is_partly_reduced(it, step) for it in gradients)
             if is_old or is_mixed:
                 self.replicas.settle(replica)
-                yield case.alarm
+                yield case.fault
 
     def _is_partly_reduced(self, gradient: Gradient, step: Step) -> bool:
         serial = self._reduced_at.get(id(gradient.parameter))
         return any(contribution.serial == serial for contribution in gradient.fresh_for(step.optimizer))
 
-    def _alarm(self, step: Step, replica: Replica, lapse: Lapse, gradients: list[Gradient]) -> Alarm:
+    def _fault(self, step: Step, replica: Replica, lapse: Lapse, gradients: list[Gradient]) -> Fault:
         reason, advice = _WORDS[lapse.cause]
         wrapper = replica.wrapper()
         if wrapper is not None and "{parts}" in reason:
@@ -185,7 +180,7 @@ class GradientNotSynced(Rule):
             reason = reason.replace("{parts}", listed(parts))
         culprit = lapse.culprit if lapse.culprit and lapse.culprit[0] else step.place
         where = "".join(f" (see {location(frame)})" for frame in frames_of(culprit)[-1:])
-        return Alarm(
+        return Fault(
             self,
             culprit,
             _MESSAGE + reason,
@@ -196,8 +191,8 @@ class GradientNotSynced(Rule):
             hint=_HINT + where,
         )
 
-    def at_exit(self, now: Moment) -> Iterable[Alarm]:
-        return [case.alarm for case in self._cases.values() if case.is_proven and not case.replica.is_settled]
+    def at_exit(self, now: RunState) -> Faults:
+        return [case.fault for case in self._cases.values() if case.is_proven and not case.replica.is_settled]
 
 
 def _was_missed(backward: Backward, replica: Replica) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterable, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -10,11 +10,10 @@ from gradsafe_plugins._torch import ddp
 from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node
 from gradsafe_plugins._torch.modules import parameters_in
 from gradsafe_plugins._torch.sequence_numbers import number_of
-from gradsafe_plugins.loop.events import Backward
 from gradsafe_plugins.loop.graph import children, leaf_of, leaves_in, nodes_in, roots_of
 from gradsafe_plugins.loop.registration import full_name
 from gradsafe_plugins.rules.refusals import refusal_in
-from gradsafe_plugins.rules.rule import Alarm, Rule
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Rule
 from gradsafe_plugins.source.module_calls import call_of
 from gradsafe_plugins.source.module_changes import checkpoints_line
 from gradsafe_plugins.source.places import Place, line_of, module_of
@@ -73,10 +72,9 @@ _UNKNOWN = _Cause(
 class GradientReadyTwice(Rule):
     """Reads the graph of the failed backward, and speaks once the error has ended the run, so as not to replace it."""
 
-    name = "gradient-ready-twice"
-    _alarm: Alarm | None = None
+    _fault: Fault | None = None
 
-    def after_failure(self, backward: Backward) -> None:
+    def after_failed_backward(self, backward: Backward) -> None:
         failures = self.replicas.failures(_ERROR) if _ERROR in backward.failure else []
         if not failures:
             return
@@ -91,15 +89,15 @@ class GradientReadyTwice(Rule):
             subject = f"`{full_name(wrapper.module, registration.names[key], self.loop.wiring.name_of)}`"
             culprit, cause = self._explain(backward, nodes, key, wrapper)
         message = f"DDP got the gradient of {subject} twice: {cause.fact}"
-        self._alarm = Alarm(self, culprit, message, cause.advice, backward=backward, stops=True, stock_raises=True)
+        self._fault = Fault(self, culprit, message, cause.advice, backward=backward, stops=True, stock_raises=True)
 
-    def at_error(self, error: BaseException) -> Iterable[Alarm]:
-        alarm, refusal = self._alarm, refusal_in(error, _ERROR)
-        if alarm is None or refusal is None:
+    def at_error(self, error: BaseException) -> Faults:
+        fault, refusal = self._fault, refusal_in(error, _ERROR)
+        if fault is None or refusal is None:
             return []
-        if alarm.culprit and alarm.advice.startswith(_NOT_REENTRANT):
-            alarm.culprit = checkpoints_line(alarm.culprit, Scope.of_frames(refusal.passed))
-        return [alarm]
+        if fault.culprit and fault.advice.startswith(_NOT_REENTRANT):
+            fault.culprit = checkpoints_line(fault.culprit, Scope.of_frames(refusal.passed))
+        return [fault]
 
     def _explain(
         self, backward: Backward, nodes: list[Node], key: int, wrapper: ddp.Wrapper

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Iterable, NamedTuple
+from typing import NamedTuple
 
-from gradsafe_plugins.loop.events import Backward
 from gradsafe_plugins.loop.graph import roots_of
 from gradsafe_plugins.loop.origins import FREED_ERROR, OldGraph
-from gradsafe_plugins.report.model import TimelineEntry
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, position_of, without_roles
+from gradsafe_plugins.rules.orders import position_of, without_roles
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState
 
 _MESSAGE = "this call freed a graph that a later backward of the same iteration needed"
 _IF_UNKNOWN = "an earlier call in this iteration freed a graph that this backward needed"
@@ -73,17 +72,16 @@ _EITHER = _Cure(
 class GraphFreed(Rule):
     """Torch has raised, so this only finds the call and the cure."""
 
-    name = "graph-freed"
-    _cure = _SUM  # of the latest alarm, which stops the run
+    _cure = _SUM  # of the latest fault, which stops the run
 
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
         old = self.loop.origins.old_graph(backward) if FREED_ERROR in backward.failure else None
         if old is None or old.is_stale:
             return
         freed_by = old.freed_by
         self._cure = _EITHER if freed_by is None else self._cure_for(old, freed_by, backward)
         since = min((read.serial for read in old.entrances), default=(freed_by or backward).serial)
-        yield Alarm(
+        yield Fault(
             self,
             (freed_by or backward).place,
             _IF_UNKNOWN if freed_by is None else _IF_NESTED if freed_by is backward else _MESSAGE,
@@ -130,7 +128,7 @@ class GraphFreed(Rule):
             "needed" if is_later else "culprit",
         )
 
-    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+    def corrected_order(self, fault: Fault, actual: Order, names: dict[str, str]) -> Order:
         order, cure = without_roles(actual), self._cure
         culprit, changed = position_of("culprit", actual), position_of(cure.role, actual)
         if culprit is None or changed is None or not cure.note:

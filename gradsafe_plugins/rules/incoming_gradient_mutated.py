@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Iterable
-
-from gradsafe_plugins.loop.events import Backward
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Rule, RunState
 
 
 class IncomingGradientMutated(Rule):
     """Reports each line that does."""
 
-    name = "incoming-gradient-mutated"
-
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
         for read in {read.culprit: read for read in backward.spoiled_gradients}.values():
-            yield Alarm(
+            yield Fault(
                 self,
                 read.write.place if read.write else None,
                 "a gradient was overwritten during backward, while another branch of the graph was waiting for it",

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Iterable
-
 from torch import Tensor
 
 from gradsafe_plugins.loop.events import Read
 from gradsafe_plugins.rules.refusals import refusal_in
-from gradsafe_plugins.rules.rule import Alarm, Rule
+from gradsafe_plugins.rules.rule import Fault, Faults, Rule
 
 _ADVICE = (
     "run the code that makes it under `torch.no_grad()` instead (in Lightning, `Trainer(inference_mode=False)`), "
@@ -19,15 +17,13 @@ _ADVICE = (
 class InferenceTensorSaved(Rule):
     """Explains the error from its traceback. It does nothing while a run is healthy."""
 
-    name = "inference-tensor-saved"
-
-    def at_error(self, error: BaseException) -> Iterable[Alarm]:
+    def at_error(self, error: BaseException) -> Faults:
         refusal = refusal_in(error, "Inference tensors cannot be saved for backward")
         if refusal is None:
             return
         suspect = refusal.suspect(Tensor.is_inference, telling=".")
         subject = suspect.called("a tensor")
-        yield Alarm(
+        yield Fault(
             self,
             refusal.place,
             f"this line must save {subject} for backward, and that was made under `torch.inference_mode()`",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from torch import Tensor, nn
 from torch.autograd import Function
@@ -15,7 +15,7 @@ from gradsafe_plugins._torch.modules import children_of, forward_hooks_of, full_
 from gradsafe_plugins._torch.tensors import base_of
 from gradsafe_plugins.report.roots import is_installed
 from gradsafe_plugins.rules.refusals import Refusal, Suspect, refusal_in
-from gradsafe_plugins.rules.rule import Alarm, Rule, listed
+from gradsafe_plugins.rules.rule import Fault, Faults, Rule, listed
 from gradsafe_plugins.source.named_values import function_in
 from gradsafe_plugins.source.places import Place, is_own_frame, is_user_frame, line_of, source_of
 from gradsafe_plugins.source.scopes import Scope
@@ -99,16 +99,14 @@ _KINDS = (
 class InplaceRefused(Rule):
     """Explains the error from its traceback. It does nothing while a run is healthy."""
 
-    name = "inplace-refused"
-
-    def at_error(self, error: BaseException) -> Iterable[Alarm]:
+    def at_error(self, error: BaseException) -> Faults:
         for kind in _KINDS:
             refusal = refusal_in(error, kind.pattern)
             if refusal is not None:
-                return [self._alarm(refusal, kind)]
+                return [self._fault(refusal, kind)]
         return ()
 
-    def _alarm(self, refusal: Refusal, kind: _Kind) -> Alarm:
+    def _fault(self, refusal: Refusal, kind: _Kind) -> Fault:
         suspect = refusal.suspect(kind.fits, kind.telling)
         subject, origin = suspect.called("the tensor"), suspect.origin
         message = f"autograd refused this write, because {subject} is {kind.what}"
@@ -122,8 +120,8 @@ class InplaceRefused(Rule):
         elif kind is _FUNCTION and (library := _writing_library(refusal)) and (returned := _return_of(refusal)):
             advice = "return a `.clone()` of it, or a tensor that is no view"
             message = f"this line returns a view from an `autograd.Function`, and {library} then writes to it in place"
-            return Alarm(self, returned, message, advice, stops=True, stock_raises=True)
-        return Alarm(self, refusal.place, message, kind.advice, stops=True, stock_raises=True, origin=origin)
+            return Fault(self, returned, message, advice, stops=True, stock_raises=True)
+        return Fault(self, refusal.place, message, kind.advice, stops=True, stock_raises=True, origin=origin)
 
     def _names(self, hooks: list[tuple[nn.Module, Any]]) -> str:
         return listed(list(dict.fromkeys(self.loop.wiring.name_of(module) for module, _ in hooks)))

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import ast
-from typing import Iterable
 
 from torch import Tensor
 
 from gradsafe_plugins._torch.engine import Node
-from gradsafe_plugins.loop.events import Backward
 from gradsafe_plugins.loop.graph import MAX_NODES, leaf_of, nodes_in, roots_of
 from gradsafe_plugins.rules.cut_graphs import EXPLANATIONS, leading_to, other_lines, seen_cuts
 from gradsafe_plugins.rules.refusals import refusal_in
-from gradsafe_plugins.rules.rule import Alarm, Rule, listed
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Rule, listed
 from gradsafe_plugins.source.graph_cuts import CutFinder
 from gradsafe_plugins.source.losses import argument_of
 from gradsafe_plugins.source.module_tree import ModuleTree
@@ -41,9 +39,7 @@ _UNSEEN = (
 class InputNotInGraph(Rule):
     """Explains the error from its traceback. It does nothing while a run is healthy."""
 
-    name = "input-not-in-graph"
-
-    def at_error(self, error: BaseException) -> Iterable[Alarm]:
+    def at_error(self, error: BaseException) -> Faults:
         refusal = refusal_in(error, "appears to not have been used in the graph")
         if refusal is None:
             return
@@ -67,7 +63,7 @@ class InputNotInGraph(Rule):
         else:
             places = [given and _made_and_never_used(given)]
             cause, advice = _MADE_LATE if places[0] else _UNSEEN
-        yield Alarm(
+        yield Fault(
             self,
             places[0],
             f"the output was not computed from {names}: {cause}",

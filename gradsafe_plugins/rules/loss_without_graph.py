@@ -8,7 +8,7 @@ import weakref
 from dataclasses import replace
 from operator import attrgetter
 from types import FrameType
-from typing import Iterable, Iterator, Sequence
+from typing import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +16,10 @@ from torch.optim import Optimizer
 
 from gradsafe_plugins._python.heap import instances_of, locals_of
 from gradsafe_plugins._torch.modules import own_parameters, parameters_in
-from gradsafe_plugins.loop.events import Backward, Step
-from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
-from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.rules.cut_graphs import EXPLANATIONS, leading_to, other_lines, seen_cuts
 from gradsafe_plugins.rules.refusals import refusal_in
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, listed
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Rule, RunState, Step, listed
 from gradsafe_plugins.source.cutting_calls import Cause, grad_switch, switches_grad_off
 from gradsafe_plugins.source.graph_cuts import Cut, CutFinder
 from gradsafe_plugins.source.losses import losses_in, optimizer_that_follows
@@ -76,19 +73,16 @@ _BISECT = "print `grad_fn` along the forward: the graph ends at the first tensor
 class LossWithoutGraph(Rule):
     """Reads the source after the fault. A healthy run pays for a look at one flag."""
 
-    name = "loss-without-graph"
-
-    def __init__(self, loop: Loop, replicas: Replicas) -> None:
-        super().__init__(loop, replicas)
+    def setup(self) -> None:
         self._latest: Backward | None = None
         self._grad_was_off = False
-        self._verdicts: weakref.WeakKeyDictionary[OptimizerInfo, Alarm | None] = weakref.WeakKeyDictionary()
+        self._verdicts: weakref.WeakKeyDictionary[OptimizerInfo, Fault | None] = weakref.WeakKeyDictionary()
 
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
         self._latest, self._grad_was_off = backward, not torch.is_grad_enabled() or torch.is_inference_mode_enabled()
         return ()
 
-    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+    def before_step(self, step: Step, now: RunState) -> Faults:
         """A backward that serves an input, or one stage of a pipeline, is followed by one that reaches the weights."""
         optimizer, backward = step.optimizer, self._latest
         if optimizer.got_gradient or backward is None or backward.receivers or not backward.accumulates:
@@ -98,28 +92,28 @@ class LossWithoutGraph(Rule):
         if any(parameter.grad is not None for parameter in optimizer.parameters()):
             return ()
         if optimizer not in self._verdicts:
-            alarm = self._explain(_REACHES_NONE, [(frame, frame.f_lineno) for frame in _running_frames()], optimizer)
-            self._verdicts[optimizer] = replace(alarm, advice=alarm.advice + _LEAF) if alarm.culprit else None
+            fault = self._explain(_REACHES_NONE, [(frame, frame.f_lineno) for frame in _running_frames()], optimizer)
+            self._verdicts[optimizer] = replace(fault, advice=fault.advice + _LEAF) if fault.culprit else None
         verdict, overruled = self._verdicts[optimizer], [("step-without-gradient", step.place)]
         if verdict is None:
             return ()
         return [replace(verdict, optimizers={"stepped": optimizer}, overrules=overruled, only_warns=True)]
 
-    def at_error(self, error: BaseException) -> Iterable[Alarm]:
+    def at_error(self, error: BaseException) -> Faults:
         if refusal := refusal_in(error, _NO_GRAPH):
             is_zero = any(map(_is_zero, refusal.given_to_autograd("tensors")))
-            alarm = self._explain(_HAS_NONE, refusal.passed, None, refusal.given_to_autograd("inputs"), is_zero)
+            fault = self._explain(_HAS_NONE, refusal.passed, None, refusal.given_to_autograd("inputs"), is_zero)
         elif (refusal := refusal_in(error, _NO_GRADIENTS, AssertionError)) and (found := refusal.variables(Optimizer)):
             info = self.gradients.info(found[0])
             is_zero = any(_is_zero(locals_of(frame).get("loss")) for frame, _ in refusal.passed)
-            alarm = self._explain(_REACHES_NONE, refusal.passed, info, is_zero=is_zero)
-            alarm.optimizers = {"stepped": info}
-            if alarm.culprit is None:
-                alarm.culprit = self._layer_made_after(info)
-                alarm.message, alarm.advice = _MADE_LATER if alarm.culprit else _NOTHING_TO_UNSCALE
+            fault = self._explain(_REACHES_NONE, refusal.passed, info, is_zero=is_zero)
+            fault.optimizers = {"stepped": info}
+            if fault.culprit is None:
+                fault.culprit = self._layer_made_after(info)
+                fault.message, fault.advice = _MADE_LATER if fault.culprit else _NOTHING_TO_UNSCALE
         else:
             return ()
-        return [replace(alarm, stops=True, stock_raises=True)]
+        return [replace(fault, stops=True, stock_raises=True)]
 
     def _explain(
         self,
@@ -128,7 +122,7 @@ class LossWithoutGraph(Rule):
         optimizer: OptimizerInfo | None,
         inputs: Sequence[Tensor] = (),
         is_zero: bool = False,
-    ) -> Alarm:
+    ) -> Fault:
         """Only a cut on the way from what the backward is for can be to blame: its inputs, or else its optimizer's."""
         scopes = Scope.of_frames(frames)
         if optimizer is None and not inputs and (following := optimizer_that_follows(scopes)):
@@ -144,7 +138,7 @@ class LossWithoutGraph(Rule):
                 break
         places, cause, advice = next(self._causes(cuts, scopes, optimizer))
         unseen = next((cut.place for cut in cuts if cut.cause is Cause.UNSEEN), None)
-        return Alarm(
+        return Fault(
             self,
             next(iter(places), None),
             f"{fact}: {cause}",

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Iterable
-
-from gradsafe_plugins.loop.events import Step
-from gradsafe_plugins.report.model import TimelineEntry
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, cleared_after_steps, position_of
+from gradsafe_plugins.rules.orders import cleared_after_steps, position_of
+from gradsafe_plugins.rules.rule import Fault, Faults, Order, Rule, RunState, Step
 
 
 class MissingZeroGrad(Rule):
     """Looks for an applied contribution beneath a fresh one."""
 
-    name = "missing-zero-grad"
-
-    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+    def before_step(self, step: Step, now: RunState) -> Faults:
         optimizer = step.optimizer
         for contributions in optimizer.distinct_contributions():
             applied = [old for old in contributions if old.serial < optimizer.used_at and optimizer in old.applied]
             if applied and contributions[-1].serial > optimizer.used_at and contributions[-1].place is not None:
-                yield Alarm(
+                yield Fault(
                     self,
                     step.place,
                     "{stepped}.step() applies again the gradient of its previous step, which was never cleared",
@@ -30,7 +25,7 @@ class MissingZeroGrad(Rule):
                 )
                 return
 
-    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+    def corrected_order(self, fault: Fault, actual: Order, names: dict[str, str]) -> Order:
         if position_of("culprit", actual) is None:
             return []
         return cleared_after_steps(actual, names["stepped"], "add this clear")

@@ -9,17 +9,14 @@ from __future__ import annotations
 import math
 import weakref
 from contextlib import suppress
-from typing import Iterable, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 from torch import Tensor
 
 from gradsafe_plugins._torch.devices import Numbers, are_finite, extremes_of
 from gradsafe_plugins._torch.process_groups import default_group
-from gradsafe_plugins.loop.events import Backward, Step
-from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
-from gradsafe_plugins.loop.replicas import Replicas
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Rule, RunState, Step
 from gradsafe_plugins.source.module_tree import ModuleTree
 from gradsafe_plugins.source.places import Place
 
@@ -40,10 +37,7 @@ class _Reading(NamedTuple):
 class NonFiniteGradient(Rule):
     """Reads an optimizer's weights and gradients before each step whose values are checked, and its weights at exit."""
 
-    name = "non-finite-gradient"
-
-    def __init__(self, loop: Loop, replicas: Replicas) -> None:
-        super().__init__(loop, replicas)
+    def setup(self) -> None:
         self._last_backward: Backward | None = None
         self._source: Place | None = None  # the forward line of that backward's first non-finite gradient
         self._readings: dict[OptimizerInfo, _Reading] = {}
@@ -51,7 +45,7 @@ class NonFiniteGradient(Rule):
         self._has_ruined_weights = False  # every gradient may then be NaN, and none shows the cause
         self.gradients.before_release = self._measure_departing
 
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
         self._last_backward, self._source = backward, None
         source = backward.non_finite_source
         if source is not None:
@@ -61,28 +55,28 @@ class NonFiniteGradient(Rule):
         if now.anomaly_on and _NAN_ERROR in backward.failure:
             yield self._about_gradient(None, stops=True)
 
-    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+    def before_step(self, step: Step, now: RunState) -> Faults:
         if not now.reads_values:
             return ()
         info, last = step.optimizer, self._readings.get(step.optimizer)
-        skips = now.is_watching and now.policy == "anomaly" and not now.scaled
+        skips = now.checks_fully and now.on_violation == "anomaly" and not now.in_scaler_step
         is_repeated = last is not None and last.step() is step  # a closure is run several times
         if is_repeated and not skips:
             return ()
         weights = info.parameters()
         keys, values = list(map(id, weights)), extremes_of([*weights, *map(_gradient_of, weights)])()
-        alarms = self._about_departed() + ([] if is_repeated else self._about_weights(info, keys, values))
+        faults = self._about_departed() + ([] if is_repeated else self._about_weights(info, keys, values))
         finite = {key for key, numbers in zip(keys, values) if numbers and are_finite(numbers)}
         doomed = {key for key, numbers in zip(keys, values[len(keys) :]) if not are_finite(numbers)}
         self._readings[info] = _Reading(weakref.ref(step), step.iteration, finite, doomed)
         if skips and doomed and not self._has_ruined_weights:
-            alarms.append(self._about_gradient(step.place, stops=False))
-        return alarms
+            faults.append(self._about_gradient(step.place, stops=False))
+        return faults
 
-    def at_exit(self, now: Moment) -> Iterable[Alarm]:
+    def at_exit(self, now: RunState) -> Faults:
         return self._read_last() if now.reads_values else ()
 
-    def at_error(self, error: BaseException) -> Iterable[Alarm]:
+    def at_error(self, error: BaseException) -> Faults:
         """Programs often give up on a loss that is NaN. But a device may have failed, or be stuck in a collective."""
         if default_group() is None and not isinstance(error, KeyboardInterrupt):
             with suppress(RuntimeError):
@@ -96,21 +90,21 @@ class NonFiniteGradient(Rule):
             with suppress(RuntimeError):
                 self._departed[info] = list(map(id, weights)), extremes_of(weights)
 
-    def _read_last(self) -> list[Alarm]:
-        alarms = self._about_departed()
+    def _read_last(self) -> list[Fault]:
+        faults = self._about_departed()
         for info in list(self._readings):
             weights = info.parameters()
-            alarms += self._about_weights(info, list(map(id, weights)), extremes_of(weights)())
-        return alarms
+            faults += self._about_weights(info, list(map(id, weights)), extremes_of(weights)())
+        return faults
 
-    def _about_departed(self) -> list[Alarm]:
-        alarms = []
+    def _about_departed(self) -> list[Fault]:
+        faults = []
         while self._departed:
             info, (keys, read) = self._departed.popitem()
-            alarms += self._about_weights(info, keys, read())
-        return alarms
+            faults += self._about_weights(info, keys, read())
+        return faults
 
-    def _about_weights(self, info: OptimizerInfo, keys: list[int], values: Sequence[Sequence[float]]) -> list[Alarm]:
+    def _about_weights(self, info: OptimizerInfo, keys: list[int], values: Sequence[Sequence[float]]) -> list[Fault]:
         """Infinity counts only after such a gradient, since a program may mask weights with it."""
         last, step = self._readings.pop(info, None), info.last_step
         if last is None or step is None:
@@ -134,18 +128,18 @@ class NonFiniteGradient(Rule):
         )
         kind = "NaN" if any(map(math.isnan, values[keys.index(first)])) else "infinite"
         advice = (
-            f"{_CAUSES}. To have the forward operation named, run again with `--on-violation anomaly --check-iters "
+            f"{_CAUSES}. To have the forward operation named, run again with `--on-fault anomaly --check-iters "
             f'{step.iteration + 1}`; in Python, `on_violation="anomaly"`'
         )
         is_own_doing = step is last.step() and not last.doomed
         message = f"{{stepped}}.step() made finite weights {kind} {when}: {name}{others}"
         advice = _OWN_DOING if is_own_doing else advice
-        return [Alarm(self, step.place, message, advice, {"stepped": info}, iteration=step.iteration)]
+        return [Fault(self, step.place, message, advice, {"stepped": info}, iteration=step.iteration)]
 
-    def _about_gradient(self, step: Place | None, stops: bool) -> Alarm:
+    def _about_gradient(self, step: Place | None, stops: bool) -> Fault:
         backward = self._last_backward
         source = backward and backward.non_finite_source
-        return Alarm(
+        return Fault(
             self,
             backward.place if backward else step,
             "a gradient holds NaN or infinity" + (f", first produced by {source.operation}" if source else ""),

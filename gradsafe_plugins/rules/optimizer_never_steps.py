@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Iterable
 
 from gradsafe_plugins._torch.tensors import version_of
-from gradsafe_plugins.loop.events import Backward
-from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
-from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, without_roles
+from gradsafe_plugins.rules.orders import without_roles
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState
 
 # With no clear and no other optimizer stepping, fewer backwards than this may be one long accumulation.
 _LONGEST_ACCUMULATION = 256
@@ -30,14 +27,11 @@ class _Waiting:
 class OptimizerNeverSteps(Rule):
     """Follows each optimizer until its first step, and decides at exit."""
 
-    name = "optimizer-never-steps"
-
-    def __init__(self, loop: Loop, replicas: Replicas) -> None:
-        super().__init__(loop, replicas)
+    def setup(self) -> None:
         self._waiting: dict[OptimizerInfo, _Waiting] = {}
         self._last_watched = 0  # iteration
 
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
         if not now.checks_order:
             return ()
         self._last_watched = backward.iteration
@@ -54,9 +48,9 @@ class OptimizerNeverSteps(Rule):
                 waiting.was_cleared = any(gradient.discarded for gradient in info.gradients)
         return ()
 
-    def at_exit(self, now: Moment) -> Iterable[Alarm]:
+    def at_exit(self, now: RunState) -> Faults:
         return [
-            Alarm(
+            Fault(
                 self,
                 info.created or waiting.last.place,
                 "{stepped}'s parameters get gradient, but it never steps",
@@ -64,6 +58,7 @@ class OptimizerNeverSteps(Rule):
                 {"stepped": info},
                 backward=waiting.last,
                 since=waiting.last.serial,
+                hint="{stepped} gets gradient but has not stepped yet",
             )
             for info, waiting in self._waiting.items()
             if info.last_step is None
@@ -73,7 +68,7 @@ class OptimizerNeverSteps(Rule):
             and (waiting.was_cleared or now.updates > 1 or waiting.backwards > _LONGEST_ACCUMULATION)
         ]
 
-    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+    def corrected_order(self, fault: Fault, actual: Order, names: dict[str, str]) -> Order:
         return [*without_roles(actual), TimelineEntry("step", None, [names["stepped"]], note="add this step")]
 
 

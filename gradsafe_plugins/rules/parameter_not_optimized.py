@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Iterable
 
 from torch import nn
 from torch.optim import Optimizer
 
 from gradsafe_plugins._python.heap import instances_of
-from gradsafe_plugins.loop.events import Backward, Step
 from gradsafe_plugins.loop.graph import leaves_in, roots_of
-from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
-from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.loop.wiring import sounds_fixed, stamp_of
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Rule, RunState, Step
 from gradsafe_plugins.rules.wiring_notes import MAX_SEARCHES, Case, grouped, verdicts
 from gradsafe_plugins.source.module_tree import ModuleTree
 from gradsafe_plugins.source.places import Place
@@ -35,17 +31,14 @@ _HIDDEN = (
 class ParameterNotOptimized(Rule):
     """Finds such leaves in a few graphs, and looks up their modules only if the next backward finds them unchanged."""
 
-    name = "parameter-not-optimized"
-
-    def __init__(self, loop: Loop, replicas: Replicas) -> None:
-        super().__init__(loop, replicas)
+    def setup(self) -> None:
         self._backwards: Counter[object] = Counter()  # by call site
         self._noticed: dict[object, set[object]] = {}  # by call site: the stamps of the leaves in its last graph
         self._settled: set[int] = set()  # ids of the parameters that were optimized once, or have been looked up
         self._searches = 0
         self._cases: list[Case] = []
 
-    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+    def before_step(self, step: Step, now: RunState) -> Faults:
         if step.optimizer.last_step is None:
             self._settled.update(map(id, step.optimizer.parameters()))
         if self._cases and step.optimizer.has_assigned_gradient():
@@ -53,15 +46,15 @@ class ParameterNotOptimized(Rule):
             self._cases = [case for case in self._cases if case.optimizer is step.optimizer]
         return ()
 
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
         site = backward.identity
-        if now.is_watching and backward.receivers and len(self._backwards) <= _MAX_SITES:
+        if now.checks_fully and backward.receivers and len(self._backwards) <= _MAX_SITES:
             self._backwards[site] += 1
             if self._noticed.get(site) or self._backwards[site] in _LOOKS:
-                self.survey(backward)
+                self.after_sampled_backward(backward)
         return ()
 
-    def survey(self, backward: Backward) -> bool:
+    def after_sampled_backward(self, backward: Backward) -> bool:
         if backward.accumulates and self._searches < MAX_SEARCHES and not self._is_sharded():
             strays, before = self._strays(backward), self._noticed.pop(backward.identity, None)
             if before:
@@ -70,13 +63,13 @@ class ParameterNotOptimized(Rule):
                 self._noticed[backward.identity] = set(map(stamp_of, strays))
         return bool(self._noticed)
 
-    def at_exit(self, now: Moment) -> Iterable[Alarm]:
+    def at_exit(self, now: RunState) -> Faults:
         for standing in verdicts(self.loop.wiring, self._cases):
             first = standing[0][0]
             facts = [
                 f"{words} gets gradient, is in no optimizer and never changes{case.cause}" for case, words in standing
             ]
-            yield Alarm(
+            yield Fault(
                 self,
                 first.place,
                 "\n".join(facts),

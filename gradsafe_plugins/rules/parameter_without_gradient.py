@@ -6,20 +6,17 @@ import inspect
 import weakref
 from dataclasses import dataclass
 from types import CodeType
-from typing import Iterable, Iterator, NamedTuple
+from typing import Iterator, NamedTuple
 
 from torch import nn
 
 from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, function_of, is_torchs
 from gradsafe_plugins._torch.modules import children_of, own_parameters, parameters_in
-from gradsafe_plugins.loop.events import Backward, Step
 from gradsafe_plugins.loop.graph import leaf_of, nodes_in, roots_of, walk
-from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
-from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.loop.wiring import sounds_fixed
 from gradsafe_plugins.report.roots import is_installed
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Rule, RunState, Step
 from gradsafe_plugins.rules.wiring_notes import MAX_SEARCHES, Case, grouped, verdicts
 from gradsafe_plugins.source import statements
 from gradsafe_plugins.source.module_tree import ModuleTree
@@ -65,10 +62,7 @@ class _Sign(NamedTuple):
 class ParameterWithoutGradient(Rule):
     """Modules are not hooked. One is known to run if it saves a tensor, or if a checkpoint without a graph holds it."""
 
-    name = "parameter-without-gradient"
-
-    def __init__(self, loop: Loop, replicas: Replicas) -> None:
-        super().__init__(loop, replicas)
+    def setup(self) -> None:
         self._unfed: weakref.WeakKeyDictionary[OptimizerInfo, _Unfed] = weakref.WeakKeyDictionary()
         self._fed: set[int] = set()  # ids of the parameters that had gradient at some optimizer's step
         self._has_trained = False
@@ -76,9 +70,9 @@ class ParameterWithoutGradient(Rule):
         self._searches = 0
         self._cases: list[Case] = []
 
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
         """Just before a look, find the unfed parameters that this backward reached through a Function."""
-        if now.is_watching and backward.accumulates:
+        if now.checks_fully and backward.accumulates:
             self._has_trained |= bool(backward.receivers)
             due = [item.parameters for item in list(self._unfed.values()) if item.steps + 1 in _LOOKS]
             if any(due) and not backward.has_inputs:
@@ -99,9 +93,9 @@ class ParameterWithoutGradient(Rule):
                     cause = _WITHHELD[0].format(function.__name__), _WITHHELD[1]
                     self._withheld.update(dict.fromkeys(keys, _Sign(keys, place, cause)))
 
-    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+    def before_step(self, step: Step, now: RunState) -> Faults:
         optimizer = step.optimizer
-        if not now.is_watching or not self._has_trained or optimizer.sharding is not None:
+        if not now.checks_fully or not self._has_trained or optimizer.sharding is not None:
             return ()
         unfed = self._unfed.get(optimizer)
         if unfed is None or (unfed.parameters and unfed.steps < _LOOKS[-1]):
@@ -115,11 +109,11 @@ class ParameterWithoutGradient(Rule):
                 self._look_up(step, unfed.parameters)
         return ()
 
-    def at_exit(self, now: Moment) -> Iterable[Alarm]:
+    def at_exit(self, now: RunState) -> Faults:
         for standing in verdicts(self.loop.wiring, self._cases):
             first = standing[0][0]
             facts = [f"{words} runs and is optimized, but never gets gradient{case.cause}" for case, words in standing]
-            yield Alarm(
+            yield Fault(
                 self,
                 first.place,
                 "\n".join(facts),

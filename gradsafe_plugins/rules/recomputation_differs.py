@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterable
-
-from gradsafe_plugins.loop.events import Backward
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Rule, RunState
 from gradsafe_plugins.source.places import line_of
 
 _ADVICE = (
@@ -18,15 +15,13 @@ _IF_WRITTEN = "a checkpointed function runs twice, so make this write after back
 class RecomputationDiffers(Rule):
     """Reports each checkpoint, or each write that makes one differ."""
 
-    name = "recomputation-differs"
-
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
         if not backward.differences or backward.has_lost_values:  # that finding names the cause
             return
         firsts = {line_of(it.first.write.place if it.first.write else it.checkpoint): it for it in backward.differences}
         reported = {read.culprit for read in backward.faulty_reads}
         for checkpoint, first, detail in (difference for line, difference in firsts.items() if line not in reported):
-            yield Alarm(
+            yield Fault(
                 self,
                 first.write.place if first.write else checkpoint,
                 f"the recomputation of a checkpoint {detail}, so the gradient is not that of the loss",

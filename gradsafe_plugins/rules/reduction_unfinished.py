@@ -10,10 +10,9 @@ from torch import nn
 
 from gradsafe_plugins._torch import ddp
 from gradsafe_plugins._torch.modules import parameters_in
-from gradsafe_plugins.loop.events import Backward
 from gradsafe_plugins.loop.registration import full_name, largest_parts
 from gradsafe_plugins.rules.refusals import refusal_in
-from gradsafe_plugins.rules.rule import Alarm, Rule, listed
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Rule, listed
 from gradsafe_plugins.source import statements
 from gradsafe_plugins.source.bytecode import ATTRIBUTE_LOADS, instructions_of, variables_loaded
 from gradsafe_plugins.source.ctx_uses import code_of
@@ -79,9 +78,7 @@ _NAMELESS = "DDP waits for the gradient of some parameters, and gradsafe cannot 
 class ReductionUnfinished(Rule):
     """Explains the error from the reducer and the log of operations. It does nothing while a run is healthy."""
 
-    name = "reduction-unfinished"
-
-    def at_error(self, error: BaseException) -> Iterable[Alarm]:
+    def at_error(self, error: BaseException) -> Faults:
         refusal = refusal_in(error, f"{_ERROR}|{_IN_LIGHTNINGS_WORDS}")
         failures = [] if refusal is None else self.replicas.failures(_ERROR)
         if refusal is None or not failures:
@@ -96,7 +93,7 @@ class ReductionUnfinished(Rule):
         for place, causes in by_line.values() or [(None, {})]:
             facts = [f"DDP waits for the gradient of {listed(names, 8)}: {it.fact}" for it, names in causes.items()]
             cause = next(iter(causes), _UNKNOWN)
-            yield Alarm(
+            yield Fault(
                 self,
                 place,
                 "\n".join(facts) or _NAMELESS,

@@ -1,166 +1,146 @@
-"""The interface of a rule (events in, alarms out), and what several rules have in common."""
+"""This module defines `Rule`, which every rule subclasses, and the objects that a rule gets and returns.
+
+The session (session/policy.py) calls each rule at every backward, at every optimizer step and when the run ends. A rule
+only reads, and returns a `Fault` for each fault. The session turns that into a finding, shows it once for each
+line, and decides whether the run stops.
+
+The rule `step-with-zero-lr` would be two files. The first is rules/step_with_zero_lr.py:
+
+    class StepWithZeroLr(Rule):
+        def before_step(self, step: Step, now: RunState) -> Faults:
+            optimizer = step.optimizer.optimizer()  # `step.optimizer` describes it, and holds a weak reference to it
+            if optimizer is not None and all(group["lr"] == 0 for group in optimizer.param_groups):
+                message, advice = "{stepped} steps with a learning rate of 0", "give {stepped} a positive `lr`"
+                yield Fault(self, step.place, message, advice, {"stepped": step.optimizer})
+
+The second is explanations/step-with-zero-lr.md, which registers the rule and gives its severity. Copy a page beside it.
+The tests run the page's two programs, and expect your finding from the first and none from the second. Finally, run
+`gradsafe explain --markdown > docs/rules.md`.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import ClassVar, Iterable, NamedTuple, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Iterable, List, NamedTuple, Sequence
 
 from gradsafe_plugins.explanations import SEVERITIES
-from gradsafe_plugins.loop.events import Backward, Read, Step, Write
+from gradsafe_plugins.loop.events import Backward, Read, Step
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
-from gradsafe_plugins.source.places import NOWHERE, Place
+from gradsafe_plugins.source.places import Place
 
-_BEFORE_LOSS = "; it cannot be repaired: "
-# The advice where weights move between two backwards that both train them.
-SHARPNESS = (
-    "run the forward again after this {0}, if that loss is meant to see the moved weights, as in sharpness-aware "
-    "training (SAM). A copy of the old weights, which is all that a repair or a clone gives, takes the gradient as if "
-    "they had not moved: that turns SAM into plain SGD, with no sharpness term. "
-    "If the old weights are meant, make the {0} after that backward"
-)
+# A small rule needs no other import. `Backward` and `Step` each describe one call, and list their fields.
+__all__ = ["Backward", "Fault", "Faults", "Order", "Rule", "RunState", "Step", "listed"]
 
 
-class Moment(NamedTuple):
-    """Where the run stands when a rule is asked."""
+class RunState(NamedTuple):
+    """A `RunState` tells a rule how far the run has come, and how much work it may do now."""
 
-    checks_order: bool  # every backward, step and clear has been seen
-    policy: str
-    anomaly_on: bool = False
-    iteration: int = 0
-    accumulation_start: int = 0  # the iteration whose gradient is the oldest that the next step should apply
-    updates: int = 0  # iterations with a step, in this window
-    scaled: bool = False  # inside GradScaler.step
-    accumulation_serial: int = 0  # when the accumulation began; a run that starts again reuses iteration numbers
-    is_watching: bool = False  # also, the window is open, so a rule may walk the graph or wait for the device
-    reads_values: bool = False  # in the window, in a later iteration whose values are checked, and at exit
+    checks_order: bool  # gradsafe has seen every backward, step and `zero_grad`, so a missing one is really missing
+    on_violation: str  # the user's setting: "patch", "raise", "anomaly" or "warn"
+    anomaly_on: bool = False  # gradsafe has switched PyTorch's anomaly mode on
+    iteration: int = 0  # counted from 0
+    accumulation_start: int = 0  # the first iteration whose gradient the next step should apply
+    updates: int = 0  # how many of the fully checked iterations had a step
+    in_scaler_step: bool = False  # `GradScaler.step` is running
+    accumulation_serial: int = 0  # the `serial` (the number in the order of all events) at which accumulation began
+    checks_fully: bool = False  # this is one of the first `check_iters` iterations, so a rule may walk the graph
+    reads_values: bool = False  # a rule may read the values of tensors, which waits for the device
 
 
 @dataclass
-class Alarm:
-    """A rule's verdict, before any site is formatted or any name looked up."""
+class Fault:
+    """A `Fault` is one occurrence of a fault. Only the first four fields are required.
+
+    A `Place` is a stack of the user's lines. Rules take one from an event, such as `step.place`.
+    """
 
     rule: Rule
-    culprit: Place | None
-    message: str  # message and advice may name an optimizer by its role: "{stepped}"
-    advice: str
+    culprit: Place | None  # the line that the user has to change, if it is known
+    message: str  # what is wrong, in lower case and with no full stop
+    advice: str  # what to do about it, in the same style
+    # For each key, such as "stepped", the texts may hold "{stepped}", which becomes the user's name for that optimizer.
     optimizers: dict[str, OptimizerInfo] = field(default_factory=dict)
-    operation: str | None = None
-    victims: Sequence[Read] = ()
-    backward: Backward | None = None
-    since: int | None = None  # of an ordering fault: the serial of the first event involved
-    stops: bool = False  # nothing can be repaired
-    skips_step: bool = False
-    only_warns: bool = False  # the rule is an error only where torch raises
-    stock_raises: bool = False
-    forward_traceback: str | None = None
-    iteration: int | None = None  # of the fault, if it is decided later
-    hint: str = "{stepped} gets gradient but has not stepped yet"  # said when the window closes, if it waits for exit
-    overrules: Sequence[tuple[str, Place | None]] = ()  # the rule and culprit of findings that this explains better
-    origin: Place | None = None  # where the tensor or the parameter came from
-    cure: str = ""  # in a few words, for the corrected order
+    operation: str | None = None  # the in-place operation at the culprit, such as "add_"
+    victims: Sequence[Read] = ()  # further lines to show, such as those that saved an overwritten tensor
+    backward: Backward | None = None  # a backward whose line is shown too
+    origin: Place | None = None  # the line that made the tensor or the parameter
+    since: int | None = None  # the `serial` of the first event to show, if the finding shows the order of events
+    order_note: str = ""  # the advice in a few words, for `Rule.corrected_order` to use
+    stops: bool = False  # the run must not go on
+    stock_raises: bool = False  # PyTorch would raise without gradsafe too
+    skips_step: bool = False  # the coming optimizer step must be skipped
+    only_warns: bool = False  # this occurrence is a warning, whatever the severity of the rule
+    forward_traceback: str | None = None  # the traceback that anomaly mode recorded
+    iteration: int | None = None  # the iteration of the fault, if that is not the current one
+    overrules: Sequence[tuple[str, Place | None]] = ()  # the rule and the culprit of each finding that this replaces
+    hint: str = ""  # for `at_exit`: a line to print after the first `check_iters` iterations, long before the finding
 
     @property
     def severity(self) -> str:
         return "warning" if self.only_warns else SEVERITIES[self.rule.name]
 
 
-@dataclass
-class Entry(TimelineEntry):
-    """An entry that still knows its event, while the corrected order is worked out."""
-
-    place: Place = NOWHERE  # the very object of that step or backward
-    named: dict[OptimizerInfo, str] = field(default_factory=dict)  # its optimizers, the most involved first
+Faults = Iterable[Fault]
+Order = List[TimelineEntry]
 
 
 class Rule:
-    """One kind of fault. A run has one instance, which may keep state; it changes nothing of the program's."""
+    """A rule finds one kind of fault. Override the methods that it needs, and change nothing of the user's program.
+
+    Each run makes one instance. `after_backward` and `before_step` run in every iteration, so keep them cheap. They
+    may return None if they only take notes. `self.loop` holds all that is known about the training loop,
+    `self.gradients` says which backwards have added to each `.grad`, and `self.replicas` describes the DDP models.
+    """
 
     name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls.name = cls.__module__.rpartition(".")[2].replace("_", "-")
 
     def __init__(self, loop: Loop, replicas: Replicas) -> None:
         self.loop = loop
         self.gradients = loop.gradients
         self.replicas = replicas
+        self.setup()
 
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
-        """Also after one that failed. Its graph is still there."""
+    def setup(self) -> None:
+        """Create the state that the rule keeps during a run."""
+
+    def after_backward(self, backward: Backward, now: RunState) -> Faults | None:
+        """Check a `backward` or `autograd.grad` that has returned or raised. Its graph can still be walked."""
         return ()
 
-    def after_failure(self, backward: Backward) -> None:
-        """Look at the graph of a backward that PyTorch's error has ended, for an alarm that `at_error` will give."""
+    def after_failed_backward(self, backward: Backward) -> None:
+        """Take notes for `at_error` from the graph of a backward that has raised."""
 
-    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
-        """The parameters hold the gradient that is about to be applied."""
-        return ()
-
-    def survey(self, backward: Backward) -> bool:
-        """After the window, at ever longer intervals. Its graph is still there. Return whether to see the next too."""
+    def after_sampled_backward(self, backward: Backward) -> bool:
+        """Take notes from one of a few backwards after the first `check_iters` iterations. Return True for the next."""
         return False
 
-    def at_exit(self, now: Moment) -> Iterable[Alarm]:
+    def before_step(self, step: Step, now: RunState) -> Faults | None:
+        """Check an optimizer step that is about to apply the parameters' `.grad`."""
         return ()
 
-    def at_error(self, error: BaseException) -> Iterable[Alarm]:
-        """In place of `at_exit`, if an exception ended the run. Its traceback still holds the program's variables."""
+    def at_exit(self, now: RunState) -> Faults:
+        """Report what only a whole run can show. This is also called earlier, for hints, so keep the state."""
         return ()
 
-    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
-        """Return the order with this fault cured, or nothing if that is not known to be right.
+    def at_error(self, error: BaseException) -> Faults:
+        """Explain the exception that has ended the run. The session then does not call `at_exit`."""
+        return ()
 
-        Other rules may have changed it already. `names` gives the alarm's optimizers by role.
+    def corrected_order(self, fault: Fault, order: Order, names: dict[str, str]) -> Order:
+        """Return the events in the order that fixes a fault with a `since`, or [] if no such order is known.
+
+        The rule may change `order` in place. `names` has the user's name for each key of `fault.optimizers`.
         """
         return []
 
 
-def without_roles(order: list[TimelineEntry]) -> list[TimelineEntry]:
-    return [replace(entry, role=None) for entry in order]
-
-
-def position_of(role: str, order: list[TimelineEntry]) -> int | None:
-    return {entry.role: position for position, entry in enumerate(order)}.get(role)
-
-
 def listed(names: Sequence[str], most: int = 3) -> str:
-    """Such as "`a`, `b`, `c` and 2 more"."""
+    """Return the names as they are written in a message, such as "`a`, `b`, `c` and 2 more"."""
     shown = [f"`{name}`" for name in names[:most]] + [f"{len(names) - most} more"] * (len(names) > most)
     return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
-
-
-def only_for(names: list[str], has_checkpoint: bool) -> str:
-    """A reentrant checkpoint refuses `inputs=`."""
-    inputs = f"inputs=<parameters of {', '.join(names)}>" if names else "inputs=<the parameters it is meant for>"
-    return inputs + ", with use_reentrant=False" * has_checkpoint
-
-
-def cleared_after_steps(order: list[TimelineEntry], name: str, note: str) -> list[TimelineEntry]:
-    result = []
-    for entry in without_roles(order):
-        result.append(entry)
-        if entry.kind == "step" and name in entry.optimizers:
-            result.append(TimelineEntry("clear", None, [name], note=note))
-    return result
-
-
-def by_culprit(backward: Backward, steps: bool) -> list[tuple[Write, list[Read]]]:
-    """The reads of what steps, or other writes, overwrote: one group for each guilty line."""
-    groups: dict[object, tuple[Write, list[Read]]] = {}
-    for read in backward.reads:
-        if read.write is not None and (read.write.step is not None) == steps:
-            groups.setdefault(read.culprit, (read.write, []))[1].append(read)
-    return list(groups.values())
-
-
-def loss_among(reads: list[Read]) -> str:
-    return next((read.loss for read in reads if read.loss), "")
-
-
-def with_loss(message: str, reads: list[Read]) -> str:
-    loss = loss_among(reads)
-    return f"{message}{_BEFORE_LOSS}{loss}" if loss else message
-
-
-def without_loss(message: str) -> str:
-    return message.partition(_BEFORE_LOSS)[0]

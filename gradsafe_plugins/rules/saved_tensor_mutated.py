@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Iterable
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -14,9 +13,8 @@ from gradsafe_plugins._torch.entry_points import COLLECTIVE, POINTER, TRITON
 from gradsafe_plugins._torch.tensors import describe, storage_key
 from gradsafe_plugins.loop.events import LOST_UNHOOKED, Backward, Read, Write
 from gradsafe_plugins.loop.graph import children, leaf_of, leaves_in, roots_of
-from gradsafe_plugins.loop.loop import Loop
-from gradsafe_plugins.loop.replicas import Replicas
-from gradsafe_plugins.rules.rule import SHARPNESS, Alarm, Moment, Rule, by_culprit, loss_among, with_loss
+from gradsafe_plugins.rules.overwrites import SHARPNESS, by_culprit, loss_among, with_loss
+from gradsafe_plugins.rules.rule import Fault, Faults, Rule, RunState
 from gradsafe_plugins.source.places import Line, line_of, source_of
 
 _SYMBOLS = dict(add="+", sub="-", mul="*", div="/", truediv="/", floordiv="//", mod="%", pow="**")  # noqa: C408
@@ -59,13 +57,10 @@ _MAX_CULPRITS = 256
 class SavedTensorMutated(Rule):
     """Reports each line, other than a step, whose write a backward met."""
 
-    name = "saved-tensor-mutated"
-
-    def __init__(self, loop: Loop, replicas: Replicas) -> None:
-        super().__init__(loop, replicas)
+    def setup(self) -> None:
         self._for_weights: dict[object, str] = {}  # by culprit, so that a repaired run walks the graph only once
 
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
         for write, reads in by_culprit(backward, steps=False):
             needer = f"{reads[0].operation} saved" if reads[0].operation else "was saved for backward"
             is_compiled = write.compiled or any(read.operation == COMPILED_NODE for read in reads)
@@ -74,7 +69,7 @@ class SavedTensorMutated(Rule):
                 self._for_weights[culprit] = self._advice_for_weights(write, reads, backward)
             usual = _advice(write.operation, reads[0].versionless, line_of(write.place), is_compiled)
             advice = self._for_weights.get(culprit) or usual
-            yield Alarm(
+            yield Fault(
                 self,
                 write.place,
                 with_loss(f"a tensor that {needer} was overwritten before backward read it", reads),

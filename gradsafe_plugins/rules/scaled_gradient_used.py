@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import replace
-from typing import Iterable
 
 from gradsafe_plugins.loop.events import Backward, Clip, Scale, Step
-from gradsafe_plugins.loop.loop import Loop
-from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, position_of, without_roles
+from gradsafe_plugins.rules.orders import position_of, without_roles
+from gradsafe_plugins.rules.rule import Fault, Faults, Order, Rule, RunState
 
 # A limit above this fraction of the scale may have been multiplied by it: by the value that the program read, or by
 # a constant equal to the initial one.
@@ -21,19 +19,16 @@ _LARGEST_PLAIN_LIMIT = 101
 class ScaledGradientUsed(Rule):
     """An unscale after a clip proves that the clip met scaled gradient. A direct step goes by the loss."""
 
-    name = "scaled-gradient-used"
-
-    def __init__(self, loop: Loop, replicas: Replicas) -> None:
-        super().__init__(loop, replicas)
+    def setup(self) -> None:
         self._scaled: weakref.WeakSet[Backward] = weakref.WeakSet()  # by a factor that the program has not read
 
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
         scale = self.loop.scaling.scale_in(backward) if now.checks_order else None
         if scale is not None and scale.value > 1 and not scale.was_read:
             self._scaled.add(backward)
         return ()
 
-    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+    def before_step(self, step: Step, now: RunState) -> Faults:
         optimizer, scale = step.optimizer, step.optimizer.scale
         fresh = optimizer.fresh_backwards() if scale or self._scaled else None
         if not fresh or any(backward.place is None for backward in fresh):
@@ -41,7 +36,7 @@ class ScaledGradientUsed(Rule):
         first, last = min(backward.serial for backward in fresh), max(fresh, key=lambda backward: backward.serial)
         for clip in optimizer.clips:
             if scale is not None and first < clip.serial < optimizer.unscaled_at and _ignores_scale(clip, scale):
-                yield Alarm(
+                yield Fault(
                     self,
                     clip.place,
                     "this clip meets gradient that still carries the loss scale; "
@@ -52,9 +47,9 @@ class ScaledGradientUsed(Rule):
                     {"stepped": optimizer},
                     since=first,
                 )
-        is_direct = not now.scaled and optimizer.unscaled_at < last.serial and last in self._scaled
+        is_direct = not now.in_scaler_step and optimizer.unscaled_at < last.serial and last in self._scaled
         if is_direct and not any(gradient.is_edited for gradient in optimizer.gradients):
-            yield Alarm(
+            yield Fault(
                 self,
                 step.place,
                 "{stepped}.step() applies gradient that still carries the loss scale",
@@ -65,7 +60,7 @@ class ScaledGradientUsed(Rule):
                 since=first,
             )
 
-    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+    def corrected_order(self, fault: Fault, actual: Order, names: dict[str, str]) -> Order:
         order, culprit, name = without_roles(actual), position_of("culprit", actual), names["stepped"]
         if culprit is None:
             return []

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Iterable
-
 import torch
 from torch.optim import Optimizer
 
 from gradsafe_plugins.report.phrases import counted
 from gradsafe_plugins.rules.cut_graphs import other_lines
 from gradsafe_plugins.rules.refusals import refusal_in
-from gradsafe_plugins.rules.rule import Alarm, Rule, listed
+from gradsafe_plugins.rules.rule import Fault, Faults, Rule, listed
 from gradsafe_plugins.source.module_changes import lines_that_cast
 from gradsafe_plugins.source.module_tree import ModuleTree
 from gradsafe_plugins.source.scopes import Scope
@@ -24,9 +22,7 @@ _ADVICE = (
 class ScalerNeedsFloat32(Rule):
     """Explains the error from its traceback. It does nothing while a run is healthy."""
 
-    name = "scaler-needs-float32"
-
-    def at_error(self, error: BaseException) -> Iterable[Alarm]:
+    def at_error(self, error: BaseException) -> Faults:
         refusal = refusal_in(error, "Attempting to unscale FP16 gradients", ValueError)
         optimizer = None if refusal is None else next(iter(refusal.variables(Optimizer)), None)
         if refusal is None or optimizer is None:
@@ -38,7 +34,7 @@ class ScalerNeedsFloat32(Rule):
         places = [line.place for line in lines_that_cast(set(halves), scopes)]
         subject = counted(len(halves), "float16 parameter") + (f" ({listed(names)})" if names else "")
         cause = "their dtype comes from this line" if places else "the source does not show the cast"
-        yield Alarm(
+        yield Fault(
             self,
             next(iter(places), None),
             f"a GradScaler cannot unscale float16 gradients, and {{stepped}} trains {subject}: {cause}",

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from typing import Iterable, Iterator, NamedTuple
+from typing import Iterator, NamedTuple
 
 from gradsafe_plugins._torch import sequence_numbers
 from gradsafe_plugins._torch.devices import is_inside_autocast
 from gradsafe_plugins._torch.engine import Node, is_accumulator
-from gradsafe_plugins.loop.events import Backward, Step
 from gradsafe_plugins.loop.graph import children, leaf_of, nodes_in, roots_of
-from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
-from gradsafe_plugins.loop.replicas import Replicas
-from gradsafe_plugins.report.model import TimelineEntry
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, position_of, without_roles
+from gradsafe_plugins.rules.orders import position_of, without_roles
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState, Step
 
 _CASTS = ("ToCopyBackward", "CopyBackwards")
 
@@ -30,15 +27,12 @@ class _StepInBlock(NamedTuple):
 class StaleAutocastCache(Rule):
     """After a step inside an autocast block, looks in the graph for a new node that reads an older cast."""
 
-    name = "stale-autocast-cache"
-
-    def __init__(self, loop: Loop, replicas: Replicas) -> None:
-        super().__init__(loop, replicas)
+    def setup(self) -> None:
         self._steps: weakref.WeakKeyDictionary[OptimizerInfo, _StepInBlock] = weakref.WeakKeyDictionary()
 
-    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+    def before_step(self, step: Step, now: RunState) -> Faults:
         optimizer = step.optimizer
-        if now.is_watching and self.loop.origins.can_compare and is_inside_autocast():
+        if now.checks_fully and self.loop.origins.can_compare and is_inside_autocast():
             updated = {id(gradient.parameter) for gradient in optimizer.gradients if gradient.contributions}
             since = min((backward.serial for backward in optimizer.fresh_backwards()), default=0)
             self._steps[optimizer] = _StepInBlock(sequence_numbers.next_number(), updated, since)
@@ -46,8 +40,8 @@ class StaleAutocastCache(Rule):
             self._steps.pop(optimizer, None)
         return ()
 
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
-        if not self._steps or not now.is_watching:
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
+        if not self._steps or not now.checks_fully:
             return
         uses = list(_uses_of_casts(roots_of(backward.outputs)))
         for optimizer, (first, updated, since) in list(self._steps.items()):
@@ -58,7 +52,7 @@ class StaleAutocastCache(Rule):
             )
             user, step = next(stale, None), optimizer.last_step
             if user is not None and step is not None:
-                yield Alarm(
+                yield Fault(
                     self,
                     step.place,
                     "{stepped} steps inside an autocast block, and a later forward in that block still reads "
@@ -71,7 +65,7 @@ class StaleAutocastCache(Rule):
                     since=since,
                 )
 
-    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+    def corrected_order(self, fault: Fault, actual: Order, names: dict[str, str]) -> Order:
         order, culprit = without_roles(actual), position_of("culprit", actual)
         forward = next((entry for entry in order[culprit or 0 :] if entry.kind == "forward"), None)
         if culprit is None or forward is None:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from typing import Iterable
 
 from gradsafe_plugins.loop.events import Backward, Read, Step
 from gradsafe_plugins.loop.graph import leaf_of, roots_of, walk
-from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.loop.origins import FREED_ERROR, CarrierNames, OldGraph
-from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, listed, position_of, without_roles
+from gradsafe_plugins.rules.orders import position_of, without_roles
+from gradsafe_plugins.rules.rule import Fault, Faults, Order, Rule, RunState, listed
 from gradsafe_plugins.rules.step_before_backward import StepBeforeBackward
 
 _ADVICE = (
@@ -37,14 +35,11 @@ _IF_PASSING = (
 class StaleGraph(Rule):
     """Stops a step on gradient from a graph that the same optimizer's last step has overwritten."""
 
-    name = "stale-graph"
-
-    def __init__(self, loop: Loop, replicas: Replicas) -> None:
-        super().__init__(loop, replicas)
+    def setup(self) -> None:
         self._saw_stale_gradient = False
         self._carriers: weakref.WeakKeyDictionary[Backward, CarrierNames] = weakref.WeakKeyDictionary()
 
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
         """A run that stops at the backward cannot wait for the step to say whom the gradient was for."""
         self._saw_stale_gradient |= bool(backward.stale)
         if FREED_ERROR in backward.failure:
@@ -55,9 +50,9 @@ class StaleGraph(Rule):
         is_lost = any(read.loss for read in backward.reads)
         if is_lost and not backward.reasons_to_stop:  # it could not finish
             return self._behind_lost_weights(backward)
-        return self._foregone(backward) if is_lost or now.policy == "raise" or now.anomaly_on else ()
+        return self._foregone(backward) if is_lost or now.on_violation == "raise" or now.anomaly_on else ()
 
-    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+    def before_step(self, step: Step, now: RunState) -> Faults:
         optimizer = step.optimizer
         found: dict[Backward, list[Read]] = {}
         for gradient in optimizer.gradients if self._saw_stale_gradient else ():
@@ -65,16 +60,16 @@ class StaleGraph(Rule):
                 read, optimizers = backward.stale.get(id(gradient.parameter), (None, ()))
                 if read is not None and optimizer in optimizers:
                     found.setdefault(backward, []).append(read)
-        return [self._alarm(optimizer, backward, reads) for backward, reads in found.items()]
+        return [self._fault(optimizer, backward, reads) for backward, reads in found.items()]
 
-    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+    def corrected_order(self, fault: Fault, actual: Order, names: dict[str, str]) -> Order:
         order, culprit, made = without_roles(actual), position_of("culprit", actual), position_of("saved", actual)
-        backward = alarm.backward
+        backward = fault.backward
         # If it is meant for an optimizer that has not stepped, a new forward would only turn it into a leak.
         if culprit is None or backward is None or (backward.stale and not _is_stale_for_all(backward)):
             return []
-        if alarm.cure == _MADE_ONCE and made is not None:
-            order[made].note = alarm.cure
+        if fault.order_note == _MADE_ONCE and made is not None:
+            order[made].note = fault.order_note
             return order
         # The state goes into the first forward since the last backward.
         start = max((at + 1 for at in range(culprit) if order[at].kind in ("backward", "step")), default=0)
@@ -82,16 +77,16 @@ class StaleGraph(Rule):
         if forward is None:
             order.insert(culprit, TimelineEntry("forward", note=_ANEW))
         else:
-            forward.note = alarm.cure or _ANEW
+            forward.note = fault.order_note or _ANEW
         return order
 
-    def _freed(self, backward: Backward, old: OldGraph, now: Moment) -> Alarm:
+    def _freed(self, backward: Backward, old: OldGraph, now: RunState) -> Fault:
         carriers = self.loop.origins.carriers(backward, old.freed_by)
         advice, cure = _ADVICE, _detached(carriers)
         if old.entrances:
             advice = (_IF_REMADE if old.is_remade else _IF_MADE_ONCE).format(_named(carriers) or "that value")
             cure = cure if old.is_remade else _MADE_ONCE
-        return Alarm(
+        return Fault(
             self,
             backward.place,
             "this backward reached a graph that an earlier iteration's backward has freed" + _carried_by(carriers),
@@ -101,16 +96,16 @@ class StaleGraph(Rule):
             since=min((read.serial for read in old.entrances), default=backward.serial) if now.checks_order else None,
             stops=True,
             stock_raises=True,
-            cure=cure,
+            order_note=cure,
         )
 
-    def _foregone(self, backward: Backward) -> list[Alarm]:
+    def _foregone(self, backward: Backward) -> list[Fault]:
         """The gradient can be meant for no other optimizer."""
         if not backward.receivers or not _is_stale_for_all(backward):
             return []
-        return [self._alarm(next(iter(backward.receivers)), backward, [read for read, _ in backward.stale.values()])]
+        return [self._fault(next(iter(backward.receivers)), backward, [read for read, _ in backward.stale.values()])]
 
-    def _behind_lost_weights(self, backward: Backward) -> list[Alarm]:
+    def _behind_lost_weights(self, backward: Backward) -> list[Fault]:
         """All that a backward which could not be repaired leads to belongs to the optimizer that stepped."""
         reads = [read for read in backward.reads if read.loss and read.write and read.write.step]
         stepped = {read.write.step.optimizer for read in reads if read.write and read.write.step}
@@ -120,12 +115,12 @@ class StaleGraph(Rule):
         reached = (self.gradients.of(leaf) for leaf in leaves if leaf is not None)
         if {owner for gradient in reached if gradient for owner in gradient.owners} != stepped:
             return []
-        return [self._alarm(stepped.pop(), backward, reads)]
+        return [self._fault(stepped.pop(), backward, reads)]
 
-    def _alarm(self, optimizer: OptimizerInfo, backward: Backward, reads: list[Read]) -> Alarm:
+    def _fault(self, optimizer: OptimizerInfo, backward: Backward, reads: list[Read]) -> Fault:
         steps = {read.write.step for read in backward.reads if read.write and read.write.step}
         carriers = self._carriers.get(backward, [])
-        return Alarm(
+        return Fault(
             self,
             backward.place,
             "{stepped} was about to step on gradient from a graph that was built before its last step"
@@ -138,7 +133,7 @@ class StaleGraph(Rule):
             stops=True,
             stock_raises=any(read.stock_raises for read in backward.reads),
             overrules=[(StepBeforeBackward.name, step.place) for step in steps],
-            cure=_detached(carriers),
+            order_note=_detached(carriers),
         )
 
 

@@ -4,29 +4,16 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import replace
-from typing import Iterable, NamedTuple
+from typing import NamedTuple
 
 from gradsafe_plugins._torch.saved_tensors import saves_tensors
-from gradsafe_plugins.loop.events import Backward, Step
 from gradsafe_plugins.loop.graph import children, leaf_of
-from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
-from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.loop.routes import Route, Routes
 from gradsafe_plugins.loop.shards import LOST_SHARDED
-from gradsafe_plugins.report.model import TimelineEntry
-from gradsafe_plugins.rules.rule import (
-    SHARPNESS,
-    Alarm,
-    Entry,
-    Moment,
-    Rule,
-    by_culprit,
-    loss_among,
-    only_for,
-    with_loss,
-    without_roles,
-)
+from gradsafe_plugins.rules.orders import EventEntry, only_for, without_roles
+from gradsafe_plugins.rules.overwrites import SHARPNESS, by_culprit, loss_among, with_loss
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState, Step
 
 # `inputs=` and `autograd.grad`, which the other advice relies on, do not work on sharded weights.
 _IF_SHARDED = "run the forward again after the step, or run every backward that reads these weights before it"
@@ -62,20 +49,17 @@ class _Facts(NamedTuple):
 class StepBeforeBackward(Rule):
     """Reports each step whose update a backward met."""
 
-    name = "step-before-backward"
-
-    def __init__(self, loop: Loop, replicas: Replicas) -> None:
-        super().__init__(loop, replicas)
-        self._routes = Routes(self.gradients, loop.origins)
+    def setup(self) -> None:
+        self._routes = Routes(self.gradients, self.loop.origins)
         self._facts: weakref.WeakKeyDictionary[Backward, _Facts] = weakref.WeakKeyDictionary()
 
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
         for write, reads in by_culprit(backward, steps=True):
             step, route = write.step, self._routes.of(backward)
             assert step is not None
             if backward not in self._facts:
                 self._facts[backward] = self._study(backward, route)
-            yield Alarm(
+            yield Fault(
                 self,
                 step.place,
                 with_loss("{stepped}.step() overwrote weights that a later backward still needed", reads),
@@ -106,10 +90,10 @@ class StepBeforeBackward(Rule):
         is_shared = any(other.retains_graph and steps[0].serial < other.serial for _, other in recent)
         return _Facts(steps, not is_pinned, is_new, is_shared, route.has_checkpoint)
 
-    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+    def corrected_order(self, fault: Fault, actual: Order, names: dict[str, str]) -> Order:
         """An order in which each step applies the gradient that it does in the repaired run."""
-        order, backward = without_roles(actual), alarm.backward
-        if backward is None or alarm.advice == _IF_SHARDED or not self._facts[backward].can_move:
+        order, backward = without_roles(actual), fault.backward
+        if backward is None or fault.advice == _IF_SHARDED or not self._facts[backward].can_move:
             return []
         steps, _, has_new_forward, shares_graph, has_checkpoint = self._facts[backward]
         stale = {step.optimizer for step in steps} - backward.applied
@@ -118,7 +102,7 @@ class StepBeforeBackward(Rule):
             if early is None or at is None:
                 return []
             entry, needer = order[early], order[at]
-            assert isinstance(needer, Entry)
+            assert isinstance(needer, EventEntry)
             if early > at:
                 continue
             if not has_new_forward and any(it.kind == "forward" for it in order[early:at]):
@@ -127,7 +111,7 @@ class StepBeforeBackward(Rule):
             kept = [name for name in needer.optimizers if name in users.values()]
             if needer.optimizers and not kept:
                 return []
-            if kept != needer.optimizers or (alarm.stops and backward.accumulates and not kept):
+            if kept != needer.optimizers or (fault.stops and backward.accumulates and not kept):
                 order[at] = replace(needer, optimizers=kept, note=only_for(kept, has_checkpoint))
             moved = _with_step_later(order[early : at + 1], entry.optimizers[0])
             if not moved and users and all(info.last_clear for info in users):
@@ -148,11 +132,11 @@ def _keeps(info: OptimizerInfo, backward: Backward) -> bool:
     return info in backward.applied or any(backward in mix for mix in info.distinct_contributions())
 
 
-def _position(event: Step | Backward, order: list[TimelineEntry]) -> int | None:
-    return next((at for at, it in enumerate(order) if isinstance(it, Entry) and it.place is event.place), None)
+def _position(event: Step | Backward, order: Order) -> int | None:
+    return next((at for at, it in enumerate(order) if isinstance(it, EventEntry) and it.place is event.place), None)
 
 
-def _split(entries: list[TimelineEntry], names: list[str]) -> tuple[list[TimelineEntry], list[TimelineEntry]]:
+def _split(entries: Order, names: list[str]) -> tuple[Order, Order]:
     """Return what concerns these optimizers, and the rest. A clear of several may be in both."""
     theirs, rest = [], []
     for entry in entries:
@@ -165,13 +149,13 @@ def _split(entries: list[TimelineEntry], names: list[str]) -> tuple[list[Timelin
     return theirs, rest
 
 
-def _with_step_later(entries: list[TimelineEntry], name: str) -> list[TimelineEntry]:
+def _with_step_later(entries: Order, name: str) -> Order:
     """Move the first entry, with its clears, behind the last. Nothing in between may work on its gradient."""
     moved, rest = _split(entries, [name])
     return [*rest, *moved] if all(entry.kind == "clear" for entry in moved[1:]) else []
 
 
-def _with_backward_earlier(entries: list[TimelineEntry], must_retain: bool) -> list[TimelineEntry]:
+def _with_backward_earlier(entries: Order, must_retain: bool) -> Order:
     """Move the last entry, with its clears, before the first. Its loss must be ready by then."""
     *between, backward = entries
     clears, rest = _split(between, backward.optimizers)

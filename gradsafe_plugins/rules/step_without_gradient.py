@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Iterable
 
 from gradsafe_plugins._torch.devices import is_all_zero
-from gradsafe_plugins.loop.events import Backward, Step
-from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.optimizers import Gradient, OptimizerInfo
-from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, position_of, without_roles
+from gradsafe_plugins.rules.orders import position_of, without_roles
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState, Step
 
 _LEAST_CLEARED = 4  # steps in a row
 _NOTHING_FRESH = "{stepped}.step() has no fresh gradient"
@@ -42,17 +39,14 @@ class _Unfed:
 class StepWithoutGradient(Rule):
     """Looks for a fresh contribution, unless the optimizer has other ways to its update."""
 
-    name = "step-without-gradient"
-
-    def __init__(self, loop: Loop, replicas: Replicas) -> None:
-        super().__init__(loop, replicas)
+    def setup(self) -> None:
         # By optimizer and line, once that has applied gradient: in how many steps in a row it was cleared too early.
         self._cleared: dict[object, int] = {}
         self._unfed: dict[int, _Unfed] = {}  # by the id of the first parameter, which a later optimizer may take over
         self._last_backward = 0  # the serial of one that accumulates
         self._has_trained = False
 
-    def after_backward(self, backward: Backward, now: Moment) -> Iterable[Alarm]:
+    def after_backward(self, backward: Backward, now: RunState) -> Faults:
         if backward.accumulates:
             self._last_backward = backward.serial
         if backward.receivers:
@@ -61,7 +55,7 @@ class StepWithoutGradient(Rule):
                 self._unfed.pop(_key(info), None)
         return ()
 
-    def before_step(self, step: Step, now: Moment) -> Iterable[Alarm]:
+    def before_step(self, step: Step, now: RunState) -> Faults:
         optimizer = step.optimizer
         if step.has_swapped:
             message, advice = _SWAPPED, _SWAP_LATER
@@ -89,7 +83,7 @@ class StepWithoutGradient(Rule):
             return
         unfed = self._unfed.pop(_key(optimizer), None)
         began = unfed.first.iteration if unfed else None
-        yield Alarm(
+        yield Fault(
             self, step.place, message, advice, {"stepped": optimizer}, since=optimizer.used_at + 1, iteration=began
         )
 
@@ -120,12 +114,12 @@ class StepWithoutGradient(Rule):
             return last is None or step.iteration < _LEAST_CLEARED
         return last is None or not self.loop.origins.has_saved_since(last.serial)
 
-    def at_exit(self, now: Moment) -> Iterable[Alarm]:
+    def at_exit(self, now: RunState) -> Faults:
         for unfed in self._unfed.values():
             step = unfed.last
             # Later steps were not checked; or one part is frozen on purpose, while the rest trains.
             if step.optimizer.last_step is step and not (unfed.is_frozen and self._has_trained):
-                yield Alarm(
+                yield Fault(
                     self,
                     step.place,
                     _NEVER + ": they are all frozen" * unfed.is_frozen,
@@ -136,7 +130,7 @@ class StepWithoutGradient(Rule):
                     hint="{stepped} steps, but none of its parameters has had gradient so far",
                 )
 
-    def corrected(self, alarm: Alarm, actual: list[TimelineEntry], names: dict[str, str]) -> list[TimelineEntry]:
+    def corrected_order(self, fault: Fault, actual: Order, names: dict[str, str]) -> Order:
         """Clear before the backwards, or add the missing one. No order cures a backward that misses the weights."""
         name, order, step = names["stepped"], without_roles(actual), position_of("culprit", actual)
         if step is None:

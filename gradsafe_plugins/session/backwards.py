@@ -206,7 +206,7 @@ class Backwards:
         if course.phase is Phase.WATCHING and backward.receivers:
             self._window.expect_steps()
         self._steps.after_backward()
-        self._policy.after_backward(backward, course.moment())
+        self._policy.after_backward(backward, course.run_state())
         self._reporter.tell_pending(self._window.iteration)
         course.settle(after_event=True)
 
@@ -259,4 +259,4 @@ class Backwards:
             self._course.carriers.look()
         if not any(read.loss for read in backward.reads):
             backward.reads.clear()  # it is about to be run again, or the error is not ours
-        self._policy.after_backward(backward, self._course.moment())
+        self._policy.after_backward(backward, self._course.run_state())

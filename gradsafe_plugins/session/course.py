@@ -13,7 +13,7 @@ from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.events import Backward, Read
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.report.model import MAX_VICTIMS
-from gradsafe_plugins.rules.rule import Moment
+from gradsafe_plugins.rules.rule import RunState
 from gradsafe_plugins.saved.engine import Engine
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK
 from gradsafe_plugins.session.carriers import Carriers
@@ -67,14 +67,14 @@ class Course:
         self._searches: Counter[object] = Counter()  # by culprit: windows that were opened to find its victims
         self._sampled: dict[object, set[int]] = {}  # by culprit: the ids of the modules that have written
 
-    def moment(self, scaled: bool = False) -> Moment:
+    def run_state(self, scaled: bool = False) -> RunState:
         window, plan = self._window, self.plan
         checks_order = plan.gradients and not self._reporter.has_stopped
         policy = self._reporter.settings.on_violation
         counts = window.iteration, window.accumulation_start, window.updates
         is_watching = checks_order and plan.phase is Phase.WATCHING
         serial, reads_values = window.accumulation_serial, checks_order and plan.checksums
-        return Moment(checks_order, policy, plan.anomaly, *counts, scaled, serial, is_watching, reads_values)
+        return RunState(checks_order, policy, plan.anomaly, *counts, scaled, serial, is_watching, reads_values)
 
     def start(self) -> None:
         self._running = True
@@ -117,7 +117,7 @@ class Course:
         """The compiler has found that a backward would make these reads, and cannot build it."""
         with our_code(), self.lock:
             backward = Backward(None, self.new_event(), self._window.iteration, reads=reads)
-            self._policy.after_backward(backward, self.moment())
+            self._policy.after_backward(backward, self.run_state())
 
     def arm(self) -> None:
         """The program has begun to train."""
@@ -238,5 +238,5 @@ class Course:
         self._reporter.tell_pending(self._window.iteration)
         if not self._window.reopenings:
             self._reporter.tell_summary()
-            for alarm in self._policy.foresee_exit(self.moment()):
-                self._reporter.hint(alarm)
+            for fault in self._policy.foresee_exit(self.run_state()):
+                self._reporter.hint(fault)

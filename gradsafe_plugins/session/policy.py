@@ -1,4 +1,4 @@
-"""Asks the rules about each event, and decides what their alarms mean for the run."""
+"""Asks the rules about each event, and decides what their faults mean for the run."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.debug_log import debug
 from gradsafe_plugins.report.model import Finding
 from gradsafe_plugins.rules import RULES
-from gradsafe_plugins.rules.rule import Alarm, Moment, Rule, without_loss
+from gradsafe_plugins.rules.overwrites import without_reason_to_stop
+from gradsafe_plugins.rules.rule import Fault, Rule, RunState
 from gradsafe_plugins.rules.stale_graph import StaleGraph
 from gradsafe_plugins.rules.step_before_backward import StepBeforeBackward
 from gradsafe_plugins.session.reporter import Reporter
@@ -41,52 +42,52 @@ class Policy:
         self._once_overruled: set[object] = set()  # such a finding is not made at exit either
         self._awaited: set[int] = set()  # ids of the findings for which anomaly mode is on
 
-    def after_backward(self, backward: Backward, now: Moment) -> None:
-        if self._loop.threads.began_unseen(backward, now.is_watching):
+    def after_backward(self, backward: Backward, now: RunState) -> None:
+        if self._loop.threads.began_unseen(backward, now.checks_fully):
             self._reporter.note_blind_spot(_OLDER_THREAD)
         if now.reads_values and not self._loop.shards.is_in_use:
-            self._loop.hand_updates.look(backward, is_sample=not now.is_watching)
+            self._loop.hand_updates.look(backward, is_sample=not now.checks_fully)
             if self._loop.hand_updates.were_seen:
                 self._reporter.note_blind_spot(_NO_OPTIMIZER)
         baseline = self._reporter.baseline
         if baseline is not None and baseline.lists(StepBeforeBackward.name):
-            now = now._replace(policy="patch")  # the run may go on, and its steps will show whether a graph is stale
+            now = now._replace(on_violation="patch")  # the run may go on, and its steps will show a stale graph
         for rule in self._rules if backward.failure else ():
-            rule.after_failure(backward)
-        alarms = [alarm for rule in self._backward_rules for alarm in rule.after_backward(backward, now)]
-        if alarms:
-            self._decide(alarms, backward.failure)
+            rule.after_failed_backward(backward)
+        faults = [fault for rule in self._backward_rules for fault in rule.after_backward(backward, now) or ()]
+        if faults:
+            self._decide(faults, backward.failure)
 
-    def before_step(self, step: Step, now: Moment) -> bool:
+    def before_step(self, step: Step, now: RunState) -> bool:
         """Return whether the update may go ahead."""
         if step.optimizer.last_step is None:
             self._loop.hand_updates.note_first_step(step.optimizer)
         # After a stop that the program has caught, the order is no longer known, but a stale gradient is still wrong.
         rules = (rule for rule in self._step_rules if now.checks_order or isinstance(rule, StaleGraph))
-        alarms = [alarm for rule in rules for alarm in rule.before_step(step, now)]
-        return not alarms or not any(alarm.skips_step for alarm, _ in self._decide(alarms))
+        faults = [fault for rule in rules for fault in rule.before_step(step, now) or ()]
+        return not faults or not any(fault.skips_step for fault, _ in self._decide(faults))
 
     def survey(self, backward: Backward) -> bool:
         """Return whether a rule wants to see the next backward too."""
-        return sum(rule.survey(backward) for rule in self._rules) > 0
+        return sum(rule.after_sampled_backward(backward) for rule in self._rules) > 0
 
-    def foresee_exit(self, now: Moment) -> list[Alarm]:
+    def foresee_exit(self, now: RunState) -> list[Fault]:
         """What would be found if the run ended now."""
-        return [alarm for alarm in self._at_exit(now) if not self._reporter.ignores(alarm.rule.name, alarm.culprit)]
+        return [fault for fault in self._at_exit(now) if not self._reporter.ignores(fault.rule.name, fault.culprit)]
 
-    def _at_exit(self, now: Moment) -> list[Alarm]:
-        alarms = (alarm for rule in self._rules for alarm in rule.at_exit(now))
-        return [alarm for alarm in alarms if (alarm.rule.name, line_of(alarm.culprit)) not in self._once_overruled]
+    def _at_exit(self, now: RunState) -> list[Fault]:
+        faults = (fault for rule in self._rules for fault in rule.at_exit(now))
+        return [fault for fault in faults if (fault.rule.name, line_of(fault.culprit)) not in self._once_overruled]
 
-    def at_exit(self, now: Moment) -> None:
+    def at_exit(self, now: RunState) -> None:
         if not self._reporter.has_stopped:
             self._decide(self._at_exit(now._replace(reads_values=True)))
 
     def at_error(self, error: BaseException) -> None:
         """`error` has ended the run, and stays as it is."""
-        for alarm in self._heard(alarm for rule in self._rules for alarm in rule.at_error(error)):
-            finding, _ = self._reporter.record(alarm, self._window.iteration)
-            if alarm.stops:
+        for fault in self._heard(fault for rule in self._rules for fault in rule.at_error(error)):
+            finding, _ = self._reporter.record(fault, self._window.iteration)
+            if fault.stops:
                 finding.outcome = "stopped"
 
     def follow(self, iteration: int) -> None:
@@ -99,60 +100,60 @@ class Policy:
         elif not self.wants_anomaly:
             self.wants_anomaly, self._anomaly_since = True, iteration
 
-    def _heard(self, alarms: Iterable[Alarm]) -> list[Alarm]:
-        heard = [alarm for alarm in alarms if not self._reporter.silences(alarm)]
+    def _heard(self, faults: Iterable[Fault]) -> list[Fault]:
+        heard = [fault for fault in faults if not self._reporter.silences(fault)]
         if self._reporter.settings.on_violation == "warn":
-            return [replace(alarm, stops=False, message=without_loss(alarm.message)) for alarm in heard]
+            return [replace(fault, stops=False, message=without_reason_to_stop(fault.message)) for fault in heard]
         return heard
 
-    def _decide(self, alarms: list[Alarm], failure: str = "") -> list[tuple[Alarm, Finding]]:
-        """Record the alarms, and return those that count."""
-        alarms = self._heard(alarms)
-        for key in {(rule, line_of(culprit)) for alarm in alarms for rule, culprit in alarm.overrules}:
+    def _decide(self, faults: list[Fault], failure: str = "") -> list[tuple[Fault, Finding]]:
+        """Record the faults, and return those that count."""
+        faults = self._heard(faults)
+        for key in {(rule, line_of(culprit)) for fault in faults for rule, culprit in fault.overrules}:
             self._reporter.withdraw(key)
             self._overruled.add(key)
             self._once_overruled.add(key)
         # A run that goes on would otherwise record and withdraw such a finding in each iteration.
-        alarms = [alarm for alarm in alarms if (alarm.rule.name, line_of(alarm.culprit)) not in self._overruled]
+        faults = [fault for fault in faults if (fault.rule.name, line_of(fault.culprit)) not in self._overruled]
         if self._reporter.settings.on_violation != "warn":
             self._overruled.clear()
         stopping: dict[int, Finding] = {}
         recorded = []
-        for alarm in alarms:
-            iteration = self._window.iteration if alarm.iteration is None else alarm.iteration
-            finding, is_new = self._reporter.record(alarm, iteration)
-            recorded.append((alarm, finding))
-            if self._must_stop(alarm, finding, is_new):
+        for fault in faults:
+            iteration = self._window.iteration if fault.iteration is None else fault.iteration
+            finding, is_new = self._reporter.record(fault, iteration)
+            recorded.append((fault, finding))
+            if self._must_stop(fault, finding, is_new):
                 stopping[id(finding)] = finding
         if stopping:
             # Programs, and people searching their logs, know this fault by PyTorch's words.
-            overwritten = any(read.write for alarm in alarms if alarm.backward for read in alarm.backward.reads)
+            overwritten = any(read.write for fault in faults if fault.backward for read in fault.backward.reads)
             for finding in stopping.values():
                 debug("stopped for %s: %s", finding.rule, finding.message)
             preface = failure or "gradsafe stopped the run" + (f": {IN_PLACE_ERROR}" if overwritten else "")
             raise self._reporter.stop(list(stopping.values()), preface)
         return recorded
 
-    def _must_stop(self, alarm: Alarm, finding: Finding, is_new: bool) -> bool:
+    def _must_stop(self, fault: Fault, finding: Finding, is_new: bool) -> bool:
         settings, window = self._reporter.settings, self._window
         awaits_error = self._reporter.program_awaits_error
-        is_awaited = alarm.stock_raises and awaits_error is not None and awaits_error(finding)
+        is_awaited = fault.stock_raises and awaits_error is not None and awaits_error(finding)
         if settings.on_violation == "warn":
             return False
-        if is_awaited or alarm.stops:
+        if is_awaited or fault.stops:
             return True
         if finding.known:
             return False
-        if alarm.severity != "error":
-            return settings.strict and alarm.severity == "warning"
+        if fault.severity != "error":
+            return settings.strict and fault.severity == "warning"
         if settings.on_violation != "anomaly":
             return settings.on_violation == "raise"
-        if alarm.iteration is not None:
+        if fault.iteration is not None:
             return False  # it lies in the past, where anomaly mode cannot look
         if self.wants_anomaly and id(finding) in self._awaited:
             # A graph built before the switch has no traceback to show.
             return finding.forward_traceback is not None or window.iteration > self._anomaly_since + 1
-        if is_new or not alarm.victims:
+        if is_new or not fault.victims:
             self._awaited.add(id(finding))
             iterations = int(window.length) if settings.check_iters != "all" else _ANOMALY_ITERATIONS_IF_ENDLESS
             self._anomaly_until = window.iteration + iterations

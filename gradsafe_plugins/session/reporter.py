@@ -13,7 +13,7 @@ from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.model import MAX_FINDINGS, MAX_VICTIMS, Finding, Report
 from gradsafe_plugins.report.roots import project_root
 from gradsafe_plugins.report.text import render_finding, summary_line, window_line
-from gradsafe_plugins.rules.rule import Alarm
+from gradsafe_plugins.rules.rule import Fault
 from gradsafe_plugins.rules.saved_tensor_mutated import SavedTensorMutated
 from gradsafe_plugins.rules.step_before_backward import StepBeforeBackward
 from gradsafe_plugins.session.counts import UNCHECKED, Counts
@@ -54,7 +54,7 @@ class Reporter:
         self._entries: dict[object, _Entry] = {}
         self._untold: list[object] = []
         # Ordering findings wait for the rest of their iteration, and then get one corrected order.
-        self._waiting: dict[object, tuple[Alarm, int]] = {}  # each with the serial of its last event
+        self._waiting: dict[object, tuple[Fault, int]] = {}  # each with the serial of its last event
         self._waiting_for = 0  # an iteration
         self._lock = threading.RLock()
         self.has_stopped = False  # the program may have caught it
@@ -101,11 +101,11 @@ class Reporter:
             self.note_blind_spot(_IGNORED_WRITE.format(rule.name))
         return is_ignored
 
-    def silences(self, alarm: Alarm) -> bool:
+    def silences(self, fault: Fault) -> bool:
         """Whether it is ignored. The run is then not called clean, unless it is only a note."""
-        is_ignored = self.ignores(alarm.rule.name, alarm.culprit)
-        if is_ignored and alarm.severity != "note":
-            self.note_blind_spot(_IGNORED_FAULT.format(alarm.rule.name))
+        is_ignored = self.ignores(fault.rule.name, fault.culprit)
+        if is_ignored and fault.severity != "note":
+            self.note_blind_spot(_IGNORED_FAULT.format(fault.rule.name))
         return is_ignored
 
     def ignores_some_write(self) -> bool:
@@ -125,44 +125,44 @@ class Reporter:
             # The last line quotes the first one, and counts the unchecked iterations anyway.
             spots.insert(spots.index(UNCHECKED) if UNCHECKED in spots else len(spots), text)
 
-    def record(self, alarm: Alarm, iteration: int) -> tuple[Finding, bool]:
+    def record(self, fault: Fault, iteration: int) -> tuple[Finding, bool]:
         """Also return whether the finding is new."""
         with self._lock:
-            key = _key(alarm)
+            key = _key(fault)
             entry = self._entries.get(key)
             is_new = entry is None
             if entry is None:
-                entry = _Entry(self._finding(alarm, iteration))
-                self._add_details(entry, alarm)
+                entry = _Entry(self._finding(fault, iteration))
+                self._add_details(entry, fault)
                 if self.baseline is not None:
                     entry.finding.known = self.baseline.knows(entry.finding, self.report.root)
-                if not alarm.stops and not self._has_room_for(entry.finding):
+                if not fault.stops and not self._has_room_for(entry.finding):
                     self.note_blind_spot(f"only the first {MAX_FINDINGS} findings are listed")
                     return entry.finding, True
                 self._entries[key] = entry
                 self._untold.append(key)
                 self.report.findings.append(entry.finding)
-                self._absorb_nameless(alarm, entry.finding)
+                self._absorb_nameless(fault, entry.finding)
             else:
                 entry.finding.count += 1
-                if alarm.stops or alarm.forward_traceback:
-                    renewed = self._finding(alarm, iteration)
+                if fault.stops or fault.forward_traceback:
+                    renewed = self._finding(fault, iteration)
                     entry.finding.message, entry.finding.advice = renewed.message, renewed.advice
                 victims = len(entry.finding.victims)
-                self._add_details(entry, alarm)
+                self._add_details(entry, fault)
                 if entry.finding.known and self.baseline is not None and len(entry.finding.victims) > victims:
                     entry.finding.known = self.baseline.knows(entry.finding, self.report.root)
-            if alarm.since is not None:
-                self._note_order(key, alarm, is_new, iteration)
+            if fault.since is not None:
+                self._note_order(key, fault, is_new, iteration)
             if is_new:
                 self._save()
             return entry.finding, is_new
 
-    def _note_order(self, key: object, alarm: Alarm, is_new: bool, iteration: int) -> None:
-        serial = self.timeline.note(alarm)
+    def _note_order(self, key: object, fault: Fault, is_new: bool, iteration: int) -> None:
+        serial = self.timeline.note(fault)
         if is_new:
-            self._waiting[key] = alarm, serial
-        if is_new or (alarm.operation == "step" and any((alarm.since or 0) < at for _, at in self._waiting.values())):
+            self._waiting[key] = fault, serial
+        if is_new or (fault.operation == "step" and any((fault.since or 0) < at for _, at in self._waiting.values())):
             self._waiting_for = iteration
 
     def _has_room_for(self, new: Finding) -> bool:
@@ -172,10 +172,10 @@ class Reporter:
             (it.severity, it.known) != (new.severity, new.known) for it in findings
         )
 
-    def hint(self, alarm: Alarm) -> None:
+    def hint(self, fault: Fault) -> None:
         """Of what will be a finding at exit, unless the program mends its ways."""
-        for role, info in alarm.optimizers.items():
-            self.output.note("gradsafe: " + alarm.hint.replace(f"{{{role}}}", self.names.optimizer(info)))
+        for role, info in fault.optimizers.items():
+            self.output.note("gradsafe: " + fault.hint.replace(f"{{{role}}}", self.names.optimizer(info)))
 
     def tell_swallowed(self) -> None:
         """The program goes on after a stop, so it has caught the error that carried the finding."""
@@ -287,34 +287,34 @@ class Reporter:
         texts = [preface, *(render_finding(finding) for finding in findings)]
         return GradSafeError("\n\n".join(texts), self.report)
 
-    def _finding(self, alarm: Alarm, iteration: int) -> Finding:
-        names = {role: self.names.optimizer(info) for role, info in alarm.optimizers.items()}
-        message, advice = alarm.message, alarm.advice
+    def _finding(self, fault: Fault, iteration: int) -> Finding:
+        names = {role: self.names.optimizer(info) for role, info in fault.optimizers.items()}
+        message, advice = fault.message, fault.advice
         for role, name in names.items():
             message, advice = (text.replace(f"{{{role}}}", name) for text in (message, advice))
-        is_repaired = alarm.victims and alarm.severity == "error" and not alarm.stops
+        is_repaired = fault.victims and fault.severity == "error" and not fault.stops
         return Finding(
-            alarm.rule.name,
-            "error" if self.settings.strict and alarm.severity == "warning" else alarm.severity,
+            fault.rule.name,
+            "error" if self.settings.strict and fault.severity == "warning" else fault.severity,
             "repaired" if is_repaired and self.settings.on_violation != "warn" else "flagged",
             message,
             advice,
             iteration,
-            culprit=self.names.culprit(alarm.culprit, alarm.operation),
-            backward=self.names.site(alarm.backward.place if alarm.backward else None),
+            culprit=self.names.culprit(fault.culprit, fault.operation),
+            backward=self.names.site(fault.backward.place if fault.backward else None),
             optimizers=names,
-            origin=self.names.site(alarm.origin),
+            origin=self.names.site(fault.origin),
         )
 
-    def _add_details(self, entry: _Entry, alarm: Alarm) -> None:
+    def _add_details(self, entry: _Entry, fault: Fault) -> None:
         finding = entry.finding
-        if alarm.stock_raises:
+        if fault.stock_raises:
             finding.stock_pytorch = "raises"
-        copies = {victim.copy: victim.copied_bytes for victim in alarm.victims}
+        copies = {victim.copy: victim.copied_bytes for victim in fault.victims}
         finding.copied_bytes = max(finding.copied_bytes, sum(copies.values()))
-        tracebacks = (victim.forward_traceback for victim in alarm.victims if victim.forward_traceback)
-        finding.forward_traceback = alarm.forward_traceback or next(tracebacks, finding.forward_traceback)
-        for victim in alarm.victims:
+        tracebacks = (victim.forward_traceback for victim in fault.victims if victim.forward_traceback)
+        finding.forward_traceback = fault.forward_traceback or next(tracebacks, finding.forward_traceback)
+        for victim in fault.victims:
             line, module = line_of(victim.place), id(module_of(victim.place))
             # After the window a record knows its line, but not its module.
             is_known = line in entry.victims and (victim.place[1] is None or module in entry.victims[line])
@@ -330,15 +330,15 @@ class Reporter:
         if key in self._waiting:
             waiting, self._waiting = self._waiting, {}
             timelines, corrected = self.timeline.explain(
-                list(waiting.values()), lambda alarm: _key(alarm) in self._entries, self.names.optimizer
+                list(waiting.values()), lambda fault: _key(fault) in self._entries, self.names.optimizer
             )
             for entry, timeline in zip(map(self._entries.__getitem__, waiting), timelines):
                 entry.finding.timeline, entry.finding.corrected = timeline, copy.deepcopy(corrected)
 
-    def _absorb_nameless(self, alarm: Alarm, finding: Finding) -> None:
+    def _absorb_nameless(self, fault: Fault, finding: Finding) -> None:
         """Its writer is known now, so the finding that had no culprit becomes this one."""
-        for victim in alarm.victims if finding.culprit else ():
-            nameless = self.withdraw((alarm.rule.name, None, line_of(victim.place)))
+        for victim in fault.victims if finding.culprit else ():
+            nameless = self.withdraw((fault.rule.name, None, line_of(victim.place)))
             if nameless is not None:
                 finding.iteration = nameless.iteration
                 finding.count += nameless.count
@@ -354,8 +354,8 @@ class Reporter:
         return entry.finding
 
 
-def _key(alarm: Alarm) -> object:
-    line = line_of(alarm.culprit)
-    if line is None and alarm.victims:
-        return alarm.rule.name, None, line_of(alarm.victims[0].place)
-    return alarm.rule.name, line
+def _key(fault: Fault) -> object:
+    line = line_of(fault.culprit)
+    if line is None and fault.victims:
+        return fault.rule.name, None, line_of(fault.victims[0].place)
+    return fault.rule.name, line

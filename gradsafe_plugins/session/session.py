@@ -116,7 +116,7 @@ class Session:
                     "the run ended with a GradScaler skipping every step, because the gradients held inf or NaN"
                 )
             self._loop.wiring.compare_values()
-            self._policy.at_exit(self._course.moment())
+            self._policy.at_exit(self._course.run_state())
         else:
             # A rank of `mp.spawn` hands its exception to the parent, and exits while it handles that.
             error = (error.__context__ or error) if isinstance(error, SystemExit) else error

@@ -239,7 +239,7 @@ class Steps:
             gradients.note_changes_by_hand(gradients.refresh([info]))
             self._reporter.timeline.add("step", step.place, next_serial(), [info], step.is_scaled)
         info.mark_applied()
-        proceeds = info.hides_gradients or self._policy.before_step(step, self._course.moment(self._thread.scaled))
+        proceeds = info.hides_gradients or self._policy.before_step(step, self._course.run_state(self._thread.scaled))
         info.mark_used()
         return proceeds
 

@@ -8,11 +8,12 @@ from typing import Callable, Collection, Sequence
 
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.report.model import MAX_TIMELINE, TimelineEntry
-from gradsafe_plugins.rules.rule import Alarm, Entry
+from gradsafe_plugins.rules.orders import EventEntry
+from gradsafe_plugins.rules.rule import Fault
 from gradsafe_plugins.source.places import Place, frames_of, line_of
 
 _MEMORY = 256
-_MAX_ALARMS = 64
+_MAX_FAULTS = 64
 _MAX_SHOWN = 6  # optimizers of one event
 _MAX_NAMED = 32  # each name costs a search
 
@@ -33,17 +34,17 @@ class Timeline:
 
     def __init__(self) -> None:
         self._events: deque[_Event] = deque(maxlen=_MEMORY)
-        self._alarms: deque[tuple[Alarm, int]] = deque(maxlen=_MAX_ALARMS)  # each with the serial of its last event
+        self._faults: deque[tuple[Fault, int]] = deque(maxlen=_MAX_FAULTS)  # each with the serial of its last event
 
     def add(
         self, kind: str, place: Place, serial: int, optimizers: Collection[OptimizerInfo] = (), scaled: bool = False
     ) -> None:
         self._events.append(_Event(kind, place, serial, optimizers, scaled))
 
-    def note(self, alarm: Alarm) -> int:
+    def note(self, fault: Fault) -> int:
         """Remember an ordering fault, new or not, and return the serial of the latest event."""
-        self._alarms.append((alarm, self._events[-1].serial if self._events else 0))
-        return self._alarms[-1][1]
+        self._faults.append((fault, self._events[-1].serial if self._events else 0))
+        return self._faults[-1][1]
 
     def is_forgetting(self, serial: int) -> bool:
         """Whether what led up to this event will soon be gone."""
@@ -51,52 +52,54 @@ class Timeline:
 
     def clear(self) -> None:
         self._events.clear()
-        self._alarms.clear()
+        self._faults.clear()
 
     def explain(
-        self, new: Sequence[tuple[Alarm, int]], counts: Callable[[Alarm], bool], name: Callable[[OptimizerInfo], str]
+        self, new: Sequence[tuple[Fault, int]], counts: Callable[[Fault], bool], name: Callable[[OptimizerInfo], str]
     ) -> tuple[list[list[TimelineEntry]], list[TimelineEntry]]:
-        """Return the timeline of each new alarm, and their corrected order. That also cures the others that count."""
-        recent = [(alarm, at) for alarm, at in list(self._alarms) if counts(alarm)]
+        """Return the timeline of each new fault, and their corrected order. That also cures the others that count."""
+        recent = [(fault, at) for fault, at in list(self._faults) if counts(fault)]
         end = max(at for _, at in new)
-        for alarm, at in recent:  # a further backward of the same graph may need the same step moved further
-            if alarm.operation == "step" and (alarm.since or 0) < end:
+        for fault, at in recent:  # a further backward of the same graph may need the same step moved further
+            if fault.operation == "step" and (fault.since or 0) < end:
                 end = max(end, at)
-        alarms = [alarm for alarm, _ in new]
-        events = _span(list(self._events), alarms, end)
-        own = [info for alarm in alarms for info in alarm.optimizers.values()]
+        faults = [fault for fault, _ in new]
+        events = _span(list(self._events), faults, end)
+        own = [info for fault in faults for info in fault.optimizers.values()]
         # Of many, an event shows the findings' own optimizers, and then those that step or are cleared nearby.
         involved = [*own, *(info for event in events if len(event.optimizers) == 1 for info in event.optimizers)]
         rank = {info: at - len(involved) for at, info in enumerate(dict.fromkeys(involved))}
         actual = [
-            _entry(event, alarms, sorted(event.optimizers, key=lambda it: rank.get(it, 0)), name) for event in events
+            _entry(event, faults, sorted(event.optimizers, key=lambda it: rank.get(it, 0)), name) for event in events
         ]
         event_of = {id(entry.named): event for entry, event in zip(actual, events)}
 
-        def with_roles(order: Sequence[TimelineEntry], alarm: Alarm) -> list[TimelineEntry]:
-            found = (event_of[id(entry.named)] if isinstance(entry, Entry) else None for entry in order)
-            return [replace(entry, role=_role(event, alarm) if event else None) for entry, event in zip(order, found)]
+        def with_roles(order: Sequence[TimelineEntry], fault: Fault) -> list[TimelineEntry]:
+            found = (event_of[id(entry.named)] if isinstance(entry, EventEntry) else None for entry in order)
+            return [replace(entry, role=_role(event, fault) if event else None) for entry, event in zip(order, found)]
 
         order: list[TimelineEntry] = list(actual) if all(len(it.optimizers) <= _MAX_NAMED for it in events) else []
         cured = set()
-        for alarm in [
-            *alarms,
-            *(alarm for alarm, at in recent if events and events[0].serial < at <= events[-1].serial),
+        for fault in [
+            *faults,
+            *(fault for fault, at in recent if events and events[0].serial < at <= events[-1].serial),
         ]:
-            marked, fault = with_roles(order, alarm), _fault(alarm)
+            marked, key = with_roles(order, fault), _fix_key(fault)
             is_in_view = any(entry.role not in (None, "saved") for entry in marked)
-            if order and fault not in cured and (is_in_view or any(alarm is it for it in alarms)):
-                cured.add(fault)
-                order = alarm.rule.corrected(alarm, marked, {role: name(it) for role, it in alarm.optimizers.items()})
-        order = _plain(order)
+            if order and key not in cured and (is_in_view or any(fault is it for it in faults)):
+                cured.add(key)
+                order = fault.rule.corrected_order(
+                    fault, marked, {role: name(it) for role, it in fault.optimizers.items()}
+                )
+        order = _plain([replace(entry, role=None) for entry in order])
         is_whole = not any(entry.note for entry in order[:-MAX_TIMELINE])
-        timelines = [_nearest_to_roles(_plain(with_roles(actual, alarm))) for alarm in alarms]
+        timelines = [_nearest_to_roles(_plain(with_roles(actual, fault))) for fault in faults]
         return timelines, order[-MAX_TIMELINE:] if is_whole else []
 
 
-def _span(events: list[_Event], alarms: list[Alarm], end: int) -> list[_Event]:
+def _span(events: list[_Event], faults: list[Fault], end: int) -> list[_Event]:
     """From the step before the first event involved, to the steps and clears that follow the last."""
-    earliest = min(alarms, key=lambda alarm: alarm.since or 0)
+    earliest = min(faults, key=lambda fault: fault.since or 0)
     since = earliest.since or 0
     first = next((at for at, event in enumerate(events) if event.serial >= since), len(events))
     if first < len(events) and events[first].kind == "step" and events[first].serial == since:
@@ -118,27 +121,29 @@ def _span(events: list[_Event], alarms: list[Alarm], end: int) -> list[_Event]:
 
 
 def _entry(
-    event: _Event, alarms: list[Alarm], ranked: list[OptimizerInfo], name: Callable[[OptimizerInfo], str]
-) -> Entry:
-    saver = next((alarm for alarm in alarms if _role(event, alarm) == "saved"), None)
+    event: _Event, faults: list[Fault], ranked: list[OptimizerInfo], name: Callable[[OptimizerInfo], str]
+) -> EventEntry:
+    saver = next((fault for fault in faults if _role(event, fault) == "saved"), None)
     frames = frames_of(_victims_line(event, saver) if saver else event.place)
     named = {info: name(info) for info in ranked[:_MAX_NAMED]}
     names = [named[info] for info in event.optimizers if info in named]
-    return Entry(event.kind, frames[-1] if frames else None, names, scaled=event.scaled, place=event.place, named=named)
+    return EventEntry(
+        event.kind, frames[-1] if frames else None, names, scaled=event.scaled, place=event.place, named=named
+    )
 
 
-def _fault(alarm: Alarm) -> object:
-    """Equal for alarms that one change cures. Most rules change every step; some change only their own backward."""
-    backward = alarm.backward
-    is_single = backward is not None and (alarm.operation == "step" or backward.place is alarm.culprit)
-    return alarm.rule, line_of(alarm.culprit), *alarm.optimizers.values(), is_single and backward
+def _fix_key(fault: Fault) -> object:
+    """Equal for faults that one change cures. Most rules change every step; some change only their own backward."""
+    backward = fault.backward
+    is_single = backward is not None and (fault.operation == "step" or backward.place is fault.culprit)
+    return fault.rule, line_of(fault.culprit), *fault.optimizers.values(), is_single and backward
 
 
 def _plain(order: list[TimelineEntry]) -> list[TimelineEntry]:
     """As the report holds it, with no entry twice in a row."""
     entries: list[TimelineEntry] = []
     for it in order:
-        ranked = [name for name in it.named.values() if name in it.optimizers] if isinstance(it, Entry) else []
+        ranked = [name for name in it.named.values() if name in it.optimizers] if isinstance(it, EventEntry) else []
         names = [name for name in it.optimizers if name not in ranked[_MAX_SHOWN:]]
         entry = TimelineEntry(it.kind, it.site, names, it.role, it.note, it.scaled)
         if entries[-1:] != [entry]:
@@ -152,25 +157,25 @@ def _nearest_to_roles(entries: list[TimelineEntry]) -> list[TimelineEntry]:
     return [entries[at] for at in sorted(nearest[:MAX_TIMELINE])]
 
 
-def _victims_line(forward: _Event, alarm: Alarm) -> Place:
+def _victims_line(forward: _Event, fault: Fault) -> Place:
     """The line of the loop that led to the save, where that is in the same function as the forward's start."""
     loop = [code for code, _ in forward.place[0]]
-    for victim in reversed(alarm.victims):
+    for victim in reversed(fault.victims):
         for frame in victim.place[0] if victim.serial == forward.serial else ():
             if frame[0] in loop:
                 return [frame], None
     return forward.place
 
 
-def _role(event: _Event, alarm: Alarm) -> str | None:
-    is_mutation = alarm.operation == "step"
+def _role(event: _Event, fault: Fault) -> str | None:
+    is_mutation = fault.operation == "step"
     if event.kind == "forward":
-        return "saved" if any(victim.serial == event.serial for victim in alarm.victims) else None
+        return "saved" if any(victim.serial == event.serial for victim in fault.victims) else None
     if event.kind == "backward":
-        if event.place is alarm.culprit:
+        if event.place is fault.culprit:
             return "culprit"
-        is_reader = alarm.backward is not None and event.serial == alarm.backward.serial
-        return "needed" if is_reader and (is_mutation or alarm.stock_raises) else None
-    if event.place is alarm.culprit or (event.kind == "clear" and line_of(event.place) == line_of(alarm.culprit)):
+        is_reader = fault.backward is not None and event.serial == fault.backward.serial
+        return "needed" if is_reader and (is_mutation or fault.stock_raises) else None
+    if event.place is fault.culprit or (event.kind == "clear" and line_of(event.place) == line_of(fault.culprit)):
         return "overwritten" if is_mutation else "culprit"
     return None
