@@ -1,4 +1,4 @@
-"""The one way in which gradsafe changes an attribute of someone else's, and changes it back."""
+"""This module is the one way in which gradsafe changes an attribute of someone else's, and changes it back."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _assign(owner: Any, name: Any, value: Any) -> None:
 
 
 class Replacements:
-    """Changes that are undone together. An owner is a class, a module, a function, a closure cell or a dict.
+    """These changes are undone together. Their owner is a class, a module, a function, a closure cell or a dict.
 
     A replacement that someone else has since wrapped cannot be removed, so each must pass through once `live` is false.
     """
@@ -81,7 +81,7 @@ class Replacements:
 
 @contextmanager
 def ignoring_warnings(message: str = "") -> Iterator[None]:
-    """Unlike `catch_warnings`, this keeps the filters that modules add when they are imported meanwhile."""
+    """Ignore warnings in a block. Unlike `catch_warnings`, keep the filters that modules imported meanwhile add."""
     entry = ("ignore", re.compile(message), Warning, None, 0)
     filters: Any = warnings.filters
     filters.insert(0, entry)

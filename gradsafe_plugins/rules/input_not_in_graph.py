@@ -16,8 +16,7 @@ from gradsafe_plugins.source.losses import argument_of
 from gradsafe_plugins.source.module_tree import ModuleTree
 from gradsafe_plugins.source.places import Place, module_of
 from gradsafe_plugins.source.scopes import Expression, Scope
-from gradsafe_plugins.source.statements import dotted
-from gradsafe_plugins.source.syntax import last_name
+from gradsafe_plugins.source.syntax import dotted, last_name
 
 _MADE_LATE = (
     "this line makes it, and nothing is computed from it afterwards",

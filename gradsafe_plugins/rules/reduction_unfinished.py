@@ -14,8 +14,7 @@ from gradsafe_plugins.loop.registration import full_name, largest_parts
 from gradsafe_plugins.rules.refusals import refusal_in
 from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Rule, listed
 from gradsafe_plugins.source import statements
-from gradsafe_plugins.source.bytecode import ATTRIBUTE_LOADS, instructions_of, variables_loaded
-from gradsafe_plugins.source.ctx_uses import code_of
+from gradsafe_plugins.source.bytecode import ATTRIBUTE_LOADS, code_of, instructions_of, variables_loaded
 from gradsafe_plugins.source.module_calls import call_of
 from gradsafe_plugins.source.module_changes import lines_that_froze
 from gradsafe_plugins.source.places import Place, line_of, module_of, place_at, where

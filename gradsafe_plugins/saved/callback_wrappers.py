@@ -31,7 +31,7 @@ from gradsafe_plugins.saved.kept_tensors import tensors_among
 from gradsafe_plugins.saved.other_hooks import Layers
 from gradsafe_plugins.saved.returns import Returns
 from gradsafe_plugins.saved.shared_gradients import SharedGradients
-from gradsafe_plugins.source.ctx_uses import code_of
+from gradsafe_plugins.source.bytecode import code_of
 from gradsafe_plugins.source.places import NOWHERE, SAVE_DEPTH, Place, first_line_of
 from gradsafe_plugins.source.reach import is_atom, storages_held
 

@@ -19,7 +19,7 @@ from gradsafe_plugins.saved.callbacks import Callback
 from gradsafe_plugins.saved.kept_tensors import KeptTensors, tensors_among
 from gradsafe_plugins.saved.other_hooks import Layers
 from gradsafe_plugins.saved.returns import Returns
-from gradsafe_plugins.source.ctx_uses import code_of
+from gradsafe_plugins.source.bytecode import code_of
 from gradsafe_plugins.source.places import SAVE_DEPTH
 
 

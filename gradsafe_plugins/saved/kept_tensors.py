@@ -22,7 +22,8 @@ from gradsafe_plugins.saved.pack_hook import PackHook
 from gradsafe_plugins.saved.recomputations import KEPT
 from gradsafe_plugins.saved.records import Saved
 from gradsafe_plugins.saved.tensors import Overwritten, SavedTensors
-from gradsafe_plugins.source.ctx_uses import code_of, count_reads, reads_attribute
+from gradsafe_plugins.source.bytecode import code_of
+from gradsafe_plugins.source.ctx_uses import count_reads, reads_attribute
 
 
 def tensors_among(values: Iterable[Any]) -> list[Tensor]:

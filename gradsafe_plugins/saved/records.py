@@ -16,7 +16,7 @@ from gradsafe_plugins._torch.sums import Sums
 from gradsafe_plugins._torch.tensors import has_neighbours, identity_of, version_of
 from gradsafe_plugins.loop.events import Write
 from gradsafe_plugins.saved.copies import Copy
-from gradsafe_plugins.source.ctx_uses import code_of
+from gradsafe_plugins.source.bytecode import code_of
 from gradsafe_plugins.source.places import NOWHERE, Place, place_at
 
 LOST_UNSEEN = "it was modified by code that gradsafe cannot intercept, so its original values are gone"

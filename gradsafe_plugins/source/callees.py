@@ -1,4 +1,7 @@
-"""Tells from a frame's bytecode whether the value that it is loading is about to be called."""
+"""This module tells from a frame's bytecode whether the value that it is loading is about to be called.
+
+The wrappers in saved/ use it to hand out a wrapper only for a call, so that `torch.tanh` keeps its identity elsewhere.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import enum
 import sys
 from types import CodeType
 
-from gradsafe_plugins.source.bytecode import variables_loaded
+from gradsafe_plugins.source.bytecode import nested_code, variables_loaded
 
 _CALLS = ("PRECALL", "CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD", "CALL_FUNCTION_EX")
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME")
@@ -18,7 +21,7 @@ _LONGEST_CALL = 2000  # instructions
 
 
 class Use(enum.Enum):
-    """What a loaded value is for."""
+    """A value is loaded to be called, to be called with `out=`, or for something else."""
 
     OTHER = enum.auto()
     CALL = enum.auto()
@@ -26,7 +29,7 @@ class Use(enum.Enum):
 
 
 class Bytecode:
-    """The instructions of one function."""
+    """This class follows values through the instructions of one function, and remembers the answers."""
 
     def __init__(self, code: CodeType) -> None:
         self._code = code  # also keeps its id, by which it is cached, from being reused
@@ -43,10 +46,9 @@ class Bytecode:
         return use
 
     def uses_of(self, name: str) -> list[Use]:
-        """Of a global, also in nested functions."""
+        """Return what each load of this global is for, also in nested functions."""
         loads = [step for step in self._steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval == name]
-        nested = [item for item in self._code.co_consts if isinstance(item, CodeType)]
-        inner = [use for code in nested for use in bytecode_of(code).uses_of(name)]
+        inner = [use for code in nested_code(self._code) for use in bytecode_of(code).uses_of(name)]
         return [*(self.use_at(step.offset) for step in loads), *inner]
 
     def _follow(self, offset: int) -> Use:
@@ -64,8 +66,8 @@ class Bytecode:
         for _ in range(_LONGEST_CALL):
             step = steps[position]
             if step.opname in _CALLS and not (step.opname == "CALL" and sys.version_info[:2] == (3, 11)):
-                if above <= _slots_taken(step):
-                    return self._kind_of_call(position) if 0 < above == _slots_taken(step) else Use.OTHER
+                if above <= _values_taken(step):
+                    return self._kind_of_call(position) if 0 < above == _values_taken(step) else Use.OTHER
             elif 0 <= above < step.opname.count("STORE_FAST"):  # from Python 3.13, one instruction may store two
                 return self._use_of_variable(step.argval if isinstance(step.argval, str) else step.argval[above])
             elif step.opname in _ENDS or (not above and step.opname in ("LOAD_ATTR", "LOAD_METHOD")):
@@ -106,7 +108,8 @@ def _after_shuffle(step: dis.Instruction, above: int) -> int:
     return (above - 1) % count if above < count else above
 
 
-def _slots_taken(call: dis.Instruction) -> int:
+def _values_taken(call: dis.Instruction) -> int:
+    """Return how many values a call takes from the stack, above the function."""
     if call.opname == "CALL_FUNCTION_EX":
         return 2 if call.arg is None else 1 + (call.arg & 1)
     return (call.arg or 0) + call.opname.endswith("_KW")

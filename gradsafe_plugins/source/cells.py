@@ -1,4 +1,7 @@
-"""IPython runs a cell under the name of a file that does not exist. This finds the cell and line that the user sees."""
+"""This module finds the notebook cell and line that the user sees, for the places that findings name.
+
+IPython runs each cell under the name of a file that does not exist.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +16,13 @@ _TRACEBACK_PLACE = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
 
 
 def running_shell() -> Any:
-    """IPython's, or None. It imports nothing."""
+    """Return IPython's shell if one is running, without importing IPython."""
     module = sys.modules.get("IPython.core.getipython")
     return None if module is None else module.get_ipython()
 
 
 def cell_and_line(file: str, line: int) -> tuple[int, int] | None:
-    """The number in the cell's prompt, and the line as it was typed. None for a file that is no cell."""
+    """Return the number in the cell's prompt and the line as it was typed, or None for a file that is no cell."""
     shell = running_shell()
     number = None if shell is None else _prompt_number(shell, file)
     if number is None:
@@ -34,7 +37,7 @@ def cell_and_line(file: str, line: int) -> tuple[int, int] | None:
 
 
 def with_cells_named(traceback: str | None) -> str | None:
-    """From its first cell on, since all before that is IPython's."""
+    """Rewrite a traceback to name cells, and drop IPython's own frames before the first cell."""
     if traceback is None or running_shell() is None:
         return traceback
 
@@ -47,13 +50,13 @@ def with_cells_named(traceback: str | None) -> str | None:
 
 
 def cell_run() -> int | None:
-    """Differs for each run of a cell; None outside IPython."""
+    """Return a number that differs for each run of a cell, or None outside IPython."""
     shell = running_shell()
     return None if shell is None else int(shell.execution_count)
 
 
 def is_ipythons(name: str, value: object) -> bool:
-    """Whether IPython made this variable, as it does `_` and `Out` for what a cell has shown."""
+    """Return whether IPython made this variable, as it does `_` and `Out` for what a cell has shown."""
     shell = running_shell()
     return shell is not None and name in shell.user_ns_hidden and shell.user_ns_hidden[name] is value
 
@@ -66,7 +69,7 @@ def _prompt_number(shell: Any, file: str) -> int | None:
 
 @functools.lru_cache(maxsize=64)
 def _typed_lines(ran: tuple[str, ...], typed: str) -> dict[int, int]:
-    """IPython drops blank lines at the top of a cell, and joins those of a continued `!` or `%` command."""
+    """Map the lines that ran to the typed ones. IPython drops leading blank lines, and joins continued commands."""
     left, right = ([line.strip() for line in lines] for lines in (ran, typed.splitlines()))
     blocks = difflib.SequenceMatcher(None, left, right, autojunk=False).get_matching_blocks()
     return {start + step: typed_start + step for start, typed_start, size in blocks for step in range(1, size + 1)}

@@ -1,4 +1,4 @@
-"""Which expression of its line an instruction belongs to. Where that is in doubt, there is no answer."""
+"""This module finds the expression that an instruction belongs to, so that a finding can underline the write."""
 
 from __future__ import annotations
 
@@ -11,27 +11,27 @@ import sys
 from types import CodeType, SimpleNamespace
 from typing import Iterator, NamedTuple, Union
 
-from gradsafe_plugins.source.syntax import tree_of
+from gradsafe_plugins.source.syntax import is_stored, tree_of
 
 _Node = Union[ast.expr, ast.stmt]
 
 
 class _Action(NamedTuple):
-    """A call, an augmented assignment, or the target of an assignment to an item or attribute."""
+    """An action is a call, an augmented assignment, or the target of an assignment to an item or attribute."""
 
     node: _Node
     shown: _Node  # a target comes with its statement
 
 
 def columns_of(code: CodeType, line: int, offset: int) -> tuple[int | None, int | None]:
-    """Its start and end on `line`, in characters. The end is None if it goes on below; both are if it is unknown."""
+    """Return where an instruction's expression starts and ends on `line`. None is unknown, or an end further down."""
     lines = linecache.getlines(code.co_filename)
     source = "".join(lines)
     in_file = _actions(tree_of(code.co_filename))
     actions = [action for action in in_file if action.node.lineno <= line <= _end(action.node)[0]]
     found = _running(actions, code, line, offset, source) if actions else None
     if found is None or (isinstance(found.node, ast.Call) and line < _end(found.node.func)[0]):
-        return None, None  # of a chain of calls, an old Python names the first line, which holds only the receiver
+        return None, None  # before Python 3.11, a chain of calls may be given the line of its receiver
     text, node = lines[line - 1], found.shown
     start = _characters(text, node.col_offset) if node.lineno == line else len(text) - len(text.lstrip())
     last_line, end = _end(node)
@@ -74,7 +74,7 @@ def _end(node: _Node) -> tuple[int, int]:
 
 
 def _characters(text: str, byte_count: int) -> int:
-    """Python counts columns in bytes of UTF-8."""
+    """Convert one of Python's columns, which count bytes of UTF-8, to characters."""
     return len(text.encode()[:byte_count].decode(errors="ignore"))
 
 
@@ -89,5 +89,5 @@ def _actions_of(node: ast.AST) -> Iterator[_Action]:
     if isinstance(node, (ast.Assign, ast.AugAssign)):
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             for part in ast.walk(target):
-                if isinstance(part, (ast.Subscript, ast.Attribute)) and isinstance(part.ctx, ast.Store):
+                if isinstance(part, (ast.Subscript, ast.Attribute)) and is_stored(part):
                     yield _Action(part, node if part is target else part)

@@ -1,4 +1,7 @@
-"""Reads from the bytecode of an `autograd.Function` what it does with its arguments and the attributes of `ctx`."""
+"""This module reads from the bytecode of an `autograd.Function` what it does with its arguments and with `ctx`.
+
+saved/ treats a tensor on `ctx` as saved only if backward reads its values.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +11,11 @@ import re
 from types import CodeType, FunctionType
 from typing import Any
 
-from gradsafe_plugins.source.bytecode import ATTRIBUTE_LOADS, instructions_of, variables_loaded
+from gradsafe_plugins.source.bytecode import ATTRIBUTE_LOADS, code_of, instructions_of, nested_code, variables_loaded
 
 METADATA = frozenset({"shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_cuda", "requires_grad"})
 _TAKES_A_TEMPLATE = re.compile(r"_(like|as)\b")  # as in `torch.zeros_like(ctx.x)`
 _HELPERS = (FunctionType, staticmethod, classmethod)
-
-
-def code_of(method: Any) -> CodeType | None:
-    """Past decorators such as `custom_fwd` and `once_differentiable`."""
-    return getattr(inspect.unwrap(method), "__code__", None)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -26,7 +24,7 @@ def count_reads(code: CodeType | None, name: str, is_attribute: bool) -> int:
     if code is None:
         return 0
     steps = [step for step in instructions_of(code) if step.opname != "PUSH_NULL"]
-    count = sum(count_reads(inner, name, is_attribute) for inner in code.co_consts if isinstance(inner, CodeType))
+    count = sum(count_reads(inner, name, is_attribute) for inner in nested_code(code))
     for at, (step, following) in enumerate(zip(steps, steps[1:])):
         names = variables_loaded(step)
         if is_attribute:
@@ -41,7 +39,7 @@ def count_reads(code: CodeType | None, name: str, is_attribute: bool) -> int:
 
 
 def reads_attribute(function: Any, name: str) -> bool:
-    """Whether a Function's backward reads this attribute, or a parent's backward or a helper that it names does."""
+    """Return whether a Function's backward, a parent's backward or a helper that they name reads this attribute."""
     methods = [inspect.unwrap(base.backward) for base in function.__mro__ if "backward" in vars(base)]
     for method in list(filter(inspect.isfunction, methods)):
         for word in method.__code__.co_names:

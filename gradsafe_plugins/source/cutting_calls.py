@@ -1,4 +1,4 @@
-"""The expressions and blocks whose result has no graph, as they are spelled in source."""
+"""This module lists, for graph_cuts.py, the expressions and blocks whose result has no graph."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ import enum
 from types import ModuleType
 
 from gradsafe_plugins.source.scopes import Expression, Keys
-from gradsafe_plugins.source.statements import dotted
-from gradsafe_plugins.source.syntax import last_name
+from gradsafe_plugins.source.syntax import arguments_in, dotted, last_name
 
 
 class Cause(enum.Enum):
-    """Why a graph ends."""
+    """A cause says why a graph ends."""
 
     DETACH = enum.auto()
     DATA_WRITE = enum.auto()
@@ -54,7 +53,7 @@ def keeps_only_metadata(node: ast.AST) -> bool:
 
 
 def makes_zeros(node: ast.AST) -> bool:
-    """Return whether it makes a single zero, as `torch.tensor(0.0)` and `torch.zeros(1)` do."""
+    """Return whether an expression makes a single zero, as `torch.tensor(0.0)` and `torch.zeros(1)` do."""
     first = node.args[0] if isinstance(node, ast.Call) and node.args else None
     values = [getattr(part, "value", None) for part in getattr(first, "elts", [first])]
     if first is not None and last_name(node) in ("zeros", "new_zeros"):
@@ -78,8 +77,8 @@ def cause_of(at: Expression, keys: Keys) -> Cause | None:
     if name == "grad":
         flags = [at.at(keyword.value).truth() for keyword in node.keywords if keyword.arg in ("create_graph", None)]
         return Cause.GRADIENT if len(node.args) < 5 and all(flag is False for flag in flags) else None
-    given = [*node.args, *(keyword.value for keyword in node.keywords)]
-    is_cast = name in ("to", "type") and any(dotted(part).rpartition(".")[2] in _INTEGERS for part in given)
+    given = (dotted(part).rpartition(".")[2] for part in arguments_in(node))
+    is_cast = name in ("to", "type") and not _INTEGERS.isdisjoint(given)
     if is_cast or (name in _WITH_INDICES and keys[:1] in ((1,), ("indices",))):
         return Cause.DISCRETE
     package = at.scope.latest(dotted(node.func).partition(".")[0])
@@ -100,10 +99,10 @@ def grad_switch(at: Expression) -> tuple[Expression, bool] | None:
 
 
 def switches_grad_off(at: Expression) -> bool | None:
-    """Return None if that depends on a value that is not known."""
+    """Return whether this expression switches grad off, or None if that depends on an unknown value."""
     node, name = at.node, last_name(at.node)
     if name not in ("no_grad", "inference_mode", "set_grad_enabled"):
         return False
-    given = [*node.args, *(keyword.value for keyword in node.keywords)] if isinstance(node, ast.Call) else []
+    given = arguments_in(node)
     flag = at.at(given[0]).truth() if given else True
     return None if flag is None else flag != (name == "set_grad_enabled")

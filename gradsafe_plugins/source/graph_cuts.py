@@ -1,6 +1,8 @@
-"""Finds the line at which a tensor lost its graph, by following the source back from it. It runs only after a fault.
+"""This module finds the line at which a tensor lost its graph, by following the source back from it.
 
-1. A *source* is a leaf that the gradient should have reached. An expression has a graph if it is computed from one.
+The rules that explain PyTorch's errors call it, so it runs only after a fault.
+
+1. An expression has a graph if it is computed from a leaf that the gradient should have reached.
 2. A variable that is still alive shows whether it has one, and that overrules whatever the source suggests.
 3. `detach()` and its like count only if they are given something that has a graph, so `labels.long()` is never named.
 4. A cut is forgotten when its result is combined with something that has a graph, as a detached target is.
@@ -21,9 +23,8 @@ from gradsafe_plugins._torch.modules import children_of, parameters_in, wrapped_
 from gradsafe_plugins.source.cutting_calls import Cause, cause_of, grad_switch, keeps_only_metadata, makes_zeros
 from gradsafe_plugins.source.named_values import UNKNOWN, function_in, item_of
 from gradsafe_plugins.source.places import Place, is_user_file
-from gradsafe_plugins.source.scopes import Assignment, Expression, Keys, Scope, is_in_library, subscript_of
-from gradsafe_plugins.source.statements import dotted
-from gradsafe_plugins.source.syntax import last_name
+from gradsafe_plugins.source.scopes import Assignment, Expression, Keys, Scope, is_in_library
+from gradsafe_plugins.source.syntax import COMPREHENSIONS, arguments_in, dotted, last_name, subscript_of
 
 _MAX_STEPS = 20_000
 _MAX_CALL_DEPTH = 12
@@ -38,7 +39,7 @@ _MEANT = re.compile(
 
 
 class Cut(NamedTuple):
-    """One place at which a graph ends."""
+    """A cut is one place at which a graph ends."""
 
     cause: Cause
     at: Expression | None
@@ -48,7 +49,7 @@ class Cut(NamedTuple):
 
     @property
     def place(self) -> Place | None:
-        """If it lies in an installed library, this is the program's call of that."""
+        """Return the place of the cut or, if it lies in an installed library, the program's call of that."""
         at = self.at
         while at is not None and is_in_library(at.scope) and at.scope.caller is not None:
             at = at.scope.caller
@@ -57,7 +58,7 @@ class Cut(NamedTuple):
 
 
 class Flow(NamedTuple):
-    """Whether a value may have a graph, and where the graphs that led towards it were cut."""
+    """A flow says whether a value may have a graph, and where the graphs that led towards it were cut."""
 
     has_graph: bool = False
     cuts: tuple[Cut, ...] = ()
@@ -68,10 +69,10 @@ class TooLong(Exception):
 
 
 class CutFinder:
-    """`leads_to_source` tells whether a backward from a tensor would reach a source."""
+    """This class follows source backwards. `leads_to_leaf` tells whether a tensor's graph reaches a wanted leaf."""
 
-    def __init__(self, leads_to_source: Callable[[Tensor], bool]) -> None:
-        self._leads_to_source = leads_to_source
+    def __init__(self, leads_to_leaf: Callable[[Tensor], bool]) -> None:
+        self._leads_to_leaf = leads_to_leaf
         self._known: dict[object, tuple[Flow, Expression]] = {}
         self._depth = 0
 
@@ -113,7 +114,7 @@ class CutFinder:
             is_true = at.at(node.test).truth()
             branches = [node.body] * (is_true is not False) + [node.orelse] * (is_true is not True)
             return _either([self._follow(at.at(branch), keys) for branch in branches])
-        if isinstance(node, (ast.ListComp, ast.SetComp, ast.GeneratorExp, ast.DictComp)):
+        if isinstance(node, COMPREHENSIONS):
             return self._follow(at.at(node.value if isinstance(node, ast.DictComp) else node.elt), keys[1:])
         if keys and last_name(node) == "zip" and [type(part) for part in getattr(node, "args", ())] == [ast.Starred]:
             return self._follow(at.at(node.args[0].value), (UNKNOWN, keys[0], *keys[2:]))  # rows become columns
@@ -125,7 +126,7 @@ class CutFinder:
         node = at.node
         if isinstance(node, ast.Call):
             receiver = [node.func.value] if isinstance(node.func, ast.Attribute) else [node.func]
-            parts = [*receiver, *node.args, *(keyword.value for keyword in node.keywords)]
+            parts = [*receiver, *arguments_in(node)]
             if getattr(node.func, "attr", "") in ("to", "type_as", "view_as", "expand_as", "reshape_as"):
                 parts = receiver
         else:
@@ -203,24 +204,24 @@ class CutFinder:
     def _through_module(self, module: nn.Module, call: Expression, arguments: list[Any], keys: Keys) -> Flow:
         module = wrapped_module(module)
         given = _combined(map(self._follow, [*arguments, *(call.at(item.value) for item in call.node.keywords)]))
-        parameters, has_source = list(parameters_in(module)), bool(self._holds_graph(module))
+        parameters, has_leaf = list(parameters_in(module)), bool(self._holds_graph(module))
         if parameters and not given.has_graph and not any(parameter.requires_grad for parameter in parameters):
             return Flow(False, (*given.cuts, _cut_at(Cause.FROZEN, call)._replace(module=module)))
         if type(module) in _SEQUENCES:
-            # Layers of one class behave alike, if all of them have a source or none has.
+            # Layers of one class behave alike, if all of them have a wanted leaf or none has.
             children = [child for child in children_of(module).values() if child is not None]
             for child in {(type(child), self._holds_graph(child)): child for child in children}.values():
                 given = self._through_module(child, call, [given], ())
             return given
         flow = self._through_function(module, call, arguments, keys)
         if flow is None:
-            return _combined([given, Flow(has_source)])
-        if has_source and not flow.has_graph and all(cut.cause in _NO_CUTS for cut in flow.cuts):
+            return _combined([given, Flow(has_leaf)])
+        if has_leaf and not flow.has_graph and all(cut.cause in _NO_CUTS for cut in flow.cuts):
             return _either([flow, Flow(True)])  # its trained part may run in a way that the source does not show
         return flow
 
     def _through_function(self, value: Any, call: Expression, arguments: list[Any], keys: Keys) -> Flow | None:
-        """Return None if its source is not there to be followed."""
+        """Return the flow of a function's result, or None if its source is not there to be followed."""
         function, receiver = function_in(value)
         if function is None or self._depth >= _MAX_CALL_DEPTH:
             return None
@@ -254,22 +255,19 @@ class CutFinder:
         return _either(flows or [Flow()])
 
     def _holds_graph(self, value: Any) -> bool | None:
-        """Return None for anything but a tensor, a module or a short container of them."""
+        """Return whether a tensor, a module or a short list of tensors has a graph, and None for anything else."""
         if issubclass(type(value), Tensor):
-            return self._leads_to_source(value)
+            return self._leads_to_leaf(value)
         if issubclass(type(value), nn.Module):
-            return any(map(self._leads_to_source, parameters_in(value)))
-        if is_exactly(value, list, tuple) and 0 < len(value) <= _LONGEST_CONTAINER:
-            return (
-                any(map(self._leads_to_source, value))
-                if all(issubclass(type(item), Tensor) for item in value)
-                else None
-            )
+            return any(map(self._leads_to_leaf, parameters_in(value)))
+        is_short = is_exactly(value, list, tuple) and 0 < len(value) <= _LONGEST_CONTAINER
+        if is_short and all(issubclass(type(item), Tensor) for item in value):
+            return any(map(self._leads_to_leaf, value))
         return None
 
 
 def _unlikeliness(cut: Cut) -> tuple[bool, ...]:
-    """A policy gradient draws its samples on purpose, and needs a graph only through their `log_prob`."""
+    """Rank a cut. A policy gradient draws its samples on purpose, and needs a graph only through their `log_prob`."""
     return cut.cause is Cause.FROZEN, cut.seems_meant, cut.cause is Cause.UNSEEN, cut.cause is Cause.SAMPLE
 
 

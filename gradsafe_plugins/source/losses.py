@@ -1,4 +1,7 @@
-"""Finds the source of the loss that the latest backward was given, also where a framework made that call."""
+"""This module finds the source of the loss that the latest backward was given, also where a framework made that call.
+
+graph_cuts.py follows the source back from there.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +39,7 @@ def losses_in(scopes: Sequence[Scope], frames: Sequence[FrameType]) -> Iterator[
 
 
 def optimizer_that_follows(scopes: Sequence[Scope]) -> Optimizer | None:
-    """Return the one whose step comes first after the running backward, in the source."""
+    """Return the optimizer whose step comes first after the running backward, in the source."""
     for scope in scopes:
         start = scope.statements.index(scope.current) if scope.current in scope.statements else len(scope.statements)
         for statement in scope.statements[start + 1 :]:
@@ -57,7 +60,7 @@ def argument_of(call: Expression, position: int, *names: str) -> Expression | No
 
 
 def _backward_calls(scope: Scope) -> Iterator[Expression]:
-    """Yield the latest first."""
+    """Yield the calls of backward that have run, the latest first."""
     for call in reversed(list(scope.calls_so_far(depth=1))):
         if last_name(call.node) in _BACKWARDS and (call.node.args or isinstance(call.node.func, ast.Attribute)):
             yield call

@@ -1,4 +1,4 @@
-"""From a place inside a module to the line that called that module."""
+"""This module leads from a place inside an `nn.Module` to the line that called it, for the rules on DDP."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import weakref
 from torch import nn
 
 from gradsafe_plugins._torch.modules import modules_in
-from gradsafe_plugins.source.ctx_uses import code_of
+from gradsafe_plugins.source.bytecode import code_of
 from gradsafe_plugins.source.places import Place, module_of
 
 
 def call_of(module: nn.Module, places: list[Place]) -> Place | None:
-    """Go by the first of these places that lies in the module. If its frames end too early, give it as it is."""
+    """Return the call of the module, going by the first place inside it, or that place if its frames end too early."""
     members = {id(member): member for member in modules_in(module)}
     codes = {code_of(getattr(member, "forward", None)) for member in members.values()}
     stacks = [place[0] for place in places if place[0] and id(module_of(place)) in members]

@@ -1,4 +1,7 @@
-"""Finds the lines that froze a model, cast it or switched on its checkpoints, in the source of what has run."""
+"""This module finds the lines that froze a model, cast it or switched on its checkpoints.
+
+The rules that explain PyTorch's errors call it, and it reads the source of what has run.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +18,7 @@ from gradsafe_plugins.report.roots import is_installed
 from gradsafe_plugins.source.named_values import UNKNOWN, attribute_of, function_in
 from gradsafe_plugins.source.places import Place, where
 from gradsafe_plugins.source.scopes import Expression, Scope, is_in_library
-from gradsafe_plugins.source.statements import dotted
-from gradsafe_plugins.source.syntax import last_name
+from gradsafe_plugins.source.syntax import arguments_in, dotted, is_stored, last_name
 
 _METHODS = ("to", "type", "half", "requires_grad", "requires_grad_", "freeze")
 _ENABLE_CHECKPOINTS = ("gradient_checkpointing_enable", "enable_gradient_checkpointing", "set_grad_checkpointing")
@@ -24,7 +26,7 @@ _SET_UPS = ("__init__", "setup", "configure_model", "configure_optimizers", "on_
 
 
 def lines_that_froze(parameters: Collection[int], scopes: Sequence[Scope]) -> list[Expression]:
-    """The parameters are given by their ids. The latest line comes first."""
+    """Return the lines that froze the parameters with these ids, the latest first."""
     return _lines_that(_freezes, parameters, scopes)
 
 
@@ -43,12 +45,12 @@ def checkpoints_line(checkpoint: Place, scopes: Sequence[Scope]) -> Place:
 
 def _freezes(at: Expression) -> bool:
     node = at.node
-    if isinstance(node, ast.Attribute) and node.attr == "requires_grad" and isinstance(node.ctx, ast.Store):
+    if isinstance(node, ast.Attribute) and node.attr == "requires_grad" and is_stored(node):
         return not at.at(at.statement.node.value).truth()  # type: ignore[attr-defined]
-    if isinstance(node, ast.Call) and last_name(node) == "requires_grad_":
-        return any(not at.at(flag).truth() for flag in _arguments(node))
     if not isinstance(node, ast.Call):
         return False
+    if last_name(node) == "requires_grad_":
+        return any(not at.at(flag).truth() for flag in arguments_in(node))
     # peft freezes the adapters that it loads, unless it is told otherwise.
     is_loaded = re.search(r"PeftModel\w*\.from_pretrained", dotted(node.func)) and not _is_set("is_trainable", at)
     is_configured = last_name(node).endswith("Config") and _is_set("inference_mode", at)
@@ -63,15 +65,11 @@ def _casts(at: Expression) -> bool:
     node = at.node
     if not isinstance(node, ast.Call):
         return False
-    given = _arguments(node) if last_name(node) in ("to", "type") else []
+    given = arguments_in(node) if last_name(node) in ("to", "type") else []
     given += [item.value for item in node.keywords if item.arg in ("dtype", "torch_dtype")]
     values = [at.at(part).value() for part in given]
     is_named = any(value is torch.float16 or (type(value) is str and value == "float16") for value in values)
     return is_named or last_name(node) == "half"
-
-
-def _arguments(call: ast.Call) -> list[ast.expr]:
-    return [*call.args, *(keyword.value for keyword in call.keywords)]
 
 
 def _lines_that(
@@ -104,14 +102,13 @@ def _holds(value: Any, parameters: Collection[int]) -> bool:
 
 
 def _subjects(change: Expression) -> list[Any]:
-    """Return the modules and parameters that it is applied to, or else those that its statement assigns."""
+    """Return the modules and parameters that a change is applied to, or else those that its statement assigns."""
     if last_name(change.node).endswith("Config"):  # it is applied to a model elsewhere
         return instances_of(nn.Module)
     method = change.node.func if isinstance(change.node, ast.Call) else change.node
     found = list(_named_in(change.at(method.value))) if isinstance(method, ast.Attribute) else []
-    stored = (part for part in change.statement.parts if isinstance(getattr(part, "ctx", None), ast.Store))
     is_built = any(isinstance(part, ast.Call) for part in ast.walk(method)) or last_name(method) not in _METHODS
-    return found or [_latest(change.at(part)) for part in stored if is_built]
+    return found or [_latest(change.at(part)) for part in filter(is_stored, change.statement.parts) if is_built]
 
 
 def _named_in(at: Expression) -> Iterator[Any]:
@@ -134,6 +131,6 @@ def _named_in(at: Expression) -> Iterator[Any]:
 
 
 def _latest(at: Expression) -> Any:
-    """Programs wrap a model and keep its name, so the variable's present value serves for its earlier one."""
+    """Return an expression's value then or, failing that, now: programs wrap a model and keep its name."""
     value = at.value()
     return at.scope.latest_of(at.node) if value is UNKNOWN else value

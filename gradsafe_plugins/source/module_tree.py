@@ -1,4 +1,7 @@
-"""Which module holds which, for every module in the process. It searches the heap, so it is made only for suspects."""
+"""This module works out which `nn.Module` holds which, so that a rule can name the part of a model that is at fault.
+
+It searches the whole heap, so rules build a tree only once they suspect something.
+"""
 
 from __future__ import annotations
 
@@ -16,15 +19,15 @@ _DICTS = (dict, OrderedDict, defaultdict)
 
 
 class Link(NamedTuple):
-    """How a module is held."""
+    """A link says which attribute of which parent holds a module."""
 
     parent: nn.Module
     attribute: str
-    container: str = ""  # the type of a plain one, which hides it from `parameters()`
+    container: str = ""  # the type of a plain list or dict, which hides the module from `parameters()`
 
 
 class ModuleTree:
-    """Modules and parameters are known by their ids."""
+    """This is the tree of all live modules. It knows modules and parameters by their ids."""
 
     def __init__(self) -> None:
         self.owners: dict[int, tuple[nn.Module, str]] = {}  # of each parameter, with its name there
@@ -40,7 +43,7 @@ class ModuleTree:
                 for item in () if name in TORCHS_ATTRIBUTES else _contents(value):
                     self._link(item, Link(module, name, type(value).__name__))
             self.owners.update({id(item): (module, name) for name, item in _hidden_parameters(module)})
-        for module in sorted(modules, key=lambda item: id(item) in self._links):  # of two, the one in a model stands
+        for module in sorted(modules, key=lambda item: id(item) in self._links):  # an owner inside a model prevails
             self.owners.update({id(item): (module, name) for name, item in list(parameters_by_name(module).items())})
 
     def _link(self, child: Any, link: Link) -> None:
@@ -51,7 +54,7 @@ class ModuleTree:
             self._below.setdefault(id(link.parent), []).append(child)
 
     def links_above(self, module: nn.Module) -> list[Link]:
-        """Nearest first."""
+        """Return the links from this module up to its root, the nearest first."""
         links = []
         while link := self._links.get(id(module)):
             links.append(link)
@@ -59,13 +62,13 @@ class ModuleTree:
         return links
 
     def container_of(self, parameter: int) -> str:
-        """The type of the plain one that hides it, or a module around it, from `parameters()`."""
+        """Return the type of the list or dict that hides a parameter or its module from `parameters()`, if any."""
         module, name = self.owners[parameter]
         own = type(vars(module)[name.partition("[")[0]]).__name__ if name not in parameters_by_name(module) else ""
         return own or next((link.container for link in self.links_above(module) if link.container), "")
 
     def trainable(self, module: nn.Module) -> set[int]:
-        """In it and below it."""
+        """Return the ids of the parameters that require grad, in this module and below it."""
         if id(module) not in self._trainable:
             hidden = (parameter for _, parameter in _hidden_parameters(module))
             own = {id(parameter) for parameter in (*own_parameters(module), *hidden) if parameter.requires_grad}
@@ -75,7 +78,7 @@ class ModuleTree:
     def groups(
         self, parameters: Collection[int], name_of: Callable[[nn.Module], str]
     ) -> dict[str, list[tuple[nn.Module, str]]]:
-        """By the name of the largest module that holds only such parameters; each as its owner and its name there."""
+        """Group parameters by the largest module that holds no others, each as its module and its name there."""
         everything, wanted = set(parameters), set(parameters)
         found: dict[str, list[tuple[nn.Module, str]]] = {}
         for key in parameters:
@@ -84,11 +87,9 @@ class ModuleTree:
                 above = [module, *(link.parent for link in self.links_above(module))]
                 whole = list(itertools.takewhile(lambda item: self.trainable(item) <= everything, above))
                 members = self.trainable(whole[-1]) if whole else {key}
-                label = (
-                    self._name(whole[-1], name_of)
-                    if whole
-                    else f"{self._name(module, name_of)}.{name.partition('[')[0]}"
-                )
+                label = self._name(whole[-1] if whole else module, name_of)
+                if not whole:
+                    label += "." + name.partition("[")[0]
                 found.setdefault(label, []).extend(self.owners[member] for member in members & wanted)
                 wanted -= members
         return found
@@ -99,7 +100,7 @@ class ModuleTree:
 
 
 def parameter_in(module: nn.Module, name: str) -> nn.Parameter | None:
-    """By the name that `ModuleTree.owners` gives it."""
+    """Return the parameter that `ModuleTree.owners` knows by this name."""
     registered: nn.Parameter | None = parameters_by_name(module).get(name)
     return dict(_hidden_parameters(module)).get(name) if registered is None else registered
 

@@ -1,4 +1,4 @@
-"""What the names in a line of the program stand for, found without running any of its code."""
+"""This module finds what the names in a line of the program stand for, without running code. scopes.py builds on it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ UNKNOWN: Any = object()  # for a value that cannot be found without running code
 
 
 def look_up(frame: FrameType, name: str) -> Any:
-    """A variable or a chain of attributes; None if there is none."""
+    """Return the value of a variable or a chain of attributes in a frame, or None if it has none."""
     first, *attributes = name.split(".")
     is_local = first in variable_names(frame.f_code)
     value: Any = locals_of(frame).get(first, None if is_local else frame.f_globals.get(first))
@@ -27,7 +27,7 @@ def look_up(frame: FrameType, name: str) -> Any:
 
 
 def attribute_of(owner: Any, name: str) -> Any:
-    """As `getattr`, but a property's value is UNKNOWN."""
+    """Return what `getattr` would, or UNKNOWN where that would run code, as a property does."""
     if owner is UNKNOWN:
         return UNKNOWN
     if issubclass(type(owner), ModuleType):
@@ -44,7 +44,7 @@ def attribute_of(owner: Any, name: str) -> Any:
 
 
 def item_of(container: Any, key: Any) -> Any:
-    """As `container[key]`. If the key is not known, a container of modules stands for any of them."""
+    """Return `container[key]`, or UNKNOWN. For an unknown key, a container of modules stands for any of them."""
     if issubclass(type(container), (nn.ModuleList, nn.ModuleDict, nn.Sequential)):
         return children_of(container).get(str(key), container) if is_exactly(key, int, str) else container
     if type(container) is dict and is_exactly(key, int, str):
@@ -65,7 +65,7 @@ def function_in(value: Any) -> tuple[FunctionType | None, list[Any]]:
 
 
 def iterator_given_to(word: str) -> object | None:
-    """One that the program's innermost running statement passes to a function with that word in its name."""
+    """Return an iterator that the program's running statement passes to a function with that word in its name."""
     frame = next(user_frames(), None)
     statement = None if frame is None else statement_at(frame.f_code.co_filename, frame.f_lineno)
     values = (look_up(frame, name) for name in statement.arguments_of(word)) if frame and statement else ()

@@ -1,4 +1,8 @@
-"""Where in the user's program something happened: cheap to capture, formatted only for a finding."""
+"""This module records where in the user's program something happened.
+
+Every save, write, backward and step captures a `Place` with `here()`, so that has to be cheap. A place is turned into
+file names and source text only for a finding.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +25,10 @@ from gradsafe_plugins.job.launch import Program
 from gradsafe_plugins.report.model import MAX_SOURCE, MAX_STACK, Frame
 from gradsafe_plugins.report.phrases import cell_file
 from gradsafe_plugins.report.roots import is_installed
-from gradsafe_plugins.source.bytecode import line_at
+from gradsafe_plugins.source.bytecode import code_of, line_at
 from gradsafe_plugins.source.cells import cell_and_line
-from gradsafe_plugins.source.ctx_uses import code_of
 
-# The user's frames, innermost first, and the innermost running module.
+# A place is the code and line of each of the user's frames, innermost first, and the innermost running module.
 Place = Tuple[List[Tuple[CodeType, int]], Optional["weakref.ref[nn.Module]"]]
 NOWHERE: Place = ([], None)
 Line = Tuple[str, int]  # file and line number
@@ -63,8 +66,8 @@ _FRAMEWORKS = (
 _MAX_LINES = 16384
 
 _is_users: dict[str, bool] = {}  # by file
-_passed_over: set[str] = set()  # files
-# By instruction, since a frame finds its line by reading its code from the start. The code keeps its id from reuse.
+_passed_over: set[str] = set()  # files that are not the user's
+# Lines are cached by instruction, since `f_lineno` reads the code from its start. Holding the code keeps its id unique.
 _user_lines: dict[tuple[int, int], tuple[CodeType, int]] = {}
 
 
@@ -81,13 +84,13 @@ def is_user_file(file: str, module: object) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def is_user_path(file: str) -> bool:
-    """As `is_user_file`, where the name of the module is not at hand."""
+    """Return whether a file is the user's, where the name of its module is not at hand."""
     names = (name for name, module in list(sys.modules.items()) if _file_of(module) == file)
     return _is_users[file] if file in _is_users else is_user_file(file, next(names, ""))
 
 
 def _file_of(module: object) -> object:
-    """Some modules import things when they are asked for an attribute."""
+    """Return `__file__` without asking the module, since some import things when they are asked."""
     try:
         return object.__getattribute__(module, "__dict__").get("__file__")
     except AttributeError:
@@ -118,7 +121,7 @@ def is_own_frame(frame: FrameType) -> bool:
 
 
 def user_frames() -> Iterator[FrameType]:
-    """The running ones, innermost first."""
+    """Yield the user's running frames, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if is_user_frame(frame):
@@ -149,7 +152,7 @@ def here(depth: int = MAX_STACK, frame: FrameType | None = None, until: FrameTyp
 
 
 def _learn(frame: FrameType) -> tuple[CodeType, int] | None:
-    """None if it is not the user's."""
+    """Cache and return a frame's code and line, or return None if the frame is not the user's."""
     code = frame.f_code
     if not is_user_frame(frame):
         if code.co_filename not in (_LAUNCH.co_filename, _PROCESS.co_filename):
@@ -161,18 +164,18 @@ def _learn(frame: FrameType) -> tuple[CodeType, int] | None:
 
 
 def passed_by(entry: TracebackType) -> tuple[CodeType, int]:
-    """The frame of a place, for one that an exception has passed."""
+    """Return the code and line at which an exception passed a frame, as a place holds them."""
     code = entry.tb_frame.f_code
     return _user_lines.setdefault((id(code), entry.tb_lasti), (code, entry.tb_lineno))
 
 
 def instruction_of(place: Place) -> int | None:
-    """The offset in the innermost frame's code. Each instruction has a pair of its own, so capturing it is free."""
+    """Return the offset of a place's innermost instruction, which is known by its own cached pair of code and line."""
     return next((offset for (_, offset), known in _user_lines.copy().items() if known is place[0][0]), None)
 
 
 def call_site(whole_stack: bool, own_frames: int) -> tuple[Place, tuple[object, ...]]:
-    """Here, and an identity that tells call sites apart, also where they go through one helper function.
+    """Return the present place, and a key that tells call sites apart even if they share a helper function.
 
     Python makes an object of each frame that is looked at, so the caller's `own_frames` are left out.
     """
@@ -184,7 +187,7 @@ def call_site(whole_stack: bool, own_frames: int) -> tuple[Place, tuple[object, 
 
 
 def outside_modules() -> Place:
-    """Here, but from the call of the outermost running module."""
+    """Return the place from which the outermost running module was called."""
     start = frame = sys._getframe(1)
     while frame.f_back is not None:
         if frame.f_code is MODULE_CALL:
@@ -211,7 +214,7 @@ def where(place: Place | None) -> str:
 
 
 def frames_of(place: Place) -> list[Frame]:
-    """Outermost first."""
+    """Return the frames of a place as a report holds them, outermost first."""
     return [_frame(code, line or 0) for code, line in reversed(place[0])]
 
 

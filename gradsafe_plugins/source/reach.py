@@ -1,4 +1,8 @@
-"""Which tensors a piece of Python code can get at, from the objects that it starts with."""
+"""This module finds the tensors that a piece of Python code can get at, from the objects that it starts with.
+
+A hook, a Function's backward or a checkpoint's recomputation may read any of them during backward. saved/ asks, since a
+copy of a saved tensor cannot repair such a read.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,7 @@ from gradsafe_plugins.source.ctx_uses import METADATA
 from gradsafe_plugins.source.places import is_user_file
 
 _MAX_OBJECTS = 50_000  # past this, the code counts as holding everything
-_NEAR = 96  # objects
+_NEAR = 96  # so many objects count as held closely
 _LONGEST_CONTAINER = 10_000  # a longer one is a data set
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), range, slice, torch.dtype, torch.device})
 _DEAD_ENDS = (types.CodeType, types.FrameType, types.TracebackType, logging.Logger)
@@ -32,7 +36,7 @@ _LOOKUPS_BY_NAME = frozenset({"globals", "eval", "exec"})
 
 
 def is_atom(value: Any) -> bool:
-    """Whether it is a number, a string, a shape or the like, which can never lead to a tensor."""
+    """Return whether a value is a number, a string, a shape or the like, which never leads to a tensor."""
     kind = type(value)
     return kind is torch.Size or (type(kind) is type and kind in _ATOMS)
 
@@ -81,7 +85,7 @@ def _without_atoms(items: Iterable[Any]) -> list[Any]:
 
 def _members(item: Any, kind: type) -> Iterable[Any]:
     if issubclass(kind, Tensor):
-        # Some releases keep a checkpoint's arguments on the node of an empty tensor.
+        # From torch 2.1 to 2.11, a non-reentrant checkpoint keeps its arguments on the node of an empty tensor.
         keeps_arguments = kind is Tensor and not item.numel() and isinstance(item.grad_fn, FUNCTION_NODE)
         return [*vars(item).values(), *(vars(item.grad_fn).values() if keeps_arguments else ())]
     if kind is types.MethodType and type(item.__func__) is types.FunctionType and item.__func__.__code__.co_argcount:
@@ -134,7 +138,7 @@ def _used_by(function: types.FunctionType) -> list[Any]:
 
 
 def _parts_used(value: Any, code: types.CodeType, variable: str) -> list[Any]:
-    """All of it, unless the code only reads a shape or plain attributes, as in `self.mask`, or appends to a list."""
+    """Return a variable's value or, if the code reads only its shape or attributes such as `self.mask`, just those."""
     names, kind = attributes_read(code, variable), type(value)
     if names is None or issubclass(kind, (type, types.ModuleType)):
         return [value]
@@ -149,7 +153,7 @@ def _parts_used(value: Any, code: types.CodeType, variable: str) -> list[Any]:
 
 
 def is_projects(module: object) -> bool:
-    """An installed library's classes and modules lead to all of it, and seldom to a tensor of the program's."""
+    """Return whether a module is the project's own. A library leads to many objects, and seldom to a tensor."""
     loaded = sys.modules.get(module) if isinstance(module, str) else None
     file = getattr(loaded, "__dict__", {}).get("__file__")
     if not isinstance(file, str):

@@ -1,4 +1,4 @@
-"""Reads a function's source together with the values that are still alive, and runs none of the program's code.
+"""This module reads a function's source together with its live values, for graph_cuts.py and module_changes.py.
 
 A scope is one call of a function. If the call is still running, its frame gives the values of its variables. If it has
 returned, they are followed back to its arguments, so `self.head` is still known to be a module, and `if self.training:`
@@ -20,7 +20,8 @@ from gradsafe_plugins._python.heap import is_exactly, locals_of, variable_names
 from gradsafe_plugins.report.roots import is_installed
 from gradsafe_plugins.source.named_values import UNKNOWN, attribute_of, function_in, item_of
 from gradsafe_plugins.source.places import Place, is_user_file, is_user_frame
-from gradsafe_plugins.source.statements import Statement, dotted, statement_at, statements_in
+from gradsafe_plugins.source.statements import Statement, statement_at, statements_in
+from gradsafe_plugins.source.syntax import COMPREHENSIONS, dotted, subscript_of
 
 Keys = Tuple[Any, ...]  # select a part of a value, as in `outputs["loss"][0]`
 
@@ -30,11 +31,10 @@ _COMPARISONS = {
 }
 _GROWING = ("append", "extend", "insert", "update", "load_state_dict")
 _LEAVING = (ast.Return, ast.Raise, ast.Continue, ast.Break)
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.GeneratorExp, ast.DictComp)
 
 
 class Expression(NamedTuple):
-    """A part of a statement, in one call of its function."""
+    """An expression is a part of a statement, in one call of its function."""
 
     node: Any
     statement: Statement
@@ -51,7 +51,7 @@ class Expression(NamedTuple):
         return [(self.scope.code, line or 0)], None
 
     def value(self) -> Any:
-        """Return the object that it stands for, or UNKNOWN. A container of modules stands for any of its members."""
+        """Return the expression's value, or UNKNOWN. A container of modules stands for any of its members."""
         node = self.node
         if isinstance(node, ast.Constant):
             return node.value
@@ -93,7 +93,7 @@ class Expression(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    """One way in which a variable may have got its value, or a part of it."""
+    """An assignment is one way in which a variable may have got its value, or a part of it."""
 
     value: Expression
     keys: Keys = ()  # the variable got this part of the value
@@ -102,7 +102,7 @@ class Assignment(NamedTuple):
 
 
 class Scope:
-    """One call of a function, or the top level of a file."""
+    """A scope is one call of a function, or the top level of a file."""
 
     def __init__(self, code: CodeType, namespace: dict[str, Any], caller: Expression | None = None) -> None:
         self.code = code
@@ -110,7 +110,7 @@ class Scope:
         self.caller = caller
         self.arguments: dict[str, Any] = {}  # an Expression of the caller's, or else the object
         self.unplaced: list[Expression] = []  # the caller's `*args` and `**kwargs`, and what the function's take
-        self.current: Statement | None = None  # that is running
+        self.current: Statement | None = None  # the statement that is running
         self.variables: dict[str, Any] = {}
         self._values: dict[ast.AST, Any] = {}
         self.statements = statements_in(code)
@@ -196,7 +196,7 @@ class Scope:
         return self.variables.get(name, UNKNOWN if is_local else self.namespace.get(name, UNKNOWN))
 
     def latest_of(self, node: ast.AST) -> Any:
-        """As `latest`, for a variable or a chain of attributes in the source."""
+        """Return what a variable or a chain of attributes in the source holds now."""
         if isinstance(node, ast.Attribute):
             return attribute_of(self.latest_of(node.value), node.attr)
         return self.latest(node.id) if isinstance(node, ast.Name) else UNKNOWN
@@ -235,7 +235,7 @@ class Scope:
         return not any(name in item.assigned and self.has_run(item, end) is not False for item in between)
 
     def assignments(self, name: str, use: Expression) -> list[Assignment]:
-        """Return those that may have given the variable its value at this use, the latest first."""
+        """Return the assignments that may have given the variable its value at this use, the latest first."""
         found = list(_comprehension_sources(name, use))
         position = self.statements.index(use.statement) if use.statement in self.statements else 0
         for statement in self.statements[:position][::-1]:
@@ -291,7 +291,7 @@ class Scope:
                     yield Assignment(here.at(argument), target=method)
 
     def has_run(self, statement: Statement, later: Statement | None) -> bool | None:
-        """Return whether it ran on the way to the later statement, or None if that is not known."""
+        """Return whether a statement ran on the way to a later one, or None if that is not known."""
         has_run: bool | None = True
         for node, field in statement.blocks:
             if later is not None and (node, field) in later.blocks:
@@ -310,10 +310,6 @@ class Scope:
 
 def is_in_library(scope: Scope) -> bool:
     return is_installed(scope.code.co_filename)
-
-
-def subscript_of(node: ast.Subscript) -> Any:
-    return node.slice.value if type(node.slice).__name__ == "Index" else node.slice  # type: ignore[attr-defined]
 
 
 def _spread(argument: Any) -> list[Any]:
@@ -352,14 +348,14 @@ def _unpacked(
 
 def _comprehension_sources(name: str, use: Expression) -> Iterator[Assignment]:
     for part in use.statement.parts:
-        if isinstance(part, _COMPREHENSIONS) and use.node in ast.walk(part):
+        if isinstance(part, COMPREHENSIONS) and use.node in ast.walk(part):
             for loop in part.generators:
                 if use.node not in ast.walk(loop.iter):
                     yield from _unpacked(loop.target, name, use.at(loop.iter), is_loop=True)
 
 
 def _writes_to(name: str, target: Expression) -> bool:
-    """A write to a loop's variable is one to what the loop goes through, as in `for p in model.parameters()`."""
+    """Return whether this target writes to `name`, also as `p` does in `for p in name.parameters()`."""
     node = target.node
     while dotted(node) != name and isinstance(node, (ast.Attribute, ast.Subscript)):
         if isinstance(node, ast.Attribute) and node.attr not in ("data", "requires_grad"):

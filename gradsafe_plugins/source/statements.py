@@ -1,6 +1,7 @@
-"""What the source around a line says: where a variable was assigned, and where a result loses its graph.
+"""This module splits the program's files into statements, and answers small questions about them for the rules.
 
-Nothing here knows which branches ran, so its answers go into findings only as pointers.
+It finds where a variable was assigned, and where a result goes on to lose its graph. Unlike scopes.py it has no live
+values and does not know which branches ran, so its answers go into findings only as pointers.
 """
 
 from __future__ import annotations
@@ -13,12 +14,11 @@ from types import CodeType
 from typing import Iterator, Sequence, Tuple
 
 from gradsafe_plugins.source.places import Place
-from gradsafe_plugins.source.syntax import tree_of
+from gradsafe_plugins.source.syntax import FUNCTIONS, arguments_in, dotted, is_stored, last_name, tree_of
 
 Block = Tuple[ast.AST, str]  # a compound statement and one of its fields, such as "orelse"
 
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_SCOPES = (*_FUNCTIONS, ast.ClassDef, ast.Module)
+_SCOPES = (*FUNCTIONS, ast.ClassDef, ast.Module)
 _CUTTING_ATTRIBUTES = frozenset(
     "detach detach_ data item numpy tolist argmax argmin argsort long int bool sample multinomial".split()  # noqa: SIM905
 )
@@ -26,11 +26,11 @@ _CUTTING_CALLS = frozenset("tensor Tensor FloatTensor Variable Parameter argmax 
 
 
 class Statement:
-    """One simple statement, or the head of a compound one."""
+    """This is one simple statement, or the head of a compound one, with the blocks around it."""
 
     def __init__(self, node: ast.stmt, above: tuple[Block, ...]) -> None:
         self.node = node
-        self.function = next((item for item, _ in above[::-1] if isinstance(item, _FUNCTIONS)), None)
+        self.function = next((item for item, _ in above[::-1] if isinstance(item, FUNCTIONS)), None)
         self.owner = next((item for item, _ in above[::-1] if isinstance(item, ast.ClassDef)), None)
         # The blocks of its function that it lies in, the outermost first.
         self.blocks = list(itertools.takewhile(lambda block: not isinstance(block[0], _SCOPES), above[::-1]))[::-1]
@@ -48,16 +48,15 @@ class Statement:
     @functools.cached_property
     def assigned(self) -> list[str]:
         is_update = isinstance(self.node, ast.AugAssign)  # it keeps the tensor
-        stored = (part for part in self.parts if isinstance(getattr(part, "ctx", None), ast.Store))
-        return [] if is_update else list(filter(None, map(dotted, stored)))
+        return [] if is_update else list(filter(None, map(dotted, filter(is_stored, self.parts))))
 
     @property
-    def leads_on(self) -> bool:
+    def hands_on_a_loss(self) -> bool:
         return isinstance(self.node, ast.Return) or self.mentions("backward")
 
     @functools.cached_property
     def variables(self) -> frozenset[str]:
-        """The variables that it mentions, with those of the loops around it."""
+        """Return the variables that the statement mentions, with those of the loops around it."""
         loops = (part for node, _ in self.blocks if isinstance(node, ast.For) for part in ast.walk(node.iter))
         return frozenset(part.id for part in (*self.parts, *loops) if isinstance(part, ast.Name))
 
@@ -67,20 +66,18 @@ class Statement:
 
     @property
     def names(self) -> list[str]:
-        """Its variables and chains of attributes, in the order of the text; the longer first."""
+        """Return the statement's variables and chains of attributes in the order of the text, the longer first."""
         ordered = sorted((part for part in self.parts if dotted(part)), key=_position)
         return list(dict.fromkeys(map(dotted, ordered)))
 
     @property
     def suspects(self) -> list[str]:
-        """Its names: first those that it writes in place, and last those that it only adds, which saves nothing."""
+        """Return the names: first those written in place, and last those only added, which autograd does not save."""
         written: list[ast.expr] = [self.node.target] if isinstance(self.node, ast.AugAssign) else []
         added: list[ast.expr] = []
         for part in self.parts:
-            is_stored = isinstance(part, ast.Subscript) and isinstance(part.ctx, ast.Store)
-            if isinstance(part, (ast.Subscript, ast.Attribute)) and (
-                is_stored or getattr(part, "attr", "").endswith("_")
-            ):
+            is_item_write = isinstance(part, ast.Subscript) and is_stored(part)
+            if isinstance(part, (ast.Subscript, ast.Attribute)) and (is_item_write or last_name(part).endswith("_")):
                 written.append(part.value)
             elif isinstance(part, ast.BinOp) and isinstance(part.op, (ast.Add, ast.Sub)):
                 added += part.left, part.right
@@ -90,25 +87,17 @@ class Statement:
         return sorted(self.names, key=lambda name: (name not in first, name in last))
 
     def is_call_of(self, word: str) -> bool:
-        """Whether it only calls a function with that word in its name, and drops the result."""
+        """Return whether the statement only calls a function with that word in its name, and drops the result."""
         call = self.node.value if isinstance(self.node, ast.Expr) else None
         return isinstance(call, ast.Call) and word in dotted(call.func)
 
     def arguments_of(self, word: str) -> list[str]:
-        """The names that it passes to functions with that word in their name."""
+        """Return the names that the statement passes to functions with that word in their name."""
         calls = [part for part in self.parts if isinstance(part, ast.Call) and word in dotted(part.func)]
-        given = (value for call in calls for value in (*call.args, *(keyword.value for keyword in call.keywords)))
-        return list(filter(None, map(dotted, given)))
+        return [name for call in calls for name in map(dotted, arguments_in(call)) if name]
 
     def mentions(self, pattern: str) -> bool:
-        return any(re.search(pattern, getattr(part, "attr", None) or getattr(part, "id", "")) for part in self.parts)
-
-
-def dotted(node: ast.AST) -> str:
-    """Such as "self.cache"; empty for any other expression."""
-    if isinstance(node, ast.Attribute):
-        return (before := dotted(node.value)) and f"{before}.{node.attr}"
-    return node.id if isinstance(node, ast.Name) else ""
+        return any(re.search(pattern, last_name(part)) for part in self.parts)
 
 
 def statement_at(file: str, line: int) -> Statement | None:
@@ -116,13 +105,13 @@ def statement_at(file: str, line: int) -> Statement | None:
 
 
 def statements_in(code: CodeType) -> list[Statement]:
-    """Return those of one function, or of a file's top level."""
+    """Return the statements of one function, or of a file's top level."""
     first_line = {"<module>": 0, "<lambda>": -1}.get(code.co_name, code.co_firstlineno)
     return [item for item in _statements(code.co_filename) if item.first_line == first_line]
 
 
 def assignment(code: CodeType, at: Statement, name: str, telling: str) -> Place | None:
-    """The last before `at`. One that may not have run counts only if it mentions the pattern `telling`."""
+    """Return the last assignment before `at`. One that may not have run counts only if it mentions `telling`."""
     found = [item for item in _statements(code.co_filename) if name in item.assigned and item is not at]
     here = [item for item in found if item.function is at.function and item.node.lineno < at.node.lineno]
     sure = [item for item in here if at.branch[: len(item.branch)] == item.branch or item.mentions(telling)]
@@ -136,15 +125,15 @@ def assignment(code: CodeType, at: Statement, name: str, telling: str) -> Place 
 
 
 def cut_after(place: Place) -> Place | None:
-    """The first statement that takes the result of the line at `place` out of the graph, there or in a caller."""
+    """Return the first statement that takes a line's result out of the graph, in its function or in a caller."""
     for code, line in place[0]:
         start = statement_at(code.co_filename, line)
         uses = [] if start is None else list(_uses_of(start))
-        if any(_is_forgotten_loss(item) for item, tainted in uses if not _cuts(item, tainted)):
+        if any(_is_forgotten_loss(item) for item, derived in uses if not _cuts(item, derived)):
             break
-        for item, tainted in uses:
+        for item, derived in uses:
             # What is only logged is not on its way to the loss.
-            if _cuts(item, tainted) and any(later.leads_on for later, _ in _uses_of(item)):
+            if _cuts(item, derived) and any(later.hands_on_a_loss for later, _ in _uses_of(item)):
                 return _place(code, item)
         if not any(isinstance(item.node, ast.Return) for item, _ in uses):
             break
@@ -152,38 +141,38 @@ def cut_after(place: Place) -> Place | None:
 
 
 def _is_forgotten_loss(item: Statement) -> bool:
-    """It explains a missing gradient better than a metric that is computed from the same result."""
+    """Return whether a statement computes a loss that nothing uses, which explains more than a metric beside it."""
     is_loss = any(name.isidentifier() and "loss" in name.lower() for name in item.assigned)
-    return is_loss and not any(later.leads_on for later, _ in _uses_of(item))
+    return is_loss and not any(later.hands_on_a_loss for later, _ in _uses_of(item))
 
 
 def _uses_of(start: Statement) -> Iterator[tuple[Statement, set[str] | None]]:
-    """It, and the later statements of its function that its result reaches; each with the names that then hold that."""
+    """Yield a statement and the later ones that its result reaches, each with the names that then hold that result."""
     following = [item for item in start.neighbours if item.function is start.function]
-    tainted: set[str] = set()
+    derived: set[str] = set()
     for item in following[following.index(start) :]:
-        if item is start or not tainted.isdisjoint(item.loaded):
-            yield item, None if item is start else set(tainted)
+        if item is start or not derived.isdisjoint(item.loaded):
+            yield item, None if item is start else set(derived)
             target = item.node.target if isinstance(item.node, ast.AugAssign) else None
             kept_in = [dotted(target)] if target else [name.rpartition(".")[0] for name in item.names[:1]]  # `append`
-            tainted.update(name for name in item.assigned or kept_in if name not in ("", "self"))
+            derived.update(name for name in item.assigned or kept_in if name not in ("", "self"))
         else:
-            tainted -= set(item.assigned)
+            derived -= set(item.assigned)
 
 
 def may_cut(code: CodeType) -> bool:
-    """A quick test."""
+    """Return whether the code names any operation that cuts a graph, without parsing its file."""
     return not {"float", *_CUTTING_ATTRIBUTES, *_CUTTING_CALLS}.isdisjoint(code.co_names)
 
 
 def cut_of(code: CodeType, name: str) -> Place | None:
-    """The statement of this function that reads `name` only for its values."""
+    """Return the statement of this function that reads `name`, if only its values are ever read."""
     body = [item for item in statements_in(code) if name in item.names]
     return _place(code, body[0]) if body and all(_cuts(item, {name}) for item in body) else None
 
 
-def _cuts(item: Statement, tainted: set[str] | None) -> bool:
-    """Without `tainted`, the result of any call counts."""
+def _cuts(item: Statement, derived: set[str] | None) -> bool:
+    """Return whether a statement cuts the graph of one of these names or, without names, of any call's result."""
     for part in item.parts:
         inputs: Sequence[ast.AST] = ()
         if isinstance(part, ast.Attribute) and part.attr in _CUTTING_ATTRIBUTES:
@@ -192,7 +181,7 @@ def _cuts(item: Statement, tainted: set[str] | None) -> bool:
             called = dotted(part.func)
             inputs = part.args if called == "float" or called.rpartition(".")[2] in _CUTTING_CALLS else ()
         for inner in (inner for value in inputs for inner in ast.walk(value)):
-            if isinstance(inner, ast.Call) if tainted is None else dotted(inner) in tainted:
+            if isinstance(inner, ast.Call) if derived is None else dotted(inner) in derived:
                 return True
     return False
 
@@ -206,7 +195,7 @@ def _position(node: ast.AST) -> tuple[int, int, int]:
 
 
 def _parts(node: ast.AST) -> Iterator[ast.AST]:
-    """Its expressions, without those of the statements inside it."""
+    """Yield a statement's expressions, without those of the statements inside it."""
     for child in ast.iter_child_nodes(node):
         if not isinstance(child, (ast.stmt, ast.ExceptHandler)):
             yield child

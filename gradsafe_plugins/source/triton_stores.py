@@ -1,4 +1,4 @@
-"""Reads from a Triton kernel's source which of its arguments it stores to."""
+"""This module reads from a Triton kernel's source which arguments it stores to, so that saved/ copies only those."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ import functools
 import inspect
 import textwrap
 from typing import Any, Callable, Iterator, NamedTuple
+
+from gradsafe_plugins._python.heap import walk
+from gradsafe_plugins.source.syntax import called_name
 
 _METADATA = ("dtype", "type", "shape")
 
@@ -20,7 +23,7 @@ class Store(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def stores_of(kernel: Callable[..., Any]) -> frozenset[Store]:
-    """A pointer that the kernel loads from a table is not followed. The checksums see such a write."""
+    """Return a kernel's stores. A pointer that it loads from a table is not followed, and is left to the checksums."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(kernel)))
     except (OSError, SyntaxError):
@@ -38,26 +41,19 @@ def stores_of(kernel: Callable[..., Any]) -> frozenset[Store]:
                         sources.setdefault(name, set()).update(_names_in(value))
     stores: set[Store] = set()
     for pointer, flags in _pointers(tree, frozenset(), kernel):
-        names = list(_names_in(pointer))
-        for name in names:  # grows while it is read
-            names += sources.get(name, set()) - set(names)
+        names = walk(_names_in(pointer), lambda name: sources.get(name, ()))
         known = frozenset(flag for flag in flags if flag[0] in arguments and flag[0] not in sources)
         stores.update(Store(name, known) for name in names if name in arguments)
     return frozenset(stores)
 
 
 def _names_in(node: ast.AST) -> Iterator[str]:
-    """Those that an address can come from."""
+    """Yield the variables that an address in this expression can come from."""
     if isinstance(node, ast.Name):
         yield node.id
-    elif not (_called(node) == "load" or (isinstance(node, ast.Attribute) and node.attr in _METADATA)):
+    elif not (called_name(node) == "load" or (isinstance(node, ast.Attribute) and node.attr in _METADATA)):
         for child in ast.iter_child_nodes(node):
             yield from _names_in(child)
-
-
-def _called(node: ast.AST) -> str:
-    function = node.func if isinstance(node, ast.Call) else None
-    return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
 
 
 def _pointers(
@@ -71,7 +67,7 @@ def _pointers(
                 yield from _pointers(statement, flags | {(flag, truth)}, kernel)
         return
     if isinstance(node, ast.Call):
-        name, given = _called(node), {keyword.arg: keyword.value for keyword in node.keywords}
+        name, given = called_name(node), {keyword.arg: keyword.value for keyword in node.keywords}
         helper = getattr(kernel.__globals__.get(name), "fn", None)
         if name == "store" or name.startswith("atomic_"):  # the first is a tensor descriptor, if it is not `tl`
             yield from ((item, flags) for item in (node.func, *node.args[:1], given.get("pointer")) if item)
