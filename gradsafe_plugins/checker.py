@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from gradsafe_plugins.job.folder import Job
 from gradsafe_plugins.report.model import Report
-from gradsafe_plugins.session import members
-from gradsafe_plugins.session.members import Member
+from gradsafe_plugins.session import checkers
+from gradsafe_plugins.session.checkers import CheckerHandle
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.session import Session
 from gradsafe_plugins.settings import Settings
@@ -21,7 +21,7 @@ from gradsafe_plugins.settings import Settings
 
 def active_checker() -> Checker | None:
     """The outermost one that is running."""
-    checker: Checker | None = members.outermost_owner()
+    checker: Checker | None = checkers.outermost_owner()
     return checker
 
 
@@ -55,11 +55,11 @@ class Checker:
         )
         self.report = Report()
         self._reporter: Reporter | None = None
-        self._member: Member | None = None
+        self._handle: CheckerHandle | None = None
 
     @property
     def active(self) -> bool:
-        return self._member is not None and self._member.is_active
+        return self._handle is not None and self._handle.is_active
 
     @property
     def phase(self) -> str:
@@ -69,7 +69,7 @@ class Checker:
 
     @property
     def _session(self) -> Session | None:
-        return self._member.session if self._member is not None and self._member.is_active else None
+        return self._handle.session if self._handle is not None and self._handle.is_active else None
 
     def __enter__(self) -> Checker:
         self.start()
@@ -81,7 +81,7 @@ class Checker:
         self.stop(error)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_member": None, "_reporter": None}
+        return {**vars(self), "_handle": None, "_reporter": None}
 
     def start(self, resume: bool = False) -> None:
         """Begin a fresh report, or with `resume` go on with the last one. Does nothing if already started."""
@@ -89,20 +89,20 @@ class Checker:
             self._start(resume)
 
     def _start(self, resume: bool, job: Job | None = None) -> None:
-        self._member = members.prepare(self, self.settings, self._reporter if resume else None, job)
-        if self._member is not None:
-            self._reporter = self._member.session.reporter
+        self._handle = checkers.prepare(self, self.settings, self._reporter if resume else None, job)
+        if self._handle is not None:
+            self._reporter = self._handle.session.reporter
             self.report = self._reporter.report
-            self._member.join()
+            self._handle.join()
 
     def stop(self, error: BaseException | None = None) -> None:
         """Leave torch as it was found and write the report. Pass the exception that ended the training, if any."""
-        member = self._member
-        if member is not None:
+        handle = self._handle
+        if handle is not None:
             try:
-                member.leave(error)
+                handle.leave(error)
             finally:
-                self._member = member if member.is_active else None
+                self._handle = handle if handle.is_active else None
 
     def mark_iteration(self, index: int | None = None, accumulating: bool = False) -> None:
         """Declare the start of a batch. `accumulating`: it adds to gradient that earlier batches have accumulated."""

@@ -38,7 +38,7 @@ from gradsafe_plugins.fix.runner import REQUEST, RESULT, RUN
 from gradsafe_plugins.fix.trial import Line, Outcome, Trial
 from gradsafe_plugins.report.model import MAX_STACK, Frame
 from gradsafe_plugins.saved import pack_hook
-from gradsafe_plugins.session import members
+from gradsafe_plugins.session import checkers
 from gradsafe_plugins.settings import Settings
 
 
@@ -116,12 +116,12 @@ def _run_contained(trial: Trial, run: str, deliver: Callable[[Outcome], NoReturn
     install_overlay(trial.overlay, lambda path: os.path.realpath(real_paths_in(os.path.abspath(path), run)))
     _set_up_torch(trial)
     settings = TrialSettings(check_iters="all", ignore=trial.ignore)
-    member = members.prepare(trial, settings) if trial.checked else None
+    member = checkers.prepare(trial, settings) if trial.checked else None
     recorder, process = Recorder(trial, member.session if member else None, unedited_line, deliver), os.getpid()
     if member:
         member.join()
     else:
-        members.refuse_checkers()  # the program's own Checker or adapter would repair what the edit has missed
+        checkers.refuse_checkers()  # the program's own Checker or adapter would repair what the edit has missed
     with trackers.switched_off(run):
         error = program.run().error
     if os.getpid() != process:  # the program has forked

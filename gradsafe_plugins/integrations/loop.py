@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from gradsafe_plugins.checker import Checker
 from gradsafe_plugins.integrations.adapter import cannot_follow
-from gradsafe_plugins.session import members
+from gradsafe_plugins.session import checkers
 from gradsafe_plugins.session.session import Session
 
 
@@ -23,7 +23,7 @@ class Loop(Checker):
 
     @property
     def _session(self) -> Session | None:
-        return members.lone_session()
+        return checkers.lone_session()
 
     @property
     def steps(self) -> int:

@@ -103,10 +103,10 @@ class Follower:
             return
         from gradsafe_plugins.errors import GradSafeError
         from gradsafe_plugins.report.console import show_if_possible
-        from gradsafe_plugins.session import members
+        from gradsafe_plugins.session import checkers
 
         try:
-            members.leave_all(error)
+            checkers.leave_all(error)
         except GradSafeError as last_verdict:
             if self.job.note_shown(str(last_verdict)):
                 show_if_possible(f"gradsafe: {last_verdict}")

@@ -18,10 +18,10 @@ from gradsafe_plugins.job.folder import Job
 from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.console import show_if_possible
 from gradsafe_plugins.report.gate import NEVER, failure_of
-from gradsafe_plugins.report.job_files import keep_earlier_attempt, name_beside_others, now, slurm_job
+from gradsafe_plugins.report.job_files import slurm_job
 from gradsafe_plugins.report.merge import merge, missing_ranks, ranks_among
 from gradsafe_plugins.report.model import Report
-from gradsafe_plugins.report.storage import is_stream, write_report
+from gradsafe_plugins.report.storage import ReportFile, is_stream, write_report
 from gradsafe_plugins.report.text import render_finding, summary_line
 
 if TYPE_CHECKING:
@@ -164,14 +164,12 @@ def _ended(job: Job, name: str, report: Report) -> Report:
 
 def _store(job: Job, report: Report, say: Callable[[str], None], rank: int | None = None) -> None:
     """For what no process's own report holds."""
-    report = replace(report, job=job.name, began=job.began, written=now(), slurm_job=slurm_job())
+    report = replace(report, job=job.name, began=job.began, slurm_job=slurm_job())
     for path in map(Path, job.report_paths):
-        try:
-            name = path if is_stream(path) else job.claim_name(path, rank, report)
-            keep_earlier_attempt(name, report, job.is_restart)
-            write_report(report, name_beside_others(name, report))
-        except OSError as error:
-            say(f"gradsafe: could not write the report to {path}: {error}")
+        file = ReportFile(path if is_stream(path) else job.claim_name(path, rank, report), report, job.is_restart)
+        file.write(report)
+        if file.failure:
+            say(file.failure)
 
 
 def wrap_sudden_ends(job: Job, follower: Follower, verdict: Verdict) -> None:

@@ -22,7 +22,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gradsafe_plugins.report.model import Report
-from gradsafe_plugins.report.storage import read_report
+from gradsafe_plugins.report.parse import read_report
 
 _RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
 

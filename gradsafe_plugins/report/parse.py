@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 from dataclasses import MISSING, fields
 from typing import Any
 
 from gradsafe_plugins.report import model
 from gradsafe_plugins.report.model import SCHEMA, Checked, Finding, Frame, Report, Site, TimelineEntry
+
+MAX_REPORT_MB = 64
 
 _RECORDS: dict[str, Any] = {record.__name__: record for record in (Checked, Finding, Frame, Site, TimelineEntry)}
 _SCALARS = {"str": (str, "text"), "int": (int, "a whole number"), "bool": (bool, "true or false")}
@@ -21,6 +24,32 @@ _LONGEST_LISTS = {
     "TimelineEntry": 10 * model.MAX_TIMELINE,
     "str": 100_000,
 }
+
+
+def read_report(path: str | os.PathLike[str]) -> Report:
+    """Read a JSON report that this release of gradsafe, or an earlier one, has written.
+
+    Args:
+        path: The file that `--report` or `report_path` named. Each rank of a distributed run has its own.
+
+    Raises:
+        ValueError: The file is unreadable, damaged or of a newer schema. The message names the file and the cause.
+
+    Example:
+        >>> from gradsafe_plugins.report.storage import read_report
+        >>> [finding.rule for finding in read_report("report.json").findings]
+        ['saved-tensor-mutated']
+    """
+    limit = MAX_REPORT_MB * 2**20
+    try:
+        with open(path, "rb") as file:
+            content = file.read(limit + 1)
+        if len(content) > limit:
+            raise ValueError(f"it is larger than {MAX_REPORT_MB} MB, the limit for a report")
+        return report_from_json(content)
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise ValueError(f"cannot read the report {os.fspath(path)!r}: {cause}") from None
 
 
 def report_from_json(content: bytes) -> Report:

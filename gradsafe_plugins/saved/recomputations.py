@@ -44,7 +44,7 @@ from gradsafe_plugins._torch.uses import CAN_SEE_USES, Uses
 from gradsafe_plugins.loop.events import Read, Write
 from gradsafe_plugins.loop.graph import leaves_behind
 from gradsafe_plugins.loop.loop import Loop
-from gradsafe_plugins.report.debug_log import debug
+from gradsafe_plugins.report.console import debug
 from gradsafe_plugins.saved.callbacks import Call, Callbacks, Kind
 from gradsafe_plugins.saved.copies import Copies, Copy
 from gradsafe_plugins.saved.own_inputs import OwnInputs

@@ -46,7 +46,7 @@ from gradsafe_plugins._torch.tensors import (
 from gradsafe_plugins.errors import IN_PLACE_ERROR, raise_as_ours
 from gradsafe_plugins.loop.events import UNKNOWN_WRITE, Read, Write, next_serial
 from gradsafe_plugins.loop.loop import Loop
-from gradsafe_plugins.report.debug_log import debug
+from gradsafe_plugins.report.console import debug
 from gradsafe_plugins.saved.checksums import Checksums
 from gradsafe_plugins.saved.copies import Copies, Copy
 from gradsafe_plugins.saved.index import LiveRecords

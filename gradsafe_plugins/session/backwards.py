@@ -18,7 +18,7 @@ from gradsafe_plugins.loop.events import LOST_UNHOOKED, UNKNOWN_WRITE, Backward,
 from gradsafe_plugins.loop.graph import leaf_of, nodes_in, roots_of
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.origins import FREED_ERROR
-from gradsafe_plugins.report.debug_log import debug, is_debugging
+from gradsafe_plugins.report.console import debug, is_debugging
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK
 from gradsafe_plugins.saved.tensors import OVERWRITTEN_PREFIX
 from gradsafe_plugins.session.course import Course

@@ -13,13 +13,11 @@ import torch.distributed as distributed
 
 from gradsafe_plugins._torch.process_groups import add_across_ranks, default_group
 from gradsafe_plugins.job.folder import Job
-from gradsafe_plugins.report.console import show_if_possible
-from gradsafe_plugins.report.job_files import keep_earlier_attempt, name_for_process, now, slurm_job, was_restarted
+from gradsafe_plugins.report.console import log_clear_of_bars, show_if_possible
+from gradsafe_plugins.report.job_files import name_for_process, now, slurm_job, was_restarted
 from gradsafe_plugins.report.model import Finding, Report
-from gradsafe_plugins.report.progress_bars import log_clear_of_bars
-from gradsafe_plugins.report.storage import check_writable, is_stream
+from gradsafe_plugins.report.storage import ReportFile, check_writable, is_stream
 from gradsafe_plugins.report.text import render_finding
-from gradsafe_plugins.session.live_file import LiveFile
 
 _runs = itertools.count()
 
@@ -33,7 +31,7 @@ class Output:
         self._ranks = ranks
         self._logger: logging.Logger | None = None
         self._paths: list[Path] = []  # the program's own
-        self._files: dict[Path, LiveFile] = {}  # by the path that was given, which names no rank
+        self._files: dict[Path, ReportFile] = {}  # by the path that was given, which names no rank
         self._unwritable: set[Path] = set()
         self._process = os.getpid()
         self._run = next(_runs)
@@ -99,18 +97,17 @@ class Output:
         if file is None or file.name != own:
             if file is not None:
                 file.discard()
-            keep_earlier_attempt(own, report, self._is_restart)
-            file = self._files[path] = LiveFile(own, is_private=path == self._for_verdict)
+            file = self._files[path] = ReportFile(own, report, self._is_restart, is_private=path == self._for_verdict)
         if to_stream or not file.is_stream:
             file.write(report)
             self._tell_error(path)
 
     def _tell_error(self, path: Path) -> None:
         file = self._files[path]
-        if file.error is not None and file.name not in self._unwritable:
+        if file.failure and file.name not in self._unwritable:
             self._unwritable.add(file.name)
             if path != self._for_verdict:
-                self._emit(f"gradsafe: could not write the report to {file.path}: {file.error}", logging.WARNING)
+                self._emit(file.failure, logging.WARNING)
 
     def _own_name(self, path: Path, report: Report) -> Path:
         job, rank = self._job, report.rank

@@ -9,7 +9,7 @@ from gradsafe_plugins.errors import IN_PLACE_ERROR
 from gradsafe_plugins.loop.events import Backward, Step
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.replicas import Replicas
-from gradsafe_plugins.report.debug_log import debug
+from gradsafe_plugins.report.console import debug
 from gradsafe_plugins.report.model import Finding
 from gradsafe_plugins.rules import RULES
 from gradsafe_plugins.rules.overwrites import without_reason_to_stop

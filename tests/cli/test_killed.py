@@ -12,10 +12,10 @@ PROGRAM = """
     handler = {handler}
     signal.signal(signal.SIGTERM, handler)
     import torch
-    from gradsafe_plugins.session import live_file
-    live_file._LONGEST_PAUSE = 0  # or the counts would lag
-    start = live_file.LiveFile.write_in_background
-    live_file.LiveFile.write_in_background = lambda file, report: (start(file, report), file.wait())
+    from gradsafe_plugins.report import storage
+    storage._LONGEST_PAUSE = 0  # or the counts would lag
+    start = storage.ReportFile.write_in_background
+    storage.ReportFile.write_in_background = lambda file, report: (start(file, report), file.wait())
 
     model = torch.nn.Linear(4, 4)
     optimizer = torch.optim.SGD(model.parameters(), 0.001)

@@ -30,7 +30,7 @@ NOT_TORCHS = {
     **dict.fromkeys(["_models", "_optimizers"], "integrations/accelerate/"),
     "_clip_grad_norm_dtensor_aware": "integrations/accelerate/",  # Accelerator
     **dict.fromkeys(["_inner_count", "_accumulative_counts"], "integrations/mm/"),
-    "_instances": "report/progress_bars.py",  # tqdm
+    "_instances": "report/console.py",  # tqdm
     "_train_loop": "integrations/mm/",
     "_recreate_cm": "integrations/loop.py",  # contextlib
     # Our own, used by their class or its neighbour.

@@ -88,8 +88,8 @@ def test_loader_workers_start_no_checker_and_their_backward_is_a_blind_spot(writ
 
             def __getitem__(self, index):
                 torch.ones(1, requires_grad=True).exp().backward()
-                members = sys.modules.get("gradsafe_plugins.session.members")
-                return ["unloaded" if members is None else "idle" if members.lone_session() is None else "checking"]
+                checkers = sys.modules.get("gradsafe_plugins.session.checkers")
+                return ["unloaded" if checkers is None else "idle" if checkers.lone_session() is None else "checking"]
 
         if __name__ == "__main__":
             for method in ("spawn", "fork"):
@@ -247,10 +247,10 @@ def test_a_killed_child_is_never_clean(write, gradsafe, tmp_path):
         """
         import os
         from jobs.lesson import Net, train
-        from gradsafe_plugins.session import live_file
+        from gradsafe_plugins.report import storage
 
-        live_file._LONGEST_PAUSE = 0  # or the counts would lag
-        live_file.LiveFile.write_in_background = live_file.LiveFile.write
+        storage._LONGEST_PAUSE = 0  # or the counts would lag
+        storage.ReportFile.write_in_background = storage.ReportFile.write
         if not os.fork():
             train(Net(faulty=False), after_step=lambda step: step == 24 and os.kill(os.getpid(), 9))
         os.wait()

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from gradsafe_plugins.report import storage
+from gradsafe_plugins.report import parse
 from gradsafe_plugins.report.storage import check_writable, read_report, write_report
 
 
@@ -119,6 +119,6 @@ def test_a_damaged_report_names_the_file_and_the_cause(content, cause, path):
 
 def test_a_file_past_the_limit_is_refused(path):
     with path.open("wb") as file:
-        file.truncate(storage.MAX_REPORT_MB * 2**20 + 1)
+        file.truncate(parse.MAX_REPORT_MB * 2**20 + 1)
     with pytest.raises(ValueError, match="larger than 64 MB"):
         read_report(path)

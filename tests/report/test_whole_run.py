@@ -13,15 +13,14 @@ from gradsafe_plugins.report.html import render_html
 from gradsafe_plugins.report.merge import merge
 from gradsafe_plugins.report.model import Checked, Report
 from gradsafe_plugins.report.redaction import redacted
-from gradsafe_plugins.report.storage import read_report
+from gradsafe_plugins.report.storage import ReportFile, read_report
 from gradsafe_plugins.report.text import render_finding, summary_line
-from gradsafe_plugins.session.live_file import LiveFile
 from gradsafe_plugins.session.plan import Phase, Plan
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.settings import Settings
 
 WATCHING, CHECKED, UNCHECKED = Plan(Phase.WATCHING), Plan(Phase.IDLE, hooks=True), Plan(Phase.IDLE)
-IN_BACKGROUND = LiveFile.write_in_background
+IN_BACKGROUND = ReportFile.write_in_background
 
 
 def run(reporter, plan, iterations):
@@ -55,9 +54,9 @@ def reporter(file, caplog, clock):
 @pytest.fixture
 def clock(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("gradsafe_plugins.session.live_file.monotonic", lambda: now[0])
-    start = LiveFile.write_in_background
-    monkeypatch.setattr(LiveFile, "write_in_background", lambda file, report: (start(file, report), file.wait()))
+    monkeypatch.setattr("gradsafe_plugins.report.storage.monotonic", lambda: now[0])
+    start = ReportFile.write_in_background
+    monkeypatch.setattr(ReportFile, "write_in_background", lambda file, report: (start(file, report), file.wait()))
     return now
 
 
@@ -143,7 +142,7 @@ def test_counts_are_written_once_a_second_and_news_at_once(clock, reporter, file
 def test_the_training_thread_writes_only_news_and_waits_for_no_counts(reporter, file, clock, monkeypatch):
     run(reporter, WATCHING, [0])
     writers, may_finish = [], threading.Event()
-    monkeypatch.setattr(LiveFile, "write_in_background", IN_BACKGROUND)
+    monkeypatch.setattr(ReportFile, "write_in_background", IN_BACKGROUND)
     monkeypatch.setattr(os, "fsync", lambda _: (writers.append(threading.get_ident()), may_finish.wait(60)))
     for clock[0] in range(1, 200):
         run(reporter, CHECKED, [clock[0]])

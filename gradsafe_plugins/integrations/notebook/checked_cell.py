@@ -11,7 +11,7 @@ from gradsafe_plugins.report.gate import NEVER, failure_of
 from gradsafe_plugins.report.html import render_fragment
 from gradsafe_plugins.report.model import Finding, Report
 from gradsafe_plugins.report.text import render_finding
-from gradsafe_plugins.session import members
+from gradsafe_plugins.session import checkers
 from gradsafe_plugins.settings import Settings
 
 _VARIABLE = "gradsafe_report"
@@ -33,7 +33,7 @@ class CheckedCell:
         self._checker.start()
         self._shell.user_ns[_VARIABLE] = self._checker.report
         self._earlier = self._checker.report.counts()
-        session = members.lone_session()
+        session = checkers.lone_session()
         self._is_outermost = session is not None
         if session is not None and hasattr(self._shell, "kernel"):  # a terminal shows no HTML
             session.reporter.output.show_finding = self._show
@@ -47,7 +47,7 @@ class CheckedCell:
         error = None if result is None else result.error_before_exec or result.error_in_exec
         try:
             if error is not None and self._is_outermost:
-                members.leave_all(error)  # the cell did not get as far as stopping those that it started
+                checkers.leave_all(error)  # the cell did not get as far as stopping those that it started
             self._checker.stop(error)
             if failure := failure_of(self._own_report(), self._fail_on):
                 raise GradSafeError(failure, self._checker.report)

@@ -21,8 +21,8 @@ import pytest
 from gradsafe_plugins._python.heap import locals_of
 from gradsafe_plugins.errors import GradSafeError, bug_count
 from gradsafe_plugins.report.model import Checked, Finding, Report
-from gradsafe_plugins.session import members
-from gradsafe_plugins.session.members import Member
+from gradsafe_plugins.session import checkers
+from gradsafe_plugins.session.checkers import CheckerHandle
 from gradsafe_plugins.settings import Settings
 from gradsafe_plugins.source.places import is_user_frame
 
@@ -36,11 +36,11 @@ _CATCHES = re.compile(r"'(RuntimeError|GradSafeError|Exception|BaseException)'")
 class Check:
     """A checker that outlives tests shares its session with theirs, so only what is new counts as this test's."""
 
-    def __init__(self, member: Member, item: pytest.Item, root: str | None) -> None:
+    def __init__(self, member: CheckerHandle, item: pytest.Item, root: str | None) -> None:
         self._member, self._session, self._expectations = member, member.session, Expectations(item)
         self._reporter = reporter = member.session.reporter
         self.report = reporter.report
-        self.lasting = members.running()  # the checkers that are not the test's to end
+        self.lasting = checkers.running()  # the checkers that are not the test's to end
         self._is_alone = not self.lasting
         self._before = replace(self.report.checked)
         self._bugs_before = bug_count()  # a test may catch the error that one raises
@@ -57,10 +57,10 @@ class Check:
     @classmethod
     def start(cls, owner: object, settings: Settings, item: pytest.Item, root: str | None) -> Check | None:
         """None where checkers are refused."""
-        member = members.prepare(owner, settings)
+        member = checkers.prepare(owner, settings)
         return cls(member, item, root) if member else None
 
-    running = staticmethod(members.running)
+    running = staticmethod(checkers.running)
 
     def begin_call(self) -> None:
         """A fixture that trains must not use up the test's window."""
@@ -87,7 +87,7 @@ class Check:
     def stop(self) -> None:
         """Also the checkers that the test left running, or they would hold on to every later test."""
         self._reporter.program_awaits_error = None
-        for member in reversed(members.running()):
+        for member in reversed(checkers.running()):
             if member not in self.lasting:
                 if member is self._member and self._is_alone:
                     self._reporter.output.log_to(_SILENT)  # an inner checker's end has undone it

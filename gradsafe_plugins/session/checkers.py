@@ -23,13 +23,13 @@ from gradsafe_plugins.settings import Settings
 from gradsafe_plugins.source.cells import cell_run
 from gradsafe_plugins.source.places import here, source_of
 
-_members: list[Member] = []  # outermost first
+_running: list[CheckerHandle] = []  # outermost first
 _refused = threading.Event()
 _lock = threading.RLock()
 _process = os.getpid()
 
 
-class Member:
+class CheckerHandle:
     """One checker's part in the session. It lasts until `leave`, even if nobody keeps the checker."""
 
     def __init__(self, owner: object, settings: Settings, session: Session) -> None:
@@ -42,15 +42,15 @@ class Member:
 
     @property
     def is_active(self) -> bool:
-        return self in _members
+        return self in _running
 
     def join(self) -> None:
         try:
             with _interrupts_deferred(), _lock:
-                _members.append(self)
+                _running.append(self)
                 _merge_settings()
                 with our_code():
-                    if len(_members) == 1:
+                    if len(_running) == 1:
                         self.session.start()
                     else:
                         self.session.restart()
@@ -62,10 +62,10 @@ class Member:
         with _interrupts_deferred(), _lock:
             if not self.is_active:
                 return
-            _members.remove(self)
+            _running.remove(self)
             if isinstance(error, KeyboardInterrupt):  # it may have cut short a block of ours that switched them off
                 self._restore_overrides()
-            if _members:
+            if _running:
                 _merge_settings()
                 self.session.end_inner_run()
             else:
@@ -74,19 +74,19 @@ class Member:
 
 def prepare(
     owner: object, settings: Settings, resumed: Reporter | None = None, job: Job | None = None
-) -> Member | None:
-    """A member that has yet to `join`; None if checkers are refused."""
+) -> CheckerHandle | None:
+    """A handle that has yet to `join`; None if checkers are refused."""
     if _refused.is_set():
         return None
     _abandon_in_child()  # a job's checker starts in another handler of the same fork
     # A notebook cell that is run again drops its earlier checker, which nobody could stop any more.
     # The traceback of a run that failed may still hold it.
-    for member in _members[::-1]:
-        if (member.owner() is None or member.cell_run != cell_run()) and member.started_by == _starting_line():
-            member.leave(None)
-    for one in (settings, *(member.settings for member in _members)):
+    for handle in _running[::-1]:
+        if (handle.owner() is None or handle.cell_run != cell_run()) and handle.started_by == _starting_line():
+            handle.leave(None)
+    for one in (settings, *(handle.settings for handle in _running)):
         one.check_spares_baseline(settings.report_path)
-    session = _members[0].session if _members else Session(resumed or Reporter(settings))
+    session = _running[0].session if _running else Session(resumed or Reporter(settings))
     try:
         settings = replace(settings, baseline=Baseline.read(settings.baseline)) if settings.baseline else settings
     except ValueError as error:
@@ -98,7 +98,7 @@ def prepare(
     else:
         session.reporter.output.join(job)
         session.reporter.report.root = job.root
-    return Member(owner, settings, session)
+    return CheckerHandle(owner, settings, session)
 
 
 def refuse_checkers() -> None:
@@ -108,16 +108,16 @@ def refuse_checkers() -> None:
 
 def lone_session() -> Session | None:
     """None unless exactly one checker is running."""
-    return _members[0].session if len(_members) == 1 else None
+    return _running[0].session if len(_running) == 1 else None
 
 
-def running() -> list[Member]:
+def running() -> list[CheckerHandle]:
     """Outermost first."""
-    return list(_members)
+    return list(_running)
 
 
 def outermost_owner() -> Any:
-    return _members[0].owner() if _members else None
+    return _running[0].owner() if _running else None
 
 
 def _starting_line() -> object:
@@ -126,10 +126,10 @@ def _starting_line() -> object:
 
 
 def _merge_settings() -> None:
-    settings = _members[0].settings
-    for inner in _members[1:]:
+    settings = _running[0].settings
+    for inner in _running[1:]:
         settings = settings.merged_with(inner.settings)
-    _members[0].session.reporter.settings = settings
+    _running[0].session.reporter.settings = settings
 
 
 @contextlib.contextmanager
@@ -150,8 +150,8 @@ def _interrupts_deferred() -> Iterator[None]:
 
 
 def leave_all(error: BaseException | None) -> None:
-    while _members:
-        _members[-1].leave(error)
+    while _running:
+        _running[-1].leave(error)
 
 
 def _abandon_in_child() -> None:
@@ -162,9 +162,9 @@ def _abandon_in_child() -> None:
     _process = os.getpid()
     _lock = threading.RLock()
     disown_default_group()
-    if _members:
-        _members[0].session.abandon()
-        _members.clear()
+    if _running:
+        _running[0].session.abandon()
+        _running.clear()
 
 
 atexit.register(lambda: leave_all(getattr(sys, "last_value", None)))  # set if an exception ended the script
