@@ -1,4 +1,4 @@
-"""The exceptions that gradsafe raises."""
+"""This module defines the exceptions that gradsafe raises, and tells a bug of gradsafe's from the program's errors."""
 
 from __future__ import annotations
 
@@ -18,7 +18,20 @@ _bugs: list[str] = []
 
 
 class GradSafeError(RuntimeError):
-    """Training was stopped. `report` holds every finding so far."""
+    """gradsafe raises this error to stop the training. Its text holds the findings that caused the stop.
+
+    Args:
+        message: The text of the error.
+        report: The report with every finding so far. The attribute `report` is the same object as the checker's.
+
+    Example:
+        >>> try:
+        ...     with Checker(on_violation="raise"):
+        ...         train()
+        ... except GradSafeError as error:
+        ...     print(error.report.findings[0].rule)
+        saved-tensor-mutated
+    """
 
     def __init__(self, message: str, report: Report | None = None) -> None:
         super().__init__(message)
@@ -26,21 +39,21 @@ class GradSafeError(RuntimeError):
 
 
 class InternalError(GradSafeError):
-    """A bug in gradsafe itself. Training stops, since its gradients can no longer be vouched for."""
+    """This error is a bug in gradsafe itself. It stops the training, whose gradients can no longer be checked."""
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether autograd has refused a write or a save, which gradsafe explains if it ends the run."""
+    """Return whether autograd has refused a write or a save, which gradsafe explains if that ends the run."""
     return type(error) is RuntimeError and bool(_REFUSAL.search(str(error)))
 
 
 def bug_count() -> int:
-    """How many InternalErrors this process has raised. The program may have caught them."""
+    """Return how many InternalErrors this process has raised. The program may have caught them."""
     return len(_bugs)
 
 
 def raise_as_ours(error: Exception) -> NoReturn:
-    """Label an exception that came from gradsafe's own code. On hot paths, `try` with this is free; `with` is not."""
+    """Raise an exception of gradsafe's own code as a bug. Hot paths call this from `except`, as `with` is slower."""
     if isinstance(error, GradSafeError) or (isinstance(error, RuntimeError) and _DEVICE_ERROR.search(str(error))):
         raise error
     _bugs.append(type(error).__name__)
@@ -52,7 +65,7 @@ def raise_as_ours(error: Exception) -> NoReturn:
 
 
 class our_code:
-    """Marks a block in which no code of the user's runs, so that any other exception in it is our bug."""
+    """This block runs no code of the user's, so it raises any unexpected exception as a bug of gradsafe's."""
 
     def __enter__(self) -> None:
         pass

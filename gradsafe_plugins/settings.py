@@ -1,4 +1,4 @@
-"""The settings shared by Checker, the command line and every adapter."""
+"""This module defines and validates the settings that `Checker`, the command line and every adapter share."""
 
 from __future__ import annotations
 
@@ -7,15 +7,32 @@ from dataclasses import dataclass, fields, replace
 from pathlib import PurePath
 from typing import Sequence
 
+from gradsafe_plugins.explanations import SEVERITIES
 from gradsafe_plugins.report.job_files import is_among_files_of
-from gradsafe_plugins.report.model import SEVERITIES, Frame
+from gradsafe_plugins.report.model import Frame
 
 POLICIES = ("patch", "anomaly", "raise", "warn")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Validated on construction; docs/settings.md explains each field."""
+    """Settings say how a run is checked. A wrong value raises ValueError.
+
+    Args:
+        check_iters: How many of the first iterations get every check, or "all". Later ones get lighter checks.
+        on_violation: What to do about an error. "patch" repairs it and goes on, "raise" stops with `GradSafeError`,
+            "anomaly" stops once PyTorch's anomaly mode has its forward traceback, and "warn" only reports it.
+        strict: True makes warnings count as errors, and stop the run.
+        ignore: The findings to leave out, each as "rule", "rule:path" or "rule:path:line". They are not repaired.
+        report_path: A JSON file that is kept current with the report.
+        max_copy_mb: The most memory, in MiB, that the copies of overwritten tensors may take at one time.
+        always_on: False ends the checks after `check_iters` iterations, unless something has been repaired.
+        baseline: An earlier report, whose findings are still repaired but neither stop nor fail the run.
+
+    Example:
+        >>> Settings(check_iters="all", ignore=["gradient-leak:models/gan.py"]).on_violation
+        'patch'
+    """
 
     check_iters: int | str = 20
     on_violation: str = "patch"
@@ -52,6 +69,7 @@ class Settings:
         return [setting.name for setting in fields(cls)]
 
     def ignores(self, rule: str, culprit: Frame | None) -> bool:
+        """Return whether `ignore` lists this rule for the line at fault."""
         for ignored_rule, path, line in map(_parse_ignore, self.ignore):
             if ignored_rule != rule:
                 continue
@@ -60,7 +78,7 @@ class Settings:
         return False
 
     def check_spares_baseline(self, report: str | os.PathLike[str] | None, without: str = "baseline=None") -> None:
-        """A run that replaced its own baseline would fail on a new fault once, and then never again."""
+        """Raise ValueError if the report would replace the baseline, after which a new fault would fail only once."""
         if report is None or self.baseline is None:
             return
         if is_among_files_of(self.baseline, report) or is_among_files_of(report, self.baseline):
@@ -70,14 +88,14 @@ class Settings:
             )
 
     def merged_with(self, inner: Settings) -> Settings:
-        """For nested checkers: what the outer one leaves at its default, the inner one decides."""
+        """Return the settings of nested checkers. The inner one decides what this one leaves at its default."""
         default = Settings()
         unset = {name: getattr(inner, name) for name in self.names() if getattr(self, name) == getattr(default, name)}
         return replace(self, **{**unset, "ignore": (*self.ignore, *inner.ignore)})
 
 
 def ignore_entry_from(folder: str | os.PathLike[str], entry: str) -> str:
-    """The entry with its path taken from that folder. One that is not there, such as a library's, stays as it is."""
+    """Start the entry's path at that folder. A path that is not there, such as a library's, stays as it is."""
     rule, path, line = _parse_ignore(entry)
     if not path or not os.path.exists(os.path.join(folder, path)):
         return entry
@@ -99,7 +117,7 @@ def _parse_ignore(entry: object) -> tuple[str, str, int | None]:
 
 
 def _is_within(file: str, path: str) -> bool:
-    """Whether `path` names the file or one of its folders, by whole path components."""
+    """Return whether `path` names the file or one of its folders, by whole path components."""
     have = PurePath(os.path.abspath(file)).parts
     for wanted in (PurePath(path).parts, PurePath(os.path.abspath(path)).parts):
         if wanted and any(have[start : start + len(wanted)] == wanted for start in range(len(have))):

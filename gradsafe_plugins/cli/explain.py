@@ -12,9 +12,8 @@ import difflib
 import sys
 
 from gradsafe_plugins.cli import UsageError
-from gradsafe_plugins.explanations import as_markdown, as_text, explanation_of
+from gradsafe_plugins.explanations import SEVERITIES, as_markdown, as_text, explanation_of
 from gradsafe_plugins.report.console import show
-from gradsafe_plugins.report.model import SEVERITIES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -30,6 +30,7 @@ from typing import Iterator
 from gradsafe_plugins.cli import UsageError
 from gradsafe_plugins.cli.fix_result import present, present_check, say
 from gradsafe_plugins.cli.options import add_no_config, add_program_arguments, chosen_values, program_from
+from gradsafe_plugins.explanations import SEVERITIES
 from gradsafe_plugins.fix.containment import LANDLOCK, NAMESPACES, NOTHING, Containment
 from gradsafe_plugins.fix.diff import Files, files_changed_by
 from gradsafe_plugins.fix.runner import Runner, Runs
@@ -37,7 +38,6 @@ from gradsafe_plugins.fix.search import check, search
 from gradsafe_plugins.fix.trial import Trial
 from gradsafe_plugins.job.launch import Program
 from gradsafe_plugins.report.console import show
-from gradsafe_plugins.report.model import SEVERITIES
 from gradsafe_plugins.report.phrases import printable
 from gradsafe_plugins.settings import Settings
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Iterable, Sequence
 
 from gradsafe_plugins.cli import UsageError
+from gradsafe_plugins.explanations import SEVERITIES
 from gradsafe_plugins.job import process
 from gradsafe_plugins.job.folder import Job
 from gradsafe_plugins.job.launch import Program
@@ -19,7 +20,6 @@ from gradsafe_plugins.job.project import overridden, project_settings, settings_
 from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.console import show_if_possible
 from gradsafe_plugins.report.gate import LEVELS, NEVER
-from gradsafe_plugins.report.model import SEVERITIES
 from gradsafe_plugins.report.storage import check_writable
 from gradsafe_plugins.settings import POLICIES, Settings
 

@@ -1,4 +1,8 @@
-"""The findings of an earlier run, which later runs go on repairing but do not fail on."""
+"""This module matches findings with those of an earlier run, which later runs go on repairing but do not fail on.
+
+A match goes by the rule, the file, the text of the line and the modules. Only a finding that has no line at all is
+matched by its message.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +23,9 @@ _WRAPPERS = ("module", "_orig_mod")  # where DDP, DataParallel and torch.compile
 
 
 class Baseline:
-    """Each of its findings excuses one writer and its victims, so a second line with the same text is a new fault.
+    """Each finding of a baseline excuses one faulty line and its saves, so a second line with that text is a new fault.
 
-    It serves as its own path in `Settings`, so that many checkers can share one reading.
+    A baseline serves as its own path in `Settings`, so that many checkers can share one reading.
     """
 
     def __init__(self, path: str, reports: Iterable[Report]) -> None:
@@ -32,7 +36,7 @@ class Baseline:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Baseline:
-        """With the files of its job's other processes. Raises ValueError if one is missing or damaged."""
+        """Read a report and the other files of its job, or raise ValueError if one is missing or damaged."""
         if isinstance(path, Baseline):
             return path
         try:
@@ -50,57 +54,50 @@ class Baseline:
         return any(listed.rule == rule for listed in self._listed)
 
     def knows(self, finding: Finding, root: str | None) -> bool:
-        """For a finding of a run in the project at `root`. The first line to ask for a listed one keeps it."""
+        """Return whether a finding in the project at `root` is listed. The first line to match an entry keeps it."""
         if finding.culprit is None:
             return self._knows_without_culprit(finding, root)
-        for _, listed in self._matches(finding, root):
-            if self._excused.setdefault(listed, finding.identity) == finding.identity:
-                return True
-        return False
+        excused = (self._excused.setdefault(listed, finding.identity) for _, listed in self._matches(finding, root))
+        return finding.identity in excused
 
-    def known_among(self, report: Report) -> set[object]:
-        """The identities of a whole run's known findings. Of identical lines, the nearest to the listed one is."""
-        known: set[object] = {
-            finding.identity
-            for finding in report.findings
-            if finding.culprit is None and self._knows_without_culprit(finding, report.root)
-        }
+    def recount(self, report: Report) -> None:
+        """Decide anew which findings of a whole run are known. Of identical lines, the nearest to the listed one is.
+
+        Two processes may each have taken one listed finding for a different line.
+        """
+        unplaced = (finding for finding in report.findings if finding.culprit is None)
+        known = {finding.identity for finding in unplaced if self._knows_without_culprit(finding, report.root)}
         pairs = [(*match, it.identity) for it in report.findings for match in self._matches(it, report.root)]
         taken = set()
         for _, listed, identity in sorted(pairs, key=lambda pair: pair[0]):
             if listed not in taken and identity not in known:
                 taken.add(listed)
                 known.add(identity)
-        return known
-
-    def recount(self, merged: Report) -> None:
-        """Two processes may each have taken one listed finding for a different line."""
-        known = self.known_among(merged)
-        for finding in merged.findings:
+        for finding in report.findings:
             finding.known = finding.identity in known
 
     def _matches(self, finding: Finding, root: str | None) -> list[tuple[int, object]]:
-        """The distance in lines and the identity of each listed finding that this may be, nearest first."""
+        """Return the distance in lines and the identity of each listed finding that this may be, nearest first."""
         new = finding.culprit
         found = [
             (abs(old.line - new.line), listed.identity)
             for listed in self._listed
             if new and (old := listed.culprit) and listed.rule == finding.rule
-            if _is_same_line(old, new, root) and _has_same_parties(listed, finding, root)
+            if _is_same_line(old, new, root) and _has_same_layers(listed, finding, root)
             if not _is_copy(new, old, root)
         ]
         return sorted(found, key=lambda match: match[0])
 
     def _knows_without_culprit(self, finding: Finding, root: str | None) -> bool:
-        """A writer may be found only later in the run, or never. The line that saved the tensor stands in for it."""
+        """Match a finding whose writer is not known, or not yet, by the lines that saved the tensors."""
         alike = [listed for listed in self._listed if listed.rule == finding.rule]
         if not finding.victims:
             return redacted(Report([finding], root=root)).findings[0].identity in [listed.identity for listed in alike]
         return _are_among([old for listed in alike for old in listed.victims], finding.victims, root)
 
 
-def _has_same_parties(listed: Finding, finding: Finding, root: str | None) -> bool:
-    """One line may run many layers, as the call of a Sequential does. So their places in the model count too."""
+def _has_same_layers(listed: Finding, finding: Finding, root: str | None) -> bool:
+    """Return whether the same layers are involved. One line may run many, as the call of a Sequential does."""
     if len(listed.victims) >= MAX_VICTIMS:  # the list is incomplete, so any layer of a listed kind may be missing
         kinds = {(old.function, old.module_class) for old in listed.victims}
         return all(not new.module or (new.function, new.module_class) in kinds for new in finding.victims)
@@ -111,7 +108,7 @@ def _has_same_parties(listed: Finding, finding: Finding, root: str | None) -> bo
 
 
 def _are_among(listed: list[Site], victims: list[Site], root: str | None) -> bool:
-    """Each listed victim stands for one module."""
+    """Return whether all the saves are listed. Each listed save stands for one module."""
     taken: dict[int, object] = {}
     for new in victims:
         fitting = [at for at, old in enumerate(listed) if _is_same_line(old, new, root) and _is_same_module(old, new)]
@@ -122,29 +119,30 @@ def _are_among(listed: list[Site], victims: list[Site], root: str | None) -> boo
 
 
 def _is_same_module(old: Site, new: Site) -> bool:
-    """After the window no module is recorded. The first part of a path is only the name of a variable."""
+    """Compare the modules of two sites if both have one. A save after the first iterations has none."""
     return not (old.module and new.module) or _place_in_model(old) == _place_in_model(new)
 
 
 def _place_in_model(site: Site) -> tuple[str, str]:
+    # The first part of a path is only the name of a variable.
     path = ".".join(part for part in (site.module or "").split(".")[1:] if part not in _WRAPPERS)
     # The class of one's own module may be renamed, and its line tells it apart anyway.
     return path, site.module_class if site.module_class and site.module_class.startswith("torch.") else ""
 
 
 def _is_same_line(old: Frame, new: Frame, root: str | None) -> bool:
-    """A stored report has no text for a line outside the project."""
+    """Compare two lines by their text, or by their number for a line outside the project, which is stored without."""
     is_same_text = _text(old.source) == _text(new.source) if old.source else old.line == new.line
     return is_same_text and is_same_file(old.file, new.file, root)
 
 
 def _text(source: str) -> str:
-    """Without spaces, and without a closing comment."""
+    """Return a line without its spaces and its closing comment."""
     return "".join(_STRING_OR_COMMENT.sub(r"\1", source).split())
 
 
 def _is_copy(new: Site, old: Site, root: str | None) -> bool:
-    """Whether the listed line is still in its function, and this is another. A run need not execute both."""
+    """Return whether the listed line is still in its function, and this is another. A run need not execute both."""
     lines = linecache.getlines(new.file if new.file.startswith("<") else os.path.join(root or "", new.file))
     text = _text(new.source)
     twins = [number for number, line in enumerate(lines, 1) if text and _text(line) == text]
@@ -161,6 +159,6 @@ def _is_copy(new: Site, old: Site, root: str | None) -> bool:
 
 
 def _scope_of(line: int, tree: ast.Module) -> list[str]:
-    """The names of the classes and functions around it, outermost first."""
+    """Return the names of the classes and functions around a line, outermost first."""
     definitions = (it for it in ast.walk(tree) if isinstance(it, (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)))
     return ["<module>", *(it.name for it in definitions if it.lineno <= line <= (it.end_lineno or 0))]

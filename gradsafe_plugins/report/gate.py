@@ -1,16 +1,15 @@
-"""Whether a finished run passes `fail_on`, and if not, why."""
+"""This module decides whether a finished run passes `fail_on`, for the command, pytest and notebooks."""
 
 from __future__ import annotations
 
 from typing import Iterable
 
 from gradsafe_plugins.report.model import Finding, Report
-from gradsafe_plugins.report.phrases import counted, location, printable
+from gradsafe_plugins.report.phrases import counted, first_few, printable, title
 
 NEVER = "never"
 _FAILING_SEVERITIES = {"error": ("error",), "warning": ("error", "warning"), NEVER: ()}
 LEVELS = tuple(_FAILING_SEVERITIES)
-_MAX_LISTED = 10
 NOT_ENDED = "the run had not ended (it was killed, or is still going)"
 
 
@@ -20,33 +19,29 @@ def check_level(fail_on: object) -> None:
 
 
 def failing(findings: Iterable[Finding], fail_on: str) -> list[Finding]:
-    """A baseline excuses no finding that stopped the run."""
+    """Return the findings that fail the run. A baseline excuses no finding that stopped it."""
     severities = _FAILING_SEVERITIES[fail_on]
     return [it for it in findings if it.severity in severities and (not it.known or it.outcome == "stopped")]
 
 
 def gap_in(report: Report) -> str:
-    """Why a lack of findings would prove nothing; empty for a run that was checked to its end."""
+    """Return why a lack of findings would prove nothing, or an empty string if the run was checked to its end."""
     if report.ended is False:
         return NOT_ENDED
     return report.cut_short or ("nothing was checked" if report.checked.is_nothing else "")
 
 
 def failure_of(report: Report, fail_on: str) -> str:
-    """The run's last lines if it fails; otherwise empty."""
+    """Return the last lines of a run that fails, or an empty string if it passes."""
     findings = failing(report.findings, fail_on)
     heading = f"gradsafe: failed (fail on {fail_on}), because"
     if not findings:
         gap = gap_in(report)
         return f"{heading} {printable(gap)}" if gap and fail_on != NEVER else ""
-    lines = [f"{heading} of {counted(len(findings), 'finding')}:", *(f"  {brief(it)}" for it in findings[:_MAX_LISTED])]
-    if len(findings) > _MAX_LISTED:
-        lines.append(f"  and {len(findings) - _MAX_LISTED} more")
-    return "\n".join(lines)
+    return "\n  ".join([f"{heading} of {counted(len(findings), 'finding')}:", *first_few(map(brief, findings))])
 
 
 def brief(finding: Finding) -> str:
-    """Its rule and its place, on one line."""
-    place = f" at {location(finding.culprit)}" if finding.culprit else ""
+    """Return a finding's rule and place on one line."""
     excuse = " (known, but it stopped the run)" if finding.known and finding.outcome == "stopped" else ""
-    return printable(f"{finding.severity}[{finding.rule}]{place}{excuse}")
+    return printable(title(finding) + excuse)

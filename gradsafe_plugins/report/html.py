@@ -1,4 +1,4 @@
-"""A report as one self-contained page, with no script and nothing to fetch, or as a part of a notebook's."""
+"""This module renders a report as one page with no script and nothing to fetch, or as a notebook cell's output."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ import functools
 import html
 import pkgutil
 import re
-from typing import Callable
 
 from gradsafe_plugins.report import phrases
 from gradsafe_plugins.report.merge import Merged
 from gradsafe_plugins.report.model import Finding, Frame, Report, TimelineEntry
-from gradsafe_plugins.report.phrases import callers_of
 from gradsafe_plugins.report.text import summary_line
 
 # A report is read from a file, so only words that are known here become class names.
@@ -48,16 +46,25 @@ _SELECTORS = re.compile(r"^( *)([^@\s{}][^{}\n]*?) \{", re.MULTILINE)
 
 
 def render_html(merged: Merged) -> str:
-    report = merged.report
-    parts = [_header(merged), _contents(report.findings)]
+    report, is_merged = merged.report, len(merged.sources) > 1
+    sources = f"<p>Merged from {_text(phrases.sources(merged.sources))}</p>" if is_merged else ""
+    header = (
+        f'<header><p class="brand">gradsafe report</p><h1>{_verdict(report)}</h1>'
+        f'<p class="summary">{_text(summary_line(report))}</p>{sources}</header>'
+    )
+    links, cards = [], []
     for number, (finding, seen_in) in enumerate(zip(report.findings, merged.seen_in), 1):
-        parts.append(_finding(finding, seen_in if len(merged.sources) > 1 else [], f' id="finding-{number}"'))
-    parts.append(_blind_spots(report))
-    return _PAGE.format(style=page_style(), body="\n".join(filter(None, parts)))
+        link = f'<a href="#finding-{number}">{_text(finding.rule)}</a>'
+        place = _location(finding.culprit) if finding.culprit else ""
+        links.append(f'<li class="{_class(finding.severity)}">{link} {place}</li>')
+        cards.append(_finding(finding, seen_in if is_merged else [], f' id="finding-{number}"'))
+    contents = f"<nav><ol>{''.join(links)}</ol></nav>" if len(links) >= 3 else ""
+    body = "\n".join(filter(None, [header, contents, *cards, _blind_spots(report)]))
+    return _PAGE.format(style=_page_style(), body=body)
 
 
 def render_fragment(shown: Report | Finding) -> str:
-    """For a cell's output. It has no ids, since a notebook may hold many."""
+    """Return the HTML for a cell's output. It has no ids, since a notebook may hold many."""
     if isinstance(shown, Finding):
         body = _finding(shown, [])
     else:
@@ -80,14 +87,6 @@ def _blind_spots(report: Report) -> str:
     )
 
 
-def _header(merged: Merged) -> str:
-    sources = f"<p>Merged from {_text(phrases.sources(merged.sources))}</p>" if len(merged.sources) > 1 else ""
-    return (
-        f'<header><p class="brand">gradsafe report</p><h1>{_verdict(merged.report)}</h1>'
-        f'<p class="summary">{_text(summary_line(merged.report))}</p>{sources}</header>'
-    )
-
-
 def _verdict(report: Report) -> str:
     if not report.findings:
         if report.checked.is_nothing:
@@ -100,19 +99,8 @@ def _verdict(report: Report) -> str:
     return phrases.counted(len(report.findings), "finding") + ending
 
 
-def _contents(findings: list[Finding]) -> str:
-    if len(findings) < 3:
-        return ""
-    links = "".join(
-        f'<li class="{_class(finding.severity)}"><a href="#finding-{number}">{_text(finding.rule)}</a> '
-        f"{_location(finding.culprit) if finding.culprit else ''}</li>"
-        for number, finding in enumerate(findings, 1)
-    )
-    return f"<nav><ol>{links}</ol></nav>"
-
-
 def _finding(finding: Finding, seen_in: list[str], anchor: str = "") -> str:
-    facts = phrases.facts(finding) + ([("reported by", phrases.sources(seen_in))] if seen_in else [])
+    facts = phrases.facts(finding, seen_in)
     parts = [
         f'<p class="tags"><span class="rule">{_text(finding.severity)}[{_text(finding.rule)}]</span> '
         f'<span class="pill {_class(finding.outcome)}">{_text(finding.outcome)}</span></p>',
@@ -133,7 +121,7 @@ def _finding(finding: Finding, seen_in: list[str], anchor: str = "") -> str:
 def _place(place: phrases.Excerpt) -> str:
     site = place.site
     stack = ""
-    if callers := callers_of(site):
+    if callers := phrases.callers_of(site):
         frames = "".join(
             f"<li>{_location(frame)} in {_text(frame.function)} <code>{_text(frame.source.strip())}</code></li>"
             for frame in (*reversed(callers), site)
@@ -156,26 +144,25 @@ def _timelines(finding: Finding) -> str:
     lanes = list(dict.fromkeys(names))
     if len(lanes) > _MAX_LANES:  # those that the finding is about come first
         lanes = sorted(lanes, key=lambda name: name not in finding.optimizers.values())[:_MAX_LANES]
-    name_of = phrases.event_places(finding)
     figures = [
-        f"<figure><figcaption>{title}</figcaption>{_timeline(entries, lanes, name_of)}</figure>"
+        f"<figure><figcaption>{title}</figcaption>{_timeline(finding, entries, lanes)}</figure>"
         for title, entries in (("This iteration", finding.timeline), ("Corrected order", finding.corrected))
         if entries
     ]
     return f'<div class="timelines">{"".join(figures)}</div>' if figures else ""
 
 
-def _timeline(entries: list[TimelineEntry], lanes: list[str], name_of: Callable[[Frame], str]) -> str:
-    """Time runs down. The first lane holds what has no lane of its own, and the last column holds the fault's path."""
+def _timeline(finding: Finding, entries: list[TimelineEntry], lanes: list[str]) -> str:
+    """Draw a table in which time runs down. The first lane is for events with no lane of their own."""
     marked = [index for index, entry in enumerate(entries) if entry.role]
-    rows = []
+    name_of, rows = phrases.event_places(finding), []
     for index, entry in enumerate(entries):
         chip = f'<span class="chip {_class(entry.kind)}">{_text(phrases.action(entry))}</span>'
         others = [name for name in entry.optimizers if name not in lanes]
         first = chip if others or not entry.optimizers else ""
         chips = [first, *(chip if name in entry.optimizers else "" for name in lanes)]
         cells = "".join(f'<td class="lane">{content}</td>' for content in chips)
-        path = ["path"]
+        path = ["path"]  # the last column joins the events of the fault with a line
         if marked and marked[0] < index <= marked[-1]:
             path.append("from-above")
         if marked and marked[0] <= index < marked[-1]:
@@ -183,24 +170,20 @@ def _timeline(entries: list[TimelineEntry], lanes: list[str], name_of: Callable[
         role = f'<span class="role">{_text(phrases.role(entry))}</span>' if entry.role else ""
         note = f'<span class="note">{_prose(entry.note)}</span>' if entry.note else ""
         note += f'<span class="others">{_text(phrases.sources(others))}</span>' if others else ""
-        heading = _row_heading(entry.site, name_of(entry.site)) if entry.site else "<td></td>"
+        heading = "<td></td>"
+        if site := entry.site:
+            whole = _text(f"{phrases.location(site)}  {site.source.strip()}")
+            heading = f'<th scope="row" title="{whole}">{_text(name_of(site))}</th>'
         rows.append(
             f'<tr class="{_class(entry.role) or ("changed" if entry.note else "")}">{heading}{cells}'
             f'<td class="{" ".join(path)}">{role}{note}</td></tr>'
         )
     first_lane = "model" if all(name in lanes for entry in entries for name in entry.optimizers) else "others"
-    headings = "".join(map(_lane_heading, (first_lane, *lanes)))
+    headings = ""
+    for name in (first_lane, *lanes):
+        text = f'<div class="long">{_text(name)}</div>' if len(name) > _LONGEST_UNBROKEN else _text(name)
+        headings += f'<th scope="col">{text}</th>'
     return f"<table><thead><tr><td></td>{headings}<td></td></tr></thead><tbody>{''.join(rows)}</tbody></table>"
-
-
-def _row_heading(site: Frame, name: str) -> str:
-    whole = _text(f"{phrases.location(site)}  {site.source.strip()}")
-    return f'<th scope="row" title="{whole}">{_text(name)}</th>'
-
-
-def _lane_heading(name: str) -> str:
-    text = f'<div class="long">{_text(name)}</div>' if len(name) > _LONGEST_UNBROKEN else _text(name)
-    return f'<th scope="col">{text}</th>'
 
 
 def _location(frame: Frame) -> str:
@@ -220,14 +203,14 @@ def _prose(text: str) -> str:
     return "<br>".join(re.sub(r"`([^`]+)`", r"<code>\1</code>", line) for line in lines)
 
 
-def page_style() -> str:
+def _page_style() -> str:
     return (pkgutil.get_data("gradsafe_plugins.report", "page.css") or b"").decode()
 
 
 @functools.lru_cache(maxsize=None)
 def notebook_style() -> str:
-    """It reaches only what is inside an element of the class "gradsafe", and undoes the notebook's own rules there."""
-    style = re.sub(r"/\*.*?\*/", "", page_style())
+    """Return the page's style so that it applies only inside the class "gradsafe", and undoes the notebook's there."""
+    style = re.sub(r"/\*.*?\*/", "", _page_style())
     dark = "".join(_DARK_COLOURS.findall(style))
     style = _SELECTORS.sub(_scoped, _DARK_COLOURS.sub("", style))
     style = re.sub(r"([\d.]+)rem\b", lambda size: f"{float(size[1]) * 16:.4g}px", style)  # classic Jupyter's is 10px

@@ -1,4 +1,4 @@
-"""The files that the processes of a job write when all are asked for one report, and which of them belong together.
+"""This module names the report file of each process in a job, for storage.py, and finds a job's files again.
 
 NOTE [ Reports on a shared folder ]
 
@@ -37,23 +37,23 @@ def slurm_job() -> str | None:
 
 
 def was_restarted() -> bool:
-    """Whether Slurm has requeued this process, or torchrun has started it again."""
+    """Return whether Slurm has requeued this process, or torchrun has started it again."""
     return any(os.environ.get(name, "0") not in ("", "0") for name in _RESTART_COUNTS)
 
 
 def name_for_process(path: Path, rank: int | None, number: int = 1) -> Path:
-    """Where one process writes the report that was asked for at `path`. `number` counts those of the same rank."""
+    """Return where a process writes the report that was asked for at `path`. `number` counts those of one rank."""
     return _marked(path, ("" if rank is None else f".rank{rank}") + ("" if number == 1 else f".process{number}"))
 
 
 def is_among_files_of(file: str | os.PathLike[str], report: str | os.PathLike[str]) -> bool:
-    """Whether a job that is asked for `report` may write `file`."""
+    """Return whether a job that is asked for `report` may write `file`."""
     one, path = Path(os.path.realpath(file)), Path(os.path.realpath(report))
     return one == path or (one.parent == path.parent and bool(_marked_names(path).fullmatch(one.name)))
 
 
 def is_in_use(path: Path, new: Report) -> bool:
-    """Whether another job has written that file since the job of `new` began."""
+    """Return whether another job has written that file since the job of `new` began."""
     old = _report_at(path)
     return old is not None and old.job != new.job and _span_of(old, path)[1] >= (new.began or now())
 
@@ -65,7 +65,7 @@ def name_beside_others(path: Path, new: Report) -> Path:
 
 
 def keep_earlier_attempt(path: Path, new: Report, is_restart: bool) -> None:
-    """Call this before `new` first takes that name. It may move `new.began` back."""
+    """Rename an earlier attempt's file before `new` first takes its name. This may move `new.began` back."""
     old = _report_at(path)
     if old is None or (new.job is not None and old.job == new.job):
         return
@@ -86,7 +86,10 @@ def keep_earlier_attempt(path: Path, new: Report, is_restart: bool) -> None:
 
 def read_job(name: str) -> dict[str, Report]:
     """Read the file of that name, if any, and the others of its job. An earlier job may have left more."""
-    others = _names_of_processes(name)
+    given, others = Path(name), []
+    with suppress(OSError):
+        found = filter(_marked_names(given).fullmatch, sorted(os.listdir(given.parent)))
+        others = [str(given.parent / other) for other in found if other != given.name]
     named = {name: read_report(name)} if os.path.exists(name) or not others else {}
     is_dated = not named or named[name].written is not None
     if not is_dated and named[name].job is None:
@@ -140,12 +143,3 @@ def _marked(path: Path, marks: str) -> Path:
 def _marked_names(path: Path) -> re.Pattern[str]:
     marks = r"(?=\.)(\.rank\d+)?(\.process\d+)*(\.attempt\d+)?"
     return re.compile(re.escape(path.stem) + marks + re.escape(path.suffix))
-
-
-def _names_of_processes(name: str) -> list[str]:
-    path = Path(name)
-    try:
-        found = filter(_marked_names(path).fullmatch, os.listdir(path.parent))
-    except OSError:
-        return []
-    return [str(path.parent / other) for other in sorted(found) if other != path.name]

@@ -1,4 +1,4 @@
-"""A short report to paste into an issue.
+"""This module renders a short report to paste into an issue, for `gradsafe report --markdown`.
 
 Everything that a report holds goes into code spans and code blocks. A backslash would keep Markdown from reading
 it, but only there does GitHub also leave `@name` and `#12` alone.
@@ -17,7 +17,6 @@ from gradsafe_plugins.report.text import render_finding, summary_line, timelines
 
 _SEVERITIES = {"error": 0, "warning": 1}  # notes come last
 _MOST_IN_FULL = 3
-_MOST_LISTED = 10
 _WIDTH = 100
 # In characters. With these the whole stays below the 65,536 that GitHub takes, however long the fences must be.
 _LONGEST_BLOCK = 5000
@@ -33,17 +32,18 @@ def render_markdown(merged: Merged) -> str:
     parts = ["### gradsafe report", _block(_folded(summary_line(report)))]
     for finding, seen_in in ranked[:_MOST_IN_FULL]:
         parts += _in_full(finding, seen_in if len(merged.sources) > 1 else [])
-    parts += _list("Other findings", [_title(finding) for finding, _ in ranked[_MOST_IN_FULL:]])
-    parts += _list("Blind spots", list(map(_span, report.blind_spots)))
+    others = [phrases.title(finding, _span) for finding, _ in ranked[_MOST_IN_FULL:]]
+    for title, items in (("Other findings", others), ("Blind spots", list(map(_span, report.blind_spots)))):
+        if items:
+            parts += [f"#### {title}", "\n".join(f"- {item}" for item in phrases.first_few(items))]
     return "\n\n".join(parts)
 
 
 def _in_full(finding: Finding, seen_in: list[str]) -> list[str]:
     message, advice = map(_folded, (finding.message, finding.advice))
     brief = replace(finding, message="\n".join(message), advice="\n".join(advice), timeline=[], corrected=[])
-    lines = render_finding(replace(brief, forward_traceback=None)).split("\n")
-    lines += [f"  reported by: {phrases.sources(seen_in)}"] * bool(seen_in)
-    parts = [f"#### {_title(finding)}", _block(lines)]
+    lines = render_finding(replace(brief, forward_traceback=None), seen_in).split("\n")
+    parts = [f"#### {phrases.title(finding, _span)}", _block(lines)]
     traceback = phrases.printable_lines(finding.forward_traceback) if finding.forward_traceback else []
     if details := [*timelines(finding), *traceback]:
         summary = "The order of events" if finding.timeline or finding.corrected else "The forward traceback"
@@ -51,19 +51,8 @@ def _in_full(finding: Finding, seen_in: list[str]) -> list[str]:
     return parts
 
 
-def _title(finding: Finding) -> str:
-    place = f" at {_span(phrases.location(finding.culprit))}" if finding.culprit else ""
-    return _span(f"{finding.severity}[{finding.rule}]") + place
-
-
-def _list(title: str, items: list[str]) -> list[str]:
-    more = len(items) - _MOST_LISTED
-    shown = [*items[:_MOST_LISTED], *[f"and {more:,} more"] * (more > 0)]
-    return [f"#### {title}", "\n".join(f"- {item}" for item in shown)] if items else []
-
-
 def _folded(prose: str) -> list[str]:
-    """A code block does not wrap its lines."""
+    """Wrap prose into lines, since a code block does not."""
     lines = phrases.printable_lines(prose)
     return [part for line in lines for part in textwrap.wrap(line, _WIDTH - 8, break_on_hyphens=False)]
 

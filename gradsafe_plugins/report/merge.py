@@ -1,25 +1,27 @@
-"""Several reports, usually one for each rank of a distributed run, as one."""
+"""This module joins several reports into one, usually those of the ranks of a distributed run."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Collection, Hashable, Iterable, Mapping
+from typing import Collection, Hashable, Mapping
 
 from gradsafe_plugins.report import phrases
 from gradsafe_plugins.report.model import MAX_VICTIMS, Checked, Finding, Report, Site
 
+_ADDED_UP = ("backwards", "steps", "saved_tensors")
+
 
 @dataclass
 class Merged:
-    """One report made of several, and where each finding came from."""
+    """This class holds a report that was made of several, and where each finding came from."""
 
     report: Report
     sources: list[str]  # "rank 0", or the file's name where ranks do not tell the reports apart
-    seen_in: list[list[str]]  # for each finding, the sources that hold it
+    seen_in: list[list[str]]  # the sources that hold each finding
 
 
 def merge(files: Mapping[str, Report]) -> Merged:
-    """`files` maps a file's name to its report. Ranks run in step, so iterations and counts are not added up."""
+    """Join reports, given by their file names. Ranks run in step, so iterations and counts are not added up."""
     cut_short = next((report.cut_short for report in files.values() if report.cut_short), None)
     notes = [name for name, report in files.items() if _is_note(report)]
     if notes and len(notes) < len(files):
@@ -27,7 +29,8 @@ def merge(files: Mapping[str, Report]) -> Merged:
         spots = [*rest.report.blind_spots, *(spot for name in notes for spot in files[name].blind_spots)]
         return replace(rest, report=replace(rest.report, blind_spots=spots, cut_short=cut_short))
 
-    reports = _by_source(files)
+    ranks = {report.rank: report for report in files.values() if report.rank is not None}
+    reports = files if len(ranks) < len(files) else {f"rank {rank}": ranks[rank] for rank in sorted(ranks)}
     if len(reports) == 1:
         (only,) = reports.values()
         return Merged(only, list(reports), [list(reports) for _ in only.findings])
@@ -39,16 +42,10 @@ def merge(files: Mapping[str, Report]) -> Merged:
             key = finding.identity
             findings[key] = _combined(findings[key], finding) if key in findings else finding
             seen_in.setdefault(key, {})[source] = None
-    checked = Checked(
-        iterations=max(report.checked.iterations for report in reports.values()),
-        backwards=sum(report.checked.backwards for report in reports.values()),
-        steps=sum(report.checked.steps for report in reports.values()),
-        saved_tensors=sum(report.checked.saved_tensors for report in reports.values()),
-        total_iterations=_largest(report.checked.total_iterations for report in reports.values()),
-        tripwire_iterations=_largest(report.checked.tripwire_iterations for report in reports.values()),
-        unchecked_iterations=_largest(report.checked.unchecked_iterations for report in reports.values()),
-        sampled_iterations=_largest(report.checked.sampled_iterations for report in reports.values()),
-    )
+    checked = Checked()
+    for name in vars(checked):
+        counts = [getattr(report.checked, name) for report in reports.values()]
+        setattr(checked, name, sum(counts) if name in _ADDED_UP else None if None in counts else max(counts))
     endings = {report.ended for report in reports.values()}
     ended = False if False in endings else None if None in endings else True
     merged = Report(list(findings.values()), _blind_spots(reports), checked, ended=ended, cut_short=cut_short)
@@ -67,20 +64,8 @@ def missing_ranks(count: int, size: int) -> str:
 
 
 def _is_note(report: Report) -> bool:
-    """What a job's owner stores when it has only blind spots to add."""
+    """Return whether this is what `gradsafe run` or `exec` stores when it has only blind spots to add."""
     return report.job is not None and report.rank is None and bool(report.blind_spots) and not report.has_trained
-
-
-def _largest(numbers: Iterable[int | None]) -> int | None:
-    """The result is unknown if any number is."""
-    return max(numbers, key=lambda number: (number is None, number or 0))
-
-
-def _by_source(files: Mapping[str, Report]) -> dict[str, Report]:
-    ranks = {report.rank: report for report in files.values() if report.rank is not None}
-    if len(ranks) < len(files):
-        return dict(files)
-    return {f"rank {rank}": ranks[rank] for rank in sorted(ranks)}
 
 
 def _combined(one: Finding, other: Finding) -> Finding:

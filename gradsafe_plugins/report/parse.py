@@ -1,18 +1,18 @@
-"""Turns JSON back into a Report, checking every field against the dataclasses of model.py."""
+"""This module reads a JSON report back, and checks every field against the dataclasses of model.py."""
 
 from __future__ import annotations
 
 import json
 import os
 from dataclasses import MISSING, fields
-from typing import Any
+from typing import Any, cast
 
 from gradsafe_plugins.report import model
 from gradsafe_plugins.report.model import SCHEMA, Checked, Finding, Frame, Report, Site, TimelineEntry
 
 MAX_REPORT_MB = 64
 
-_RECORDS: dict[str, Any] = {record.__name__: record for record in (Checked, Finding, Frame, Site, TimelineEntry)}
+_CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (Checked, Finding, Frame, Site, TimelineEntry)}
 _SCALARS = {"str": (str, "text"), "int": (int, "a whole number"), "bool": (bool, "true or false")}
 _CHOICES = {"severity": ("error", "warning", "note"), "outcome": ("repaired", "stopped", "flagged")}
 _LARGEST_NUMBER = 2**63
@@ -53,7 +53,7 @@ def read_report(path: str | os.PathLike[str]) -> Report:
 
 
 def report_from_json(content: bytes) -> Report:
-    """Raises ValueError that names the damaged field. Unknown keys are skipped: a later release may add some."""
+    """Parse a report, or raise a ValueError that names the damaged field. Keys of later releases are skipped."""
     if not content.strip():
         raise ValueError("the file is empty")
     try:
@@ -74,8 +74,7 @@ def report_from_json(content: bytes) -> Report:
         raise ValueError(f"it has schema {schema}, and this gradsafe reads up to {SCHEMA}; upgrade gradsafe-plugins")
     if "findings" not in data:
         raise ValueError("findings is missing")
-    report: Report = _record(Report, data, "")
-    return report
+    return cast(Report, _instance(Report, data, ""))
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -87,11 +86,11 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _record(record: Any, data: object, where: str) -> Any:
+def _instance(kind: Any, data: object, where: str) -> Any:
     if not isinstance(data, dict):
         raise _mismatch(where, "an object", data)
     values = {}
-    for field in fields(record):
+    for field in fields(kind):
         place = f"{where}.{field.name}".lstrip(".")
         if field.name in data:
             values[field.name] = _value(str(field.type), data[field.name], place)
@@ -99,15 +98,15 @@ def _record(record: Any, data: object, where: str) -> Any:
                 raise _mismatch(place, f"one of {', '.join(_CHOICES[field.name])}", data[field.name])
         elif field.default is MISSING and field.default_factory is MISSING:
             raise ValueError(f"{place} is missing")
-    return record(**values)
+    return kind(**values)
 
 
 def _value(annotation: str, data: object, where: str) -> Any:
     # Annotations are read as text, since Python 3.8 cannot evaluate `list[Site]` or `str | None`.
     if annotation.endswith(" | None"):
         return None if data is None else _value(annotation[: -len(" | None")], data, where)
-    if annotation in _RECORDS:
-        return _record(_RECORDS[annotation], data, where)
+    if annotation in _CLASSES:
+        return _instance(_CLASSES[annotation], data, where)
     container, _, inner = annotation[:-1].partition("[")
     if container == "list":
         if not isinstance(data, list):

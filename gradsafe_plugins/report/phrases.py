@@ -1,10 +1,11 @@
-"""The wording that the text and HTML forms of a report share."""
+"""This module holds the wording and the choice of source lines that all forms of a report share."""
 
 from __future__ import annotations
 
 import os
 import re
 import unicodedata
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Callable, Iterable, Sequence
 
@@ -16,6 +17,7 @@ _VICTIM_LABELS = {rule: explanation.victim_label for rule, explanation in CATALO
 _OPTIMIZER_LABELS = {"stepped": "optimizer", "leaked_into": "leaked into", "meant_for": "meant for"}
 _STOCK_PYTORCH = {"raises": "PyTorch raises an error", "silent": "PyTorch raises no error"}
 _MAX_SOURCES = 16
+_MAX_LISTED = 10
 _MAX_SAVES = 3
 _MAX_FILE_NAME = 28  # characters, in a timeline
 _CELL = re.compile(r"<(Cell In\[\d+\])>")
@@ -30,7 +32,7 @@ _PACKAGES = (
 _COMMANDS = ("pytest", "py.test", "ipython", "ipython3", "nose2", "coverage")
 # Only where pip puts them, since a project may well have a hydra.py or a folder fire/ of its own.
 # The standard library, with unittest and asyncio, is never in a stack.
-_PLUMBING = re.compile(
+_LAUNCHERS = re.compile(
     rf"/(?:site|dist)-packages/(?:{'|'.join(_PACKAGES)})(?:/|\.py$)"
     rf"|/(?:bin|Scripts)/(?:{'|'.join(map(re.escape, _COMMANDS))})(?:$|\.exe/)"
 )
@@ -38,13 +40,13 @@ _PLUMBING = re.compile(
 
 @dataclass
 class Excerpt:
-    """One of the source lines that a finding shows."""
+    """An excerpt is one of the source lines that a finding shows."""
 
     role: str  # "saved", "culprit" or "needed"
     label: str
     site: Site
     details: str
-    folded: list[Excerpt] = field(default_factory=list)  # the saves after this one, which get no room of their own
+    folded: list[Excerpt] = field(default_factory=list)  # later saves, which are only counted
 
     @property
     def more(self) -> str:
@@ -52,7 +54,7 @@ class Excerpt:
 
 
 def excerpts(finding: Finding) -> list[Excerpt]:
-    """The culprit, then where the tensor was made, saved and needed."""
+    """Return the line at fault, and then the lines where the tensor was made, saved and needed."""
     label = _VICTIM_LABELS.get(finding.rule, "saved")
     culprit, backward = finding.culprit, finding.backward
     found = [Excerpt("culprit", _CULPRIT_LABELS.get(finding.rule, "at"), culprit, _details(culprit))] if culprit else []
@@ -62,7 +64,7 @@ def excerpts(finding: Finding) -> list[Excerpt]:
     for victim in finding.victims:
         if victim != culprit:
             by_line.setdefault((victim.file, victim.line), []).append(victim)
-    at_least = "at least " if len(finding.victims) >= MAX_VICTIMS else ""  # no more are recorded
+    at_least = "at least " if len(finding.victims) >= MAX_VICTIMS else ""  # a finding holds no more
     for number, victims in enumerate(by_line.values()):
         times = f"({at_least}{len(victims)} times) " if len(victims) > 1 else ""
         saved = Excerpt("saved", label, victims[0], (times + _details(*victims)).rstrip())
@@ -74,7 +76,7 @@ def excerpts(finding: Finding) -> list[Excerpt]:
 
 
 def around_expression(site: Site) -> tuple[str, str, str]:
-    """Its line as the text before, of and after the guilty expression, or all of its code if that is not known.
+    """Split a line into the text before, of and after the expression at fault, which by default is all its code.
 
     The middle is empty if the expression lies past the part of a very long line that a report holds.
     """
@@ -88,8 +90,8 @@ def around_expression(site: Site) -> tuple[str, str, str]:
     return source[indent:start], source[start:end], source[max(start, end) :]
 
 
-def facts(finding: Finding) -> list[tuple[str, str]]:
-    """The labelled lines under the excerpts."""
+def facts(finding: Finding, seen_in: Sequence[str] = ()) -> list[tuple[str, str]]:
+    """Return the labels and texts of the lines under the excerpts. `seen_in` names the ranks of a merged report."""
     found = [(_OPTIMIZER_LABELS.get(role, role), name) for role, name in finding.optimizers.items()]
     if finding.outcome == "repaired" and not finding.victims:
         found.append(("saved", "at a line that gradsafe could not identify"))
@@ -111,26 +113,22 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
         found.append((finding.outcome, "not repaired; training went on"))
     if finding.known:
         found.append(("known", "the baseline report already lists this finding"))
+    if seen_in:
+        found.append(("reported by", sources(seen_in)))
     return found
 
 
 def event_places(finding: Finding) -> Callable[[Frame], str]:
-    """Short names for the lines of a timeline. Whole paths would push the corrected order off the screen."""
+    """Return a function that names a timeline's lines briefly. Paths would push the corrected order off the screen."""
     sites = [finding.culprit, *(entry.site for entry in (*finding.timeline, *finding.corrected))]
-    if finding.culprit and len({site.file for site in sites if site}) == 1:
-        return lambda site: f"line {site.line}"
-    return lambda site: location(site) if is_cell(site.file) else f"{_short_name(site.file)}:{site.line}"
+    is_one_file = finding.culprit and len({site.file for site in sites if site}) == 1
+    return (lambda site: f"line {site.line}") if is_one_file else _short_location
 
 
-def _short_name(file: str) -> str:
-    name = printable(os.path.basename(file))
-    return name if len(name) <= _MAX_FILE_NAME else "..." + name[3 - _MAX_FILE_NAME :]
-
-
-def event(entry: TimelineEntry) -> str:
-    """Such as "backward -> opt_d, opt_g" or "step opt_d"."""
-    joint = " -> " if entry.kind == "backward" else " "
-    return action(entry) + (joint + ", ".join(entry.optimizers) if entry.optimizers else "")
+def _short_location(site: Frame) -> str:
+    name = printable(os.path.basename(site.file))
+    name = name if len(name) <= _MAX_FILE_NAME else "..." + name[3 - _MAX_FILE_NAME :]
+    return location(site) if is_cell(site.file) else f"{name}:{site.line}"
 
 
 def action(entry: TimelineEntry) -> str:
@@ -143,9 +141,21 @@ def role(entry: TimelineEntry) -> str:
     return "at fault" if entry.role == "culprit" else entry.role or ""
 
 
+def title(finding: Finding, quote: Callable[[str], str] = str) -> str:
+    """Return a finding's rule and place, such as "error[stale-graph] at train.py:40"."""
+    place = f" at {quote(location(finding.culprit))}" if finding.culprit else ""
+    return quote(f"{finding.severity}[{finding.rule}]") + place
+
+
 def location(frame: Frame) -> str:
-    cell = _CELL.fullmatch(frame.file)
-    return f"{cell[1]}, line {frame.line}" if cell else f"{short_path(frame.file)}:{frame.line}"
+    """Name a line, by a relative path if its file is inside the current folder."""
+    if cell := _CELL.fullmatch(frame.file):
+        return f"{cell[1]}, line {frame.line}"
+    with suppress(OSError):
+        folder = os.path.join(os.getcwd(), "")
+        if frame.file.startswith(folder) and folder != os.sep:
+            return f"{frame.file[len(folder) :]}:{frame.line}"
+    return f"{frame.file}:{frame.line}"
 
 
 def locations(frames: Sequence[Frame]) -> str:
@@ -154,7 +164,7 @@ def locations(frames: Sequence[Frame]) -> str:
 
 
 def cell_file(number: int) -> str:
-    """What a report holds as the file of a notebook's cell."""
+    """Return the file name that a report holds for a notebook's cell."""
     return f"<Cell In[{number}]>"
 
 
@@ -162,21 +172,12 @@ def is_cell(file: str) -> bool:
     return bool(_CELL.fullmatch(file))
 
 
-def short_path(file: str) -> str:
-    """Relative to the current folder, for a file inside it."""
-    try:
-        folder = os.path.join(os.getcwd(), "")
-    except OSError:
-        return file
-    return file[len(folder) :] if file.startswith(folder) and folder != os.sep else file
-
-
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def sources(names: Sequence[str]) -> str:
-    """The ranks or files that something came from. A job may have thousands."""
+    """List the ranks or files that something came from, of which a job may have thousands."""
     more = len(names) - _MAX_SOURCES
     return ", ".join(names[:_MAX_SOURCES]) + (f" and {more:,} more" if more > 0 else "")
 
@@ -188,13 +189,15 @@ def size(byte_count: int) -> str:
     return counted(byte_count, "byte")
 
 
+def first_few(items: Iterable[str]) -> list[str]:
+    """Return the first ten items, and one that counts the rest."""
+    lines = list(items)
+    return lines if len(lines) <= _MAX_LISTED else [*lines[:_MAX_LISTED], f"and {len(lines) - _MAX_LISTED:,} more"]
+
+
 def printable(text: str) -> str:
-    """One line, with whatever would drive a terminal or reorder the text written as an escape."""
+    """Return the text as one line, with escapes for whatever would drive a terminal or reorder the text."""
     return re.sub(r"[^ -~]", _escape_if_hidden, text.expandtabs(4))
-
-
-def printable_lines(text: str) -> list[str]:
-    return [printable(line) for line in re.split(r"\r?\n", text.rstrip("\r\n"))]
 
 
 def _escape_if_hidden(match: re.Match[str]) -> str:
@@ -202,8 +205,12 @@ def _escape_if_hidden(match: re.Match[str]) -> str:
     return match[0].encode("unicode_escape").decode("ascii") if hidden else match[0]
 
 
+def printable_lines(text: str) -> list[str]:
+    return [printable(line) for line in re.split(r"\r?\n", text.rstrip("\r\n"))]
+
+
 def _details(*sites: Site) -> str:
-    """Of sites that share their line."""
+    """Describe the modules, operations and tensors of sites that share their line."""
     modules = _one_for_all((site.module for site in sites), "other module")
     operations = _one_for_all((site.operation for site in sites), "other operation")
     tensors = _one_for_all((site.tensor for site in sites), "other shape")
@@ -219,13 +226,13 @@ def _one_for_all(names: Iterable[str | None], other: str) -> str:
 def callers_of(site: Site) -> list[Frame]:
     """Return the frames worth showing, innermost first: not those of the tool that started the program."""
     callers = []
-    calls_plumbing = False
+    is_launcher = False
     # Whatever runs a cell is the notebook's own, wherever it is installed.
     cells = (at for at, frame in enumerate(site.stack) if is_cell(frame.file) and frame.function == "<module>")
     for frame in reversed(site.stack[next(cells, 0) : -1]):
         # A tool also runs code that it generates, such as the `python -c` that starts a worker of xdist.
         is_generated = frame.file.startswith("<") and not frame.source
-        calls_plumbing = bool(_PLUMBING.search(frame.file.replace("\\", "/"))) or (calls_plumbing and is_generated)
-        if not calls_plumbing:
+        is_launcher = bool(_LAUNCHERS.search(frame.file.replace("\\", "/"))) or (is_launcher and is_generated)
+        if not is_launcher:
             callers.append(frame)
     return callers

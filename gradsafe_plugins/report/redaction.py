@@ -1,4 +1,4 @@
-"""Takes out of a report what must not leave the machine, since people commit baselines and pass pages around.
+"""This module takes private paths and lines out of a report before it is stored, since people commit and share those.
 
 A file in the project is named `models/head.py`, and one in an installed package `.../site-packages/timm/vit.py`.
 Any other is named `.../launch.py`, and its source lines are left out.
@@ -14,20 +14,12 @@ import posixpath
 import re
 from dataclasses import is_dataclass, replace
 from importlib import metadata
-from typing import Any, Iterator
+from typing import Any, Iterator, cast
 from urllib.parse import unquote, urlsplit
 
+from gradsafe_plugins.report import roots
 from gradsafe_plugins.report.model import Frame, Report, Site
-from gradsafe_plugins.report.roots import (
-    ELSEWHERE,
-    in_package,
-    is_absolute,
-    is_marked,
-    longest_end_in,
-    project_root,
-    slashed,
-    within,
-)
+from gradsafe_plugins.report.roots import ELSEWHERE, in_package, is_absolute, project_root, slashed, within
 
 _PATH_IN_TEXT = re.compile(r"""(?<![\w.:/\\~)\]])(?:~[/\\]|[A-Za-z]:[/\\]|/(?=[^\s/]+/))[^\s"'`,;()\[\]]+""")
 _TRACEBACK_ENTRY = re.compile(r'^( *File ")(.*)(", line .*\n?)((?: {4}.*\n?)*)', re.MULTILINE)
@@ -35,12 +27,11 @@ _TRACEBACK_ENTRY = re.compile(r'^( *File ")(.*)(", line .*\n?)((?: {4}.*\n?)*)',
 
 def redacted(report: Report) -> Report:
     """Return a copy with no absolute path, and no source line from outside the project and the installed packages."""
-    copy: Report = _Redactor(report).clean(replace(report, root=None))
-    return copy
+    return cast(Report, _Redactor(report).clean(replace(report, root=None)))
 
 
 class _Redactor:
-    """Knows where the project of one report lies."""
+    """This class rewrites the paths of one report, and knows where its project lies."""
 
     def __init__(self, report: Report) -> None:
         files = {frame.file for frame in _frames_in(report) if is_absolute(frame.file)}
@@ -108,18 +99,19 @@ def _frames_in(report: Report) -> Iterator[Frame]:
 
 
 def _root_of(report: Report, files: set[str], home: str) -> str | None:
-    """A run may start in a scratch folder or at home, and the first release stored no root. Its findings then tell."""
+    """Return the project's folder. The findings tell it if the run began elsewhere or the report stores none."""
     root = report.root
     own = {file for file in files if not in_package(file) and (within(file, root) or not _in_editable_package(file))}
     holds_code = not own or any(within(file, root) for file in own)
-    if root and (is_marked(root) or holds_code) and within(f"{home}/", root) is None:
+    if root and (roots.is_project(root) or holds_code) and within(f"{home}/", root) is None:
         return root
     sites = (site for it in report.findings for site in (it.backward, it.culprit, *it.victims) if site)
     places = [slashed(site.file) for site in sites if site.file in own]
     for file in places:
-        if root is None and (end := longest_end_in(project_root() or "", file)):  # this is a checkout of that project
+        if root is None and (end := roots.longest_end_in(project_root() or "", file)):  # another checkout of it
             return file[: -len(end) - 1]
-        if (around := project_root(os.path.dirname(file))) and is_marked(around) and within(f"{home}/", around) is None:
+        around = project_root(os.path.dirname(file))
+        if around and roots.is_project(around) and within(f"{home}/", around) is None:
             return around
     folders = zip(*(file.split("/")[:-1] for file in places))
     common = "/".join(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, folders))

@@ -1,4 +1,4 @@
-"""Names for files that hold in another checkout of the same project."""
+"""This module names files from the top of their project, so that a report also holds in another checkout."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")  # a report may come from anothe
 
 
 def project_root(folder: str | os.PathLike[str] = ".") -> str | None:
-    """The top of the repository around the folder; else the nearest with a pyproject.toml; else itself."""
+    """Return the top of the repository around a folder, or else the nearest with a pyproject.toml, or else itself."""
     try:
         here = Path(os.path.abspath(folder))
     except OSError:
@@ -25,8 +25,8 @@ def project_root(folder: str | os.PathLike[str] = ".") -> str | None:
     return str(next(marked, here))
 
 
-def is_marked(folder: str) -> bool:
-    """Whether something in it shows that it is the top of a project."""
+def is_project(folder: str) -> bool:
+    """Return whether something in the folder shows that it is the top of a project."""
     return any(os.path.exists(os.path.join(folder, mark)) for mark in _MARKS)
 
 
@@ -35,13 +35,13 @@ def is_absolute(file: str) -> bool:
 
 
 def within(file: str, folder: str | None) -> str | None:
-    """The file's path from that folder, with forward slashes. None if it is not inside."""
+    """Return the file's path from that folder, with forward slashes, or None if the file is not inside it."""
     path, start = slashed(file), slashed(folder or "").rstrip("/") + "/"
     return path[len(start) :] if folder and path.startswith(start) else None
 
 
 def in_package(file: str) -> str | None:
-    """The file's path from its site-packages. None if it is not installed."""
+    """Return the file's path from its site-packages, or None if it is not installed."""
     match = _INSTALLED.fullmatch(slashed(file))
     return match[1] if match else None
 
@@ -52,7 +52,7 @@ def is_installed(file: str) -> bool:
 
 
 def is_same_file(old: str, new: str, root: str | None) -> bool:
-    """Whether `old`, from a stored report, names the file `new` of a run in the project at `root`."""
+    """Return whether `old`, from a stored report, names the file `new` of a run in the project at `root`."""
     real = os.path.realpath(new) if is_absolute(new) else new  # the project may be reached through a link
     old, new = slashed(old), within(new, root) or within(real, root) or slashed(new)
     if old == new or (is_cell(old) and is_cell(new)):  # a cell has a new number at each run

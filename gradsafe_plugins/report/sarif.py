@@ -1,4 +1,4 @@
-"""A report as SARIF 2.1.0, which code hosts and editors show beside the source."""
+"""This module renders a report as SARIF 2.1.0 for `gradsafe report --sarif`. Code hosts show that beside the source."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MARKUP = str.maketrans({"[": r"\[", "]": r"\]", "{": "{{", "}": "}}"})  # of li
 
 
 def render_sarif(report: Report, version: str, has_baseline: bool, stored_in: str) -> str:
-    """`report` is a redacted one, from the file `stored_in`. Without a baseline, no result is called new."""
+    """Render a redacted report that came from the file `stored_in`. Without a baseline, no result is called new."""
     rules = list(dict.fromkeys(finding.rule for finding in report.findings))
     last_resort = Frame(within(os.path.abspath(stored_in), project_root()) or os.path.basename(stored_in), 1)
     results = [{**_result(finding, last_resort), "ruleIndex": rules.index(finding.rule)} for finding in report.findings]
@@ -55,7 +55,7 @@ def _rule(name: str) -> dict[str, Any]:
 
 
 def _result(finding: Finding, last_resort: Frame) -> dict[str, Any]:
-    """GitHub rejects a whole file for one result with no location, and can show only the repository's files."""
+    """Describe a finding. GitHub rejects a whole file if one result has no location among the repository's files."""
     places = [place for shown in phrases.excerpts(finding) for place in (shown, *shown.folded)]
     located = [(_in_project(place.site), f"{place.label} {place.details}") for place in places]
     main, *related = [(frame, label) for frame, label in located if frame] or [(last_resort, "reported")]
@@ -86,7 +86,7 @@ def _location(frame: Frame, label: str) -> dict[str, Any]:
 
 
 def _from_top(file: str) -> str:
-    """A run in a copy without `.git` may have taken a deeper folder for the top."""
+    """Return a path from the repository's top. A run in a copy without `.git` may have started its paths deeper."""
     top, here = project_root() or "", Path.cwd()
     paths = (os.path.join(folder, file) for folder in (Path(top), here, *here.parents))
     return next((name for path in paths if os.path.isfile(path) and (name := within(path, top))), file)

@@ -1,15 +1,15 @@
-"""Findings as plain text. console.py adds the colour."""
+"""This module lays out findings and the summary line as plain text, to which console.py adds the colour."""
 
 from __future__ import annotations
 
 import unicodedata
 from collections import Counter
 from itertools import accumulate, takewhile, zip_longest
-from typing import Callable, Sequence
+from typing import Sequence
 
 from gradsafe_plugins.report import phrases
 from gradsafe_plugins.report.gate import NOT_ENDED
-from gradsafe_plugins.report.model import Checked, Finding, Frame, Report, Site, TimelineEntry
+from gradsafe_plugins.report.model import Checked, Finding, Report, Site, TimelineEntry
 from gradsafe_plugins.report.phrases import callers_of, counted, printable, printable_lines
 
 _MAX_SOURCE_WIDTH = 160
@@ -21,40 +21,36 @@ _MAX_CALLERS = 3
 _LEAD_IN = 40  # characters kept before an expression that lies far to the right
 
 
-def render_finding(finding: Finding) -> str:
-    lines = _paragraph(f"{finding.severity}[{finding.rule}]: ", finding.message, indent=4)
+def render_finding(finding: Finding, seen_in: Sequence[str] = ()) -> str:
+    lines = [printable(f"{finding.severity}[{finding.rule}]: ") + "\n    ".join(printable_lines(finding.message))]
     for place in phrases.excerpts(finding):
         lines += _excerpt(place)
     lines += timelines(finding)
     if finding.forward_traceback:
         lines.append("  forward traceback, from anomaly mode:")
         lines += [f"    {line}" for line in printable_lines(finding.forward_traceback)]
-    lines += [printable(f"  {label}: {text}") for label, text in phrases.facts(finding)]
+    lines += [printable(f"  {label}: {text}") for label, text in phrases.facts(finding, seen_in)]
     if finding.advice:
-        lines += _paragraph("  help: ", finding.advice, indent=8)
-    return "\n".join(line.rstrip() for line in lines)
+        lines.append("  help: " + "\n        ".join(printable_lines(finding.advice)))
+    return "\n".join(line.rstrip() for line in "\n".join(lines).split("\n"))
 
 
 def render_report(report: Report, seen_in: Sequence[Sequence[str]] = ()) -> str:
-    """For a merged report, `seen_in` names the ranks of each finding."""
-    blocks = [render_finding(finding) for finding in report.findings]
-    for index, sources in enumerate(seen_in):
-        blocks[index] += f"\n  reported by: {printable(phrases.sources(sources))}"
+    """Return a whole report. If it is a merged one, `seen_in` names the ranks of each finding."""
+    blocks = [render_finding(finding, ranks or ()) for finding, ranks in zip_longest(report.findings, seen_in)]
     if report.blind_spots:
         blocks.append("\n".join(f"blind spot: {printable(spot)}" for spot in report.blind_spots))
     return "\n\n".join([*blocks, summary_line(report)])
 
 
 def short_form(shown: Report | Finding) -> str:
-    """Its `repr`."""
+    """Return the `repr` of a report or a finding."""
     if isinstance(shown, Finding):
-        place = f" at {phrases.location(shown.culprit)}" if shown.culprit else ""
-        return printable(f"<Finding: {shown.severity}[{shown.rule}]{place}, {shown.outcome}>")
+        return printable(f"<Finding: {phrases.title(shown)}, {shown.outcome}>")
     checked = shown.checked
+    length = counted(checked.total_iterations or checked.iterations, "iteration")
     parts = [
-        "nothing checked"
-        if checked.is_nothing
-        else counted(checked.total_iterations or checked.iterations, "iteration"),
+        "nothing checked" if checked.is_nothing else length,
         _tally(shown.findings) or ("" if checked.is_nothing else "no findings"),
         counted(len(shown.blind_spots), "blind spot") if shown.blind_spots else "",
         "not ended" if shown.ended is False else "",
@@ -62,21 +58,16 @@ def short_form(shown: Report | Finding) -> str:
     return f"<Report: {'; '.join(filter(None, parts))}>"
 
 
-def summary_line(report: Report, processes: str = "") -> str:
-    """One line on how long the run was, how much of it was checked and in which `processes`, and what was found."""
-    return _summary(report, NOT_ENDED if report.ended is False else "", processes)
-
-
 def window_line(report: Report, always_on: bool) -> str:
-    """As `summary_line`, when the window has closed and the run goes on."""
+    """Return the summary that is shown when the first, fully checked iterations are over and the run goes on."""
     goes_on = always_on or any(finding.outcome == "repaired" for finding in report.findings)
-    return _summary(report, "lighter checks go on" if goes_on else "checking ends here")
+    return summary_line(report, unfinished="lighter checks go on" if goes_on else "checking ends here")
 
 
 def _extent(checked: Checked) -> str:
-    """Values show a write by any kernel. Processes of unequal length may make the parts add up to too many."""
+    """Say how much was checked. Comparing values shows a write by any kernel, and not only one through PyTorch."""
     length = checked.iterations + (checked.tripwire_iterations or 0)
-    length = min(length, checked.total_iterations or length)
+    length = min(length, checked.total_iterations or length)  # unequal processes may make the parts add up to more
     span = counted(length, "iteration")
     if checked.unchecked_iterations and checked.total_iterations:
         span = f"{length:,} of {counted(checked.total_iterations, 'iteration')}"
@@ -89,9 +80,12 @@ def _extent(checked: Checked) -> str:
     return f"{text} ({by_value:,} by comparing values, {length - by_value:,} only for writes through PyTorch)"
 
 
-def _summary(report: Report, unfinished: str, processes: str = "") -> str:
-    """`unfinished` says why this is not the whole run's verdict."""
-    checked = report.checked
+def summary_line(report: Report, processes: str = "", unfinished: str = "") -> str:
+    """Say in one line how long the run was, how much of it was checked and in which processes, and what was found.
+
+    `unfinished` says why this is not the last word on the run.
+    """
+    checked, unfinished = report.checked, unfinished or (NOT_ENDED if report.ended is False else "")
     if checked.is_nothing:
         length = f" ({counted(checked.total_iterations, 'iteration')} in all)" if checked.total_iterations else ""
         parts = [f"nothing was checked, because no backward ran while checking was on{length}", _tally(report.findings)]
@@ -125,11 +119,6 @@ def _tally(findings: list[Finding]) -> str:
     return ", ".join(parts)
 
 
-def _paragraph(label: str, text: str, indent: int) -> list[str]:
-    first, *rest = printable_lines(text)
-    return [printable(label) + first, *(" " * indent + line for line in rest)]
-
-
 def _excerpt(place: phrases.Excerpt) -> list[str]:
     site = place.site
     heading = printable(f"  {place.label:<12} {phrases.location(site)} {place.details}").rstrip()
@@ -151,7 +140,7 @@ def _excerpt(place: phrases.Excerpt) -> list[str]:
 
 
 def _marked(site: Site) -> tuple[str, str]:
-    """Its line, cut so that the expression is in view, and the carets that go under it."""
+    """Return a line, cut so that the expression at fault is in view, and the carets that go under it."""
     before, expression, after = phrases.around_expression(site)
     source = printable(before + expression + after)
     start, end = len(printable(before)), len(printable(before + expression))  # a tab's width depends on its column
@@ -167,12 +156,11 @@ def _marked(site: Site) -> tuple[str, str]:
 
 
 def timelines(finding: Finding) -> list[str]:
-    """Side by side if they fit with a few rows wrapped, and otherwise one below the other."""
-    name_of = phrases.event_places(finding)
+    """Lay the iteration and its corrected order side by side if they fit, and otherwise one below the other."""
     orders = {"this iteration": finding.timeline, "corrected order": finding.corrected}
     if all(orders.values()):
         for room in (_TIMELINE_WIDTH, (_TIMELINE_WIDTH - len(_GUTTER)) // 2):
-            left, right = ([title, *_timeline_rows(entries, name_of, room)] for title, entries in orders.items())
+            left, right = ([title, *_timeline_rows(finding, entries, room)] for title, entries in orders.items())
             width = max(map(_width, left))
             rows = [_padded(one, width) + _GUTTER + other for one, other in zip_longest(left, right, fillvalue="")]
             is_crowded = max(len(left) - len(finding.timeline), len(right) - len(finding.corrected)) > _MAX_WRAPS
@@ -181,30 +169,32 @@ def timelines(finding: Finding) -> list[str]:
     lines = []
     for title, entries in orders.items():
         if entries:
-            lines += [f"  {title}", *(f"    {row}" for row in _timeline_rows(entries, name_of, _TIMELINE_WIDTH))]
+            lines += [f"  {title}", *(f"    {row}" for row in _timeline_rows(finding, entries, _TIMELINE_WIDTH))]
     return lines
 
 
-def _timeline_rows(entries: list[TimelineEntry], name_of: Callable[[Frame], str], room: int) -> list[str]:
+def _timeline_rows(finding: Finding, entries: list[TimelineEntry], room: int) -> list[str]:
+    name_of = phrases.event_places(finding)
     places = [printable(name_of(entry.site)) if entry.site else "" for entry in entries]
     width = max(map(_width, places))
     room = max(room - width - 4, _LEAST_ROOM)  # a row that goes on is indented by two more
     rows = []
     for place, entry in zip(places, entries):
-        parts = _wrapped(printable(phrases.event(entry)), room)
+        joint = " -> " if entry.kind == "backward" else " "
+        event = joint.join(filter(None, [phrases.action(entry), ", ".join(entry.optimizers)]))
+        parts = _wrapped(printable(event), room)
         if remark := printable(": ".join(part for part in (phrases.role(entry), entry.note) if part)):
             joined = f"{parts[-1]}  <- {remark}"
-            parts[-1:] = (
-                [joined]
-                if _width(joined) <= room + 2 * (len(parts) == 1)
-                else [parts[-1], *_wrapped(f"<- {remark}", room)]
-            )
+            if _width(joined) <= room + 2 * (len(parts) == 1):
+                parts[-1] = joined
+            else:
+                parts += _wrapped(f"<- {remark}", room)
         rows += [f"{_padded(place, width)}  {parts[0]}", *(" " * (width + 4) + part for part in parts[1:])]
     return rows
 
 
 def _wrapped(text: str, room: int) -> list[str]:
-    """Break it at spaces, and inside a word only if that is longer than a line."""
+    """Break the text at spaces, and inside a word only if that is longer than a line."""
     lines = []
     while (fitting := len(list(takewhile(room.__ge__, accumulate(map(_width, text)))))) < len(text):
         end = text.rfind(" ", 3, fitting + 1)  # an arrow does not stand alone
@@ -218,6 +208,6 @@ def _padded(text: str, width: int) -> str:
 
 
 def _width(text: str) -> int:
-    """In terminal cells."""
+    """Return how many cells of a terminal the text takes."""
     spacing = (character for character in text if unicodedata.category(character) not in ("Mn", "Me"))
     return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in spacing)

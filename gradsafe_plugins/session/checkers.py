@@ -116,10 +116,6 @@ def running() -> list[CheckerHandle]:
     return list(_running)
 
 
-def outermost_owner() -> Any:
-    return _running[0].owner() if _running else None
-
-
 def _starting_line() -> object:
     """A cell's file name changes with each run; its text does not."""
     return [(code.co_name, source_of(code.co_filename, line)) for code, line in here(1)[0]]

@@ -9,8 +9,7 @@ from support import TORCH
 
 import gradsafe_plugins
 from gradsafe_plugins.cli import COMMANDS, main
-from gradsafe_plugins.explanations import explanation_of
-from gradsafe_plugins.report.model import SEVERITIES
+from gradsafe_plugins.explanations import SEVERITIES, explanation_of
 
 ON_TWO_RANKS = ["gradient-not-synced", "reduction-unfinished", "gradient-ready-twice"]
 ON_ONE = [rule for rule in SEVERITIES if rule not in ON_TWO_RANKS]
