@@ -15,7 +15,7 @@ from gradsafe_plugins.report.model import MAX_SOURCE, MAX_VICTIMS, Finding, Fram
 _CULPRIT_LABELS = {rule: explanation.culprit_label for rule, explanation in CATALOGUE.items()}
 _VICTIM_LABELS = {rule: explanation.victim_label for rule, explanation in CATALOGUE.items()}
 _OPTIMIZER_LABELS = {"stepped": "optimizer", "leaked_into": "leaked into", "meant_for": "meant for"}
-_STOCK_PYTORCH = {"raises": "PyTorch raises an error", "silent": "PyTorch raises no error"}
+_STOCK_PYTORCH = {"raises": "would have raised an error", "silent": "would have raised no error"}
 _MAX_SOURCES = 16
 _MAX_LISTED = 10
 _MAX_SAVES = 3
@@ -98,7 +98,7 @@ def facts(finding: Finding, seen_in: Sequence[str] = ()) -> list[tuple[str, str]
     # A finding is printed when it is new, and "1 time" would read as if it never came again.
     repeats = f" ({counted(finding.count, 'time')} in all)" if finding.count > 1 else ""
     found.append(("first seen", f"iteration {finding.iteration}{repeats}"))
-    found.append(("without gradsafe", _STOCK_PYTORCH.get(finding.stock_pytorch, finding.stock_pytorch)))
+    found.append(("PyTorch alone", _STOCK_PYTORCH.get(finding.stock_pytorch, finding.stock_pytorch)))
     if finding.outcome == "repaired":
         cost = f" ({size(finding.copied_bytes)} for each backward)" if finding.copied_bytes else ""
         ranks = counted(finding.unchecked_ranks, "rank")

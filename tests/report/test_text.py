@@ -32,7 +32,7 @@ def test_a_mutation_shows_its_three_places(mutation):
         "      103 |  total = self.levels[0](inputs[0])",
         "  needed       train.py:41  loss.backward()",
         "  first seen: iteration 2 (3 times in all)",
-        "  without gradsafe: PyTorch raises an error",
+        "  PyTorch alone: would have raised an error",
         "  repaired: backward now reads a copy of the saved values (768.0 kB for each backward); gradients are exact",
         "  help: try `total = total + ...`",
     ]
