@@ -5,6 +5,7 @@ import inspect
 import os
 import sys
 import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,9 @@ from gradsafe_plugins._torch.saved_tensors import fields_of
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 needs_torch2 = pytest.mark.skipif(TORCH < (2, 1), reason="needs torch 2.1 or newer")
+
+_OUR_FOLDER = f"{os.sep}gradsafe_plugins{os.sep}"
+_WRITTEN_IN_C = {types.BuiltinFunctionType, types.MethodDescriptorType, types.ModuleType, type, str, type(None)}
 
 
 def line_of(where, marker):
@@ -36,6 +40,10 @@ def hooks_are_on():
 
 
 def _is_ours(value):
+    if type(value) in _WRITTEN_IN_C:  # most of torch, which is searched before and after each test
+        return False
+    if type(value) is types.FunctionType:
+        return _OUR_FOLDER in value.__code__.co_filename
     if isinstance(value, functools.partial):
         return _is_ours(value.func)
     if inspect.ismethod(value):
@@ -44,8 +52,6 @@ def _is_ours(value):
         return _is_ours(value.fget) or _is_ours(value.fset)
     if isinstance(value, staticmethod):
         return _is_ours(value.__func__)
-    if inspect.isfunction(value):
-        return f"{os.sep}gradsafe_plugins{os.sep}" in value.__code__.co_filename
     return str(type(value).__module__).startswith("gradsafe_plugins.")
 
 
