@@ -1,4 +1,4 @@
-"""What happens around each backward."""
+"""This module runs each backward: it checks the graph beforehand, and then has proof.py and the rules judge it."""
 
 from __future__ import annotations
 
@@ -16,44 +16,32 @@ from gradsafe_plugins._torch.sequence_numbers import next_number
 from gradsafe_plugins.errors import IN_PLACE_ERROR, GradSafeError, our_code, raise_as_ours
 from gradsafe_plugins.loop.events import LOST_UNHOOKED, UNKNOWN_WRITE, Backward, Read, next_serial
 from gradsafe_plugins.loop.graph import leaf_of, nodes_in, roots_of
-from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.origins import FREED_ERROR
 from gradsafe_plugins.report.console import debug, is_debugging
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK
 from gradsafe_plugins.saved.tensors import OVERWRITTEN_PREFIX
-from gradsafe_plugins.session.course import Course
+from gradsafe_plugins.session.controller import Controller
 from gradsafe_plugins.session.plan import Phase
-from gradsafe_plugins.session.policy import Policy
 from gradsafe_plugins.session.proof import Proof
-from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.steps import Steps
-from gradsafe_plugins.session.window import Window
 from gradsafe_plugins.source.places import NOWHERE, Place, call_site, line_of, where
 
 _FIRST_SURVEY, _SURVEYED_IN_A_ROW = 28, 4
-_OWN_FRAMES = 2  # around a backward
+_OWN_FRAMES = 2  # of gradsafe, between the program and `run`
 _CAPTURED = "a backward was captured in a CUDA graph, whose replays gradsafe cannot see"
 _COMPILED_AUTOGRAD = "compiled autograd is on, so only PyTorch's own check for overwritten tensors applied"
 _TOO_LONG = "the graph is too large to check whether an optimizer would apply a gradient from before its last step"
 
 
 class Backwards:
-    """The handler of the wrapper on the engine."""
+    """This class handles each call of the autograd engine, which session.py wraps with `run`."""
 
-    def __init__(
-        self, loop: Loop, window: Window, course: Course, policy: Policy, reporter: Reporter, steps: Steps
-    ) -> None:
-        self._loop = loop
-        self._running = loop.running
-        self._gradients = loop.gradients
-        self._engine = course.engine
-        self._saves = course.engine.saves
-        self._window = window
-        self._course = course
-        self._policy = policy
-        self._reporter = reporter
-        self._steps = steps
-        self.proof = Proof(loop, course, reporter.note_blind_spot)
+    def __init__(self, controller: Controller, steps: Steps) -> None:
+        self._controller, self._steps = controller, steps
+        self._window, self._policy, self._reporter = controller.window, controller.policy, controller.reporter
+        self._loop, self._running, self._gradients = controller.loop, controller.loop.running, controller.loop.gradients
+        self._engine, self._saves = controller.engine, controller.engine.saves
+        self.proof = Proof(controller)
         self._saves_before = 0  # their count at the last backward
         self._survey_at = _FIRST_SURVEY  # a count of backwards
 
@@ -66,10 +54,10 @@ class Backwards:
         backward = None
         try:
             try:
-                with self._course.lock:
+                with self._controller.lock:
                     backward = self._begin(call, place, identity)
                     self._running.enter(backward)
-                    if self._course.plan.hooks:
+                    if self._controller.plan.hooks:
                         self.proof.before(backward)
             except Exception as error:
                 raise_as_ours(error)
@@ -93,45 +81,44 @@ class Backwards:
             raise
 
     def _begin(self, call: EngineCall, place: Place, identity: object) -> Backward:
-        course, window, reporter = self._course, self._window, self._reporter
-        if course.phase is Phase.WATCHING:
+        controller, window, reporter = self._controller, self._window, self._reporter
+        if controller.phase is Phase.WATCHING:
             reporter.names.look_for_optimizers(self._gradients)
-            if not window.expects_steps and self._gradients.awaits_a_step():
-                window.expect_steps()
+            window.expects_steps = window.expects_steps or self._gradients.awaits_a_step()
         window.before_backward(identity)
         if window.is_new(identity):
-            course.reopen()
-        reporter.count_iteration(window.iteration, course.plan)
+            controller.reopen()
+        reporter.counts.count_iteration(window.iteration, controller.plan)
         flags = call.accumulates, call.retains_graph, call.creates_graph
-        serial = next_serial() if course.rests else course.new_event()
+        serial = next_serial() if controller.only_counts else controller.new_event()
         backward = Backward(place, serial, window.iteration, identity, *flags, call.outputs, bool(call.inputs))
         self._loop.origins.recent.append((next_number(), backward))
         self._gradients.before_backward(backward)
-        reporter.tell_swallowed()
-        if not course.rests:
+        reporter.tell_caught()
+        if not controller.only_counts:
             reporter.timeline.add("backward", place, serial, backward.receivers)
             if is_capturing():
                 reporter.note_blind_spot(_CAPTURED)
             self._loop.shards.before_backward()
             self._engine.numpy_writes.stop()
-            course.arm()
+            controller.note_training()
         return backward
 
     def _run_to_end(self, backward: Backward, call: EngineCall) -> Any:
-        course = self._course
+        controller = self._controller
         try:
-            if course.plan.hooks and engine.uses_compiled_autograd():
+            if controller.plan.hooks and engine.uses_compiled_autograd():
                 self.proof.before_compiled_autograd(backward)
                 self._reporter.note_blind_spot(_COMPILED_AUTOGRAD)
-                course.step_aside()
+                controller.remove_hooks()
             result = self._launch(call, backward)
         except RuntimeError as error:
             if not isinstance(error, GradSafeError):
-                with our_code(), course.lock:
+                with our_code(), controller.lock:
                     self._explain(str(error), backward)
             raise
-        if not course.rests or backward.reads:
-            with our_code(), course.lock:
+        if not controller.only_counts or backward.reads:
+            with our_code(), controller.lock:
                 self._end(backward, call)
         if self._gradients.backwards > self._survey_at:
             self._survey(backward)
@@ -139,22 +126,22 @@ class Backwards:
         return result
 
     def _survey(self, backward: Backward) -> None:
-        """A layer may be unfrozen or replaced at any time, and no wrapper sees that."""
-        with our_code(), self._course.lock:
-            wants_more = self._course.phase in (Phase.IDLE, Phase.PATCHED) and self._policy.survey(backward)
+        """Show the rules a few backwards after the window, since a layer may be unfrozen or replaced unseen."""
+        with our_code(), self._controller.lock:
+            wants_more = self._controller.phase in (Phase.IDLE, Phase.PATCHED) and self._policy.survey(backward)
             if not wants_more or self._gradients.backwards > self._survey_at + _SURVEYED_IN_A_ROW:
                 self._survey_at = 2 * self._survey_at + self._survey_at.bit_length()  # a loop's backwards take turns
 
     def _launch(self, call: EngineCall, backward: Backward | None = None) -> Any:
-        """`backward` is None for a nested call."""
-        if not self._course.plan.hooks:
+        """Run the engine under our hooks. `backward` is None for a call inside another backward."""
+        if not self._controller.plan.hooks:
             return self._run_engine(call)
         run, wrappers = functools.partial(self._run_engine, call), self._engine.callback_wrappers
         shared = wrappers.shared_gradients
         graph: tuple[object, ...] | None = None
         if backward is not None:
             graph, self._saves_before = (backward.identity, self._saves.count - self._saves_before), self._saves.count
-        if (self._course.plan.checksums or self._saves.damaged.references) and wrappers.count:
+        if (self._controller.plan.checksums or self._saves.damaged.references) and wrappers.count:
             graph = graph and (*graph, wrappers.count)
             if shared.books if graph is None else not shared.is_known(graph):
                 with shared.following(call, graph):
@@ -162,8 +149,10 @@ class Backwards:
         return HOOK_STACK.launch(run, call.creates_graph)
 
     def _run_engine(self, call: EngineCall) -> Any:
-        # Old torch cannot say which node is running, and none says which one made a NaN.
-        is_summed = self._course.plan.checksums and not (call.inputs and call.creates_graph)  # such a graph may grow
+        # Before 2.0 torch cannot say which node is running, and no release says which one made a NaN.
+        is_summed = self._controller.plan.checksums and not (
+            call.inputs and call.creates_graph
+        )  # such a graph may grow
         needs_nodes = engine.current_node is None and (self._saves.damaged.references or is_summed)
         if not (needs_nodes or self._seeks_nan()):
             return call.run()
@@ -175,8 +164,8 @@ class Backwards:
             return call.run()
 
     def _seeks_nan(self) -> bool:
-        """Also before anomaly mode is on, since a NaN may come only once."""
-        plan, is_asked = self._course.plan, self._reporter.settings.on_violation == "anomaly"
+        """Return whether each node's output is checked. That begins before anomaly mode: a NaN may not recur."""
+        plan, is_asked = self._controller.plan, self._reporter.settings.on_violation == "anomaly"
         return plan.anomaly or (is_asked and plan.hooks and plan.phase is Phase.WATCHING)
 
     def _after_node(self, node: Node, produced: Sequence[Any], received: Sequence[Any]) -> None:
@@ -189,40 +178,40 @@ class Backwards:
             backward.non_finite_source = source
 
     def _end(self, backward: Backward, call: EngineCall) -> None:
-        course, gradients = self._course, self._gradients
-        if course.phase is Phase.OFF:
+        controller, gradients = self._controller, self._gradients
+        if controller.phase is Phase.OFF:
             return
         self._close(backward)
-        if course.plan.details:
+        if controller.plan.details:
             self._loop.origins.after_backward(backward)
-            course.carriers.expect()
-        course.new_event()
+            controller.follows_backward = True
+        controller.new_event()
         if backward.reads:
             self._note_repairs(backward)
         if gradients.tracking:
             gradients.credit(backward, gradients.refresh())
             if backward.stale and not call.accumulates:
                 gradients.note_returned(backward, call.inputs)
-        if course.phase is Phase.WATCHING and backward.receivers:
-            self._window.expect_steps()
+        if controller.phase is Phase.WATCHING and backward.receivers:
+            self._window.expects_steps = True
         self._steps.after_backward()
-        self._policy.after_backward(backward, course.run_state())
+        self._policy.after_backward(backward, controller.run_state())
         self._reporter.tell_pending(self._window.iteration)
-        course.settle(after_event=True)
+        controller.update_phase(after_event=True)
 
     def _close(self, backward: Backward, has_failed: bool = False) -> None:
-        """The engine has returned."""
+        """Compare the checksums and decide on the repairs, once the engine has returned."""
         # After the window, only a repair is worth a wait for the device.
-        if backward.judges or (backward.comparisons and (self._course.plan.checksums or backward.faulty_reads)):
+        if backward.judges or (backward.comparisons and (self._controller.plan.checksums or backward.faulty_reads)):
             self._saves.checksums.judge(backward, has_failed)
         if backward.reads:
             backward.drop_unread_statistics()
             backward.has_lost_values = any(read.loss for read in backward.reads)
-        self.proof.after(backward, self._steps.sharded.unknown_step)
+        self.proof.after(backward, self._steps.unknown_step)
         self._leave(backward)
         self._engine.sweep()
-        if self._course.phase is Phase.WATCHING:
-            self._reporter.count_backward(backward.iteration, self._saves.count)
+        if self._controller.phase is Phase.WATCHING:
+            self._reporter.counts.count_backward(backward.iteration, self._saves.count)
 
     def _leave(self, backward: Backward) -> None:
         if self._running.leave(backward):
@@ -243,20 +232,20 @@ class Backwards:
         # A read with no storage was repaired by the compiler.
         repaired = [read for read, _ in faulty if read.key and not read.loss]
         if repaired:
-            self._course.note_repairs(repaired)
+            self._controller.note_repairs(repaired)
 
     def _explain(self, text: str, backward: Backward) -> None:
-        """Raise a better error if this is one of PyTorch's, or ours in its words, that we know more about."""
-        if self._course.phase is Phase.OFF:
+        """Raise a better error in place of one that we know more about, which is PyTorch's or ours in its words."""
+        if self._controller.phase is Phase.OFF:
             return
         is_ours = any(read.loss for read in backward.reads)
         is_unhooked = not is_ours and IN_PLACE_ERROR in text and OVERWRITTEN_PREFIX not in text
-        if is_unhooked and self._course.can.repair and not self._reporter.ignores_some_write():
+        if is_unhooked and self._controller.can.repair and not self._reporter.ignores_some_write():
             backward.reads.append(Read(NOWHERE, 0, "", UNKNOWN_WRITE, stock_raises=True, loss=LOST_UNHOOKED))
         self._close(backward, has_failed=True)
         backward.failure = "" if is_ours else text
         if FREED_ERROR in text:
-            self._course.carriers.look()
+            self._controller.find_kept_graphs()
         if not any(read.loss for read in backward.reads):
             backward.reads.clear()  # it is about to be run again, or the error is not ours
-        self._policy.after_backward(backward, self._course.run_state())
+        self._policy.after_backward(backward, self._controller.run_state())

@@ -1,9 +1,10 @@
-"""The checkers that are running in this process. However many there are, they share one session."""
+"""This module lists the checkers that are running in this process, and starts and stops the one session they share."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -30,7 +31,7 @@ _process = os.getpid()
 
 
 class CheckerHandle:
-    """One checker's part in the session. It lasts until `leave`, even if nobody keeps the checker."""
+    """A handle is one checker's part in the session. It lasts until `leave`, even if nobody keeps the checker."""
 
     def __init__(self, owner: object, settings: Settings, session: Session) -> None:
         self.owner = weakref.ref(owner)
@@ -75,7 +76,7 @@ class CheckerHandle:
 def prepare(
     owner: object, settings: Settings, resumed: Reporter | None = None, job: Job | None = None
 ) -> CheckerHandle | None:
-    """A handle that has yet to `join`; None if checkers are refused."""
+    """Return a handle that has yet to `join`, or None if checkers are refused."""
     if _refused.is_set():
         return None
     _abandon_in_child()  # a job's checker starts in another handler of the same fork
@@ -102,35 +103,32 @@ def prepare(
 
 
 def refuse_checkers() -> None:
-    """For the rest of this process, starting a checker does nothing."""
+    """Make starting a checker do nothing, for the rest of this process."""
     _refused.set()
 
 
 def lone_session() -> Session | None:
-    """None unless exactly one checker is running."""
+    """Return the session if exactly one checker is running, and otherwise None."""
     return _running[0].session if len(_running) == 1 else None
 
 
 def running() -> list[CheckerHandle]:
-    """Outermost first."""
+    """Return the handles of the running checkers, with the outermost first."""
     return list(_running)
 
 
 def _starting_line() -> object:
-    """A cell's file name changes with each run; its text does not."""
+    """Return the text of the line that starts a checker, since a cell's file name changes with each run."""
     return [(code.co_name, source_of(code.co_filename, line)) for code, line in here(1)[0]]
 
 
 def _merge_settings() -> None:
-    settings = _running[0].settings
-    for inner in _running[1:]:
-        settings = settings.merged_with(inner.settings)
-    _running[0].session.reporter.settings = settings
+    _running[0].session.reporter.settings = functools.reduce(Settings.merged_with, (it.settings for it in _running))
 
 
 @contextlib.contextmanager
 def _interrupts_deferred() -> Iterator[None]:
-    """Ctrl-C in the middle of wrapping or unwrapping would leave torch half done."""
+    """Put Ctrl-C off until the block ends, since it would leave torch half wrapped or half unwrapped."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
@@ -151,7 +149,7 @@ def leave_all(error: BaseException | None) -> None:
 
 
 def _abandon_in_child() -> None:
-    """A forked worker must neither pay for the parent's checks nor write its report."""
+    """Drop the parent's session in a forked child, which must neither pay for its checks nor write its report."""
     global _lock, _process
     if _process == os.getpid():
         return

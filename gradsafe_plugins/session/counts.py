@@ -1,4 +1,4 @@
-"""Counts the iterations of a run for its report, by how closely each was checked."""
+"""This module counts the iterations of a run for its report, by how closely each was checked."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _WATCHING = Phase.WATCHING  # looking up an enum's member is slow
 
 
 class Counts:
-    """Keeps `report.checked`. It counts changes of the iteration's number, since declared numbers may jump."""
+    """This class keeps `report.checked`. It counts changes of the iteration's number, as declared numbers may jump."""
 
     def __init__(self, report: Report) -> None:
         self._blind_spots = report.blind_spots
@@ -19,17 +19,17 @@ class Counts:
         checked.total_iterations = checked.tripwire_iterations = checked.unchecked_iterations = 0
         checked.sampled_iterations = 0
         self._iteration: int | None = None
-        self._unwatched_plan: Plan | None = None  # under which that iteration was counted
+        self._unwatched_plan: Plan | None = None  # the plan under which it was counted, if outside the window
         self._watched_iteration: int | None = None
         self._saves_before = 0
 
     def begin(self) -> None:
-        """A session starts, with its own numbers for iterations and saves."""
+        """Start a session, which has its own numbers for iterations and saves."""
         self._iteration = self._unwatched_plan = self._watched_iteration = None
         self._saves_before = self._checked.saved_tensors
 
     def count_iteration(self, iteration: int, plan: Plan) -> None:
-        """Called as each backward begins, in every phase."""
+        """Count the iteration of a backward that begins, in any phase, unless it has been counted."""
         if iteration == self._iteration:
             return
         self._iteration = iteration
@@ -41,7 +41,7 @@ class Counts:
             self._count_unwatched(plan, 1)
 
     def count_backward(self, iteration: int, saves: int) -> None:
-        """Called as a watched backward ends."""
+        """Count a backward that has ended inside the window."""
         self._checked.backwards += 1
         self._checked.saved_tensors = self._saves_before + saves
         self.count_watched(iteration)
@@ -64,5 +64,5 @@ class Counts:
         checked.unchecked_iterations = (checked.unchecked_iterations or 0) + change
         if not checked.unchecked_iterations:
             self._blind_spots[:] = [spot for spot in self._blind_spots if spot != UNCHECKED]
-        elif not plan.gradients and UNCHECKED not in self._blind_spots:  # hooks that step aside say so themselves
+        elif not plan.gradients and UNCHECKED not in self._blind_spots:  # compiled autograd has its own blind spot
             self._blind_spots.append(UNCHECKED)

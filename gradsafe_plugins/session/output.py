@@ -1,4 +1,4 @@
-"""Where messages and report files go, in one process or among the ranks of a process group."""
+"""This module decides where the reporter's messages and files go, alone or among the processes of a job."""
 
 from __future__ import annotations
 
@@ -19,18 +19,19 @@ from gradsafe_plugins.report.model import Finding, Report
 from gradsafe_plugins.report.storage import ReportFile, check_writable, is_stream
 from gradsafe_plugins.report.text import render_finding
 
+_UNCHECKED = "{} of {} ranks ran without gradsafe; start the whole job with `gradsafe exec`"
 _runs = itertools.count()
 
 
 class Output:
-    """The log and the report files of one run."""
+    """This class holds the logger and the report files of one run."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.is_live = False  # there is a file to keep current
-        self.show_finding: Callable[[Finding], None] | None = None  # in place of the log, as in a notebook
+        self.show_finding: Callable[[Finding], None] | None = None  # replaces the log, as in a notebook
         self._ranks = ranks
         self._logger: logging.Logger | None = None
-        self._paths: list[Path] = []  # the program's own
+        self._paths: list[Path] = []  # those that the program itself asked for
         self._files: dict[Path, ReportFile] = {}  # by the path that was given, which names no rank
         self._unwritable: set[Path] = set()
         self._process = os.getpid()
@@ -53,6 +54,7 @@ class Output:
                 self._paths.append(absolute)
 
     def join(self, job: Job) -> None:
+        """Also write the report to the job's paths, and to its folder if another process gives the last line."""
         self._job, self._job_paths = job, list(map(Path, job.report_paths))
         self._began, self._is_restart, self._ranks.on_known = job.began, job.is_restart, job.note_rank
         if job.owner != os.getpid():
@@ -61,7 +63,7 @@ class Output:
         self.is_live |= bool(self._job_paths)
 
     def has_last_word(self, report: Report) -> bool:
-        """Otherwise the job's owner gives one verdict for all."""
+        """Return whether this process prints the last line. Otherwise the job's owner prints one for all."""
         is_heard = self._job is not None and self._job.awaits_verdict and self._for_verdict not in self._unwritable
         return self._job is None or (report.has_trained and not is_heard)
 
@@ -78,7 +80,7 @@ class Output:
             if file is None:
                 self._write(report, path, to_stream=False)
             elif not file.is_stream and (file.lacks_news(report) or file.lacks_counts(report)):
-                self._ranks.enter_in(report)
+                self._ranks.note_rank()
                 if file.lacks_news(report):
                     self._write(report, path)
                 else:
@@ -89,7 +91,7 @@ class Output:
         return self._paths + self._job_paths if self._job_paths and report.has_trained else self._paths
 
     def _write(self, report: Report, path: Path, to_stream: bool = True) -> None:
-        self._ranks.enter_in(report)
+        self._ranks.note_rank()
         report.job = self._job.name if self._job else None
         report.began, report.slurm_job = report.began or self._began, slurm_job()
         own = self._own_name(path, report)
@@ -126,7 +128,7 @@ class Output:
         return self._claimed[path, rank]
 
     def tell(self, finding: Finding, subject: object) -> None:
-        """Only the first rank to get to `subject` tells, and only the first process of a job."""
+        """Show a finding, if this is the first rank to get to `subject` and the first process of its job."""
         job = self._job
         is_heard = job is None or job.reaches_console  # a rank that is not must not silence one that is
         # Below a job's owner its folder serves, and unlike the group's store it outlives rank 0.
@@ -140,12 +142,12 @@ class Output:
         self.note_shown(finding)
 
     def note_shown(self, finding: Finding) -> None:
-        """So that the job's verdict does not show that finding again."""
+        """Keep the job's owner from showing that finding again."""
         if self._job is not None:
             self._job.note_shown(finding.identity)
 
     def note(self, text: str, subject: object = None) -> None:
-        """From rank 0 alone; and given a `subject`, from one process of the job."""
+        """Log a line from rank 0 alone. If it has a `subject`, only one process of the job logs it."""
         if not self._ranks.rank and (subject is None or self._job is None or self._job.claim(subject)):
             self._emit(text, logging.INFO)
 
@@ -160,23 +162,25 @@ class Output:
 
 
 class Ranks:
-    """This process's place in its process group, and whether the other ranks run gradsafe too.
+    """This class knows the rank of the process, and tells the report whether the other ranks run gradsafe too.
 
-    Each rank signs a roll in the group's store. All is remembered, since the group may go before the last report.
+    Each rank adds itself to a counter in the group's store. All is remembered, since the group may be destroyed early.
     """
 
-    def __init__(self) -> None:
-        self.missing = 0  # ranks that have not signed
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._spot = ""  # the blind spot that the report has for the missing ranks
+        self.missing = 0  # the ranks that have not added themselves
         self.on_known: Callable[[int], None] = lambda rank: None
         self._rank: int | None = None
         self.size: int | None = None
-        self._signed: Callable[[], Any] = lambda: None  # the group
+        self._group: Callable[[], Any] = lambda: None  # a weak reference to the group that has counted this rank
         self._is_reachable = True
         self._events = 0
 
     @property
     def rank(self) -> int | None:
-        """None for a process that trains alone."""
+        """Return the rank, or None for a process that trains alone."""
         if self._rank is None:
             rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
             if default_group() is not None:
@@ -186,28 +190,43 @@ class Ranks:
                 self.on_known(self._rank)
         return self._rank
 
-    def enter_in(self, report: Report) -> None:
-        """Not for each step: a process that trains alone looks for its rank anew each time."""
-        report.rank, report.world_size = self.rank, self.size
+    def update_report(self) -> None:
+        """Count the ranks and tell the report. This is too slow for each step, as a lone process looks for its rank."""
+        self.count()
+        self.note_rank()
+        self.note_missing()
 
-    def call_roll(self) -> None:
-        """Sign, and count the others. Asks the store nothing once all have signed."""
+    def note_rank(self) -> None:
+        self._report.rank, self._report.world_size = self.rank, self.size
+
+    def note_missing(self) -> None:
+        """Keep the first blind spot, and each finding, current with the number of ranks that run without gradsafe."""
+        if self.missing or self._spot:
+            spots, spot = self._report.blind_spots, _UNCHECKED.format(self.missing, self.size) if self.missing else ""
+            if spot != self._spot:
+                spots[:] = filter(None, [spot, *(other for other in spots if other != self._spot)])
+                self._spot = spot
+            for finding in self._report.findings:
+                finding.unchecked_ranks = self.missing
+
+    def count(self) -> None:
+        """Add this rank to the counter, and read it. Once it holds all ranks, this asks the store nothing."""
         group = default_group()
-        has_signed = self._signed() is group
-        if group is None or self.rank is None or (has_signed and not (self.missing and self._is_reachable)):
+        is_counted = self._group() is group
+        if group is None or self.rank is None or (is_counted and not (self.missing and self._is_reachable)):
             return
         rank, size = distributed.get_rank(), distributed.get_world_size()
         # A store can outlive a rank, as at an elastic restart, and the rank must still count once.
-        is_first = not has_signed and add_across_ranks(f"roll/{size}/{rank}", 1) == 1
-        signed = add_across_ranks(f"roll/{size}", int(is_first))
-        self._signed, self._is_reachable = weakref.ref(group), signed is not None
-        self.missing = max(0, size - (signed or 1))
+        is_first = not is_counted and add_across_ranks(f"roll/{size}/{rank}", 1) == 1
+        counted = add_across_ranks(f"roll/{size}", int(is_first))
+        self._group, self._is_reachable = weakref.ref(group), counted is not None
+        self.missing = max(0, size - (counted or 1))
 
-    def call_roll_now_and_then(self) -> None:
-        """Ever more rarely, for a rank that may never come."""
+    def count_now_and_then(self) -> None:
+        """Count the ranks ever more rarely, since a missing one may never come."""
         self._events += 1
         if not self._events & (self._events - 1):
-            self.call_roll()
+            self.count()
 
     def is_first_to(self, subject: str) -> bool:
         return self.rank is None or default_group() is None or (add_across_ranks(subject, 1) or 1) == 1

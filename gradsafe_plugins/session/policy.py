@@ -1,4 +1,4 @@
-"""Asks the rules about each event, and decides what their faults mean for the run."""
+"""This module asks the rules about each event, and decides by the settings what their faults mean for the run."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from gradsafe_plugins.errors import IN_PLACE_ERROR
 from gradsafe_plugins.loop.events import Backward, Step
 from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.replicas import Replicas
+from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.console import debug
 from gradsafe_plugins.report.model import Finding
 from gradsafe_plugins.rules import RULES
@@ -26,7 +27,7 @@ _NO_OPTIMIZER = "weights changed outside any torch.optim optimizer, so the order
 
 
 class Policy:
-    """Each method raises GradSafeError if the settings or the fault demand a stop."""
+    """This class gives faults to the reporter, and raises GradSafeError if the settings or a fault demand a stop."""
 
     def __init__(self, loop: Loop, replicas: Replicas, reporter: Reporter, window: Window) -> None:
         self.wants_anomaly = False
@@ -36,7 +37,7 @@ class Policy:
         self._loop = loop
         self._reporter = reporter
         self._window = window
-        self._anomaly_since = 0  # iterations
+        self._anomaly_since = 0  # the iteration in which anomaly mode was switched on
         self._anomaly_until: int | None = None
         self._overruled: set[object] = set()  # the rules and lines that other findings explain better
         self._once_overruled: set[object] = set()  # such a finding is not made at exit either
@@ -49,8 +50,8 @@ class Policy:
             self._loop.hand_updates.look(backward, is_sample=not now.checks_fully)
             if self._loop.hand_updates.were_seen:
                 self._reporter.note_blind_spot(_NO_OPTIMIZER)
-        baseline = self._reporter.baseline
-        if baseline is not None and baseline.lists(StepBeforeBackward.name):
+        baseline = self._reporter.settings.baseline
+        if isinstance(baseline, Baseline) and baseline.lists(StepBeforeBackward.name):
             now = now._replace(on_violation="patch")  # the run may go on, and its steps will show a stale graph
         for rule in self._rules if backward.failure else ():
             rule.after_failed_backward(backward)
@@ -65,15 +66,19 @@ class Policy:
         # After a stop that the program has caught, the order is no longer known, but a stale gradient is still wrong.
         rules = (rule for rule in self._step_rules if now.checks_order or isinstance(rule, StaleGraph))
         faults = [fault for rule in rules for fault in rule.before_step(step, now) or ()]
-        return not faults or not any(fault.skips_step for fault, _ in self._decide(faults))
+        return not faults or not any(fault.skips_step for fault in self._decide(faults))
 
     def survey(self, backward: Backward) -> bool:
         """Return whether a rule wants to see the next backward too."""
         return sum(rule.after_sampled_backward(backward) for rule in self._rules) > 0
 
-    def foresee_exit(self, now: RunState) -> list[Fault]:
-        """What would be found if the run ended now."""
-        return [fault for fault in self._at_exit(now) if not self._reporter.ignores(fault.rule.name, fault.culprit)]
+    def give_hints(self, now: RunState) -> None:
+        """Hint at what would be found if the run ended now."""
+        for fault in self._at_exit(now):
+            if not self._reporter.ignores(fault.rule.name, fault.culprit):
+                for role, info in fault.optimizers.items():
+                    hint = fault.hint.replace(f"{{{role}}}", self._reporter.names.optimizer(info))
+                    self._reporter.output.note(f"gradsafe: {hint}")
 
     def _at_exit(self, now: RunState) -> list[Fault]:
         faults = (fault for rule in self._rules for fault in rule.at_exit(now))
@@ -84,14 +89,14 @@ class Policy:
             self._decide(self._at_exit(now._replace(reads_values=True)))
 
     def at_error(self, error: BaseException) -> None:
-        """`error` has ended the run, and stays as it is."""
-        for fault in self._heard(fault for rule in self._rules for fault in rule.at_error(error)):
+        """Have the rules explain the exception that has ended the run. The exception stays as it is."""
+        for fault in self._without_ignored(fault for rule in self._rules for fault in rule.at_error(error)):
             finding, _ = self._reporter.record(fault, self._window.iteration)
             if fault.stops:
                 finding.outcome = "stopped"
 
-    def follow(self, iteration: int) -> None:
-        """Update `wants_anomaly`."""
+    def update_anomaly_mode(self, iteration: int) -> None:
+        """Update `wants_anomaly`, which the controller reads for its plan."""
         if self._anomaly_until is None:
             return
         if iteration > self._anomaly_until:
@@ -100,15 +105,21 @@ class Policy:
         elif not self.wants_anomaly:
             self.wants_anomaly, self._anomaly_since = True, iteration
 
-    def _heard(self, faults: Iterable[Fault]) -> list[Fault]:
-        heard = [fault for fault in faults if not self._reporter.silences(fault)]
+    def _without_ignored(self, faults: Iterable[Fault]) -> list[Fault]:
+        """Drop the ignored faults, after which the run is not called clean. Under "warn", none of the rest stops."""
+        kept = []
+        for fault in faults:
+            if not self._reporter.ignores(fault.rule.name, fault.culprit):
+                kept.append(fault)
+            elif fault.severity != "note":
+                self._reporter.note_blind_spot(f"{fault.rule.name} occurred, and was ignored")
         if self._reporter.settings.on_violation == "warn":
-            return [replace(fault, stops=False, message=without_reason_to_stop(fault.message)) for fault in heard]
-        return heard
+            return [replace(fault, stops=False, message=without_reason_to_stop(fault.message)) for fault in kept]
+        return kept
 
-    def _decide(self, faults: list[Fault], failure: str = "") -> list[tuple[Fault, Finding]]:
-        """Record the faults, and return those that count."""
-        faults = self._heard(faults)
+    def _decide(self, faults: list[Fault], failure: str = "") -> list[Fault]:
+        """Report the faults and stop the run if one demands it. Otherwise return those that count."""
+        faults = self._without_ignored(faults)
         for key in {(rule, line_of(culprit)) for fault in faults for rule, culprit in fault.overrules}:
             self._reporter.withdraw(key)
             self._overruled.add(key)
@@ -118,11 +129,9 @@ class Policy:
         if self._reporter.settings.on_violation != "warn":
             self._overruled.clear()
         stopping: dict[int, Finding] = {}
-        recorded = []
         for fault in faults:
             iteration = self._window.iteration if fault.iteration is None else fault.iteration
             finding, is_new = self._reporter.record(fault, iteration)
-            recorded.append((fault, finding))
             if self._must_stop(fault, finding, is_new):
                 stopping[id(finding)] = finding
         if stopping:
@@ -132,7 +141,7 @@ class Policy:
                 debug("stopped for %s: %s", finding.rule, finding.message)
             preface = failure or "gradsafe stopped the run" + (f": {IN_PLACE_ERROR}" if overwritten else "")
             raise self._reporter.stop(list(stopping.values()), preface)
-        return recorded
+        return faults
 
     def _must_stop(self, fault: Fault, finding: Finding, is_new: bool) -> bool:
         settings, window = self._reporter.settings, self._window

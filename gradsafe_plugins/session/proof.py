@@ -1,18 +1,19 @@
-"""The checks around a backward that, with the callbacks' own, decide whether its repairs are exact."""
+"""This module decides whether the repairs of a backward are exact. backwards.py calls it before and after each one.
+
+A repair takes PyTorch's error away, so whatever cannot be shown to be exact forbids it, and the run stops.
+"""
 
 from __future__ import annotations
 
 import functools
-from typing import Callable
 
 from gradsafe_plugins._torch.engine import Node, in_forward_mode
 from gradsafe_plugins._torch.extensions import loaded_extension
 from gradsafe_plugins.loop.events import Backward, Read
 from gradsafe_plugins.loop.graph import MAX_NODES, fields_among, nodes_in, roots_of
-from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK
 from gradsafe_plugins.saved.originals import records_in
-from gradsafe_plugins.session.course import Course
+from gradsafe_plugins.session.controller import Controller
 from gradsafe_plugins.session.plan import Phase
 
 _TANGENTS = "forward-mode AD is on, and its tangents are saved where gradsafe cannot copy them"
@@ -20,15 +21,15 @@ _UNHOOKED = (
     "gradsafe could not see what part of the graph saved, such as under torch.func "
     "or on a thread that was started before gradsafe"
 )
-_RESTED = (
+_OLD_UNCHECKED_GRAPH = (
     "a backward used a graph from an iteration that always_on=False left unchecked, "
     "and an optimizer may have changed its weights since without PyTorch noticing"
 )
-_UNWATCHED = (
+_EARLY_FORWARD = (
     "part of a forward pass ran before gradsafe started, or on a thread that was started before it; "
     "only PyTorch's own check applied there"
 )
-_UNWATCHED_STEP = "an optimizer step that gradsafe could not check ran between this graph's forward and its backward"
+_UNCHECKED_STEP = "an optimizer step that gradsafe could not check ran between this graph's forward and its backward"
 _COMPILED = "compiled autograd runs this backward, so gradsafe cannot see what else it reads"
 _OTHER_FAULT = "in the same backward, a checkpoint recomputes different values or a gradient is overwritten"
 _UNVERIFIED = (
@@ -39,26 +40,24 @@ _MAX_SITES = 64
 
 
 class Proof:
-    """Finds the reasons to stop that neither a record nor a callback answers for."""
+    """This class finds the reasons to stop that belong to a whole backward, and not to one saved tensor or hook."""
 
-    def __init__(self, loop: Loop, course: Course, on_blind: Callable[[str], None]) -> None:
+    def __init__(self, controller: Controller) -> None:
         self.has_met_changed_flags = False
-        self._loop = loop
-        self._course = course
-        self._engine = course.engine
-        self._forbid_repairs = loop.running.forbid_repairs
-        self._on_blind = on_blind
-        self._sites: set[object] = set()  # of the backwards whose graphs have been searched
-        self._verified: set[object] = set()  # culprits
+        self._controller, self._loop, self._engine = controller, controller.loop, controller.engine
+        self._forbid_repairs = controller.loop.running.forbid_repairs
+        self._on_blind = controller.reporter.note_blind_spot
+        self._sites: set[object] = set()  # the call sites of the backwards whose graphs have been searched
+        self._verified: set[object] = set()  # the faulty lines whose copies are known to be in time
         self._has_met_unhooked = False
         self._iteration = self._newest_callback = -1
-        self._last_watched = 0  # iteration
-        self._reason = ""  # these two: of this iteration's earlier backwards
-        self._repairs: list[Read] = []
+        self._last_watched = 0  # the last iteration in the window
+        self._reason = ""  # a reason to stop from an earlier backward of this iteration
+        self._repairs: list[Read] = []  # what such a backward has repaired
 
     def before(self, backward: Backward) -> None:
-        """Call this while the graph still holds its saved tensors."""
-        engine, is_watching = self._engine, self._course.phase is Phase.WATCHING
+        """Check the graph of a backward while it still holds its saved tensors."""
+        engine, is_watching = self._engine, self._controller.phase is Phase.WATCHING
         # A new call site can split an iteration. With the same callbacks still waiting, it is the same one.
         is_same = engine.callbacks.waiting and engine.callbacks.newest == self._newest_callback
         if backward.iteration != self._iteration and not is_same:
@@ -67,7 +66,7 @@ class Proof:
         self._iteration, self._newest_callback = backward.iteration, engine.callbacks.newest
         if backward.creates_graph and engine.saves.has_changed_flags():
             self.has_met_changed_flags = True
-            if self._course.can.stock_flags:
+            if self._controller.can.stock_flags:
                 follow = functools.partial(engine.originals.follow_changed_flags, roots_of(backward.outputs))
                 HOOK_STACK.without_ours(follow)
         is_new = is_watching and backward.identity not in self._sites and len(self._sites) < _MAX_SITES
@@ -84,19 +83,23 @@ class Proof:
         # Torch 2 saves a Python number past the hooks, as a tensor with no dimension.
         tensors = (tensor for field in fields_among(nodes) for tensor in field.unhooked())
         found = HOOK_STACK.is_blocked or any(tensor.requires_grad or tensor.dim() for tensor in tensors)
-        is_explained = HOOK_STACK.was_disabled or HOOK_STACK.is_blocked or self._course.rested_until
+        is_explained = HOOK_STACK.was_disabled or HOOK_STACK.is_blocked or self._controller.unchecked_until
         if found and not is_explained:
             self._has_met_unhooked = True
-            self._on_blind(_UNWATCHED)
-        if found and self._course.rested_until and any(info.may_hide_writes for info in self._loop.gradients.mine()):
-            self._on_blind(_RESTED)
+            self._on_blind(_EARLY_FORWARD)
+        if (
+            found
+            and self._controller.unchecked_until
+            and any(info.may_hide_writes for info in self._loop.gradients.mine())
+        ):
+            self._on_blind(_OLD_UNCHECKED_GRAPH)
         if found or (is_explained and len(nodes) >= MAX_NODES):
             self._forbid_repairs(_UNHOOKED)
 
     def _check_unseen_writers(self, faulty: list[Read]) -> None:
-        """Some code may write unseen just before a line's copy is taken, unless checksums have ruled that out."""
+        """Forbid repairs if some code may have written unseen before a copy, unless checksums have ruled that out."""
         reads = [read for read in faulty if read.copy and read.key and read.culprit not in self._verified]
-        may_be_spoiled = reads and not self._course.plan.checksums
+        may_be_spoiled = reads and not self._controller.plan.checksums
         if may_be_spoiled and (name := loaded_extension()):
             self._forbid_repairs(_UNVERIFIED.format(f"the C++ extension {name}"))
         elif may_be_spoiled and any(read.copy_may_be_late for read in reads):
@@ -105,7 +108,7 @@ class Proof:
             self._verified.update(read.culprit for read in reads)
 
     def before_compiled_autograd(self, backward: Backward) -> None:
-        """It traces our unpack hook, which then checks nothing. So each record is read here first."""
+        """Unpack each saved tensor now, since compiled autograd traces our unpack hook, which then checks nothing."""
         saves = self._engine.saves
         self._forbid_repairs(_COMPILED)
         saves.expect_tracing()
@@ -115,7 +118,7 @@ class Proof:
                     saves.unpack(saved)
 
     def after(self, backward: Backward, unknown_step: int) -> None:
-        """A reason to stop also counts against the repairs of the iteration's other backwards, which led to it."""
+        """Refuse unsafe repairs. A reason to stop also counts against those of the iteration's earlier backwards."""
         faulty, engine = backward.faulty_reads, self._engine
         if faulty or self._repairs:
             engine.callbacks.look_into_modules({read.key: read.write for read in faulty if read.write})
@@ -136,9 +139,9 @@ class Proof:
         self._check_unseen_writers(faulty)
         if in_forward_mode():
             self._forbid_repairs(_TANGENTS)
-        if any(0 < read.serial < max(unknown_step, self._course.rested_until) for read in backward.reads):
-            self._forbid_repairs(_UNWATCHED_STEP)
-        if self._course.phase is Phase.WATCHING:
+        if any(0 < read.serial < max(unknown_step, self._controller.unchecked_until) for read in backward.reads):
+            self._forbid_repairs(_UNCHECKED_STEP)
+        if self._controller.phase is Phase.WATCHING:
             engine.callback_wrappers.note_leaves(gradient.parameter for gradient in self._loop.gradients.refresh())
         steps = {read.write.step for read in faulty if read.write and read.write.step}
         overwritten = {read.key for read in faulty}.union(*(step.storages for step in steps))

@@ -1,4 +1,4 @@
-"""Keeps a run's report: a finding for each rule and culprit line, each told once, and the count of iterations."""
+"""This module keeps the report of a run. It turns the policy's faults into findings, and shows each one once."""
 
 from __future__ import annotations
 
@@ -24,75 +24,60 @@ from gradsafe_plugins.settings import Settings
 from gradsafe_plugins.source.places import Place, frames_of, line_of, module_of
 
 _BUG = "gradsafe hit a bug of its own, so the run after that point does not count as checked"
-_UNCHECKED_RANKS = "{} of {} ranks ran without gradsafe; start the whole job with `gradsafe exec`"
-_IGNORED_FAULT = "{} occurred, and was ignored"
 _IGNORED_WRITE = "{} is ignored, so a write that may have changed a saved tensor was not checked or repaired"
 _ITERATIONS_TO_FIND_LINE = 2
 
 
 @dataclass
 class _Entry:
-    """A finding, and what is needed to add to it."""
+    """An entry holds a finding, and what is needed to add further saves to it."""
 
     finding: Finding
-    victims: dict[object, set[int]] = field(default_factory=dict)  # by line, the ids of the modules
+    victims: dict[object, set[int]] = field(default_factory=dict)  # the ids of the modules that saved, by line
 
 
 class Reporter:
-    """Keeps the report of a run, and says what is new in it."""
+    """The reporter has one finding for each rule and faulty line. A resumed run keeps its reporter."""
 
     def __init__(self, settings: Settings) -> None:
         self.report = Report(ended=False, root=project_root())
-        self.ranks = Ranks()
+        self.ranks = Ranks(self.report)
         self.output = Output(self.ranks)
         self.names = Names()
         self.timeline = Timeline()
         self.settings = settings
         self._news_at_summary = ""
         self._last_summary = ""
-        self._ranks_spot = ""
         self._entries: dict[object, _Entry] = {}
         self._untold: list[object] = []
         # Ordering findings wait for the rest of their iteration, and then get one corrected order.
         self._waiting: dict[object, tuple[Fault, int]] = {}  # each with the serial of its last event
-        self._waiting_for = 0  # an iteration
+        self._waiting_for = 0  # the iteration whose end they wait for
         self._lock = threading.RLock()
-        self.has_stopped = False  # the program may have caught it
-        # Asked about each fault at which stock PyTorch raises. A test of that error must get it, not a repair.
+        self.has_stopped = False  # the program may have caught that error
+        # This is asked about each fault at which PyTorch raises. A test of that error must get it, not a repair.
         self.program_awaits_error: Callable[[Finding], bool] | None = None
-        self._raised: list[Finding] = []  # told only by an error so far
+        self._raised: list[Finding] = []  # so far only an error has carried these
         self._bugs_before = bug_count()
-        self._counts = Counts(self.report)
-        # Bound here to spare a call in each iteration of a long run.
-        self.count_iteration = self._counts.count_iteration
-        self.count_backward = self._counts.count_backward
-        self.count_watched = self._counts.count_watched
-
-    @property
-    def baseline(self) -> Baseline | None:
-        baseline = self.settings.baseline
-        return baseline if isinstance(baseline, Baseline) else None
+        self.counts = Counts(self.report)
 
     def begin(self) -> None:
-        """A session starts, perhaps not the first."""
+        """Start a session, which may not be the first."""
         self.report.ended, self.report.cut_short = False, None
-        self._counts.begin()
+        self.counts.begin()
         self.names.begin()
-        self.ranks.call_roll()
+        self.ranks.count()
 
     def keep_current(self) -> None:
-        """Called after each backward and each step, in every phase."""
+        """Bring the report's files up to date. This runs after each backward and each step, in every phase."""
         if self.ranks.missing:
-            self.ranks.call_roll_now_and_then()
+            self.ranks.count_now_and_then()
         if self.output.is_live:
             with self._lock:
                 if not self.report.ended:
                     self._note_bugs()
-                    self._note_missing_ranks()
+                    self.ranks.note_missing()
                     self.output.update(self.report)
-
-    def count_step(self) -> None:
-        self.report.checked.steps += 1
 
     def ignores_write(self, write: Write) -> bool:
         rule = SavedTensorMutated if write.step is None else StepBeforeBackward
@@ -101,23 +86,14 @@ class Reporter:
             self.note_blind_spot(_IGNORED_WRITE.format(rule.name))
         return is_ignored
 
-    def silences(self, fault: Fault) -> bool:
-        """Whether it is ignored. The run is then not called clean, unless it is only a note."""
-        is_ignored = self.ignores(fault.rule.name, fault.culprit)
-        if is_ignored and fault.severity != "note":
-            self.note_blind_spot(_IGNORED_FAULT.format(fault.rule.name))
-        return is_ignored
-
     def ignores_some_write(self) -> bool:
-        return any(
-            entry.startswith((SavedTensorMutated.name, StepBeforeBackward.name)) for entry in self.settings.ignore
-        )
+        rules = SavedTensorMutated.name, StepBeforeBackward.name
+        return any(entry.startswith(rules) for entry in self.settings.ignore)
 
     def ignores(self, rule: str, culprit: Place | None) -> bool:
-        settings = self.settings
-        if not settings.ignore:
+        if not self.settings.ignore:
             return False
-        return settings.ignores(rule, frames_of(culprit)[-1] if culprit and culprit[0] else None)
+        return self.settings.ignores(rule, frames_of(culprit)[-1] if culprit and culprit[0] else None)
 
     def note_blind_spot(self, text: str) -> None:
         spots = self.report.blind_spots
@@ -126,62 +102,57 @@ class Reporter:
             spots.insert(spots.index(UNCHECKED) if UNCHECKED in spots else len(spots), text)
 
     def record(self, fault: Fault, iteration: int) -> tuple[Finding, bool]:
-        """Also return whether the finding is new."""
+        """Add a fault to its finding, and return that finding and whether it is new."""
         with self._lock:
             key = _key(fault)
-            entry = self._entries.get(key)
-            is_new = entry is None
-            if entry is None:
-                entry = _Entry(self._finding(fault, iteration))
-                self._add_details(entry, fault)
-                if self.baseline is not None:
-                    entry.finding.known = self.baseline.knows(entry.finding, self.report.root)
-                if not fault.stops and not self._has_room_for(entry.finding):
-                    self.note_blind_spot(f"only the first {MAX_FINDINGS} findings are listed")
-                    return entry.finding, True
-                self._entries[key] = entry
-                self._untold.append(key)
-                self.report.findings.append(entry.finding)
-                self._absorb_nameless(fault, entry.finding)
-            else:
-                entry.finding.count += 1
+            is_new = key not in self._entries
+            entry = _Entry(self._finding(fault, iteration)) if is_new else self._entries[key]
+            finding, victims = entry.finding, len(entry.finding.victims)
+            if not is_new:
+                finding.count += 1
                 if fault.stops or fault.forward_traceback:
                     renewed = self._finding(fault, iteration)
-                    entry.finding.message, entry.finding.advice = renewed.message, renewed.advice
-                victims = len(entry.finding.victims)
-                self._add_details(entry, fault)
-                if entry.finding.known and self.baseline is not None and len(entry.finding.victims) > victims:
-                    entry.finding.known = self.baseline.knows(entry.finding, self.report.root)
+                    finding.message, finding.advice = renewed.message, renewed.advice
+            self._add_details(entry, fault)
+            baseline = self.settings.baseline
+            if isinstance(baseline, Baseline) and (is_new or (finding.known and len(finding.victims) > victims)):
+                finding.known = baseline.knows(finding, self.report.root)
+            if is_new and not self._add(key, entry, fault):
+                return finding, True
             if fault.since is not None:
-                self._note_order(key, fault, is_new, iteration)
+                serial = self.timeline.note(fault)
+                if is_new:
+                    self._waiting[key] = fault, serial
+                if is_new or (fault.operation == "step" and any(fault.since < at for _, at in self._waiting.values())):
+                    self._waiting_for = iteration
             if is_new:
                 self._save()
-            return entry.finding, is_new
+            return finding, is_new
 
-    def _note_order(self, key: object, fault: Fault, is_new: bool, iteration: int) -> None:
-        serial = self.timeline.note(fault)
-        if is_new:
-            self._waiting[key] = fault, serial
-        if is_new or (fault.operation == "step" and any((fault.since or 0) < at for _, at in self._waiting.values())):
-            self._waiting_for = iteration
+    def _add(self, key: object, entry: _Entry, fault: Fault) -> bool:
+        """List a new finding, and return whether there was room for it."""
+        finding, findings = entry.finding, self.report.findings
+        # There is always room for the first of its kind: a gate must not pass because the list was full.
+        has_kind = any((other.severity, other.known) == (finding.severity, finding.known) for other in findings)
+        if len(findings) >= MAX_FINDINGS and has_kind and not fault.stops:
+            self.note_blind_spot(f"only the first {MAX_FINDINGS} findings are listed")
+            return False
+        self._entries[key] = entry
+        self._untold.append(key)
+        findings.append(finding)
+        # The writer is known now, so an earlier finding about the same saves with no line at fault becomes this one.
+        for victim in fault.victims if finding.culprit else ():
+            if earlier := self.withdraw((fault.rule.name, None, line_of(victim.place))):
+                finding.iteration = earlier.iteration
+                finding.count += earlier.count
+        return True
 
-    def _has_room_for(self, new: Finding) -> bool:
-        """Past the limit, only for the first of its kind: a gate must not pass because the list was full."""
-        findings = self.report.findings
-        return len(findings) < MAX_FINDINGS or all(
-            (it.severity, it.known) != (new.severity, new.known) for it in findings
-        )
-
-    def hint(self, fault: Fault) -> None:
-        """Of what will be a finding at exit, unless the program mends its ways."""
-        for role, info in fault.optimizers.items():
-            self.output.note("gradsafe: " + fault.hint.replace(f"{{{role}}}", self.names.optimizer(info)))
-
-    def tell_swallowed(self) -> None:
-        """The program goes on after a stop, so it has caught the error that carried the finding."""
+    def tell_caught(self) -> None:
+        """Show the findings that an error carried, since the program has caught it and goes on."""
         while self._raised:
             finding = self._raised.pop(0)
-            self._tell(finding, (finding.rule, finding.message))
+            self.ranks.update_report()
+            self.output.tell(finding, (finding.rule, finding.message))
 
     def end_inner_run(self) -> None:
         self.output.log_to(None)
@@ -189,9 +160,12 @@ class Reporter:
         self._save()
 
     def finish(self, error: BaseException | None) -> None:
-        """`error` ended the run."""
-        if not self._is_carried_by(error):
-            self.tell_swallowed()
+        """End the report, write it and show the last line. `error` ended the run."""
+        cause = error
+        while cause is not None and not isinstance(cause, GradSafeError):
+            cause = cause.__cause__ or cause.__context__
+        if cause is None:
+            self.tell_caught()
         self.tell_pending()
         if error is not None:
             self.report.cut_short = f"the run ended early, with {type(error).__name__}"
@@ -204,38 +178,13 @@ class Reporter:
             self._summarise(summary_line(self.report))
         self.timeline.clear()  # its events lead to the optimizers' parameters
 
-    def _is_carried_by(self, error: BaseException | None) -> bool:
-        while error is not None and not isinstance(error, GradSafeError):
-            error = error.__cause__ or error.__context__
-        return error is not None
-
     def _save(self) -> None:
         with self._lock:
-            self.ranks.call_roll()
-            self._note_ranks()
+            self.ranks.update_report()
             self.output.save(self.report)
 
-    def _note_ranks(self) -> None:
-        """Where this process stands in its group, and whether the other ranks are checked too."""
-        self.ranks.enter_in(self.report)
-        self._note_missing_ranks()
-
-    def _note_missing_ranks(self) -> None:
-        report, ranks = self.report, self.ranks
-        if ranks.missing or self._ranks_spot:
-            spot = _UNCHECKED_RANKS.format(ranks.missing, ranks.size) if ranks.missing else ""
-            if spot != self._ranks_spot:
-                others = [other for other in report.blind_spots if other != self._ranks_spot]
-                report.blind_spots[:], self._ranks_spot = [spot, *others] if spot else others, spot
-            for finding in report.findings:
-                finding.unchecked_ranks = ranks.missing
-
-    def _tell(self, finding: Finding, subject: object) -> None:
-        self._note_ranks()
-        self.output.tell(finding, subject)
-
     def tell_pending(self, iteration: int | None = None) -> None:
-        """An ordering finding waits for the rest of its iteration, and one that lacks a line or a rank for a while."""
+        """Show new findings. One on order waits for its iteration to end, and one that lacks a line or rank a while."""
         for key in list(self._untold):
             entry = self._entries[key]
             is_early = key in self._waiting and iteration == self._waiting_for
@@ -243,19 +192,18 @@ class Reporter:
                 continue
             finding = entry.finding
             lacks_a_line = finding.culprit is None or (finding.outcome == "repaired" and not finding.victims)
-            self.ranks.call_roll()
+            self.ranks.update_report()
             may_change = lacks_a_line or (finding.outcome == "repaired" and self.ranks.missing)
             if may_change and iteration is not None and iteration < finding.iteration + _ITERATIONS_TO_FIND_LINE:
                 continue
             self._complete(key)
-            self._tell(finding, key)
+            self.output.tell(finding, key)
             self._save()
 
     def tell_summary(self) -> None:
-        """When the window closes: once, and again only if there is news."""
+        """Show a summary when the window closes: once, and again only if there is news."""
         self._note_bugs()
-        self.ranks.call_roll()
-        self._note_ranks()
+        self.ranks.update_report()
         news = repr([len(self.report.blind_spots), *(finding.outcome for finding in self.report.findings)])
         if news != self._news_at_summary:
             self._news_at_summary = news
@@ -272,7 +220,7 @@ class Reporter:
             self.report.cut_short = _BUG
 
     def stop(self, findings: Sequence[Finding], preface: str) -> GradSafeError:
-        """The error to raise. It carries the findings' text, so they are told only if the program catches it."""
+        """Return the error that stops the run. It carries the findings, so they are logged only if it is caught."""
         self.has_stopped = True
         for finding in findings:
             if finding.outcome != "stopped":
@@ -316,7 +264,7 @@ class Reporter:
         finding.forward_traceback = fault.forward_traceback or next(tracebacks, finding.forward_traceback)
         for victim in fault.victims:
             line, module = line_of(victim.place), id(module_of(victim.place))
-            # After the window a record knows its line, but not its module.
+            # After the window a save knows its line, but not its module.
             is_known = line in entry.victims and (victim.place[1] is None or module in entry.victims[line])
             if not is_known and sum(map(len, entry.victims.values())) < MAX_VICTIMS:
                 site = self.names.site(victim.place, victim.operation, victim.tensor or None)
@@ -326,6 +274,7 @@ class Reporter:
                         finding.victims.append(site)
 
     def _complete(self, key: object) -> None:
+        """Take a finding off the list of those to show, and give the waiting ones their timelines."""
         self._untold.remove(key)
         if key in self._waiting:
             waiting, self._waiting = self._waiting, {}
@@ -335,15 +284,8 @@ class Reporter:
             for entry, timeline in zip(map(self._entries.__getitem__, waiting), timelines):
                 entry.finding.timeline, entry.finding.corrected = timeline, copy.deepcopy(corrected)
 
-    def _absorb_nameless(self, fault: Fault, finding: Finding) -> None:
-        """Its writer is known now, so the finding that had no culprit becomes this one."""
-        for victim in fault.victims if finding.culprit else ():
-            nameless = self.withdraw((fault.rule.name, None, line_of(victim.place)))
-            if nameless is not None:
-                finding.iteration = nameless.iteration
-                finding.count += nameless.count
-
     def withdraw(self, key: object) -> Finding | None:
+        """Remove a finding from the report, and return it."""
         self._waiting.pop(key, None)
         entry = self._entries.pop(key, None)
         if entry is None:

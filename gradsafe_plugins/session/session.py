@@ -1,47 +1,50 @@
-"""One checked run, put together from its parts. `Checker` and `gradsafe fix` use this, and nothing beneath it."""
+"""This module puts a checked run together, and installs its wrappers and hooks. checkers.py starts and stops it."""
 
 from __future__ import annotations
 
-from torch import Tensor
+from typing import Callable
+
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import clipping, optimizers, process_groups, self_test
-from gradsafe_plugins._torch.compilers import has_compiled_code
+from gradsafe_plugins._torch.anomaly import switch_on_anomaly_mode
+from gradsafe_plugins._torch.compilers import call_before, has_compiled_code
 from gradsafe_plugins._torch.engine import wrap_engine
 from gradsafe_plugins.errors import GradSafeError, our_code
-from gradsafe_plugins.loop.loop import Loop
-from gradsafe_plugins.loop.replicas import Replicas
+from gradsafe_plugins.loop.reductions import ReductionWrappers
+from gradsafe_plugins.saved.function_wrappers import wrap_functional_out
 from gradsafe_plugins.session.backwards import Backwards
 from gradsafe_plugins.session.clipping import Clipping
-from gradsafe_plugins.session.course import Course
-from gradsafe_plugins.session.plan import Phase
-from gradsafe_plugins.session.policy import Policy
+from gradsafe_plugins.session.controller import Controller
+from gradsafe_plugins.session.plan import Phase, Plan
 from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.steps import Steps
-from gradsafe_plugins.session.window import Window
+
+_STILL_TRAINING = "a training thread was still running when gradsafe stopped checking"
+_ONLY_SKIPPED = "the run ended with a GradScaler skipping every step, because the gradients held inf or NaN"
 
 
 class Session:
-    """Lives from `start` to `stop`. The reporter may outlive it, for a run that is resumed."""
+    """A session lasts from `start` to `stop`. Its reporter may outlive it, for a run that is resumed."""
 
     def __init__(self, reporter: Reporter) -> None:
         self.reporter = reporter
+        self._controller = controller = Controller(reporter, self._apply)
+        self._loop, self._window, self._engine = controller.loop, controller.window, controller.engine
+        self.saves = self._engine.saves
+        self._steps = Steps(controller)
+        self._backwards = Backwards(controller, self._steps)
+        self._clipping = Clipping(controller, self._steps)
+        watch_hooks = self._engine.pack_hook.watch_until_restored
+        self._ddp = ReductionWrappers(controller.replicas, self._loop.collectives, watch_hooks)
+        self._installed: dict[object, Replacements] = {}  # by the function that installed them
         self._is_concluded = False
-        self._window = window = Window(lambda: reporter.settings)
-        can = self_test.capabilities()
-        self._loop = loop = Loop(reporter.ignores_write, can.sequence_numbers, reporter.names.module)
-        replicas = Replicas(loop.running)
-        self._policy = policy = Policy(loop, replicas, reporter, window)
-        self._course = course = Course(loop, window, policy, reporter, can, self._wrap_events)
-        self.saves = course.engine.saves
-        self._steps = Steps(loop, window, course, policy, reporter)
-        course.switchboard.connect(replicas, Clipping(loop, course, self._steps, reporter.timeline).install)
-        self._backwards = Backwards(loop, window, course, policy, reporter, self._steps)
 
     @property
     def phase(self) -> Phase:
-        return self._course.phase
+        return self._controller.phase
 
     @property
     def steps(self) -> int:
@@ -50,11 +53,11 @@ class Session:
     def start(self) -> None:
         self.reporter.begin()
         self._note_lacks()
-        self._course.start()
+        self._controller.start()
 
     def _note_lacks(self) -> None:
-        """What this torch lacks is a blind spot, unless the run can be seen to have had no use for it."""
-        engine = self._course.engine
+        """Note what this torch lacks as a blind spot, unless the run can be seen to have had no use for it."""
+        engine = self._engine
         used = {
             "checkpoints": engine.layers.has_met_hooks or engine.callbacks.newest > 0,
             "stock_flags": self._backwards.proof.has_met_changed_flags,
@@ -66,13 +69,13 @@ class Session:
             self.reporter.note_blind_spot(spot)
 
     def restart(self) -> None:
-        """A full window from now, for a new training run inside this one."""
-        with self._course.lock:
-            self._course.restart()
+        """Begin a full window, for a new training run inside this one."""
+        with self._controller.lock:
+            self._controller.restart()
 
     def unmark(self) -> None:
-        """Iterations are inferred again."""
-        self._window.unmark()
+        """Infer the iterations again, which `mark_iteration` has been declaring."""
+        self._window.marked = False
 
     def end_inner_run(self) -> None:
         self.unmark()
@@ -80,11 +83,11 @@ class Session:
 
     def abandon(self) -> None:
         """Leave torch as it was found."""
-        self._course.stop()
+        self._controller.stop()
         self._loop.hand_updates.forget()
 
     def stop(self, error: BaseException | None) -> None:
-        """Also give the last verdicts. `error` ended the training."""
+        """Leave torch as it was found, make the last checks and finish the report. `error` ended the training."""
         self.abandon()
         if isinstance(error, SystemExit) and not error.code:
             error = None
@@ -92,54 +95,93 @@ class Session:
             try:
                 self._note_lacks()
                 if error is not None or not self._is_concluded:
-                    self._give_last_verdicts(error)
-            except GradSafeError as last_verdict:
-                error = last_verdict
+                    self._make_last_checks(error)
+            except GradSafeError as stop:
+                error = stop
                 raise
             finally:
                 self.reporter.finish(error)
 
     def conclude(self, error: BaseException | None) -> None:
-        """Give the last verdicts ahead of `stop`, for a run of which only the clearing up is left."""
+        """Make the last checks ahead of `stop`, for a run of which only the clearing up is left."""
         self._is_concluded = True
-        with our_code(), self._course.lock:
-            self._give_last_verdicts(error)
+        with our_code(), self._controller.lock:
+            self._make_last_checks(error)
 
-    def _give_last_verdicts(self, error: BaseException | None) -> None:
+    def _make_last_checks(self, error: BaseException | None) -> None:
         if error is None:
-            for spot in self._course.engine.recomputations.blind_spots():
+            for spot in self._engine.recomputations.blind_spots():
                 self.reporter.note_blind_spot(spot)
             if self._loop.threads.is_any_still_training():
-                self.reporter.note_blind_spot("a training thread was still running when gradsafe stopped checking")
+                self.reporter.note_blind_spot(_STILL_TRAINING)
             if self._loop.gradients.has_one_only_skipped():
-                self.reporter.note_blind_spot(
-                    "the run ended with a GradScaler skipping every step, because the gradients held inf or NaN"
-                )
+                self.reporter.note_blind_spot(_ONLY_SKIPPED)
             self._loop.wiring.compare_values()
-            self._policy.at_exit(self._course.run_state())
+            self._controller.policy.at_exit(self._controller.run_state())
         else:
             # A rank of `mp.spawn` hands its exception to the parent, and exits while it handles that.
             error = (error.__context__ or error) if isinstance(error, SystemExit) else error
             with self.reporter.names.among_frames_of(error):
-                self._policy.at_error(error)
+                self._controller.policy.at_error(error)
 
     def mark_iteration(self, index: int | None, accumulating: bool) -> None:
-        with our_code(), self._course.lock:
+        with our_code(), self._controller.lock:
             self._window.mark(index, accumulating)
             self.reporter.tell_pending(self._window.iteration)
-            self._course.settle()
+            self._controller.update_phase()
 
     def name_optimizer(self, optimizer: Optimizer, name: str, is_fallback: bool = False) -> None:
         gradients = self._loop.gradients
         self.reporter.names.name_optimizer(gradients.meet(optimizer) or gradients.info(optimizer), name, is_fallback)
 
     def name_of(self, optimizer: Optimizer) -> str:
-        """As findings call it."""
+        """Return the name that findings give the optimizer."""
         return self.reporter.names.optimizer(self._loop.gradients.info(optimizer))
+
+    def _apply(self, plan: Plan) -> None:
+        """Install and remove wrappers and hooks as the plan says. Nothing is switched in any other place."""
+        can, engine, is_on = self._controller.can, self._engine, plan.phase is not Phase.OFF
+        wanted: dict[Callable[[Replacements], None], bool] = {
+            self._wrap_events: is_on and can.order,
+            engine.install_hook_stack: is_on and can.repair,
+            engine.install_hooks: plan.hooks,
+            engine.install_writes: plan.writes,
+            # `out=` of torch.nn.functional is not documented, and wrapping it costs every layer.
+            wrap_functional_out: plan.writes and plan.phase is not Phase.IDLE,
+            self._follow_gradients: plan.gradients,
+            self._keep_details: plan.details,
+            self._take_checksums: plan.checksums,
+            self._compare_recomputations: plan.checksums or plan.phase is Phase.PATCHED,
+            switch_on_anomaly_mode: plan.anomaly,
+            self._ddp.install: is_on and can.reductions,
+            self._ddp.install_while_watching: plan.phase is Phase.WATCHING and can.reductions,
+            self._clipping.install: is_on and can.clips,  # these stay for good, or compiled code would recompile
+        }
+        for install in reversed(wanted):
+            if install in self._installed and not wanted[install]:
+                self._installed[install].restore()
+                del self._installed[install]
+        for install, is_wanted in wanted.items():
+            if is_wanted and install not in self._installed:
+                install(self._installed.setdefault(install, Replacements()))
+
+    def _follow_gradients(self, replacements: Replacements) -> None:
+        replacements.after_restoring(lambda: self._loop.gradients.track(False))
+        self._loop.gradients.track(True)
+
+    def _keep_details(self, replacements: Replacements) -> None:
+        self._engine.pack_hook.watch_closely(replacements)
+        call_before(replacements, nn.Module, "register_parameter", self._loop.wiring.note_new_parameter)
+
+    def _take_checksums(self, replacements: Replacements) -> None:
+        replacements.replace(self.saves.checksums, "is_on", True)
+
+    def _compare_recomputations(self, replacements: Replacements) -> None:
+        replacements.replace(self._engine.calls.values, "is_on", True)
 
     def _wrap_events(self, replacements: Replacements) -> None:
         wrap_engine(replacements, self._backwards.run)
-        process_groups.wrap_default_group(replacements, self.reporter.ranks.call_roll)
+        process_groups.wrap_default_group(replacements, self.reporter.ranks.count)
         optimizers.wrap_steps(replacements, self._steps.run, self._steps.on_created)
         optimizers.wrap_clears(replacements, self._steps.on_clear)
         clipping.wrap_scaler(replacements, "step", self._steps.run_scaled)

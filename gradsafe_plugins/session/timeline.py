@@ -1,4 +1,4 @@
-"""The recent events of the loop, for a finding to show, and the one corrected order for all the faults among them."""
+"""This module remembers the loop's recent events, which a finding shows beside their corrected order."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ _MAX_NAMED = 32  # each name costs a search
 
 @dataclass
 class _Event:
-    """A forward, backward, unscale, clip, step or clear."""
+    """An event is a forward, a backward, an unscale, a clip, a step or a `zero_grad`."""
 
     kind: str
     place: Place
-    serial: int  # of a forward, that of the event before it
+    serial: int  # a forward has that of the event before it
     optimizers: Collection[OptimizerInfo]
     scaled: bool
 
 
 class Timeline:
-    """The last few hundred events."""
+    """The timeline holds the last few hundred events, and the faults of order among them."""
 
     def __init__(self) -> None:
         self._events: deque[_Event] = deque(maxlen=_MEMORY)
@@ -47,7 +47,7 @@ class Timeline:
         return self._faults[-1][1]
 
     def is_forgetting(self, serial: int) -> bool:
-        """Whether what led up to this event will soon be gone."""
+        """Return whether what led up to this event will soon be gone."""
         return len(self._events) > _MEMORY // 2 and self._events[-_MEMORY // 2].serial > serial
 
     def clear(self) -> None:
@@ -57,7 +57,7 @@ class Timeline:
     def explain(
         self, new: Sequence[tuple[Fault, int]], counts: Callable[[Fault], bool], name: Callable[[OptimizerInfo], str]
     ) -> tuple[list[list[TimelineEntry]], list[TimelineEntry]]:
-        """Return the timeline of each new fault, and their corrected order. That also cures the others that count."""
+        """Return the timeline of each new fault, and one order that corrects them and the recent faults that count."""
         recent = [(fault, at) for fault, at in list(self._faults) if counts(fault)]
         end = max(at for _, at in new)
         for fault, at in recent:  # a further backward of the same graph may need the same step moved further
@@ -79,18 +79,15 @@ class Timeline:
             return [replace(entry, role=_role(event, fault) if event else None) for entry, event in zip(order, found)]
 
         order: list[TimelineEntry] = list(actual) if all(len(it.optimizers) <= _MAX_NAMED for it in events) else []
-        cured = set()
-        for fault in [
-            *faults,
-            *(fault for fault, at in recent if events and events[0].serial < at <= events[-1].serial),
-        ]:
+        corrected = set()
+        in_span = [fault for fault, at in recent if events and events[0].serial < at <= events[-1].serial]
+        for fault in [*faults, *in_span]:
             marked, key = with_roles(order, fault), _fix_key(fault)
             is_in_view = any(entry.role not in (None, "saved") for entry in marked)
-            if order and key not in cured and (is_in_view or any(fault is it for it in faults)):
-                cured.add(key)
-                order = fault.rule.corrected_order(
-                    fault, marked, {role: name(it) for role, it in fault.optimizers.items()}
-                )
+            if order and key not in corrected and (is_in_view or any(fault is it for it in faults)):
+                corrected.add(key)
+                names = {role: name(info) for role, info in fault.optimizers.items()}
+                order = fault.rule.corrected_order(fault, marked, names)
         order = _plain([replace(entry, role=None) for entry in order])
         is_whole = not any(entry.note for entry in order[:-MAX_TIMELINE])
         timelines = [_nearest_to_roles(_plain(with_roles(actual, fault))) for fault in faults]
@@ -98,7 +95,7 @@ class Timeline:
 
 
 def _span(events: list[_Event], faults: list[Fault], end: int) -> list[_Event]:
-    """From the step before the first event involved, to the steps and clears that follow the last."""
+    """Return the events from the step before the first one involved, to the steps and clears that follow the last."""
     earliest = min(faults, key=lambda fault: fault.since or 0)
     since = earliest.since or 0
     first = next((at for at, event in enumerate(events) if event.serial >= since), len(events))
@@ -108,14 +105,14 @@ def _span(events: list[_Event], faults: list[Fault], end: int) -> list[_Event]:
         first -= 1
     span: list[_Event] = []
     calls: set[object] = set()
-    met: set[OptimizerInfo] = set()
+    seen: set[OptimizerInfo] = set()
     for event in events[first:]:
         call = event.kind, line_of(event.place), *event.optimizers
-        is_new_turn = event.kind in ("forward", "backward") or call in calls or met.isdisjoint(event.optimizers)
+        is_new_turn = event.kind in ("forward", "backward") or call in calls or seen.isdisjoint(event.optimizers)
         if event.serial > end and is_new_turn:
             break
         calls.add(call)
-        met.update(event.optimizers)
+        seen.update(event.optimizers)
         span.append(event)
     return span
 
@@ -127,20 +124,19 @@ def _entry(
     frames = frames_of(_victims_line(event, saver) if saver else event.place)
     named = {info: name(info) for info in ranked[:_MAX_NAMED]}
     names = [named[info] for info in event.optimizers if info in named]
-    return EventEntry(
-        event.kind, frames[-1] if frames else None, names, scaled=event.scaled, place=event.place, named=named
-    )
+    site = frames[-1] if frames else None
+    return EventEntry(event.kind, site, names, scaled=event.scaled, place=event.place, named=named)
 
 
 def _fix_key(fault: Fault) -> object:
-    """Equal for faults that one change cures. Most rules change every step; some change only their own backward."""
+    """Return a key that faults share if one change fixes them. Some rules change only their own backward."""
     backward = fault.backward
     is_single = backward is not None and (fault.operation == "step" or backward.place is fault.culprit)
     return fault.rule, line_of(fault.culprit), *fault.optimizers.values(), is_single and backward
 
 
 def _plain(order: list[TimelineEntry]) -> list[TimelineEntry]:
-    """As the report holds it, with no entry twice in a row."""
+    """Return the entries as the report holds them, with none twice in a row."""
     entries: list[TimelineEntry] = []
     for it in order:
         ranked = [name for name in it.named.values() if name in it.optimizers] if isinstance(it, EventEntry) else []
@@ -158,7 +154,7 @@ def _nearest_to_roles(entries: list[TimelineEntry]) -> list[TimelineEntry]:
 
 
 def _victims_line(forward: _Event, fault: Fault) -> Place:
-    """The line of the loop that led to the save, where that is in the same function as the forward's start."""
+    """Return the line of the loop that led to the save, if that is in the same function as the forward's start."""
     loop = [code for code, _ in forward.place[0]]
     for victim in reversed(fault.victims):
         for frame in victim.place[0] if victim.serial == forward.serial else ():
@@ -174,8 +170,8 @@ def _role(event: _Event, fault: Fault) -> str | None:
     if event.kind == "backward":
         if event.place is fault.culprit:
             return "culprit"
-        is_reader = fault.backward is not None and event.serial == fault.backward.serial
-        return "needed" if is_reader and (is_mutation or fault.stock_raises) else None
+        is_needed = fault.backward is not None and event.serial == fault.backward.serial
+        return "needed" if is_needed and (is_mutation or fault.stock_raises) else None
     if event.place is fault.culprit or (event.kind == "clear" and line_of(event.place) == line_of(fault.culprit)):
         return "overwritten" if is_mutation else "culprit"
     return None

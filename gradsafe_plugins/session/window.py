@@ -1,4 +1,4 @@
-"""Counts iterations, and decides when the window closes and when a change of shape opens it again.
+"""This module counts iterations, and tells controller.py when the window of fully checked ones closes or reopens.
 
 NOTE [ Where an iteration ends ]
 
@@ -6,9 +6,9 @@ An iteration is one pass of the program's loop. Unless the program declares them
 
 1. A pass ends when, after a step, a line clears or steps the same optimizer again, or runs a backward again with a step
    in between. So two lines that step one optimizer belong to one pass.
-2. A line may serve a team of optimizers in turn. It comes again within the pass while a member is still to step.
-   The members are those that were made alike, or that one line clears. If a step comes again before any member has
-   had its turn, the rest were no members, and the pass has ended after all.
+2. A line may serve several optimizers in turn, which are peers. It comes again within the pass while a peer is still
+   to step. Peers are made alike, or one line clears them. If a step comes again before any peer has had its turn,
+   the rest were no peers, and the pass has ended after all.
 3. A loop like `for _ in range(n_critic)`, which only repeats an update beside another, comes again within the pass.
 
     for batch in batches:          # an iteration
@@ -28,7 +28,7 @@ from gradsafe_plugins.settings import Settings
 from gradsafe_plugins.source.loops import is_inner_repeat
 from gradsafe_plugins.source.places import line_of
 
-FREE_REOPENINGS = 8  # later ones must each be earned by a long enough rest
+FREE_REOPENINGS = 8  # each later one needs enough iterations with the window closed
 REST_PER_WATCHED_ITERATION = 50
 MIN_UPDATES = 2
 # After the window, one iteration in this many has its values checked. A prime meets each phase of a periodic loop.
@@ -40,7 +40,7 @@ _MAX_SHAPES = 4096
 
 
 class Window:
-    """The iterations that are watched."""
+    """The window is the first `check_iters` iterations, and as many again after each change of the loop."""
 
     def __init__(self, settings: Callable[[], Settings]) -> None:
         self.open = True
@@ -49,7 +49,7 @@ class Window:
         self.accumulation_start = 0
         self.accumulation_serial = 0
         self.updates = 0  # iterations with a step, in this window
-        self.steps = 0  # of the whole run
+        self.steps = 0  # counted over the whole run
         self.reopenings = 0
         self.expects_steps = False
         self.opened_at = 0
@@ -59,12 +59,12 @@ class Window:
         self._closed_at = 0
         self._held_until = 0
         self._next_sample = 0  # an iteration
-        self.shapes: set[object] = set()
-        self._team: set[OptimizerInfo] = set()  # that are expected to step in each iteration
+        self.shapes: set[object] = set()  # the kinds of backward and step so far; a new one reopens the window
+        self._peers: set[OptimizerInfo] = set()  # these are expected to step in each iteration
         self._newest = 0  # the number of the last optimizer that was there at a first step in this iteration
-        self._has_several = False  # optimizers
+        self._has_several = False  # the program has several optimizers
         self._last_backward: object = ()
-        # These five are of this iteration. The first holds, by call site, the value of `_turns` when it last ran.
+        # These five describe this iteration. The first holds, by call site, the value of `_turns` when it last ran.
         self._backwards: dict[object, int] = {}
         self._backward_count = 0
         self._clears: set[object] = set()
@@ -80,6 +80,7 @@ class Window:
         return math.inf if isinstance(iterations, str) else iterations
 
     def mark(self, index: int | None, accumulating: bool) -> None:
+        """Begin an iteration that the program or an adapter has declared."""
         first = not self.marked and not self._backwards and not self._stepped
         self.marked = True
         self._accumulates |= accumulating
@@ -96,12 +97,6 @@ class Window:
         if not accumulating:
             self.accumulation_serial = next_serial()
 
-    def expect_steps(self) -> None:
-        self.expects_steps = True
-
-    def unmark(self) -> None:
-        self.marked = False
-
     def before_backward(self, identity: object) -> None:
         steps = self._backwards.get(identity)
         repeats = steps is not None and ((self._stepped and steps != self._turns) or not self.expects_steps)
@@ -115,21 +110,21 @@ class Window:
         self._last_event = self._last_backward = identity
 
     def before_clear(self, identity: object, cleared: int, optimizer: OptimizerInfo | None) -> None:
-        """`cleared` is the id of the module or optimizer."""
+        """Note a `zero_grad`. `cleared` is the id of its module or optimizer."""
         if not self.marked and identity in self._clears and self._stepped:
             if (identity, cleared) in self._clears:
                 if not self._goes_on(identity):
                     self._advance()
             elif optimizer and optimizer.last_step is None and optimizer.number <= self._newest:
-                self._team.add(optimizer)
+                self._peers.add(optimizer)
         self._clears.update((identity, (identity, cleared)))
 
-    def disband(self) -> None:
-        """A new optimizer has been made, which may take a member's place."""
-        self._team = set()
+    def forget_peers(self) -> None:
+        """Expect no optimizer to step, since a new one has been made and may take another's place."""
+        self._peers = set()
 
     def counts_without_site(self) -> bool:
-        """For a clear. In a loop of one backward and one step, any clear after the step begins the next iteration."""
+        """Count a `zero_grad` without its line, if the loop has one backward and one step. Return whether it did."""
         if self.marked or len(self.shapes) > 2:
             return self.marked
         if self._stepped:
@@ -145,20 +140,20 @@ class Window:
             others = [other for other in list(known.values()) if other.last_step is None and other is not optimizer]
             self._newest = max(other.number for other in (optimizer, *others))
             self._has_several |= len(known) > 1
-            self._team.update(other for other in others if _are_alike(optimizer, other))
+            self._peers.update(other for other in others if _are_alike(optimizer, other))
         elif key in self._steps and not self._repeats_within(identity):
-            if self._team <= self._stepped:
+            if self._peers <= self._stepped:
                 self._advance()
             elif is_late := self._steps[key] == len(self._stepped):
-                self._team &= self._stepped
+                self._peers &= self._stepped
                 self.iteration = self.accumulation_start = self.iteration + 1
                 self._steps, self._stepped, self._newest = {}, set(), 0
         self._steps[key] = len(self._stepped) + (optimizer not in self._stepped)
         return is_late
 
     def _goes_on(self, identity: object) -> bool:
-        """Whether a line that has come again did so within the pass. See NOTE [ Where an iteration ends ]."""
-        return bool(self._stepped) and (not self._team <= self._stepped or self._repeats_within(identity))
+        """Return whether a line that has come again did so within the pass. See NOTE [ Where an iteration ends ]."""
+        return bool(self._stepped) and (not self._peers <= self._stepped or self._repeats_within(identity))
 
     def _repeats_within(self, identity: object) -> bool:
         if not self._has_several or self._backward_count >= _MOST_REPEATS:
@@ -166,7 +161,7 @@ class Window:
         return _is_inner(identity) and _is_inner(self._last_backward)
 
     def note_skipped(self, optimizer: OptimizerInfo) -> None:
-        """A step that a GradScaler skips ends an iteration too."""
+        """Note a step that a GradScaler has skipped, which ends an iteration too."""
         self._turns += 1
         self._stepped.add(optimizer)
 
@@ -215,10 +210,11 @@ class Window:
         return not waits_for_updates or done >= self.opened_at + self.length + 2 * _LONGEST_ITERATION
 
     def may_wait(self) -> bool:
-        """An inner loop, such as a critic's, may pass for iterations; the optimizer outside it gets some extra time."""
+        """Return whether to wait for an optimizer's first step, since an inner loop may have passed for iterations."""
         return not self.marked and not self.reopenings and self.iteration < self.opened_at + _LONGEST_WAIT * self.length
 
     def hold(self, iterations: int) -> None:
+        """Keep the window open for that many further iterations."""
         self._held_until = max(self._held_until, self.iteration + 1 + iterations)
 
     def close(self) -> None:
@@ -236,13 +232,13 @@ class Window:
         self.open = True
         self.reopenings += 1
         self.updates = 0
-        # The iteration under way began unwatched, so it does not count.
+        # The iteration under way began outside the window, so it does not count.
         self.opened_at = self.iteration + 1
         return True
 
 
 def _are_alike(one: OptimizerInfo, other: OptimizerInfo) -> bool:
-    """Whether one line made both or, if they are older than the checker, their parameters have the same shapes."""
+    """Return whether one line made both or, if they are older than the checker, their parameters have equal shapes."""
     if one.created or other.created:
         return line_of(one.created) == line_of(other.created)
     return [item.shape for item in one.parameters()] == [item.shape for item in other.parameters()]

@@ -25,9 +25,9 @@ IN_BACKGROUND = ReportFile.write_in_background
 
 def run(reporter, plan, iterations):
     for iteration in iterations:
-        reporter.count_iteration(iteration, plan)
+        reporter.counts.count_iteration(iteration, plan)
         if plan is WATCHING:
-            reporter.count_backward(iteration, 0)
+            reporter.counts.count_backward(iteration, 0)
         reporter.keep_current()
 
 
