@@ -7,7 +7,7 @@ from typing import Iterable
 from torch import Tensor
 
 from gradsafe_plugins._torch.tensors import bytes_in_storage, has_memory, storage_key, without_overrides
-from gradsafe_plugins.saved.index import LiveRecords
+from gradsafe_plugins.saved.records import LiveRecords
 from gradsafe_plugins.source.places import Line, line_of
 
 

@@ -1,1 +1,4 @@
-"""Saved tensors: the hooks that record them, the wrappers that see writes, and the copies that repair a backward."""
+"""This package notices when a tensor that is saved for backward is overwritten, and gives backward a copy.
+
+Start with the note in `tensors.py`. `engine.py` puts the parts together, and session/ switches them on and off.
+"""

@@ -1,4 +1,4 @@
-"""Wrappers on the ways in which Python code enters a graph: `autograd.Function`s and gradient hooks.
+"""This module wraps the ways in which Python code enters a graph, Functions and gradient hooks, and tells `calls.py`.
 
 Most Functions can get at no tensor but those that they saved. So one becomes a callback only if its `backward` names
 something that holds a tensor, or once it keeps more than a number on its `ctx`.
@@ -23,17 +23,19 @@ from gradsafe_plugins._torch.sharding import DEEPSPEED_HOOKS, module_being_hooke
 from gradsafe_plugins._torch.tensors import hooks_of, post_accumulate_hooks_of, storage_key
 from gradsafe_plugins.errors import our_code, raise_as_ours
 from gradsafe_plugins.loop.events import Write
-from gradsafe_plugins.loop.loop import Loop
-from gradsafe_plugins.saved.callbacks import Callback, Kind
-from gradsafe_plugins.saved.function_calls import FunctionCalls
+from gradsafe_plugins.report.model import MAX_STACK
+from gradsafe_plugins.saved.callbacks import Callback, Kind, backwards_of
+from gradsafe_plugins.saved.calls import Calls
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK
-from gradsafe_plugins.saved.kept_tensors import tensors_among
-from gradsafe_plugins.saved.other_hooks import Layers
+from gradsafe_plugins.saved.kept_tensors import record_kept, with_copies
+from gradsafe_plugins.saved.records import tensors_among
 from gradsafe_plugins.saved.returns import Returns
 from gradsafe_plugins.saved.shared_gradients import SharedGradients
 from gradsafe_plugins.source.bytecode import code_of
 from gradsafe_plugins.source.places import NOWHERE, SAVE_DEPTH, Place, first_line_of
 from gradsafe_plugins.source.reach import is_atom, storages_held
+
+Apply = Callable[..., Any]
 
 _LEAF_HOOK = "a gradient hook on a leaf may read the overwritten tensor in another way than as a saved tensor"
 _NEW_GLOBAL = "the backward of {function} can read a tensor whose writes gradsafe has not followed"
@@ -49,24 +51,23 @@ _TRUSTED_MODULES = (
 
 
 class CallbackWrappers:
-    """Notes when each callback is made, and runs it through `Calls`."""
+    """This class notes when each callback is made, and runs it through `Calls`."""
 
-    def __init__(self, loop: Loop, layers: Layers) -> None:
-        self.functions = FunctionCalls(layers, loop.running, lambda ctx: self._of_contexts.get(id(ctx), _UNKNOWN)[0])
-        self.shared_gradients = SharedGradients(layers.saves, loop)
-        self._loop = loop
-        self._calls = layers.calls
-        self._callbacks = layers.calls.callbacks
-        self._pack_hook = layers.pack_hook
-        self._saves = layers.saves
-        self._knows_checkpoints = layers.knows_checkpoints
+    def __init__(self, calls: Calls) -> None:
+        self.shared_gradients = SharedGradients(calls.saves)
+        self._calls = calls
+        self._loop = calls.loop
+        self._callbacks = calls.callbacks
+        self._pack_hook = calls.pack_hook
+        self._saves = calls.saves
         # By the id of a ctx, since a Function may go through the attributes of its own.
         self._of_contexts: dict[int, tuple[Callback | None, weakref.ref[Any], Place]] = {}
         self._hooks: weakref.WeakSet[Callback] = weakref.WeakSet()
         self._holds_nothing: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()  # by Function
+        self._keeps_tensors: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()  # likewise
         self._handed_to: dict[int, int] = {}  # by id of a leaf's post-accumulate hooks: its storage
         self._leaf_hooks: weakref.WeakValueDictionary[int, dict[int, Any]] = weakref.WeakValueDictionary()
-        loop.origins.checkpoint_at = self._checkpoint_at
+        calls.loop.origins.checkpoint_at = self._checkpoint_at
 
     def _checkpoint_at(self, node: Any) -> Place | None:
         callback = self._of_contexts.get(id(node), _UNKNOWN)[0]
@@ -77,27 +78,24 @@ class CallbackWrappers:
             replacements, lambda ctx: self._on_function(ctx) if replacements.live else None, self._run_function
         )
         engine.wrap_node_hooks(replacements, functools.partial(self._as_callback, replacements))
-        original: Callable[..., Any] = Tensor.register_hook
-
-        @functools.wraps(original)
-        def register_hook(tensor: Tensor, hook: Any) -> Any:
-            if is_traced() or not replacements.live or torch.overrides.has_torch_function((tensor,)):
-                return original(tensor, hook)  # an override calls this again
-            if not tensor.is_leaf:
-                return original(tensor, self._as_callback(replacements, hook))
-            handle = original(tensor, hook)
-            self.note_leaves([tensor])
-            return handle
-
-        replacements.replace(Tensor, "register_hook", register_hook)
+        replacements.wrap(Tensor, "register_hook", functools.partial(self._register_hook, replacements), is_traced)
         replacements.after_restoring(self._of_contexts.clear)
         self._wrap_attributes(replacements)
         if hasattr(Tensor, "register_post_accumulate_grad_hook"):
             call_after(replacements, Tensor, "register_post_accumulate_grad_hook", self._on_leaf_hook)
 
+    def _register_hook(self, replacements: Replacements, register: Apply, tensor: Tensor, hook: Any) -> Any:
+        if torch.overrides.has_torch_function((tensor,)):
+            return register(tensor, hook)  # an override calls this again
+        if not tensor.is_leaf:
+            return register(tensor, self._as_callback(replacements, hook))
+        handle = register(tensor, hook)
+        self.note_leaves([tensor])
+        return handle
+
     @property
     def count(self) -> int:
-        """How many Functions and gradient hooks the live graphs hold."""
+        """Return how many Functions and gradient hooks the live graphs hold."""
         return len(self._of_contexts) + len(self._hooks) + len(self._leaf_hooks)
 
     def _on_leaf_hook(self, handle: Any, leaf: Tensor, hook: Any) -> None:
@@ -126,17 +124,17 @@ class CallbackWrappers:
             self._of_contexts[id(ctx)] = callback, reference, place
             self._callbacks.begin_function(True, callback, sys._getframe(2).f_back)
         if callback is not None and tensors_among([value]):
-            self.functions.keeps_tensors[engine.function_of(ctx)] = True
+            self._keeps_tensors[engine.function_of(ctx)] = True
         if callback is not None and callback.state is not None:
             if name == engine.MARKED_DIRTY:
-                callback.state.note_dirty(tensors_among([value]))
+                callback.state.dirty.update(map(storage_key, tensors_among([value])))
             else:
                 callback.state.add([value])
             if callback.kind is Kind.CHECKPOINT and name == "run_function" and not any(ctx.needs_input_grad):
                 self._loop.wiring.note_checkpoint_without_graph(value, callback.place)
 
     def note_leaves(self, leaves: Iterable[Tensor]) -> None:
-        """Their hooks outlive any forward, so they are left as they are."""
+        """Remember the hooks of these leaves. They outlive any forward, so they are not wrapped."""
         for leaf in leaves:
             for hooks in filter(None, (hooks_of(leaf), post_accumulate_hooks_of(leaf))):
                 self._leaf_hooks[id(hooks)] = hooks
@@ -144,14 +142,14 @@ class CallbackWrappers:
                 self._handed_to[id(handed)] = storage_key(leaf)
 
     def check_functions(self) -> None:
-        """A global that a Function names may have been given a tensor since the Function was first seen."""
+        """Forbid repairs if a global that a Function names has been given a tensor since its first call."""
         for function, holds_nothing in list(self._holds_nothing.items()):
             if holds_nothing and not _holds_nothing(function):
                 self._holds_nothing[function] = False
                 self._loop.running.forbid_repairs(_NEW_GLOBAL.format(function=function.__name__))
 
     def check_leaf_hooks(self, overwritten: set[int]) -> None:
-        """Such a hook belongs to no forward, so nothing says which values it should see."""
+        """Forbid repairs of what a leaf's hook holds. It belongs to no forward, so it may be meant to see any value."""
         if not self._leaf_hooks:
             return
         groups = {
@@ -167,10 +165,10 @@ class CallbackWrappers:
                 self._loop.running.forbid_repairs(_LEAF_HOOK, key)
 
     def _place(self, code: Any) -> Place:
-        """After the window, the callback's own first line stands for where it was used."""
+        """Return the user's frames, or in an iteration that is not checked closely the callback's own first line."""
         return self._callbacks.place(SAVE_DEPTH) if self._pack_hook.is_watching else first_line_of(code)
 
-    def _meet_if_trusted(self, code: Any) -> bool:
+    def _note_if_trusted(self, code: Any) -> bool:
         if not _is_trusted(code):
             return False
         with our_code():
@@ -185,7 +183,7 @@ class CallbackWrappers:
         try:
             function, callback = engine.function_of(ctx), None
             is_plain = self._holds_nothing.get(function)
-            builds_graph = torch.is_grad_enabled() and (is_plain or not self._meet_if_trusted(function))
+            builds_graph = torch.is_grad_enabled() and (is_plain or not self._note_if_trusted(function))
             if builds_graph:
                 callback = None if is_plain else self._callback_for(ctx, function, is_new=is_plain is None)
                 place = self._callbacks.place(SAVE_DEPTH) if self._pack_hook.is_watching else NOWHERE
@@ -195,30 +193,78 @@ class CallbackWrappers:
             if callback is not None or self._callbacks.thread.function is not None:
                 self._callbacks.begin_function(builds_graph, callback, sys._getframe(1).f_back)
             if (builds_graph or self._saves.checksums.is_on) and not engine.in_transform():
-                self.functions.before_forward(ctx, function, callback)
+                self._intercept_forward(ctx, function, callback)
         except Exception as error:
             raise_as_ours(error)
 
     def _callback_for(self, ctx: Any, function: Any, is_new: bool) -> Callback | None:
-        if self._knows_checkpoints and is_checkpoints(function):
+        if self._calls.knows_checkpoints and is_checkpoints(function):
             return self._calls.add(Kind.CHECKPOINT, self._callbacks.place(SAVE_DEPTH), (), ctx)
         recomputes = _recomputes(function)
         if is_new and self._holds_nothing.setdefault(function, not recomputes and _holds_nothing(function)):
             return None
         return self._calls.add(Kind.FUNCTION, self._place(function.backward), (), ctx if recomputes else None)
 
-    def _run_function(self, apply: Callable[..., Any], ctx: Any, gradients: tuple[Any, ...]) -> Any:
+    def _intercept_forward(self, ctx: Any, function: Any, callback: Callback | None) -> None:
+        """Follow a Function's forward if checksums are on, if it is new, or if it keeps tensors or recomputes."""
+        is_compared = callback is not None and callback.recomputes and self._calls.values.is_on
+        is_wanted = self._saves.checksums.is_on or self._keeps_tensors.get(function, True)
+        if is_compared or (is_wanted and not engine.is_torchs(function)):
+            self._keeps_tensors.setdefault(function, False)
+            self._callbacks.thread.starting = ctx
+            engine.intercept_once(function, "forward", functools.partial(self._run_forward, function))
+
+    def _run_forward(self, function: Any, forward: Apply, args: tuple[Any, ...], kwargs: Any) -> Any:
+        """Make the Function a suspect for its inputs. Then record what it keeps, or sum a checkpoint's outputs."""
+        thread, checksums = self._callbacks.thread, self._saves.checksums
+        ctx, thread.starting = thread.starting, None
+        if ctx is None or engine.function_of(ctx) is not function:  # it was intercepted for another thread
+            return forward(*args, **kwargs)
+        with our_code():
+            name, callback = f"{function.__name__}.forward", self._of_contexts.get(id(ctx), _UNKNOWN)[0]
+            inputs = [] if engine.is_torchs(function) else tensors_among(args)
+            finish = checksums.suspect(inputs, lambda: Write(name, self._callbacks.place(MAX_STACK)))
+        is_compared = callback and callback.recomputes and self._calls.values.is_on and any(ctx.needs_input_grad)
+        returns = Returns(code_of(forward), self._callbacks.thread.calls) if is_compared else None
+        outer, thread.unfinished = thread.unfinished, []
+        try:
+            result = forward(*args, **kwargs)
+        finally:
+            unfinished, thread.unfinished = thread.unfinished, outer
+            if returns is not None:
+                returns.stop()
+        with our_code():
+            if finish is not None:
+                finish()
+            checksums.unfinished = unfinished
+            if callback is not None and returns is not None:
+                self._calls.values.note_outputs(callback, result, returns, self._callbacks.place(SAVE_DEPTH))
+            elif args and args[0] is ctx:
+                self._record_kept(ctx, args[1:], result)
+            else:
+                engine.intercept_once(function, "setup_context", self._run_setup)
+        return result
+
+    def _run_setup(self, setup_context: Apply, args: tuple[Any, ...], kwargs: Any) -> None:
+        setup_context(*args, **kwargs)
+        with our_code():
+            self._record_kept(*args)
+
+    def _record_kept(self, ctx: Any, inputs: tuple[Any, ...], result: Any) -> None:
+        callback = self._of_contexts.get(id(ctx), _UNKNOWN)[0]
+        if callback is not None and not callback.recomputes and any(ctx.needs_input_grad):
+            record_kept(self._pack_hook, callback, ctx, inputs, result)
+
+    def _run_function(self, apply: Apply, ctx: Any, gradients: Any) -> Any:
         callback, reference, place = self._of_contexts.get(id(ctx), _UNKNOWN)
-        if reference is not None and (self._saves.checksums.is_on or self.shared_gradients.books) and not is_traced():
+        if reference is not None and (self._saves.checksums.is_on or self.shared_gradients.graphs) and not is_traced():
             return self._run_as_suspect(apply, ctx, gradients, callback, place)
         if callback is None and reference is not None and not self._saves.damaged.references:
             return apply(ctx, *gradients)
         return self._run_callback(apply, ctx, gradients, callback)
 
-    def _run_as_suspect(
-        self, apply: Callable[..., Any], ctx: Any, gradients: tuple[Any, ...], callback: Callback | None, place: Place
-    ) -> Any:
-        """See NOTE [ Checksums ]. The backward is handed its saved tensors later, if it asks for them."""
+    def _run_as_suspect(self, apply: Apply, ctx: Any, gradients: Any, callback: Callback | None, place: Place) -> Any:
+        """Run a backward as a suspect (NOTE [ Checksums ]). Its saved tensors are summed when it asks for them."""
         function, thread = engine.function_of(ctx), self._saves.thread
         write = functools.partial(_write_by, f"{function.__name__}.backward", function.backward)
         with our_code():
@@ -234,22 +280,13 @@ class CallbackWrappers:
                 for finish in filter(None, finishes):
                     finish()
 
-    def _run_callback(
-        self, apply: Callable[..., Any], ctx: Any, gradients: tuple[Any, ...], callback: Callback | None
-    ) -> Any:
+    def _run_callback(self, apply: Apply, ctx: Any, gradients: Any, callback: Callback | None) -> Any:
         if callback is None or not callback.kept:
             return self._run_backward(apply, ctx, gradients, callback, [])
-        with self.functions.kept.restored(callback, ctx) as copies:
+        with with_copies(self._saves, callback, ctx) as copies:
             return self._run_backward(apply, ctx, gradients, callback, copies)
 
-    def _run_backward(
-        self,
-        apply: Callable[..., Any],
-        ctx: Any,
-        gradients: tuple[Any, ...],
-        callback: Callback | None,
-        copies: list[Any],
-    ) -> Any:
+    def _run_backward(self, apply: Apply, ctx: Any, gradients: Any, callback: Callback | None, copies: Any) -> Any:
         function = engine.function_of(ctx)
         if callback is None:
             if is_traced() or _is_trusted(function):
@@ -277,7 +314,7 @@ class CallbackWrappers:
             self._calls.end(call)
 
     def _as_callback(self, replacements: Replacements, hook: Any) -> Any:
-        if not callable(hook) or is_traced() or self._meet_if_trusted(hook):
+        if not callable(hook) or is_traced() or self._note_if_trusted(hook):
             return hook
         with our_code():
             callback = self._calls.add(Kind.HOOK, self._place(hook), [hook])
@@ -291,7 +328,7 @@ class CallbackWrappers:
             call = self._calls.begin(callback, sys._getframe(), lambda: (hook,))
             finish = None
             try:
-                if self.shared_gradients.books:
+                if self.shared_gradients.graphs:
                     with our_code():
                         write = functools.partial(_write_by, "hook", function_behind(hook))
                         finish = self.shared_gradients.watch(gradients, None, callback.place, write)
@@ -308,14 +345,11 @@ class CallbackWrappers:
 
 
 def _holds_nothing(function: Any) -> bool:
-    return (
-        engine.is_torchs(function)
-        or storages_held([getattr(function, name, None) for name in ("backward", "vjp")]) == set()
-    )
+    return engine.is_torchs(function) or storages_held(backwards_of(function)) == set()
 
 
 def _recomputes(function: Any) -> bool:
-    """Whether its backward looks like a checkpoint's."""
+    """Return whether a Function's backward looks like a checkpoint's."""
     backward = function.backward
     while hasattr(backward, "__wrapped__"):
         backward = backward.__wrapped__
@@ -331,5 +365,5 @@ def _write_by(operation: str, function: Any) -> Write:
 
 
 def _is_trusted(code: Any) -> bool:
-    """Our own hooks, and those of DDP, FSDP and DeepSpeed, hold all of a model but compute no gradient from it."""
+    """Return whether a hook belongs to us, DDP, FSDP or DeepSpeed. Those hold a model but compute nothing from it."""
     return str(getattr(function_behind(code), "__module__", "")).startswith(_TRUSTED_MODULES)

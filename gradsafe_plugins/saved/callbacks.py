@@ -1,4 +1,7 @@
-"""The Python code that a backward runs: Functions, gradient hooks, checkpoints and other saved-tensor hooks.
+"""This module follows the Python code that a backward runs, and logs the writes that such code could notice.
+
+A callback is an `autograd.Function`, a gradient hook, a checkpoint or someone else's unpack hook. `calls.py` brings
+each one here, and `writes.py` fills the log.
 
 NOTE [ Python code in a backward ]
 
@@ -15,7 +18,7 @@ attribute of `ctx`, a closure, a global, or the weights in a recomputation. grad
     optimizer.step()    # `head` saved its weights, and could be repaired. `body` did not.
     loss.backward()     # the recomputation uses the stepped weights of `body`, so the run stops
 
-Finding what a whole module holds is dear, so for rule 3 that is put off until there is a repair.
+Finding what a whole module holds is slow, so for rule 3 that is put off until there is a repair.
 """
 
 from __future__ import annotations
@@ -26,6 +29,8 @@ import itertools
 import sys
 import threading
 import weakref
+from collections import deque
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Callable, Collection, Iterable, Sequence
 
@@ -37,20 +42,77 @@ from gradsafe_plugins._torch.equality import same_values
 from gradsafe_plugins._torch.tensors import WeakStorage, base_of, identity_of, storage_key
 from gradsafe_plugins.loop.events import Write, next_serial
 from gradsafe_plugins.loop.graph import MAX_NODES
-from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.saved.copies import Copy
 from gradsafe_plugins.saved.tensors import SavedTensors
-from gradsafe_plugins.saved.write_log import Entry, WriteLog
 from gradsafe_plugins.source.places import Place, here, line_of, where
 from gradsafe_plugins.source.reach import storages_held
+
+Roots = Callable[[], Iterable[Any]]
 
 _HOLDS = "{callback} may read a tensor that {writer} overwrote, and cannot be given its old values"
 _UNDECIDED = "{callback} holds a tensor that {writer} overwrote; it may be meant to read the new values"
 _CHANGES_COPY = "{callback} was handed a copy of a weight or buffer, and changed it or assigned its `.grad`"
 _HOLDS_VICTIM = "{callback} may read the overwritten tensor in another way than as a saved tensor"
+_MAX_ENTRIES = 16  # for one storage. A callback that is older than all of these still sees that it was written.
+_ALWAYS_SWEEP_BELOW = 1024  # storages
+
+
+@dataclass
+class Entry:
+    """An entry of the log stands for one write to a storage."""
+
+    serial: int
+    write: Write
+    inside: tuple[int, ...]  # the serials of the callbacks whose forward made it
+    made_by: int  # the sequence number of the node that made the target, or -1 if that is not known
+    rebound: int  # the identity of a tensor that got new data or a new shape, under whose new storage this is logged
+    former: int = 0  # the key of the storage that it had before
+    saves_before: int = 0  # how many tensors the innermost non-reentrant checkpoint had saved
+    before: Copy | None = None  # the whole storage or the rebound tensor, if the values are to be compared
+    is_lost: bool = False  # there was no room for that copy
+
+
+class WriteLog:
+    """The log lists the writes since the oldest waiting callback, and keeps none of the program's tensors alive."""
+
+    def __init__(self) -> None:
+        self.entries: dict[int, tuple[WeakStorage, deque[Entry]]] = {}  # by the key of the storage
+        self.latest = 0  # the serial of the last entry
+        self.latest_to_weight = self.latest_followed = 0  # likewise, for a weight, and for a write that is compared
+        self._sweep_above = _ALWAYS_SWEEP_BELOW
+
+    def add(self, key: int, storage: WeakStorage, entry: Entry) -> None:
+        self.latest = entry.serial
+        self.entries.setdefault(key, (storage, deque(maxlen=_MAX_ENTRIES)))[1].append(entry)
+        if len(self.entries) > self._sweep_above:
+            self.sweep(0)
+
+    def since(self, key: int, serial: int) -> list[Entry]:
+        """Return the later writes to this storage, oldest first."""
+        known = self.entries.get(key)
+        return [entry for entry in list(known[1]) if entry.serial > serial] if known else []
+
+    def first_rebind(self, entry: Entry, serial: int) -> Entry:
+        """Go back to where its tensor first got new data after `serial`. Weights may be swapped, and swapped back."""
+        earlier = self.since(entry.former, serial)
+        while earlier:
+            other = earlier.pop()
+            if other.serial < entry.serial and other.rebound == entry.rebound:
+                entry, earlier = other, self.since(other.former, serial)
+        return entry
+
+    def sweep(self, oldest: int | None) -> None:
+        """Forget the storages that are freed, or were last written before the oldest callback, if there is one."""
+        if oldest is None:
+            self.entries.clear()
+        for key, (storage, entries) in list(self.entries.items()):
+            if storage.is_gone() or (entries and entries[-1].serial < (oldest or 0)):
+                self.entries.pop(key, None)
+        self._sweep_above = max(2 * len(self.entries), _ALWAYS_SWEEP_BELOW)
 
 
 class Kind(enum.Enum):
-    """What a callback is, in the words of a finding."""
+    """Each value says what a callback is, in the words of a finding."""
 
     FUNCTION = "an autograd.Function"
     HOOK = "a gradient hook"
@@ -59,15 +121,15 @@ class Kind(enum.Enum):
 
 
 class Callback:
-    """One piece of Python code that a backward will run."""
+    """A callback is one piece of Python code that a backward will run."""
 
     is_nested = False  # a checkpoint that holds another, or lies in one
     is_unlogged = False  # its forward ran while gradsafe was not logging writes
-    saves = 0  # that a non-reentrant checkpoint's forward has made so far
-    state: Any = None  # in the window, what it held at its forward
-    may_differ = False  # its recomputation, by a write that is ignored or is known to be harmless
+    saves = 0  # how many tensors a non-reentrant checkpoint's forward has saved so far
+    state: Any = None  # what it held at its forward, in iterations that are checked closely
+    may_differ = False  # an ignored or harmless write may change its recomputation
     forward: Any = None  # what a recomputation, or the result of an unpack hook, is compared with
-    kept: tuple[tuple[str, int, Any], ...] = ()  # of each tensor on a Function's `ctx`: its attribute, id and record
+    kept: tuple[tuple[str, int, Any], ...] = ()  # for each tensor on a Function's `ctx`: its attribute, id and record
 
     def __init__(self, waiting: dict[int, None], kind: Kind, place: Place, event: int, recomputes: bool) -> None:
         self._waiting = waiting
@@ -76,11 +138,11 @@ class Callback:
         self.event = event  # the serial of the last event before it
         self.recomputes = recomputes
         self.serial = next_serial()
-        self.sequence_number = sequence_number()  # of the first node that its forward could make
+        self.sequence_number = sequence_number()  # the lowest that a node of its forward could have
         waiting[self.serial] = None
 
     def retire(self) -> None:
-        """Its graph is used up, although the node may live on."""
+        """Stop waiting for a backward, since the graph is used up. The node may live on."""
         self._waiting.pop(self.serial, None)
 
     __del__ = retire
@@ -90,27 +152,27 @@ class Callback:
 
 
 class Call:
-    """One run of a callback."""
+    """A call is one run of a callback."""
 
     builds_graph = False
-    has_made_hook = False  # which may read what this callback holds, without changing what it recomputes
-    checks: Any = None  # of a recomputation
-    position = 0  # of the save that a non-reentrant recomputation is making
+    has_made_hook = False  # that hook may read what this callback holds, without changing what it recomputes
+    checks: Any = None  # what `recomputations.py` follows during the call
+    position = 0  # how many tensors a non-reentrant recomputation has saved
     held: Collection[int] = ()  # the written storages that it holds outside any module
     overwritten: Collection[int] = ()  # likewise, the storages of overwritten records
-    gradients: Sequence[int] = ()  # these three: of a Function that recomputes. The ids of those that it has received
-    returns: Any = None
+    gradients: Sequence[int] = ()  # the ids of the gradients that a Function which recomputes has received
+    returns: Any = None  # what the calls in such a Function return
     has_nested_backward = False
     compared: Any = None  # a recomputation that is compared with its forward has its comparisons here, by position
-    noise = 0.0  # that the coarsest type among its saves allows
+    noise = 0.0  # the rounding that the coarsest type among its saves allows
     is_being_compared = False
-    is_reproduced = False  # bit for bit
-    doubts: tuple[str, ...] = ()  # reasons to stop unless it is
-    suspect: Write | None = None  # of a tensor that the recomputation has used
+    is_reproduced = False  # it gave the very bits that its forward gave
+    reasons_to_stop: tuple[str, ...] = ()  # they count unless it is reproduced
+    suspect: Write | None = None  # a write to a tensor that the recomputation has used
     answered = 0  # for an unpack hook: the identity of the tensor for which a record answers
 
     def __init__(self, callback: Callback, caller: FrameType | None, saves: int) -> None:
-        self.saves = saves  # their count when it began
+        self.saves = saves  # the count of saves when it began
         self.callback = callback
         self.caller = caller  # the frame that started it
         self.began = next_serial()
@@ -121,6 +183,9 @@ class Call:
 
 class _Thread(threading.local):
     function: tuple[object, int] | None = None  # where the running Function was applied, and its serial
+    starting: Any = None  # the `ctx` whose forward comes next
+    unfinished: list[int] | None = None  # the storages that the collectives in that forward write to
+    unpacking: Any = None  # the hooks of the checkpoint that is about to recompute
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
@@ -128,33 +193,32 @@ class _Thread(threading.local):
 
 
 class Callbacks:
-    """The callbacks that wait or run, and the log of writes that they need."""
+    """This class knows the callbacks that wait or run, and forbids repairs by rule 3."""
 
-    def __init__(self, saves: SavedTensors, loop: Loop, on_blind: Callable[[str], None]) -> None:
-        self.on_blind = on_blind
+    def __init__(self, saves: SavedTensors) -> None:
+        self.saves = saves
+        self.loop = saves.loop
         self.log = WriteLog()
         self.waiting: dict[int, None] = {}  # their serials, oldest first
         self.recomputing: dict[int, weakref.ref[Any]] = {}  # by serial: what each checkpoint among them holds
         self.running: list[Call] = []  # on all threads
-        self.backwards = loop.running.backwards
+        self.backwards = saves.loop.running.backwards
         self.thread = _Thread()
         self.newest = 0  # the serial of the last one made
         self._newest_number = 0
-        self._saves = saves
-        self._loop = loop
         self._ran: list[Callback] = []
-        self._unsearched: list[Call] = []  # of this iteration
+        self._unsearched: list[Call] = []  # this iteration's calls whose modules have not been searched
         self._searched: dict[int, tuple[Any, set[int] | None]] = {}  # by id, for one backward
         self._nodes_seen = 0
 
     def add(self, kind: Kind, place: Place, recomputes: Any = None) -> Callback:
         calls = self.running and self.thread.calls
-        event = calls[-1].callback.event if calls else self._saves.serial
+        event = calls[-1].callback.event if calls else self.saves.serial
         callback = Callback(self.waiting, kind, place, event, recomputes is not None)
         for call in calls if calls and kind is Kind.HOOK else ():
             call.has_made_hook = True
         if not self.backwards:
-            self._loop.origins.saving_threads.add(threading.get_ident())
+            self.loop.origins.saving_threads.add(threading.get_ident())
         if recomputes is not None:
             self.recomputing[callback.serial] = weakref.ref(recomputes)
         self.newest, self._newest_number = callback.serial, max(self._newest_number, callback.sequence_number)
@@ -164,12 +228,12 @@ class Callbacks:
         """Return the user's frames. A recomputation counts as called from where its checkpoint was."""
         calls = self.running and self.thread.calls
         if not calls or calls[-1].callback.kind is not Kind.CHECKPOINT:
-            return self._loop.running.here(depth, frame)
+            return self.loop.running.here(depth, frame)
         frames, module = here(depth, frame, until=calls[-1].caller)
         return frames + calls[-1].callback.place[0], module or calls[-1].callback.place[1]
 
     def begin_function(self, builds_graph: bool, callback: Callback | None, caller: FrameType | None) -> None:
-        """A Function's forward lasts while its caller stays at the same instruction."""
+        """Note that a Function's forward begins. It lasts while its caller stays at the same instruction."""
         thread, site = self.thread, caller and _site_of(caller)
         if builds_graph or (thread.function is not None and thread.function[0] == site):
             thread.function = None if callback is None else (site, callback.serial)
@@ -196,7 +260,7 @@ class Callbacks:
             if (call.builds_graph or call.callback.recomputes) and self.newest < call.began:
                 return None  # a recomputation only repeats the writes of its forward
             return -1
-        if not target.requires_grad or self._nodes_seen > MAX_NODES or not self._loop.origins.can_compare:
+        if not target.requires_grad or self._nodes_seen > MAX_NODES or not self.loop.origins.can_compare:
             return -1
         base = base_of(target)
         node: Node = (target if base is None else base).grad_fn
@@ -208,16 +272,13 @@ class Callbacks:
         """Return the new entry, unless no callback could tell it from the last one."""
         log, serial = self.log, next_serial()
         known = log.entries.get(key)
-        entry = Entry(serial, write, self.forwards_running(), made_by, 0 if owner is None else identity_of(owner))
+        inside, rebound = self.forwards_running(), 0 if owner is None else identity_of(owner)
         if known and known[1] and known[1][-1].serial > self.newest and not self._ran:
             last = known[1][-1]
-            is_alike = (last.inside, last.write.statistics, last.rebound) == (
-                entry.inside,
-                write.statistics,
-                entry.rebound,
-            )
+            is_alike = (last.inside, last.rebound, last.write.statistics) == (inside, rebound, write.statistics)
             if is_alike and line_of(last.write.place) == line_of(write.place) and last.write.step is write.step:
                 return None
+        entry = Entry(serial, write, inside, made_by, rebound)
         entry.former = 0 if owner is None else storage_key(owner)
         entry.saves_before = self.thread.checkpoints[-1].saves if self.thread.checkpoints else 0
         log.add(key, known[0] if known else WeakStorage(target), entry)
@@ -228,7 +289,7 @@ class Callbacks:
     def _is_weight(self, target: Tensor, key: int) -> bool:
         if target.requires_grad:
             return target.is_leaf or not torch.is_grad_enabled()
-        return not self.thread.function and not self.running and self._loop.gradients.holds_parameter(key)
+        return not self.thread.function and not self.running and self.loop.gradients.holds_parameter(key)
 
     def writes_for(self, callback: Callback, key: int, until: int) -> tuple[list[Entry], list[Entry]]:
         """Return the writes to this storage by the callback's own forward, and those by others since then."""
@@ -238,36 +299,34 @@ class Callbacks:
             is_younger = entry.made_by > callback.sequence_number
             if entry.serial >= until or is_younger:
                 continue
-            if self._loop.is_ignored(entry.write):
+            if self.loop.is_ignored(entry.write):
                 callback.may_differ = True
             else:
                 (own if callback.serial in entry.inside else others).append(entry)
         return own, others
 
-    def begin(
-        self, callback: Callback, caller: FrameType | None, roots: Callable[[], Iterable[Any]], code: Any = None
-    ) -> Call:
-        """`roots` gives the objects that the callback starts with, and `code` is a Function's class."""
-        call = Call(callback, caller, self._saves.count)
+    def begin(self, callback: Callback, caller: FrameType | None, roots: Roots, code: Any = None) -> Call:
+        """Start a call. `roots` gives the objects that the callback starts with, and `code` is a Function's class."""
+        call = Call(callback, caller, self.saves.count)
         if self.backwards:
             callback.is_unlogged |= callback.serial not in self.waiting
-            if self.log.latest > callback.serial or self._saves.damaged.references:
+            if self.log.latest > callback.serial or self.saves.damaged.references:
                 self._look_at_holdings(call, roots(), code)
             self._ran.append(callback)
         self.thread.calls.append(call)
         self.running.append(call)
-        self._saves.thread.callbacks += 1
+        self.saves.thread.callbacks += 1
         return call
 
     def end(self, call: Call) -> None:
-        self._saves.thread.callbacks -= 1
+        self.saves.thread.callbacks -= 1
         self.running.remove(call)
         self.thread.calls.remove(call)
         call.caller = call.checks = call.callback.state = None
         while call.copies_of_leaves:
             copy, grad, saved = call.copies_of_leaves.pop()
             if copy.grad is not grad or not same_values(copy, saved.damage.copy.values):
-                self._loop.running.forbid_repairs(_CHANGES_COPY.format(callback=call.callback), saved.key)
+                self.loop.running.forbid_repairs(_CHANGES_COPY.format(callback=call.callback), saved.key)
         if call.held:
             self._judge(call, call.held, ())
         if call.later or call.overwritten:
@@ -281,12 +340,12 @@ class Callbacks:
         layers = (part for item in shared for part in (item if type(item) is nn.Sequential else [item]))
         call.later = [weakref.ref(item) for item in (*layers, code) if issubclass(type(item), (nn.Module, type))]
         if parts:
-            logged, damaged = self.log.entries.keys(), self._saves.damaged.references.keys()
+            logged, damaged = self.log.entries.keys(), self.saves.damaged.references.keys()
             call.held = {key for held in parts for key in (logged if held is None else logged & held)}
             call.overwritten = {key for held in parts for key in (damaged if held is None else damaged & held)}
 
     def _predates(self, callback: Callback, write: Write) -> bool:
-        """Whether the callback may be older than a write, although the log does not show it."""
+        """Return whether the callback may be older than a write, although the log does not show it."""
         return callback.kind is not Kind.UNPACK and (callback.is_unlogged or not write.certain)
 
     def _search(self, item: Any, roots: list[Any]) -> set[int] | None:
@@ -295,37 +354,38 @@ class Callbacks:
         return self._searched[id(item)][1]
 
     def _judge(self, call: Call, keys: Iterable[int], victims: Iterable[tuple[int, Write]]) -> None:
-        callback, forbid_repairs = call.callback, self._loop.running.forbid_repairs
+        callback, forbid_repairs = call.callback, self.loop.running.forbid_repairs
         for key in keys:
             own, others = self.writes_for(callback, key, call.began)
             # What a hook or Function updates by itself, such as a running total, is no input of its forward.
             is_state = key in call.written and not call.builds_graph
-            if is_state or (callback.kind is Kind.UNPACK and not call.builds_graph and self._saves.is_damaged(key)):
+            if is_state or (callback.kind is Kind.UNPACK and not call.builds_graph and self.saves.is_damaged(key)):
                 continue
             entries = [*others, *own] if call.builds_graph else others
             entries = [entry for entry in entries if not call.answered or entry.rebound != call.answered]
             entry = next((entry for entry in entries if not entry.write.statistics), None)
-            if entry is not None:
-                reason = _HOLDS.format(callback=callback, writer=where(entry.write.place))
-                if any(entry is other for other in others):
-                    forbid_repairs(reason)
-                    if call.has_made_hook or (callback.kind in (Kind.FUNCTION, Kind.HOOK) and not callback.recomputes):
-                        self.on_blind(_UNDECIDED.format(callback=callback, writer=where(entry.write.place)))
-                else:
-                    self.doubt(call, reason)
+            if entry is None:
+                continue
+            names = {"callback": callback, "writer": where(entry.write.place)}
+            if any(entry is other for other in others):
+                forbid_repairs(_HOLDS.format_map(names))
+                if call.has_made_hook or (callback.kind in (Kind.FUNCTION, Kind.HOOK) and not callback.recomputes):
+                    self.saves.on_blind(_UNDECIDED.format_map(names))
+            else:
+                self.forbid_unless_reproduced(call, _HOLDS.format_map(names))
         for key, write in victims:
             if self._predates(callback, write):
                 forbid_repairs(_HOLDS_VICTIM.format(callback=callback), key)
 
-    def doubt(self, call: Call, reason: str) -> None:
-        """A recomputation has repeated a write, such as a counter's. That is harmless if its values are the same."""
+    def forbid_unless_reproduced(self, call: Call, reason: str) -> None:
+        """Forbid repairs beside a recomputation that repeats a write, as to a counter, unless its values match."""
         if call.is_being_compared:
-            call.doubts += (reason,)
+            call.reasons_to_stop += (reason,)
         elif not call.is_reproduced:
-            self._loop.running.forbid_repairs(reason)
+            self.loop.running.forbid_repairs(reason)
 
     def look_into_modules(self, victims: dict[int, Write]) -> None:
-        """A repair is needed, of the tensors in these storages. Finish rule 3 for the calls of this iteration."""
+        """Finish rule 3 for the calls of this iteration, since the tensors in these storages need a repair."""
         calls, self._unsearched = self._unsearched, []
         if calls:
             self.log.sweep(0)
@@ -335,9 +395,7 @@ class Callbacks:
             if not call.later or not (is_unlogged or self._has_writes_for(call)):
                 continue
             for item in (reference() for reference in call.later):
-                roots = (
-                    [getattr(item, name, None) for name in ("backward", "vjp")] if isinstance(item, type) else [item]
-                )
+                roots = backwards_of(item) if isinstance(item, type) else [item]
                 held = None if item is None else self._search(item, roots)
                 keys = list(self.log.entries) if held is None else self.log.entries.keys() & held
                 self._judge(call, keys, [pair for pair in victims.items() if held is None or pair[0] in held])
@@ -351,7 +409,7 @@ class Callbacks:
         return min(found, key=lambda entry: (entry.write.statistics, entry.serial)).write if found else None
 
     def _has_writes_for(self, call: Call) -> bool:
-        """Searching a Function's class is quick, but searching a module is not."""
+        """Return whether a search is worth making. That of a Function's class is quick, but a module's is not."""
         if call.callback.kind is Kind.FUNCTION and len(call.later) == 1:
             return self.log.latest > call.callback.serial
         found = (self.writes_for(call.callback, key, call.began) for key in list(self.log.entries))
@@ -378,6 +436,11 @@ class Callbacks:
             self._nodes_seen = self._newest_number = 0
 
 
+def backwards_of(function: type) -> list[Any]:
+    """Return the backward of an `autograd.Function`, under both of its names."""
+    return [getattr(function, name, None) for name in ("backward", "vjp")]
+
+
 def _site_of(frame: FrameType) -> tuple[int, int, int]:
-    """The id of a frame that has ended soon goes to another, which may well be at the same offset of its own code."""
+    """Identify a running instruction. A frame's id is soon reused, perhaps at the same offset of other code."""
     return id(frame), id(frame.f_code), frame.f_lasti

@@ -1,84 +1,106 @@
-"""Makes and runs each callback with all of the checks of NOTE [ Python code in a backward ]."""
+"""This module makes and runs each callback with all of the checks of NOTE [ Python code in a backward ].
+
+The wrappers of Functions, gradient hooks and saved-tensor hooks call it. In iterations that are checked closely, it
+also notices a write that passed no wrapper and reached a tensor that a callback holds.
+"""
 
 from __future__ import annotations
 
 import functools
-import sys
+import weakref
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Callable, Iterable
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from gradsafe_plugins._torch.sums import rounding_of
-from gradsafe_plugins._torch.tensors import identity_of, storage_key
-from gradsafe_plugins.errors import our_code, raise_as_ours
+from gradsafe_plugins._torch.sums import Sums, rounding_of, sums_of
+from gradsafe_plugins._torch.tensors import storage_key, version_of, without_overrides
+from gradsafe_plugins.errors import raise_as_ours
 from gradsafe_plugins.loop.events import Backward
-from gradsafe_plugins.loop.running import Running
-from gradsafe_plugins.saved.callbacks import Call, Callback, Callbacks, Kind
+from gradsafe_plugins.loop.loop import Loop
+from gradsafe_plugins.saved.callbacks import Call, Callback, Callbacks, Kind, Roots
 from gradsafe_plugins.saved.checksums import Comparison
-from gradsafe_plugins.saved.held_state import MOVED, HeldState
 from gradsafe_plugins.saved.pack_hook import PackHook
 from gradsafe_plugins.saved.recomputations import Recomputations
 from gradsafe_plugins.saved.recomputed_values import RecomputedValues
-from gradsafe_plugins.saved.records import Checksum, Saved
+from gradsafe_plugins.saved.records import Checksum
 from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.source.places import Place
+from gradsafe_plugins.source.reach import held_closely
+
+_MOVED = "may read a tensor that was modified by code that gradsafe cannot intercept"
 
 
+class _HeldState:
+    """This remembers the versions of the tensors that one callback holds, and for a hook their sums."""
+
+    def __init__(self) -> None:
+        self.versions: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by storage
+        self.dirty: set[int] = set()  # storages whose version autograd itself moves after the forward
+        self.sums: list[tuple[Callable[[], Tensor | None], Sums]] = []
+
+    def add(self, objects: Iterable[Any], with_sums: bool = False) -> None:
+        with without_overrides():
+            for tensor in held_closely(objects)[0]:
+                is_weight = isinstance(tensor, nn.Parameter)  # `swap_tensors` refuses one that has a weak reference
+                if not is_weight and not tensor.is_inference():
+                    self.versions[storage_key(tensor)] = weakref.ref(tensor), version_of(tensor)
+                if sums := with_sums and sums_of(tensor):
+                    self.sums.append(([tensor].pop if is_weight else weakref.ref(tensor), sums))
+
+
+@dataclass(eq=False)
 class Calls:
-    """What the wrappers of Functions, gradient hooks and saved-tensor hooks share."""
+    """This class begins and ends each callback. Wrappers also reach the other parts of the package through it."""
 
-    def __init__(
-        self,
-        saves: SavedTensors,
-        callbacks: Callbacks,
-        recomputations: Recomputations,
-        pack_hook: PackHook,
-        running: Running,
-        values: RecomputedValues,
-    ) -> None:
-        self.values = values
-        self.callbacks = callbacks
-        self.recomputations = recomputations
-        self.changed_state: tuple[int, str] | None = None  # the last one that the window saw, with its iteration
-        self._saves = saves
-        self._pack_hook = pack_hook
-        self._running = running
+    loop: Loop
+    saves: SavedTensors
+    callbacks: Callbacks
+    recomputations: Recomputations
+    values: RecomputedValues
+    pack_hook: PackHook
+    knows_checkpoints: bool  # the self-test has recognized the checkpoints of this torch
+    has_met_hooks: bool = False  # the program has pushed saved-tensor hooks of its own
+    changed_state: tuple[int, str] | None = None  # the last unseen write to what a callback held, with its iteration
 
     def add(self, kind: Kind, place: Place, roots: Iterable[Any] = (), recomputes: Any = None) -> Callback:
-        """For a checkpoint, `recomputes` is the `ctx` or the function that holds what it needs."""
-        self._pack_hook.note_forward()  # a callback may come before the first save
+        """Make a callback. For a checkpoint, `recomputes` is the `ctx` or the function that holds what it needs."""
+        self.pack_hook.note_forward()  # a callback may come before the first save
         callback = self.callbacks.add(kind, place, recomputes)
-        if self._pack_hook.is_watching:
-            callback.state = HeldState()
+        if self.pack_hook.is_watching:
+            callback.state = _HeldState()
             if roots:
                 callback.state.add(roots, with_sums=kind is Kind.HOOK)
         return callback
 
-    def begin(
-        self, callback: Callback, caller: FrameType | None, roots: Callable[[], Iterable[Any]], code: Any = None
-    ) -> Call:
-        """`roots` gives the objects that the callback starts with, and `code` is a Function's class."""
+    def begin(self, callback: Callback, caller: FrameType | None, roots: Roots, code: Any = None) -> Call:
+        """Start a call, with the arguments of `Callbacks.begin`."""
         try:
             call = self.callbacks.begin(callback, caller, roots, code)
             if callback.recomputes:
                 self.recomputations.begin(call)
-            if self.callbacks.log.latest > callback.serial or self.recomputations.has_shards():
-                self._pack_hook.detailed_from = 0
-            if callback.state is not None:
-                self._compare_state(callback)
+            if self.callbacks.log.latest > callback.serial or self.loop.shards.latest is not None:
+                self.pack_hook.detailed_from = 0
+            if callback.state is not None and (backward := self.loop.running.current()):
+                self._compare_state(callback, callback.state, backward)
             return call
         except Exception as error:
             raise_as_ours(error)
 
-    def _compare_state(self, callback: Callback) -> None:
-        backward = self._running.current()
-        if backward is None:
-            return
+    def _compare_state(self, callback: Callback, state: _HeldState, backward: Backward) -> None:
         is_logged = functools.partial(self.callbacks.log.since, serial=callback.serial)
-        if callback.state.has_moved(is_logged):
-            self._note_change(callback, backward)
-        compared = [Comparison(Checksum(old, callback.place), new) for old, new in callback.state.sums(is_logged)]
+        with without_overrides():
+            for key, (reference, version) in state.versions.items():
+                tensor = reference()
+                if tensor is not None and version_of(tensor) != version and not (key in state.dirty or is_logged(key)):
+                    self._note_change(callback, backward)
+        compared = []
+        while state.sums:
+            get, old = state.sums.pop()
+            tensor = get()
+            if new := tensor is not None and not is_logged(storage_key(tensor)) and sums_of(tensor):
+                compared.append(Comparison(Checksum(old, callback.place), new))
         if compared:
             backward.comparisons += compared
             backward.judges.append(functools.partial(self._judge_sums, callback, compared))
@@ -88,10 +110,10 @@ class Calls:
             self._note_change(callback, backward)
 
     def _note_change(self, callback: Callback, backward: Backward) -> None:
-        self.changed_state = backward.iteration, f"{callback} {MOVED}"
-        self._running.forbid_repairs(self.changed_state[1])
+        self.changed_state = backward.iteration, f"{callback} {_MOVED}"
+        self.loop.running.forbid_repairs(self.changed_state[1])
         if not callback.recomputes:  # a checkpoint's values are compared
-            self.callbacks.on_blind(self.changed_state[1])
+            self.saves.on_blind(self.changed_state[1])
 
     def end(self, call: Call) -> None:
         try:
@@ -100,27 +122,10 @@ class Calls:
                     self.values.end(call)
                 if call.checks is not None and call.checks.uses is not None:
                     call.checks.uses.__exit__(None, None, None)
-                if call.builds_graph or call.saves != self._saves.count:
+                if call.builds_graph or call.saves != self.saves.count:
                     call.builds_graph = True
                     self.recomputations.end(call)
             finally:
                 self.callbacks.end(call)
         except Exception as error:
             raise_as_ours(error)
-
-    def run_unpack(self, callback: Callback, unpack: Callable[[Any], Any], packed: Any, saved: Saved) -> Any:
-        """Call someone else's unpack hook. `saved` answers for the tensor that they were given."""
-        call = self.begin(callback, sys._getframe(), lambda: (packed, unpack))
-        if saved.damage is not None and saved.damage.rebound is not None:
-            call.answered = identity_of(saved.damage.rebound)
-        elif saved.damage and saved.damage.copy and saved.original is not None:  # it may have got new data since
-            call.answered = identity_of(saved.original) if isinstance(saved.original, Tensor) else saved.identity
-        try:
-            result = unpack(packed)
-            if self.callbacks.log.latest > callback.serial and self.callbacks.backwards and isinstance(result, Tensor):
-                with our_code():
-                    if storage_key(result) != storage_key(saved.tensor):
-                        self.recomputations.note_kept(call, [result])
-            return result
-        finally:
-            self.end(call)

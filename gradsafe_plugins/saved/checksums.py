@@ -1,4 +1,4 @@
-"""Sees an overwritten saved tensor by its values, whoever wrote them.
+"""This module notices an overwritten saved tensor by its values, whoever wrote them. The pack and unpack hooks call it.
 
 NOTE [ Checksums ]
 
@@ -37,37 +37,34 @@ from gradsafe_plugins._torch.tensors import (
 from gradsafe_plugins.loop.events import UNKNOWN_WRITE, Backward, Read, Write
 from gradsafe_plugins.loop.graph import MAX_NODES
 from gradsafe_plugins.loop.loop import Loop
-from gradsafe_plugins.saved.index import LiveRecords
-from gradsafe_plugins.saved.records import LOST_UNSEEN, OWN_WRITE, Checksum, Saved, is_made_by
+from gradsafe_plugins.saved.records import LOST_UNSEEN, OWN_WRITE, Checksum, LiveRecords, Saved, is_made_by
 from gradsafe_plugins.source.places import where
 
 _HOGWILD = "some weights lie in memory that other processes may update, so their values were not compared"
 _SPOILED = "a saved tensor was also overwritten by code that gradsafe cannot intercept"
 _SLIGHT = "a tensor saved at {} changed before backward read it, perhaps only by rounding"
-_MAX_SUSPECTS = 16  # of one tensor
-_ALWAYS_SUSPECTED = 4  # of a storage's records that have met a suspect before
+_MAX_SUSPECTS = 16  # for one tensor
+_ALWAYS_SUSPECTED = 4  # how many of a storage's records are summed again for each further suspect
 
 
 class Comparison:
-    """A checksum, and the sums that should equal it."""
+    """A comparison pairs a checksum with the sums that should equal it."""
 
-    __slots__ = ("change", "checksum", "reader", "sums")
-
-    def __init__(self, checksum: Checksum, sums: Sums, reader: type | None = None) -> None:
+    def __init__(self, checksum: Checksum, sums: Sums, node_type: type | None = None) -> None:
         self.checksum = checksum
         self.sums = sums
-        self.reader = reader  # the class of the node that unpacked the tensor
+        self.node_type = node_type  # the node that unpacked the tensor
         self.change = 0.0  # known after the backward; NaN if the two cannot be compared
 
     def read(self, write: Write | None, loss: str) -> Read:
         layout, checksum = self.sums[0][0], self.checksum
-        name = self.reader.__name__ if self.reader else None
+        name = self.node_type.__name__ if self.node_type else None
         tensor = describe_as(layout.dtype, layout.shape)
         return Read(checksum.place, checksum.serial, tensor, write, versionless=True, loss=loss, operation=name)
 
 
 class Checksums:
-    """Takes checksums, and judges them after each backward."""
+    """This class takes checksums, and judges them after each backward."""
 
     def __init__(self, records: LiveRecords, loop: Loop, on_blind: Callable[[str], None]) -> None:
         self.is_on = False
@@ -76,18 +73,19 @@ class Checksums:
         self._running = loop.running
         self._is_ignored = loop.is_ignored
         self._on_blind = on_blind
-        self._unattributed: list[tuple[Comparison, Tensor]] = []  # on a torch that cannot say which node runs
+        self._unattributed: list[tuple[Comparison, Tensor]] = []  # torch 1 cannot say which node is running
 
     def take(self, saved: Saved, sums: Sums | None = None) -> None:
         if saved.is_weight and is_shared_with_processes(saved.tensor):
             self._on_blind(_HOGWILD)
-        elif not (self.unfinished and storage_key(saved.tensor) in self.unfinished) and (
-            sums := sums or sums_of(saved.tensor)
-        ):
-            saved.checksum = Checksum(sums, saved.known_place or saved.place, saved.serial, saved.is_buffer)
+        elif self.unfinished and storage_key(saved.tensor) in self.unfinished:
+            return
+        elif sums := sums or sums_of(saved.tensor):
+            is_buffer = type(saved.original) is Tensor and not saved.original.requires_grad
+            saved.checksum = Checksum(sums, saved.known_place or saved.place, saved.serial, is_buffer)
 
     def verify(self, saved: Saved, values: Tensor) -> None:
-        """A backward is about to read `values` for this record."""
+        """Sum the `values` that a backward is about to read for this record, to be compared once it has returned."""
         backward, checksum = self._running.current(), saved.checksum
         if backward is None or checksum is None or saved.ignored_by_backward or saved.is_used_up:
             return
@@ -101,19 +99,19 @@ class Checksums:
                 self._unattributed.append((comparison, stand_in(values)))
 
     def attribute(self, node: Node) -> None:
-        """`node` has just run."""
+        """Assign the latest comparisons to `node`, which has just run."""
         while self._unattributed:
             comparison, values = self._unattributed.pop()
-            comparison.reader = type(node)
+            comparison.node_type = type(node)
             if comparison.checksum.is_buffer and may_be_written_by(node, values):
                 comparison.sums = comparison.checksum.sums
 
     def suspect(self, tensors: Iterable[Any], describe: Callable[[], Write]) -> Callable[[], None] | None:
-        """Code that may write past the wrappers is handed these tensors. Return what to call once it has returned."""
+        """Sum what is saved in these tensors, which a suspect is about to get. Return what to call after it."""
         return self.suspect_in([key for tensor in tensors for key in memory_keys(tensor)], describe)
 
     def suspect_in(self, keys: Iterable[int], describe: Callable[[], Write]) -> Callable[[], None] | None:
-        """As `suspect`, for storages."""
+        """Do the same as `suspect`, given the keys of the storages."""
         records = [saved for key in keys for saved in self._exposed_in(key)]
         if not records:
             return None
@@ -121,12 +119,13 @@ class Checksums:
         if not self.is_on:
             return None
         write = describe()
-        earlier = {saved: saved.checksum.suspect for saved in records if saved.checksum}
+        checksums = {saved: saved.checksum for saved in records if saved.checksum}
+        earlier = {saved: it.suspects[-1][1] if it.suspects else None for saved, it in checksums.items()}
         self._sum(earlier, lambda saved, sums: _add_suspect(saved, sums, write))
         return functools.partial(self._sum, earlier, lambda saved, sums: _add_suspect(saved, sums, earlier[saved]))
 
     def _exposed_in(self, key: int) -> Iterable[Saved]:
-        """Each record is met a bounded number of times, so a loop of kernels that read one weight stays linear."""
+        """Yield each record a bounded number of times, so that a loop of kernels that read one weight stays linear."""
         known = 0
         for saved in self._records.intact.newest_first(key) if self._records.may_hold(key) else ():
             known += saved.was_exposed
@@ -145,7 +144,7 @@ class Checksums:
                 use(saved, sums)
 
     def judge(self, backward: Backward, has_failed: bool) -> None:
-        """The engine has returned. After a failure the device is left alone, and only shapes are compared."""
+        """Make the comparisons of a finished backward. After a failure, compare only shapes, and spare the device."""
         self._unattributed, self.unfinished = [], []
         comparable = []
         for comparison in backward.comparisons:
@@ -163,11 +162,11 @@ class Checksums:
             judge(backward)
 
     def _judge_unpacked(self, backward: Backward, comparison: Comparison) -> None:
-        """Where the node is not known, it may have been its own operation that wrote to a buffer."""
-        checksum, reader = comparison.checksum, comparison.reader
-        function = function_of(reader) if reader and issubclass(reader, FUNCTION_NODE) else None
+        """Report a changed tensor, but not a buffer whose node is unknown: that very operation may have written it."""
+        checksum, node_type = comparison.checksum, comparison.node_type
+        function = function_of(node_type) if node_type and issubclass(node_type, FUNCTION_NODE) else None
         allowed = rounding_of(checksum.sums + comparison.sums)
-        if not comparison.change > min(allowed, NEGLIGIBLE) or (checksum.is_buffer and reader is None):
+        if not comparison.change > min(allowed, NEGLIGIBLE) or (checksum.is_buffer and node_type is None):
             return
         write = culprit_of(checksum, min(allowed, comparison.change / 2))
         is_own = function is not None and is_made_by(write, function)

@@ -1,4 +1,4 @@
-"""The parts of this package, put together for one checked run."""
+"""This module puts the parts of the package together for one checked run. session/ switches them on through it."""
 
 from __future__ import annotations
 
@@ -15,21 +15,18 @@ from gradsafe_plugins.saved.calls import Calls
 from gradsafe_plugins.saved.copies import Copies
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK
 from gradsafe_plugins.saved.kernel_wrappers import KernelWrappers
-from gradsafe_plugins.saved.numpy_writes import NumpyWrites
 from gradsafe_plugins.saved.originals import Originals
-from gradsafe_plugins.saved.other_hooks import Layers
 from gradsafe_plugins.saved.pack_hook import PackHook
 from gradsafe_plugins.saved.recomputations import Recomputations
 from gradsafe_plugins.saved.recomputed_values import RecomputedValues
 from gradsafe_plugins.saved.regions import RegionWrappers
-from gradsafe_plugins.saved.scripts import ScriptWrappers
 from gradsafe_plugins.saved.tensors import SavedTensors
-from gradsafe_plugins.saved.write_wrappers import WriteWrappers
+from gradsafe_plugins.saved.write_wrappers import wrap_writes
 from gradsafe_plugins.saved.writes import Writes
 
 
 class Engine:
-    """Making it changes nothing in torch. Each `install_` method lasts until its `Replacements` are restored."""
+    """Making an engine changes nothing in torch. Each `install_` method lasts until its `Replacements` are restored."""
 
     def __init__(
         self,
@@ -41,29 +38,23 @@ class Engine:
         on_blind: Callable[[str], None],
         on_unrepairable: Callable[[list[Read]], None],
     ) -> None:
-        copies = Copies(max_copy_mb, on_blind)
-        self.saves = saves = SavedTensors(copies, loop, may_repair, on_blind)
-        self.callbacks = callbacks = Callbacks(saves, loop, on_blind)
-        self.recomputations = Recomputations(callbacks, copies, loop)
-        self.numpy_writes = NumpyWrites()
-        self.pack_hook = PackHook(saves, callbacks, self.recomputations, loop.origins, self.numpy_writes, on_forward)
-        values = RecomputedValues(callbacks, loop.running, on_blind)
-        self.calls = Calls(saves, callbacks, self.recomputations, self.pack_hook, loop.running, values)
-        self.layers = layers = Layers(saves, self.pack_hook, self.calls, loop.running, can.checkpoints)
-        self.callback_wrappers = CallbackWrappers(loop, layers)
-        self.originals = Originals(layers)
-        self.writes = Writes(loop, layers, self.numpy_writes, on_blind)
-        self.write_wrappers = WriteWrappers(self.writes, saves, loop)
-        self.kernel_wrappers = KernelWrappers(self.writes, self.callback_wrappers.functions, loop.collectives)
-        self.regions = RegionWrappers(
-            loop, saves, self.writes.run_announced, can.region_repairs, on_blind, on_unrepairable
-        )
-        self._scripts = ScriptWrappers(layers, self.writes)
-        self._on_blind = on_blind
+        self.saves = saves = SavedTensors(loop, Copies(max_copy_mb, on_blind), may_repair)
+        self.numpy_writes = saves.numpy_writes
+        self.callbacks = callbacks = Callbacks(saves)
+        self.recomputations = Recomputations(callbacks)
+        self.pack_hook = PackHook(callbacks, self.recomputations, on_forward)
+        values = RecomputedValues(callbacks)
+        self.calls = Calls(loop, saves, callbacks, self.recomputations, values, self.pack_hook, can.checkpoints)
+        self.callback_wrappers = CallbackWrappers(self.calls)
+        self.originals = Originals(self.calls)
+        self.writes = Writes(self.calls)
+        self.regions = RegionWrappers(self.writes, can.region_repairs, on_unrepairable)
+        self._kernel_wrappers = KernelWrappers(self.calls, self.writes)
+        self._after_imports: list[Callable[[], None]] = []
         self._knows_regions = can.regions
 
     def install_hook_stack(self, replacements: Replacements) -> None:
-        HOOK_STACK.serve(replacements, self.layers, self._on_blind)
+        HOOK_STACK.serve(replacements, self.calls)
         if self._knows_regions:
             self.regions.install(replacements)
 
@@ -74,10 +65,15 @@ class Engine:
         self.originals.install(replacements)
 
     def install_writes(self, replacements: Replacements) -> None:
-        self.write_wrappers.install(replacements)
-        self.kernel_wrappers.install(replacements)
-        self._scripts.install(replacements)
+        after_imports = [wrap_writes(replacements, self.writes), self._kernel_wrappers.install(replacements)]
+        replacements.replace(self, "_after_imports", after_imports)
+        self.follow_imports()
         self.originals.install_while_recording(replacements)
+
+    def follow_imports(self) -> None:
+        """Wrap the writes of the modules that the program has imported since the last call."""
+        for follow in self._after_imports:
+            follow()
 
     def sweep(self) -> None:
         """Forget what has been freed."""

@@ -1,4 +1,4 @@
-"""Wrappers on torch's functions that leave the functions themselves alone.
+"""This module hands out the wrappers of `write_wrappers.py` for torch's functions, and leaves those functions alone.
 
 Programs compare, pickle and compile `torch.tanh` and `F.leaky_relu_`. So a wrapper is handed only to code that looks
 the function up in order to call it, and everyone else gets torch's own.
@@ -12,10 +12,11 @@ import importlib
 import sys
 import types
 from contextlib import suppress
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, ClassVar, Iterable
 
 from torch.nn import functional
 
+from gradsafe_plugins._python.heap import walk
 from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import entry_points
 from gradsafe_plugins._torch.compilers import script_as
@@ -27,31 +28,21 @@ from gradsafe_plugins.source.places import is_user_file, user_frames
 MakeWrapper = Callable[[Callable[..., Any], EntryPoint], Callable[..., Any]]
 
 _MAX_CALL_SITES = 1024
-_NESTING = 4
+_NESTING = 3
 _LONGEST_TABLE = 1000  # a longer list or dict is data
 _latest_imports: set[tuple[int, str]] = set()  # the count of modules and the newest, when they were last looked at
 _modules_looked_at: set[str] = set()
 _modules_with_imports: list[str] = []  # those of them that hold one of torch's functions
 
 
-class _Lease:
-    """Ties the attributes to the checker that is running. They outlive it: to make them takes milliseconds."""
-
-    def __init__(self) -> None:
-        self.make_wrapper: MakeWrapper | None = None
-        self.asked: set[_Attribute] = set()
-
-    def pass_to(self, make_wrapper: MakeWrapper | None) -> None:
-        self.make_wrapper = make_wrapper
-        while self.asked:
-            self.asked.pop().forget()
-
-
-_lease = _Lease()
-
-
 class _Attribute:
-    """An attribute of one of torch's modules. The value stays in the module's dictionary."""
+    """This descriptor stands for a function in one of torch's modules. The value stays in the module's dictionary.
+
+    Descriptors outlive their checker, since making them takes milliseconds.
+    """
+
+    make_wrapper: ClassVar[MakeWrapper | None] = None  # while a checker runs
+    asked: ClassVar[set[_Attribute]] = set()  # those that have answered during this checker
 
     def __init__(self, name: str, function: Any, entry: EntryPoint) -> None:
         self._name = name
@@ -74,7 +65,7 @@ class _Attribute:
         return known[0] if value is self._function else value
 
     def _decide(self, code: types.CodeType, offset: int) -> tuple[Any, types.CodeType]:
-        make_wrapper, wrapper = _lease.make_wrapper, self._wrapper
+        make_wrapper, wrapper = _Attribute.make_wrapper, self._wrapper
         if make_wrapper is None:
             return self._function, code
         is_write = bytecode_of(code).use_at(offset) in self._uses
@@ -83,8 +74,8 @@ class _Attribute:
         if len(self._verdicts) > _MAX_CALL_SITES:
             self._verdicts.clear()
         verdict = self._verdicts[id(code), offset] = wrapper if is_write else self._function, code
-        _lease.asked.add(self)
-        if _lease.make_wrapper is not make_wrapper:  # another thread has stopped the checker meanwhile
+        _Attribute.asked.add(self)
+        if _Attribute.make_wrapper is not make_wrapper:  # another thread has stopped the checker meanwhile
             self.forget()
         return verdict
 
@@ -99,13 +90,20 @@ class _Attribute:
         module.__dict__.pop(self._name, None)
 
 
-def wrap_functions(replacements: Replacements, make_wrapper: MakeWrapper) -> None:
-    """Give each of torch's modules a class of its own, whose attributes see who is asking."""
-    _lease.pass_to(make_wrapper)
-    replacements.after_restoring(lambda: _lease.pass_to(None))
+def _serve(make_wrapper: MakeWrapper | None) -> None:
+    _Attribute.make_wrapper = make_wrapper
+    while _Attribute.asked:
+        _Attribute.asked.pop().forget()
+
+
+def wrap_functions(replacements: Replacements, make_wrapper: MakeWrapper) -> Callable[[], None]:
+    """Give each of torch's modules a class whose attributes see who is asking. Return what to call after imports."""
+    _serve(make_wrapper)
+    replacements.after_restoring(lambda: _serve(None))
     for module in entry_points.functions():
         kind: type = type(module)
         replacements.replace(module, "__class__", _wrapping_class(module, kind))
+    return _ImportedNames(replacements, make_wrapper).follow_imports
 
 
 @functools.lru_cache(maxsize=64)
@@ -117,7 +115,7 @@ def _wrapping_class(module: types.ModuleType, kind: type) -> type:
     }
     attributes.update(__slots__=(), __module__=kind.__module__, __reduce__=_by_name)
     if sys.version_info >= (3, 14) and not hasattr(kind, "__getattr__"):
-        # Without one, code that runs often reads straight from a module's dictionary, past our attributes.
+        # Without one, Python 3.14 lets code that runs often read a module's dictionary, past our attributes.
         attributes["__getattr__"] = kind.__getattribute__
     return type(kind.__name__, (kind,), attributes)
 
@@ -131,65 +129,57 @@ def wrap_functional_out(replacements: Replacements) -> None:
 
 
 def _by_name(module: types.ModuleType) -> tuple[Any, ...]:
-    """cloudpickle knows modules by their exact class."""
+    """Pickle a module by its name, since cloudpickle knows modules only by their exact class."""
     return importlib.import_module, (module.__name__,)
 
 
-class ImportedNames:
-    """Wrappers on the names that `from torch import relu_` made, where the code only ever calls them."""
+class _ImportedNames:
+    """This class wraps the names that `from torch import relu_` made, where the code only ever calls them."""
 
     def __init__(self, replacements: Replacements, make_wrapper: MakeWrapper) -> None:
         self._replacements = replacements
         self._make_wrapper = make_wrapper
         self._modules_seen = 0
-        self._entries = _entries_by_id()
 
     def follow_imports(self) -> None:
         if self._modules_seen == len(sys.modules):
             return
         self._modules_seen = len(sys.modules)
-        self._look_at_new_modules()
+        _look_at_new_modules()
         modules = map(sys.modules.get, _modules_with_imports)
         running = [(frame.f_globals, frame.f_code) for frame in user_frames()]
         namespaces = [*(vars(module) for module in modules if module), *(namespace for namespace, _ in running)]
         for namespace in {id(namespace): namespace for namespace in namespaces}.values():
             self._wrap(namespace, [code for owner, code in running if owner is namespace])
 
-    def _look_at_new_modules(self) -> None:
-        with suppress(RuntimeError):  # another thread is importing
-            if (len(sys.modules), next(reversed(sys.modules))) in _latest_imports:
-                return
-        names = list(sys.modules)
-        for name in [it for it in names if it not in _modules_looked_at]:
-            if self._imports_functions(name):
-                _modules_with_imports.append(name)
-            _modules_looked_at.add(name)
-        _latest_imports.clear()
-        _latest_imports.add((len(names), names[-1]))
-
-    def _imports_functions(self, name: str) -> bool:
-        module = sys.modules.get(name)
-        namespace = vars(module) if type(module) is types.ModuleType else {}
-        file = namespace.get("__file__")
-        if not isinstance(file, str) or not is_user_file(file, name):
-            return False
-        return not self._entries.keys().isdisjoint(map(id, list(namespace.values())))
-
     def _wrap(self, namespace: dict[str, Any], running: list[types.CodeType]) -> None:
-        imported = [(name, value) for name, value in list(namespace.items()) if id(value) in self._entries]
-        codes = [*running, *(function.__code__ for function in _functions_of(namespace))] if imported else []
+        entries = _entries_by_id()
+        imported = [(name, value) for name, value in list(namespace.items()) if id(value) in entries]
+        codes = [*running, *_codes_in(namespace)] if imported else []
         for name, function in imported:
-            entry = self._entries[id(function)]
+            entry = entries[id(function)]
             uses = {use for code in codes if _mentions(code, name) for use in bytecode_of(code).uses_of(name)}
-            if (
-                uses
-                and not any(was_traced(code) and name in code.co_names for code in codes)
-                and Use.OTHER not in uses
-                and (entry.operation != OUT or Use.CALL_WITH_OUT in uses)
-            ):
+            is_write = uses and Use.OTHER not in uses and (entry.operation != OUT or Use.CALL_WITH_OUT in uses)
+            if is_write and not any(was_traced(code) and name in code.co_names for code in codes):
                 wrapper = self._make_wrapper(function, entry)
                 script_as(self._replacements, wrapper, function)
                 self._replacements.replace(namespace, name, wrapper)
+
+
+def _look_at_new_modules() -> None:
+    with suppress(RuntimeError):  # another thread is importing
+        if (len(sys.modules), next(reversed(sys.modules))) in _latest_imports:
+            return
+    names = list(sys.modules)
+    for name in [it for it in names if it not in _modules_looked_at]:
+        module = sys.modules.get(name)
+        namespace = vars(module) if type(module) is types.ModuleType else {}
+        is_users = isinstance(file := namespace.get("__file__"), str) and is_user_file(file, name)
+        if is_users and not _entries_by_id().keys().isdisjoint(map(id, list(namespace.values()))):
+            _modules_with_imports.append(name)
+        _modules_looked_at.add(name)
+    _latest_imports.clear()
+    _latest_imports.add((len(names), names[-1]))
 
 
 @functools.lru_cache(maxsize=None)
@@ -202,22 +192,17 @@ def _mentions(code: types.CodeType, name: str) -> bool:
     return name in code.co_names or any(_mentions(item, name) for item in nested)
 
 
-def _functions_of(namespace: dict[str, Any]) -> Iterator[types.FunctionType]:
-    """Those that a module defines and holds, also in classes, tables and decorators."""
-    level = list(namespace.values())
-    for _ in range(_NESTING):
-        inner: list[Any] = []
-        for item in level:
-            kind = type(item)
-            if kind is types.FunctionType:
-                if item.__globals__ is namespace:
-                    yield item
-                inner += gc.get_referents(*item.__closure__ or ())
-            elif issubclass(kind, type):
-                if vars(item).get("__module__") == namespace.get("__name__"):
-                    inner += vars(item).values()
-            elif issubclass(kind, (staticmethod, classmethod, property)) or (
-                (kind is dict or kind is list or kind is tuple) and len(item) <= _LONGEST_TABLE
-            ):
-                inner += gc.get_referents(item)
-        level = inner
+def _codes_in(namespace: dict[str, Any]) -> list[types.CodeType]:
+    """Return the code of the functions that a module defines and holds, also in classes, tables and decorators."""
+
+    def members(item: Any) -> Iterable[Any]:
+        kind = type(item)
+        if kind is types.FunctionType:
+            return gc.get_referents(*item.__closure__ or ())
+        if issubclass(kind, type):
+            return list(vars(item).values()) if vars(item).get("__module__") == namespace.get("__name__") else ()
+        is_table = (kind is dict or kind is list or kind is tuple) and len(item) <= _LONGEST_TABLE
+        return gc.get_referents(item) if is_table or issubclass(kind, (staticmethod, classmethod, property)) else ()
+
+    found = walk(list(namespace.values()), members, _NESTING)
+    return [item.__code__ for item in found if type(item) is types.FunctionType and item.__globals__ is namespace]

@@ -1,4 +1,6 @@
-"""Keeps our saved-tensor hooks on top of each thread's stack, composed with whatever lies beneath.
+"""This module keeps our saved-tensor hooks on top of each thread's stack, composed with whatever lies beneath.
+
+`engine.py` switches it on, and session/ starts each backward through it.
 
 NOTE [ Hooks on every thread ]
 
@@ -37,12 +39,13 @@ from gradsafe_plugins._torch.hooks import (
     wrap_stack,
 )
 from gradsafe_plugins.errors import our_code
-from gradsafe_plugins.saved.other_hooks import Layer, Layers
+from gradsafe_plugins.saved.calls import Calls
+from gradsafe_plugins.saved.other_hooks import OtherHooks, compose
 from gradsafe_plugins.saved.pack_hook import PackHook
 
-_EARLIER_HOOKS = "saved-tensor hooks were active before gradsafe started; saves under them were not watched"
-_TRANSFORMS = "torch.func transforms allow no saved-tensor hooks, so what they save was not watched"
-_ONLY_FORWARDS = "a thread ran forward passes while another one trained; what it saved was not watched"
+_EARLIER_HOOKS = "saved-tensor hooks were active before gradsafe started; tensors saved under them were not checked"
+_TRANSFORMS = "torch.func transforms allow no saved-tensor hooks, so what they save was not checked"
+_ONLY_FORWARDS = "a thread ran forward passes while another one trained; what it saved was not checked"
 # The threads of these modules never train, and some live until the process ends.
 _SERVICE_THREADS = (
     "tqdm.",
@@ -56,24 +59,23 @@ _SERVICE_THREADS = (
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.layers: list[Layer] = []
+        self.others: list[OtherHooks] = []  # the pairs that the program has pushed
         self.ours: Pair | None = None  # the pair of ours that is on top
         self.in_engine = False  # within a backward, and outside any callback
         self.disabled = False  # inside torch.func
         self.is_compiling = False
-        self.blocked = False  # under hooks that predate us and that this torch does not let us see
+        self.blocked = False  # under hooks that predate us and that this torch has no function to show
         self.borrows = on_engine_thread()  # its hooks are handed to it anew for each node
-        self.changes = 0  # that such a thread has made and not yet undone
+        self.changes = 0  # how many changes such a thread has made and not yet undone
         self.known_to: Replacements | None = None  # the wrappers that have followed its stack
 
 
 class HookStack:
-    """Serves one checker at a time."""
+    """This class pushes and pops our hooks, for one checker at a time."""
 
     def __init__(self) -> None:
-        self.was_disabled = False  # so that some tensors may have been saved without us
-        self._layers: Layers | None = None
-        self._on_blind: Callable[[str], None] = lambda _: None
+        self.was_disabled = False  # some tensors may have been saved without our hooks
+        self._calls: Calls | None = None
         self._is_on = False
         self._thread = _Thread()
         self._hooked: set[threading.Thread] = set()
@@ -85,29 +87,23 @@ class HookStack:
     def is_blocked(self) -> bool:
         return self._thread.blocked
 
-    def serve(self, replacements: Replacements, layers: Layers, on_blind: Callable[[str], None]) -> None:
+    def serve(self, replacements: Replacements, calls: Calls) -> None:
         """Follow the stacks until `replacements` are restored. The hooks themselves wait for `switch_on`."""
         replacements.after_restoring(self._release)
-        self._layers, self._on_blind, self.was_disabled, self._most_hooked = layers, on_blind, False, 1
+        self._calls, self.was_disabled, self._most_hooked = calls, False, 1
         self._thread.borrows = False
         if self._replacements is None:
             self._stack, self._replacements = Stack(), Replacements()
-            wrap_stack(
-                self._replacements,
-                push=self._on_push,
-                pop=self._on_pop,
-                top=self._on_top,
-                disable=self._on_disable,
-                enable=self._on_enable,
-            )
+            wrap_stack(self._replacements, push=self._on_push, pop=self._on_pop, top=self._on_top)
+            wrap_stack(self._replacements, disable=self._on_disable, enable=self._on_enable)
         self.sync()
         if self._thread.blocked:
-            on_blind(_EARLIER_HOOKS)
-        self._wrap_thread_start(replacements)
+            calls.saves.on_blind(_EARLIER_HOOKS)
+        replacements.wrap(threading.Thread, "start", self._start_thread)
         wrap_tracing(replacements, self._while_compiling)
 
     def _release(self) -> None:
-        self._layers, self._on_blind = None, lambda _: None
+        self._calls = None
         self.sync()
 
     def switch_on(self, replacements: Replacements) -> None:
@@ -117,32 +113,22 @@ class HookStack:
 
     def leave_thread(self) -> None:
         """Take our hooks off this thread until it trains."""
-        if self._layers is not None:
-            self._layers.running.thread.trains, self.was_disabled = False, True
-            self._on_blind(_ONLY_FORWARDS)
+        if self._calls is not None:
+            self._calls.loop.running.thread.trains, self.was_disabled = False, True
+            self._calls.saves.on_blind(_ONLY_FORWARDS)
             self.sync()
 
-    def _wrap_thread_start(self, replacements: Replacements) -> None:
-        original = threading.Thread.start
+    def _start_thread(self, start: Callable[[Any], None], thread: Any) -> None:
+        modules = type(thread).__module__, str(getattr(getattr(thread, "_target", None), "__module__", ""))
+        if thread.ident is None and not any(module.startswith(_SERVICE_THREADS) for module in modules):
+            running = self._calls and self._calls.callbacks.thread.calls
+            thread.run = functools.partial(self._run_thread, thread, vars(thread).get("run"), running)
+        start(thread)
 
-        @functools.wraps(original)
-        def start(thread: Any) -> None:
-            modules = type(thread).__module__, str(getattr(getattr(thread, "_target", None), "__module__", ""))
-            if (
-                replacements.live
-                and thread.ident is None
-                and not any(it.startswith(_SERVICE_THREADS) for it in modules)
-            ):
-                calls = self._layers and self._layers.calls.callbacks.thread.calls
-                thread.run = functools.partial(self._run_thread, thread, vars(thread).get("run"), calls)
-            original(thread)
-
-        replacements.replace(threading.Thread, "start", start)
-
-    def _run_thread(self, thread: Any, own_run: Callable[[], None] | None, calls: Any) -> None:
-        if calls and self._layers:  # a recomputation has started it, as with DataParallel
-            self._layers.calls.callbacks.thread.calls = calls
-            self._layers.running.thread.backward = next(reversed(self._layers.running.backwards), None)
+    def _run_thread(self, thread: Any, own_run: Callable[[], None] | None, running: Any) -> None:
+        if running and self._calls:  # a recomputation has started it, as with DataParallel
+            self._calls.callbacks.thread.calls = running
+            self._calls.loop.running.thread.backward = next(reversed(self._calls.callbacks.backwards), None)
         del thread.run
         if own_run is not None:
             thread.run = own_run
@@ -156,26 +142,26 @@ class HookStack:
 
     def sync(self) -> None:
         """Bring this thread's hooks in line with what is wanted. Inside a backward, only balanced changes last."""
-        thread, layers = self._thread, self._layers
+        thread, calls = self._thread, self._calls
         if (thread.borrows and not thread.changes) or self._replacements is None:
             return
-        if thread.known_to is not self._replacements and layers is not None:
-            self._look(layers)
+        if thread.known_to is not self._replacements and calls is not None:
+            self._look(calls)
         wanted = None
-        if layers is not None and self._is_on and not (thread.disabled or thread.is_compiling or thread.blocked):
-            if thread.layers and thread.layers[-1].maker is not layers:
-                thread.layers[-1] = layers.over(thread.layers[-1].theirs)  # it is an earlier checker's
-            is_off = thread.in_engine or layers.running.thread.trains is False
-            wanted = thread.layers[-1].ours if thread.layers else None if is_off else layers.pack_hook.pair
+        if calls is not None and self._is_on and not (thread.disabled or thread.is_compiling or thread.blocked):
+            if thread.others and thread.others[-1].calls is not calls:
+                thread.others[-1] = compose(calls, thread.others[-1].theirs)  # it is an earlier checker's
+            is_off = thread.in_engine or calls.loop.running.thread.trains is False
+            wanted = thread.others[-1].ours if thread.others else None if is_off else calls.pack_hook.pair
         if wanted is not thread.ours:
             self._step_aside()
             if wanted is not None:
-                if not NESTS and thread.layers:
+                if not NESTS and thread.others:
                     self._stack.pop()
                 self._switch(wanted, is_on=True)
                 if not thread.borrows:
                     self._hooked.add(threading.current_thread())
-        if layers is None:
+        if calls is None:
             self._remove_wrappers()
 
     def _remove_wrappers(self) -> None:
@@ -199,8 +185,8 @@ class HookStack:
             self._end_change()
 
     def without_ours(self, action: Callable[[], None]) -> None:
-        """This does nothing under someone else's hooks."""
-        if not self._thread.layers and not self._thread.blocked:
+        """Call `action` with no hooks on. Under someone else's hooks, do not call it at all."""
+        if not self._thread.others and not self._thread.blocked:
             self.launch(action, hooked=False)
 
     @contextlib.contextmanager
@@ -226,14 +212,14 @@ class HookStack:
         try:
             thread.in_engine = not hooked
             self.sync()
-            state, depth = dict(vars(thread)), len(thread.layers)
+            state, depth = dict(vars(thread)), len(thread.others)
             thread.changes = 0
             try:
                 return run()
             finally:
                 vars(thread).update(state)  # meanwhile it may have served other backwards
-                while len(thread.layers) > depth:  # the engine drops hooks that a callback has left on
-                    thread.layers.pop().close()
+                while len(thread.others) > depth:  # the engine drops hooks that a callback has left on
+                    thread.others.pop().close()
                     make_up_for_pop(thread.ours)
         finally:
             thread.in_engine = before
@@ -242,33 +228,33 @@ class HookStack:
     def _begin_change(self) -> None:
         thread = self._thread
         is_unknown = thread.known_to is not self._replacements or (thread.borrows and not thread.changes)
-        if is_unknown and self._layers is not None:
-            self._look(self._layers)
+        if is_unknown and self._calls is not None:
+            self._look(self._calls)
         thread.changes += 1
 
     def _end_change(self) -> None:
-        # A borrowed pair is put back: on old torch, the thread would otherwise drop a reference that it never took.
+        # A borrowed pair is put back: before torch 2.5, the thread would otherwise drop a reference it never took.
         try:
             self.sync()
         finally:
             self._thread.changes = max(self._thread.changes - 1, 0)
 
-    def _look(self, layers: Layers) -> None:
+    def _look(self, calls: Calls) -> None:
         """Learn this thread's state from torch."""
         thread = self._thread
         thread.known_to, thread.disabled = self._replacements, not hooks_are_allowed()
         top = None if thread.disabled else self._stack.top()
         owner = top and getattr(top[0], "__self__", None)
-        thread.layers, thread.ours, thread.blocked = [], None, top is UNKNOWN_PAIR
+        thread.others, thread.ours, thread.blocked = [], None, top is UNKNOWN_PAIR
         thread.in_engine = thread.borrows and not isinstance(owner, PackHook)
         if top is None or thread.blocked:
             return
         if isinstance(owner, PackHook):
             thread.ours = owner.pair
-        elif isinstance(owner, Layer):
-            thread.ours, thread.layers = owner.ours, [owner]
+        elif isinstance(owner, OtherHooks):
+            thread.ours, thread.others = owner.ours, [owner]
         else:
-            thread.layers = [layers.over(top)]
+            thread.others = [compose(calls, top)]
 
     def _step_aside(self) -> None:
         thread = self._thread
@@ -276,8 +262,8 @@ class HookStack:
             self._switch(thread.ours, is_on=False)
             if not thread.borrows:
                 self._hooked.discard(threading.current_thread())
-            if not NESTS and thread.layers:
-                self._stack.push(*thread.layers[-1].theirs)
+            if not NESTS and thread.others:
+                self._stack.push(*thread.others[-1].theirs)
 
     def _switch(self, ours: Pair, is_on: bool) -> None:
         """Push or pop our pair. Ctrl-C may come on either side of torch's call, and then only torch knows the state."""
@@ -299,8 +285,8 @@ class HookStack:
             push(*theirs)
             try:
                 with our_code():
-                    pair, layers = (theirs[0], theirs[1]), self._layers
-                    self._thread.layers.append(layers.over(pair) if layers and self._is_on else Layer(None, pair))
+                    pair, calls = (theirs[0], theirs[1]), self._calls if self._is_on else None
+                    self._thread.others.append(OtherHooks(None, pair) if calls is None else compose(calls, pair))
             except BaseException:
                 self._stack.pop()
                 raise
@@ -315,16 +301,16 @@ class HookStack:
         try:
             pop()
             thread.blocked = False
-            if thread.layers:
+            if thread.others:
                 with our_code():
-                    thread.layers.pop().close()
+                    thread.others.pop().close()
         finally:
             self._end_change()
 
     def _on_top(self, top: Callable[..., Pair | None], *args: Any) -> Pair | None:
         found = top(*args)
         owner = found and getattr(found[0], "__self__", None)
-        return owner.theirs if isinstance(owner, Layer) else None if isinstance(owner, PackHook) else found
+        return owner.theirs if isinstance(owner, OtherHooks) else None if isinstance(owner, PackHook) else found
 
     def _on_disable(self, disable: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         thread = self._thread
@@ -332,8 +318,8 @@ class HookStack:
             disable(*args, **kwargs)
             return
         self._begin_change()
-        if thread.ours is not None and not thread.layers and "torch.func" in str(args):
-            self._on_blind(_TRANSFORMS)
+        if self._calls and thread.ours is not None and not thread.others and "torch.func" in str(args):
+            self._calls.saves.on_blind(_TRANSFORMS)
         self._step_aside()
         try:
             disable(*args, **kwargs)

@@ -1,4 +1,7 @@
-"""Finds the line that writes through a NumPy alias, by comparing the tensor with its copy after every line."""
+"""This module finds the line that writes through a NumPy alias, by comparing the tensor with its copy after each line.
+
+`tensors.py` and `writes.py` hand it the records that NumPy can reach, and session/ says which lines deserve the cost.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +16,15 @@ from gradsafe_plugins.loop.events import Write
 from gradsafe_plugins.saved.records import Saved
 from gradsafe_plugins.source.places import NOWHERE, Line, Place, here, is_user_frame, line_of, user_frames
 
-_SECONDS = 5.0  # spent comparing, in a whole run
+_SECONDS = 5.0  # the most that a whole run spends on comparing
 
 
 class NumpyWrites:
-    """Tracing is dear, so it is aimed only at the lines whose saved tensors have been seen to change."""
+    """Tracing is slow, so this class traces only after the lines whose saved tensors have been seen to change."""
 
     def __init__(self) -> None:
+        self.suspects_all = False
         self._suspects: set[Line | None] = set()
-        self._suspects_all = False
         self._known: dict[Line | None, Write] = {}
         self._watched: set[weakref.ref[Saved]] = set()
         self._frames: list[FrameType] = []
@@ -32,15 +35,12 @@ class NumpyWrites:
     def suspect(self, victim: Place) -> None:
         self._suspects.add(line_of(victim))
 
-    def suspect_all(self, everything: bool) -> None:
-        self._suspects_all = everything
-
     def watch(self, saved: Saved) -> None:
         victim = line_of(saved.place)
         if victim in self._known and saved.damage is not None and not saved.damage.write.certain:
             saved.damage.write = self._known[victim]
             return
-        if not (self._suspects_all or victim in self._suspects) or self._seconds_left <= 0:
+        if not (self.suspects_all or victim in self._suspects) or self._seconds_left <= 0:
             return
         if sys.gettrace() is None:  # a debugger or coverage tool keeps its place
             self._position = here()

@@ -1,4 +1,7 @@
-"""Undoes what having saved-tensor hooks on would change for a correct program."""
+"""This module undoes what having saved-tensor hooks on would change for a correct program. `engine.py` installs it.
+
+Under hooks, autograd hands out new objects, refuses hooks on one saved tensor, and misses changes of flags.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,8 @@ from gradsafe_plugins._torch.tensors import (
     version_of,
 )
 from gradsafe_plugins.loop.graph import fields_among, nodes_in
-from gradsafe_plugins.saved.other_hooks import Layers
+from gradsafe_plugins.saved.calls import Calls
+from gradsafe_plugins.saved.other_hooks import compose
 from gradsafe_plugins.saved.records import Saved
 from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.source.reach import storages_held
@@ -34,41 +38,35 @@ def records_in(field: saved_tensors.Field, saves: SavedTensors) -> list[Saved]:
     return saves.collect(saved_tensors.Field.unpack, field, probing=True)[1]
 
 
-def own_outputs(tensor: Tensor, saves: SavedTensors) -> list[Saved]:
-    """Return the records that the node which made `tensor` keeps."""
-    fields = () if tensor.grad_fn is None else saved_tensors.fields_of(tensor.grad_fn)
-    return [saved for field in fields if field.may_hold_outputs for saved in records_in(field, saves)]
+def records_as_input(tensor: Tensor, saves: SavedTensors) -> list[Saved]:
+    """Return the records of this very tensor, other than those of the node that made it."""
+    records = [saved for saved in saves.records_in(storage_key(tensor)) if saved.is_record_of(tensor)]
+    fields = saved_tensors.fields_of(tensor.grad_fn) if records and tensor.grad_fn is not None else ()
+    outputs = [saved for field in fields if field.may_hold_outputs for saved in records_in(field, saves)]
+    return [saved for saved in records if saved not in outputs]
 
 
 class Originals:
-    """Under hooks, autograd hands out new objects, refuses hooks on one saved tensor, and misses changes of flags."""
+    """This class hands Python code the tensors that it would get without our hooks."""
 
-    def __init__(self, layers: Layers) -> None:
-        self._saves = layers.saves
-        self._layers = layers
-        self._callbacks = layers.calls.callbacks
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._saves = calls.saves
+        self._callbacks = calls.callbacks
 
     def install(self, replacements: Replacements) -> None:
-        """What a graph needs for as long as it may have records."""
+        """Install what a graph needs for as long as it may have records."""
         saved_tensors.wrap_saved_tensors(replacements, self._hand_back_originals)
-        original = saved_tensors.SAVED_TENSOR.register_hooks
-
-        def register_hooks(raw: Any, *hooks: Any) -> None:
-            if replacements.live and len(hooks) == 2 and all(map(callable, hooks)):
-                self._register_hooks(original, raw, *hooks)
-            else:
-                original(raw, *hooks)
-
-        replacements.replace(saved_tensors.SAVED_TENSOR, "register_hooks", register_hooks)
+        replacements.wrap(saved_tensors.SAVED_TENSOR, "register_hooks", self._register_hooks)
 
     def install_while_recording(self, replacements: Replacements) -> None:
         saved_tensors.wrap_getters(replacements, self._hand_back_originals)
         call_before(replacements, Tensor, "detach_", self._before_detach)
 
     def follow_changed_flags(self, roots: list[Node]) -> None:
-        """A double backward goes by a saved weight's `requires_grad` as it is now; under hooks, as it was.
+        """Hand back to PyTorch each saved weight whose `requires_grad` has changed. No hooks may be on meanwhile.
 
-        Such tensors go back to PyTorch. No hooks may be on during this call.
+        A double backward goes by that flag as it is now, but under hooks as it was at the save.
         """
         for field in fields_among(nodes_in(roots)):
             for raw in field.raw:
@@ -81,13 +79,13 @@ class Originals:
         return records[0] if records else None
 
     def _register_hooks(self, register: Callable[..., None], raw: Any, *theirs: Any) -> None:
-        saved = self._record_in(raw)
-        if saved is not None and saved.redirect is not None:
-            register(raw, *theirs)  # a second pair, which torch refuses
+        is_pair = len(theirs) == 2 and all(map(callable, theirs))
+        saved = self._record_in(raw) if is_pair else None
+        if not is_pair or (saved is not None and saved.redirect is not None):
+            register(raw, *theirs)  # torch refuses a second pair
             return
-        layer = self._layers.over((theirs[0], theirs[1]))
-        assert layer.ours is not None
-        pack, unpack = layer.ours
+        hooks = compose(self._calls, (theirs[0], theirs[1]))
+        pack, unpack = hooks.pack, hooks.unpack
         try:
             if saved is None:
                 register(raw, pack, unpack)
@@ -97,21 +95,21 @@ class Originals:
                 entry = pack(saved.original if isinstance(saved.original, Tensor) else saved.tensor.detach())
             if version_of(saved.tensor) != version:
                 raise RuntimeError(saved_tensors.PACK_WRITES_ERROR)
-            saved.redirect_to(functools.partial(unpack, entry), stand_in(saved.tensor))
+            saved.redirect, saved.tensor = functools.partial(unpack, entry), stand_in(saved.tensor)
+            saved.version, saved.ignored_by_backward = version_of(saved.tensor), True
+            saved.original = saved.checksum = None
+            saved.set_damage(None)
         finally:
-            layer.close()
+            hooks.close()
 
     def _before_detach(self, tensor: Tensor) -> None:
         if type(tensor) is Tensor and tensor.grad_fn is not None and base_of(tensor) is None:
-            records = self._saves.records_in(storage_key(tensor))
-            records = [saved for saved in records if saved.is_record_of(tensor) and not saved.by_value]
-            outputs = own_outputs(tensor, self._saves) if records else []
-            for saved in records:
-                if saved not in outputs:
+            for saved in records_as_input(tensor, self._saves):
+                if not saved.by_value:
                     saved.detached, saved.is_simple = True, False
 
     def _hand_back_originals(self, getter: Callable[[Node], Any], node: Node) -> Any:
-        """Custom Functions and memory counters expect their own tensors, with their attributes."""
+        """Return a node's saved tensors. Functions and memory counters expect their own objects, with attributes."""
         if is_traced() or self._saves.is_probing:
             return getter(node)
         found, records = self._saves.collect(getter, node)
@@ -124,7 +122,7 @@ class Originals:
             suspect[1].append(self._saves.checksums.suspect([it for it in tensors if it is not None], suspect[0]))
         calls = self._callbacks.running and self._callbacks.thread.calls
         if calls and (calls[-1].callback.recomputes or calls[-1].checks is not None):
-            self._layers.calls.recomputations.note_unpacked(calls[-1], tensors)
+            self._calls.recomputations.note_unpacked(calls[-1], tensors)
         # Torch 2 skips the hooks for Python numbers, and other hooks hand out what they would without us.
         if len(records) != sum(item is not None for item in tensors) or any(saved.by_value for saved in records):
             return found
@@ -136,10 +134,9 @@ class Originals:
         original = saved.original
         if original is None:
             return tensor
-        live = saved.tensor if saved.damage is None or saved.damage.rebound is None else saved.damage.rebound
-        is_live = saved.is_simple or storage_key(tensor) == storage_key(live)
+        is_live = saved.is_simple or storage_key(tensor) == storage_key(saved.live)
         if type(original) is not dict:
-            if is_live or saved.damage is None or saved.is_kept_by(node) or self._layers.running.current() is None:
+            if is_live or saved.damage is None or saved.is_kept_by(node) or self._calls.loop.running.current() is None:
                 return original  # type: ignore[no-any-return]
             self._hand_out_copy(tensor, original, saved)
             return tensor
@@ -155,13 +152,13 @@ class Originals:
         return tensor
 
     def _hand_out_copy(self, copy: Tensor, leaf: Tensor, saved: Saved) -> None:
-        """The copy gets the leaf's attributes and its `.grad`. Any other change that is made to it would be lost."""
+        """Give a copy the leaf's attributes and its `.grad`. Any other change that is made to it would be lost."""
         assert saved.damage is not None
         copy.__dict__ = vars(leaf) if type(leaf) in PLAIN_TYPES else {**vars(leaf), **vars(copy)}
         others = [value for name, value in vars(copy).items() if "grad" not in name]  # all but a `main_grad`
         held = storages_held(others)
         if held is None or held - set(memory_keys(copy)):
-            self._layers.running.forbid_repairs(_HOLDS_TENSOR)
+            self._calls.loop.running.forbid_repairs(_HOLDS_TENSOR)
         for call in self._callbacks.thread.calls[-1:] if saved.damage.copy and copy.is_leaf else ():
             if leaf.grad is not None and leaf.grad.shape == copy.shape:
                 copy.grad = leaf.grad

@@ -1,4 +1,6 @@
-"""Stands in for other people's saved-tensor hooks, such as `save_on_cpu` and a non-reentrant checkpoint's.
+"""This module stands in for other people's saved-tensor hooks, such as `save_on_cpu` and a non-reentrant checkpoint's.
+
+`hook_stack.py` calls `compose` for each pair that the program pushes, and pushes the resulting pair on top of it.
 
 NOTE [ Composing with other hooks ]
 
@@ -17,7 +19,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 from typing import Any
 
 import torch
@@ -28,69 +29,45 @@ from gradsafe_plugins._torch.entry_points import REBINDING
 from gradsafe_plugins._torch.equality import same_values
 from gradsafe_plugins._torch.hooks import Pair, Probe, is_checkpoints
 from gradsafe_plugins._torch.sums import sums_of
-from gradsafe_plugins._torch.tensors import PLAIN_TYPES, WeakStorage, has_memory, storage_holders, storage_key
+from gradsafe_plugins._torch.tensors import (
+    PLAIN_TYPES,
+    WeakStorage,
+    has_memory,
+    identity_of,
+    storage_holders,
+    storage_key,
+)
 from gradsafe_plugins.errors import our_code
-from gradsafe_plugins.loop.running import Running
 from gradsafe_plugins.saved.callbacks import Call, Callback, Kind
 from gradsafe_plugins.saved.calls import Calls
-from gradsafe_plugins.saved.pack_hook import PackHook
 from gradsafe_plugins.saved.recomputed_values import Forward
 from gradsafe_plugins.saved.records import Saved
-from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.source.places import NOWHERE, SAVE_DEPTH
 
 _SEARCH_DEPTH = 3
 
 
-class _Thread(threading.local):
-    unpacking: _Checkpoint | None = None
+def compose(calls: Calls, theirs: Pair) -> OtherHooks:
+    """Return the object whose pair, `ours`, stands in for their pair of hooks."""
+    calls.has_met_hooks = True
+    if not (calls.knows_checkpoints and is_checkpoints(theirs[0])):
+        return _UsersHooks(calls, theirs)
+    # The hooks that a checkpoint pushes while it unpacks are those of its recomputation.
+    checkpoint, calls.callbacks.thread.unpacking = calls.callbacks.thread.unpacking, None
+    return _Checkpoint(calls, theirs) if checkpoint is None else _Recomputation(calls, theirs, checkpoint)
 
 
-class Layers:
-    """Makes the layer for a pair of hooks."""
+class OtherHooks:
+    """This holds a pair of someone else's hooks. If `calls` is None, no checker runs, and there is no pair of ours."""
 
-    def __init__(
-        self, saves: SavedTensors, pack_hook: PackHook, calls: Calls, running: Running, knows_checkpoints: bool
-    ) -> None:
-        self.saves = saves
-        self.pack_hook = pack_hook
-        self.calls = calls
-        self.running = running
-        self.knows_checkpoints = knows_checkpoints
-        self.has_met_hooks = False
-        self.thread = _Thread()
-
-    def over(self, theirs: Pair) -> Layer:
-        self.has_met_hooks = True
-        if not (self.knows_checkpoints and is_checkpoints(theirs[0])):
-            return _UsersHooks(self, theirs)
-        # The hooks that a checkpoint pushes while it unpacks are those of its recomputation.
-        checkpoint, self.thread.unpacking = self.thread.unpacking, None
-        return _Checkpoint(self, theirs) if checkpoint is None else _Recomputation(self, theirs, checkpoint)
-
-
-class Layer:
-    """A pair of someone else's hooks, and the pair of ours that stands in for it. This base class has none."""
-
-    ours: Pair | None = None
-
-    def __init__(self, maker: Layers | None, theirs: Pair) -> None:
-        self.maker = maker
+    def __init__(self, calls: Any, theirs: Pair) -> None:
+        self.calls: Calls = calls
         self.theirs = theirs
+        self.ours: Pair | None = None if calls is None else (self.pack, self.unpack)
 
     def close(self) -> None:
-        """It has left the stack."""
+        """Finish up, since their hooks have left the stack."""
         self.ours = None  # a cycle would keep a checkpoint's inputs until the next collection
-
-
-class _Composed(Layer):
-    """A layer with a pair of ours."""
-
-    def __init__(self, layers: Layers, theirs: Pair) -> None:
-        super().__init__(layers, theirs)
-        self.ours = self.pack, self.unpack
-        self._layers = layers
-        self._saves = layers.saves
 
     def pack(self, tensor: Tensor) -> Any:
         raise NotImplementedError
@@ -98,7 +75,7 @@ class _Composed(Layer):
     def unpack(self, entry: Any) -> Any:
         if in_dynamo():  # compiled autograd traces this
             return self.theirs[1](entry[0])
-        if self._saves.is_probing:
+        if self.calls.saves.is_probing:
             raise RuntimeError("unpacking for a look would run someone else's hook")
         return self._unpack(*entry)
 
@@ -106,13 +83,13 @@ class _Composed(Layer):
         return self.theirs[1](packed)
 
 
-class _UsersHooks(_Composed):
-    """Hooks of unknown purpose. They may keep the tensor, copy it, or recompute it."""
+class _UsersHooks(OtherHooks):
+    """These hooks have an unknown purpose. They may keep the tensor, copy it, or recompute it."""
 
     def pack(self, tensor: Tensor) -> Any:
         if type(tensor) is Probe:
             return tensor.answer((self.pack, self.unpack))
-        record = functools.partial(self._layers.pack_hook.pack_in_detail, tensor, sys._getframe().f_back)
+        record = functools.partial(self.calls.pack_hook.pack_in_detail, tensor, sys._getframe().f_back)
 
         def count_references() -> int:  # in one place, since Python 3.14 counts the call's own on some lines only
             return sys.getrefcount(tensor) + storage_holders(tensor)
@@ -132,45 +109,66 @@ class _UsersHooks(_Composed):
             if is_kept and not keep:
                 view = saved.tensor, tensor.device, tensor.stride(), int(tensor.storage_offset())
                 saved.revive, saved.key = functools.partial(WeakStorage(tensor).view, *view), storage_key(tensor)
-                self._saves.intact.add(saved.key, saved)
-            callback = self._layers.calls.callbacks.add(Kind.UNPACK, saved.known_place or NOWHERE)
-            if not keep and self._layers.calls.values.is_on:
+                self.calls.saves.intact.add(saved.key, saved)
+            callback = self.calls.callbacks.add(Kind.UNPACK, saved.known_place or NOWHERE)
+            if not keep and self.calls.values.is_on:
                 callback.forward = sums_of(tensor)
             return packed, saved, callback
 
     def _unpack(self, packed: Any, saved: Saved, callback: Callback) -> Any:
         their_pack, their_unpack = self.theirs
-        result = self._layers.calls.run_unpack(callback, their_unpack, packed, saved)
+        result = self._run_theirs(packed, saved, callback)
         with our_code():
-            if callback.forward and isinstance(result, Tensor) and self._layers.calls.callbacks.recomputing:
-                self._layers.calls.values.note_repacked(callback.forward, result)
+            if callback.forward and isinstance(result, Tensor) and self.calls.callbacks.recomputing:
+                self.calls.values.note_repacked(callback.forward, result)
             if _has_coped(saved, result):
                 return result
             if not isinstance(result, Tensor) or storage_key(result) != storage_key(saved.tensor):
                 saved.checksum = None  # backward reads other memory
             if saved.damage is not None and saved.damage.write.operation in REBINDING and isinstance(result, Tensor):
                 saved.damage.rebound = result  # their hooks may have kept the very tensor whose shape has changed
-        values = self._saves.unpack(saved)
+        values = self.calls.saves.unpack(saved)
         if values is saved.tensor:
             return result
         with torch.no_grad():
             packed = their_pack(values)
         return their_unpack(packed)
 
+    def _run_theirs(self, packed: Any, saved: Saved, callback: Callback) -> Any:
+        """Call their unpack hook as a callback. `saved` answers for the tensor that they were given."""
+        calls, unpack = self.calls, self.theirs[1]
+        call = calls.begin(callback, sys._getframe(), lambda: (packed, unpack))
+        if saved.damage is not None and saved.damage.rebound is not None:
+            call.answered = identity_of(saved.damage.rebound)
+        elif saved.damage and saved.damage.copy and saved.original is not None:  # it may have got new data since
+            call.answered = identity_of(saved.original) if isinstance(saved.original, Tensor) else saved.identity
+        try:
+            result = unpack(packed)
+            if (
+                calls.callbacks.log.latest > callback.serial
+                and calls.callbacks.backwards
+                and isinstance(result, Tensor)
+            ):
+                with our_code():
+                    if storage_key(result) != storage_key(saved.tensor):
+                        calls.recomputations.note_kept(call, [result])
+            return result
+        finally:
+            calls.end(call)
 
-class _Checkpoint(_Composed):
-    """One call of a non-reentrant checkpoint, from its forward until it can no longer be recomputed."""
 
-    def __init__(self, layers: Layers, theirs: Pair) -> None:
-        super().__init__(layers, theirs)
-        callbacks = layers.calls.callbacks
-        self.callback = layers.calls.add(Kind.CHECKPOINT, callbacks.place(SAVE_DEPTH), theirs, theirs[1])
+class _Checkpoint(OtherHooks):
+    """This follows one call of a non-reentrant checkpoint, from its forward until it can no longer be recomputed."""
+
+    def __init__(self, calls: Calls, theirs: Pair) -> None:
+        super().__init__(calls, theirs)
+        self.callback = calls.add(Kind.CHECKPOINT, calls.callbacks.place(SAVE_DEPTH), theirs, theirs[1])
         self.recomputed: dict[int, Saved] = {}  # by position among the saves
         self.call: Call | None = None  # the last recomputation
-        if layers.calls.values.is_on:
+        if calls.values.is_on:
             self.callback.forward = Forward()
-        self.reads_before = 0  # of the backward, when the last unpack began
-        self._open = callbacks.thread.checkpoints
+        self.reads_before = 0  # how many reads the backward had when the last unpack began
+        self._open = calls.callbacks.thread.checkpoints
         self._open.append(self.callback)
         for callback in self._open if len(self._open) > 1 else ():
             callback.is_nested = True
@@ -183,29 +181,29 @@ class _Checkpoint(_Composed):
     def pack(self, tensor: Tensor) -> Any:
         if type(tensor) is Probe:
             return tensor.answer((self.pack, self.unpack))
-        pack_hook = self._layers.pack_hook
+        pack_hook = self.calls.pack_hook
         first = None if pack_hook.detailed_from else pack_hook.pack_in_detail(tensor, sys._getframe().f_back, False)
         if self.callback.forward is not None:
             with our_code():
                 place = first.place if first else self.callback.place
-                self._layers.calls.values.note_forward_save(self.callback.forward, tensor, place)
+                self.calls.values.note_forward_save(self.callback.forward, tensor, place)
         self.callback.saves = count = self.callback.saves + 1
         return self.theirs[0](tensor), first, count - 1
 
     def _unpack(self, packed: Any, first: Saved | None, position: int) -> Any:
-        thread, backwards = self._layers.thread, self._layers.running.backwards
+        thread, backwards = self.calls.callbacks.thread, self.calls.callbacks.backwards
         self.reads_before = len(backwards[-1].reads) if backwards else 0
         outer, thread.unpacking, earlier = thread.unpacking, self, self.call
-        self._saves.thread.callbacks += 1  # the recomputation may write to its inputs
+        self.calls.saves.thread.callbacks += 1  # the recomputation may write to its inputs
         try:
             result = self.theirs[1](packed)
         except Exception as error:
             if self.call is not None and self.call is not earlier:
                 with our_code():
-                    self._layers.calls.values.note_failure(self.call, error, self.recomputed)
+                    self.calls.values.note_failure(self.call, error, self.recomputed)
             raise
         finally:
-            self._saves.thread.callbacks -= 1
+            self.calls.saves.thread.callbacks -= 1
             thread.unpacking = outer
         saved = self.recomputed.pop(position, None)
         if saved is None:
@@ -214,50 +212,50 @@ class _Checkpoint(_Composed):
         if first is not None:
             saved.known_place = first.place
         if self.call is not None and self.call.compared:
-            self._layers.calls.values.note_unpack(self.call, position, saved)
-        values = self._saves.unpack(saved)
+            self.calls.values.note_unpack(self.call, position, saved)
+        values = self.calls.saves.unpack(saved)
         return result if values is saved.tensor else values
 
 
-class _Recomputation(_Composed):
-    """The forward of a `_Checkpoint`, run again."""
+class _Recomputation(OtherHooks):
+    """This follows the forward of a `_Checkpoint` when it is run again."""
 
-    def __init__(self, layers: Layers, theirs: Pair, checkpoint: _Checkpoint) -> None:
-        super().__init__(layers, theirs)
+    def __init__(self, calls: Calls, theirs: Pair, checkpoint: _Checkpoint) -> None:
+        super().__init__(calls, theirs)
         self._recomputed = checkpoint.recomputed
         self._recomputed.clear()
         caller = sys._getframe(1)
         while caller.f_back is not None and caller.f_code is not _Checkpoint._unpack.__code__:
             caller = caller.f_back
-        backwards = layers.running.backwards
+        backwards = calls.callbacks.backwards
         self._input_reads = backwards[-1].reads[checkpoint.reads_before :] if backwards else []
-        self._call = layers.calls.begin(checkpoint.callback, caller, lambda: checkpoint.theirs)
+        self._call = calls.begin(checkpoint.callback, caller, lambda: checkpoint.theirs)
         self._call.builds_graph, checkpoint.call = True, self._call
-        layers.calls.values.begin(self._call)
+        calls.values.begin(self._call)
 
     def close(self) -> None:
         super().close()
         call, self._recomputed = self._call, {}
         del self._call
-        self._layers.calls.recomputations.note_copied_inputs(call, self._input_reads)
-        self._layers.calls.end(call)
+        self.calls.recomputations.note_copied_inputs(call, self._input_reads)
+        self.calls.end(call)
 
     def pack(self, tensor: Tensor) -> Any:
         if type(tensor) is Probe:
             return tensor.answer((self.pack, self.unpack))
         position = self._call.position
-        saved = self._recomputed[position] = self._layers.pack_hook.pack(tensor, 2)
+        saved = self._recomputed[position] = self.calls.pack_hook.pack(tensor, 2)
         saved.by_value, self._call.position = True, position + 1
         if tensor.requires_grad:
             saved.identity = 0  # the checkpoint keeps a detached alias, which `.data =` does not reach
         if self._call.compared is not None:
             with our_code():
-                self._layers.calls.values.note_save(self._call, position, tensor, saved)
+                self.calls.values.note_save(self._call, position, tensor, saved)
         return self.theirs[0](tensor), None, None
 
 
 def _has_coped(saved: Saved, result: Any) -> bool:
-    """Whether their hooks have kept the old values by themselves, as `allow_mutation_on_saved_tensors` does."""
+    """Return whether their hooks have kept the old values by themselves, as `allow_mutation_on_saved_tensors` does."""
     copy = saved.damage.copy if saved.damage else None
     if copy is None or not isinstance(result, Tensor) or storage_key(result) == storage_key(saved.tensor):
         return False
@@ -265,6 +263,7 @@ def _has_coped(saved: Saved, result: Any) -> bool:
 
 
 def _holds(packed: Any, key: int, depth: int) -> bool:
+    """Return whether `packed` holds this storage. This runs for each save, and cannot afford the general walker."""
     if isinstance(packed, Tensor):
         return storage_key(packed) == key
     if isinstance(packed, (list, tuple)):

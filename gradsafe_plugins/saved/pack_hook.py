@@ -1,4 +1,4 @@
-"""The pack hook, which makes the record of each saved tensor. See NOTE [ How an overwritten tensor is repaired ].
+"""The pack hook makes the record of each saved tensor. See NOTE [ How an overwritten tensor is repaired ].
 
 It runs for every saved tensor of the whole run, so its usual path calls no Python function and keeps only the
 innermost frame. It takes the detailed path, which finds the user's frames, in the window and wherever something
@@ -34,12 +34,9 @@ from gradsafe_plugins._torch.tensors import (
     without_overrides,
 )
 from gradsafe_plugins.errors import raise_as_ours
-from gradsafe_plugins.loop.origins import Origins
 from gradsafe_plugins.saved.callbacks import Callbacks
-from gradsafe_plugins.saved.numpy_writes import NumpyWrites
 from gradsafe_plugins.saved.recomputations import Recomputations
 from gradsafe_plugins.saved.records import Saved
-from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.source.places import NOWHERE, SAVE_DEPTH, Place, here
 
 _NO_ATTRIBUTES: dict[str, Any] = {}  # those that a node's output gets later may lead back to the node, and leak it
@@ -47,28 +44,19 @@ _SWEEP_EVERY = 2**16  # saves, for a program that builds graphs and runs no back
 
 
 class PackHook:
-    """`on_forward` is called at the first save after `expect_forward`, and returns whether it is satisfied."""
+    """This class holds the pack hook. After `expect_forward`, it calls `on_forward` at each save until that is true."""
 
-    def __init__(
-        self,
-        saves: SavedTensors,
-        callbacks: Callbacks,
-        recomputations: Recomputations,
-        origins: Origins,
-        numpy_writes: NumpyWrites,
-        on_forward: Callable[[], bool],
-    ) -> None:
-        self.pair: Pair = self.pack, saves.unpack
+    def __init__(self, callbacks: Callbacks, recomputations: Recomputations, on_forward: Callable[[], bool]) -> None:
+        self.pair: Pair = self.pack, callbacks.saves.unpack
         self.is_watching = False
         self.resizable: Any = None  # see `resizable_flags`
         self.for_function_until = 0  # the count of saves, once the last Function has saved its tensors
         self.function = 0  # the id of its `ctx`
         self.norms: dict[int, Sequence[Any]] = {}  # the arguments of `batch_norm`, by the id of the frame that calls it
-        self._saves = saves
+        self._saves = callbacks.saves
         self._callbacks = callbacks
         self._recomputations = recomputations
-        self._origins = origins
-        self._numpy_writes = numpy_writes
+        self._origins = callbacks.loop.origins
         self._on_forward = on_forward
         self._expects_forward = False
         self._watchers: dict[Callable[[Saved], None], int] = {}  # each with its thread
@@ -78,7 +66,7 @@ class PackHook:
         self._interrupted = False
 
     def watch_closely(self, replacements: Replacements) -> None:
-        """In the window, every save has its frames found, and its operation logged."""
+        """Find the user's frames for every save, and log its operation, until `replacements` are restored."""
         self._origins.waiting.clear()  # not earlier, since an error is explained after the hooks are off
         replacements.replace(self, "is_watching", True)
         self.detailed_from = 0
@@ -87,7 +75,7 @@ class PackHook:
         self._expects_forward, self.detailed_from = True, 0
 
     def after_event(self) -> None:
-        """This also raises a Ctrl-C that came during a save."""
+        """Expect the next forward, and raise a Ctrl-C that came during a save on torch 1."""
         self.expect_forward()
         if self._interrupted:
             self._interrupted = False
@@ -157,7 +145,7 @@ class PackHook:
             return self.pack(tensor)
 
     def pack_in_detail(self, tensor: Tensor, frame: FrameType | None = None, keep: bool = True) -> Saved:
-        """Without `keep`, the record holds none of the tensor's memory."""
+        """Return the record, with the user's frames if needed. Without `keep`, it holds no memory of the tensor."""
         saves, callbacks, kind = self._saves, self._callbacks, type(tensor)
         before, is_reachable, is_watching = self._last, keep, self.is_watching
         place = self._place(frame) if is_watching or self._watchers or frame is None else None
@@ -193,25 +181,21 @@ class PackHook:
         if callbacks.running and (calls := callbacks.thread.calls):
             if saved.checksum is not None:
                 calls[-1].noise = max(calls[-1].noise, noise_of(saved.checksum.sums))
-            if self._recomputations.needs_saves():
-                self._recomputations.note_save(calls[-1], tensor, functools.partial(self._place_unless, place, frame))
+            if self._recomputations.needs_saves():  # a closure here would make cells of its variables at every save
+                self._recomputations.note_save(calls[-1], tensor, functools.partial(self._place, frame, place))
         if self._expects_forward or self._watchers or not self.is_watching:
             self._announce(saved)
         return saved
 
-    def _place_unless(self, known: Place | None, frame: FrameType | None) -> Place:
-        """A closure in its stead would make cells of three variables at every save."""
-        return known or self._place(frame)
-
     def _copy_if_numpy(self, saved: Saved, tensor: Tensor, frame: FrameType | None) -> None:
-        if saved.ignored_by_backward or not may_be_numpy(tensor):
-            return
-        saved.known_place = saved.known_place or self._place(frame)
-        self._saves.copy_exposed(saved)
-        self._numpy_writes.watch(saved)
+        if not saved.ignored_by_backward and may_be_numpy(tensor):
+            saved.known_place = self._place(frame, saved.known_place)
+            self._saves.copy_exposed(saved)
 
-    def _place(self, frame: FrameType | None) -> Place:
-        """One operation often saves several tensors, and finding its place is the dearest part of a save."""
+    def _place(self, frame: FrameType | None, known: Place | None = None) -> Place:
+        """Return the user's frames. That is the slowest part of a save, so the saves of one operation share them."""
+        if known:
+            return known
         if self._callbacks.running or self._callbacks.backwards or frame is None:
             return self._callbacks.place(SAVE_DEPTH, frame)
         operation, last = (sequence_number(), id(frame), frame.f_lasti), self._last
@@ -227,11 +211,8 @@ class PackHook:
             saved.tensor = saved.original = tensor
             saved.required_grad = tensor.requires_grad
         else:
-            saved.tensor, saved.original, saved.identity = (
-                tensor.detach(),
-                vars(tensor) or _NO_ATTRIBUTES,
-                identity_of(tensor),
-            )
+            saved.tensor, saved.identity = tensor.detach(), identity_of(tensor)
+            saved.original = vars(tensor) or _NO_ATTRIBUTES
             self._keep_object(saved, tensor)
         saved.version, saved.serial, saved.known_place = version_of(tensor), self._saves.serial, place
         saved.is_weight = parameter_behind(tensor) is not None
@@ -239,13 +220,13 @@ class PackHook:
         return saved
 
     def _keep_object(self, saved: Saved, tensor: Tensor) -> None:
-        """A Function expects its own inputs back, also with the attributes that they get later."""
+        """Remember the user's object, since a Function expects its inputs back, with any attributes they get later."""
         saved.own = ref(tensor)
         if self._saves.count <= self.for_function_until and id(tensor.grad_fn) != self.function:
             saved.original = tensor.__dict__
 
     def note_forward(self) -> None:
-        """A graph is being built."""
+        """Call `on_forward` if it is waiting to hear that a graph is being built."""
         if self._expects_forward:
             with self._first_save:  # other threads wait here until every write is wrapped
                 if self._expects_forward and self._on_forward():

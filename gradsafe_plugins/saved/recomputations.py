@@ -1,4 +1,4 @@
-"""Finds a recomputation that uses overwritten values. This is rule 2 of NOTE [ Python code in a backward ].
+"""This module finds a recomputation that uses overwritten values: rule 2 of NOTE [ Python code in a backward ].
 
 A recomputation uses a tensor if it saves it, or if it is a weight behind one that it saves. While a line is being
 followed, torch 2 also shows what it only computes from, such as a mask that it adds.
@@ -10,6 +10,10 @@ followed, torch 2 also shows what it only computes from, such as a mask that it 
 3. So it is for a write that a non-reentrant checkpoint's own forward made after it had saved the tensor.
 4. A recomputation that repeats a write of its forward did not start from the values that the forward started from.
    That forbids repairs. A norm in training is exempt, since it computes nothing from the statistics that it updates.
+5. A reentrant checkpoint saves its input only after its forward, so no record shows a write that this forward made to
+   it. If the same line changes the values once more in the recomputation, that is a finding.
+
+The pack hook shows this module what a recomputation saves, and `writes.py` asks it which writes need a copy.
 """
 
 from __future__ import annotations
@@ -27,6 +31,7 @@ from gradsafe_plugins._torch.entry_points import BROADCAST
 from gradsafe_plugins._torch.equality import close_values
 from gradsafe_plugins._torch.modules import own_parameters
 from gradsafe_plugins._torch.tensors import (
+    DATA,
     base_of,
     describe,
     identity_of,
@@ -43,62 +48,64 @@ from gradsafe_plugins._torch.tensors import (
 from gradsafe_plugins._torch.uses import CAN_SEE_USES, Uses
 from gradsafe_plugins.loop.events import Read, Write
 from gradsafe_plugins.loop.graph import leaves_behind
-from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.report.console import debug
-from gradsafe_plugins.saved.callbacks import Call, Callbacks, Kind
-from gradsafe_plugins.saved.copies import Copies, Copy
-from gradsafe_plugins.saved.own_inputs import OwnInputs
-from gradsafe_plugins.saved.write_log import Entry
+from gradsafe_plugins.saved.callbacks import Call, Callbacks, Entry, Kind
+from gradsafe_plugins.saved.copies import Copy
 from gradsafe_plugins.source.places import SAVE_DEPTH, Line, Place, line_of, module_of, where
 from gradsafe_plugins.source.reach import storages_held
 
-RECOMPUTED = "recomputes part of the graph from it, and cannot be given its old values"
+_RECOMPUTED = "recomputes part of the graph from it, and cannot be given its old values"
 KEPT = "reads it in another way than as a saved tensor, and cannot be given its old values"
 _WRITES_AGAIN = "writes to it again during backward, so no copy holds what forward used"
 _MAY_DIFFER = "recomputes part of the graph from a tensor that {writer} overwrote"
 _NOT_COMPARED = "a checkpoint recomputed from a tensor that {writer} had written since; the values were not compared"
-_COMPARISONS = 4  # for each line, in backwards
+_COMPARISONS = 4  # how many backwards the writes of each line are compared for
 
 
 class _Checks:
-    """What is followed during one recomputation."""
+    """This holds what is followed during one recomputation."""
 
-    def __init__(self, own_inputs: OwnInputs) -> None:
-        self.own_inputs = own_inputs
-        self.inputs: list[tuple[Tensor, int]] = []  # that a Function took from `ctx.saved_tensors`, with their versions
+    def __init__(self) -> None:
+        self.inputs: list[tuple[Tensor, int]] = []  # a Function's `ctx.saved_tensors`, with their versions
         self.uses: Uses | None = None
         self.reported: set[int] = set()  # storages
         self.nodes_seen: set[Node] = set()
         self.first_node = sequence_number()  # a device's thread counts apart, so older nodes may have higher numbers
+        # The rest is for rule 5. Inputs that need no gradient are left out, since they may be counters or caches.
+        self.trainable: dict[int, list[Tensor]] = {}  # the inputs, by storage
+        self.repeats: dict[int, tuple[Tensor, Write, Copy] | None] = {}  # by identity: an input's first write again
+        self.inputs_matter = False  # a graph that saves only constants has the same gradient for any input
+        self.has_harmless_repeat = False
+        self.changed: list[tuple[Tensor, Write]] = []
 
 
 class Recomputations:
-    """Judges what each running callback uses."""
+    """This class judges what each running callback uses."""
 
-    def __init__(self, callbacks: Callbacks, copies: Copies, loop: Loop) -> None:
+    def __init__(self, callbacks: Callbacks) -> None:
         self.suspects: dict[Line | None, bool] = {}  # lines whose targets were used: whether the last was compared
         self._callbacks = callbacks
         self._log = callbacks.log
-        self._copies = copies
-        self._loop = loop
+        self._copies = callbacks.saves.copies
+        self._loop = callbacks.loop
         self._turns: dict[Line | None, tuple[int, int]] = {}  # before how many backwards it has written, and the last
-        self._met: set[Line | None] = set()  # that have written to what a checkpoint held
+        self._seen_lines: set[Line | None] = set()  # that have written to what a checkpoint held
         self._held: tuple[int, int, set[int] | None] = -1, 0, None  # backwards, the last serial searched, storages
 
     def is_followed(self, key: int, write: Write) -> bool:
-        """Whether the uses of what this write overwrites are to be followed, and the values compared."""
+        """Return whether the uses of what this write overwrites are to be followed, and the values compared."""
         line, now = line_of(write.place), self._loop.gradients.backwards
         count, last = self._turns.get(line, (0, -1))
         count += now != last
         self._turns[line] = count, now
         if count > _COMPARISONS or write.operation == BROADCAST:
             return False
-        return line in self.suspects or (
-            not (self._callbacks.backwards or write.statistics) and self._is_held(key, now)
-        )
+        if line in self.suspects:
+            return True
+        return not (self._callbacks.backwards or write.statistics) and self._is_held(key, now)
 
     def _is_held(self, key: int, now: int) -> bool:
-        """Whether a waiting checkpoint holds this storage. Each is searched once between two backwards."""
+        """Return whether a waiting checkpoint holds this storage. Each is searched once between two backwards."""
         since, searched, held = self._held if self._held[0] == now else (now, 0, set())
         recomputing, running = self._callbacks.recomputing, self._callbacks.forwards_running()
         for serial in _newer_than(searched, recomputing):
@@ -122,28 +129,39 @@ class Recomputations:
         lines = [line for line, was_compared in self.suspects.items() if line and not was_compared]
         return [_NOT_COMPARED.format(writer=f"{file}:{line}") for file, line in lines]
 
-    def _checks(self, call: Call) -> _Checks:
-        if call.checks is None:
-            call.checks = _Checks(OwnInputs(self._copies, lambda write: self._is_repeated(call, write)))
-        checks: _Checks = call.checks
-        return checks
+    def before_write(self, call: Call, target: Tensor, describe_write: Callable[[], Write]) -> None:
+        """Copy an input that a recomputation is about to overwrite from a line that its forward also ran (rule 5)."""
+        checks, key = _checks_of(call), storage_key(target)
+        call.written.add(key)
+        inputs = checks.trainable.get(key, [])
+        if inputs and describe_write().operation == "data":  # it reaches the new leaf that the function was handed
+            inputs = [target] if target.requires_grad and target.is_leaf else []
+        for tensor in inputs:
+            if identity_of(tensor) not in checks.repeats and not is_capturing():
+                write = describe_write()
+                before = self._copies.take(tensor) if write.certain and self._is_repeated(call, write) else None
+                checks.repeats[identity_of(tensor)] = None if before is None else (tensor, write, before)
 
     def _is_repeated(self, call: Call, write: Write) -> bool:
-        """Whether this line wrote in the forward too, to any storage: `.data =` gives an input a new one."""
+        """Return whether this line wrote in the forward too, to any storage: `.data =` gives an input a new one.
+
+        A line that only the recomputation runs may be refilling an offloaded input.
+        """
         own = (self._callbacks.writes_for(call.callback, key, call.began)[0] for key in list(self._log.entries))
         return any(line_of(entry.write.place) == line_of(write.place) for entries in own for entry in entries)
 
     def begin(self, call: Call) -> None:
-        """The callback is known to recompute."""
+        """Start following a callback that is known to recompute."""
 
         def on_use(tensor: Tensor) -> None:
             for outer in self._callbacks.thread.calls:
                 self._note_use(outer, tensor, storage_key(tensor), lambda: self._callbacks.place(SAVE_DEPTH))
 
-        checks = self._checks(call)
+        checks = _checks_of(call)
         for key in call.held:  # a line may have used up its turns on tensors that no checkpoint held
-            for line in {line_of(it.write.place) for it in self._log.since(key, call.callback.serial)} - self._met:
-                self._met.add(line)
+            lines = {line_of(entry.write.place) for entry in self._log.since(key, call.callback.serial)}
+            for line in lines - self._seen_lines:
+                self._seen_lines.add(line)
                 if self._turns.get(line, (0, 0))[0] > _COMPARISONS:
                     del self._turns[line]
         # Under a mode, compiled code would be compiled anew, and then save other tensors than its forward did.
@@ -151,52 +169,54 @@ class Recomputations:
             checks.uses = Uses(self._log.entries.__contains__, on_use).__enter__()
 
     def follow_reads(self, call: Call) -> None:
-        """Weights were stepped since this Function's forward, and it has kept a module through which to reach them."""
+        """Report any stepped weight that a Function's backward reads through a module on its `ctx`."""
 
         def on_use(tensor: Tensor) -> None:
-            if storage_key(tensor) not in self._checks(call).reported:
+            if storage_key(tensor) not in _checks_of(call).reported:
                 self.note_kept(call, [tensor])
 
         if CAN_SEE_USES and not has_compiled_code():
-            self._checks(call).uses = Uses(self._log.entries.__contains__, on_use, any_read=True).__enter__()
+            _checks_of(call).uses = Uses(self._log.entries.__contains__, on_use, any_read=True).__enter__()
 
     def note_unpacked(self, call: Call, tensors: Iterable[Tensor | None]) -> None:
-        """A Function's tensors are saved after its forward, so a recomputation that writes them does so twice."""
-        checks = self._checks(call)
+        """Note a Function's saved tensors. They are saved after its forward, so a recomputation writes them twice."""
+        checks = _checks_of(call)
         with without_overrides():
             for tensor in (item for item in tensors if item is not None):
                 if not call.callback.recomputes:  # its record has answered for it
                     checks.reported.add(storage_key(tensor))
                     continue
                 checks.inputs.append((tensor, version_of(tensor)))
-                if not call.builds_graph:
-                    checks.own_inputs.add(tensor)
+                if not call.builds_graph and tensor.requires_grad and is_ordinary(tensor):
+                    checks.trainable.setdefault(storage_key(tensor), []).append(tensor)
 
     def note_nested_backward(self, call: Call) -> None:
-        call.builds_graph = True
-        if call.checks is not None:
-            call.checks.own_inputs.compare(has_callbacks=self._callbacks.newest > call.began)
-
-    def has_shards(self) -> bool:
-        return self._loop.shards.latest is not None
+        """Compare the inputs before the recomputed graph's backward, whose hooks may update one on purpose."""
+        call.builds_graph, checks = True, call.checks
+        if checks is not None:
+            repeats = [repeat for repeat in checks.repeats.values() if repeat]
+            may_matter = checks.inputs_matter or self._callbacks.newest > call.began
+            checks.has_harmless_repeat = bool(repeats) and not may_matter
+            if may_matter:
+                checks.changed = [(tensor, write) for tensor, write, before in repeats if _differs(tensor, before)]
 
     def needs_saves(self) -> bool:
-        """Whether anything has been written that the saves of a running callback could meet."""
-        for call in self._callbacks.running[:]:  # noqa: SIM110  (this runs for each save of a recomputation)
-            if self._log.latest > call.callback.serial or self.has_shards():
+        """Return whether anything has been written that a running callback could save."""
+        for call in self._callbacks.running[:]:
+            if self._log.latest > call.callback.serial or self._loop.shards.latest is not None:
                 return True
         return False
 
     def note_save(self, call: Call, tensor: Tensor, find_place: Callable[[], Place]) -> None:
-        """A callback that saves a tensor is recomputing from it."""
+        """Judge a tensor that a callback saves, and so is recomputing from."""
         call.builds_graph = True
-        checks, calls, shards = self._checks(call), self._callbacks.thread.calls, self._loop.shards
+        checks, calls, shards = _checks_of(call), self._callbacks.thread.calls, self._loop.shards
         used, callback = [tensor], calls[0].callback
         with without_overrides():
-            checks.own_inputs.note_save(tensor)
-            has_stale_shards = shards.has_changed_since(callback.event) and (
-                call.callback.recomputes or call.callback.kind is Kind.UNPACK
-            )
+            if checks.trainable and not checks.inputs_matter:
+                checks.inputs_matter = tensor.requires_grad or storage_key(tensor) in checks.trainable
+            may_recompute = call.callback.recomputes or call.callback.kind is Kind.UNPACK
+            has_stale_shards = shards.has_changed_since(callback.event) and may_recompute
             if self._log.latest_to_weight > callback.serial or has_stale_shards:
                 # A bias, and under autocast a weight, is read but not saved. A frozen one is in no graph either.
                 used += leaves_behind(tensor, range(checks.first_node, sequence_number()), checks.nodes_seen)
@@ -211,13 +231,13 @@ class Recomputations:
                     if serial > callback.serial and storage_key(item) not in self._log.entries and info.last_step:
                         step = Write("step", info.last_step.place, info.last_step)
                         if not self._loop.is_ignored(step):
-                            self._report(calls[0], storage_key(item), step, describe(item), find_place(), RECOMPUTED)
+                            self._report(calls[0], storage_key(item), step, describe(item), find_place(), _RECOMPUTED)
                 for key in memory_keys(item):
                     for outer in calls if key in self._log.entries else ():
                         self._note_use(outer, item, key, find_place)
 
     def note_kept(self, call: Call, tensors: Iterable[Tensor]) -> None:
-        """The callback was left these tensors by its forward, as attributes of `ctx` or by a pack hook."""
+        """Report the stepped weights among the tensors that a forward left on `ctx`, or that a pack hook kept."""
         callback = call.callback
         for tensor in tensors:
             if self._loop.shards.has_changed_since(callback.event) and callback.kind is Kind.FUNCTION:
@@ -228,7 +248,7 @@ class Recomputations:
                     self._report(call, key, entry.write, describe(tensor), callback.place, KEPT)
 
     def _note_use(self, call: Call, tensor: Tensor, key: int, find_place: Callable[[], Place]) -> None:
-        if key in self._checks(call).reported:
+        if key in _checks_of(call).reported:
             return
         own, others = self._callbacks.writes_for(call.callback, key, call.began)
         base = base_of(tensor)
@@ -243,7 +263,7 @@ class Recomputations:
         is_refilled = any(key in running.written for running in self._callbacks.thread.calls)
         culprit = stepped or (others and not is_refilled and self._first_change(tensor, others))
         if culprit:
-            self._report(call, key, culprit.write, describe(tensor), find_place(), RECOMPUTED)
+            self._report(call, key, culprit.write, describe(tensor), find_place(), _RECOMPUTED)
         elif ((others or late) and not is_refilled) or any(not entry.write.statistics for entry in (*own, *others)):
             call.suspect = call.suspect or (*others, *own)[0].write
             writer = where((*others, *own)[0].write.place)
@@ -272,7 +292,7 @@ class Recomputations:
         return None
 
     def note_copied_inputs(self, call: Call, reads: list[Read]) -> None:
-        """Each input has a copy of its own, so a write to one no longer shows in an alias or a nested checkpoint."""
+        """Forbid repairs if a write to the copy of an input should have shown in an alias or a nested checkpoint."""
         keys = [read.key for read in reads if read.write is not None]
         has_alias = len(set(keys)) < len(keys)
         if keys and call.written and (has_alias or call.callback.is_nested):
@@ -282,19 +302,32 @@ class Recomputations:
         checks, callback = call.checks, call.callback
         own = (self._callbacks.writes_for(callback, key, call.began)[0] for key in call.written)
         if any(not entry.write.statistics for entries in own for entry in entries):
-            self._callbacks.doubt(call, f"{callback} {_WRITES_AGAIN}")
+            self._callbacks.forbid_unless_reproduced(call, f"{callback} {_WRITES_AGAIN}")
         if checks is not None:
             with without_overrides():
                 if any(version_of(it) != version or storage_key(it) in call.written for it, version in checks.inputs):
                     self._loop.running.forbid_repairs(f"{callback} {_WRITES_AGAIN}")
-            callback.may_differ |= checks.own_inputs.are_irrelevant
-            for tensor, write in checks.own_inputs.changed:
+            callback.may_differ |= checks.has_harmless_repeat
+            for tensor, write in checks.changed:
                 if not self._loop.is_ignored(write):
                     self._report(call, storage_key(tensor), write, describe(tensor), callback.place, _WRITES_AGAIN)
 
     def _report(self, call: Call, key: int, write: Write, tensor: str, place: Place, loss: str) -> None:
-        self._checks(call).reported.add(key)
+        _checks_of(call).reported.add(key)
         self._loop.running.report(Read(place, call.callback.event, tensor, write, key, loss=f"{call.callback} {loss}"))
+
+
+def _checks_of(call: Call) -> _Checks:
+    checks = call.checks = call.checks or _Checks()
+    return checks
+
+
+def _differs(tensor: Tensor, before: Copy) -> bool:
+    """Return whether an input has changed beyond rounding. Normalizing twice moves the last digits, and is harmless."""
+    with unobserved():
+        old, new = before.values, DATA.__get__(tensor)
+        is_alike = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+        return is_alike and not close_values(old, new, loosely=True)
 
 
 def _newer_than(serial: int, serials: dict[int, Any]) -> list[int]:
@@ -305,7 +338,7 @@ def _newer_than(serial: int, serials: dict[int, Any]) -> list[int]:
 
 
 def _was_stepped(tensor: Tensor, write: Write) -> bool:
-    """It may be only a neighbour of the stepped weights, in a flat buffer."""
+    """Return whether a step changed this tensor, and not only its neighbours in a flat buffer."""
     if write.step is None:
         return False
     key = storage_key(tensor)

@@ -1,4 +1,4 @@
-"""Compares each recomputation with its forward, by checksums.
+"""This module compares each recomputation with its forward, by checksums. The wrappers of checkpoints call it.
 
 NOTE [ Comparing a recomputation ]
 
@@ -19,8 +19,9 @@ NOTE [ Comparing a recomputation ]
 from __future__ import annotations
 
 import functools
+import math
 import re
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -28,13 +29,11 @@ from torch import Tensor
 from gradsafe_plugins._torch.dynamo import COMPILED_NODE
 from gradsafe_plugins._torch.engine import FUNCTION_NODE, EngineCall, current_node
 from gradsafe_plugins._torch.saved_tensors import may_be_written_by, saves_workspace
-from gradsafe_plugins._torch.sums import Sums, are_alike, sums_of
+from gradsafe_plugins._torch.sums import NEGLIGIBLE, Sums, are_alike, noise_of, sums_of
 from gradsafe_plugins._torch.tensors import describe_as, parameter_behind, storage_key, without_overrides
 from gradsafe_plugins.loop.events import Backward, Difference, Read
-from gradsafe_plugins.loop.running import Running
 from gradsafe_plugins.saved.callbacks import Call, Callback, Callbacks, Kind
 from gradsafe_plugins.saved.checksums import Comparison
-from gradsafe_plugins.saved.differences import Recomputed, judge_checkpoint, judge_other
 from gradsafe_plugins.saved.records import Checksum, Saved
 from gradsafe_plugins.saved.returns import Returns
 from gradsafe_plugins.source.places import NOWHERE, Line, Place, line_of
@@ -42,27 +41,44 @@ from gradsafe_plugins.source.places import NOWHERE, Line, Place, line_of
 _UNCOMPARED = '{} recomputes part of the graph, which was not compared in this iteration (check_iters="all" does that)'
 _UNDECIDED = "{} recomputed values that differ from its forward's, perhaps only by rounding or in padding"
 _OTHER_SHAPE = "gave {new} where its forward gave {old}"
+_LARGE = 0.3  # a fraction of the norm. Dropout of a tenth, drawn again, moves its output by 0.45.
+_COARSE = 0.01  # with such noise, as in half precision, scores tie so often that indices differ before anything else
+
+
+class Recomputed(NamedTuple):
+    """This is one tensor of a recomputation, with its values to compare or with what is plainly wrong about it."""
+
+    read: Read
+    values: Comparison | None = None
+    mismatch: str = ""  # another shape, or another module
+    may_be_unfilled: bool = False
+    is_at_end: bool = False  # the unfilled memory of the other tensors does not reach it
+    is_aside: bool = False  # it needs no gradient, and may be only for a log
+    inputs: Comparison | None = None
+
+    @property
+    def change(self) -> float:
+        return math.inf if self.values is None else self.values.change
 
 
 class Forward:
-    """What a checkpoint's forward has left to compare with."""
+    """This holds what a checkpoint's forward has left to compare with."""
 
     def __init__(self, returns: Returns | None = None) -> None:
-        self.checksums: list[Checksum | None] = []  # of what it saved, or of its outputs
-        self.callees: list[object] = []  # that returned those outputs
+        self.checksums: list[Checksum | None] = []  # one for each tensor that it saved, or for each output
+        self.callees: list[object] = []  # the calls that returned those outputs
         self.returns = returns
 
 
 class RecomputedValues:
-    """Collects the comparisons of each recomputation, and judges them once the engine has returned."""
+    """This class collects the comparisons of each recomputation, and judges them once the engine has returned."""
 
-    def __init__(self, callbacks: Callbacks, running: Running, on_blind: Callable[[str], None]) -> None:
+    def __init__(self, callbacks: Callbacks) -> None:
         self.is_on = False
         self._callbacks = callbacks
-        self._running = running
-        self._on_blind = on_blind
-        self._noisy: set[Line | None] = set()  # the lines of checkpoints
-        self._excused: set[Line | None] = set()  # those at which a recomputation may begin to differ
+        self._running = callbacks.loop.running
+        self._noisy: set[Line | None] = set()  # the lines of the checkpoints that have shown noise
+        self._excused: set[Line | None] = set()  # the lines at which a recomputation may begin to differ
 
     def note_forward_save(self, forward: Forward, tensor: Tensor, place: Place) -> None:
         with without_overrides():
@@ -80,13 +96,13 @@ class RecomputedValues:
             forward.callees.append(returns.callees.get(storage_key(output)) if is_tensor else None)
 
     def note_repacked(self, before: Sums, tensor: Tensor) -> None:
-        """Someone else's hooks may compress a checkpoint's input, and hand back other values on purpose."""
+        """Compare what someone else's hooks hand back, since they may compress a checkpoint's input on purpose."""
         backward, comparison = self._running.current(), self._compare(Checksum(before, NOWHERE), sums_of(tensor))
         if backward is not None and comparison is not None:
             backward.repacked.append(comparison)
 
     def begin(self, call: Call) -> None:
-        """A non-reentrant recomputation begins."""
+        """Start comparing a non-reentrant recomputation."""
         if self._can_compare(call):
             self._judge_later(call, functools.partial(_saved_in, call), is_checkpoint=True)
 
@@ -98,15 +114,15 @@ class RecomputedValues:
                 call.compared[position] = comparison
 
     def note_unpack(self, call: Call, position: int, saved: Saved) -> None:
-        """What no node reads does not matter."""
+        """Note which node reads a recomputed tensor. One that no node reads does not matter."""
         comparison, node = call.compared.get(position), current_node() if current_node else None
         if comparison is not None and not saved.ignored_by_backward:
             is_scratch = node is not None and (saves_workspace(type(node)) or may_be_written_by(node, saved.tensor))
             if not (is_scratch and comparison.checksum.is_buffer):
-                comparison.reader = type(node)
+                comparison.node_type = type(node)
 
     def note_failure(self, call: Call, error: Exception, recomputed: dict[int, Saved]) -> None:
-        """A non-reentrant recomputation has raised, or PyTorch has refused it. It names tensors only by position."""
+        """Explain why a non-reentrant recomputation raised, or was refused. PyTorch names only a tensor's position."""
         first = next((it for it in map(_recomputed, (call.compared or {}).values()) if it.mismatch), None)
         if first is None and type(error).__name__ == "CheckpointError":
             position = re.search(r"position (\d+)", str(error))
@@ -118,7 +134,7 @@ class RecomputedValues:
             backward.differences.append(self._difference(call, first))
 
     def note_nested_backward(self, call: Call, nested: EngineCall) -> None:
-        """An output is known by its gradient, which a checkpoint passes on as it is."""
+        """Compare the recomputed outputs. Each is known by its gradient, which a checkpoint passes on as it is."""
         call.has_nested_backward = True
         outputs: dict[int, Any] = {}
         for identity in set(call.gradients):  # a sum hands one gradient to several
@@ -135,7 +151,7 @@ class RecomputedValues:
         self._judge_later(call, lambda: tensors, is_checkpoint=True)
 
     def end(self, call: Call) -> None:
-        """The backward of a Function that recomputes has returned."""
+        """Finish comparing a Function that recomputes, once its backward has returned."""
         if call.returns is not None:
             call.returns.stop()
         if call.has_nested_backward and call.compared is None and self._can_compare(call):
@@ -182,38 +198,70 @@ class RecomputedValues:
             call.compared, call.is_being_compared = {}, True
             backward.judges.append(functools.partial(self._judge, call, tensors, is_checkpoint))
 
-    def _judge(
-        self, call: Call, collect: Callable[[], list[Recomputed]], is_checkpoint: bool, backward: Backward
-    ) -> None:
-        tensors, line = collect(), line_of(call.callback.place)
-        is_noisy, has_suspect = line in self._noisy, call.suspect is not None
-        verdict = (
-            judge_checkpoint(tensors, call.noise, is_noisy, has_suspect) if is_checkpoint else judge_other(tensors)
-        )
-        self._noisy.update([line] * verdict.is_noisy)
+    def _judge(self, call: Call, find: Callable[[], list[Recomputed]], is_checkpoint: bool, backward: Backward) -> None:
+        tensors = find()
+        first, is_undecided = self._first_in_checkpoint(call, tensors) if is_checkpoint else _first_in_other(tensors)
         call.is_reproduced = is_checkpoint and bool(tensors) and not any(tensor.change for tensor in tensors)
         call.is_being_compared = False
         call.compared.clear()
-        difference = verdict.first and self._difference(call, verdict.first)
-        is_excused = difference and (call.callback.may_differ or any(it.change for it in backward.repacked))
-        if difference and is_excused:  # only its first few recomputations may show why
-            self._excused.add(line_of(difference.first.place))
+        difference = first and self._difference(call, first)
+        if difference and (call.callback.may_differ or any(it.change for it in backward.repacked)):
+            self._excused.add(line_of(difference.first.place))  # only its first few recomputations may show why
         if difference and line_of(difference.first.place) not in self._excused:
             backward.differences.append(difference)
-        elif verdict.is_in_doubt:
+        elif is_undecided:
             self._running.forbid_repairs(_UNDECIDED.format(call.callback))
             if is_checkpoint:
-                self._on_blind(_UNDECIDED.format(call.callback))
-        for reason in () if call.is_reproduced else call.doubts:
+                self._callbacks.saves.on_blind(_UNDECIDED.format(call.callback))
+        for reason in () if call.is_reproduced else call.reasons_to_stop:
             self._running.forbid_repairs(reason)
+
+    def _first_in_checkpoint(self, call: Call, tensors: Sequence[Recomputed]) -> tuple[Recomputed | None, bool]:
+        """Return the first tensor that differs by more than noise, and whether the values fail to match at all."""
+        changed, line = [tensor for tensor in tensors if tensor.change], line_of(call.callback.place)
+        # The coarsest type bounds the noise of all, since autocast mixes them.
+        values = [tensor.values for tensor in tensors if changed and tensor.values]
+        noise = max([call.noise, *(noise_of(it.checksum.sums + it.sums) for it in values)])
+        reaches_the_end = any(tensor.is_at_end for tensor in changed)
+        if any(tensor.is_at_end for tensor in tensors) and not reaches_the_end:
+            changed = [tensor for tensor in changed if not (tensor.is_aside or math.isnan(tensor.change))]
+        for tensor in changed:
+            dtype = tensor.values.sums[0][0].dtype if tensor.values else torch.long
+            is_index = not dtype.is_floating_point and dtype != torch.bool
+            # A norm magnifies the noise in its input.
+            if tensor.change <= noise or (tensor.inputs is not None and 0 < tensor.inputs.change <= noise):
+                self._noisy.add(line)
+            is_noisy = line in self._noisy
+            if not tensor.change > noise or (tensor.may_be_unfilled and not reaches_the_end):
+                continue
+            if tensor.values and is_index and noise > _COARSE and call.suspect is None:
+                break
+            if is_noisy and tensor.inputs and tensor.inputs.change > _LARGE:  # an index that differs picked them
+                break
+            if not is_noisy or (dtype.is_floating_point and tensor.change > _LARGE):
+                return tensor, True
+            if is_index:
+                break
+        # An output bounds nothing that led to it: behind LayerScale, a redrawn mask moves only its last bits.
+        has_output = any(it.is_at_end and it.values is not None and it.values.node_type is None for it in changed)
+        return None, has_output or not all(tensor.change <= NEGLIGIBLE for tensor in changed)
 
     def _difference(self, call: Call, first: Recomputed) -> Difference:
         first.read.write = call.suspect or self._callbacks.suspect_for(call)
         return Difference(call.callback.place, first.read, first.mismatch or "computed other values than its forward")
 
 
+def _first_in_other(tensors: Sequence[Recomputed]) -> tuple[Recomputed | None, bool]:
+    """Judge a Function that may run its modules on other inputs in backward, as a reversible or implicit layer does."""
+    for tensor in tensors:
+        is_comparable = tensor.values and tensor.inputs is not None and tensor.inputs.change <= NEGLIGIBLE
+        if is_comparable and tensor.change > _LARGE and not (tensor.may_be_unfilled or tensor.is_aside):
+            return tensor, True
+    return None, not all(tensor.change <= NEGLIGIBLE for tensor in tensors)
+
+
 def _is_checkpoint(call: Call, outputs: dict[int, Any]) -> bool:
-    """A surrogate gradient also builds a graph in backward, and an implicit layer runs its modules more often."""
+    """Tell a checkpoint from a surrogate gradient or an implicit layer, which also build a graph in backward."""
     forward, returns = call.callback.forward, call.returns
     callees = ((forward.callees[at], returns.callees.get(storage_key(it))) for at, it in outputs.items())
     return call.callback.kind is Kind.CHECKPOINT or (
@@ -231,12 +279,13 @@ def _recomputed(values: Comparison, may_be_unfilled: bool = False, is_at_end: bo
 
 
 def _saved_in(call: Call) -> list[Recomputed]:
-    """Only a Function or a grouped product leaves memory unfilled, and never that of a weight or a mask."""
-    read = [it for it in call.compared.values() if it.reader is not None and not _may_be_statistic(it)]
+    """Return the tensors that a non-reentrant recomputation saved, as far as a node has read them."""
+    read = [it for it in call.compared.values() if it.node_type is not None and not _may_be_statistic(it)]
     if not any(comparison.change for comparison in read):
         return [_recomputed(comparison) for comparison in read[:1]]
-    by_function = [issubclass(comparison.reader, FUNCTION_NODE) for comparison in read]
-    grouped = next((at for at, it in enumerate(read) if "GroupedMm" in it.reader.__name__), len(read))
+    # Only a Function or a grouped product leaves memory unfilled, and never that of a weight or a mask.
+    by_function = [issubclass(comparison.node_type, FUNCTION_NODE) for comparison in read]
+    grouped = next((at for at, it in enumerate(read) if "GroupedMm" in it.node_type.__name__), len(read))
     activations = [at for at, it in enumerate(read) if not (it.checksum.is_weight or it.checksum.is_buffer)]
     # The padding of a grouped product passes through the operations after it.
     last = activations[-1] if activations and grouped == len(read) else None
@@ -249,6 +298,6 @@ def _saved_in(call: Call) -> list[Recomputed]:
 
 
 def _may_be_statistic(comparison: Comparison) -> bool:
-    """Compiled code saves the running statistics of a norm, which move twice."""
-    is_compiled = comparison.reader is not None and comparison.reader.__name__ == COMPILED_NODE
+    """Return whether compiled code may have saved this as a norm's running statistic, which moves twice."""
+    is_compiled = comparison.node_type is not None and comparison.node_type.__name__ == COMPILED_NODE
     return is_compiled and comparison.checksum.is_buffer and len(comparison.sums[0][0].shape) == 1

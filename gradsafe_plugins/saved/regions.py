@@ -1,8 +1,10 @@
-"""Wraps the graphs that torch.compile builds, since their writes call no wrapped function.
+"""This module wraps the graphs that torch.compile builds, since their writes call no wrapped function.
+
+PyTorch calls the code that one such graph covers a compiled region. This module tells `writes.py` what each one writes.
 
 NOTE [ Compiled regions ]
 
-1. Each graph is read on its way from Dynamo to the backend. If it writes to an input, that write is announced before
+1. Each graph is read on its way from Dynamo to the backend. If it writes to an input, that write is made known before
    each call, and is then repaired like an eager one.
 2. If it overwrites what it has saved itself, it is traced again so that its backward gets the earlier value
    (`_torch/retrace.py`). A hook on the region's backward node reports the fault.
@@ -34,30 +36,28 @@ from gradsafe_plugins._torch.sequence_numbers import next_number
 from gradsafe_plugins._torch.tensors import storage_key
 from gradsafe_plugins.errors import GradSafeError, our_code
 from gradsafe_plugins.loop.events import Read, Write
-from gradsafe_plugins.loop.loop import Loop
-from gradsafe_plugins.saved.region_repairs import Compiled, Fault, Repairer
-from gradsafe_plugins.saved.region_sites import Source, outside, source_of_node, source_of_write
-from gradsafe_plugins.saved.tensors import SavedTensors
+from gradsafe_plugins.saved.region_repairs import Compiled, Fault, Repairer, Source, source_of_node, source_of_write
+from gradsafe_plugins.saved.writes import Writes
 from gradsafe_plugins.source.places import NOWHERE, Place, line_of
 
-_EARLIER = "writes inside torch.compile regions that were compiled before the checker started are not seen"
-_UNREAD = "the graph of a torch.compile region could not be read, so its writes are not seen"
-_UNREPORTED = "under compiled autograd, an overwrite inside one torch.compile region is repaired but not reported"
-_UNTRACED = 'with on_violation="warn", silent overwrites inside one torch.compile region are not looked for'
-_KERNELS = "writes by a hand-written Triton kernel inside a torch.compile region are not seen"
+_EARLIER = "writes inside code that torch.compile had compiled before the checker started are not seen"
+_UNREAD = "a torch.compile graph could not be read, so its writes are not seen"
+_UNREPORTED = "under compiled autograd, an overwrite inside one torch.compile graph is repaired but not reported"
+_UNTRACED = 'with on_violation="warn", silent overwrites inside one torch.compile graph are not looked for'
+_KERNELS = "writes by a hand-written Triton kernel inside a torch.compile graph are not seen"
 
 _live: list[RegionWrappers] = []  # a region outlives its checker, and serves the next one
 
 
 class Region:
-    """A compiled graph that writes to its inputs, or that was repaired."""
+    """This stands in for a compiled graph that writes to its inputs, or that was repaired."""
 
     def __init__(self, code: CodeType, compiled: Compiled) -> None:
         self.code = code
         self.compiled = compiled
-        self.inputs: dict[int, Source] = {}  # these two: by position, the first write to it
-        self.statistics: dict[int, Source] = {}
-        self.attributes: list[tuple[Tensor, Source]] = []  # as Dynamo keeps the parameters of an optimizer
+        self.inputs: dict[int, Source] = {}  # the first write to each input, by position
+        self.statistics: dict[int, Source] = {}  # likewise, for running statistics
+        self.attributes: list[tuple[Tensor, Source]] = []  # likewise, for an optimizer's weights, which are no inputs
         self.is_repaired = bool(compiled.faults or compiled.saved_inputs)
 
     def run(self, *args: Any) -> Any:
@@ -65,23 +65,14 @@ class Region:
 
 
 class RegionWrappers:
-    """Learns what each compiled region writes, and where."""
+    """This class learns what each compiled region writes, and where."""
 
-    def __init__(
-        self,
-        loop: Loop,
-        saves: SavedTensors,
-        run_announced: Callable[[Sequence[tuple[Tensor, Write]], Callable[[], Any]], Any],
-        can_repair: bool,
-        on_blind: Callable[[str], None],
-        on_unrepairable: Callable[[list[Read]], None],
-    ) -> None:
-        self.has_left_one_unchecked = False  # since this torch cannot trace it again
+    def __init__(self, writes: Writes, can_repair: bool, on_unrepairable: Callable[[list[Read]], None]) -> None:
+        self.has_left_one_unchecked = False  # this torch could not trace some graph again
+        self.loop = writes.loop
         self._can_repair = can_repair
-        self._loop = loop
-        self._saves = saves
-        self._run_announced = run_announced
-        self._on_blind = on_blind
+        self._writes = writes
+        self._saves = writes.saves
         self._on_unrepairable = on_unrepairable
         self._repaired: list[CodeType] = []
 
@@ -93,7 +84,7 @@ class RegionWrappers:
         if not dynamo.has_compiler():
             return
         if dynamo.has_unwatched_regions():
-            self._on_blind(_EARLIER)
+            self._saves.on_blind(_EARLIER)
         replacements.after_restoring(self._remove)
         dynamo.wrap_backends(replacements, self._compile)
         dynamo.show_methods_unwrapped(replacements)
@@ -108,23 +99,24 @@ class RegionWrappers:
     def _compile(self, compilation: Compilation) -> Callable[..., Any]:
         if compilation.is_backward:
             if self._repaired:
-                self._on_blind(_UNREPORTED)
+                self._saves.on_blind(_UNREPORTED)
             return compilation.run()
         try:
             found = survey(compilation.graph)
             sources = {write: source_of_write(write, compilation) for write in found.writes}
         except Exception:
-            self._on_blind(_UNREAD)
+            self._saves.on_blind(_UNREAD)
             return compilation.run()
         if found.may_hide_a_fault or found.may_save_a_written_input:
             self.has_left_one_unchecked |= not self._can_repair
             if not self._saves.may_repair():
-                self._on_blind(_UNTRACED)
+                self._saves.on_blind(_UNTRACED)
         if found.has_own_kernels:
-            self._on_blind(_KERNELS)
+            self._saves.on_blind(_KERNELS)
         try:
             stop = functools.partial(self._stop, compilation.code)
-            repairer = Repairer(compilation, functools.partial(self._ignores, compilation.code), self._on_blind, stop)
+            ignores = functools.partial(self._ignores, compilation.code)
+            repairer = Repairer(compilation, ignores, self._saves.on_blind, stop)
             is_left = compilation.is_piece or not (self._can_repair and self._saves.may_repair())
             compiled = Compiled(compilation.run()) if is_left else repairer.compile(found)
         except GradSafeError as error:
@@ -142,15 +134,15 @@ class RegionWrappers:
         return region.run if found.inputs or found.attributes or region.is_repaired else compiled.run
 
     def _ignores(self, code: CodeType, write: Write) -> bool:
-        """The next checker may not, so the graph must not outlive this one."""
-        is_ignored = self._loop.is_ignored(write)
+        """Return whether a write is ignored. The next checker may differ, so such a graph is dropped at the end."""
+        is_ignored = self.loop.is_ignored(write)
         if is_ignored:
             self._repaired.append(code)
         return is_ignored
 
     def _stop(self, code: CodeType, faults: list[Fault]) -> None:
         self._repaired.append(code)
-        caller = self._loop.running.here()
+        caller = self.loop.running.here()
         self._on_unrepairable([fault.read(caller) for fault in faults])
 
     def run(self, region: Region, args: Sequence[Any]) -> Any:
@@ -159,17 +151,17 @@ class RegionWrappers:
             written += region.attributes
             written += [(args[at], source) for at, source in region.statistics.items() if self._may_be_read(args[at])]
             if written or region.is_repaired:
-                caller = outside(region.code, self._loop.running.here())
+                caller = _outside(region.code, self.loop.running.here())
                 writes = {source: source.write(caller) for source in {source for _, source in written}}
-                announced = [(target, writes[source]) for target, source in written if isinstance(target, Tensor)]
+                targets = [(target, writes[source]) for target, source in written if isinstance(target, Tensor)]
         run = functools.partial(region.compiled.run, *args)
         if not region.is_repaired:
-            return self._run_announced(announced, run) if written else run()
+            return self._writes.run_compiled(targets, run) if written else run()
 
         kept: list[Kept] = []
         since, outer = next_number(), graph_ops.collect_kept(kept)
         try:
-            result = self._run_announced(announced, run)
+            result = self._writes.run_compiled(targets, run)
         finally:
             graph_ops.collect_kept(outer)
         with our_code():
@@ -180,22 +172,17 @@ class RegionWrappers:
         return result
 
     def _may_be_read(self, statistic: Tensor) -> bool:
-        """Only a norm in eval mode reads running statistics in its backward."""
+        """Return whether a backward may read this running statistic, as only that of a norm in eval mode does."""
         return self._saves.holds_other_than_statistics(storage_key(statistic))
 
     def run_write(self, code: CodeType, source: Source, targets: list[Any], run: Callable[[], Any]) -> Any:
         with our_code():
-            write = source.write(outside(code, self._loop.running.here()))
-        return self._run_announced([(target, write) for target in leaves(targets) if isinstance(target, Tensor)], run)
-
-    def report(self, read: Read) -> None:
-        needed_by = read.operation
-        self._loop.running.report(read)
-        read.operation = needed_by or read.operation  # the traced node says more than the compiled one
+            write = source.write(_outside(code, self.loop.running.here()))
+        return self._writes.run_compiled([(it, write) for it in leaves(targets) if isinstance(it, Tensor)], run)
 
 
 def _run_uncompiled(run: Callable[..., Any], graph: Any, around: Callable[..., Any], *args: Any) -> Any:
-    """The wrappers would see its writes, but coming from generated code, whose lines are not the user's."""
+    """Run a graph node by node. The wrappers would see its writes, but in generated code, not on a user's line."""
     return dynamo.run_by_node(graph, around, *args) if _live and not is_traced() else run(*args)
 
 
@@ -226,19 +213,28 @@ def _spoiled_inputs(region: Region, args: Sequence[Any], kept: list[Kept]) -> li
         if culprit is not None and line_of(culprit.place(NOWHERE)) not in known:
             victim = saved.spoiled_user(each)
             if victim is not None:
-                faults.append(Fault(culprit, source_of_node(victim), saved.tensor, saved.size, number=each.number))
+                details = Read(NOWHERE, 0, saved.tensor, copied_bytes=saved.size)
+                faults.append(Fault(culprit, source_of_node(victim), details, each.number))
     return faults
 
 
 def _report(faults: list[Fault], changed: set[int], caller: Place, *_: Any) -> None:
-    """This runs after the region's backward, since the partitioner may put a comparison there."""
+    """Report a region's faults after its backward, since the partitioner may put a comparison there."""
     if is_traced() or not _live:
         return
     with our_code():
         changed = changed | graph_ops.take_changed()
         for fault in faults:
             if fault.number is None or fault.number in changed:
-                _live[-1].report(fault.read(caller))
+                _live[-1].loop.running.report(read := fault.read(caller))
+                read.operation = fault.details.operation or read.operation  # the traced node says more
+
+
+def _outside(code: CodeType, place: Place) -> Place:
+    """Drop the compiled frame. Its line is where the graph is called, and the graph's nodes know better."""
+    frames = place[0]
+    is_compiled = bool(frames) and frames[0][0].co_filename == code.co_filename and frames[0][0].co_name == code.co_name
+    return frames[is_compiled:], place[1]
 
 
 def _raise(error: GradSafeError, *_: Any) -> Any:

@@ -1,6 +1,7 @@
-"""Follows what is returned inside a Function's forward or backward, since a forward there saves nothing.
+"""This module sums what each call inside a Function returns, since a forward there saves nothing to compare.
 
-It uses Python's profiler hook, because a hook on modules or a function mode would change what PyTorch runs.
+`recomputed_values.py` compares the sums. They are taken from Python's profiler hook, because a hook on modules or a
+function mode would change what PyTorch runs.
 """
 
 from __future__ import annotations
@@ -19,23 +20,23 @@ from gradsafe_plugins._torch.modules import MODULE_CALL, own_parameters
 from gradsafe_plugins._torch.sums import Sums, sums_of
 from gradsafe_plugins._torch.tensors import describe, storage_key, without_overrides
 from gradsafe_plugins.errors import raise_as_ours
-from gradsafe_plugins.saved.kept_tensors import tensors_among
+from gradsafe_plugins.saved.records import tensors_among
 from gradsafe_plugins.source.places import SAVE_DEPTH, Place, here, is_own_frame, is_user_frame
 
 _UNFILLING = ("empty", "new_empty", "_grouped_mm", "apply")  # what these return may be partly unfilled
 
 
 class Returned(NamedTuple):
-    """What one call gave. Of the program's own functions, only the shapes are kept."""
+    """This describes the result of one call. For the program's own functions, only the shapes are kept."""
 
     place: Place
     shapes: tuple[object, ...]
-    tensor: str = ""  # the first, in words
-    sums: Sums | None = None  # of that one
+    tensor: str = ""  # the type and shape of the first tensor
+    sums: Sums | None = None  # the sums of that tensor
     requires_grad: bool = False
-    inputs: Sums | None = None  # of all of its arguments
+    inputs: Sums | None = None  # the sums of all its tensor arguments
     options: object = None  # its other arguments
-    is_trainable: bool = False  # it is a module with such parameters of its own
+    is_trainable: bool = False  # it is a module with trainable parameters of its own
 
 
 class _Thread(threading.local):
@@ -46,11 +47,10 @@ _thread = _Thread()
 
 
 class Returns:
-    """What modules, `torch.nn.functional` and the program's functions return, from now until `stop`."""
+    """This class collects what modules, `torch.nn.functional` and the program's functions return, until `stop`."""
 
     def __init__(self, code: CodeType | None, running: Sized) -> None:
-        """`running` holds the callbacks that a backward is running on this thread."""
-        self._running, self._depth = running, len(running)
+        self.running, self.depth = running, len(running)  # the callbacks that a backward is running on this thread
         self.outputs: dict[tuple[object, int], Returned] = {}  # by a module's id or a call site, and a call's number
         self.calls: Counter[object] = Counter()
         self.callees: dict[int, object] = {}  # by the key of a storage: what returned it to `code`
@@ -60,11 +60,6 @@ class Returns:
         if self.is_followed:
             _thread.following += (self,)
             sys.setprofile(_on_event)
-
-    @property
-    def is_paused(self) -> bool:
-        """Another checkpoint is recomputing, as an outer one does when this Function asks for its saved tensors."""
-        return len(self._running) > self._depth
 
     def stop(self) -> None:
         _thread.following = tuple(returns for returns in _thread.following if returns is not self)
@@ -90,7 +85,8 @@ def _on_return(frame: FrameType, result: Any) -> None:
     if caller is None or not (is_module or is_user_frame(caller)):
         return
     tensors = tensors_among([result])
-    following = [returns for returns in _thread.following if not returns.is_paused]
+    # Leave out another checkpoint that recomputes, as an outer one does when a Function asks for its saved tensors.
+    following = [returns for returns in _thread.following if len(returns.running) <= returns.depth]
     if not (tensors and following):
         return
     with without_overrides():
@@ -120,7 +116,7 @@ def _on_return(frame: FrameType, result: Any) -> None:
 
 
 def _arguments_of(frame: FrameType) -> tuple[list[Tensor], object]:
-    """Return the tensors, and the numbers, flags and strings."""
+    """Return a call's tensor arguments, and its numbers, flags and strings."""
     code, variables = frame.f_code, frame.f_locals
     names = (*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], "args", "input", "kwargs")
     groups = [variables.get(name) for name in dict.fromkeys(names)]

@@ -1,9 +1,9 @@
-"""Finds a Function or a hook that overwrites a gradient for which another node is still waiting.
+"""This module finds a Function or a hook that overwrites a gradient for which another node is still waiting.
 
 The backward of a sum hands one tensor to both of its inputs. The engine keeps it for each node until a second gradient
-is added or the node runs. That cannot be seen from Python, so a hook on each node keeps the same books. If a gradient
-that a Function or hook receives lies in the storage of a waiting one, that one is summed before and after the call.
-The hooks are dear, so a graph that had no such gradient is followed again only when its size changes.
+is added or the node runs. That cannot be seen from Python, so a hook on each node follows it. If a gradient that a
+Function or hook receives lies in the storage of a waiting one, `callback_wrappers.py` has that one summed before and
+after the call. The hooks are slow, so a graph that had no such gradient is followed again only when its size changes.
 
     h = h + FusedNorm.apply(layer(h))    # FusedNorm.backward gets the tensor that h is waiting for
 """
@@ -31,18 +31,16 @@ from gradsafe_plugins._torch.tensors import (
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.events import Backward, Write
 from gradsafe_plugins.loop.graph import MAX_NODES, nodes_in, roots_of
-from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.saved.checksums import Comparison, culprit_of
-from gradsafe_plugins.saved.kept_tensors import tensors_among
-from gradsafe_plugins.saved.records import Saved
+from gradsafe_plugins.saved.records import Saved, tensors_among
 from gradsafe_plugins.saved.tensors import SavedTensors
 from gradsafe_plugins.source.places import Place, first_line_of
 
 _MAX_GRAPHS = 256
 
 
-class _Books:
-    """What each node of one graph is waiting with."""
+class _Graph:
+    """This class knows which gradients the engine holds for each node of one graph."""
 
     def __init__(self, nodes: list[Node], watch: Callable[..., Any]) -> None:
         # A leaf's hooks are not wrapped, so the gradient is watched from when it is complete until the leaf has it.
@@ -83,49 +81,45 @@ class _Books:
 
 
 class SharedGradients:
-    """It works only while checksums are taken."""
+    """This class follows the graphs of running backwards. It finds a fault only while checksums are taken."""
 
-    def __init__(self, saves: SavedTensors, loop: Loop) -> None:
-        self.books: list[_Books] = []  # of the backwards that are running
+    def __init__(self, saves: SavedTensors) -> None:
+        self.graphs: list[_Graph] = []  # one for each backward that is running
         self._saves = saves
-        self._running = loop.running
-        self._unshared: set[object] = set()  # what tells apart the graphs in which no such gradient was met
+        self.unshared: set[object] = set()  # the identities of the graphs that had no such gradient
         self._count_of_shared = 0
 
-    def is_known(self, graph: object) -> bool:
-        return graph in self._unshared
-
     @contextlib.contextmanager
-    def following(self, call: EngineCall, graph: object) -> Iterator[None]:
-        """`graph` is None for a nested backward."""
+    def following(self, call: EngineCall, identity: object) -> Iterator[None]:
+        """Follow the graph of this backward while it runs. `identity` is None for a nested backward."""
         before = self._count_of_shared
         with contextlib.ExitStack() as handles:
             with our_code():
                 nodes = nodes_in(roots_of(call.outputs))
-                books = _Books(nodes if len(nodes) < MAX_NODES else [], self.watch)
+                graph = _Graph(nodes if len(nodes) < MAX_NODES else [], self.watch)
                 for output, gradient in zip(call.outputs, call.gradients):
-                    if isinstance(output, Tensor) and output.grad_fn in books.edges:
-                        books.hand(output.grad_fn, output.output_nr, gradient)
-                for node in books.edges:
-                    handles.callback(node.register_hook(functools.partial(books.after_node, node)).remove)
-            self.books.append(books)
-            handles.callback(self.books.remove, books)
+                    if isinstance(output, Tensor) and output.grad_fn in graph.edges:
+                        graph.hand(output.grad_fn, output.output_nr, gradient)
+                for node in graph.edges:
+                    handles.callback(node.register_hook(functools.partial(graph.after_node, node)).remove)
+            self.graphs.append(graph)
+            handles.callback(self.graphs.remove, graph)
             yield
-        if before == self._count_of_shared and graph is not None and len(self._unshared) < _MAX_GRAPHS:
-            self._unshared.add(graph)
+        if before == self._count_of_shared and identity is not None and len(self.unshared) < _MAX_GRAPHS:
+            self.unshared.add(identity)
 
     def watch(self, received: Sequence[Any], own: Node, place: Place, describe: Callable[[], Write]) -> Any:
-        """Python code at `place` is about to get these gradients. Return what to call after it, or None."""
+        """Sum the shared gradients that Python code at `place` is about to get. Return what to call after it."""
         watched = []
-        for gradient in tensors_among(received) if self.books else ():
+        for gradient in tensors_among(received) if self.graphs else ():
             key = storage_key(gradient)
-            for books in self.books[:]:
-                waiting = ((node, it) for node, inputs in list(books.waiting.items()) for it in list(inputs.values()))
-                holders = [(node, it) for node, it in waiting if it and it[:2] == (key, gradient.dtype)]
-                nodes = list(dict.fromkeys(node for node, _ in holders))
-                for node, (_, _, _, *view) in holders if len(nodes) > 1 else ():
+            for graph in self.graphs[:]:
+                waiting = ((node, it) for node, inputs in list(graph.waiting.items()) for it in list(inputs.values()))
+                sharing = [(node, it) for node, it in waiting if it and it[:2] == (key, gradient.dtype)]
+                nodes = list(dict.fromkeys(node for node, _ in sharing))
+                for node, (_, _, _, *view) in sharing if len(nodes) > 1 else ():
                     if node is not own:
-                        watched.append((self._record(gradient, view, place), node, books, nodes))
+                        watched.append((self._record(gradient, view, place), node, graph, nodes))
         if not watched:
             return None
         self._count_of_shared += 1
@@ -141,15 +135,15 @@ class SharedGradients:
         self._saves.index_parts(saved)
         return saved
 
-    def _after(self, watched: list[tuple[Saved, Node, _Books, list[Node]]]) -> None:
-        backward = self._running.current()
+    def _after(self, watched: list[tuple[Saved, Node, _Graph, list[Node]]]) -> None:
+        backward = self._saves.loop.running.current()
         while watched:
-            saved, node, books, nodes = watched.pop()
+            saved, node, graph, nodes = watched.pop()
             sums = sums_of(saved.tensor)
-            if backward is not None and saved.checksum is not None and sums and node not in books.done:
+            if backward is not None and saved.checksum is not None and sums and node not in graph.done:
                 backward.comparisons.append(comparison := Comparison(saved.checksum, sums, type(node)))
                 write = saved.damage.write if saved.damage else None
-                backward.judges.append(functools.partial(self._judge, comparison, write, books.done, nodes))
+                backward.judges.append(functools.partial(self._judge, comparison, write, graph.done, nodes))
 
     def _judge(
         self, comparison: Comparison, write: Write | None, done: set[Node], nodes: list[Node], backward: Backward

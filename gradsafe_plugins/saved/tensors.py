@@ -1,13 +1,17 @@
-"""Keeps track of the tensors that are saved for backward, and copies one just before it is overwritten.
+"""This module copies a saved tensor just before it is overwritten, and hands that copy to backward.
 
 NOTE [ How an overwritten tensor is repaired ]
 
-1. The pack hook hands autograd a record, with the tensor and its version. Hooks switch PyTorch's version check off,
-   so the unpack hook makes that check.
-2. A wrapped write or a step looks up its storage, and copies each record that lies there. There is no test of
-   overlap: the slices of one buffer share a version counter, so PyTorch refuses them all anyway.
-3. A backward that unpacks a copied record gets the copy, and that is the finding. A write that moves no version
-   counts only if the values differ. A record whose version moved with no copy stops the run.
+1. The pack hook (`PackHook.pack`) hands autograd a `Saved` record, with the tensor and its version. Hooks switch
+   PyTorch's version check off, so the unpack hook makes that check.
+2. Each in-place operation has a wrapper (`write_wrappers.py`), which first calls `Writes.before_call`; an optimizer's
+   step calls `Writes.before_step`. Both pass the storage to `SavedTensors.before_write`, which copies each record that
+   lies there. An operation that moves the version gets no test of overlap: the slices of one buffer share a version
+   counter, so PyTorch refuses them all anyway.
+3. A backward that unpacks a copied record (`SavedTensors.unpack`) gets the copy, and that is the finding. A write that
+   moves no version counts only if the values differ. A record whose version moved with no copy stops the run.
+4. Whoever sees that a copy may not be enough calls `forbid_repairs`. When the backward has returned, session/ then
+   stops the run before any step. Otherwise the gradient is exact, and training goes on.
 
 Nothing else is ever done: gradsafe never writes to the program's tensors.
 
@@ -49,24 +53,24 @@ from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.report.console import debug
 from gradsafe_plugins.saved.checksums import Checksums
 from gradsafe_plugins.saved.copies import Copies, Copy
-from gradsafe_plugins.saved.index import LiveRecords
-from gradsafe_plugins.saved.records import LOST_UNSEEN, OWN_WRITE, Damage, Saved
+from gradsafe_plugins.saved.numpy_writes import NumpyWrites
+from gradsafe_plugins.saved.records import LOST_UNSEEN, OWN_WRITE, Damage, LiveRecords, Saved
 from gradsafe_plugins.source.places import Line, line_of, where
 
 EXPOSED = Write(EXPOSURE, None, certain=False)
 OVERWRITTEN_PREFIX = f"{IN_PLACE_ERROR}: [saved "  # tells ours from PyTorch's own, where exceptions lose their class
 _NOT_ASKED = "gradsafe was asked only to warn"
 _LOST_SHARED = "a copy of it would share the memory that was overwritten"
-_IN_DOUBT = (
+_MAYBE_NEIGHBOUR = (
     "code that gradsafe cannot intercept wrote to a tensor saved at {} under your saved-tensor hooks, or only to its "
     "neighbour in the same storage, and its values were not compared"
 )
-_ALWAYS_RECHECKED = 4  # of a storage's records that earlier writes left unchanged
-_MOST_PLACES = 512  # that are compared with a write's, since a loop of writes would be quadratic
+_ALWAYS_RECHECKED = 4  # how many records that earlier writes left unchanged are looked at again
+_MOST_PLACES = 512  # with more records, tests of overlap would make a loop of writes quadratic
 
 
 class Overwritten(RuntimeError):
-    """PyTorch's own error, which our hooks switch off."""
+    """The unpack hook raises this in place of PyTorch's own error, which hooks switch off."""
 
     def __init__(self, saved: Saved) -> None:
         super().__init__(
@@ -75,11 +79,11 @@ class Overwritten(RuntimeError):
         )
 
 
-def in_place_error(saved: Saved) -> str:
+def _pytorchs_error(saved: Saved) -> str:
     """Return the text that PyTorch would give, as far as a record knows it."""
     own = revived(saved.own) if saved.own else None
     maker = f", which is output {own.output_nr} of {own.grad_fn.name()}," if own is not None and own.grad_fn else ""
-    # Old torch has no name for the types of other devices.
+    # Torch 1 has no name for the types of other devices.
     kind = saved.tensor.type() if saved.tensor.device.type in ("cpu", "cuda") else saved.tensor.dtype
     return (
         f"{IN_PLACE_ERROR}: [{kind} {list(saved.tensor.shape)}]{maker} is at version "
@@ -88,30 +92,27 @@ def in_place_error(saved: Saved) -> str:
 
 
 class _Thread(threading.local):
-    collecting: tuple[list[Saved], bool, Any] | None = None  # what is unpacked, whether only for a look, and from where
+    collecting: tuple[list[Saved], bool, Any] | None = None  # see `collect`
     suspect: tuple[Callable[[], Write], list[Any]] | None = None  # a Function's backward, and what to call after it
     callbacks = 0  # how many pieces of the program's Python code a backward is running here
 
 
 class SavedTensors(LiveRecords):
-    """Copies records before a write, and judges them when they are unpacked."""
+    """This class copies records before a write, and judges them when they are unpacked."""
 
-    def __init__(
-        self, copies: Copies, loop: Loop, may_repair: Callable[[], bool], on_blind: Callable[[str], None]
-    ) -> None:
+    def __init__(self, loop: Loop, copies: Copies, may_repair: Callable[[], bool]) -> None:
         super().__init__()
+        self.loop = loop
+        self.copies = copies
         self.may_repair = may_repair  # false under `on_violation="warn"`
-        self.checksums = Checksums(self, loop, on_blind)
-        self.serial = 0  # of the last event
-        self.guilty_lines: set[Line | None] = set()  # whose writes a backward has met
+        self.on_blind = copies.on_blind  # adds a blind spot to the report
+        self.checksums = Checksums(self, loop, self.on_blind)
+        self.numpy_writes = NumpyWrites()
+        self.serial = 0  # the number of the last backward, step or clear
+        self.faulty_lines: set[Line | None] = set()  # the lines that overwrote something that a backward needed
         self.thread = _Thread()
-        self._exposed_victims: set[Line | None] = set()  # that NumPy has been seen to overwrite
+        self._exposed_victims: set[Line | None] = set()  # the lines whose saved tensors NumPy has overwritten
         self._numpy_copies: weakref.WeakValueDictionary[object, Copy] = weakref.WeakValueDictionary()
-        self._copies = copies
-        self._on_blind = on_blind
-        self._shards = loop.shards
-        self._running = loop.running
-        self._is_ignored = loop.is_ignored
         self._collectors: list[None] = []  # one item for each thread that collects, which spares the others a look
         self._last_step = 0
 
@@ -120,133 +121,10 @@ class SavedTensors(LiveRecords):
         return self.serial
 
     def note_step(self, serial: int) -> None:
-        """If this step or write may have hit a graph, older records are from now on reported when they are read."""
+        """If this step or write may have hit a graph, have older records reported from now on when they are read."""
         self.serial = next_serial()
-        if self.damaged.references or self._shards.is_in_use:
+        if self.damaged.references or self.loop.shards.is_in_use:
             self._last_step = serial
-
-    def copy_exposed(self, saved: Saved) -> None:
-        """NumPy can write this tensor unseen, so it is copied now. Saves of the same values share one copy."""
-        shape = storage_key(saved.tensor), geometry(saved.tensor)
-        copy = self._numpy_copies.get(shape)
-        if copy is None or not same_values(copy.values, saved.tensor):
-            copy = self._copies.take(saved.tensor)
-            debug("copied %s, saved at %s: it shares memory with NumPy", describe(saved.tensor), where(saved.place))
-        if copy is not None:
-            self._numpy_copies[shape] = copy
-        self.index_new()
-        self._set_damage(saved, Damage(EXPOSED, copy))
-
-    def unpack(self, saved: Saved) -> Tensor:
-        """The unpack hook. It returns the values that forward used."""
-        if self._collectors:
-            if in_dynamo():  # compiled autograd traces this; the records were checked before the backward
-                return saved.tensor
-            if collecting := self.thread.collecting:
-                collecting[0].append(saved)
-                if collecting[1]:
-                    return saved.tensor
-        if saved.is_simple and version_of(saved.tensor) == saved.version and saved.serial >= self._last_step:
-            if saved.checksum is not None and (self.checksums.is_on or self.damaged.references):
-                self.checksums.verify(saved, saved.tensor)
-            return saved.tensor
-        if saved.redirect is not None:
-            return saved.redirect()
-        if self.thread.collecting and saved.is_kept_by(self.thread.collecting[2]):
-            self._running.forbid_repairs(OWN_WRITE)
-            return saved.tensor
-        if saved.detached and not self.thread.callbacks:
-            raise RuntimeError(DETACHED_ERROR)
-        try:
-            values = self._read(saved)
-        except Exception as error:
-            raise_as_ours(error)
-        if values is None:
-            raise Overwritten(saved) if self.may_repair() else RuntimeError(in_place_error(saved))
-        return values
-
-    def _read(self, saved: Saved) -> Tensor | None:
-        """Report what has happened to the tensor since it was saved. Return None if the backward cannot go on."""
-        damage, moved = saved.damage, saved.has_moved
-        write = UNKNOWN_WRITE if damage is None else damage.write
-        stock_raises = moved and not saved.by_value
-        read = Read(saved.place, saved.serial, describe(saved.tensor), key=storage_key(saved.tensor))
-        # A repair needs a backward that will answer for it.
-        in_backward = self._running.current() is not None
-        if in_backward and self._shards.latest is not None:
-            # A record keeps only a leaf alive, so any other identity may have gone to a weight since.
-            identity = identity_of(saved.original) if isinstance(saved.original, Tensor) else 0
-            if self._shards.is_stale(saved.tensor, identity, read):
-                return saved.tensor  # the run stops once the engine is through, so no rank is left in a collective
-        live = saved.tensor if damage is None or damage.rebound is None else damage.rebound.detach()
-        if not in_backward or self._is_ignored(write):
-            if in_backward:
-                self._running.report(read)
-            return None if stock_raises else live
-        copy = damage.copy if damage else None
-        is_known = (
-            self._is_guilty_step(write)
-            if copy
-            else write.operation == EXPOSURE and line_of(saved.place) in self._exposed_victims
-        )
-        if is_known or saved.has_changed(self.thread.collecting and self.thread.collecting[2]):
-            read.write, read.stock_raises, read.versionless = write, stock_raises, not moved
-            read.storage = WeakStorage(saved.tensor) if has_memory(saved.tensor) else None
-            if write.operation == EXPOSURE:
-                self._exposed_victims.add(line_of(saved.place))
-            if copy is None:
-                read.loss = damage.loss if damage else LOST_UNSEEN
-            else:
-                read.copy, read.copied_bytes = id(copy), copy.size
-                read.copy_may_be_late = damage is not None and damage.may_be_late
-        elif damage is not None and copy is None and not write.certain:  # NumPy may have changed it
-            self._running.forbid_repairs(damage.loss, read.key)
-        elif saved.is_in_doubt and not saved.ignored_by_backward and not (saved.checksum and self.checksums.is_on):
-            self._running.forbid_repairs(reason := _IN_DOUBT.format(where(saved.place)))
-            self._on_blind(reason)
-        self._running.report(read)
-        if read.write is not None and not self.may_repair():
-            read.loss = read.loss or (_NOT_ASKED if stock_raises else "")
-            return None if stock_raises else live
-        if copy is None or (read.write is None and not is_capturing()):  # a Function may go on to write to it
-            if not read.loss and (self.checksums.is_on or self.damaged.references):
-                self.checksums.verify(saved, live)
-            return None if read.loss else live
-        values = copy.for_backward(private=self.thread.callbacks > 0 or self.thread.collecting is not None)
-        self.checksums.verify(saved, values)
-        return values
-
-    def _is_guilty_step(self, write: Write) -> bool:
-        """Such a step is at fault whatever the values are, since comparing them would wait for the device."""
-        step = write.step
-        if step is None or step.has_closure:
-            return False
-        return line_of(write.place) in self.guilty_lines or (step.is_scaled and not step.optimizer.is_home_made)
-
-    def collect(self, unpack: Callable[[Any], Any], source: Any, probing: bool = False) -> tuple[Any, list[Saved]]:
-        """Return `unpack(source)` and the records that it unpacked. With `probing`, they are not judged."""
-        thread = self.thread
-        before = thread.collecting
-        handed: list[Saved] = []
-        thread.collecting = handed, probing, source
-        self._collectors.append(None)
-        try:
-            return unpack(source), handed
-        except RuntimeError:
-            if not probing:
-                raise
-            return None, handed
-        finally:
-            thread.collecting = before
-            self._collectors.pop()
-
-    def expect_tracing(self) -> None:
-        """Compiled autograd may trace the unpack hook from now on."""
-        self._collectors.append(None)
-
-    @property
-    def is_probing(self) -> bool:
-        return bool(self._collectors and self.thread.collecting and self.thread.collecting[1])
 
     def before_write(self, key: int, write: Write, statistics: bool = False, part: Tensor | None = None) -> list[Saved]:
         """Copy what is saved in this storage, or in `part` of it, and return those records.
@@ -265,14 +143,15 @@ class SavedTensors(LiveRecords):
             lines.add(line_of(write.place))
             records += self._unblamed.pop(key) if is_new else self._unblamed.pop_newest(key, _ALWAYS_RECHECKED)
         reached = dict.fromkeys(records)
-        for saved in records if part is not None and len(records) <= _MOST_PLACES else ():
-            if saved.damage is None and saved.revive is None and part is not None and not overlap(saved.tensor, part):
-                reached.pop(saved, None)
-                (self.statistics if saved.ignored_by_backward else self.intact).add(key, saved)
+        if part is not None and len(records) <= _MOST_PLACES:
+            for saved in records:
+                if saved.damage is None and saved.revive is None and not overlap(saved.tensor, part):
+                    reached.pop(saved, None)
+                    (self.statistics if saved.ignored_by_backward else self.intact).add(key, saved)
         return self.protect(reached, write, key)
 
     def protect(self, records: Iterable[Saved], write: Write, key: int) -> list[Saved]:
-        """Return those for which `write` is now the suspect."""
+        """Copy each record unless it has a copy, and return those for which `write` would now be blamed."""
         copies: dict[object, Copy | None] = {}
         protected = []
         for saved in records:
@@ -294,30 +173,18 @@ class SavedTensors(LiveRecords):
             protected.append(saved)
         return protected
 
-    def spare_neighbours(self, victims: list[Saved], targets: list[Tensor]) -> None:
-        """With no copy to compare, only its place shows that a record is untouched, as in a flat buffer of weights."""
-        for saved in victims:
-            damage = saved.damage
-            if damage is not None and damage.copy is None and damage.is_beside is None:
-                damage.is_beside = not any(overlap(saved.tensor, target) for target in targets)
-                if damage.is_beside:
-                    self.intact.add(saved.key, saved)
-
     def _damage_by(self, write: Write, saved: Saved, key: int, copies: dict[object, Copy | None]) -> Damage:
+        """Take the copy. Records that show the same elements share one, through `copies`."""
         if saved.is_gradient:
             return Damage(write, None)
         if saved.has_moved:
             return Damage(UNKNOWN_WRITE, None, LOST_UNSEEN)
         shape = geometry(saved.tensor)
         if shape not in copies:
-            copy = copies[shape] = self._copies.take(saved.tensor, line_of(write.place) in self.guilty_lines)
-            debug(
-                "%s %s, saved at %s: %s is about to overwrite it",
-                "found no room to copy" if copy is None else "copied to the host" if copy.is_on_host else "copied",
-                describe(saved.tensor),
-                where(saved.place),
-                where(write.place),
-            )
+            copy = copies[shape] = self.copies.take(saved.tensor, line_of(write.place) in self.faulty_lines)
+            done = "found no room to copy" if copy is None else "copied to the host" if copy.is_on_host else "copied"
+            details = describe(saved.tensor), where(saved.place), where(write.place)
+            debug("%s %s, saved at %s: %s is about to overwrite it", done, *details)
         copy = copies[shape]
         if copy is not None and key != saved.key and key in memory_keys(copy.values):
             return Damage(write, None, _LOST_SHARED)
@@ -336,18 +203,139 @@ class SavedTensors(LiveRecords):
         for key in set(memory_keys(saved.tensor)):
             self.damaged.add(key, saved)
 
-    def before_rebind(self, records: list[Saved], tensor: Tensor, write: Write) -> None:
-        """`tensor.data` is about to be assigned, and stock PyTorch would read the new data for these."""
-        for saved in self.protect(records, write, storage_key(tensor)):
-            assert saved.damage is not None
-            saved.damage.rebound = tensor
+    def unpack(self, saved: Saved) -> Tensor:
+        """Return the values that forward used. This is the unpack hook."""
+        if self._collectors:
+            if in_dynamo():  # compiled autograd traces this; the records were checked before the backward
+                return saved.tensor
+            if collecting := self.thread.collecting:
+                collecting[0].append(saved)
+                if collecting[1]:
+                    return saved.tensor
+        if saved.is_simple and version_of(saved.tensor) == saved.version and saved.serial >= self._last_step:
+            if saved.checksum is not None and (self.checksums.is_on or self.damaged.references):
+                self.checksums.verify(saved, saved.tensor)
+            return saved.tensor
+        if saved.redirect is not None:
+            return saved.redirect()
+        if self.thread.collecting and saved.is_kept_by(self.thread.collecting[2]):
+            self.loop.running.forbid_repairs(OWN_WRITE)
+            return saved.tensor
+        if saved.detached and not self.thread.callbacks:
+            raise RuntimeError(DETACHED_ERROR)
+        try:
+            values = self._read(saved)
+        except Exception as error:
+            raise_as_ours(error)
+        if values is None:
+            raise Overwritten(saved) if self.may_repair() else RuntimeError(_pytorchs_error(saved))
+        return values
 
-    def undo_copy(self, saved: Saved) -> None:
-        saved.set_damage(None)
-        self.intact.add(storage_key(saved.tensor), saved)
+    def _read(self, saved: Saved) -> Tensor | None:
+        """Report what has happened to the tensor since it was saved. Return None if the backward cannot go on."""
+        damage, moved = saved.damage, saved.has_moved
+        write = UNKNOWN_WRITE if damage is None else damage.write
+        stock_raises = moved and not saved.by_value
+        read = Read(saved.place, saved.serial, describe(saved.tensor), key=storage_key(saved.tensor))
+        # A repair needs a backward that will answer for it.
+        in_backward = self.loop.running.current() is not None
+        if in_backward and self.loop.shards.latest is not None:
+            # A record keeps only a leaf alive, so any other identity may have gone to a weight since.
+            identity = identity_of(saved.original) if isinstance(saved.original, Tensor) else 0
+            if self.loop.shards.is_stale(saved.tensor, identity, read):
+                return saved.tensor  # the run stops once the engine is through, so no rank is left in a collective
+        live = saved.tensor if damage is None or damage.rebound is None else damage.rebound.detach()
+        if not in_backward or self.loop.is_ignored(write):
+            if in_backward:
+                self.loop.running.report(read)
+            return None if stock_raises else live
+        copy = damage.copy if damage else None
+        node = self.thread.collecting and self.thread.collecting[2]
+        if self._is_known_fault(saved, write) or saved.has_changed(node):
+            read.write, read.stock_raises, read.versionless = write, stock_raises, not moved
+            read.storage = WeakStorage(saved.tensor) if has_memory(saved.tensor) else None
+            if write.operation == EXPOSURE:
+                self._exposed_victims.add(line_of(saved.place))
+            if copy is None:
+                read.loss = damage.loss if damage else LOST_UNSEEN
+            else:
+                read.copy, read.copied_bytes = id(copy), copy.size
+                read.copy_may_be_late = damage is not None and damage.may_be_late
+        elif damage is not None and copy is None and not write.certain:  # NumPy may have changed it
+            self.loop.running.forbid_repairs(damage.loss, read.key)
+        elif saved.may_be_neighbour and not saved.ignored_by_backward and not (saved.checksum and self.checksums.is_on):
+            self.loop.running.forbid_repairs(reason := _MAYBE_NEIGHBOUR.format(where(saved.place)))
+            self.on_blind(reason)
+        self.loop.running.report(read)
+        if read.write is not None and not self.may_repair():
+            read.loss = read.loss or (_NOT_ASKED if stock_raises else "")
+            return None if stock_raises else live
+        if copy is None or (read.write is None and not is_capturing()):  # a Function may go on to write to it
+            if not read.loss and (self.checksums.is_on or self.damaged.references):
+                self.checksums.verify(saved, live)
+            return None if read.loss else live
+        values = copy.for_backward(private=self.thread.callbacks > 0 or self.thread.collecting is not None)
+        self.checksums.verify(saved, values)
+        return values
+
+    def _is_known_fault(self, saved: Saved, write: Write) -> bool:
+        """Return whether the write counts without comparing values, which needs a copy and a wait for the device."""
+        if saved.damage is None or saved.damage.copy is None:
+            return write.operation == EXPOSURE and line_of(saved.place) in self._exposed_victims
+        step = write.step
+        if step is None or step.has_closure:
+            return False
+        return line_of(write.place) in self.faulty_lines or (step.is_scaled and not step.optimizer.is_home_made)
+
+    def collect(self, unpack: Callable[[Any], Any], source: Any, probing: bool = False) -> tuple[Any, list[Saved]]:
+        """Return `unpack(source)` and the records that it unpacked. With `probing`, they are not judged."""
+        thread = self.thread
+        before = thread.collecting
+        handed: list[Saved] = []
+        thread.collecting = handed, probing, source
+        self._collectors.append(None)
+        try:
+            return unpack(source), handed
+        except RuntimeError:
+            if not probing:
+                raise
+            return None, handed
+        finally:
+            thread.collecting = before
+            self._collectors.pop()
+
+    def expect_tracing(self) -> None:
+        """Prepare the unpack hook for being traced by compiled autograd from now on."""
+        self._collectors.append(None)
+
+    @property
+    def is_probing(self) -> bool:
+        return bool(self._collectors and self.thread.collecting and self.thread.collecting[1])
+
+    def copy_exposed(self, saved: Saved) -> None:
+        """Copy a tensor at its save, since NumPy can write it unseen. Saves of the same values share one copy."""
+        shape = storage_key(saved.tensor), geometry(saved.tensor)
+        copy = self._numpy_copies.get(shape)
+        if copy is None or not same_values(copy.values, saved.tensor):
+            copy = self.copies.take(saved.tensor)
+            debug("copied %s, saved at %s: it shares memory with NumPy", describe(saved.tensor), where(saved.place))
+        if copy is not None:
+            self._numpy_copies[shape] = copy
+        self.index_new()
+        self._set_damage(saved, Damage(EXPOSED, copy))
+        self.numpy_writes.watch(saved)
+
+    def spare_neighbours(self, victims: list[Saved], targets: list[Tensor]) -> None:
+        """Clear the records that have no copy to compare but lie beside the targets, as in a flat buffer of weights."""
+        for saved in victims:
+            damage = saved.damage
+            if damage is not None and damage.copy is None and damage.is_beside is None:
+                damage.is_beside = not any(overlap(saved.tensor, target) for target in targets)
+                if damage.is_beside:
+                    self.intact.add(saved.key, saved)
 
     def mark_statistics(self, key: int) -> None:
-        """A training-mode norm has just saved this running statistic, which its backward will not read."""
+        """Mark the running statistic that a training-mode norm has just saved, which its backward will not read."""
         saved = self.intact.newest(key, bool) if self.may_hold(key) else None
         if saved is not None and (saved.damage is None or saved.damage.write is EXPOSED):
             saved.ignored_by_backward = True
@@ -357,7 +345,7 @@ class SavedTensors(LiveRecords):
             self.statistics.add(key, saved)
 
     def forget_storage(self, key: int, follow: Tensor | None = None) -> bool:
-        """Its owner frees it now and refills it, or the tensor `follow`, before backward, as sharded training does."""
+        """Drop a storage that sharded training frees now. It refills that, or the tensor `follow`, before backward."""
         self.index_new()
         records = self.intact.pop(key) + self._unblamed.pop(key)
         for saved in records:
@@ -370,7 +358,7 @@ class SavedTensors(LiveRecords):
 
 
 def _revive(saved: Saved) -> bool:
-    """Hold the tensor from now on, if it still exists."""
+    """Make a record hold its tensor strongly from now on, and return whether that still exists."""
     assert saved.revive is not None
     tensor, saved.revive = saved.revive(), None
     if tensor is not None:

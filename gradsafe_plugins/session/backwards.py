@@ -143,7 +143,7 @@ class Backwards:
             graph, self._saves_before = (backward.identity, self._saves.count - self._saves_before), self._saves.count
         if (self._controller.plan.checksums or self._saves.damaged.references) and wrappers.count:
             graph = graph and (*graph, wrappers.count)
-            if shared.books if graph is None else not shared.is_known(graph):
+            if shared.graphs if graph is None else graph not in shared.unshared:
                 with shared.following(call, graph):
                     return HOOK_STACK.launch(run, call.creates_graph)
         return HOOK_STACK.launch(run, call.creates_graph)
@@ -219,7 +219,7 @@ class Backwards:
 
     def _note_repairs(self, backward: Backward) -> None:
         faulty = [(read, read.write) for read in backward.reads if read.write is not None]
-        self._saves.guilty_lines.update(filter(None, (line_of(write.place) for _, write in faulty)))
+        self._saves.faulty_lines.update(filter(None, (line_of(write.place) for _, write in faulty)))
         if any(write.step is not None for _, write in faulty) and not self._gradients.find_stale(backward):
             for read, _ in faulty:
                 read.refuse_repair(_TOO_LONG)

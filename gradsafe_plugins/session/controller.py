@@ -191,8 +191,7 @@ class Controller:
             return
         self.phase_updated_at = window.iteration
         self.policy.update_anomaly_mode(window.iteration)
-        self.engine.write_wrappers.follow_imports()
-        self.engine.kernel_wrappers.follow_imports()
+        self.engine.follow_imports()
         if not window.open and window.toggles_sampling(after_event):
             self._replan()
         if not window.open and self.plan.anomaly == self.policy.wants_anomaly:
@@ -211,7 +210,7 @@ class Controller:
                 self.policy.give_hints(self.run_state())
         elif window.open:
             names_at_once = self.reporter.settings.on_violation != "patch" and window.iteration < 1
-            self.engine.numpy_writes.suspect_all(names_at_once)
+            self.engine.numpy_writes.suspects_all = names_at_once
 
     def _replan(self) -> None:
         can, is_open = self.can, self.window.open

@@ -59,7 +59,7 @@ class Session:
         """Note what this torch lacks as a blind spot, unless the run can be seen to have had no use for it."""
         engine = self._engine
         used = {
-            "checkpoints": engine.layers.has_met_hooks or engine.callbacks.newest > 0,
+            "checkpoints": engine.calls.has_met_hooks or engine.callbacks.newest > 0,
             "stock_flags": self._backwards.proof.has_met_changed_flags,
             "regions": has_compiled_code(),
             "region_repairs": engine.regions.has_left_one_unchecked,

@@ -13,8 +13,7 @@ from support import hooks_are_on
 
 from gradsafe_plugins import Checker, GradSafeError
 from gradsafe_plugins._torch.tensors import storage_address
-from gradsafe_plugins.saved.index import LiveRecords
-from gradsafe_plugins.saved.records import Saved
+from gradsafe_plugins.saved.records import LiveRecords, Saved
 
 
 def on_worker(function, *args):

@@ -112,7 +112,7 @@ def test_no_repair_is_made_in_a_region_that_has_another_way_to_an_overwritten_te
         net.scale.mul_(1.2)
         return y
 
-    with pytest.raises(GradSafeError, match="the region also"):
+    with pytest.raises(GradSafeError, match="the compiled code also"):
         checked(train, compiled(body, fullgraph=True))
 
 
