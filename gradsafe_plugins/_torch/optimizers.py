@@ -49,7 +49,7 @@ def _step_cell(kind: Any) -> types.CellType | None:
 
 
 def wrap_steps(
-    replacements: Replacements, handler: StepHandler, on_created: Callable[[Optimizer], None] | None = None
+    replacements: Replacements, handler: StepHandler, on_created: Callable[[Optimizer], object] | None = None
 ) -> None:
     ours: dict[int, object] = {}  # the wrappers, by id
 

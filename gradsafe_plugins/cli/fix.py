@@ -18,11 +18,11 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import math
 import os
 import signal
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Iterator
@@ -32,7 +32,7 @@ from gradsafe_plugins.cli.fix_result import present, present_check, say
 from gradsafe_plugins.cli.options import add_no_config, add_program_arguments, chosen_values, program_from
 from gradsafe_plugins.explanations import SEVERITIES
 from gradsafe_plugins.fix.containment import LANDLOCK, NAMESPACES, NOTHING, Containment
-from gradsafe_plugins.fix.diff import Files, files_changed_by
+from gradsafe_plugins.fix.files import Files, files_changed_by
 from gradsafe_plugins.fix.runner import Runner, Runs
 from gradsafe_plugins.fix.search import check, search
 from gradsafe_plugins.fix.trial import Trial
@@ -46,51 +46,34 @@ _WAYS = {
     LANDLOCK: "contained by Landlock in a throwaway copy of the project: other folders are read-only",
     NOTHING: "uncontained in a throwaway copy of the project: every run can change other folders and use the network",
 }
-_NOTES = [rule for rule, severity in SEVERITIES.items() if severity == "note"]  # they stand in no edit's way
+_NOTES = [rule for rule, severity in SEVERITIES.items() if severity == "note"]  # notes never hold up an edit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--write", action="store_true", help="also apply the edit to the files")
-    parser.add_argument("--pick", type=_count, metavar="N", help="use alternative N in place of the default diff")
-    parser.add_argument(
-        "--check", type=Path, metavar="FILE.diff", help="test whether your own edit fixes the gradients"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("--write", action="store_true", help="also apply the edit to the files")
+    add("--pick", type=_count, metavar="N", help="use alternative N in place of the default diff")
+    add("--check", type=Path, metavar="FILE.diff", help="test whether your own edit fixes the gradients")
+    add(
         "--scratch",
         action="append",
         default=[],
         metavar="DIR",
         help="let the runs write to this folder, and throw their changes away; can be repeated",
     )
-    parser.add_argument("--allow-network", action="store_true", help="let every run download and upload")
-    parser.add_argument(
-        "--uncontained",
-        action="store_true",
-        help="run in a copy of the project, but protect no other folder and leave the network open",
-    )
-    parser.add_argument(
-        "--check-iters",
-        type=_count,
-        metavar="N",
-        help=f"iterations in each run (default: {Settings().check_iters}, or more until a fault shows)",
-    )
-    parser.add_argument(
+    add("--allow-network", action="store_true", help="let every run download and upload")
+    add("--uncontained", action="store_true", help="run in a copy of the project, and protect nothing outside it")
+    iterations = f"default: {Settings().check_iters}, or more until a fault shows"
+    add("--check-iters", type=_count, metavar="N", help=f"iterations in each run ({iterations})")
+    add(
         "--ignore",
         action="append",
         default=[],
         metavar="RULE[:PATH[:LINE]]",
         help="leave a finding as it is; can be repeated, and adds to `ignore` in pyproject.toml",
     )
-    parser.add_argument(
-        "--max-runs", type=_count, default=60, metavar="N", help="give up after N runs (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--timeout",
-        type=_seconds,
-        default=300,
-        metavar="SECONDS",
-        help="the longest that one run may take (default: %(default)s)",
-    )
+    add("--max-runs", type=_count, default=60, metavar="N", help="give up after N runs (default: %(default)s)")
+    add("--timeout", type=_seconds, default=300, metavar="SECONDS", help="time limit for a run (default: %(default)s)")
     add_no_config(parser)
     add_program_arguments(parser)
 
@@ -109,15 +92,9 @@ def main(options: argparse.Namespace) -> int:
         try:
             containment = _containment(options, program)
             say(_announcement(program, containment, options.max_runs))
-            trial = Trial(
-                program,
-                os.getcwd(),
-                options.timeout,
-                containment,
-                (*ignore, *_NOTES),
-                iterations=options.check_iters or int(Settings().check_iters),
-                waits_for_finding=options.check_iters is None,
-            )
+            iterations = options.check_iters or int(Settings().check_iters)
+            trial = Trial(program, os.getcwd(), options.timeout, containment, (*ignore, *_NOTES))
+            trial = replace(trial, iterations=iterations, waits_for_finding=options.check_iters is None)
             with Runner() as runner:
                 runs = Runs(runner, options.max_runs, lambda line: show(printable(f"  {line}")))
                 result = check(runs, trial, own_edit) if own_edit else search(runs, trial)
@@ -163,7 +140,7 @@ def _containment(options: argparse.Namespace, program: Program) -> Containment:
 
 @contextmanager
 def _interrupted_once() -> Iterator[None]:
-    """Trials outlive us unless we get to end them, and a second signal must not cut that or the tidying short."""
+    """Turn the first signal into KeyboardInterrupt and ignore the rest, so that trials are ended and files removed."""
 
     def interrupt(*_: object) -> None:
         for number in earlier:
@@ -197,10 +174,7 @@ def _count(text: str) -> int:
 
 
 def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 1e6:
-        raise argparse.ArgumentTypeError(f"must be a number of seconds above 0 and up to a million, not {text!r}")
-    return seconds
+    with suppress(ValueError):
+        if 0 < float(text) <= 1e6:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number of seconds above 0 and up to a million, not {text!r}")

@@ -1,4 +1,4 @@
-"""Tells the user what `gradsafe fix` found, and writes an edit if asked to."""
+"""This module tells the user what `gradsafe fix` found, and writes an edit if asked to. cli/fix.py calls it."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from dataclasses import replace
 from typing import Iterator
 
 from gradsafe_plugins.fix.candidates import EDITABLE_RULES, name_of
-from gradsafe_plugins.fix.diff import diff_root, unified_diff
-from gradsafe_plugins.fix.search import Deviation, Fix, Result
-from gradsafe_plugins.fix.store import WriteError, write_all
+from gradsafe_plugins.fix.comparison import Deviation
+from gradsafe_plugins.fix.files import WriteError, diff_root, unified_diff, write_all
+from gradsafe_plugins.fix.search import Fix, Result
 from gradsafe_plugins.report.console import show
 from gradsafe_plugins.report.model import Finding
 from gradsafe_plugins.report.phrases import counted, printable, printable_lines, size
@@ -45,7 +45,7 @@ def present(result: Result, write: bool = False, pick: int | None = None) -> int
         _print_diff(unified_diff(fix.files, diff_root(fix.files)))
         matched = f"matched the repaired run's losses and gradients for {iterations}"
         safe = f"this edit is safe: it changes only which memory backward reads. It {matched}"
-        verdict = "trains differently from the repaired run" if fix in result.departures else matched
+        verdict = "trains differently from the repaired run" if fix.differs else matched
         say(f"alternative {pick} {verdict}. {_assumption(fix)}" if pick else safe)
         for distance in _distances(fix):
             say(f"difference: {distance}")
@@ -132,9 +132,9 @@ def _distances(fix: Fix) -> list[str]:
     """Describe the optimizers that the edit itself changes. The others only follow their weights."""
     changed = [it for it in fix.distances if it.errors and not it.is_inherited]
     found = [_deviation(it, "the gradient", "", "the repaired run's") for it in changed]
-    return found or ["the gradients equal the repaired run's, but a loss or another value does not"] * bool(
-        fix.distances
-    )
+    if fix.distances and not found:
+        return ["the gradients equal the repaired run's, but a loss or another value does not"]
+    return found
 
 
 def _assumption(fix: Fix) -> str:
@@ -145,15 +145,15 @@ def _why_it_remains(finding: Finding, result: Result) -> str:
     if finding.rule not in EDITABLE_RULES or finding == result.reference.stopped:
         advice = f"Follow its advice, or pass --ignore {finding.rule}"
         return f"{name_of(finding)} depends on what you meant, so it gets no edit. {advice}"
-    # One that trains differently is no cure to recommend while there is one that does not.
-    cures = enumerate(result.alternatives or result.departures, 1)
-    numbers = [str(number) for number, fix in cures if finding not in fix.remaining]
-    cure = f"--pick {' or '.join(numbers)} fixes it" if numbers else "the list of runs above says what was tried"
-    return f"no safe edit was found for {name_of(finding)}; {cure}"
+    # An alternative that trains differently is recommended only if there is no other.
+    fixes = enumerate(result.alternatives or result.differing, 1)
+    numbers = [str(number) for number, fix in fixes if finding not in fix.remaining]
+    hint = f"--pick {' or '.join(numbers)} fixes it" if numbers else "the list of runs above says what was tried"
+    return f"no safe edit was found for {name_of(finding)}; {hint}"
 
 
 def _apply(fix: Fix, write: bool) -> bool:
-    """Write the files, or say how to. Returns False if writing failed."""
+    """Write the files, or say how to. Return False if writing failed."""
     if not write:
         root = diff_root(fix.files)
         place = "" if root == os.path.realpath(os.getcwd()) else f" in {root}"

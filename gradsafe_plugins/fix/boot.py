@@ -1,4 +1,8 @@
-"""Starts a worker. Under `-m` the working directory could shadow its imports; `-c` would pass for the user's frame."""
+"""runner.py runs this script to start worker.py.
+
+Under `python -m`, a file in the working directory could shadow our imports, and the frame of `python -c` would pass for
+the user's. job/boot/ does not serve here, since it starts a job's checker and a trial must have none.
+"""
 
 import os
 import sys
@@ -9,4 +13,4 @@ if __name__ == "__main__":
 
     from gradsafe_plugins.fix.worker import main
 
-    main(sys.argv[1:])
+    main(*sys.argv[1:])

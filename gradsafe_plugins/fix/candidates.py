@@ -1,4 +1,4 @@
-"""The kinds of edit that might cure a finding, the most natural first."""
+"""This module chooses the kinds of edit that might fix a finding, the most natural first, for search.py to try."""
 
 from __future__ import annotations
 
@@ -6,19 +6,24 @@ import re
 from itertools import chain
 from typing import Iterator, Sequence, Tuple
 
-from gradsafe_plugins.fix import at_write, constants, forward_again, reorder, restrict, safe_edits
-from gradsafe_plugins.fix.source import Edit, NotTried, Workspace
-from gradsafe_plugins.fix.trial import Facts, Stack, stack_at
+from gradsafe_plugins.fix import detach_edits, inplace_edits, loop_edits, safe_edits
+from gradsafe_plugins.fix.syntax import Edit, NotTried, Workspace
+from gradsafe_plugins.fix.trial import Facts, Outcome, Stack, stack_at
 from gradsafe_plugins.report.model import Finding, Site
 from gradsafe_plugins.report.phrases import location
 
 LEAK, EARLY_STEP, MUTATION = "gradient-leak", "step-before-backward", "saved-tensor-mutated"
 EDITABLE_RULES = (LEAK, EARLY_STEP, MUTATION)
 
-Kind = Tuple[str, Iterator[Edit]]  # a name, and its edits; they may end with a reason, in case there were none
+Kind = Tuple[str, Iterator[Edit]]  # the name of a kind of edit, and a generator of such edits
 
 _CALLERS = 3  # how many frames, from the innermost, are searched for a place to edit
 _CHECKPOINTS = re.compile(rb"utils\.checkpoint|utils import .*checkpoint|(gradient|activation)_checkpoint")
+
+
+def editable(outcome: Outcome) -> list[Finding]:
+    """Return the findings of a run that an edit might fix, in the order in which they are tackled."""
+    return [finding for rule in EDITABLE_RULES for finding in outcome.report.findings if finding.rule == rule]
 
 
 def name_of(finding: Finding) -> str:
@@ -27,7 +32,7 @@ def name_of(finding: Finding) -> str:
 
 
 def why_none_is_safe(workspace: Workspace, facts: Facts, finding: Finding, has_leak: bool) -> str:
-    """For these findings, a copy would take PyTorch's error away and might leave a wrong gradient."""
+    """Say why a copy would take PyTorch's error away and might leave a wrong gradient, or return "" if it would not."""
     kind = _overwritten(facts, finding)
     if _is_ascent(facts, finding):
         return "the weights move between two backwards, as in SAM, and copies of the old ones would make it plain SGD"
@@ -41,6 +46,7 @@ def why_none_is_safe(workspace: Workspace, facts: Facts, finding: Finding, has_l
 
 
 def safe_kinds(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Kind]:
+    """Yield the kinds of edit that can make the default diff."""
     if finding.rule == MUTATION:
         yield "a safe out-of-place form", safe_edits.out_of_place(workspace, finding)
     yield "a safe clone", safe_edits.clones(workspace, facts, finding)
@@ -50,7 +56,7 @@ def safe_kinds(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator
 def short_kinds(
     workspace: Workspace, facts: Facts, findings: Sequence[Finding], others: Sequence[Finding]
 ) -> Iterator[Kind]:
-    """For one finding, or for all the leaks: the reference run has none, so they only match it when cured together."""
+    """Yield the kinds of alternative for one finding, or for all the leaks, which only match when fixed together."""
     finding = findings[0]
     culprit, backward = stack_at(finding.culprit), stack_at(finding.backward)
     # One edit can cure every step that comes before this backward, as those of SAC's two critics do.
@@ -58,31 +64,34 @@ def short_kinds(
     alike = [it for it in alike if it is finding or _overwritten(facts, it) == "weight"]
     culprits = sorted(stack_at(it.culprit) for it in alike)
     victims = [stack_at(victim) for it in alike for victim in it.victims]
-    again = "running the forward again", forward_again.edits(workspace, facts, culprits[-1], backward, victims)
+    again = "running the forward again", loop_edits.forward_again(workspace, facts, culprits[-1], backward, victims)
     kind = _overwritten(facts, finding)
     if finding.rule == LEAK:
-        yield "inputs=", restrict.restrictions(workspace, facts.backwards, leaks(facts, findings))
+        yield "inputs=", loop_edits.restrictions(workspace, facts.backwards, leaks(facts, findings))
     elif finding.rule == EARLY_STEP:
         # The backward may need the stepped weights only for gradients that nobody uses.
-        yield "inputs=", restrict.restrictions(workspace, facts.backwards, {backward: facts.steps.get(culprit, set())})
-        yield "moving the step", reorder.move_step(workspace, facts, culprit, backward)
+        yield (
+            "inputs=",
+            loop_edits.restrictions(workspace, facts.backwards, {backward: facts.steps.get(culprit, set())}),
+        )
+        yield "moving the step", loop_edits.move_step(workspace, facts, culprit, backward)
         if len(culprits) > 1:
-            yield "moving the backward", reorder.move_backward(workspace, facts, culprits[0], backward)
+            yield "moving the backward", loop_edits.move_backward(workspace, facts, culprits[0], backward)
         if len(facts.steps.get(culprit, ())) > 1 and backward in facts.backwards:
-            yield "detach()", constants.detach_other_agents(workspace, backward)
+            yield "detach()", detach_edits.detach_other_agents(workspace, backward)
         else:
-            yield "detach()", constants.detach_shared(workspace, facts, finding)
+            yield "detach()", detach_edits.detach_shared(workspace, facts, finding)
         yield again
     elif _is_ascent(facts, finding):
         yield again
     elif site := finding.culprit:
         if kind == "target" and facts.steps:
-            yield "no_grad", constants.no_grad(workspace, finding)
+            yield "no_grad", detach_edits.no_grad(workspace, finding)
         yield (
             "changing the in-place operation",
             chain(_out_of_place(workspace, facts, site), _clones(workspace, culprit)),
         )
-        yield "moving the in-place operation", reorder.move_write(workspace, facts, culprit, backward)
+        yield "moving the in-place operation", loop_edits.move_write(workspace, facts, culprit, backward)
         if kind == "weight" and culprit[-1] not in facts.used_writes:  # or the loss is meant to see both values
             yield again
 
@@ -92,7 +101,7 @@ def _overwritten(facts: Facts, finding: Finding) -> str | None:
 
 
 def _is_ascent(facts: Facts, finding: Finding) -> bool:
-    """Whether code moves trained weights after the forward and one backward, and before another for the same step."""
+    """Return whether trained weights move between two backwards of one step, after the forward, as they do in SAM."""
     culprit, backward = stack_at(finding.culprit), stack_at(finding.backward)
     if finding.rule != MUTATION or _overwritten(facts, finding) != "weight" or backward not in facts.backwards:
         return False
@@ -107,7 +116,7 @@ def _is_ascent(facts: Facts, finding: Finding) -> bool:
 
 
 def leaks(facts: Facts, findings: Sequence[Finding]) -> dict[Stack, set[int]]:
-    """Each leaking backward, with the optimizers that it leaks into."""
+    """Map each backward that leaks gradient to the optimizers that it leaks into."""
     found: dict[Stack, set[int]] = {}
     if any(text for finding in findings for text in shared_gradients(finding)):
         return found  # where a loss reaches both networks, the rule cannot tell which way the leak goes
@@ -119,7 +128,7 @@ def leaks(facts: Facts, findings: Sequence[Finding]) -> dict[Stack, set[int]]:
 
 
 def stale_leaks(facts: Facts, findings: Sequence[Finding]) -> dict[Stack, set[int]]:
-    """Leaks into an optimizer that has just stepped and cleared. The checker stops those as a stale graph."""
+    """Return the leaks into an optimizer that has just stepped and cleared, which the checker calls a stale graph."""
     found = {}
     for finding in findings:
         call = facts.backwards.get(stack_at(finding.culprit))
@@ -136,21 +145,21 @@ def stale_leaks(facts: Facts, findings: Sequence[Finding]) -> dict[Stack, set[in
 
 def _out_of_place(workspace: Workspace, facts: Facts, culprit: Site) -> Iterator[Edit]:
     for source, code in workspace.code_at(culprit.file, culprit.line):
-        yield from at_write.out_of_place(source, code)
-        yield from at_write.not_in_place(source, code)
+        yield from inplace_edits.out_of_place(source, code)
+        yield from inplace_edits.not_in_place(source, code)
 
     class_name = (culprit.module_class or "").rpartition(".")[2]
     stacks = facts.inplace_set_at.get(culprit.module or "", [])
     for depth in range(1, _CALLERS + 2):
         for line in dict.fromkeys(stack[-depth] for stack in stacks if len(stack) >= depth):
             for source, code in workspace.code_at(*line):
-                yield from at_write.not_in_place(source, code, class_name)
+                yield from inplace_edits.not_in_place(source, code, class_name)
 
 
 def _clones(workspace: Workspace, culprit: Stack) -> Iterator[Edit]:
     for depth, line in enumerate(culprit[::-1][:_CALLERS]):
         for source, code in workspace.code_at(*line):
-            yield from at_write.clone_before(source, code, is_culprit=depth == 0)
+            yield from inplace_edits.clone_before(source, code, is_culprit=depth == 0)
     raise NotTried("it has no out-of-place form, no `inplace` flag, and no variable that can be reassigned to a clone")
 
 

@@ -1,44 +1,26 @@
-"""Whether two runs computed the same thing."""
+"""This module judges whether two runs computed the same thing, and measures how far apart their gradients are.
+
+recorder.py compares while a trial runs, so as to stop at the first difference. search.py compares finished trials.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import Dict, List, NamedTuple, Optional
+from itertools import groupby, starmap
+from typing import NamedTuple
 
-TOLERANCE = 2e-5  # of a tensor's norm; a clone can change the order in which a kernel adds
-_NOISE_FLOOR = 1e-6  # of the largest norm in a sample; a bias before a norm layer gets only rounding error
-_COMPILED_TOLERANCE = 1e-3  # between eager and compiled kernels, which round differently
+from gradsafe_plugins.fix.trial import ESSENTIAL, FINAL, Digest, Measurements, Outcome, Sample, Series, Update, only
+
+TOLERANCE = 2e-5  # relative to a tensor's norm; a clone can change the order in which a kernel adds
+_NOISE_FLOOR = 1e-6  # relative to a sample's largest norm; a bias before a norm layer gets only rounding error
+_COMPILED_TOLERANCE = 1e-3  # eager and compiled kernels round differently
 _COMPILED_SAMPLES = 3  # training amplifies that rounding, so only the first are compared
 _REORDERING = 8  # how far an edit may move a backward past others
 
 
-class Digest(NamedTuple):
-    """Stands in for a tensor. The distance between two sets of projections estimates that between the tensors."""
-
-    shape: tuple[int, ...]
-    norm: float
-    projections: tuple[float, ...]
-    non_finite: int = 0
-
-
-class Series(NamedTuple):
-    """One quantity that is followed through a run."""
-
-    kind: str  # "loss", "gradient", "state", "variable" or "readout"
-    label: str
-
-
-LOSSES = Series("loss", "a loss")
-ESSENTIAL = ("loss", "gradient")  # other kinds may hold a clock's time, and are dropped if two unedited runs disagree
-FINAL = ("state", "variable")
-
-Sample = List[Optional[Digest]]  # None: a parameter with no gradient, which optimizers treat differently from zero
-Measurements = Dict[Series, List[Sample]]
-
-
 class Comparison:
-    """Follows a run as it goes. Its methods describe a difference, or return an empty string."""
+    """A Comparison follows a run as it goes. Its methods describe a difference, or return an empty string."""
 
     def __init__(self, expected: Measurements) -> None:
         self._expected = expected
@@ -78,7 +60,7 @@ def difference(measured: Measurements, expected: Measurements) -> str:
 
 
 def loses_gradient(measured: Measurements, expected: Measurements) -> bool:
-    """Whether a parameter that was expected to get gradient never does."""
+    """Return whether a parameter that was expected to get gradient never does."""
 
     def trained(run: Measurements) -> set[tuple[Series, int]]:
         samples = ((series, sample) for series, samples in only(("gradient",), run).items() for sample in samples)
@@ -87,12 +69,8 @@ def loses_gradient(measured: Measurements, expected: Measurements) -> bool:
     return not trained(expected) <= trained(measured)
 
 
-def only(kinds: tuple[str, ...], measured: Measurements) -> Measurements:
-    return {series: samples for series, samples in measured.items() if series.kind in kinds}
-
-
 def repeatable(first: Measurements, second: Measurements) -> Measurements:
-    """The series of `first` that are essential, or that `second` reproduces."""
+    """Return the losses and gradients of `first`, and those of its other series that `second` reproduces."""
     return {
         series: samples
         for series, samples in first.items()
@@ -102,7 +80,7 @@ def repeatable(first: Measurements, second: Measurements) -> Measurements:
 
 
 def compiled_difference(compiled: Measurements, eager: Measurements) -> str:
-    """How a compiled run's first losses and gradients differ from an eager run's by more than rounding, if they do."""
+    """Say how a compiled run's first losses and gradients differ from an eager run's beyond rounding, or return ""."""
     for series, wanted in only(ESSENTIAL, eager).items():
         got = compiled.get(series, [])
         pairs = list(zip(got, wanted))[:_COMPILED_SAMPLES]
@@ -123,3 +101,51 @@ def _same(got: Digest | None, wanted: Digest | None, tolerance: float, floor: fl
         return False
     distance = math.dist(got.projections, wanted.projections) / math.sqrt(len(wanted.projections))
     return distance <= tolerance * wanted.norm + floor
+
+
+class Deviation(NamedTuple):
+    """A Deviation says how far one optimizer's gradients were from the correct ones."""
+
+    optimizer: str  # empty for a program that has none
+    updates: int  # how many were compared
+    errors: list[tuple[int, float]]  # each wrong update's iteration, and its distance relative to the correct norm
+    is_inherited: bool  # its gradients were still correct when another optimizer's first went wrong
+
+
+def deviations(correct: Outcome, other: Outcome) -> list[Deviation]:
+    """Measure how far the gradients of `other` are from those of `correct`. Each run follows its own weights."""
+    pairs: dict[str, list[tuple[Update, Update]]] = {}
+    for number, updates in correct.updates.items():
+        others = other.updates.get(number, [])
+        if other.iterations != correct.iterations and len(others) == len(updates):  # a finding can change that count
+            others = [new._replace(iteration=old.iteration) for old, new in zip(updates, others)]
+        # A gradient scaler may skip other steps in one run than in the other.
+        ours, theirs = _by_time(updates), _by_time(others)
+        for time, update in ours.items():
+            if time in theirs and not _is_broken(update):
+                pairs.setdefault(correct.facts.optimizers.get(number, ""), []).append((update, theirs[time]))
+    errors = {name: sorted(filter(None, starmap(_error, compared))) for name, compared in pairs.items()}
+    earliest = min((wrong[0][0] for wrong in errors.values() if wrong), default=0)
+    found = []
+    for name, wrong in errors.items():
+        is_inherited = bool(wrong) and any(earliest <= update.iteration < wrong[0][0] for update, _ in pairs[name])
+        found.append(Deviation(name, len(pairs[name]), wrong, is_inherited))
+    return found
+
+
+def _by_time(updates: list[Update]) -> dict[tuple[int, int], Update]:
+    iterations = groupby(updates, lambda update: update.iteration)
+    return {(iteration, index): update for iteration, group in iterations for index, update in enumerate(group)}
+
+
+def _error(correct: Update, other: Update) -> tuple[int, float] | None:
+    if same_sample(other.sample, correct.sample):
+        return None
+    norm = math.hypot(*(digest.norm for digest in correct.sample if digest))
+    return correct.iteration, math.inf if _is_broken(other) or not norm else math.dist(
+        correct.sketch, other.sketch
+    ) / norm
+
+
+def _is_broken(update: Update) -> bool:
+    return any(digest.non_finite for digest in update.sample if digest)

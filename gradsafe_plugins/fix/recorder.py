@@ -1,4 +1,4 @@
-"""Measures a trial from inside its process."""
+"""This module measures a trial from inside its process, with or without a checker. worker.py starts it."""
 
 from __future__ import annotations
 
@@ -22,15 +22,17 @@ from gradsafe_plugins._torch.graphs import lines_of
 from gradsafe_plugins._torch.modules import own_state
 from gradsafe_plugins._torch.optimizers import wrap_steps
 from gradsafe_plugins.fix import footprint
-from gradsafe_plugins.fix.comparison import LOSSES, Comparison, Sample, Series, same_sample
-from gradsafe_plugins.fix.digest import digest, number_digest, sketch
-from gradsafe_plugins.fix.scope import held_tensors, names_for, parameters_of
+from gradsafe_plugins.fix.comparison import Comparison, same_sample
+from gradsafe_plugins.fix.measurements import digest, held_tensors, names_for, number_digest, parameters_of, sketch
 from gradsafe_plugins.fix.trial import (
+    LOSSES,
     NO_OPTIMIZER,
     BackwardCall,
-    Horizon,
     Line,
     Outcome,
+    RunLimit,
+    Sample,
+    Series,
     Stack,
     Trial,
     Update,
@@ -49,7 +51,10 @@ _BY_HAND = Series("gradient", "the gradient that backward returns")
 
 
 class Recorder:
-    """Listens to a trial. `deliver` ends the process, so that no `finally` saves a half-trained model."""
+    """A Recorder wraps backward, step and a few other functions, and fills an `Outcome` as the program calls them.
+
+    It hands the outcome to `deliver`, which ends the process, so that no `finally` saves a half-trained model.
+    """
 
     def __init__(
         self,
@@ -58,33 +63,49 @@ class Recorder:
         unedited_line: Callable[[str, int], Line],
         deliver: Callable[[Outcome], NoReturn],
     ) -> None:
-        self._trial = trial
-        self._session = session
-        self._unedited_line = unedited_line
-        self._deliver = deliver
+        self._trial, self._session, self._unedited_line, self._deliver = trial, session, unedited_line, deliver
         self._process = os.getpid()
         self.outcome = Outcome()
-        self._horizon = Horizon(trial)
+        self._limit = RunLimit(trial)
         self._comparison = None if trial.expected is None else Comparison(trial.expected)
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._last_reached_by: dict[int, BackwardCall] = {}
         self._state: dict[Series, Sample] = {}
-        self._kept: list[nn.Module | None] = []
-        self._recording = Recording(self)
+        self._kept: list[nn.Module | None] = []  # keeps the modules alive until their state is recorded
+        self._modules: list[weakref.ref[nn.Module]] = []  # in the order of their creation, copies included
+        self._inplace_flags: list[Place] = []  # where a module's `inplace` was set, with that module
+        self._in_backward = False
         self._variables: dict[str, weakref.ref[Any]] | None = None
-        self._cloned_bytes = 0  # by the user's code, since the last backward
+        self._cloned_bytes = 0  # what the user's code has cloned since the last backward
 
-    def on_optimizer(self, optimizer: Optimizer) -> None:
-        self._number(optimizer)
+        replacements = Replacements()  # never restored, since the process ends with the trial
+        compilers.prepare()
+        wrap_engine(replacements, self._backward)
+        wrap_steps(replacements, self._step, self._number)
+        for name in ("__init__", "__setstate__"):
+            compilers.call_after(replacements, nn.Module, name, self._module_made)
+        compilers.call_after(replacements, nn.Module, "__setattr__", self._attribute_set)
+        for name in ("item", "__float__"):
+            compilers.call_after(replacements, Tensor, name, self._read_out)
+        compilers.call_after(replacements, Tensor, "clone", self._cloned)
+        with contextlib.suppress(Exception):  # the checker reports it if this torch lacks the function
+            dynamo.wrap_backends(replacements, self._compile)
 
-    def on_backward(self, call: EngineCall) -> Any:
-        if os.getpid() != self._process:
+    def _backward(self, call: EngineCall) -> Any:
+        if self._in_backward or in_transform() or compilers.is_compiling() or os.getpid() != self._process:
             return call.run()
+        self._in_backward = True
+        try:
+            return self._record_backward(call)
+        finally:
+            self._in_backward = False
+
+    def _record_backward(self, call: EngineCall) -> Any:
         if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
             self.finish("it trains in several processes; give it the options that make it use only one")
         outcome, stack = self.outcome, _stack_here()
         findings = self._session.reporter.report.findings if self._session else []
-        if not self._horizon.admits(stack, findings, len(self._optimizers)):
+        if not self._limit.admits(stack, findings, len(self._optimizers)):
             self.finish()
         self._record(LOSSES, [digest(output) for output in call.outputs if isinstance(output, Tensor)])
 
@@ -105,20 +126,43 @@ class Recorder:
         self._note_call(stack, call, leaves)
         left_out = self._trial.left_out.get(tuple(self._unedited_line(*line) for line in stack), ())
         shielded = [p for number, optimizer in self._live() if number in left_out for p in parameters_of(optimizer)]
-        with _left_out(shielded):
-            result = call.run()
+        earlier = [parameter.grad for parameter in shielded]  # what this backward adds to them is thrown away
+        for parameter in shielded:
+            parameter.grad = None
+        result = call.run()
+        for parameter, gradient in zip(shielded, earlier):
+            parameter.grad = gradient
         if not outcome.facts.steps:
             gradients = [leaf.grad for leaf in leaves] if call.accumulates else result
             self._record_gradients(NO_OPTIMIZER, _BY_HAND, gradients, leaves if call.accumulates else call.inputs)
         return result
 
-    def on_update(self, optimizer: Optimizer) -> None:
-        """Its parameters now hold the gradient that it applies."""
+    def _step(
+        self, optimizer: Optimizer, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        def recorded(run: Callable[[], Any]) -> Any:
+            loss = run()
+            self._record_update(optimizer)
+            return loss
+
+        closure = Closure.among(step, args, kwargs)
+        if closure is None:
+            self._record_update(optimizer)
+        else:
+            args, kwargs = closure.run_through(recorded)
+        result = step(*args, **kwargs)
+        # The next backward would be too late, since an edit may have moved a write from before it to after it.
+        if self._limit.in_last_iteration:
+            self._state = self._measure_state()
+        return result
+
+    def _record_update(self, optimizer: Optimizer) -> None:
+        """Record the gradient that the optimizer is about to apply."""
         number = self._number(optimizer)
         self.outcome.facts.steps.setdefault(_stack_here(), set()).add(number)
         if number in self._last_reached_by:
             self._last_reached_by.pop(number).last_before.add(number)
-        self._horizon.updates_since_finding += 1
+        self._limit.updates_since_finding += 1
         if self._session and number not in self.outcome.facts.optimizers:
             self.outcome.facts.optimizers[number] = self._session.name_of(optimizer)
         self.outcome.measured.pop(_BY_HAND, None)  # what counts is what the optimizers apply
@@ -131,20 +175,33 @@ class Recorder:
             gradients = [None if gradient is None else gradient / scale for gradient in gradients]
         self._record_gradients(number, series, gradients, parameters)
 
-    def on_stepped(self) -> None:
-        # Not at the next backward: an edit may have moved a write from before that one to after it.
-        if self._horizon.in_last_iteration:
-            self._state = self._measure_state()
+    def _compile(self, compilation: dynamo.Compilation) -> Callable[..., Any]:
+        self.outcome.facts.compiled.update(lines_of(compilation.graph))
+        return compilation.run()
 
-    def on_readout(self, frame: FrameType, value: float) -> None:
-        """The user's code turned a tensor into a number."""
-        label = f"a number that {frame.f_code.co_name} in {os.path.basename(frame.f_code.co_filename)} reads"
-        self._record(Series("readout", label), [number_digest(value)])
+    def _module_made(self, _: None, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        if not dynamo.is_compilers_own(module):
+            self._modules.append(weakref.ref(module))
 
-    def on_clone(self, size: int) -> None:
-        self._cloned_bytes += size
+    def _attribute_set(self, _: None, module: nn.Module, name: str, value: object) -> None:
+        if name == "inplace" and value is True:
+            self._inplace_flags.append((here()[0], weakref.ref(module)))
+
+    def _read_out(self, value: object, *_: Any) -> None:
+        """Record a number that the user's code has taken from a tensor, such as a metric."""
+        frame: FrameType | None = sys._getframe(3)  # the caller, above the two frames of `call_after`
+        if frame is not None and frame.f_code.co_name == "__format__":
+            frame = frame.f_back
+        if frame is not None and isinstance(value, (int, float)) and is_user_frame(frame):
+            label = f"a number that {frame.f_code.co_name} in {os.path.basename(frame.f_code.co_filename)} reads"
+            self._record(Series("readout", label), [number_digest(value)])
+
+    def _cloned(self, clone: Tensor, *_: Any, **options: Any) -> None:
+        if is_user_frame(sys._getframe(3)):
+            self._cloned_bytes += clone.numel() * clone.element_size()
 
     def finish(self, failure: str = "", has_ended: bool = False) -> NoReturn:
+        """Complete the outcome, deliver it, and so end the process."""
         outcome = self.outcome
         if not failure:
             for series, now in self._measure_state().items():
@@ -155,9 +212,8 @@ class Recorder:
             failure = self._comparison.finish() if self._comparison else ""
             outcome.differs = bool(failure)
         outcome.failure, outcome.has_ended, outcome.has_compiled = failure, has_ended, has_compiled_code()
-        outcome.extent = self._horizon.extent
-        outcome.iterations = self._horizon.iterations + (has_ended and outcome.extent.backwards > 0)
-        outcome.facts.compiled = self._recording.compiled
+        outcome.stop_point = self._limit.stop_point
+        outcome.iterations = self._limit.iterations + (has_ended and outcome.stop_point.backwards > 0)
         if self._session:
             outcome.report = self._session.reporter.report
             self._describe_findings()
@@ -169,7 +225,7 @@ class Recorder:
         sample = [digest(gradient) for gradient in gradients]
         if self._trial.sketches:
             sizes = [it.numel() if isinstance(it, Tensor) and not isinstance(it, _LAZY) else 0 for it in owners]
-            update = Update(self._horizon.iterations, sample, sketch(gradients, sizes))
+            update = Update(self._limit.iterations, sample, sketch(gradients, sizes))
             self.outcome.updates.setdefault(number, []).append(update)
         self._record(series, sample)
 
@@ -180,12 +236,12 @@ class Recorder:
         difference = self._comparison.add(series, sample) if self._comparison else ""
         if difference:
             self.outcome.differs = True
-            self.finish(f"{difference} in iteration {self._horizon.iterations}")
+            self.finish(f"{difference} in iteration {self._limit.iterations}")
 
     def _measure_state(self) -> dict[Series, Sample]:
-        """An edit can lose an update that no loss depends on yet, such as that of a moving average."""
+        """Measure the tensors that last, since an edit can lose an update that no loss depends on yet, as an EMA's."""
         state: dict[Series, Sample] = {}
-        for number, reference in enumerate(self._recording.modules):
+        for number, reference in enumerate(self._modules):
             module = reference()
             if module is None or isinstance(module, torch.jit.ScriptModule):
                 continue
@@ -203,7 +259,7 @@ class Recorder:
         reached = set(map(id, call.inputs or leaves))
         if stack not in calls:
             # The program may end, and drop its modules, before their state is recorded.
-            self._kept = [reference() for reference in self._recording.modules]
+            self._kept = [reference() for reference in self._modules]
             calls[stack] = BackwardCall(call.accumulates)
         known = calls[stack]
         frame = next(user_frames(), None)
@@ -226,9 +282,9 @@ class Recorder:
                 facts.inplace_set_at[finding.culprit.module] = self._inplace_set_at(finding.culprit)
 
     def _inplace_set_at(self, culprit: Site) -> list[Stack]:
-        """For the culprit's module, or if that is a copy, for others of its class."""
+        """Return where the culprit's module got `inplace=True`, or if it is a copy, where others of its class did."""
         names, sites = Names(), []
-        for frames, reference in reversed(self._recording.inplace_flags):
+        for frames, reference in reversed(self._inplace_flags):
             kind = type(reference and reference())
             if f"{kind.__module__}.{kind.__qualname__}" == culprit.module_class:
                 sites.append(names.site((frames, reference)))
@@ -250,88 +306,5 @@ class Recorder:
                 yield number, optimizer
 
 
-@contextlib.contextmanager
-def _left_out(parameters: list[Tensor]) -> Iterator[None]:
-    """Whatever a backward adds to these parameters' gradients is thrown away."""
-    earlier = [parameter.grad for parameter in parameters]
-    for parameter in parameters:
-        parameter.grad = None
-    yield
-    for parameter, grad in zip(parameters, earlier):
-        parameter.grad = grad
-
-
 def _stack_here() -> Stack:
     return stack_of(frames_of(here()))
-
-
-class Recording:
-    """Wrappers that follow a program's modules, backwards, steps and printed numbers, with or without a checker."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self.modules: list[weakref.ref[nn.Module]] = []  # in the order of their creation, copies included
-        self.inplace_flags: list[Place] = []  # where a module's `inplace` was set, with that module
-        self.compiled: set[tuple[str, int]] = set()  # file and line
-        replacements = Replacements()  # never restored: the process ends with the trial
-        self._recorder = recorder
-        self._in_backward = False
-        compilers.prepare()
-        wrap_engine(replacements, self._backward)
-        wrap_steps(replacements, self._step, recorder.on_optimizer)
-        for name in ("__init__", "__setstate__"):
-            compilers.call_after(replacements, nn.Module, name, self._module_made)
-        compilers.call_after(replacements, nn.Module, "__setattr__", self._attribute_set)
-        for name in ("item", "__float__"):
-            compilers.call_after(replacements, Tensor, name, self._read_out)
-        compilers.call_after(replacements, Tensor, "clone", self._cloned)
-        with contextlib.suppress(Exception):  # the checker reports a missing seam
-            dynamo.wrap_backends(replacements, self._compile)
-
-    def _compile(self, compilation: dynamo.Compilation) -> Callable[..., Any]:
-        self.compiled.update(lines_of(compilation.graph))
-        return compilation.run()
-
-    def _backward(self, call: EngineCall) -> Any:
-        if self._in_backward or in_transform() or compilers.is_compiling():
-            return call.run()
-        self._in_backward = True
-        try:
-            return self._recorder.on_backward(call)
-        finally:
-            self._in_backward = False
-
-    def _step(
-        self, optimizer: Optimizer, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        def recorded(run: Callable[[], Any]) -> Any:
-            loss = run()
-            self._recorder.on_update(optimizer)
-            return loss
-
-        closure = Closure.among(step, args, kwargs)
-        if closure is None:
-            self._recorder.on_update(optimizer)
-        else:
-            args, kwargs = closure.run_through(recorded)
-        result = step(*args, **kwargs)
-        self._recorder.on_stepped()
-        return result
-
-    def _module_made(self, _: None, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-        if not dynamo.is_compilers_own(module):
-            self.modules.append(weakref.ref(module))
-
-    def _attribute_set(self, _: None, module: nn.Module, name: str, value: object) -> None:
-        if name == "inplace" and value is True:
-            self.inplace_flags.append((here()[0], weakref.ref(module)))
-
-    def _read_out(self, value: object, *_: Any) -> None:
-        frame: FrameType | None = sys._getframe(3)  # the caller, above the two frames of `call_after`
-        if frame is not None and frame.f_code.co_name == "__format__":
-            frame = frame.f_back
-        if frame is not None and isinstance(value, (int, float)) and is_user_frame(frame):
-            self._recorder.on_readout(frame, value)
-
-    def _cloned(self, clone: Tensor, *_: Any, **options: Any) -> None:
-        if is_user_frame(sys._getframe(3)):
-            self._recorder.on_clone(clone.numel() * clone.element_size())

@@ -1,7 +1,7 @@
-"""Records what the unedited program computes when the checker repairs it. Every edit is compared with that.
+"""This module runs the unedited program while the checker repairs it. search.py compares every edit with that run.
 
-A checkpoint that recomputes from overwritten values cannot be repaired. The reference is then recorded with checkpoints
-switched off, and each edit runs both ways: it must match in everything without them, and in its gradients with them.
+A checkpoint that recomputes from overwritten values cannot be repaired. The program then runs with checkpoints switched
+off, and each edit runs both ways: it must match in everything without them, and in its gradients with them.
 """
 
 from __future__ import annotations
@@ -12,26 +12,26 @@ from gradsafe_plugins.fix import comparison
 from gradsafe_plugins.fix.candidates import EDITABLE_RULES, leaks, name_of, stale_leaks
 from gradsafe_plugins.fix.containment import refusal_in
 from gradsafe_plugins.fix.runner import CannotGoOn, Runs
-from gradsafe_plugins.fix.trial import Extent, Outcome, Trial
+from gradsafe_plugins.fix.trial import ESSENTIAL, LOSSES, Measurements, Outcome, StopPoint, Trial, only
 from gradsafe_plugins.report.model import Finding
 
 
 class Reference:
-    """Call `look`, then `record`. Afterwards `trial` runs as far as the reference did, and expects its results."""
+    """A Reference is the repaired run. After `look` and `record`, `trial` goes as far and expects the same results."""
 
     def __init__(self, runs: Runs, trial: Trial) -> None:
         self.trial = trial
         self.findings: list[Finding] = []
-        self.first = Outcome()  # has the leaks that the checker lets through
-        self.outcome = Outcome()  # has none
-        self.stopped: Finding | None = None  # it cannot be repaired, so the runs end just before it
-        self.eager: comparison.Measurements | None = None  # of a compiled program, when nothing is compiled
+        self.first = Outcome()  # the run that showed the findings, with any leaked gradient
+        self.outcome = Outcome()  # the repaired run, without leaked gradient
+        self.stopped: Finding | None = None  # a finding that cannot be repaired; the runs end just before it
+        self.eager: Measurements | None = None  # what a compiled program computes with torch.compile off
         self._checkpointed = Outcome()  # the run that a checkpoint stopped
         self._runs = runs
 
     @property
     def iterations(self) -> int:
-        """How many the runs cover. A run counts each agent's turn as one, but the checker knows the loop's passes."""
+        """Return how many iterations ran. A trial counts each agent's turn, but the checker knows the loop's passes."""
         return min(self.first.iterations, self.first.report.checked.total_iterations or self.first.iterations)
 
     def look(self) -> None:
@@ -44,9 +44,9 @@ class Reference:
         if self.trial.left_out:  # the stop was only a consequence of the early step
             self.findings = _joined(self._checkpointed.report.findings, self.first.report.findings) or self.findings
         self._require_success(self.first)
-        if not self.first.extent.backwards:
+        if not self.first.stop_point.backwards:
             raise CannotGoOn("no backward ran in the program's own process, so nothing was checked", self.first.output)
-        self.trial = replace(self.trial, extent=self.first.extent)
+        self.trial = replace(self.trial, stop_point=self.first.stop_point)
         if not self.trial.checkpoints:
             add_checkpointed(self.first, self._checkpointed)
 
@@ -61,33 +61,31 @@ class Reference:
             if trial.checkpoints and stopped.rule in EDITABLE_RULES and "a checkpoint" in stopped.message:
                 self.trial, self._checkpointed = replace(trial, checkpoints=False), outcome
                 return "looking again, with checkpoints switched off"
-            backwards = outcome.extent.backwards - 1
-            if trial.extent or backwards < 1 or all(finding.outcome != "repaired" for finding in findings):
+            backwards = outcome.stop_point.backwards - 1
+            if trial.stop_point or backwards < 1 or all(finding.outcome != "repaired" for finding in findings):
                 raise CannotGoOn(f"gradsafe cannot repair {name_of(stopped)}, so no run shows the correct gradients")
-            self.trial, self.stopped = replace(trial, extent=Extent(backwards)), stopped
+            self.trial, self.stopped = replace(trial, stop_point=StopPoint(backwards)), stopped
             return "looking again, and stopping before the fault that gradsafe cannot repair"
         if outcome.failure and trial.is_strict and "use_deterministic_algorithms" in outcome.output:
             self.trial = replace(trial, is_strict=False)
             return "looking again, with nondeterministic kernels allowed"
-        refusal = outcome.failure and refusal_in(outcome.output, outcome.subjects, trial.containment)
-        if refusal and refusal.remedy:
+        refusal = outcome.failure and refusal_in(outcome.output, outcome.error_names, trial.containment)
+        if refusal and refusal.retry_with:
             self._runs.tell(f"    {refusal.message}")
-            self.trial = replace(trial, containment=refusal.remedy)
-            return "looking again, " + (
-                "as with that option" if refusal.remedy.way == trial.containment.way else "in a copy under Landlock"
-            )
+            self.trial = replace(trial, containment=refusal.retry_with)
+            is_same_way = refusal.retry_with.way == trial.containment.way
+            return f"looking again, {'as with that option' if is_same_way else 'in a copy under Landlock'}"
         return ""
 
     def record(self, with_sketches: bool) -> None:
+        """Run the program again without its leaks, and keep the results that two runs agree on."""
         leaking = leaks(self.first.facts, self.first.report.findings)
         unedited = replace(self.trial, left_out={**self.trial.left_out, **leaking})
         once = self._runs.run("the same without the leaked gradient", unedited) if leaking else self.first
         self._require_success(once)
-        if all(digest.non_finite for sample in once.measured[comparison.LOSSES] for digest in sample if digest):
+        if all(digest.non_finite for sample in once.measured[LOSSES] for digest in sample if digest):
             raise CannotGoOn("every loss is NaN or infinite, so any edit would seem to match")
-        repeat = replace(
-            unedited, expected=comparison.only(comparison.ESSENTIAL, once.measured), sketches=with_sketches
-        )
+        repeat = replace(unedited, expected=only(ESSENTIAL, once.measured), sketches=with_sketches)
         self.outcome = self._runs.run("the same again, to see whether its results repeat", repeat)
         if self.outcome.differs:
             raise CannotGoOn(
@@ -100,7 +98,7 @@ class Reference:
             self._record_eagerly(replace(unedited, eager=True))
 
     def _record_eagerly(self, trial: Trial) -> None:
-        """The compiler may get the unedited and the edited program wrong in the same way."""
+        """Run without torch.compile too, since it may get the unedited and the edited program wrong in the same way."""
         eager = self._runs.run("the unedited program with torch.compile off", trial)
         self._require_success(eager)
         if difference := comparison.compiled_difference(self.outcome.measured, eager.measured):
@@ -113,13 +111,13 @@ class Reference:
 
     def _require_success(self, outcome: Outcome) -> None:
         if outcome.failure:
-            refusal = refusal_in(outcome.output, outcome.subjects, self.trial.containment)
+            refusal = refusal_in(outcome.output, outcome.error_names, self.trial.containment)
             reason = f"the unedited program failed: {outcome.failure}"
             raise CannotGoOn(f"{reason}. {refusal.message}" if refusal else reason, outcome.output)
 
 
 def add_checkpointed(outcome: Outcome, checkpointed: Outcome) -> None:
-    """Checkpoints save less, and only they are harmed by a write to a tensor that is read but not saved."""
+    """Take from a run with checkpoints its memory, and the writes that harm only a recomputation."""
     outcome.report.findings = _joined(outcome.report.findings, checkpointed.report.findings)
     outcome.saved_bytes = checkpointed.saved_bytes
 

@@ -1,4 +1,7 @@
-"""Runs each trial in a process of its own, and removes what it has written."""
+"""This module runs each trial in a process of its own, and removes what it has written.
+
+The other side is worker.py. The two exchange pickles in a temporary folder.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ _COMPILER_CACHES = (
 
 
 class Runner:
-    """On Linux, trials are forked from a server that has imported torch and nothing of the user's."""
+    """A Runner runs trials. On Linux it forks them from a server that has imported torch and nothing of the user's."""
 
     def __init__(self, fork: bool = sys.platform == "linux") -> None:
         self._fork = fork
@@ -52,7 +55,7 @@ class Runner:
         request.write_bytes(pickle.dumps(trial))
         result.unlink(missing_ok=True)
         output.write_bytes(b"")
-        with trial.containment.lending_vacant_folders():
+        with trial.containment.emptying_scratch_folders():
             status = self._run_forked(trial.seconds) if self._fork else self._run_spawned(trial.seconds)
 
         if result.exists():
@@ -119,15 +122,15 @@ class Runner:
 
 
 class CannotGoOn(Exception):
-    """No further edit can be checked. The message says why."""
+    """No further edit can be checked, and the message says why."""
 
     def __init__(self, reason: str, output: str = "") -> None:
         super().__init__(reason)
-        self.output = output  # the end of the program's, if it failed
+        self.output = output  # the end of the program's output, if it failed
 
 
 class Runs:
-    """Runs trials until the allowance is used up."""
+    """This class numbers and announces the trials of one search, and ends it at `--max-runs`."""
 
     def __init__(self, runner: Runner, allowed: int, tell: Callable[[str], None]) -> None:
         self.tell = tell
@@ -142,7 +145,7 @@ class Runs:
 
 
 def _with_real_paths(outcome: Outcome, run: str) -> Outcome:
-    """A trial that ran in a copy names the copy's files. Pickling visits every string, wherever it lies."""
+    """Replace the paths into the project's copy by real ones. Pickling visits every string, wherever it lies."""
 
     class Writer(pickle.Pickler):
         def persistent_id(self, value: object) -> str | None:

@@ -1,15 +1,21 @@
-"""Edits that cannot change what a program means. No tensor that it can see gets other values, aliases or a dtype."""
+"""These edits make the default diff. They give no tensor that the program can see other values, aliases or a dtype.
+
+A few matching iterations cannot show that, so each edit rests on what the source shows about a tensor: that it is new,
+that it is only read, or that nothing else holds it. That holds for every later run of the same lines. In doubt, the
+functions that judge it answer no.
+"""
 
 from __future__ import annotations
 
 import operator
 import re
+from functools import partial
 from typing import Iterator, Tuple
 
 import libcst as cst
 
-from gradsafe_plugins.fix import at_write, operators, syntax
-from gradsafe_plugins.fix.source import Change, Edit, NotTried, Source, Workspace
+from gradsafe_plugins.fix import inplace_edits, syntax
+from gradsafe_plugins.fix.syntax import Change, Edit, NotTried, Source, Workspace
 from gradsafe_plugins.fix.trial import Facts, stack_at
 from gradsafe_plugins.report.model import Finding
 from gradsafe_plugins.report.roots import is_installed
@@ -26,16 +32,31 @@ _TORCH_IMPORT = re.compile(r"(\s*#.*\n)*\s*(from|import) torch\b")
 _FORBIDS_HOOKS = re.compile(rb"(torch(\.| import .*\b)|\.(?=\w+\.))(func|jit|export)\b|functorch|torchscript|fullgraph")
 _MAX_CLONED_LINES, _MAX_BLOCKS = 3, 2  # beyond these, one block further out reads better
 
+# The operators below only read their arguments, and always return new memory.
+_ELEMENTWISE = {"relu", "sigmoid", "tanh", "softmax", "log_softmax", "exp", "sqrt", "rsqrt", "sin", "cos", "abs"}
+_ELEMENTWISE |= {"reciprocal", "square", "pow", "clamp", "logsumexp", "gelu", "silu", "elu", "leaky_relu", "softplus"}
+_OF_TWO_TENSORS = {"matmul", "mm", "bmm", "linear", "conv1d", "conv2d", "conv3d", "cosine_similarity", "cross_entropy"}
+_OF_TWO_TENSORS |= {"nll_loss", "mse_loss", "l1_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
+_OF_ONE_TENSOR = {"log", "sum", "mean", "std", "var", "norm", "normalize", "layer_norm", "clone"}
+_OF_ONE_TENSOR |= _ELEMENTWISE - {"pow"}
+_OPERATORS = _OF_ONE_TENSOR | _OF_TWO_TENSORS | {"pow", "add", "sub", "mul", "div", "rand", "randn", "zeros", "ones"}
+_INPLACE_AT = {"relu": 1, "silu": 1, "elu": 2, "leaky_relu": 2}  # the position of the `inplace` argument
+
+_VIEWS = {"t", "transpose", "permute", "view", "reshape", "flatten", "squeeze", "unsqueeze", "detach"}
+_METADATA = {"shape", "size", "dim", "dtype", "device"}
+_ARITHMETIC = (cst.Add, cst.Subtract, cst.Multiply, cst.Divide, cst.Power, cst.MatrixMultiply)
+_SCOPES = (cst.FunctionDef, cst.Lambda, cst.ClassDef, cst.GeneratorExp)
+
 
 def out_of_place(workspace: Workspace, finding: Finding) -> Iterator[Edit]:
-    """`h += 1` -> `h = h + 1`, just after `h = x.relu()`."""
+    """Turn `h += 1` into `h = h + 1`, where a line such as `h = x.relu()` has just made the tensor."""
     reason = "the line that overwrites the tensor has no such form"
     for source, code in workspace.code_at(*stack_at(finding.culprit)[-1]) if finding.culprit else ():
-        for edit in at_write.out_of_place(source, code):
+        for edit in inplace_edits.out_of_place(source, code):
             target, operands = _parts_of_write(code)
-            if not isinstance(target, cst.Name) or not operators.is_fresh_and_unshared(source, target):
+            if not isinstance(target, cst.Name) or not _is_fresh_and_unshared(source, target):
                 reason = "the source does not show that the tensor is new and that nothing else holds it"
-            elif not all(map(operators.is_number, operands)):
+            elif not all(map(_is_number, operands)):
                 reason = "the result might get another dtype"
             else:
                 yield Edit(edit.summary, edit.changes)
@@ -43,6 +64,7 @@ def out_of_place(workspace: Workspace, finding: Finding) -> Iterator[Edit]:
 
 
 def _parts_of_write(code: cst.CSTNode) -> tuple[cst.CSTNode | None, list[cst.CSTNode]]:
+    """Return a write's target and operands. For a write that may change the dtype, the operand is the code itself."""
     if isinstance(code, cst.AugAssign):
         return code.target, [code.value if isinstance(code.operator, _KEEP_DTYPE) else code]
     call = code.value if isinstance(code, cst.Expr) else None
@@ -53,36 +75,37 @@ def _parts_of_write(code: cst.CSTNode) -> tuple[cst.CSTNode | None, list[cst.CST
 
 
 def clones(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Edit]:
-    """Of the result that an operator saves, or of an operand."""
+    """Clone the result that an operator saves, or one of its operands."""
     if len({(victim.file, victim.line) for victim in finding.victims}) > _MAX_CLONED_LINES:
         raise NotTried("the tensors are saved on too many lines")
     overwriting = workspace.code_at(*stack_at(finding.culprit)[-1]) if finding.culprit else ()
-    written = {source.text(node) for source, code in overwriting for node in at_write.written_places(source, code)}
+    written = {
+        source.text(node) for source, code in overwriting for node in inplace_edits.written_variables(source, code)
+    }
     for victim in finding.victims:
         is_in_library = is_installed(victim.file) and not all(is_installed(file) for file, _ in stack_at(victim))
         if is_in_library or (victim.module_class or "").startswith("torch."):
             continue
         for source, code in workspace.code_at(victim.file, victim.line):
-            nodes = [
-                it for it in syntax.walk(code) if isinstance(it, cst.BaseExpression) and not _is_cloned(source, it)
-            ]
+            expressions = (it for it in syntax.walk(code) if isinstance(it, cst.BaseExpression))
+            nodes = [it for it in expressions if not _is_cloned(source, it)]
             if result := _SAVES_RESULT.match(victim.operation or ""):
                 name = result[1].lower()
-                groups = [[node] for node in nodes if operators.operator_of(source, node).replace("_", "") == name]
+                groups = [[node] for node in nodes if _operator_of(source, node).replace("_", "") == name]
             elif (victim.file, victim.line) in facts.compiled:
                 continue  # the compiler may drop the clone, or make it again in backward from the overwritten tensor
             else:
                 groups = _operands(source, nodes, written)
             for group in groups:
                 what = " and ".join(dict.fromkeys(syntax.abridged(source.text(node)) for node in group))
-                yield Edit(f"clone {what}", [Change(source, node, syntax.cloned) for node in group])
+                yield Edit(f"clone {what}", [Change(source, node, partial(syntax.called, "clone")) for node in group])
     raise NotTried("the source does not show a torch operator that saves the tensor and only reads it")
 
 
 def _operands(source: Source, nodes: list[cst.BaseExpression], written: set[str]) -> list[list[cst.BaseExpression]]:
-    """The operands to clone together, the likeliest first. `z.t() @ z` saves one tensor twice."""
-    read = [node for node in nodes if operators.is_read_tensor(source, node)]
-    old = [node for node in read if not (operators.operator_of(source, node) or isinstance(node, cst.BinaryOperation))]
+    """Return the groups of operands to clone together, the likeliest first. `z.t() @ z` saves one tensor twice."""
+    read = [node for node in nodes if _is_read_tensor(source, node)]
+    old = [node for node in read if not (_operator_of(source, node) or isinstance(node, cst.BinaryOperation))]
     named = [node for node in old if not written.isdisjoint(map(source.text, syntax.walk(node)))]
     return [named] if named else [[node for node in old if node.deep_equals(one)] for one in old[::-1][:3]]
 
@@ -93,10 +116,10 @@ def _is_cloned(source: Source, node: cst.CSTNode) -> bool:
 
 
 def hooks(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Edit]:
-    """A `with` block around each statement that saves, and then around those that lead there."""
+    """Put a `with` block that saves copies around each statement that saves, and failing that, around its callers."""
     if file := _backward_that_writes(workspace, facts.imported):
         raise NotTried(f"a backward in {file} writes to a saved tensor, and would then write to its copy")
-    # Such code cannot run under hooks, and may first meet the model at the end of training.
+    # torch.func, TorchScript and export cannot run under hooks, and may first use the model when training is over.
     files = workspace.project_files(facts.imported)
     spares_model = any(_FORBIDS_HOOKS.search(workspace.contents(file)) for file in files)
     # A framework calls both the forward and the backward from one line, but the user's line may hold both too.
@@ -110,8 +133,7 @@ def hooks(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Edit
         chains.append([found for line in eager for found in statements_at(workspace, *line)])
     if not chains or not all(chains):
         raise NotTried("a tensor is saved in a statement that cannot be put in one")
-    depths = range(max(map(len, chains)))
-    levels = [{chain[min(depth, len(chain) - 1)] for chain in chains} for depth in depths]
+    levels = [{chain[min(depth, len(chain) - 1)] for chain in chains} for depth in range(max(map(len, chains)))]
     write = syntax.abridged(finding.culprit.source.partition("#")[0]) if finding.culprit else ""
     writer = f"`{write}`" if write and write.isascii() and write.isprintable() else "a later line"
     comment = f"# Save copies for backward, since {writer} overwrites the originals before it runs."
@@ -125,7 +147,7 @@ def in_blocks(statements: set[Statement], manager: str, comment: str = "") -> li
 
 
 def statements_at(workspace: Workspace, file: str, line: int) -> list[Statement]:
-    """The one on that line, unless a block around it would miss its saves or stay open while other code runs."""
+    """Return the statement on a line, unless a block around it would miss its saves or stay open across a `yield`."""
     for source, code in workspace.code_at(file, line):
         statement = syntax.statement_of(source, code)
         while isinstance(statement, cst.If) and isinstance(source.parent(statement), cst.If):  # an `elif`
@@ -137,13 +159,13 @@ def statements_at(workspace: Workspace, file: str, line: int) -> list[Statement]
 
 
 def _blocks(chosen: set[Statement]) -> list[list[Statement]]:
-    """Neighbours go into one block."""
+    """Group the statements into blocks, so that neighbours share one."""
     blocks: list[list[Statement]] = []
     for source, statement in sorted(chosen, key=lambda it: (it[0].path, it[0].line(it[1]))):
         siblings = source.parent(statement).children
         if blocks and blocks[-1][-1][1] in siblings[: siblings.index(statement)][-1:]:
             blocks[-1].append((source, statement))
-        elif not any((source, outer) in chosen for outer in source.lineage(statement)[1:]):
+        elif not any((source, outer) in chosen for outer in source.enclosing(statement)[1:]):
             blocks.append([(source, statement)])
     return blocks
 
@@ -152,19 +174,19 @@ def _wrap(block: list[Statement], manager: str, comment: str) -> list[Change]:
     (source, first), *others = block
     opening = cst.ensure_type(cst.parse_statement(f"with {manager}:\n    pass"), cst.With)
     above = syntax.leading_lines(first) + ([cst.EmptyLine(comment=cst.Comment(comment))] if comment else [])
-    body = cst.IndentedBlock([syntax.led_by(first, []), *(statement for _, statement in others)])
+    body = cst.IndentedBlock([syntax.with_lines_above(first, []), *(statement for _, statement in others)])
     new: list[cst.BaseStatement] = [opening.with_changes(leading_lines=above, body=body)]
-    changes = [Change(source, statement, lambda _: cst.RemoveFromParent()) for _, statement in others]
+    changes = [syntax.replaced(source, statement) for _, statement in others]
     if source.binds(first, "torch") is None:
-        # Not at the top of the file: what a script does before it imports torch may matter.
+        # The import does not go to the top, since what a script does before it imports torch may matter.
         importing = cst.parse_statement("import torch")
         earlier = (line for line in source.module.body if source.line(line) < source.line(first))
-        neighbour = next((it for it in earlier if _TORCH_IMPORT.match(source.text(it))), source.lineage(first)[-2])
+        neighbour = next((it for it in earlier if _TORCH_IMPORT.match(source.text(it))), source.enclosing(first)[-2])
         if neighbour is first:
             new.insert(0, importing)
         else:
             changes.append(Change(source, neighbour, lambda line: syntax.preceded_by(importing, line)))
-    return [Change(source, first, lambda _: cst.FlattenSentinel(new)), *changes]
+    return [syntax.replaced(source, first, new), *changes]
 
 
 def _backward_that_writes(workspace: Workspace, files: list[str]) -> str | None:
@@ -173,8 +195,128 @@ def _backward_that_writes(workspace: Workspace, files: list[str]) -> str | None:
         for function in syntax.find(source.module, cst.FunctionDef):
             saved = {"saved_tensors"}
             for code in (node for node in syntax.walk(function) if isinstance(node, cst.BaseSmallStatement)):
-                if any(saved & syntax.names_in(place) for place in at_write.written_places(source, code)):
+                if any(saved & syntax.names_in(place) for place in inplace_edits.written_variables(source, code)):
                     return source.path
-                if isinstance(code, cst.Assign) and syntax.is_place(code.value) and saved & syntax.names_in(code.value):
+                if (
+                    isinstance(code, cst.Assign)
+                    and syntax.is_variable(code.value)
+                    and saved & syntax.names_in(code.value)
+                ):
                     saved.update(it.value for it in syntax.assigned_in(code) if isinstance(it, cst.Name))
     return None
+
+
+def _operator_of(source: Source, node: cst.CSTNode) -> str:
+    """Return the name of the torch operator that this call is sure to be, or an empty string."""
+    if not isinstance(node, cst.Call) or any(arg.star for arg in node.args):
+        return ""
+    module, _, function = source.imported_as(node.func).rpartition(".")
+    positional = [arg.value for arg in node.args if not arg.keyword]
+    if module in ("torch", "torch.nn.functional"):
+        name = function
+    elif isinstance(node.func, cst.Attribute) and not function and source.text(node.func.value) != "self":
+        # `net.relu(x)` is a layer, which may work in place, and `meter.mean()` may return a tensor that it keeps.
+        name = node.func.attr.value
+        if not (name in _ELEMENTWISE and all(map(_is_number, positional))) and not _is_tensor(source, node.func.value):
+            return ""
+    else:
+        return ""
+    flags = filter(None, (syntax.keyword(node, flag) for flag in ("out", "inplace", "requires_grad")))
+    may_write = len(positional) > _INPLACE_AT.get(name, 99) or any(source.text(flag.value) != "False" for flag in flags)
+    return name if name in _OPERATORS and not may_write else ""
+
+
+def _is_number(node: cst.CSTNode) -> bool:
+    return isinstance(node.expression if isinstance(node, cst.UnaryOperation) else node, (cst.Integer, cst.Float))
+
+
+def _is_tensor(source: Source, node: cst.CSTNode) -> bool:
+    """Return whether the expression is sure to be a tensor, and never a number or `None`."""
+    if isinstance(node, cst.BinaryOperation) and isinstance(node.operator, _ARITHMETIC):
+        has_tensor = _is_tensor(source, node.left) or _is_tensor(source, node.right)
+        return has_tensor or isinstance(node.operator, cst.MatrixMultiply)
+    if isinstance(node, cst.Subscript):  # as in `x[:, 0]`
+        has_slice = any(isinstance(part.slice, cst.Slice) for part in node.slice)
+        return (has_slice and len(node.slice) > 1) or _is_tensor(source, node.value)
+    if isinstance(node, cst.Name):
+        value = _only_value(source, node)
+        return value is not None and _is_tensor(source, value)
+    return bool(_operator_of(source, node))
+
+
+def _is_read_tensor(source: Source, node: cst.CSTNode) -> bool:
+    """Return whether the expression is a tensor that an operator reads at once, so that a clone would serve as well."""
+    operation = _operation_reading(source, node)
+    others = [it for it in operation.children if node not in syntax.walk(it)] if operation else []
+    if operation is None or not all(_has_no_effect(source, it) for it in others):
+        return False
+    if isinstance(operation, cst.Call):
+        name, tensors = _operator_of(source, operation), [arg.value for arg in operation.args if not arg.keyword]
+        if isinstance(operation.func, cst.Attribute) and not source.imported_as(operation.func):
+            tensors = [operation.func.value, *tensors]
+            name = name if name in _OF_TWO_TENSORS else "sum"
+        if node in tensors[: 2 if name in _OF_TWO_TENSORS else name in _OF_ONE_TENSOR]:
+            return True
+    return isinstance(getattr(operation, "operator", None), cst.MatrixMultiply) or _is_tensor(source, node)
+
+
+def _is_fresh_and_unshared(source: Source, variable: cst.Name) -> bool:
+    """Return whether an operator has just made this variable's tensor, and no other code can have got hold of it."""
+    value = _only_value(source, variable)
+    is_arithmetic = isinstance(value, cst.BinaryOperation) and isinstance(value.operator, _ARITHMETIC)
+    return value is not None and (_is_tensor(source, value) if is_arithmetic else bool(_operator_of(source, value)))
+
+
+def _only_value(source: Source, variable: cst.Name) -> cst.BaseExpression | None:
+    """Return what was last assigned to the variable on every path that leads here, if it has only been read since."""
+    name, enclosing = variable.value, source.enclosing(variable)
+    scope = next((outer for outer in enclosing if isinstance(outer, _SCOPES)), None)
+    # Any function may reach a global, and an inner function may reach this one's variables.
+    inner = (node for node in syntax.walk(scope or variable) if isinstance(node, (*_SCOPES, cst.Global, cst.Nonlocal)))
+    is_shared = any(it is not scope and name in syntax.names_in(it) for it in inner)
+    is_private = isinstance(scope, cst.FunctionDef) and not is_shared
+    for node, parent in zip(enclosing, enclosing[1:]):
+        if isinstance(parent, (cst.SimpleStatementLine, cst.SimpleStatementSuite, cst.IndentedBlock, cst.Module)):
+            earlier = list(parent.body)[: list(parent.body).index(node)]
+        elif isinstance(parent, cst.If):
+            earlier = [] if node is parent.test else [parent.test]
+        elif isinstance(parent, (cst.BaseCompoundStatement, cst.BaseComp, cst.Lambda)):
+            return None
+        else:
+            earlier = [part for part in syntax.find(parent, cst.NamedExpr) if name in syntax.names_in(part.target)]
+        for code in reversed(earlier):
+            last = code.body[0] if isinstance(code, cst.SimpleStatementLine) and len(code.body) == 1 else code
+            if isinstance(last, cst.Assign) and [source.text(it.target) for it in last.targets] == [name]:
+                return last.value
+            uses = [use for use in syntax.find(code, cst.Name) if use.value == name]
+            is_fine = "set_grad_enabled" not in syntax.names_in(code) if is_private else _has_no_effect(source, code)
+            if not is_fine or not all(_is_only_read(source, use) for use in uses):
+                return None
+    return None
+
+
+def _operation_reading(source: Source, node: cst.CSTNode) -> cst.CSTNode | None:
+    """Return the operation that takes this expression as an operand, if that operation only reads it."""
+    parent = source.parent(node)
+    if isinstance(parent, cst.BinaryOperation):
+        return parent if isinstance(parent.operator, _ARITHMETIC) else None
+    if isinstance(parent, cst.AugAssign):
+        is_read = node is parent.value and _is_tensor(source, node) and isinstance(parent.target, cst.Name)
+        return parent if is_read else None
+    if isinstance(parent, (cst.Arg, cst.Attribute)) and node is parent.value:
+        call = source.parent(parent)
+        return call if _operator_of(source, call) else None
+    return None
+
+
+def _is_only_read(source: Source, node: cst.CSTNode) -> bool:
+    parent = source.parent(node)
+    if isinstance(parent, cst.Attribute) and parent.attr.value in _METADATA | _VIEWS:
+        return parent.attr.value in _METADATA or _is_only_read(source, source.parent(parent))
+    return not isinstance(parent, cst.AugAssign) and _operation_reading(source, node) is not None
+
+
+def _has_no_effect(source: Source, code: cst.CSTNode) -> bool:
+    calls = syntax.find(code, cst.Call)
+    is_known = (syntax.called_name(call) in _VIEWS | _METADATA or _operator_of(source, call) for call in calls)
+    return all(is_known) and not syntax.suspends(code)

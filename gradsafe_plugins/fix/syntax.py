@@ -1,18 +1,194 @@
-"""Small questions about syntax trees, and small changes to them."""
+"""This module reads source files as LibCST trees, and changes them without disturbing any other byte.
+
+The modules named *_edits.py build their edits from the classes and helpers here. They cannot use source/syntax.py,
+because the trees of Python's `ast` lose the comments and the layout.
+"""
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Sequence, TypeVar
+import glob
+import os
+import tokenize
+from difflib import SequenceMatcher
+from pathlib import Path
+from typing import Any, Callable, Iterator, NamedTuple, Sequence, TypeVar
 
 import libcst as cst
+from libcst import metadata
 
-from gradsafe_plugins.fix.source import Change, Source
+from gradsafe_plugins.report.roots import is_installed
 
+MAX_SOURCE_BYTES = 2_000_000
+
+_HEADED = (cst.If, cst.While, cst.For, cst.With)
 Node = TypeVar("Node", bound=cst.CSTNode)
 Statement = TypeVar("Statement", bound=cst.BaseStatement)
 
 _ATOMS = (cst.Name, cst.Attribute, cst.Subscript, cst.Call, cst.BaseNumber, cst.List, cst.ListComp)
 _TIGHT_EQUAL = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
+
+
+class NotTried(Exception):
+    """A file or a kind of edit is of no use here, and the message tells the user why.
+
+    A generator of edits ends by raising this. Its message is shown only if the generator has yielded nothing.
+    """
+
+
+class Source:
+    """A Source is one version of one file, with its syntax tree."""
+
+    def __init__(self, path: str, data: bytes) -> None:
+        self.path = path
+        self._lines = data.splitlines(keepends=True)  # a lone CR ends a line for Python, but not for tokenize
+        if len(data) > MAX_SOURCE_BYTES:
+            raise NotTried(f"{path} is larger than {MAX_SOURCE_BYTES // 10**6} MB")
+        try:
+            self._encoding = tokenize.detect_encoding(iter(self._lines).__next__)[0]
+            self.module = cst.parse_module(data.decode(self._encoding))
+            wrapper = metadata.MetadataWrapper(self.module, unsafe_skip_copy=True)
+            self._spans = wrapper.resolve(metadata.PositionProvider)
+            self._parents = wrapper.resolve(metadata.ParentNodeProvider)
+            self._scopes = wrapper.resolve(metadata.ScopeProvider)
+            self._printed = self._lines_of(self.module)
+        except (SyntaxError, UnicodeError, RecursionError, cst.ParserSyntaxError, cst.CSTValidationError) as error:
+            raise NotTried(f"LibCST cannot parse {path}: {str(error).splitlines()[0]}") from None
+
+    def text(self, node: cst.CSTNode) -> str:
+        return self.module.code_for_node(node)
+
+    def line(self, node: cst.CSTNode) -> int:
+        return self._spans[node].start.line
+
+    def parent(self, node: cst.CSTNode) -> cst.CSTNode:
+        return self._parents[node]
+
+    def imported_as(self, node: cst.CSTNode) -> str:
+        """Return a name such as "torch.nn.functional.relu" for `F.relu`, or "" unless only an import binds it."""
+        scope = self._scopes.get(node)
+        names = scope.get_qualified_names_for(node) if scope and isinstance(node, (cst.Name, cst.Attribute)) else ()
+        is_imported = len(names) == 1 and all(name.source is metadata.QualifiedNameSource.IMPORT for name in names)
+        return next(iter(names)).name if is_imported and "(" not in self.text(node) else ""
+
+    def binds(self, statement: cst.CSTNode, name: str) -> str | None:
+        """Return `name` if it is an imported package in a statement, "" if it is something else, or None if unbound."""
+        scope = next(filter(None, map(self._scopes.get, self.enclosing(statement))))
+        bindings = scope[name]
+        is_imported = all(isinstance(getattr(binding, "node", None), cst.Import) for binding in bindings)
+        return None if not bindings else name if is_imported else ""
+
+    def enclosing(self, node: cst.CSTNode) -> list[cst.CSTNode]:
+        """Return the node and all the nodes that contain it, innermost first."""
+        chain = [node]
+        while chain[-1] is not self.module:
+            chain.append(self.parent(chain[-1]))
+        return chain
+
+    def code_at(self, line: int) -> list[cst.CSTNode]:
+        """Return the simple statements that cover a line, or the expressions in the header of a compound one."""
+        found: list[cst.CSTNode] = []
+        pending: list[cst.CSTNode] = [self.module]
+        while pending:
+            node = pending.pop()
+            is_header = isinstance(node, (cst.BaseExpression, cst.WithItem)) and isinstance(self.parent(node), _HEADED)
+            if isinstance(node, cst.BaseSmallStatement) or is_header:
+                found.append(node)
+            else:
+                children = filter(self._spans.get, node.children[::-1])
+                pending += [child for child in children if self.line(child) <= line <= self._spans[child].end.line]
+        return found
+
+    def render(self, changes: Sequence[Change]) -> bytes:
+        """Return the file's bytes after those of the changes that concern it."""
+        edited = self._lines_of(self.module.visit(_Rewriter(changes)))
+        if len(self._lines) != len(self._printed):
+            raise NotTried(f"LibCST does not reproduce the lines of {self.path}")
+        # LibCST drops a few oddities, such as a space before `except X :`. Untouched lines keep their own bytes.
+        for first, start, size in SequenceMatcher(None, self._printed, edited, autojunk=False).get_matching_blocks():
+            edited[start : start + size] = self._lines[first : first + size]
+        return b"".join(edited)
+
+    def _lines_of(self, module: cst.Module) -> list[bytes]:
+        return module.code.encode(self._encoding).splitlines(keepends=True)
+
+
+class Change(NamedTuple):
+    """A Change replaces `node` with what `rewrite` makes of it, after the changes inside that node."""
+
+    source: Source
+    node: cst.CSTNode
+    rewrite: Callable[[Any], Any]
+
+
+class Edit(NamedTuple):
+    """An Edit is a set of changes that are tried together."""
+
+    summary: str
+    changes: list[Change]
+    assumptions: tuple[str, ...] = ()  # each completes "It assumes that ..."; a safe edit has none
+    may_differ: bool = False  # the edit may change the gradient on purpose
+
+    def render(self) -> dict[str, bytes]:
+        """Return the new contents of each file that the edit changes, by real path."""
+        sources = dict.fromkeys(change.source for change in self.changes)
+        return {source.path: source.render(self.changes) for source in sources}
+
+
+class Workspace:
+    """A Workspace holds the user's files as first read, and as edited so far. It never writes to the disk."""
+
+    def __init__(self) -> None:
+        self.edited: dict[str, bytes] = {}  # the contents after the edits so far, by real path
+        self.problems: dict[str, str] = {}  # why a file cannot be edited, by real path
+        self._original: dict[str, bytes] = {}
+        self._parsed: dict[tuple[str, bytes], Source] = {}
+
+    def contents(self, file: str) -> bytes:
+        """Return the file's bytes before any edit."""
+        path = os.path.realpath(file)
+        if path not in self._original:
+            try:
+                self._original[path] = Path(path).read_bytes()
+            except OSError as error:
+                self.problems[path] = f"{file} cannot be read: {error.strerror}"
+        return self._original.get(path, b"")
+
+    def project_files(self, imported: list[str]) -> list[str]:
+        """Return the imported files, and the scripts near the working folder, which may use the same model."""
+        nearby = (path for depth in range(3) for path in glob.glob("*/" * depth + "*.py") if not is_installed(path))
+        readable = (path for path in (*imported, *nearby) if os.path.isfile(path) and os.access(path, os.R_OK))
+        return sorted(set(map(os.path.realpath, readable)))
+
+    def source(self, file: str) -> Source | None:
+        path = os.path.realpath(file)
+        key = path, self.edited.get(path) or self.contents(path)
+        if key not in self._parsed and path not in self.problems:
+            try:
+                self._parsed[key] = Source(*key)
+            except NotTried as error:
+                self.problems[path] = str(error)
+        return self._parsed.get(key)
+
+    def code_at(self, file: str, line: int) -> Iterator[tuple[Source, cst.CSTNode]]:
+        if source := self.source(file):
+            yield from ((source, node) for node in source.code_at(line))
+
+
+class _Rewriter(cst.CSTTransformer):
+    """This transformer applies changes to a syntax tree."""
+
+    def __init__(self, changes: Sequence[Change]) -> None:
+        super().__init__()
+        self._changes = changes
+
+    def on_leave(self, original_node: Any, updated_node: Any) -> Any:
+        for change in self._changes:
+            if change.node is original_node:
+                updated_node = change.rewrite(updated_node)
+        if isinstance(updated_node, cst.FlattenSentinel):  # two changes may have added statements around one
+            nested = (node if isinstance(node, cst.FlattenSentinel) else [node] for node in updated_node)
+            return cst.FlattenSentinel([node for nodes in nested for node in nodes])
+        return updated_node
 
 
 def walk(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
@@ -22,7 +198,7 @@ def walk(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
 
 
 def find(node: cst.CSTNode, kind: type[Node]) -> list[Node]:
-    """Outermost first."""
+    """Return the nodes of one kind within `node`, outermost first."""
     return [inner for inner in walk(node) if isinstance(inner, kind)]
 
 
@@ -30,14 +206,14 @@ def names_in(node: cst.CSTNode) -> set[str]:
     return {name.value for name in find(node, cst.Name)}
 
 
-def places_in(node: cst.CSTNode) -> list[cst.CSTNode]:
-    """Return the variables, attributes and items in `node`. The name after a dot and a keyword are none."""
+def variables_in(node: cst.CSTNode) -> list[cst.CSTNode]:
+    """Return the variables, attributes and items in `node`, but not a keyword or the name after a dot."""
     labels = {getattr(inner, "attr", None) or getattr(inner, "keyword", None) for inner in walk(node)}
-    return [inner for inner in walk(node) if is_place(inner) and inner not in labels]
+    return [inner for inner in walk(node) if is_variable(inner) and inner not in labels]
 
 
 def assigned_in(node: cst.CSTNode) -> list[cst.CSTNode]:
-    """The names, attributes and items that statements in `node` bind."""
+    """Return the names, attributes and items that the statements in `node` bind."""
     binders = (cst.AssignTarget, cst.AugAssign, cst.AnnAssign, cst.For, cst.NamedExpr, cst.Del)
     targets: list[cst.CSTNode] = [inner.target for inner in walk(node) if isinstance(inner, binders)]
     for target in targets:
@@ -56,23 +232,13 @@ def keyword(call: cst.Call, name: str) -> cst.Arg | None:
     return next((arg for arg in call.args if arg.keyword and arg.keyword.value == name), None)
 
 
-def is_place(node: cst.CSTNode) -> bool:
-    """Whether it can be assigned to, and evaluated twice without effect."""
+def is_variable(node: cst.CSTNode) -> bool:
+    """Return whether the node can be assigned to and evaluated twice without effect, as `a.b[i]` can."""
     if isinstance(node, cst.Subscript):
-        return is_place(node.value) and not find(node, cst.Call)
+        return is_variable(node.value) and not find(node, cst.Call)
     if isinstance(node, cst.Attribute):
-        return is_place(node.value)
+        return is_variable(node.value)
     return isinstance(node, cst.Name) and node.value not in ("True", "False", "None")
-
-
-def is_tensor_index(node: cst.CSTNode) -> bool:
-    """Whether it is indexed in a way that a list or dict would not be, such as `x[:, 0]` or `x[~mask]`."""
-    if not isinstance(node, cst.Subscript):
-        return False
-    first = node.slice[0].slice
-    if len(node.slice) > 1 or not isinstance(first, cst.Index):
-        return True
-    return isinstance(first.value, (cst.Comparison, cst.Ellipsis)) or bool(find(first, cst.BitInvert))
 
 
 def suspends(node: cst.CSTNode) -> bool:
@@ -90,8 +256,9 @@ def bracketed(node: cst.BaseExpression) -> cst.BaseExpression:
     return node.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
 
 
-def cloned(node: cst.BaseExpression) -> cst.Call:
-    return cst.Call(cst.Attribute(bracketed(node), cst.Name("clone")))
+def called(method: str, node: cst.BaseExpression) -> cst.Call:
+    """Return the expression `node.method()`."""
+    return cst.Call(cst.Attribute(bracketed(node), cst.Name(method)))
 
 
 def assignment(target: Any, value: cst.BaseExpression, replaces: cst.BaseSmallStatement) -> cst.Assign:
@@ -117,46 +284,52 @@ def without_argument(call: cst.Call, name: str) -> cst.Call:
 
 
 def statement_of(source: Source, node: cst.CSTNode) -> cst.BaseStatement:
-    """The line, or the compound statement, that holds a node."""
-    return next(outer for outer in source.lineage(node) if isinstance(outer, cst.BaseStatement))
+    """Return the line, or the compound statement, that holds a node."""
+    return next(outer for outer in source.enclosing(node) if isinstance(outer, cst.BaseStatement))
 
 
 def leading_lines(statement: cst.BaseStatement) -> list[cst.EmptyLine]:
-    """The blank lines and comments above a statement."""
+    """Return the blank lines and comments above a statement."""
     return list(getattr(statement, "leading_lines", ()))
 
 
-def led_by(statement: Statement, lines: Sequence[cst.EmptyLine]) -> Statement:
+def with_lines_above(statement: Statement, lines: Sequence[cst.EmptyLine]) -> Statement:
     return statement.with_changes(leading_lines=lines)
 
 
 def without_blank_lines(statement: Statement) -> Statement:
-    return led_by(statement, [line for line in leading_lines(statement) if line.comment])
+    return with_lines_above(statement, [line for line in leading_lines(statement) if line.comment])
 
 
-def replaced(source: Source, statement: cst.BaseStatement, new: Sequence[cst.BaseStatement]) -> Change:
+def replaced(source: Source, statement: cst.BaseStatement, new: Sequence[cst.BaseStatement] = ()) -> Change:
+    """Return the change that puts `new` in a statement's place, or that removes the statement."""
     return Change(source, statement, lambda _: cst.FlattenSentinel(new))
 
 
+def inserted(source: Source, node: cst.CSTNode, before: Sequence[Any] = (), after: Sequence[Any] = ()) -> Change:
+    """Return the change that puts other statements before and after one."""
+    return Change(source, node, lambda updated: cst.FlattenSentinel([*before, updated, *after]))
+
+
 def surround(source: Source, node: cst.CSTNode, before: str, after: str = "") -> Change | None:
-    """Put code before and after the statement that holds `node`; None where the layout leaves no room."""
+    """Put code before and after the statement that holds `node`. Return None if the layout leaves no room."""
     earlier, later = cst.parse_module(before).body, cst.parse_module(after).body
     statement = statement_of(source, node)
-    small = next((outer for outer in source.lineage(node) if isinstance(outer, cst.BaseSmallStatement)), None)
+    small = next((outer for outer in source.enclosing(node) if isinstance(outer, cst.BaseSmallStatement)), None)
     if small and not (isinstance(statement, cst.SimpleStatementLine) and len(statement.body) == 1):
-        # `a; b` or `if c: b`
+        # The statement shares its line, as in `a; b` or `if c: b`.
         first, last = (
             [line.body[0] for line in lines if isinstance(line, cst.SimpleStatementLine)] for lines in (earlier, later)
         )
         if len(first) + len(last) < len(earlier) + len(later):
             return None
-        return Change(source, small, lambda updated: cst.FlattenSentinel([*first, updated, *last]))
+        return inserted(source, small, first, last)
     if isinstance(source.parent(statement), cst.If):  # an `elif`
         return None
 
     def rewrite(updated: cst.BaseStatement) -> cst.FlattenSentinel[cst.BaseStatement]:
-        opening = led_by(earlier[0], leading_lines(updated))
-        return cst.FlattenSentinel([opening, *earlier[1:], led_by(updated, []), *later])
+        opening = with_lines_above(earlier[0], leading_lines(updated))
+        return cst.FlattenSentinel([opening, *earlier[1:], with_lines_above(updated, []), *later])
 
     return Change(source, statement, rewrite)
 
@@ -165,4 +338,4 @@ def preceded_by(new: cst.BaseStatement, statement: Any) -> Any:
     """Put `new` between a statement and the comments above it, unless another change has done so."""
     if isinstance(statement, cst.FlattenSentinel):
         return statement
-    return cst.FlattenSentinel([led_by(new, leading_lines(statement)), led_by(statement, [])])
+    return cst.FlattenSentinel([with_lines_above(new, leading_lines(statement)), with_lines_above(statement, [])])

@@ -1,4 +1,4 @@
-"""Switches off experiment trackers, each by its own means, whatever the program asks of them."""
+"""worker.py uses this module to switch off experiment trackers, so that they neither log a trial nor fail offline."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any, Callable, ContextManager
 from urllib.parse import urlsplit
 
 from gradsafe_plugins._python.import_watch import after_imports
+from gradsafe_plugins._python.replacements import Replacements
 
 _ENVIRONMENT = {
     "WANDB_MODE": "disabled",
@@ -24,7 +25,7 @@ _ENVIRONMENT = {
     "DVC_STUDIO_OFFLINE": "1",
     "SWANLAB_MODE": "disabled",
 }
-# They name something on a server.
+# These variables name something on a server.
 _WITHHELD = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL", "TRACKIO_WEBHOOK_URL")
 _PUSHES = (
     *("create_repo", "delete_repo", "move_repo", "update_repo_settings", "update_repo_visibility"),
@@ -46,7 +47,7 @@ def _set_environment() -> None:
 
 
 def switched_off(folder: str) -> ContextManager[None]:
-    """Trackers that have no off switch get a store of their own in `folder`."""
+    """Switch off each tracker when it is imported. Those that have no off switch get a store in `folder`."""
     _set_environment()
     os.environ["CLEARML_CACHE_DIR"] = folder
     local_store = functools.partial(_local_unless_contained, f"file://{folder}/mlruns")
@@ -78,23 +79,20 @@ def switched_off(folder: str) -> ContextManager[None]:
 
 
 def _apply(module_name: str, changes: dict[str, Function]) -> None:
-    module = sys.modules[module_name]
+    module, replacements = sys.modules[module_name], Replacements()  # never restored, since the trial's process ends
     _set_environment()  # the program may have set its own
     for path, substitute in changes.items():
         class_name, _, name = path.rpartition(".")
         owner = getattr(module, class_name, None) if class_name else module
         if hasattr(owner, name):
-            _replace(owner, name, substitute)
-
-
-def _replace(owner: Any, name: str, substitute: Function) -> None:
-    original = getattr(owner, name)
-    call = functools.wraps(original)(lambda *args, **kwargs: substitute(original, *args, **kwargs))
-    setattr(owner, name, staticmethod(call) if inspect.isclass(owner) and inspect.ismethod(original) else call)
+            is_class_method = inspect.isclass(owner) and inspect.ismethod(getattr(owner, name))
+            replacements.wrap(owner, name, substitute)
+            if is_class_method:  # the original is bound already
+                replacements.replace(owner, name, staticmethod(getattr(owner, name)))
 
 
 def _given(**forced: Any) -> Function:
-    """These arguments take the place of the program's, as far as this release of the tracker has them."""
+    """Return a substitute that forces these arguments, as far as this release of the tracker has them."""
 
     def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         _set_environment()
@@ -110,14 +108,14 @@ def _skipped(*args: Any, **kwargs: Any) -> bool:
 
 
 def _local_unless_contained(store: str, resolve: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """An MLflow store in files or in SQLite is contained like any file, and can still be read."""
+    """Use `store` in place of an MLflow server. A store in files or in SQLite stays, since it is contained anyway."""
     uri = resolve(*args, **kwargs)
     is_local = urlsplit(str(uri)).scheme in ("", "file", "sqlite") and not str(uri).startswith("databricks")
     return uri if is_local else store
 
 
 class _Receipt(str):
-    """Passes for the address of a repository or of a commit."""
+    """This string passes for the address of a repository or of a commit."""
 
     oid = "0" * 40
     pr_url = pr_revision = pr_num = None
@@ -125,7 +123,7 @@ class _Receipt(str):
 
 
 def _pretend(push: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """A push to the Hugging Face Hub seems to succeed, and sends nothing."""
+    """Let a push to the Hugging Face Hub seem to succeed, and send nothing."""
     receipt = _Receipt(kwargs.get("repo_id") or next((item for item in args if isinstance(item, str)), ""))
     _pushed_to.add(receipt)
     done: Future[str] = Future()
@@ -134,7 +132,7 @@ def _pretend(push: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _download_card(download: Function, repo_id: str, *args: Any, **kwargs: Any) -> Any:
-    """A push first fetches the model card from its repository, which we may only have pretended to create."""
+    """Find no model card in a repository that we only pretended to create. A push asks for the card first."""
     if repo_id in _pushed_to:
         raise sys.modules["huggingface_hub.utils"].LocalEntryNotFoundError("gradsafe fix does not push")
     return download(repo_id, *args, **kwargs)

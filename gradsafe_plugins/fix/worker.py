@@ -1,4 +1,8 @@
-"""The process in which a trial runs, and the server that forks such processes."""
+"""This module is the process in which a trial runs, and on Linux the server that forks such processes.
+
+runner.py starts it through boot.py. A trial contains itself, takes on the edited files, and runs the user's program
+under recorder.py.
+"""
 
 from __future__ import annotations
 
@@ -22,17 +26,19 @@ import traceback
 from dataclasses import replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType, ModuleType
-from typing import IO, Any, Callable, Mapping, NoReturn, Sequence
+from types import ModuleType
+from typing import Any, Callable, NoReturn
 
 import torch
 import torch.utils.checkpoint
 
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import devices, dynamo, self_test
 from gradsafe_plugins.errors import GradSafeError
 from gradsafe_plugins.fix import trackers
-from gradsafe_plugins.fix.containment import subjects_of
+from gradsafe_plugins.fix.containment import paths_and_addresses_in
 from gradsafe_plugins.fix.containment.project_copy import TooLargeError, real_paths_in
+from gradsafe_plugins.fix.files import Files, line_origins
 from gradsafe_plugins.fix.recorder import Recorder
 from gradsafe_plugins.fix.runner import REQUEST, RESULT, RUN
 from gradsafe_plugins.fix.trial import Line, Outcome, Trial
@@ -42,8 +48,7 @@ from gradsafe_plugins.session import checkers
 from gradsafe_plugins.settings import Settings
 
 
-def main(arguments: Sequence[str]) -> None:
-    mode, home = arguments
+def main(mode: str, home: str) -> None:
     sys.dont_write_bytecode = True
     pack_hook.SAVE_DEPTH = MAX_STACK  # type: ignore[attr-defined]  # the line to edit may be far above an installed model
     if mode == "serve":
@@ -53,13 +58,13 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _serve(home: Path) -> None:
-    """For each line read: fork a trial, and answer with its process id, then with its exit status."""
+    """Fork a trial for each byte on standard input, and answer with its process id and then its exit status."""
     from gradsafe_plugins.fix.containment import kernel  # only Linux can import it
 
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     tempfile.tempdir = str(home)  # Inductor chooses a folder there on import, which the trials must be able to write
-    self_test.results()  # the slow imports
+    self_test.results()  # makes the slow imports once for all trials
     tempfile.tempdir = None
     kernel.set_option(kernel.CHILD_SUBREAPER)
     while os.read(0, 1):
@@ -93,9 +98,11 @@ def _run_trial(home: Path) -> NoReturn:
 
 
 def _run_contained(trial: Trial, run: str, deliver: Callable[[Outcome], NoReturn]) -> None:
+    origins = {path: line_origins(*versions) for path, versions in trial.files.items()}
+
     def unedited_line(file: str, line: int) -> Line:
         file = real_paths_in(file, run)
-        return file, trial.origins.get(os.path.realpath(file), {}).get(line, line)
+        return file, origins.get(os.path.realpath(file), {}).get(line, line)
 
     class TrialSettings(Settings):
         def merged_with(self, inner: Settings) -> Settings:
@@ -113,7 +120,7 @@ def _run_contained(trial: Trial, run: str, deliver: Callable[[Outcome], NoReturn
         program = replace(program, target=target, arguments=tuple(arguments))
     if hasattr(signal, "alarm"):
         signal.alarm(math.ceil(trial.seconds) + 10)  # in case nobody is left to kill it
-    install_overlay(trial.overlay, lambda path: os.path.realpath(real_paths_in(os.path.abspath(path), run)))
+    _read_edited_files(trial.files, lambda path: os.path.realpath(real_paths_in(os.path.abspath(path), run)))
     _set_up_torch(trial)
     settings = TrialSettings(check_iters="all", ignore=trial.ignore)
     member = checkers.prepare(trial, settings) if trial.checked else None
@@ -128,7 +135,7 @@ def _run_contained(trial: Trial, run: str, deliver: Callable[[Outcome], NoReturn
         _exit(0)
     if member:
         member.leave(error)
-    recorder.outcome.subjects = list(subjects_of(error))
+    recorder.outcome.error_names = list(paths_and_addresses_in(error))
     recorder.finish(_describe(error) if error else "", has_ended=True)
 
 
@@ -173,8 +180,8 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)
 
 
-def install_overlay(files: Mapping[str, bytes], real_path: Callable[[Any], str]) -> None:
-    """Make this process read `files`, by their real paths, in place of those on disk, until it ends."""
+def _read_edited_files(files: Files, real_path: Callable[[Any], str]) -> None:
+    """Make this process read the edited contents of `files` in place of those on disk, until it ends."""
     if not files:
         return
     for path in files:
@@ -182,26 +189,25 @@ def install_overlay(files: Mapping[str, bytes], real_path: Callable[[Any], str])
             new = Path(os.path.relpath(path, real_path(".")))
             new.parent.mkdir(parents=True, exist_ok=True)
             new.touch()
-    get_data, get_code, real_open = SourceFileLoader.get_data, SourceFileLoader.get_code, builtins.open
 
     def contents(path: object) -> bytes | None:
-        return files.get(real_path(path)) if isinstance(path, (str, os.PathLike)) else None
+        versions = files.get(real_path(path)) if isinstance(path, (str, os.PathLike)) else None
+        return versions[1] if versions else None
 
-    def overlaid_data(loader: SourceFileLoader, path: str) -> bytes:
+    def get_data(original: Callable[..., bytes], loader: SourceFileLoader, path: str) -> bytes:
         data = contents(path)
-        return get_data(loader, path) if data is None else data
+        return original(loader, path) if data is None else data
 
-    def overlaid_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-        path = loader.get_filename(name)
+    def get_code(original: Callable[..., Any], loader: SourceFileLoader, fullname: str) -> Any:
+        path = loader.get_filename(fullname)
         data = contents(path)
         # The cached bytecode is that of the file on disk.
-        return get_code(loader, name) if data is None else compile(data, path, "exec", dont_inherit=True)
+        return original(loader, fullname) if data is None else compile(data, path, "exec", dont_inherit=True)
 
-    def overlaid_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
+    def open_file(original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         data = contents(file) if mode in ("r", "rt", "rb") else None
         if data is None:
-            stream: IO[Any] = real_open(file, mode, *args, **kwargs)
-            return stream
+            return original(file, mode, *args, **kwargs)
         copy = io.BytesIO(data)
         copy.name = os.fspath(file)
         if mode == "rb":
@@ -209,9 +215,12 @@ def install_overlay(files: Mapping[str, bytes], real_path: Callable[[Any], str])
         options = {**dict(zip(("buffering", "encoding", "errors", "newline"), args)), **kwargs}
         return io.TextIOWrapper(copy, options.get("encoding"), options.get("errors"), options.get("newline"))
 
-    SourceFileLoader.get_data = overlaid_data  # type: ignore[assignment]
-    SourceFileLoader.get_code = overlaid_code  # type: ignore[assignment]
+    replacements = Replacements()  # never restored, since the process ends with the trial
+    replacements.wrap(SourceFileLoader, "get_data", get_data)
+    replacements.wrap(SourceFileLoader, "get_code", get_code)
     # TorchScript and the findings read source through tokenize; runpy and config loaders open the file themselves.
-    builtins.open = io.open = vars(tokenize)["_builtin_open"] = overlaid_open  # type: ignore[assignment]
-    io.open_code = lambda path: overlaid_open(path, "rb")
+    replacements.wrap(builtins, "open", open_file)
+    replacements.replace(io, "open", builtins.open)
+    replacements.replace(tokenize, "_builtin_open", builtins.open)
+    replacements.replace(io, "open_code", lambda path: open_file(open, path, "rb"))
     linecache.clearcache()

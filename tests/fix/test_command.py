@@ -9,7 +9,7 @@ from disk import files_in
 
 from gradsafe_plugins import cli
 from gradsafe_plugins.cli import fix
-from gradsafe_plugins.fix.diff import unified_diff
+from gradsafe_plugins.fix.files import unified_diff
 
 PROGRAM = """\
 # coding: latin-1

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from gradsafe_plugins.fix.comparison import LOSSES, Comparison, Series, same_sample
-from gradsafe_plugins.fix.digest import digest, number_digest
+from gradsafe_plugins.fix.comparison import Comparison, same_sample
+from gradsafe_plugins.fix.measurements import digest, number_digest
+from gradsafe_plugins.fix.trial import LOSSES, Series
 
 VALUES = torch.randn(1100, 1000, generator=torch.Generator().manual_seed(0))  # more than one chunk
 

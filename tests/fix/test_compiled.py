@@ -3,7 +3,8 @@
 from support import needs_torch2
 
 from gradsafe_plugins.cli.fix_result import present
-from gradsafe_plugins.fix.comparison import LOSSES, Digest, compiled_difference
+from gradsafe_plugins.fix.comparison import compiled_difference
+from gradsafe_plugins.fix.trial import LOSSES, Digest
 
 PROGRAM = """\
 import torch

@@ -5,9 +5,9 @@ import textwrap
 
 import pytest
 
-from gradsafe_plugins.fix import at_write, reorder, restrict, syntax
-from gradsafe_plugins.fix.cures import line_origins
-from gradsafe_plugins.fix.source import MAX_SOURCE_BYTES, Change, NotTried, Source, Workspace
+from gradsafe_plugins.fix import inplace_edits, loop_edits, syntax
+from gradsafe_plugins.fix.files import line_origins
+from gradsafe_plugins.fix.syntax import MAX_SOURCE_BYTES, Change, NotTried, Source, Workspace
 from gradsafe_plugins.fix.trial import BackwardCall, Expressions, Facts
 
 IMPORTS = "import torch\nimport torch.nn.functional as F\n"
@@ -37,12 +37,12 @@ def edits(generate, text, *arguments, line=1):
     ],
 )
 def test_out_of_place(before, after):
-    assert edits(at_write.out_of_place, before) == [after]
+    assert edits(inplace_edits.out_of_place, before) == [after]
 
 
 @pytest.mark.parametrize("text", ["x[:, 0] += 1", "x.data.mul_(2)", "x.copy_(y)", "f(x).add_(1)", "x[next(i)] += 1"])
 def test_writes_that_have_no_out_of_place_form(text):
-    assert edits(at_write.out_of_place, text) == []
+    assert edits(inplace_edits.out_of_place, text) == []
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_writes_that_have_no_out_of_place_form(text):
     ],
 )
 def test_inplace_flag(before, after):
-    assert edits(at_write.not_in_place, before, "ReLU")[-1] == after
+    assert edits(inplace_edits.not_in_place, before, "ReLU")[-1] == after
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_inplace_flag(before, after):
     ],
 )
 def test_clone_before_the_write(before, line, after):
-    assert edits(at_write.clone_before, before, line=line)[0] == after
+    assert edits(inplace_edits.clone_before, before, line=line)[0] == after
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_every_other_byte_is_kept(template):
     before = template % b""
     source = Source("a.py", before)
     line = next(number for number, text in enumerate(before.splitlines(), 1) if b"x[0]" in text)
-    (edit,) = at_write.clone_before(source, source.code_at(line)[0])
+    (edit,) = inplace_edits.clone_before(source, source.code_at(line)[0])
     newline = before.splitlines(keepends=True)[0][len(before.splitlines()[0]) :]
     assert edit.render()["a.py"] == template % (b"x = x.clone()" + newline + b"\t")
 
@@ -133,7 +133,7 @@ def moves(tmp_path, text):
     call = BackwardCall(
         True, {0: Expressions(module="dis"), 1: Expressions(module="gen")}, reaches={0, 1}, last_before={1}
     )
-    return rendered(reorder.move_step(Workspace(), Facts({backward: call}, {step: {0}}), step, backward), path)
+    return rendered(loop_edits.move_step(Workspace(), Facts({backward: call}, {step: {0}}), step, backward), path)
 
 
 def test_a_moved_step_takes_its_condition_comment_clear_and_scheduler(tmp_path):
@@ -177,7 +177,9 @@ def test_a_step_stays_where_an_untried_path_could_lose_it(tmp_path, text):
 def test_inputs_leaves_out_frozen_parameters_and_joins_several_optimizers():
     names = {0: Expressions(module="a", has_frozen=True), 1: Expressions(module="b"), 2: Expressions(optimizer="c")}
     call = BackwardCall(True, names, reaches={0, 1, 2}, last_before={0, 1, 2})
-    assert restrict.parameter_lists(call, {2}) == ["[*[p for p in a.parameters() if p.requires_grad], *b.parameters()]"]
+    assert loop_edits.parameter_lists(call, {2}) == [
+        "[*[p for p in a.parameters() if p.requires_grad], *b.parameters()]"
+    ]
 
 
 def test_lines_are_followed_through_insertions_changes_and_moves():

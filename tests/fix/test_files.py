@@ -6,8 +6,7 @@ import subprocess
 
 import pytest
 
-from gradsafe_plugins.fix.diff import diff_root, files_changed_by, unified_diff
-from gradsafe_plugins.fix.store import WriteError, write_all
+from gradsafe_plugins.fix.files import WriteError, diff_root, files_changed_by, unified_diff, write_all
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")

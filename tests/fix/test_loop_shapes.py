@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from gradsafe_plugins.cli.fix_result import present
-from gradsafe_plugins.fix import constants, forward_again
-from gradsafe_plugins.fix.source import NotTried, Workspace
+from gradsafe_plugins.fix import detach_edits, loop_edits
+from gradsafe_plugins.fix.syntax import NotTried, Workspace
 from gradsafe_plugins.fix.trial import Facts
 
 PRELUDE = """\
@@ -62,8 +62,8 @@ def test_a_policy_loss_is_computed_after_both_critics_have_stepped(project, caps
     steps += "opt_c.zero_grad()\n(c(x) + x).pow(2).mean().backward()\nopt_c.step()\n"
     write(project, "train.py", POLICY + steps + "opt_a.zero_grad()\nloss.backward()\nopt_a.step()")
     result = project.search()
-    (departure,) = result.departures
-    after = assert_trains_as(project, departure, CRITICS + POLICY + "update(opt_a, loss)")["applied"][2]
+    (differing,) = result.differing
+    after = assert_trains_as(project, differing, CRITICS + POLICY + "update(opt_a, loss)")["applied"][2]
     for fix in (result.safe, titled(result.alternatives, "move the backward before the steps")):
         before = assert_trains_as(project, fix, POLICY + "update(opt_a, loss)\n" + CRITICS)["applied"][0]
 
@@ -96,7 +96,7 @@ def test_an_ascent_gets_its_second_forward_and_no_edit_that_makes_it_plain_sgd(p
     result = project.search()
     assert not result.safe and not result.alternatives and "plain SGD" in project.story(result)
     assert_trains_as(
-        project, result.departures[0], body.replace("loss.backward()", "(a(x) - x).pow(2).mean().backward()")
+        project, result.differing[0], body.replace("loss.backward()", "(a(x) - x).pow(2).mean().backward()")
     )
 
 
@@ -106,7 +106,7 @@ SYNC = "\nslow.load_state_dict(b.state_dict())\nupdate(opt_b, loss)"
 def test_a_target_is_computed_under_no_grad(project):
     write(project, "train.py", "goal = 1 + slow(x)\nloss = (b(x) - goal).pow(2).mean()" + SYNC)
     result = project.search()
-    assert "no_grad" not in project.texts(result.safe)["train.py"] and not result.departures
+    assert "no_grad" not in project.texts(result.safe)["train.py"] and not result.differing
     assert "with torch.no_grad():\n        goal = 1 + slow(x)\n" in project.texts(result.alternatives[0])["train.py"]
     assert_trains_as(project, result.alternatives[0], "loss = (b(x) - 1 - slow(x).detach()).pow(2).mean()" + SYNC)
 
@@ -114,14 +114,14 @@ def test_a_target_is_computed_under_no_grad(project):
 def test_only_the_target_is_cut_where_its_statement_also_runs_a_trained_network(project):
     body = "h = b(x)\nextra = (b(h) - slow(h){}).pow(2).mean()\nloss = h.pow(2).mean() + extra" + SYNC
     write(project, "train.py", body.format(""))
-    (departure,) = project.search().departures
-    assert_trains_as(project, departure, body.format(".detach()"))
+    (differing,) = project.search().differing
+    assert_trains_as(project, differing, body.format(".detach()"))
 
 
 def test_a_network_that_learns_only_through_the_target_is_not_cut_off(project):
     write(project, "train.py", "value = slow(b[0](x))\nloss = value.mean() + b[2](x).pow(2).mean()" + SYNC)
     result = project.search()
-    assert not result.departures and "a parameter gets no gradient any more" in project.story(result)
+    assert not result.differing and "a parameter gets no gradient any more" in project.story(result)
 
 
 TEAM = """\
@@ -147,7 +147,7 @@ def test_the_other_agents_outputs_are_detached(project, clears_first):
     clears = ("for opt in opts: opt.zero_grad()", "") if clears_first else ("", "opt.zero_grad()")
     write(project, "train.py", TEAM.format(*clears))
     result = project.search()
-    fix = titled(result.departures if clears_first else result.alternatives, "detach the other agents")
+    fix = titled(result.differing if clears_first else result.alternatives, "detach the other agents")
     assert_trains_as(project, fix, EACH_AGENT_ALONE)
     assert any(distance.errors for distance in fix.distances) == clears_first
 
@@ -170,7 +170,7 @@ def first_edit(tmp_path, text, generate):
 
 
 def run_again(at):
-    return forward_again.edits(Workspace(), Facts(), at("opt.step"), at("loss.backward"), [at("net(")])
+    return loop_edits.forward_again(Workspace(), Facts(), at("opt.step"), at("loss.backward"), [at("net(")])
 
 
 @pytest.mark.parametrize(
@@ -236,6 +236,6 @@ OWN = "[out if i == {} else out.detach() for i, out in enumerate(outs)]"
 )
 def test_where_the_agents_outputs_are_joined(tmp_path, before, after):
     edited = first_edit(
-        tmp_path, before + ".backward()\n", lambda at: constants.detach_other_agents(Workspace(), at("f("))
+        tmp_path, before + ".backward()\n", lambda at: detach_edits.detach_other_agents(Workspace(), at("f("))
     )
     assert edited == after + ".backward()\n"

@@ -9,8 +9,8 @@ from torch import nn
 
 from gradsafe_plugins import Checker
 from gradsafe_plugins.cli.fix_result import present
-from gradsafe_plugins.fix.digest import digest, sketch
-from gradsafe_plugins.fix.search import Deviation, deviations
+from gradsafe_plugins.fix.comparison import Deviation, deviations
+from gradsafe_plugins.fix.measurements import digest, sketch
 from gradsafe_plugins.fix.trial import Outcome, Update
 
 TRUNK = """\

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from gradsafe_plugins.fix import safe_edits
-from gradsafe_plugins.fix.source import NotTried, Workspace
+from gradsafe_plugins.fix.syntax import NotTried, Workspace
 from gradsafe_plugins.fix.trial import Facts
 from gradsafe_plugins.report.model import Finding, Frame, Site
 

@@ -1,6 +1,7 @@
-"""Keeps a trial from changing the user's files, and from using the network, and says when that has ended a run.
+"""This package keeps a trial from changing the user's files or using the network, and says when that ended a run.
 
-This guards against what ordinary programs do. It is no defence against one that tries to get out.
+cli/fix.py chooses the strongest way that works, and worker.py enters it for each trial. It guards against what ordinary
+programs do, and is no defence against one that tries to get out.
 """
 
 from __future__ import annotations
@@ -37,10 +38,10 @@ _PATH = re.compile(r"""['"‘`](/.*?)['"’`]|(?<![\w/])(/[^\s:'"]+)""")  # noqa
 
 @dataclass(frozen=True)
 class Containment:
-    """What contains a trial, and what the trial may do. All paths are real ones."""
+    """A Containment says how a trial is contained, and what the trial may do. All its paths are real ones."""
 
     way: str
-    folders: tuple[str, ...]  # and single files, whose changes are thrown away
+    folders: tuple[str, ...]  # changes to these folders or single files are thrown away
     scratch: tuple[str, ...] = ()  # those of them that the user named
     allows_network: bool = False
 
@@ -53,7 +54,7 @@ class Containment:
         return self.way != NOTHING and not self.allows_network
 
     def works(self) -> bool:
-        """Try it in a child process, since a kernel's version does not tell what a container or a policy forbids."""
+        """Try this way in a child, since a kernel's version does not tell what a container or a policy forbids."""
         if sys.platform != "linux":
             return False
         if self.way == LANDLOCK and any(folder.startswith("/dev/shm") for folder in self.folders):
@@ -63,16 +64,16 @@ class Containment:
             return kernel.succeeds(lambda: probe.enter(os.path.join(os.path.realpath(home), "run")))
 
     @contextmanager
-    def lending_vacant_folders(self) -> Iterator[None]:
-        """A copy is no use to a program that spells out a folder's path. But a vacant one can be emptied again."""
-        vacant = [Path(folder) for folder in self.scratch if self.way != NAMESPACES and _is_vacant(folder)]
-        missing = {path for folder in vacant for path in (folder, *folder.parents) if not path.exists()}
+    def emptying_scratch_folders(self) -> Iterator[None]:
+        """After the block, clear each `--scratch` folder that began empty. So a trial may write to its real path."""
+        empty = [Path(folder) for folder in self.scratch if self.way != NAMESPACES and _is_empty(folder)]
+        missing = {path for folder in empty for path in (folder, *folder.parents) if not path.exists()}
         try:
-            for folder in vacant:
+            for folder in empty:
                 folder.mkdir(parents=True, exist_ok=True)
             yield
         finally:
-            for path in [entry for folder in vacant for entry in folder.glob("*")]:
+            for path in [entry for folder in empty for entry in folder.glob("*")]:
                 remove(str(path))
             for path in sorted(missing, reverse=True):
                 with suppress(OSError):
@@ -99,29 +100,29 @@ class Containment:
         copy.make()
         copy.redirect_environment()
         if is_protected:
-            landlock.enter([home, *filter(_is_vacant, self.scratch)], self.is_offline)
+            landlock.enter([home, *filter(_is_empty, self.scratch)], self.is_offline)
         return copy
 
 
 def existing_folder(path: str) -> str:
-    """The path itself if it is a folder, or else the nearest above it."""
+    """Return the path itself if it is a folder, or else the nearest folder above it."""
     return next(str(folder) for folder in (Path(path), *Path(path).parents) if os.path.isdir(folder))
 
 
-def _is_vacant(path: str) -> bool:
-    """Whether nothing could be lost there."""
+def _is_empty(path: str) -> bool:
+    """Return whether the path is missing or an empty folder, so that nothing could be lost there."""
     return not os.listdir(path) if os.path.isdir(path) else not os.path.lexists(path)
 
 
 class Refusal(NamedTuple):
-    """What a run was refused."""
+    """A Refusal tells the user what the containment kept a run from doing."""
 
     message: str
-    remedy: Containment | None = None  # under which it may get further, with no more risk
+    retry_with: Containment | None = None  # under this the run may get further, with no more risk
 
 
-def subjects_of(error: BaseException | None) -> Iterator[str]:
-    """The addresses and real paths that an error may concern. `torch.save` and sockets do not name them."""
+def paths_and_addresses_in(error: BaseException | None) -> Iterator[str]:
+    """Yield the addresses and real paths that an error may concern. `torch.save` and sockets do not name them."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -136,11 +137,11 @@ def subjects_of(error: BaseException | None) -> Iterator[str]:
         error = error.__cause__ or error.__context__
 
 
-def refusal_in(output: str, subjects: list[str], containment: Containment) -> Refusal | None:
-    """`output` is the end of what a failed run printed."""
+def refusal_in(output: str, error_names: list[str], containment: Containment) -> Refusal | None:
+    """Return the refusal that explains the last output of a failed run, if there is one."""
     for line in map(str.strip, reversed(output.splitlines())):
         if containment.is_offline and re.search(_CONNECTIONS, line):
-            address = next((f" to {subject}" for subject in subjects if not os.path.isabs(subject)), "")
+            address = next((f" to {name}" for name in error_names if not os.path.isabs(name)), "")
             return Refusal(f"A connection{address} was refused ({line[:200]}). --allow-network allows it")
         if containment.way == NAMESPACES and re.search(_BEYOND_OVERLAYS, line):
             in_copy = replace(containment, way=LANDLOCK)
@@ -150,7 +151,7 @@ def refusal_in(output: str, subjects: list[str], containment: Containment) -> Re
             )
         if containment.way in _WRITES and re.search(f"{_WRITES[containment.way]}|{_UNEXPLAINED_WRITES}", line):
             paths = [os.path.realpath(quoted or bare) for quoted, bare in _PATH.findall(line)]
-            known = [subject for subject in subjects if os.path.isabs(subject)]
+            known = [name for name in error_names if os.path.isabs(name)]
             # Without quotes, the line does not show where a path with a space ends.
             spaced = [path for path in known if " " in path and path in line]
             return _refused_write(line, [*spaced, *paths, *known], containment)

@@ -1,4 +1,4 @@
-"""System calls that Python lacks, and the handling of child processes on Linux."""
+"""This module makes the Linux system calls that Python lacks, and handles child processes, for the containment."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def set_option(option: int, value: int = 1) -> None:
 
 
 def wait_for(child: int) -> int:
-    """Return its exit status. Orphans that this process has inherited are reaped meanwhile."""
+    """Return a child's exit status. Orphans that this process has inherited are reaped meanwhile."""
     while True:
         ended, status = os.wait()
         if ended == child:
@@ -43,7 +43,7 @@ def exit_with(child: int) -> NoReturn:
 
 
 def succeeds(action: Callable[[], object]) -> bool:
-    """Whether it raises nothing in a child process."""
+    """Return whether the action raises nothing in a child process."""
     child = os.fork()
     if child == 0:
         try:
@@ -55,7 +55,7 @@ def succeeds(action: Callable[[], object]) -> bool:
 
 
 def end_descendants() -> None:
-    """For a subreaper. SIGTERM comes first, since multiprocessing's tracker then removes the trial's shared memory."""
+    """End every child of this subreaper. SIGTERM comes first, so that multiprocessing removes its shared memory."""
     deadline = time.monotonic() + _GRACE_SECONDS
     with suppress(ChildProcessError):
         while True:

@@ -1,4 +1,4 @@
-"""Contains a process with Landlock, which needs no privilege: it may write only below some folders.
+"""This module contains a trial with Landlock, which needs no privilege. The trial may write only below some folders.
 
 A seccomp filter refuses what Landlock lets through: changes to metadata or to old files in /dev/shm, and connections.
 Landlock knows TCP ports at best, and so cannot tell a process group's own store from a server elsewhere. The kernel
@@ -54,7 +54,7 @@ _AT_FDCWD, _LISTENING = -100, "0A"
 
 
 def enter(folders: Sequence[str], is_offline: bool) -> None:
-    """Returns in a child."""
+    """Allow writes only below `folders`. This function returns in a child process."""
     version = kernel.call("syscall", _CREATE_RULESET, None, 0, 1)
     overwriting = _WRITE_FILE | _TRUNCATE * (version >= 3)
     writing = overwriting | _CREATE_AND_REMOVE | _MOVE * (version >= 2)
@@ -76,7 +76,7 @@ def enter(folders: Sequence[str], is_offline: bool) -> None:
 
 
 def supervise(writable: Sequence[str], is_offline: bool) -> None:
-    """Returns in a child, whose system calls this process judges until the child ends."""
+    """Fork, and return in the child. This process judges the child's system calls until the child ends."""
     architecture, sockets, metadata, contents = _MACHINES[os.uname().machine]
     groups = {**metadata, **contents, **(sockets if is_offline else {}), "seccomp": []}
     kinds = {**_NEWER_AT_CALLS, **{number: kind for kind, numbers in groups.items() for number in numbers}}
@@ -85,7 +85,7 @@ def supervise(writable: Sequence[str], is_offline: bool) -> None:
     steps += [(_JUMP_IF_SET, len(kinds) + 1, len(kinds), os.O_WRONLY | os.O_RDWR)]
     steps += [(_JUMP_IF_EQUAL, len(kinds) - index, 0, number) for index, number in enumerate(kinds)]
     steps += [(_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _NOTIFY)]
-    judge = _Judge(kinds, writable)
+    judge = _Supervisor(kinds, writable)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = struct.pack("HP", len(steps), ctypes.addressof(code))
     listener = kernel.call("syscall", sockets["seccomp"][0], _SET_FILTER, _NEW_LISTENER, program)
@@ -95,8 +95,8 @@ def supervise(writable: Sequence[str], is_offline: bool) -> None:
     os.close(listener)
 
 
-class _Judge:
-    """Answers the kernel. A verdict is an error number, 0 to skip the call, or None to let it go on."""
+class _Supervisor:
+    """A _Supervisor answers the kernel with an error number, with 0 to skip a call, or with None to let it go on."""
 
     def __init__(self, kinds: dict[int, str], writable: Sequence[str]) -> None:
         self._kinds = kinds

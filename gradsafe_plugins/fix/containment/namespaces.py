@@ -1,4 +1,4 @@
-"""Contains a process in Linux namespaces: overlays on some folders, and all other files read-only."""
+"""This module contains a trial in Linux namespaces, with overlays on some folders and all other files read-only."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SET_INTERFACE_FLAGS, _UP = 0x8914, 0x41
 
 
 def enter(home: str, layers: str, folders: Collection[str], is_offline: bool) -> None:
-    """Returns in a grandchild. Only `home` stays writable, and changes to `folders` go to `layers` within it."""
+    """Leave only `home` writable, and send changes to `folders` to `layers` within it. This returns in a grandchild."""
     table = [line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines()]
     mounts = {os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), point)) for point in table}
     servers = re.findall(r" (/.*)", os.fsdecode(Path("/proc/net/unix").read_bytes()))
@@ -55,7 +55,7 @@ def enter(home: str, layers: str, folders: Collection[str], is_offline: bool) ->
                 if Path(path).is_socket():
                     _mount(os.devnull, path, flags=_BIND)
 
-    # Not earlier: after a fork, LLVM's OpenMP writes a file to /dev/shm that is named after the new process id.
+    # The forks come last, since LLVM's OpenMP then writes a file to /dev/shm that is named after the new process id.
     if first := os.fork():
         kernel.exit_with(first)
     kernel.set_option(kernel.PARENT_DEATH_SIGNAL, signal.SIGKILL)
@@ -75,7 +75,7 @@ def _unshare(kinds: int) -> None:
 
 
 def _cover(folder: str, layers: str, mounts: Collection[str], target: str | None = None) -> None:
-    """An overlay cannot show the mounts below a folder, so such a folder is put together from its entries."""
+    """Put an overlay on a folder. It cannot show the mounts below it, so such a folder is rebuilt from its entries."""
     if not any(mount != folder and mount.startswith(os.path.join(folder, "")) for mount in mounts):
         return _overlay(folder, target or folder, layers)
     rebuilt = _new_folder(layers)

@@ -1,4 +1,4 @@
-"""A throwaway copy of some folders, for systems that cannot put an overlay on them."""
+"""This module makes a throwaway copy of the project for a trial, on systems that cannot put an overlay on it."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from typing import Iterable, Iterator
 
 LARGE_FILE_BYTES = 8 * 10**6
 
-# For each copied folder. Beyond these, the rest is linked where that is safe.
+# These limits hold for each copied folder. Beyond them, the rest is linked where that is safe.
 _LINKING_BYTES, _LINKING_ENTRIES, _CROWDED_FOLDER = 200 * 10**6, 20_000, 2000
 _MAX_BYTES, _MAX_ENTRIES = 2 * 10**9, 50_000
 _COPY = "copy"
 _ENVIRONMENTS = {"pyvenv.cfg", "conda-meta"}
-# Alone, in a list, after `=` or in a URL that names no host.
+# This matches a path that stands alone, in a list, after `=` or in a URL that names no host.
 _ABSOLUTE_PATH = re.compile(r"(?<![^=:;/])(?<!:/)(/(?!/)|[A-Za-z]:[\\/](?!/))([^:;]|:[^/:])*")
 
 
@@ -43,7 +43,7 @@ def remove(path: str) -> None:
 
 
 class ProjectCopy:
-    """A file's copy lies at its own absolute path below one folder. Links beside it keep `../data` working."""
+    """A ProjectCopy puts each file at its absolute path below one folder. Links beside it keep `../data` working."""
 
     def __init__(self, run: str, roots: Iterable[str], links_large_files: bool) -> None:
         self._run = Path(run)
@@ -56,7 +56,7 @@ class ProjectCopy:
         return str(Path(self._run, _COPY, Path(real).relative_to(self._anchor)))
 
     def redirected(self, text: str) -> str:
-        """An argument such as `--out=/project/runs`, or a variable's value, with paths that lead into the copy."""
+        """Make the paths in an argument such as `--out=/project/runs`, or in a variable's value, lead into the copy."""
 
         def redirect(path: re.Match[str]) -> str:
             real = Path(os.path.realpath(path[0]))
@@ -86,7 +86,7 @@ class ProjectCopy:
             os.utime(place, (path.stat().st_atime, path.stat().st_mtime))  # a program may resume from the newest
 
     def _worth_copying(self, root: Path) -> Iterator[Path]:
-        """The root, and the files and folders below it that are not to be linked. The shallowest come first."""
+        """Yield the root, and the files and folders below it that are not to be linked, the shallowest first."""
         found, total = [root], 0
         for path in found:  # grows while it is read
             if os.path.islink(path) or not os.access(path, os.R_OK) or not (path.is_file() or path.is_dir()):

@@ -25,7 +25,7 @@ def run_contained(containment, run, code, arguments):
 def main(settings, code, *arguments):
     containment = Containment(**json.loads(settings))
     kernel.set_option(kernel.CHILD_SUBREAPER)
-    with tempfile.TemporaryDirectory() as home, containment.lending_vacant_folders():
+    with tempfile.TemporaryDirectory() as home, containment.emptying_scratch_folders():
         if child := os.fork():
             status = kernel.wait_for(child)
             kernel.end_descendants()

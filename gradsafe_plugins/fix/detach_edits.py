@@ -1,4 +1,7 @@
-"""Edits that make a network's output a constant: `no_grad` for a target network, `detach()` for another agent."""
+"""These edits make a network's output a constant: `no_grad` for a target network, and `detach()` for another agent.
+
+They may change the gradient, so candidates.py offers them only as alternatives.
+"""
 
 from __future__ import annotations
 
@@ -9,20 +12,21 @@ from typing import Any, Iterator
 
 import libcst as cst
 
-from gradsafe_plugins.fix import flow, safe_edits, syntax
-from gradsafe_plugins.fix.reorder import Order
-from gradsafe_plugins.fix.source import Change, Edit, NotTried, Source, Workspace
+from gradsafe_plugins.fix import data_flow, safe_edits, syntax
+from gradsafe_plugins.fix.loop_edits import Order
+from gradsafe_plugins.fix.syntax import Change, Edit, NotTried, Source, Workspace
 from gradsafe_plugins.fix.trial import Facts, Stack, stack_at
 from gradsafe_plugins.report.model import Finding
 
 _JOINS = ("cat", "concat", "concatenate", "stack", "hstack", "vstack", "column_stack")
 _METADATA = ("shape", "size", "dim", "device", "dtype", "detach", "data", "item")
 _LEVELS = 3  # how many frames, from the outermost, are searched for the call of a target network
+_detached = partial(syntax.called, "detach")
 OWN_AGENT_ONLY = "each loss is meant to train only its own agent, for which the others' outputs are constants"
 
 
 def no_grad(workspace: Workspace, finding: Finding) -> Iterator[Edit]:
-    """A statement may run a trained network too, so only an edit of just the target's call may change the gradient."""
+    """Compute a target under `no_grad`, or detach it. Only an edit of its call alone may change the gradient."""
     shared = set(stack_at(finding.backward)[:-1])
     stacks = [[line for line in stack_at(victim) if line not in shared] for victim in finding.victims]
     names = {name for victim in finding.victims for name in re.findall(r"\w+", victim.module or "")}
@@ -47,15 +51,15 @@ def no_grad(workspace: Workspace, finding: Finding) -> Iterator[Edit]:
 
 
 def detach_other_agents(workspace: Workspace, backward: Stack) -> Iterator[Edit]:
-    """For a loop that updates one agent after another from their joined outputs."""
+    """Detach the other agents' outputs, in a loop that updates one agent after another from their joined outputs."""
     for source, code in chain.from_iterable(workspace.code_at(*line) for line in backward[::-1]):
-        for loop in (node for node in source.lineage(code) if isinstance(node, cst.For)):
+        for loop in (node for node in source.enclosing(code) if isinstance(node, cst.For)):
             yield from _in_loop(source, loop)
     raise NotTried("the source does not show where the agents' outputs are joined")
 
 
 def _in_loop(source: Source, loop: cst.For) -> Iterator[Edit]:
-    scope = next(it for it in source.lineage(loop) if isinstance(it, (cst.FunctionDef, cst.Module)))
+    scope = next(it for it in source.enclosing(loop) if isinstance(it, (cst.FunctionDef, cst.Module)))
     index, numbering = _index_of(source, loop, scope)
     number, output = _unused("i", scope), _unused("out", scope)
 
@@ -66,6 +70,7 @@ def _in_loop(source: Source, loop: cst.For) -> Iterator[Edit]:
 
     found = [[Change(source, call, only_own)] for call in _joins_in(loop.body)]
     earlier = list(takewhile(lambda it: it is not loop, source.parent(loop).children))
+    # The outputs may also be joined above the loop. That line then moves into the loop.
     while earlier and isinstance(first := loop.body.body[0], cst.BaseStatement):
         line = earlier.pop()
         targets = [it.value for it in syntax.assigned_in(line) if isinstance(it, cst.Name)]
@@ -73,18 +78,18 @@ def _in_loop(source: Source, loop: cst.For) -> Iterator[Edit]:
             continue
         for call in _joins_in(line)[:1] if targets[0] in syntax.names_in(loop.body) else ():
             listed = _listed(call.args[0].value)
-            outputs = source.text(listed) if syntax.is_place(listed) else _unused(f"{targets[0]}_parts", scope)
+            outputs = source.text(listed) if syntax.is_variable(listed) else _unused(f"{targets[0]}_parts", scope)
             kept: list[Any] = []
-            if not syntax.is_place(listed):  # the networks must still run only once
+            if not syntax.is_variable(listed):  # the networks must still run only once
                 assignment = cst.Assign([cst.AssignTarget(cst.Name(outputs))], syntax.bracketed(listed))
                 kept.append(cst.SimpleStatementLine([assignment]))
             between = source.parent(loop).children[len(earlier) + 1 :]
             if any(targets[0] in syntax.names_in(it) for it in takewhile(lambda it: it is not loop, between)):
                 kept.append(line.deep_replace(call, _with_outputs(call, outputs)))
             joined: Any = line.deep_replace(call, only_own(call, outputs))
-            kept = [syntax.led_by(it, () if at else line.leading_lines) for at, it in enumerate(kept)]
-            joined = syntax.led_by(joined, []) if kept else syntax.without_blank_lines(joined)
-            found.append([syntax.replaced(source, line, kept), Change(source, first, partial(_after, joined))])
+            kept = [syntax.with_lines_above(it, () if at else line.leading_lines) for at, it in enumerate(kept)]
+            joined = syntax.with_lines_above(joined, []) if kept else syntax.without_blank_lines(joined)
+            found.append([syntax.replaced(source, line, kept), syntax.inserted(source, first, [joined])])
     for changes in found:
         yield Edit("detach the other agents' outputs", [*changes, *numbering], (OWN_AGENT_ONLY,), may_differ=True)
 
@@ -103,19 +108,19 @@ def _index_of(source: Source, loop: cst.For, scope: cst.CSTNode) -> tuple[str, l
 
 
 def detach_shared(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Edit]:
-    """For updates that are written out: a later loss reads an output that an earlier one has trained already."""
+    """Detach an output where a later loss reads it, if an earlier loss has already trained what computed it."""
     backward = stack_at(finding.backward)
     order = Order.of(workspace, stack_at(finding.culprit), backward)
-    source, parts = order.source, flow.parts_of(order.source, order.body[: order.end + 1])
-    backwards = flow.running(source, parts, facts.backwards)
-    earlier = flow.needed_by(parts, (part for part in backwards if part.position <= order.start))
-    later = flow.needed_by(parts, (part for part in backwards if part.position == order.end))
-    shared = earlier & flow.computed_from(parts, flow.running(source, parts, map(stack_at, finding.victims)))
+    source, parts = order.source, data_flow.parts_of(order.source, order.body[: order.end + 1])
+    backwards = data_flow.running(source, parts, facts.backwards)
+    earlier = data_flow.needed_by(parts, (part for part in backwards if part.position <= order.start))
+    later = data_flow.needed_by(parts, (part for part in backwards if part.position == order.end))
+    shared = earlier & data_flow.computed_from(parts, data_flow.running(source, parts, map(stack_at, finding.victims)))
     reads = [
         node
-        for reader, name, writer in flow.definitions(parts)
+        for reader, name, writer in data_flow.definitions(parts)
         if writer in shared and reader in later - earlier and name not in reader.writes
-        for node in syntax.places_in(reader.node)
+        for node in syntax.variables_in(reader.node)
         if source.text(node) == name and getattr(getattr(source.parent(node), "attr", 0), "value", 0) not in _METADATA
     ]
     if reads:
@@ -140,19 +145,11 @@ def _with_outputs(call: cst.Call, outputs: str) -> cst.Call:
     return call.with_changes(args=[call.args[0].with_changes(value=cst.parse_expression(outputs)), *call.args[1:]])
 
 
-def _after(new: cst.BaseStatement, statement: cst.BaseStatement) -> Any:
-    return cst.FlattenSentinel([new, statement])
-
-
 def _callee(call: cst.Call) -> str:
     """Return `critic` for `self.critic(x)` and for `self.critic.forward(x)`."""
     if isinstance(call.func, cst.Attribute) and call.func.attr.value == "forward":
         return syntax.called_name(cst.Call(call.func.value))
     return syntax.called_name(call)
-
-
-def _detached(node: Any) -> cst.Call:
-    return cst.Call(cst.Attribute(node, cst.Name("detach")))
 
 
 def _unused(name: str, scope: cst.CSTNode) -> str:

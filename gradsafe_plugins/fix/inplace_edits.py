@@ -1,4 +1,8 @@
-"""Edits where the tensor is overwritten. Each takes the write away from whatever else holds that tensor."""
+"""These edits change the line that overwrites a tensor, so that it computes a new tensor instead.
+
+Other code that holds the old tensor then no longer sees the write. So candidates.py offers them as alternatives, and
+safe_edits.py takes one only where the source shows that no such code exists.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +12,9 @@ from typing import Iterator
 import libcst as cst
 
 from gradsafe_plugins.fix import syntax
-from gradsafe_plugins.fix.source import Change, Edit, Source
+from gradsafe_plugins.fix.syntax import Change, Edit, Source
 
-# In-place methods that have no out-of-place twin with the same meaning.
+# These in-place methods have no out-of-place form with the same meaning.
 _ONLY_IN_PLACE = re.compile(
     r"(copy|fill|fill_diagonal|zero|set|resize|resize_as|apply|map"
     r"|normal|uniform|random|bernoulli|exponential|geometric|cauchy|log_normal)_$"
@@ -25,7 +29,7 @@ _NEW_RESULT = (_UNSHARED, "the result may have another dtype than the old tensor
 
 
 def out_of_place(source: Source, code: cst.CSTNode) -> Iterator[Edit]:
-    """`x += y` -> `x = x + y`, `x.mul_(y)` -> `x = x.mul(y)`, `f(out=x)` -> `x = f()`."""
+    """Turn `x += y` into `x = x + y`, `x.mul_(y)` into `x = x.mul(y)`, and `f(out=x)` into `x = f()`."""
     if isinstance(code, cst.AugAssign) and _can_rebind(code.target):
         yield Edit("use an out-of-place operator", [Change(source, code, _expanded)], _NEW_RESULT)
 
@@ -41,7 +45,7 @@ def out_of_place(source: Source, code: cst.CSTNode) -> Iterator[Edit]:
 
 
 def not_in_place(source: Source, code: cst.CSTNode, callee: str | None = None) -> Iterator[Edit]:
-    """`inplace=False` in a call or an assignment. `callee` names what may take the flag by position."""
+    """Set `inplace=False` in a call or an assignment. `callee` names a class that may take the flag by position."""
     summary = "set inplace=False"
     if isinstance(code, cst.Assign) and source.text(code.targets[0].target).endswith(".inplace"):
         yield Edit(summary, [_to_false(source, code.value)], (_UNSHARED,))
@@ -51,25 +55,25 @@ def not_in_place(source: Source, code: cst.CSTNode, callee: str | None = None) -
         if flag is None and call.args and is_known and not call.args[-1].keyword:
             flag = call.args[-1] if source.text(call.args[-1].value) in ("True", "inplace") else None
         if flag is not None and source.text(flag.value) != "False":
-            if isinstance(code, cst.Expr) and code.value is call and syntax.is_place(call.args[0].value):
+            if isinstance(code, cst.Expr) and code.value is call and syntax.is_variable(call.args[0].value):
                 yield from _keeping_result(source, code, summary, [_to_false(source, flag.value)])
             else:
                 yield Edit(summary, [_to_false(source, flag.value)], (_UNSHARED,))
 
 
 def clone_before(source: Source, code: cst.CSTNode, is_culprit: bool = True) -> Iterator[Edit]:
-    """`x[i] = y` -> `x = x.clone(); x[i] = y`, or `f(x)` -> `x = x.clone(); f(x)` where `f` writes."""
+    """Put `x = x.clone()` before `x[i] = y`, or before a call `f(x)` that leads to the write."""
     arguments = (arg.value for call in syntax.find(code, cst.Call) for arg in call.args if not arg.star)
     passed = [node for node in arguments if _can_rebind(node) and not source.imported_as(node)]
-    written = written_places(source, code) if is_culprit else []
+    written = written_variables(source, code) if is_culprit else []
     for name in dict.fromkeys(map(source.text, written or passed)):
         if change := syntax.surround(source, code, f"{name} = {name}.clone()\n"):
             assumption = f"nothing else holds `{name}` and expects to see it change"
             yield Edit(f"clone {name} before the {'write' if written else 'call'}", [change], (assumption,))
 
 
-def written_places(source: Source, code: cst.CSTNode) -> list[cst.BaseExpression]:
-    """The variables that may hold the tensor which `code` writes to, the likeliest first."""
+def written_variables(source: Source, code: cst.CSTNode) -> list[cst.BaseExpression]:
+    """Return the variables that may hold the tensor which `code` writes to, the likeliest first."""
     written: list[cst.CSTNode | None] = [
         target
         for target in syntax.assigned_in(code)
@@ -93,14 +97,15 @@ def written_places(source: Source, code: cst.CSTNode) -> list[cst.BaseExpression
 
 
 def _written_by(source: Source, call: cst.Call) -> cst.BaseExpression | None:
-    out = syntax.keyword(call, "out")
-    if out:
+    if out := syntax.keyword(call, "out"):
         return out.value
     if _writes(call) and isinstance(call.func, cst.Attribute) and not source.imported_as(call.func):
         return call.func.value
-    if call.args and (_writes(call) or syntax.keyword(call, "inplace") or _is_flagged_by_position(source, call)):
-        return call.args[0].value
-    return None
+    if not call.args:
+        return None
+    ends_in_true = not call.args[-1].keyword and source.text(call.args[-1].value) == "True"  # as `F.relu(x, True)` does
+    has_flag = syntax.keyword(call, "inplace") or (ends_in_true and syntax.called_name(call) in _TAKE_INPLACE_LAST)
+    return call.args[0].value if has_flag or _writes(call) else None
 
 
 def _to_false(source: Source, flag: cst.BaseExpression) -> Change:
@@ -108,7 +113,7 @@ def _to_false(source: Source, flag: cst.BaseExpression) -> Change:
 
 
 def _keeping_result(source: Source, code: cst.CSTNode, summary: str, changes: list[Change]) -> Iterator[Edit]:
-    """The changes make calls write no more. One that stood alone now has to assign its result."""
+    """Yield the changes as an edit. A call that stood alone no longer writes, so it has to assign its result."""
     if isinstance(code, cst.Expr) and isinstance(code.value, cst.Call):
         target: cst.BaseExpression | None = code.value
         while isinstance(target, cst.Call):
@@ -124,18 +129,19 @@ def _writes(call: cst.Call) -> bool:
     return name.endswith("_") and not name.endswith("__") and name not in _NOT_WRITES
 
 
-def _is_flagged_by_position(source: Source, call: cst.Call) -> bool:
-    """As in `F.relu(x, True)`."""
-    last = call.args[-1]
-    return syntax.called_name(call) in _TAKE_INPLACE_LAST and not last.keyword and source.text(last.value) == "True"
-
-
 def _is_data(node: cst.CSTNode) -> bool:
     return isinstance(node, cst.Attribute) and node.attr.value == "data"
 
 
 def _can_rebind(node: cst.CSTNode) -> bool:
-    return syntax.is_place(node) and not syntax.is_tensor_index(node) and not _is_data(node)
+    """Return whether assigning to the node writes to no tensor, as assigning to `x[:, 0]` or `x[~mask]` would."""
+    if isinstance(node, cst.Subscript):
+        first = node.slice[0].slice
+        if len(node.slice) > 1 or not isinstance(first, cst.Index):
+            return False
+        if isinstance(first.value, (cst.Comparison, cst.Ellipsis)) or syntax.find(first, cst.BitInvert):
+            return False
+    return syntax.is_variable(node) and not _is_data(node)
 
 
 def _without_underscore(call: cst.Call) -> cst.Call:

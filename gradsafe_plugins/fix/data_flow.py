@@ -1,4 +1,8 @@
-"""Which statements of a block compute which of its variables, as far as the source shows."""
+"""This module works out which statements of a block compute which of its variables, as far as the source shows.
+
+loop_edits.py uses it to move a forward, and detach_edits.py to find an output that two losses share. Unlike
+source/scopes.py, it has no running frames to ask, and its results are LibCST nodes that an edit can move.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +11,18 @@ from typing import Any, Collection, Iterable, Iterator, NamedTuple, Sequence
 
 import libcst as cst
 
-from gradsafe_plugins.fix import at_write, syntax
-from gradsafe_plugins.fix.source import Source
+from gradsafe_plugins.fix import inplace_edits, syntax
+from gradsafe_plugins.fix.syntax import Source
 from gradsafe_plugins.fix.trial import Stack
 
 _COLLECTS = ("append", "extend", "insert", "update")
 
 
 class Part(NamedTuple):
-    """A statement, one inside a `with` block, or one value of `a, b = f(), g()`."""
+    """A Part is a statement, a statement inside a `with` block, or one value of `a, b = f(), g()`."""
 
     node: cst.CSTNode
-    position: int  # of its statement in the block
+    position: int  # the index of its statement in the block
     reads: frozenset[str]
     writes: frozenset[str]
 
@@ -29,11 +33,11 @@ def parts_of(source: Source, body: Sequence[cst.BaseStatement]) -> list[Part]:
         for node, target in _pieces(statement):
             reads, writes = _uses(source, node)
             if target:
-                writes = {source.text(it) for it in syntax.walk(target) if syntax.is_place(it)}
+                writes = {source.text(it) for it in syntax.walk(target) if syntax.is_variable(it)}
             elif isinstance(node, cst.BaseCompoundStatement):  # it may leave a variable as it was
                 reads |= writes & {name for part in parts for name in part.writes}
             # `losses["g"]` is a variable of its own, which code reads too if it reads the whole of `losses`.
-            wholes = reads & {source.text(it) for it in syntax.places_in(node) if not _has_key(source, it)}
+            wholes = reads & {source.text(it) for it in syntax.variables_in(node) if not _has_key(source, it)}
             reads |= {name for part in parts for name in part.writes if name.rpartition("[")[0] in wholes}
             parts.append(Part(node, position, frozenset(reads), frozenset(writes)))
     return parts
@@ -67,8 +71,8 @@ def running(source: Source, parts: Sequence[Part], stacks: Iterable[Stack]) -> s
     """Return the parts that these stacks pass through."""
     lines = {line for stack in stacks for file, line in stack if os.path.realpath(file) == source.path}
     code = {node for line in lines for node in source.code_at(line)}
-    around = {outer for node in code for outer in source.lineage(node)}
-    return {part for part in parts if part.node in around or not code.isdisjoint(source.lineage(part.node))}
+    around = {outer for node in code for outer in source.enclosing(node)}
+    return {part for part in parts if part.node in around or not code.isdisjoint(source.enclosing(part.node))}
 
 
 def reduced(node: Any, kept: Collection[cst.CSTNode]) -> Any:
@@ -87,7 +91,7 @@ def reduced(node: Any, kept: Collection[cst.CSTNode]) -> Any:
 
 
 def _has_key(source: Source, node: cst.CSTNode) -> bool:
-    """Whether it is the `losses` of `losses["g"]`."""
+    """Return whether the node is the `losses` of `losses["g"]`."""
     item = source.parent(node)
     return isinstance(item, cst.Subscript) and isinstance(getattr(item.slice[0].slice, "value", 0), cst.SimpleString)
 
@@ -112,7 +116,7 @@ def _pieces(node: cst.CSTNode) -> list[tuple[cst.CSTNode, cst.CSTNode | None]]:
 
 
 def _uses(source: Source, node: cst.CSTNode) -> tuple[set[str], set[str]]:
-    """Return the places that code reads before it assigns them, and those that it assigns or changes."""
+    """Return the variables that code reads before it assigns them, and those that it assigns or changes."""
     reads: set[str] = set()
     writes: set[str] = set()
     if not isinstance(node, (cst.BaseSmallStatement, cst.BaseExpression, cst.BaseElement)):
@@ -121,8 +125,8 @@ def _uses(source: Source, node: cst.CSTNode) -> tuple[set[str], set[str]]:
             reads, writes = reads | (read - writes), writes | written
     else:
         bound = [] if isinstance(node, cst.AugAssign) else syntax.assigned_in(node)
-        reads = {source.text(it) for it in syntax.places_in(node) if it not in bound}
-        changed: list[cst.CSTNode] = [*syntax.assigned_in(node), *at_write.written_places(source, node)]
+        reads = {source.text(it) for it in syntax.variables_in(node) if it not in bound}
+        changed: list[cst.CSTNode] = [*syntax.assigned_in(node), *inplace_edits.written_variables(source, node)]
         calls = (call for call in syntax.find(node, cst.Call) if syntax.called_name(call) in _COLLECTS)
         changed += [call.func.value for call in calls if isinstance(call.func, cst.Attribute)]
         writes = {source.text(it) for it in changed if not _has_key(source, it)}
