@@ -37,10 +37,10 @@ class Mode(NamedTuple):
 
 
 BARE = Mode("bare again")
-AFTER = Mode("after the window", {"check_iters": WINDOW}, "idle", 1.30)
+AFTER = Mode("later iterations", {"check_iters": WINDOW}, "idle", 1.30)
 RESTING = Mode("`always_on=False`", {"check_iters": WINDOW, "always_on": False}, "idle", 1.05)
-WATCHING = Mode("watching", {"check_iters": "all"}, "watching", 2.0)
-PATCHED = Mode("patched", {"check_iters": WINDOW}, "patched", 1.40)
+WATCHING = Mode("first 20 iterations", {"check_iters": "all"}, "watching", 2.0)
+PATCHED = Mode("later, with a repair", {"check_iters": WINDOW}, "patched", 1.40)
 
 
 def train(training, mode, around_step):

@@ -11,7 +11,7 @@ LOG = "GRADSAFE_TEST_LOG"
 EXCUSES = {
     "sees no CUDA device": "CI has no GPU. `make test-cuda` runs these.",
     "Lightning 2 has no optimizer_idx": "CI has Lightning 1 only under its other name, pytorch_lightning.",
-    "needs the tracker": "CI leaves out these ten large packages. docs/fix-files.md lists their tested releases.",
+    "needs the tracker": "CI leaves out these ten large packages, as docs/versions.md says.",
     "this kernel cannot contain|needs Landlock|needs namespaces|needs a C\\+\\+ compiler and both ways": (
         "A container or an old kernel may forbid namespaces or Landlock, and each is tested where it is allowed."
     ),

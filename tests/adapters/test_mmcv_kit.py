@@ -16,12 +16,10 @@ def python(*arguments, cwd):
     return result.returncode, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize(
-    ("example", "framework", "write"),
-    [("mmcv_l2norm.py", "mmcv.runner", "x /= norm"), ("mmcv_pyramid.py", "mmengine.runner", "total += ")],
-)
-def test_an_example_crashes_alone_and_learns_with_the_hook(example, framework, write, tmp_path):
-    pytest.importorskip(framework)
+def test_the_example_crashes_alone_and_learns_with_the_hook(tmp_path):
+    """tests/manual runs both examples too, but not on mmcv 0.2.16 or 1.3."""
+    pytest.importorskip("mmcv.runner")
+    example, write = "mmcv_l2norm.py", "x /= norm"
     script = ROOT / "examples" / example
     status, output = python(script, "--stock", cwd=tmp_path)
     assert status != 0 and "modified by an inplace operation" in output

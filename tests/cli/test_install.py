@@ -1,6 +1,7 @@
 """What a user installs works away from the checkout. torch is borrowed from the environment that runs the tests."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -89,6 +90,8 @@ def test_a_git_url(source, scripts, tmp_path):
     settings = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
         run("git", *settings, *words, cwd=source)
-    url = f"git+{source.as_uri()}"
+    (shown,) = re.findall(r"^pip install (git\+\S+)", (CHECKOUT / "README.md").read_text(encoding="utf-8"), re.M)
+    url = shown.replace("https://YOUR-HOST/YOUR-COPY.git", source.as_uri())
+    assert url.startswith("git+file://")
     run(scripts / "python", "-m", "pip", "install", *OFFLINE, "--ignore-installed", url, cwd=tmp_path)
     assert_it_works(scripts, tmp_path)

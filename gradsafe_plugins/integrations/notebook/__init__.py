@@ -1,1 +1,1 @@
-"""The IPython extension, which `%load_ext gradsafe_plugins` loads. See docs/notebooks.md."""
+"""The IPython extension, which `%load_ext gradsafe_plugins` loads. See docs/find.md."""

@@ -1,4 +1,4 @@
-"""`pytest --gradsafe`: a checker for each test. See docs/pytest.md.
+"""`pytest --gradsafe`: a checker for each test. See docs/guard.md.
 
 Every run of pytest loads this module, in any project, so the rest is imported only once the flag is given.
 """
