@@ -14,6 +14,10 @@ followed, torch 2 also shows what it only computes from, such as a mask that it 
    it. If the same line changes the values once more in the recomputation, that is a finding.
 
 The pack hook shows this module what a recomputation saves, and `writes.py` asks it which writes need a copy.
+
+Without checksums, these are missed: the first write of a line whose earlier writes reached no checkpoint, a nested
+checkpoint's write to its input through a list or a closure, and an early step on a weight that only a worker thread or
+autocast's cache reads. So is, on torch 1 or after compiling, a write to a tensor that is read but not saved.
 """
 
 from __future__ import annotations

@@ -16,6 +16,9 @@ NOTE [ Compiled regions ]
         y = (x @ queue.clone()).tanh()    # inductor drops the clone, and saves `queue` itself
         queue.mul_(0.9)                   # 1 for what was saved before this call, 3 for the line above
         return y.add_(1)                  # 2
+
+Of several writes to one storage, the first is named. A graph that overwrites what its own hook or `ctx` holds cannot be
+repaired. After `.data = ...` in a graph, or under compiled autograd, the gradient is exact but there is no finding.
 """
 
 from __future__ import annotations

@@ -2,6 +2,10 @@
 
 The wrappers call `before_call`, and session/ calls `before_step`. Both have `tensors.py` copy what is saved in the
 target, and log the write for the callbacks that wait (`callbacks.py`).
+
+Only a checksum shows these writes: pointers that a Triton kernel loads, a scripted BatchNorm's statistics, what a
+`__torch_dispatch__` writes beyond its operator's targets, and `.data.real = ...`. There is no copy of a view of a
+weight's old memory either, after `w.data = ...` or `flatten_parameters`, so a later write to the weight stops the run.
 """
 
 from __future__ import annotations
