@@ -28,8 +28,8 @@ from gradsafe_plugins.saved.callbacks import Callback, Kind, backwards_of
 from gradsafe_plugins.saved.calls import Calls
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK
 from gradsafe_plugins.saved.kept_tensors import record_kept, with_copies
+from gradsafe_plugins.saved.recomputed_values import Returns
 from gradsafe_plugins.saved.records import tensors_among
-from gradsafe_plugins.saved.returns import Returns
 from gradsafe_plugins.saved.shared_gradients import SharedGradients
 from gradsafe_plugins.source.bytecode import code_of
 from gradsafe_plugins.source.places import NOWHERE, SAVE_DEPTH, Place, first_line_of

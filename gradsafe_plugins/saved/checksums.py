@@ -2,8 +2,8 @@
 
 NOTE [ Checksums ]
 
-1. In the window, and in a sampled iteration after it, each saved tensor is summed at its save and at its unpack. The
-   sums stay on the device until the engine returns, and are then compared with one wait.
+1. In the first iterations (`check_iters`), and in a sampled one later, each saved tensor is summed at its save and at
+   its unpack. The sums stay on the device until the engine returns, and are then compared with one wait.
 2. What is summed at the unpack is what backward gets. So a copy that was taken too late is found out as well.
 3. Code that can write past the wrappers is a suspect: an `autograd.Function`, a custom operator, or whoever asks for
    `data_ptr()`. The saved tensors that it is handed are summed before and after it, and the culprit is the last

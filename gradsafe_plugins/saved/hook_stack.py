@@ -1,6 +1,6 @@
 """This module keeps our saved-tensor hooks on top of each thread's stack, composed with whatever lies beneath.
 
-`engine.py` switches it on, and session/ starts each backward through it.
+`tracker.py` switches it on, and session/ starts each backward through it.
 
 NOTE [ Hooks on every thread ]
 

@@ -1,4 +1,4 @@
-"""This module undoes what having saved-tensor hooks on would change for a correct program. `engine.py` installs it.
+"""This module undoes what having saved-tensor hooks on would change for a correct program. `tracker.py` installs it.
 
 Under hooks, autograd hands out new objects, refuses hooks on one saved tensor, and misses changes of flags.
 """

@@ -1,8 +1,8 @@
 """The pack hook makes the record of each saved tensor. See NOTE [ How an overwritten tensor is repaired ].
 
 It runs for every saved tensor of the whole run, so its usual path calls no Python function and keeps only the
-innermost frame. It takes the detailed path, which finds the user's frames, in the window and wherever something
-waits to hear of a save.
+innermost frame. It takes the detailed path, which finds the user's frames, in the first iterations (`check_iters`) and
+wherever something waits to hear of a save.
 """
 
 from __future__ import annotations
@@ -184,7 +184,7 @@ class PackHook:
             if self._recomputations.needs_saves():  # a closure here would make cells of its variables at every save
                 self._recomputations.note_save(calls[-1], tensor, functools.partial(self._place, frame, place))
         if self._expects_forward or self._watchers or not self.is_watching:
-            self._announce(saved)
+            self._tell_watchers(saved)
         return saved
 
     def _copy_if_numpy(self, saved: Saved, tensor: Tensor, frame: FrameType | None) -> None:
@@ -232,7 +232,7 @@ class PackHook:
                 if self._expects_forward and self._on_forward():
                     self._expects_forward = False
 
-    def _announce(self, saved: Saved) -> None:
+    def _tell_watchers(self, saved: Saved) -> None:
         self.note_forward()
         for watcher, thread in list(self._watchers.items()):
             if thread == get_ident():

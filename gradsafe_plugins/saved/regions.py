@@ -24,47 +24,112 @@ repaired. After `.data = ...` in a graph, or under compiled autograd, the gradie
 from __future__ import annotations
 
 import functools
+import weakref
+from dataclasses import dataclass, field, replace
 from types import CodeType
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Dict, List, Sequence, Tuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import dynamo, graph_ops
 from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins._torch.dynamo import Compilation
 from gradsafe_plugins._torch.graph_ops import Kept
-from gradsafe_plugins._torch.graphs import DATA_ATTRIBUTE, GraphNode, leaves, name_of, survey
+from gradsafe_plugins._torch.graphs import (
+    DATA_ATTRIBUTE,
+    GraphNode,
+    GraphWrite,
+    Survey,
+    leaves,
+    name_of,
+    stack_of,
+    survey,
+)
+from gradsafe_plugins._torch.partition import SavedInput, wrap_partitioner
+from gradsafe_plugins._torch.retrace import GraphFault, Retrace
 from gradsafe_plugins._torch.sequence_numbers import next_number
 from gradsafe_plugins._torch.tensors import storage_key
-from gradsafe_plugins.errors import GradSafeError, our_code
+from gradsafe_plugins.errors import IN_PLACE_ERROR, GradSafeError, our_code
 from gradsafe_plugins.loop.events import Read, Write
-from gradsafe_plugins.saved.region_repairs import Compiled, Fault, Repairer, Source, source_of_node, source_of_write
+from gradsafe_plugins.report.model import MAX_STACK
 from gradsafe_plugins.saved.writes import Writes
-from gradsafe_plugins.source.places import NOWHERE, Place, line_of
+from gradsafe_plugins.source.places import NOWHERE, Place, is_user_path, line_of
 
 _EARLIER = "writes inside code that torch.compile had compiled before the checker started are not seen"
 _UNREAD = "a torch.compile graph could not be read, so its writes are not seen"
 _UNREPORTED = "under compiled autograd, an overwrite inside one torch.compile graph is repaired but not reported"
 _UNTRACED = 'with on_violation="warn", silent overwrites inside one torch.compile graph are not looked for'
 _KERNELS = "writes by a hand-written Triton kernel inside a torch.compile graph are not seen"
+_UNCHECKED = "a torch.compile graph could not be compiled with copies, so its silent overwrites are not checked"
+_BRANCHES = "writes inside the bodies of torch.cond and similar operators are not checked"
+_IN_A_BRANCH = "the compiled code also writes inside torch.cond or a similar operator, which gradsafe cannot follow"
+_UNSAVED = "the compiled code also overwrites a tensor that a hook or an autograd.Function holds without saving it"
+_FAILED = "torch.compile fails on this code once a copy is made before the write"
 
+_NodeWrites = Dict[GraphNode, Tuple[List[GraphNode], "Source"]]  # the targets of each node that writes
 _live: list[RegionWrappers] = []  # a region outlives its checker, and serves the next one
 
 
-class Region:
-    """This stands in for a compiled graph that writes to its inputs, or that was repaired."""
+@dataclass(frozen=True, eq=False)
+class Source:
+    """This holds the user's frames inside a compiled graph. The outer frames depend on who calls it."""
 
-    def __init__(self, code: CodeType, compiled: Compiled) -> None:
-        self.code = code
-        self.compiled = compiled
-        self.inputs: dict[int, Source] = {}  # the first write to each input, by position
-        self.statistics: dict[int, Source] = {}  # likewise, for running statistics
-        self.attributes: list[tuple[Tensor, Source]] = []  # likewise, for an optimizer's weights, which are no inputs
-        self.is_repaired = bool(compiled.faults or compiled.saved_inputs)
+    frames: list[tuple[CodeType, int]]
+    module: weakref.ref[nn.Module] | None = None
+    operation: str = ""
+
+    def place(self, caller: Place) -> Place:
+        return (self.frames + caller[0])[:MAX_STACK], self.module
+
+    def write(self, caller: Place) -> Write:
+        return Write(self.operation, self.place(caller), compiled=True)
+
+
+def _source_of_node(node: GraphNode) -> Source:
+    return Source([(_code(file, function), line) for file, line, function in stack_of(node) if is_user_path(file)])
+
+
+def _source_of_write(write: GraphWrite, compilation: Compilation) -> Source:
+    module = compilation.module_of(write.node)
+    operation = "data" if write.rebinds else write.operation
+    return Source(_source_of_node(write.node).frames, None if module is None else weakref.ref(module), operation)
+
+
+@functools.lru_cache(maxsize=4096)
+def _code(file: str, function: str) -> CodeType:
+    return compile("", file, "exec").replace(co_name=function)
+
+
+@dataclass(eq=False)
+class Fault:
+    """A fault is an overwrite inside a compiled graph. It keeps nothing of the graph alive."""
+
+    culprit: Source
+    victim: Source
+    details: Read  # all that does not depend on the caller
+    number: int | None = None  # set if it moves no version, and so counts only when the values differ
+
+    def read(self, caller: Place) -> Read:
+        place, write = self.victim.place(caller), self.culprit.write(caller)
+        return replace(self.details, place=place, write=write, copy=id(self), versionless=self.number is not None)
+
+
+@dataclass(eq=False)
+class Region:
+    """This holds what the backend made of one graph, with the repairs in it and the writes that it makes."""
+
+    code: CodeType
+    compiled: Callable[..., Any]
+    faults: list[Fault] = field(default_factory=list)
+    saved_inputs: dict[int, SavedInput] = field(default_factory=dict)  # by number
+    inputs: dict[int, Source] = field(default_factory=dict)  # the first write to each input, by position
+    statistics: dict[int, Source] = field(default_factory=dict)  # likewise, for running statistics
+    attributes: Sequence[tuple[Tensor, Source]] = ()  # likewise, for an optimizer's weights, which are no inputs
+    is_repaired: bool = False
 
     def run(self, *args: Any) -> Any:
-        return _live[-1].run(self, args) if _live and not is_traced() else self.compiled.run(*args)
+        return _live[-1].run(self, args) if _live and not is_traced() else self.compiled(*args)
 
 
 class RegionWrappers:
@@ -73,15 +138,11 @@ class RegionWrappers:
     def __init__(self, writes: Writes, can_repair: bool, on_unrepairable: Callable[[list[Read]], None]) -> None:
         self.has_left_one_unchecked = False  # this torch could not trace some graph again
         self.loop = writes.loop
+        self.writes = writes
+        self.on_unrepairable = on_unrepairable
+        self.repaired: list[CodeType] = []  # the functions whose compiled code must not outlive this checker
         self._can_repair = can_repair
-        self._writes = writes
         self._saves = writes.saves
-        self._on_unrepairable = on_unrepairable
-        self._repaired: list[CodeType] = []
-
-    @property
-    def has_repairs(self) -> bool:
-        return bool(self._repaired)
 
     def install(self, replacements: Replacements) -> None:
         if not dynamo.has_compiler():
@@ -96,17 +157,17 @@ class RegionWrappers:
     def _remove(self) -> None:
         if self in _live:
             _live.remove(self)
-        while self._repaired:
-            dynamo.forget_compiled(self._repaired.pop())
+        while self.repaired:
+            dynamo.forget_compiled(self.repaired.pop())
 
     def _compile(self, compilation: Compilation) -> Callable[..., Any]:
         if compilation.is_backward:
-            if self._repaired:
+            if self.repaired:
                 self._saves.on_blind(_UNREPORTED)
             return compilation.run()
         try:
             found = survey(compilation.graph)
-            sources = {write: source_of_write(write, compilation) for write in found.writes}
+            sources = {write: _source_of_write(write, compilation) for write in found.writes}
         except Exception:
             self._saves.on_blind(_UNREAD)
             return compilation.run()
@@ -117,36 +178,21 @@ class RegionWrappers:
         if found.has_own_kernels:
             self._saves.on_blind(_KERNELS)
         try:
-            stop = functools.partial(self._stop, compilation.code)
-            ignores = functools.partial(self._ignores, compilation.code)
-            repairer = Repairer(compilation, ignores, self._saves.on_blind, stop)
+            compiler = _Compiler(self, compilation)
             is_left = compilation.is_piece or not (self._can_repair and self._saves.may_repair())
-            compiled = Compiled(compilation.run()) if is_left else repairer.compile(found)
+            region = compiler.unchanged() if is_left else compiler.compile(found)
         except GradSafeError as error:
             return functools.partial(_raise, error)  # raised here, Dynamo would wrap it or fall back to eager
-        if dynamo.is_uncompiled(compilation, compiled.run) and found.writes:
+        if dynamo.is_uncompiled(compilation, region.compiled) and found.writes:
             by_node = {write.node: (write.targets, sources[write]) for write in found.writes if not write.statistics}
             around = functools.partial(_run_node, compilation.code, by_node)
-            return functools.partial(_run_uncompiled, compiled.run, compilation.graph, around)
-        region = Region(compilation.code, compiled)
+            return functools.partial(_run_uncompiled, region.compiled, compilation.graph, around)
         for position, write in found.inputs.items():
             (region.statistics if write.statistics else region.inputs)[position] = sources[write]
         region.attributes = [(tensor, sources[write]) for tensor, write in found.attributes]
         if region.is_repaired:
-            self._repaired.append(compilation.code)
-        return region.run if found.inputs or found.attributes or region.is_repaired else compiled.run
-
-    def _ignores(self, code: CodeType, write: Write) -> bool:
-        """Return whether a write is ignored. The next checker may differ, so such a graph is dropped at the end."""
-        is_ignored = self.loop.is_ignored(write)
-        if is_ignored:
-            self._repaired.append(code)
-        return is_ignored
-
-    def _stop(self, code: CodeType, faults: list[Fault]) -> None:
-        self._repaired.append(code)
-        caller = self.loop.running.here()
-        self._on_unrepairable([fault.read(caller) for fault in faults])
+            self.repaired.append(compilation.code)
+        return region.run if found.inputs or found.attributes or region.is_repaired else region.compiled
 
     def run(self, region: Region, args: Sequence[Any]) -> Any:
         with our_code():
@@ -157,18 +203,18 @@ class RegionWrappers:
                 caller = _outside(region.code, self.loop.running.here())
                 writes = {source: source.write(caller) for source in {source for _, source in written}}
                 targets = [(target, writes[source]) for target, source in written if isinstance(target, Tensor)]
-        run = functools.partial(region.compiled.run, *args)
+        run = functools.partial(region.compiled, *args)
         if not region.is_repaired:
-            return self._writes.run_compiled(targets, run) if written else run()
+            return self.writes.run_compiled(targets, run) if written else run()
 
         kept: list[Kept] = []
         since, outer = next_number(), graph_ops.collect_kept(kept)
         try:
-            result = self._writes.run_compiled(targets, run)
+            result = self.writes.run_compiled(targets, run)
         finally:
             graph_ops.collect_kept(outer)
         with our_code():
-            faults = [*region.compiled.faults, *_spoiled_inputs(region, args, kept)]
+            faults = [*region.faults, *_spoiled_inputs(region, args, kept)]
             changed = graph_ops.take_changed() | {each.number for each in kept}
             for node in dynamo.nodes_made(since, [result, args]):
                 node.register_hook(functools.partial(_report, faults, changed, caller))
@@ -178,10 +224,96 @@ class RegionWrappers:
         """Return whether a backward may read this running statistic, as only that of a norm in eval mode does."""
         return self._saves.holds_other_than_statistics(storage_key(statistic))
 
-    def run_write(self, code: CodeType, source: Source, targets: list[Any], run: Callable[[], Any]) -> Any:
-        with our_code():
-            write = source.write(_outside(code, self.loop.running.here()))
-        return self._writes.run_compiled([(it, write) for it in leaves(targets) if isinstance(it, Tensor)], run)
+
+@dataclass(eq=False)
+class _Compiler:
+    """This class compiles one graph so that its backward reads what its forward used."""
+
+    owner: RegionWrappers
+    compilation: Compilation
+    found: list[GraphFault] = field(default_factory=list)  # by the latest attempt
+
+    def unchanged(self) -> Region:
+        return Region(self.compilation.code, self.compilation.run())
+
+    def compile(self, graph: Survey) -> Region:
+        region = self._compile(graph)
+        reason = _UNSAVED if graph.overwrites_unsaved else _IN_A_BRANCH if graph.writes_in_a_branch else ""
+        for fault in region.faults:
+            fault.details.loss = fault.details.loss or reason
+        if graph.writes_in_a_branch:
+            self.owner.writes.saves.on_blind(_BRANCHES)
+        return region
+
+    def _compile(self, graph: Survey) -> Region:
+        if graph.may_hide_a_fault:
+            return self._retraced() or self._unchecked()
+        try:
+            if graph.may_save_a_written_input:
+                return self._attempt(retraces=False)
+            with dynamo.without_anomaly_warnings():
+                return self.unchanged()
+        except Exception as error:
+            if IN_PLACE_ERROR in str(error):
+                region = self._retraced()
+                if region is not None and region.faults:  # PyTorch's error goes only if we know what it is about
+                    return region
+                raise
+            if not graph.may_save_a_written_input or not dynamo.is_backend_failure(error):
+                raise
+        return self._unchecked()
+
+    def _retraced(self) -> Region | None:
+        try:
+            return self._attempt(retraces=True)
+        except Exception as error:
+            if not dynamo.is_backend_failure(error):
+                raise
+        # A write that moves no version is not known to be a fault until it has run.
+        faults = [fault for fault in self._faults() if fault.number is None]
+        for fault in faults:
+            fault.details.loss = fault.details.loss or _FAILED
+        if faults:
+            self.owner.repaired.append(self.compilation.code)
+            caller = self.owner.loop.running.here()
+            self.owner.on_unrepairable([fault.read(caller) for fault in faults])
+        return None
+
+    def _unchecked(self) -> Region:
+        """Compile the graph unchanged, since the failure may have been our doing. If it was not, it comes again."""
+        region = self.unchanged()
+        self.owner.writes.saves.on_blind(_UNCHECKED)
+        return region
+
+    def _attempt(self, retraces: bool) -> Region:
+        replacements, retrace = Replacements(), Retrace(self._ignores)
+        saved_inputs: list[SavedInput] = []
+        self.found = retrace.faults
+        try:
+            wrap_partitioner(replacements, saved_inputs.append)
+            if retraces:
+                retrace.install(replacements)
+            with dynamo.without_cache(), dynamo.without_anomaly_warnings():
+                run = self.compilation.run()
+        finally:
+            replacements.restore()
+        faults, by_number = self._faults(), {saved.number: saved for saved in saved_inputs}
+        return Region(self.compilation.code, run, faults, by_number, is_repaired=bool(faults or by_number))
+
+    def _ignores(self, write: GraphWrite) -> bool:
+        is_ignored = self.owner.loop.is_ignored(_source_of_write(write, self.compilation).write(NOWHERE))
+        if is_ignored:  # the next checker may not ignore it
+            self.owner.repaired.append(self.compilation.code)
+        return is_ignored
+
+    def _faults(self) -> list[Fault]:
+        faults = []
+        for found in self.found:
+            read = Read(NOWHERE, 0, found.tensor, copied_bytes=found.size, loss=found.loss, operation=found.needed_by)
+            read.stock_raises = found.stock_raises or bool(found.loss)
+            culprit = _source_of_write(found.write, self.compilation)
+            faults.append(Fault(culprit, _source_of_node(found.victim), read, found.number))
+        return faults
 
 
 def _run_uncompiled(run: Callable[..., Any], graph: Any, around: Callable[..., Any], *args: Any) -> Any:
@@ -189,19 +321,16 @@ def _run_uncompiled(run: Callable[..., Any], graph: Any, around: Callable[..., A
     return dynamo.run_by_node(graph, around, *args) if _live and not is_traced() else run(*args)
 
 
-def _run_node(
-    code: CodeType,
-    writes: dict[GraphNode, tuple[list[GraphNode], Source]],
-    node: GraphNode,
-    values: dict[GraphNode, Any],
-    run: Callable[[], Any],
-) -> Any:
+def _run_node(code: CodeType, writes: _NodeWrites, node: GraphNode, values: Any, run: Callable[[], Any]) -> Any:
     if name_of(node) == DATA_ATTRIBUTE:
         return values[node.args[0]].data  # through our wrapper of `.data`
     if node not in writes or not _live:
         return run()
-    targets, source = writes[node]
-    return _live[-1].run_write(code, source, [values[target] for target in targets], run)
+    (nodes, source), owner = writes[node], _live[-1]
+    with our_code():
+        write = source.write(_outside(code, owner.loop.running.here()))
+    targets = leaves([values[target] for target in nodes])
+    return owner.writes.run_compiled([(target, write) for target in targets if isinstance(target, Tensor)], run)
 
 
 def _spoiled_inputs(region: Region, args: Sequence[Any], kept: list[Kept]) -> list[Fault]:
@@ -209,15 +338,15 @@ def _spoiled_inputs(region: Region, args: Sequence[Any], kept: list[Kept]) -> li
     sources = {**region.inputs, **region.statistics} if kept else {}
     culprits = {storage_key(args[position]): source for position, source in sources.items()}
     culprits.update((storage_key(tensor), source) for tensor, source in region.attributes)
-    known = {line_of(fault.culprit.place(NOWHERE)) for fault in region.compiled.faults}
+    known = {line_of(fault.culprit.place(NOWHERE)) for fault in region.faults}
     faults = []
     for each in kept:
-        saved, culprit = region.compiled.saved_inputs[each.number], culprits.get(storage_key(each.live))
+        saved, culprit = region.saved_inputs[each.number], culprits.get(storage_key(each.live))
         if culprit is not None and line_of(culprit.place(NOWHERE)) not in known:
             victim = saved.spoiled_user(each)
             if victim is not None:
                 details = Read(NOWHERE, 0, saved.tensor, copied_bytes=saved.size)
-                faults.append(Fault(culprit, source_of_node(victim), details, each.number))
+                faults.append(Fault(culprit, _source_of_node(victim), details, each.number))
     return faults
 
 

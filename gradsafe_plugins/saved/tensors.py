@@ -2,7 +2,7 @@
 
 NOTE [ How an overwritten tensor is repaired ]
 
-1. The pack hook (`PackHook.pack`) hands autograd a `Saved` record, with the tensor and its version. Hooks switch
+1. The pack hook (`pack_hook.py`) hands autograd a `Saved` record, with the tensor and its version. Hooks switch
    PyTorch's version check off, so the unpack hook makes that check.
 2. Each in-place operation has a wrapper (`write_wrappers.py`), which first calls `Writes.before_call`; an optimizer's
    step calls `Writes.before_step`. Both pass the storage to `SavedTensors.before_write`, which copies each record that

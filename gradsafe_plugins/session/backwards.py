@@ -40,7 +40,7 @@ class Backwards:
         self._controller, self._steps = controller, steps
         self._window, self._policy, self._reporter = controller.window, controller.policy, controller.reporter
         self._loop, self._running, self._gradients = controller.loop, controller.loop.running, controller.loop.gradients
-        self._engine, self._saves = controller.engine, controller.engine.saves
+        self._tracker, self._saves = controller.tracker, controller.tracker.saves
         self.proof = Proof(controller)
         self._saves_before = 0  # their count at the last backward
         self._survey_at = _FIRST_SURVEY  # a count of backwards
@@ -68,11 +68,11 @@ class Backwards:
                 backward.let_go_of_graph()
 
     def _run_nested(self, call: EngineCall) -> Any:
-        for running in self._engine.callbacks.thread.calls[-1:]:
-            self._engine.recomputations.note_nested_backward(running)
+        for running in self._tracker.callbacks.thread.calls[-1:]:
+            self._tracker.recomputations.note_nested_backward(running)
             if running.gradients:
                 with our_code():
-                    self._engine.calls.values.note_nested_backward(running, call)
+                    self._tracker.calls.values.note_nested_backward(running, call)
         try:
             return self._launch(call)
         except RuntimeError as error:
@@ -100,7 +100,7 @@ class Backwards:
             if is_capturing():
                 reporter.note_blind_spot(_CAPTURED)
             self._loop.shards.before_backward()
-            self._engine.numpy_writes.stop()
+            self._tracker.numpy_writes.stop()
             controller.note_training()
         return backward
 
@@ -136,7 +136,7 @@ class Backwards:
         """Run the engine under our hooks. `backward` is None for a call inside another backward."""
         if not self._controller.plan.hooks:
             return self._run_engine(call)
-        run, wrappers = functools.partial(self._run_engine, call), self._engine.callback_wrappers
+        run, wrappers = functools.partial(self._run_engine, call), self._tracker.callback_wrappers
         shared = wrappers.shared_gradients
         graph: tuple[object, ...] | None = None
         if backward is not None:
@@ -209,13 +209,13 @@ class Backwards:
             backward.has_lost_values = any(read.loss for read in backward.reads)
         self.proof.after(backward, self._steps.unknown_step)
         self._leave(backward)
-        self._engine.sweep()
+        self._tracker.sweep()
         if self._controller.phase is Phase.WATCHING:
             self._reporter.counts.count_backward(backward.iteration, self._saves.count)
 
     def _leave(self, backward: Backward) -> None:
         if self._running.leave(backward):
-            self._engine.callbacks.after_backward(backward.retains_graph)
+            self._tracker.callbacks.after_backward(backward.retains_graph)
 
     def _note_repairs(self, backward: Backward) -> None:
         faulty = [(read, read.write) for read in backward.reads if read.write is not None]
@@ -225,7 +225,7 @@ class Backwards:
                 read.refuse_repair(_TOO_LONG)
         for read, write in faulty:
             if write.operation == EXPOSURE and write.place is None:
-                self._engine.numpy_writes.suspect(read.place)
+                self._tracker.numpy_writes.suspect(read.place)
             if is_debugging() and not read.loss:
                 lines = read.tensor, where(read.place), where(write.place)
                 debug("repaired %s, saved at %s: %s overwrote it, and nothing else reads its old values", *lines)

@@ -29,7 +29,7 @@ class Clipping:
     def __init__(self, controller: Controller, steps: Steps) -> None:
         self._controller, self._steps, self._thread = controller, steps, _Thread()
         self._loop, self._gradients = controller.loop, controller.loop.gradients
-        self._lock, self._writes = controller.lock, controller.engine.writes
+        self._lock, self._writes = controller.lock, controller.tracker.writes
         self._timeline = controller.reporter.timeline
 
     def install(self, replacements: Replacements) -> None:

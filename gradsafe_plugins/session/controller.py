@@ -17,8 +17,8 @@ from gradsafe_plugins.loop.loop import Loop
 from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import MAX_VICTIMS
 from gradsafe_plugins.rules.rule import RunState
-from gradsafe_plugins.saved.engine import Engine
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK
+from gradsafe_plugins.saved.tracker import Tracker
 from gradsafe_plugins.session.plan import Phase, Plan
 from gradsafe_plugins.session.policy import Policy
 from gradsafe_plugins.session.reporter import Reporter
@@ -45,7 +45,7 @@ class Controller:
         self.loop = loop = Loop(reporter.ignores_write, can.sequence_numbers, reporter.names.module)
         self.replicas = Replicas(loop.running)
         self.policy = Policy(loop, self.replicas, reporter, self.window)
-        self.engine = Engine(
+        self.tracker = Tracker(
             loop,
             lambda: reporter.settings.max_copy_mb,
             lambda: reporter.settings.on_violation != "warn",
@@ -87,15 +87,15 @@ class Controller:
         """Switch everything off. This takes no lock, since a forked child calls it too."""
         self._running, self.only_counts, self.plan, self.phase = False, False, Plan(), Phase.OFF
         self._apply(self.plan)
-        self.engine.saves.expect_tracing()  # a graph may outlive the checker
-        self.engine.numpy_writes.stop()
-        self.engine.pack_hook.expect_forward()  # a thread that still has our hooks drops them at its next save
-        self.engine.callbacks.log.sweep(None)
+        self.tracker.saves.expect_tracing()  # a graph may outlive the checker
+        self.tracker.numpy_writes.stop()
+        self.tracker.pack_hook.expect_forward()  # a thread that still has our hooks drops them at its next save
+        self.tracker.callbacks.log.sweep(None)
 
     def new_event(self) -> int:
         """Number an event. The first save after it marks the start of a forward."""
-        self.engine.pack_hook.after_event()
-        return self.engine.saves.new_event()
+        self.tracker.pack_hook.after_event()
+        return self.tracker.saves.new_event()
 
     def _on_forward(self) -> bool:
         """Handle the first save after an event, and return whether this thread's saves are to be checked."""
@@ -111,7 +111,7 @@ class Controller:
             if is_beside and not self.loop.gradients.has_optimizer(threading.get_ident()):
                 HOOK_STACK.leave_thread()
                 return False
-            self.reporter.timeline.add("forward", outside_modules(), self.engine.saves.serial)
+            self.reporter.timeline.add("forward", outside_modules(), self.tracker.saves.serial)
             if self.follows_backward and self._graph_searches < _GRAPH_SEARCHES:
                 self.follows_backward = False
                 self._graph_searches += 1
@@ -145,7 +145,7 @@ class Controller:
 
         After the window a save keeps only its innermost frame. If that is torch's, a new window finds the user's.
         """
-        if not self._has_repaired and self.engine.saves.may_repair():
+        if not self._has_repaired and self.tracker.saves.may_repair():
             self._has_repaired = True
             self._replan()
         culprits = {read.culprit for read in repaired}
@@ -191,7 +191,7 @@ class Controller:
             return
         self.phase_updated_at = window.iteration
         self.policy.update_anomaly_mode(window.iteration)
-        self.engine.follow_imports()
+        self.tracker.follow_imports()
         if not window.open and window.toggles_sampling(after_event):
             self._replan()
         if not window.open and self.plan.anomaly == self.policy.wants_anomaly:
@@ -200,7 +200,7 @@ class Controller:
         closes = closes and not (window.may_wait() and self.loop.gradients.awaits_a_step())
         if closes:
             window.close()
-            self.engine.numpy_writes.stop()
+            self.tracker.numpy_writes.stop()
         if closes or self.plan.anomaly != self.policy.wants_anomaly:
             self._replan()
         if closes:
@@ -210,7 +210,7 @@ class Controller:
                 self.policy.give_hints(self.run_state())
         elif window.open:
             names_at_once = self.reporter.settings.on_violation != "patch" and window.iteration < 1
-            self.engine.numpy_writes.suspects_all = names_at_once
+            self.tracker.numpy_writes.suspects_all = names_at_once
 
     def _replan(self) -> None:
         can, is_open = self.can, self.window.open
@@ -229,6 +229,6 @@ class Controller:
         if self._running and plan != self.plan:
             self.plan, self.phase = plan, plan.phase
             if self.only_counts:
-                self.unchecked_until = self.engine.saves.new_event()
+                self.unchecked_until = self.tracker.saves.new_event()
             self.only_counts = plan.phase is Phase.IDLE and not (plan.anomaly or plan.gradients)
             self._apply(plan)

@@ -44,7 +44,7 @@ class Proof:
 
     def __init__(self, controller: Controller) -> None:
         self.has_met_changed_flags = False
-        self._controller, self._loop, self._engine = controller, controller.loop, controller.engine
+        self._controller, self._loop, self._tracker = controller, controller.loop, controller.tracker
         self._forbid_repairs = controller.loop.running.forbid_repairs
         self._on_blind = controller.reporter.note_blind_spot
         self._sites: set[object] = set()  # the call sites of the backwards whose graphs have been searched
@@ -57,20 +57,20 @@ class Proof:
 
     def before(self, backward: Backward) -> None:
         """Check the graph of a backward while it still holds its saved tensors."""
-        engine, is_watching = self._engine, self._controller.phase is Phase.WATCHING
+        tracker, is_watching = self._tracker, self._controller.phase is Phase.WATCHING
         # A new call site can split an iteration. With the same callbacks still waiting, it is the same one.
-        is_same = engine.callbacks.waiting and engine.callbacks.newest == self._newest_callback
+        is_same = tracker.callbacks.waiting and tracker.callbacks.newest == self._newest_callback
         if backward.iteration != self._iteration and not is_same:
             self._reason, self._repairs = "", []
-            engine.callbacks.begin_iteration()
-        self._iteration, self._newest_callback = backward.iteration, engine.callbacks.newest
-        if backward.creates_graph and engine.saves.has_changed_flags():
+            tracker.callbacks.begin_iteration()
+        self._iteration, self._newest_callback = backward.iteration, tracker.callbacks.newest
+        if backward.creates_graph and tracker.saves.has_changed_flags():
             self.has_met_changed_flags = True
             if self._controller.can.stock_flags:
-                follow = functools.partial(engine.originals.follow_changed_flags, roots_of(backward.outputs))
+                follow = functools.partial(tracker.originals.follow_changed_flags, roots_of(backward.outputs))
                 HOOK_STACK.without_ours(follow)
         is_new = is_watching and backward.identity not in self._sites and len(self._sites) < _MAX_SITES
-        may_repair = engine.saves.damaged.references or engine.regions.has_repairs
+        may_repair = tracker.saves.damaged.references or tracker.regions.repaired
         may_be_unhooked = is_watching or self._has_met_unhooked or HOOK_STACK.was_disabled
         if is_new or (may_repair and may_be_unhooked):
             self._sites.add(backward.identity)
@@ -109,7 +109,7 @@ class Proof:
 
     def before_compiled_autograd(self, backward: Backward) -> None:
         """Unpack each saved tensor now, since compiled autograd traces our unpack hook, which then checks nothing."""
-        saves = self._engine.saves
+        saves = self._tracker.saves
         self._forbid_repairs(_COMPILED)
         saves.expect_tracing()
         if any(not saved.is_simple or saved.has_moved for saved in saves):
@@ -119,9 +119,9 @@ class Proof:
 
     def after(self, backward: Backward, unknown_step: int) -> None:
         """Refuse unsafe repairs. A reason to stop also counts against those of the iteration's earlier backwards."""
-        faulty, engine = backward.faulty_reads, self._engine
+        faulty, tracker = backward.faulty_reads, self._tracker
         if faulty or self._repairs:
-            engine.callbacks.look_into_modules({read.key: read.write for read in faulty if read.write})
+            tracker.callbacks.look_into_modules({read.key: read.write for read in faulty if read.write})
         if backward.differences or backward.spoiled_gradients:
             self._forbid_repairs(_OTHER_FAULT)
         self._reason = backward.reasons_to_stop.get(None, self._reason)
@@ -131,7 +131,7 @@ class Proof:
         if not faulty:
             return
         self._repairs = faulty
-        changed = engine.calls.changed_state
+        changed = tracker.calls.changed_state
         if changed is not None and changed[0] >= self._last_watched:  # only the window can see it
             self._forbid_repairs(changed[1])
         if self._reason:
@@ -142,9 +142,9 @@ class Proof:
         if any(0 < read.serial < max(unknown_step, self._controller.unchecked_until) for read in backward.reads):
             self._forbid_repairs(_UNCHECKED_STEP)
         if self._controller.phase is Phase.WATCHING:
-            engine.callback_wrappers.note_leaves(gradient.parameter for gradient in self._loop.gradients.refresh())
+            tracker.callback_wrappers.note_leaves(gradient.parameter for gradient in self._loop.gradients.refresh())
         steps = {read.write.step for read in faulty if read.write and read.write.step}
         overwritten = {read.key for read in faulty}.union(*(step.storages for step in steps))
-        engine.callback_wrappers.check_leaf_hooks(overwritten)
-        engine.callback_wrappers.check_functions()
+        tracker.callback_wrappers.check_leaf_hooks(overwritten)
+        tracker.callback_wrappers.check_functions()
         backward.refuse_unsafe_repairs()

@@ -14,7 +14,7 @@ from gradsafe_plugins._torch.compilers import call_before, has_compiled_code
 from gradsafe_plugins._torch.engine import wrap_engine
 from gradsafe_plugins.errors import GradSafeError, our_code
 from gradsafe_plugins.loop.reductions import ReductionWrappers
-from gradsafe_plugins.saved.function_wrappers import wrap_functional_out
+from gradsafe_plugins.saved.write_wrappers import wrap_functional_out
 from gradsafe_plugins.session.backwards import Backwards
 from gradsafe_plugins.session.clipping import Clipping
 from gradsafe_plugins.session.controller import Controller
@@ -32,12 +32,12 @@ class Session:
     def __init__(self, reporter: Reporter) -> None:
         self.reporter = reporter
         self._controller = controller = Controller(reporter, self._apply)
-        self._loop, self._window, self._engine = controller.loop, controller.window, controller.engine
-        self.saves = self._engine.saves
+        self._loop, self._window, self._tracker = controller.loop, controller.window, controller.tracker
+        self.saves = self._tracker.saves
         self._steps = Steps(controller)
         self._backwards = Backwards(controller, self._steps)
         self._clipping = Clipping(controller, self._steps)
-        watch_hooks = self._engine.pack_hook.watch_until_restored
+        watch_hooks = self._tracker.pack_hook.watch_until_restored
         self._ddp = ReductionWrappers(controller.replicas, self._loop.collectives, watch_hooks)
         self._installed: dict[object, Replacements] = {}  # by the function that installed them
         self._is_concluded = False
@@ -57,12 +57,12 @@ class Session:
 
     def _note_lacks(self) -> None:
         """Note what this torch lacks as a blind spot, unless the run can be seen to have had no use for it."""
-        engine = self._engine
+        tracker = self._tracker
         used = {
-            "checkpoints": engine.calls.has_met_hooks or engine.callbacks.newest > 0,
+            "checkpoints": tracker.calls.has_met_hooks or tracker.callbacks.newest > 0,
             "stock_flags": self._backwards.proof.has_met_changed_flags,
             "regions": has_compiled_code(),
-            "region_repairs": engine.regions.has_left_one_unchecked,
+            "region_repairs": tracker.regions.has_left_one_unchecked,
             "reductions": process_groups.default_group() is not None or self.reporter.ranks.size is not None,
         }
         for spot in self_test.blind_spots(lambda capability: used.get(capability, True)):
@@ -110,7 +110,7 @@ class Session:
 
     def _make_last_checks(self, error: BaseException | None) -> None:
         if error is None:
-            for spot in self._engine.recomputations.blind_spots():
+            for spot in self._tracker.recomputations.blind_spots():
                 self.reporter.note_blind_spot(spot)
             if self._loop.threads.is_any_still_training():
                 self.reporter.note_blind_spot(_STILL_TRAINING)
@@ -140,12 +140,12 @@ class Session:
 
     def _apply(self, plan: Plan) -> None:
         """Install and remove wrappers and hooks as the plan says. Nothing is switched in any other place."""
-        can, engine, is_on = self._controller.can, self._engine, plan.phase is not Phase.OFF
+        can, tracker, is_on = self._controller.can, self._tracker, plan.phase is not Phase.OFF
         wanted: dict[Callable[[Replacements], None], bool] = {
             self._wrap_events: is_on and can.order,
-            engine.install_hook_stack: is_on and can.repair,
-            engine.install_hooks: plan.hooks,
-            engine.install_writes: plan.writes,
+            tracker.install_hook_stack: is_on and can.repair,
+            tracker.install_hooks: plan.hooks,
+            tracker.install_writes: plan.writes,
             # `out=` of torch.nn.functional is not documented, and wrapping it costs every layer.
             wrap_functional_out: plan.writes and plan.phase is not Phase.IDLE,
             self._follow_gradients: plan.gradients,
@@ -170,14 +170,14 @@ class Session:
         self._loop.gradients.track(True)
 
     def _keep_details(self, replacements: Replacements) -> None:
-        self._engine.pack_hook.watch_closely(replacements)
+        self._tracker.pack_hook.watch_closely(replacements)
         call_before(replacements, nn.Module, "register_parameter", self._loop.wiring.note_new_parameter)
 
     def _take_checksums(self, replacements: Replacements) -> None:
         replacements.replace(self.saves.checksums, "is_on", True)
 
     def _compare_recomputations(self, replacements: Replacements) -> None:
-        replacements.replace(self._engine.calls.values, "is_on", True)
+        replacements.replace(self._tracker.calls.values, "is_on", True)
 
     def _wrap_events(self, replacements: Replacements) -> None:
         wrap_engine(replacements, self._backwards.run)

@@ -49,7 +49,7 @@ class Steps:
         self._controller, self._thread = controller, _Thread()
         self._window, self._policy, self._reporter = controller.window, controller.policy, controller.reporter
         self._loop, self._running, self._gradients = controller.loop, controller.loop.running, controller.loop.gradients
-        self._engine, self._writes = controller.engine, controller.engine.writes
+        self._tracker, self._writes = controller.tracker, controller.tracker.writes
 
     @property
     def is_updating(self) -> bool:
@@ -183,7 +183,7 @@ class Steps:
         self._count(info, identity)
         if not controller.only_counts:
             HOOK_STACK.sync()
-            self._engine.numpy_writes.stop()
+            self._tracker.numpy_writes.stop()
             if controller.phase_updated_at != window.iteration:
                 controller.update_phase()
         # Counting the trainable parameters notices an unfrozen backbone or an added group.
@@ -231,7 +231,7 @@ class Steps:
         if self._controller.only_counts:
             return
         if self._writes.graph_waits() and self._running.current() is None:
-            self._engine.sweep()
+            self._tracker.sweep()
         self._thread.write = Write("step", step.place, step, certain=imminent)
         self._guard(step.optimizer, self._thread.write, imminent)
 
@@ -284,7 +284,7 @@ class Steps:
             # There is often one optimizer for each weight here, so no search is made for any.
             stepped = (item for item in info.parameters() if item.grad is not None)
             if shards.has_shards and shards.note_write(stepped, lambda: Write("step", step.place, step)):
-                self._engine.saves.note_step(step.serial)
+                self._tracker.saves.note_step(step.serial)
         elif info.sharding is not None:
             shards.note_step(info, Write("step", step.place, step))
             if shards.has_shards:
@@ -305,7 +305,7 @@ class Steps:
         backward = self._running.current()
         info.note_step(step, threading.get_ident() if backward is None else backward.thread)
         if backward is None:
-            self._engine.saves.note_step(step.serial)
+            self._tracker.saves.note_step(step.serial)
             if self._loop.wiring.unmoved:
                 self._loop.wiring.follow(info)
         if self._gradients.tracking:

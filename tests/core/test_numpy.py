@@ -6,7 +6,7 @@ import torch
 from loops import checked, identical, non_reentrant, outcomes, reentrant, rules, stop_of, train
 from support import line_of, needs_torch2
 
-from gradsafe_plugins.saved import engine
+from gradsafe_plugins.saved import tracker
 
 CHECKPOINTS = pytest.mark.parametrize("call", [reentrant, pytest.param(non_reentrant, marks=needs_torch2)])
 
@@ -114,7 +114,7 @@ def test_a_sparse_tensor_over_a_refilled_array_is_repaired(start):
 
 @pytest.mark.parametrize("check_iters", [1, "all"])
 def test_a_shared_array_is_found_where_the_layout_of_a_storage_is_unknown(check_iters, monkeypatch):
-    monkeypatch.setattr(engine, "resizable_flags", lambda: None)
+    monkeypatch.setattr(tracker, "resizable_flags", lambda: None)
 
     def body(net, h):
         factor = np.ones(4, "f")

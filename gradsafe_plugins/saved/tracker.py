@@ -25,8 +25,8 @@ from gradsafe_plugins.saved.write_wrappers import wrap_writes
 from gradsafe_plugins.saved.writes import Writes
 
 
-class Engine:
-    """Making an engine changes nothing in torch. Each `install_` method lasts until its `Replacements` are restored."""
+class Tracker:
+    """Making a tracker changes nothing in torch. Each `install_` method lasts until its `Replacements` are restored."""
 
     def __init__(
         self,
