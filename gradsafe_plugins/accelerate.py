@@ -1,4 +1,4 @@
-"""gradsafe for Accelerate (`SafeAccelerator`, `wrap`) and for transformers.Trainer (`GradSafeTrainerCallback`)."""
+"""This public module holds `SafeAccelerator` and `wrap` for Accelerate, and a callback for transformers.Trainer."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from gradsafe_plugins.integrations.accelerate.accelerator import SafeAccelerator
 if TYPE_CHECKING:
     from gradsafe_plugins.integrations.transformers.callback import GradSafeTrainerCallback as GradSafeTrainerCallback
 
-# Without the callback, so that `import *` does not need transformers.
-__all__ = ["SafeAccelerator", "wrap"]
+__all__ = ["SafeAccelerator", "wrap"]  # without the callback, so that `import *` does not need transformers
 
 
 def __getattr__(name: str) -> Any:

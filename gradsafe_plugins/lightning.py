@@ -1,4 +1,4 @@
-"""gradsafe for Lightning: `Trainer(callbacks=[GradSafeCallback()])`."""
+"""This public module holds the callback for Lightning, as in `Trainer(callbacks=[GradSafeCallback()])`."""
 
 from gradsafe_plugins.integrations.lightning.callback import GradSafeCallback
 

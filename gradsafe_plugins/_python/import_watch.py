@@ -1,6 +1,7 @@
-"""Waits for the user's program to import a module.
+"""This is gradsafe's only import hook. It calls a function once the user's program has imported a module.
 
-Scripts set OMP_NUM_THREADS or CUDA_VISIBLE_DEVICES first. Importing torch or a framework ahead of them would undo that.
+gradsafe waits in this way for torch, the training frameworks and the experiment trackers. It must not import them
+itself, since scripts first set variables such as OMP_NUM_THREADS and CUDA_VISIBLE_DEVICES.
 """
 
 from __future__ import annotations
@@ -9,42 +10,37 @@ import sys
 from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, Callable, ContextManager, Iterable, Iterator, Sequence, Tuple
+from typing import Any, Callable, Iterable, Iterator, Sequence, Tuple
 
 _OURS = "gradsafe_plugins."
 
 Awaited = Tuple[str, Callable[[], None]]  # a module's name, and what to call
 
 
-def after_import(name: str, callback: Callable[[], None]) -> ContextManager[None]:
-    """Call `callback` once, as soon as that module is loaded: at once if it already is, and never after the block."""
-    return after_imports([(name, callback)])
-
-
 @contextmanager
 def after_imports(awaited: Iterable[Awaited]) -> Iterator[None]:
-    """For many modules. They share a finder, since each finder deepens the stack of every import that it wraps."""
+    """Call each function once, as soon as its module is loaded: at once if it already is, and never after the block.
+
+    Pass many modules in one call, since each call adds a finder, which deepens the stack of the imports that it wraps.
+    """
     finder = _Finder(list(awaited))
     sys.meta_path.insert(0, finder)
     try:
         finder.call_back()
         yield
     finally:
-        finder.remove()
+        with suppress(ValueError):
+            sys.meta_path.remove(finder)
 
 
 class _Finder:
-    """Sits on `sys.meta_path`, and wraps the loaders of the awaited modules and of ours."""
+    """This finder sits on `sys.meta_path`, and wraps the loaders of the awaited modules and of gradsafe's own."""
 
     def __init__(self, awaited: list[Awaited]) -> None:
         self._awaited = awaited
         self._names = {name for name, _ in awaited}
-        self._loading_ours = 0
+        self.loading_ours = 0  # how many of gradsafe's modules are running their top level
         self.unfinished: set[str] = set()  # a module is in `sys.modules` before it has run, and just after it failed
-
-    def remove(self) -> None:
-        with suppress(ValueError):
-            sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         self._overtake_pytest()
@@ -60,44 +56,28 @@ class _Finder:
         return None
 
     def _overtake_pytest(self) -> None:
-        """It loads every module of a package that has a plugin, as ours does, without asking the finders after it."""
+        """Move ahead of pytest's finder, which would load gradsafe's modules itself since gradsafe has a plugin."""
         ahead = sys.meta_path[: sys.meta_path.index(self)] if self in sys.meta_path else []
         for position, finder in enumerate(ahead):
             if type(finder).__name__ == "AssertionRewritingHook":
                 sys.meta_path[position : len(ahead) + 1] = [self, *ahead[position:]]
                 return
 
-    def load(self, loader: Any, module: ModuleType) -> None:
-        try:
-            self._execute(loader, module)
-        except Exception:  # the program may catch it and go on with what was loaded
-            self.call_back()
-            raise
-        self.call_back()
-
-    def _execute(self, loader: Any, module: ModuleType) -> None:
-        name = module.__name__
-        self._loading_ours += name.startswith(_OURS)
-        try:
-            loader.exec_module(module)
-        finally:
-            self._loading_ours -= name.startswith(_OURS)
-        self.unfinished.discard(name)
-
     def call_back(self) -> None:
-        """For the modules that are loaded."""
-        if self._loading_ours or self not in sys.meta_path:
+        """Call the functions whose modules have finished loading."""
+        if self.loading_ours or self not in sys.meta_path:
             return
         due = [each for each in self._awaited if each[0] in sys.modules and each[0] not in self.unfinished]
         self._awaited = [each for each in self._awaited if each not in due]
         if not self._awaited:
-            self.remove()
+            with suppress(ValueError):  # another thread has just removed it
+                sys.meta_path.remove(self)
         for _, callback in due:
             callback()
 
 
 class _Loader:
-    """Stands in for the real loader until the module runs."""
+    """This stands in for a module's real loader, and tells the finder when the module has run."""
 
     def __init__(self, loader: Any, finder: _Finder) -> None:
         self._loader = loader
@@ -111,5 +91,18 @@ class _Loader:
         return self._loader.create_module(spec)
 
     def exec_module(self, module: Any) -> None:
+        try:
+            self._execute(module, module.__name__)
+        except Exception:  # the program may catch it and go on with what was loaded
+            self._finder.call_back()
+            raise
+        self._finder.call_back()
+
+    def _execute(self, module: Any, name: str) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        self._finder.load(self._loader, module)
+        self._finder.loading_ours += name.startswith(_OURS)
+        try:
+            self._loader.exec_module(module)
+        finally:
+            self._finder.loading_ours -= name.startswith(_OURS)
+        self._finder.unfinished.discard(name)

@@ -1,23 +1,22 @@
-"""Find the line that overwrote a tensor saved for backward, and keep training with exact gradients."""
+"""This package is the `gradsafe` command.
+
+Each subcommand is a module with `add_arguments(parser)` and `main(options)`, and its docstring is its help.
+"""
 
 from __future__ import annotations
 
 import argparse
 import importlib
-import inspect
 import os
 import sys
 from typing import Sequence
 
 import gradsafe_plugins
-from gradsafe_plugins.job import process
+from gradsafe_plugins.cli.options import UsageError
+from gradsafe_plugins.integrations.unedited.process import CheckedProcess
 
-# Each is a module here with add_arguments(parser) and main(options) -> int. Its docstring is its help.
 COMMANDS = ("run", "exec", "fix", "report", "explain", "doctor")
-
-
-class UsageError(Exception):
-    """The command cannot do what was asked. Shown without a traceback; the exit status is 2."""
+_PURPOSE = "Find the line that overwrote a tensor saved for backward, and keep training with exact gradients."
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,11 +24,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Loading only the chosen command keeps the others' libraries out of the user's process.
     parser = _build_parser(words[:1] if words and words[0] in COMMANDS else COMMANDS)
     options = parser.parse_args(words)
-    follower = process.current()
-    if follower is not None and options.command not in ("run", "exec"):
-        follower.leave()  # `fix` and `doctor` must meet stock PyTorch
+    if CheckedProcess.current is not None and options.command not in ("run", "exec"):
+        CheckedProcess.current.leave()  # `fix` and `doctor` must meet stock PyTorch
     try:
-        status: int = options.main(options)
+        return int(options.main(options))
     except UsageError as error:
         print(f"gradsafe {options.command}: error: {error}", file=sys.stderr)
         return 2
@@ -37,17 +35,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The next command, such as `head`, has seen enough. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    return status
 
 
 def _build_parser(commands: Sequence[str]) -> argparse.ArgumentParser:
     # With abbreviations, argparse would reject a script's own option as an ambiguous one of ours.
-    parser = argparse.ArgumentParser(prog="gradsafe", description=__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser(prog="gradsafe", description=_PURPOSE, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"gradsafe {gradsafe_plugins.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name in commands:
         command = importlib.import_module(f"{__name__}.{name}")
-        description = inspect.getdoc(command) or ""
+        description = (command.__doc__ or "").strip()
         subparser = subparsers.add_parser(
             name,
             help=description.partition("\n")[0],

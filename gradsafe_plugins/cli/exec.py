@@ -14,11 +14,12 @@ from __future__ import annotations
 import argparse
 import os
 
-from gradsafe_plugins.cli import UsageError
-from gradsafe_plugins.cli.options import add_settings, hint_at_late_options, job_for
-from gradsafe_plugins.job import children, process
+from gradsafe_plugins.cli.options import UsageError, hint_at_late_options, job_for
+from gradsafe_plugins.integrations.unedited.process import CheckedProcess
 from gradsafe_plugins.job.command import exit_as, run_command
-from gradsafe_plugins.job.verdict import give_verdict, judge_branch
+from gradsafe_plugins.job.config import add_settings
+from gradsafe_plugins.job.process import ISOLATED, add_job_to, ignores_environment
+from gradsafe_plugins.job.verdict import give_verdict, nested_command_fails
 
 _USAGE = "[options] COMMAND [args]"
 
@@ -36,13 +37,12 @@ def main(options: argparse.Namespace) -> int:
     job = job_for(options, [word for word in words if os.path.isfile(word)])
     hint_at_late_options(options, words)
     is_owner = job.owner == os.getpid()
-    inherited = process.current()
-    if inherited is not None:
-        inherited.leave()  # or it would hand on its own settings
+    if CheckedProcess.current is not None:
+        CheckedProcess.current.leave()  # or the command would get the outer job's settings
     environment = dict(os.environ)
-    children.hand_on(job.ticket, environment)
-    if children.ignores_environment(words):
-        job.note_blind_spot(children.ISOLATED)
+    add_job_to(environment, job.to_json())
+    if ignores_environment(words):
+        job.note_blind_spot(ISOLATED)
     try:
         status = run_command(words, environment, job.folder if is_owner else "")
     except OSError as error:
@@ -50,5 +50,5 @@ def main(options: argparse.Namespace) -> int:
             job.close()
         hint = f"; for a script, write `gradsafe run {words[0]}`" if words[0].endswith(".py") else ""
         raise UsageError(f"cannot run {words[0]!r}: {error.strerror}{hint}") from None
-    has_failed = give_verdict(job, None, status) if is_owner else judge_branch(job)
+    has_failed = give_verdict(job, None, status) if is_owner else nested_command_fails(job)
     return exit_as(status or int(has_failed))

@@ -11,7 +11,7 @@ import argparse
 import difflib
 import sys
 
-from gradsafe_plugins.cli import UsageError
+from gradsafe_plugins.cli.options import UsageError
 from gradsafe_plugins.explanations import SEVERITIES, as_markdown, as_text, explanation_of
 from gradsafe_plugins.report.console import show
 

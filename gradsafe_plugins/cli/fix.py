@@ -27,15 +27,15 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Iterator
 
-from gradsafe_plugins.cli import UsageError
 from gradsafe_plugins.cli.fix_result import present, present_check, say
-from gradsafe_plugins.cli.options import add_no_config, add_program_arguments, chosen_values, program_from
+from gradsafe_plugins.cli.options import UsageError, add_program_arguments, chosen_values, program_from
 from gradsafe_plugins.explanations import SEVERITIES
 from gradsafe_plugins.fix.containment import LANDLOCK, NAMESPACES, NOTHING, Containment
 from gradsafe_plugins.fix.files import Files, files_changed_by
 from gradsafe_plugins.fix.runner import Runner, Runs
 from gradsafe_plugins.fix.search import check, search
 from gradsafe_plugins.fix.trial import Trial
+from gradsafe_plugins.job.config import add_no_config
 from gradsafe_plugins.job.launch import Program
 from gradsafe_plugins.report.console import show
 from gradsafe_plugins.report.phrases import printable

@@ -1,4 +1,4 @@
-"""Show saved reports, as text, as Markdown, as a page or as SARIF.
+"""Show saved reports, as text, as Markdown, as an HTML page or as SARIF.
 
 Several files are merged: a fault that they share is shown once. The name that was given to --report
 stands for the files of all the job's processes.
@@ -16,8 +16,8 @@ import os
 import sys
 
 from gradsafe_plugins import __version__
-from gradsafe_plugins.cli import UsageError
-from gradsafe_plugins.cli.options import add_gate, chosen_values
+from gradsafe_plugins.cli.options import checking_input, chosen_values
+from gradsafe_plugins.job.config import add_fail_on
 from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.console import show
 from gradsafe_plugins.report.gate import failure_of
@@ -37,14 +37,14 @@ from gradsafe_plugins.report.text import render_report, summary_line
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE.json", help="written by --report or report_path")
     parser.add_argument("--markdown", action="store_true", help="print a short report to paste into an issue")
-    parser.add_argument("--html", metavar="FILE", help="write one self-contained page instead of the text")
+    parser.add_argument("--html", metavar="FILE", help="write one self-contained HTML page instead of the text")
     parser.add_argument("--sarif", metavar="FILE", help="write SARIF 2.1.0 instead, for code scanning")
-    add_gate(parser)
+    add_fail_on(parser)
 
 
 def main(options: argparse.Namespace) -> int:
     values = chosen_values(options)
-    try:
+    with checking_input():
         reports = _read(options.files)
         is_job = len(reports) > 1 or not all(map(os.path.exists, options.files))
         if options.markdown or options.html is not None or options.sarif is not None:
@@ -59,10 +59,7 @@ def main(options: argparse.Namespace) -> int:
             merged.report.root = merged.report.root or project_root()
             (Baseline("", []) if baseline is None else Baseline.read(baseline)).recount(merged.report)
         _present(merged, options, baseline)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-    failure = failure_of(merged.report, values["fail_on"])
-    if failure:
+    if failure := failure_of(merged.report, values["fail_on"]):
         show(failure, sys.stderr if options.markdown else sys.stdout)
     return int(bool(failure))
 

@@ -1,4 +1,4 @@
-"""Run a training program under the checker, without an edit to it.
+"""Run a training program under gradsafe, without editing it.
 
 The program starts as it would under `python`, and the Python processes that it starts are checked too.
 Its exit status is passed on; if gradsafe stopped a process, the status is 1 even where the error was caught.
@@ -13,22 +13,16 @@ Options that are not given are taken from [tool.gradsafe] in pyproject.toml.
 from __future__ import annotations
 
 import argparse
-import atexit
 import os
 import signal
 import sys
 
-from gradsafe_plugins.cli.options import (
-    add_program_arguments,
-    add_settings,
-    hint_at_late_options,
-    job_for,
-    program_from,
-)
+from gradsafe_plugins.cli.options import add_program_arguments, hint_at_late_options, job_for, program_from
 from gradsafe_plugins.errors import bug_count
+from gradsafe_plugins.integrations.unedited.process import join_job
+from gradsafe_plugins.job.config import add_settings
 from gradsafe_plugins.job.folder import Job
-from gradsafe_plugins.job.process import follow
-from gradsafe_plugins.job.verdict import Verdict, judge_branch, others_are_training
+from gradsafe_plugins.job.verdict import Verdict, nested_command_fails
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,25 +35,24 @@ def main(options: argparse.Namespace) -> int:
     job = job_for(options, [program.target])
     hint_at_late_options(options, program.words)
     process_id = os.getpid()  # a forked child returns here too
-    follower = follow(job.ticket)
-    verdict = Verdict(job, follower)
-    atexit.register(verdict.give_at_exit)  # before the program's handlers, so that it runs after them
+    process = join_job(job.to_json())
+    verdict = Verdict(process)
+    verdict.give_at_exit()
     ending = program.run()
-    follower.stop_checking(ending.error)
-    findings = follower.reporter.report.findings if follower.reporter else []
+    process.stop_checking(ending.error)
+    findings = process.reporter.report.findings if process.reporter else []
     has_stopped = bug_count() > 0 or any(finding.outcome == "stopped" for finding in findings)
     status = -signal.SIGINT if isinstance(ending.error, KeyboardInterrupt) else ending.status % 256
     verdict.status = status or int(has_stopped)  # the program may have caught the stop
     if job.owner == os.getpid() and not _has_children_at_work(job):
         verdict.give()
-    elif job.branch and os.getpid() == process_id:
-        has_failed = judge_branch(job)
-        verdict.status = verdict.status or int(has_failed)
+    elif job.nesting and os.getpid() == process_id and nested_command_fails(job):
+        verdict.status = verdict.status or 1
     return ending.exit_status() % 256 or verdict.status
 
 
 def _has_children_at_work(job: Job) -> bool:
-    """They may be waiting for this process's atexit handlers, and Python joins those of multiprocessing there."""
+    """Return whether the verdict must wait for atexit, where the program or multiprocessing ends its children."""
     processes = sys.modules.get("multiprocessing.process")
     joined = processes is not None and any(not child.daemon for child in processes.active_children())
-    return joined or others_are_training(job)
+    return joined or job.others_are_training()

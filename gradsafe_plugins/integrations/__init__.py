@@ -1,6 +1,11 @@
-"""Reads iterations, accumulation and names from each framework's objects. Imports none of the frameworks.
+"""This package connects the checker to training frameworks, to pytest, to notebooks and to unedited scripts.
 
-The adapters call the functions that take a checker. The others are handlers for `gradsafe run` and `exec`, which
-follow/frameworks.py lists: each is called after the framework's method of the same name, with its result and then its
-arguments. What it returns, unless None, replaces that result.
+Each framework has one package here, with three parts:
+
+- `driver.py` reads the batches, the accumulation and the names from the framework's objects, and tells a checker.
+- The adapter is the callback or hook that a user adds. It owns a checker, and hands that to the driver.
+- `METHODS` in `__init__.py` lists the framework's methods that are wrapped for a script without an adapter. A call of
+  one goes to the driver's function of the same name, which tells the job's checker.
+
+Every process of a job imports those `__init__.py`, so they import nothing. Only an adapter imports its framework.
 """

@@ -1,8 +1,10 @@
-"""Checks every Python process of a `gradsafe run` or `exec`, with no edit to the program.
+"""This package holds what the processes of a job share. A job is one `gradsafe run` or `gradsafe exec`.
 
-Each such process loads these modules as it starts, so they import little until it imports torch.
+The command makes a `Job` (folder.py) from its settings (config.py), and starts the program (launch.py, command.py).
+Each child finds the job in its environment (process.py, boot/), and the command joins their reports (verdict.py).
+The checker of each process is started by integrations/unedited.
 """
 
 import os
 
-BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")  # holds the job's sitecustomize
+BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")  # holds the job's sitecustomize.py

@@ -1,4 +1,4 @@
-"""Locks on files, by which the processes of a job see who is alive. The system drops a lock when its process ends."""
+"""The processes of a job see who is alive by locks on files, since the system drops a lock when its process ends."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def lock(path: str | os.PathLike[str], waits: bool) -> bool:
 
 
 def is_locked(path: str | os.PathLike[str]) -> bool:
-    """Ask only about another process's lock, since closing the file drops one's own."""
+    """Return whether another process holds the lock. Never ask about one's own, since closing the file drops it."""
     with suppress(OSError), open(path, "r+b") as file:
         try:
             if _fcntl:

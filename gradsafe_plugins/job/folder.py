@@ -1,6 +1,6 @@
-"""What the processes of one `gradsafe run` or `exec` share: their settings, and a temporary folder.
+"""The processes of one `gradsafe run` or `exec` share their settings and a temporary folder, which `Job` stands for.
 
-The *owner* is the process of the command itself. The others leave their reports in the folder, for its verdict.
+The job's owner is the process of the command itself. The others leave their reports in the folder, for verdict.py.
 Nothing here may end a training, so a process that cannot reach the folder goes on alone.
 """
 
@@ -31,49 +31,44 @@ _OWNER = "owner"
 
 @dataclass
 class Job:
-    """Travels to each process as the text of `ticket`."""
+    """Each process gets a copy of the job, as JSON in its environment."""
 
     name: str
     folder: str
-    owner: int  # its process id
+    owner: int  # the process id of the command
     console: list[int] | None  # identifies the owner's standard error
     settings: Settings
     report_paths: list[str] = field(default_factory=list)  # as given; each process makes a name of its own from them
-    root: str | None = None  # of the project in which the command was given
+    root: str | None = None  # the root of the project in which the command was given
     began: int = field(default_factory=now)
-    is_restart: bool = field(default_factory=was_restarted)  # of the command itself, not of its ranks
-    fail_on: str = NEVER  # of the innermost command
-    branch: str = ""  # marks the reports of the processes below a second `gradsafe run` or `exec`
+    is_restart: bool = field(default_factory=was_restarted)  # whether the whole command was restarted
+    fail_on: str = NEVER  # as given to the innermost command
+    nesting: str = ""  # ends the names of the reports of the processes below a second `gradsafe run` or `exec`
 
     @classmethod
     def open(cls, settings: Settings) -> Job:
-        """A new job, which this process owns."""
+        """Return a new job, which this process owns."""
         chosen = tempfile.tempdir
         folder = tempfile.mkdtemp(prefix="gradsafe-job-")
         tempfile.tempdir = chosen  # Python remembers the folder, and the program may yet set TMPDIR
         name = f"{now()}-{os.urandom(4).hex()}"
         job = cls(name, folder, os.getpid(), _console(), settings, _report_paths(settings), project_root())
-        job.take_charge()
+        job.show_alive()
         return job
 
     @classmethod
-    def from_ticket(cls, ticket: str) -> Job:
-        values = json.loads(ticket)
+    def from_json(cls, text: str) -> Job:
+        values = json.loads(text)
         return cls(**{**values, "settings": Settings(**values["settings"])})
 
-    @property
-    def ticket(self) -> str:
+    def to_json(self) -> str:
         return json.dumps(asdict(self))
 
-    def narrowed(self, inner: Settings) -> Job:
-        """The same job, for the processes below a second `gradsafe run` or `exec` in it."""
+    def nested(self, inner: Settings) -> Job:
+        """Return the same job, as it is for the processes below a second `gradsafe run` or `exec` in it."""
         paths = list(dict.fromkeys([*self.report_paths, *_report_paths(inner)]))
-        branch = f"{self.branch}+{os.urandom(4).hex()}"
-        return replace(self, settings=self.settings.merged_with(inner), report_paths=paths, branch=branch)
-
-    def take_charge(self) -> None:
-        """For the owner, also after it has replaced itself by `exec`."""
-        self.show_alive(_OWNER)
+        nesting = f"{self.nesting}+{os.urandom(4).hex()}"
+        return replace(self, settings=self.settings.merged_with(inner), report_paths=paths, nesting=nesting)
 
     @property
     def is_intact(self) -> bool:
@@ -84,25 +79,25 @@ class Job:
 
     @property
     def awaits_verdict(self) -> bool:
-        """False once the owner has gone, and on another machine."""
+        """Return whether the owner is alive, and on this machine."""
         return self.is_alive(_OWNER)
 
     @property
     def reaches_console(self) -> bool:
-        """Whether the user sees what this process prints now. A test runner, for one, captures it."""
+        """Return whether the user sees what this process prints now. A test runner, for one, captures it."""
         return _console() == self.console
 
     def note_shown(self, identity: object) -> bool:
-        """Returns whether it is the first time, in the place where this process prints now."""
+        """Note that a message is shown where this process prints now, and return whether it is the first time."""
         return self.claim((identity, _console()))
 
     def was_shown(self, identity: object) -> bool:
-        return any(self.is_claimed((identity, console)) for console in (self.console, _console()))
+        return any(self._is_claimed((identity, console)) for console in (self.console, _console()))
 
-    def show_alive(self, name: str, waits: bool = True) -> bool:
-        """Until this process ends. A lock tells, since the id of a dead child lasts until it is waited for.
+    def show_alive(self, name: str = _OWNER, waits: bool = True) -> bool:
+        """Hold the lock of that name until this process ends, and return whether this process got it.
 
-        Returns whether the name is now this process's.
+        A process id would not show who is alive, since that of a dead child lasts until it is waited for.
         """
         if _held.get((self.folder, name)) != os.getpid():
             try:
@@ -118,24 +113,24 @@ class Job:
         return is_own or file_locks.is_locked(Path(self.folder, f"{name}.lock"))
 
     def claim(self, subject: object) -> bool:
-        """Whether this is the first process to claim `subject`, as far as can be told."""
+        """Return whether this is the first process to claim `subject`, as far as can be told."""
         try:
             self._file_for(subject, ".claim").touch(exist_ok=False)
         except OSError as error:
             return not isinstance(error, FileExistsError)
         return True
 
-    def is_claimed(self, subject: object) -> bool:
+    def _is_claimed(self, subject: object) -> bool:
         return self._file_for(subject, ".claim").exists()
 
     def claim_name(self, path: Path, rank: int | None, report: Report) -> Path:
-        """Where this process may write the report that the command asked for at `path`."""
+        """Return where this process may write the report that the command asked for at `path`."""
         if not os.path.isdir(self.folder):
             first = name_for_process(path, rank)
             is_free = rank is not None and not self._has_written(first)
             return first if is_free else name_for_process(path, rank, os.getpid())
         own = self._next_name(path, rank)
-        is_left_over = own != path and not self.is_claimed(path) and path.is_file() and not path.is_symlink()
+        is_left_over = own != path and not self._is_claimed(path) and path.is_file() and not path.is_symlink()
         if is_left_over and not is_in_use(path, report):
             keep_earlier_attempt(path, report, self.is_restart)
             with suppress(OSError):
@@ -143,7 +138,7 @@ class Job:
         return own
 
     def take_over_name(self, path: Path, rank: int | None) -> Path:
-        """As `claim_name`, for the program's own path. It may read that after each child, so the latest has it."""
+        """Do the same for the program's own `report_path`. It may read that after each child, so the latest gets it."""
         first = name_for_process(path, rank)
         if not self.show_alive(self._file_for(first, "").name, waits=False):
             self.claim(first)
@@ -164,7 +159,7 @@ class Job:
             return False
 
     def note_blind_spot(self, text: str) -> None:
-        """For a process that has no report to put it in."""
+        """Leave a blind spot for the verdict, from a process that has no report to put it in."""
         with suppress(OSError):
             self._file_for(text, ".note").write_text(text, encoding="utf-8", errors="replace")
 
@@ -173,7 +168,7 @@ class Job:
         return sorted({note.read_text(encoding="utf-8", errors="replace") for note in notes} - {""})
 
     def note_rank(self, rank: int) -> None:
-        """The verdict will expect a report from this rank. Those on other machines are another command's."""
+        """Make the verdict expect a report from this rank. Those on other machines are another command's."""
         with suppress(OSError):
             Path(self.folder, f"{rank}.rank").touch()
 
@@ -181,17 +176,20 @@ class Job:
         return {int(path.stem) for path in Path(self.folder).glob("*.rank")}
 
     def new_path_for_verdict(self) -> Path:
-        return Path(self.folder, f"{os.getpid()}-{os.urandom(4).hex()}{self.branch}.json")
+        return Path(self.folder, f"{os.getpid()}-{os.urandom(4).hex()}{self.nesting}.json")
 
     def reports(self) -> dict[str, Report]:
-        """Of this branch's processes that have trained, by the names under which they show that they are alive."""
+        """Return the reports of the processes below this command that have trained, by the names of their locks."""
         found = {}
-        for path in sorted(Path(self.folder).glob(f"*{self.branch}*.json" if self.branch else "*.json")):
+        for path in sorted(Path(self.folder).glob(f"*{self.nesting}*.json" if self.nesting else "*.json")):
             try:
                 found[path.stem] = read_report(path)
             except ValueError as error:
                 found[path.stem] = Report(blind_spots=[str(error)])
         return found
+
+    def others_are_training(self) -> bool:
+        return any(report.ended is False and self.is_alive(name) for name, report in self.reports().items())
 
     def _file_for(self, subject: object, suffix: str) -> Path:
         return Path(self.folder, hashlib.sha256(ascii(subject).encode()).hexdigest() + suffix)

@@ -1,4 +1,4 @@
-"""Runs a script, folder, zip file or module in this process, exactly as `python` would."""
+"""`gradsafe run` and `gradsafe fix` run the user's program with this module, in-process and as `python` would."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 @dataclass(frozen=True)
 class Ending:
-    """How a program ended. Its traceback or exit message has been printed already."""
+    """This says how a program ended. Its traceback or exit message has been printed already."""
 
     status: int = 0
     error: BaseException | None = None  # None after any successful end, sys.exit(0) included
 
     def exit_status(self) -> int:
-        """The status to exit with. After Ctrl-C this raises, so that Python dies of SIGINT as shells expect."""
+        """Return the status to exit with. After Ctrl-C this raises, so that Python dies of SIGINT as shells expect."""
         if isinstance(self.error, KeyboardInterrupt):
             sys.excepthook = lambda *already_printed: None
             raise KeyboardInterrupt
@@ -36,7 +36,7 @@ class Ending:
 
 @dataclass(frozen=True)
 class Program:
-    """What to run, and its arguments."""
+    """A program is a script, folder, zip file or module, together with its arguments."""
 
     target: str  # a path, or the name of a module
     arguments: tuple[str, ...] = ()
@@ -44,11 +44,11 @@ class Program:
 
     @property
     def words(self) -> list[str]:
-        """What follows `python` on the command line."""
+        """Return what follows `python` on the command line."""
         return [*(["-m"] if self.is_module else []), self.target, *self.arguments]
 
     def check(self) -> None:
-        """Raise ValueError if there is nothing to run. Imports none of the program."""
+        """Raise ValueError if there is nothing to run, without importing any of the program."""
         if self.is_module:
             package = self.target.partition(".")[0]
             if self.target.endswith(".py") and os.path.isfile(self.target):
@@ -64,14 +64,13 @@ class Program:
             raise ValueError(f"{self.target!r} holds no __main__.py")
 
     def run(self) -> Ending:
-        """Run it to its end, threads included. It stays `__main__` afterwards, for its atexit handlers."""
+        """Run the program to its end, threads included. It stays `__main__` afterwards, for its atexit handlers."""
+        ended_by = None
         try:
             self._execute()
         except BaseException as error:
-            ended_by: BaseException | None = error
-        else:
-            ended_by = None
-        ending = _announce(ended_by)
+            ended_by = error
+        ending = _announce(ended_by)  # outside `except`, where an error in sys.excepthook would be chained to it
         _wait_for_threads()
         return ending
 
@@ -104,7 +103,7 @@ class Program:
 
 
 def _is_importable(path: str) -> bool:
-    """Whether `path` is a folder or a zip file."""
+    """Return whether `path` is a folder or a zip file."""
     return pkgutil.get_importer(os.path.abspath(path)) is not None
 
 
@@ -148,7 +147,7 @@ def _announce(error: BaseException | None) -> Ending:
 
 
 def drop_our_frames(error: BaseException | None, seen: set[int] | None = None) -> None:
-    """Drop them from its traceback, and from those of the errors that led to it."""
+    """Drop gradsafe's frames from the error's traceback, and from those of the errors that led to it."""
     seen = seen or set()
     if error is None or id(error) in seen or isinstance(error, InternalError):
         return
@@ -168,10 +167,10 @@ def drop_our_frames(error: BaseException | None, seen: set[int] | None = None) -
 
 
 def _wait_for_threads() -> None:
-    """Training may go on in a thread after the script's last line."""
+    """Wait for the program's threads, since training may go on in one after the script's last line."""
     if any(not thread.daemon and thread is not threading.current_thread() for thread in threading.enumerate()):
         try:
-            # What Python calls at exit. A plain join() would wait for ever on an idle ThreadPoolExecutor.
+            # Python calls this at exit. A plain join() would wait for ever on an idle ThreadPoolExecutor.
             threading._shutdown()  # type: ignore[attr-defined]
         except KeyboardInterrupt:
             print("KeyboardInterrupt", file=sys.stderr)

@@ -14,7 +14,7 @@ from torch.nn.utils import clip_grad_norm_
 
 from gradsafe_plugins import Checker
 from gradsafe_plugins.integrations.adapter import find_framework
-from gradsafe_plugins.integrations.unedited import attach_when_imported
+from gradsafe_plugins.integrations.unedited.frameworks import attach_when_imported
 
 pytestmark = pytest.mark.skipif(TORCH < (2, 3), reason="needs a GradScaler for the CPU")
 

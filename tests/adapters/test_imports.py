@@ -101,6 +101,6 @@ def test_an_old_or_broken_framework_is_not_called_missing(tmp_path, monkeypatch,
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(error, match=message):
         try:
-            require_framework("some_framework", minimum=(1, 0), adapter="An adapter", install="pip install it")
+            require_framework("some_framework", (1, 0), adapter="An adapter")
         finally:
             sys.modules.pop("some_framework", None)

@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from gradsafe_plugins.integrations.unedited import install_when_imported
+from gradsafe_plugins.integrations.unedited.frameworks import attach_when_imported
 
 mmcv_runner = pytest.importorskip("mmcv.runner")
 
@@ -223,7 +223,7 @@ def test_the_top_level_fp16_of_mmdet_2():
 
 def test_gradsafe_run_touches_only_an_old_mmcv_and_only_meanwhile():
     constructor = mmcv_runner.OptimizerHook.__init__
-    with install_when_imported():
+    with attach_when_imported(lambda: False):
         assert (mmcv_runner.OptimizerHook.__init__ is constructor) == HAS_REGISTRY
     assert mmcv_runner.OptimizerHook.__init__ is constructor
 
@@ -232,9 +232,9 @@ def test_gradsafe_run_touches_only_an_old_mmcv_and_only_meanwhile():
 def test_gradsafe_run_waits_for_the_script_to_import_mmcv():
     code = """
 import sys
-from gradsafe_plugins.integrations.unedited import install_when_imported
+from gradsafe_plugins.integrations.unedited.frameworks import attach_when_imported
 finders = list(sys.meta_path)
-with install_when_imported():
+with attach_when_imported(lambda: False):
     assert not {"mmcv", "torch"} & set(sys.modules)
     import gradsafe_plugins.mmcv_hooks  # so it is our own package that first imports mmcv
     from mmcv.runner import OptimizerHook

@@ -22,7 +22,7 @@ from adapters.conformance import (
 
 from gradsafe_plugins import Checker
 from gradsafe_plugins.integrations.adapter import find_framework
-from gradsafe_plugins.integrations.unedited import attach_when_imported
+from gradsafe_plugins.integrations.unedited.frameworks import attach_when_imported
 
 ACCUMULATION = 4
 

@@ -25,7 +25,7 @@ def test_doctor_says_what_a_broken_seam_switches_off(capsys, monkeypatch):
     monkeypatch.setattr(self_test, "results", lambda: [broken])
     assert main(["doctor"]) == 1
     rows = {row.split("  ")[0]: row for row in capsys.readouterr().out.splitlines()}
-    assert f"FAILED  {broken.failure}; off: finding and repairing" in rows[broken.seam]
+    assert f"FAILED  {broken.failure}; switched off: finding and repairing" in rows[broken.seam]
     assert "FAILED" in rows["repair of a write"]
 
 

@@ -8,7 +8,7 @@ import pytest
 from gradsafe_plugins import Settings
 from gradsafe_plugins.cli import main, options
 from gradsafe_plugins.explanations import explanation_of
-from gradsafe_plugins.job.project import project_settings
+from gradsafe_plugins.job.config import add_settings, project_settings
 from gradsafe_plugins.report.storage import read_report
 
 FAULTY = explanation_of("saved-tensor-mutated").wrong
@@ -93,7 +93,7 @@ def test_a_baseline_that_cannot_serve_is_refused_before_the_program_starts(flags
 
 def chosen(flags):
     parser = argparse.ArgumentParser()
-    options.add_settings(parser)
+    add_settings(parser)
     return options.chosen_values(parser.parse_args(flags.split()))
 
 

@@ -19,8 +19,8 @@ NOT_TORCHS = {
     "_getframe": "",  # sys
     "_exit": ("fix/worker.py", "fix/containment/kernel.py", "job/verdict.py"),  # os
     "_current_frames": ("integrations/pytest/check.py", "loop/threads.py"),  # sys
-    **dict.fromkeys(["_bootstrap", "_popen"], "job/children.py"),  # multiprocessing
-    "_target": ("job/children.py", "saved/hook_stack.py"),  # multiprocessing, threading
+    **dict.fromkeys(["_bootstrap", "_popen"], "job/process.py"),  # multiprocessing
+    "_target": ("job/process.py", "saved/hook_stack.py"),  # multiprocessing, threading
     "_replace": ("session/policy.py", "fix/search.py", "source/scopes.py", "source/graph_cuts.py"),  # NamedTuple
     "_actions": "cli/options.py",  # argparse
     "_batches_that_stepped": "integrations/lightning/",
@@ -32,7 +32,7 @@ NOT_TORCHS = {
     **dict.fromkeys(["_inner_count", "_accumulative_counts"], "integrations/mm/"),
     "_instances": "report/console.py",  # tqdm
     "_train_loop": "integrations/mm/",
-    "_recreate_cm": "integrations/loop.py",  # contextlib
+    "_recreate_cm": "integrations/driver.py",  # contextlib
     # Our own, used by their class or its neighbour.
     "_check_prepared": "integrations/accelerate/",
     "_may_leave_early": "fix/reorder.py",

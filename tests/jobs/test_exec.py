@@ -9,7 +9,7 @@ import venv
 
 import pytest
 
-from gradsafe_plugins.job.children import ignores_environment
+from gradsafe_plugins.job.process import ignores_environment
 from gradsafe_plugins.report.storage import read_report
 
 NOTHING_CHECKED = "gradsafe: nothing was checked, because no backward ran while checking was on\n"

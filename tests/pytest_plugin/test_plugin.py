@@ -161,7 +161,7 @@ def test_without_the_flag_it_does_nothing(write, tmp_path):
         @pytest.mark.gradsafe(strict=True)
         def test_passes():
             loaded = {name for name in sys.modules if name.startswith(("torch", "gradsafe"))}
-            assert loaded == {"gradsafe_plugins", "gradsafe_plugins.integrations.pytest"}
+            assert loaded == {"gradsafe_plugins" + name for name in ("", ".integrations", ".integrations.pytest")}
 
         def test_skips(gradsafe_report):
             pass

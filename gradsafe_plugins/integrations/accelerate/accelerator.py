@@ -1,4 +1,4 @@
-"""An Accelerator that runs the checker.
+"""This is the adapter for Accelerate, which users import from `gradsafe_plugins.accelerate`.
 
 Accelerate owns no training loop, so there is no one place where training ends. Checking begins when a model or
 an optimizer is prepared. It ends at `end_training()`, at the end of a `with` block, when an exception leaves
@@ -15,38 +15,38 @@ import sys
 from contextlib import contextmanager
 from typing import Any, Callable, Iterator, Mapping
 
-from torch.nn import Module
-from torch.optim import Optimizer
+from gradsafe_plugins.checker import Checker
+from gradsafe_plugins.errors import GradSafeError, is_refusal
+from gradsafe_plugins.integrations.accelerate import driver
+from gradsafe_plugins.integrations.adapter import FINDINGS_METRIC, Adapter, checker_from, require_framework
 
-from gradsafe_plugins.integrations.adapter import (
-    FINDINGS_METRIC,
-    Adapter,
-    require_framework,
-    start_checking,
-    take_settings,
-)
-
-require_framework(
-    "accelerate", minimum=(0, 20), adapter="gradsafe_plugins.accelerate", install='pip install "accelerate>=0.20"'
-)
+require_framework("accelerate", (0, 20), adapter="gradsafe_plugins.accelerate")
 
 from accelerate import Accelerator  # noqa: E402
-
-from gradsafe_plugins.checker import Checker  # noqa: E402
-from gradsafe_plugins.errors import GradSafeError, is_refusal  # noqa: E402
-from gradsafe_plugins.integrations.accelerate.driver import name_prepared, show_skipped_clip, unsupported_engine  # noqa: E402
 
 _running: list[Checker] = []
 
 
 class SafeAccelerator(Adapter, Accelerator):  # type: ignore[misc]
-    """A drop-in for `Accelerator`. It takes Accelerator's arguments, and gradsafe's settings as keywords."""
+    """This drop-in for `Accelerator` checks the training of the models and optimizers that it prepares.
+
+    Args:
+        *args: The arguments of `Accelerator`.
+        **kwargs: The keywords of `Accelerator`, and those of `Checker`, such as `check_iters` and `on_violation`.
+
+    Example:
+        >>> accelerator = SafeAccelerator(gradient_accumulation_steps=4, check_iters=50)
+        >>> model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        >>> train(accelerator, model, optimizer, loader)
+        >>> accelerator.end_training()
+        >>> print(accelerator.report)
+    """
 
     _has_begun = False
     _batches = 0
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.checker = Checker(**take_settings(kwargs))
+        self.checker = checker_from(kwargs)
         super().__init__(*args, **kwargs)
 
     def __enter__(self) -> SafeAccelerator:
@@ -57,7 +57,7 @@ class SafeAccelerator(Adapter, Accelerator):  # type: ignore[misc]
         self._stop_checking(error)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # By its original class, since one that `wrap` derived has no importable name.
+        # Pickle it by its original class, since one that `wrap` derived has no importable name.
         original = vars(type(self)).get("_original_class", type(self))
         return _blank, (original,), vars(self)
 
@@ -73,9 +73,7 @@ class SafeAccelerator(Adapter, Accelerator):  # type: ignore[misc]
     @contextmanager
     def accumulate(self, *args: Any, **kwargs: Any) -> Iterator[None]:
         self._start_checking()
-        if self.checker.active:
-            # Until the block is entered, sync_gradients still describes the previous batch.
-            self.checker.mark_iteration(self._batches, accumulating=not self.sync_gradients)
+        self.checker.mark_iteration(self._batches, driver.is_accumulating(self))
         self._batches += 1
         try:
             with super().accumulate(*args, **kwargs):
@@ -90,12 +88,12 @@ class SafeAccelerator(Adapter, Accelerator):  # type: ignore[misc]
         try:
             return super().backward(*args, **kwargs)
         except GradSafeError as error:
-            # Only this one: a loop that survives, say, running out of memory needs its patches at the next forward.
+            # Only this one: a loop that survives, say, running out of memory needs its repairs at the next forward.
             self._stop_checking(error)
             raise
 
     def log(self, *args: Any, **kwargs: Any) -> Any:
-        """Adds the count of findings to what the trackers get, at the caller's own step."""
+        """Add the count of findings to what the trackers get, at the caller's own step."""
         if args:
             args = (self._with_count(args[0]), *args[1:])
         elif "values" in kwargs:
@@ -113,7 +111,7 @@ class SafeAccelerator(Adapter, Accelerator):  # type: ignore[misc]
 
     def _clip_grad_norm_dtensor_aware(self, *args: Any, **kwargs: Any) -> Any:
         norm = super()._clip_grad_norm_dtensor_aware(*args, **kwargs)
-        show_skipped_clip(*args, **kwargs)
+        driver.show_skipped_clip(*args, **kwargs)
         return norm
 
     def _with_count(self, values: object) -> object:
@@ -123,30 +121,30 @@ class SafeAccelerator(Adapter, Accelerator):  # type: ignore[misc]
 
     def _after_preparing(self, prepare: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         prepared = prepare(*args, **kwargs)
-        if any(isinstance(given, (Module, Optimizer)) for given in (*args, *kwargs.values())):
+        if driver.has_model_or_optimizer(args, kwargs):
             self._check_prepared()
         return prepared
 
     def _check_prepared(self) -> None:
         if self.checker.active:
-            name_prepared(self.checker, self)
+            driver.name_prepared(self.checker, self)
         elif self._models or self._optimizers:
             self._start_checking()
 
     def _start_checking(self) -> None:
         if self.checker.active:
             return
-        engine = unsupported_engine(self)
+        engine = driver.unsupported_engine(self)
         if not self._has_begun:
             # Many scripts never call end_training(). The next run of a sweep or a notebook gets its own report.
             _stop_all()
         elif engine:
             return  # already reported
-        start_checking(self.checker, logging.getLogger("accelerate.gradsafe"), engine, resume=self._has_begun)
+        self._start_checker(logging.getLogger("accelerate.gradsafe"), engine, resume=self._has_begun)
         self._has_begun = True
         if self.checker.active:
             _running.append(self.checker)
-            name_prepared(self.checker, self)
+            driver.name_prepared(self.checker, self)
 
     def _stop_checking(self, error: BaseException | None) -> None:
         if self.checker in _running:
@@ -154,17 +152,17 @@ class SafeAccelerator(Adapter, Accelerator):  # type: ignore[misc]
         self.checker.stop(error)
 
 
-def _show_signatures(safe: type, overrides: type, original: type) -> None:
-    """Give class `safe` the signature that `original` has for each public method of `overrides`, and `__init__`.
+def _show_signatures(safe: type, original: type) -> None:
+    """Give class `safe` the signature that `original` has for each public method of SafeAccelerator, and `__init__`.
 
     Signatures differ between releases of Accelerate and in users' subclasses, and some callers drop every keyword that
     `inspect.signature` does not list.
     """
-    for name, method in list(vars(overrides).items()):
+    for name, method in list(vars(SafeAccelerator).items()):
         is_shown = name == "__init__" or not name.startswith("_")
         if not (is_shown and inspect.isfunction(method) and inspect.isfunction(getattr(original, name, None))):
             continue
-        if safe is not overrides:
+        if safe is not SafeAccelerator:
             method = _copy_of(method)  # other classes inherit the same function
             setattr(safe, name, method)
         signature = inspect.signature(getattr(original, name))
@@ -189,11 +187,19 @@ def _with_settings(signature: inspect.Signature) -> inspect.Signature:
     return signature.replace(parameters=sorted([*signature.parameters.values(), *settings], key=lambda each: each.kind))
 
 
-_show_signatures(SafeAccelerator, SafeAccelerator, Accelerator)
+_show_signatures(SafeAccelerator, Accelerator)
 
 
 def wrap(accelerator: Accelerator, **settings: Any) -> SafeAccelerator:
-    """Turn an existing Accelerator, prepared or not, into a SafeAccelerator. Returns the same object."""
+    """Turn an existing Accelerator into a SafeAccelerator, and return the same object.
+
+    Args:
+        accelerator: An `Accelerator` or an instance of a subclass. It may have prepared its models already.
+        **settings: The keywords of `Checker`.
+
+    Example:
+        >>> accelerator = wrap(Accelerator(), on_violation="raise")
+    """
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"wrap() takes an accelerate.Accelerator, not {accelerator!r}")
     if isinstance(accelerator, SafeAccelerator):
@@ -215,7 +221,7 @@ def _safe_class(original: type) -> type:
     if original is Accelerator:
         return SafeAccelerator
     safe = type(f"Safe{original.__name__}", (SafeAccelerator, original), {"_original_class": original})
-    _show_signatures(safe, SafeAccelerator, original)
+    _show_signatures(safe, original)
     return safe
 
 

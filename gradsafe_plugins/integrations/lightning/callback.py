@@ -1,4 +1,4 @@
-"""The Lightning callback.
+"""This is the adapter for Lightning's Trainer, which users import from `gradsafe_plugins.lightning`.
 
 Lightning ships twice, as `lightning.pytorch` and as `pytorch_lightning`, each with a Callback class of its own.
 """
@@ -10,85 +10,56 @@ import os
 from typing import TYPE_CHECKING, Any, Sequence
 
 from gradsafe_plugins.checker import Checker
-from gradsafe_plugins.integrations.adapter import (
-    FINDINGS_METRIC,
-    CallGuard,
-    FrameworkError,
-    find_framework,
-    start_checking,
-    version_of,
-)
-from gradsafe_plugins.integrations.lightning.driver import logging_step_of, mark_batch, name_parts, unsupported_engine
+from gradsafe_plugins.integrations import adapter
+from gradsafe_plugins.integrations.driver import name_parts
+from gradsafe_plugins.integrations.lightning.driver import mark_batch, unsupported_engine
 from gradsafe_plugins.integrations.lightning.spawn import Mailbox
 from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.settings import Settings
 
-NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
-OLDEST = (1, 5)
 
-
-def callback_classes() -> tuple[type, ...]:
-    """The Callback class of every usable namespace, newest first. An old or broken one is passed over."""
-    usable = []
-    found = "it is not installed"
-    package = "lightning"
-    import_error = None
-    for name in NAMESPACES:
-        try:
-            namespace = find_framework(name)
-        except Exception as error:
-            import_error = error
-            continue
-        if namespace is None:
-            continue
-        if version_of(namespace) >= OLDEST:
-            usable.append(namespace)
-        else:
-            found = f"{name} {getattr(namespace, '__version__', 'of an unknown version')} is installed"
-            package = name.partition(".")[0].replace("_", "-")
-    if usable:
-        return tuple(dict.fromkeys(each.Callback for each in sorted(usable, key=version_of, reverse=True)))
-    if import_error:
-        raise import_error
-    oldest = ".".join(map(str, OLDEST))
-    needs = f"Lightning {oldest} or later"
-    raise FrameworkError("gradsafe_plugins.lightning", needs, found, f'pip install "{package}>={oldest}"')
-
-
-def logger_of(trainer: object) -> logging.Logger:
-    """A child of the logger that this Trainer's namespace writes to."""
-    legacy = any(base.__module__.startswith("pytorch_lightning.") for base in type(trainer).__mro__)
-    return logging.getLogger("pytorch_lightning.gradsafe" if legacy else "lightning.pytorch.gradsafe")
-
-
-def metric_loggers_of(trainer: Any) -> list[Any]:
-    """Lightning 1.5 has at most one, which stands for all that the Trainer was given."""
-    if hasattr(trainer, "loggers"):
-        return list(trainer.loggers)
-    return [] if trainer.logger is None else [trainer.logger]
+def _callback_classes() -> tuple[type, ...]:
+    """Return the Callback class of every usable namespace, newest first. An old or broken one is passed over."""
+    namespaces, errors = adapter.find_frameworks("lightning.pytorch", "pytorch_lightning")
+    newest_first = sorted(namespaces.values(), key=adapter.version_of, reverse=True)
+    if usable := [each.Callback for each in newest_first if adapter.version_of(each) >= (1, 5)]:
+        return tuple(dict.fromkeys(usable))
+    if errors:
+        raise errors.popitem()[1]
+    found, package = "it is not installed", "lightning"
+    for name, namespace in namespaces.items():
+        found = f"{name} {getattr(namespace, '__version__', 'of an unknown version')} is installed"
+        package = name.partition(".")[0].replace("_", "-")
+    install = f'pip install "{package}>=1.5"'
+    raise adapter.FrameworkError("gradsafe_plugins.lightning", "Lightning 1.5 or later", found, install)
 
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer
 else:
     # Each Trainer and each LightningCLI insists on the Callback class of its own namespace.
-    Callback = type("Callback", callback_classes(), {})
+    Callback = type("Callback", _callback_classes(), {})
 
 
-class GradSafeCallback(Callback):
-    """Checks each `Trainer.fit` for overwritten saved tensors and for steps in the wrong order.
+class GradSafeCallback(adapter.Adapter, Callback):
+    """This callback checks each `Trainer.fit` for overwritten saved tensors and for steps in the wrong order.
 
-    It keeps no state in checkpoints: a resumed run, like a second `fit`, is watched afresh.
+    It keeps no state in checkpoints, so a resumed run, like a second `fit`, is checked afresh.
 
     Args:
-        check_iters: How many batches to watch, or "all".
-        on_violation: What to do about an error: "patch", "anomaly", "raise" or "warn".
+        check_iters: How many of the first batches get every check, or "all".
+        on_violation: What to do about an error: "patch" (repair it), "anomaly", "raise" or "warn".
         strict: Whether warnings stop the run too.
         ignore: Findings to silence, each a rule's name or "rule:path[:line]".
         report_path: Where to write the report as JSON.
         max_copy_mb: The most memory that copies of saved tensors may take.
-        always_on: Whether the batches after the watched ones are checked too.
+        always_on: Whether lighter checks go on after the first `check_iters` batches.
         baseline: An earlier report. Its findings are repaired, shown as known, and stop nothing.
+
+    Example:
+        >>> callback = GradSafeCallback(check_iters=50)
+        >>> Trainer(callbacks=[callback]).fit(model, loader)
+        >>> print(callback.report)
     """
 
     # LightningCLI builds its options from this signature, so the settings are spelled out.
@@ -110,17 +81,18 @@ class GradSafeCallback(Callback):
 
     @property
     def report(self) -> Report:
-        """The findings of the current or the latest `fit`. After `ddp_spawn`, those of rank 0."""
+        """Return the findings of the current or the latest `fit`. After `ddp_spawn`, they are those of rank 0."""
         return self._mailbox.report or self.checker.report
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.checker.stop()  # still running if another callback's on_exception raised before ours was called
         self._mailbox.report = self._logged_count = None
-        start_checking(self.checker, logger_of(trainer), unsupported_engine(trainer))
-        if self.checker.active:
-            name_parts(self.checker, trainer, pl_module)
+        is_old_name = any(base.__module__.startswith("pytorch_lightning.") for base in type(trainer).__mro__)
+        logger = logging.getLogger("pytorch_lightning.gradsafe" if is_old_name else "lightning.pytorch.gradsafe")
+        if self._start_checker(logger, unsupported_engine(trainer)):
+            name_parts(self.checker, [pl_module], trainer.optimizers)
             if self._mailbox.is_in_worker:  # Lightning calls on_exception only in the parent
-                CallGuard(self._on_error_in_worker).wrap(trainer.fit_loop, "advance")
+                adapter.CallGuard(self._on_error_in_worker).guard(trainer.fit_loop, "advance")
 
     def _on_error_in_worker(self, error: BaseException) -> None:
         if not isinstance(error, StopIteration):  # with which Lightning ends its loop
@@ -154,10 +126,13 @@ class GradSafeCallback(Callback):
     def on_predict_epoch_end(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def _log_count(self, trainer: Trainer) -> None:
+    def _log_count(self, trainer: Any) -> None:
         # Not through pl_module.log: that makes a tensor at every batch, and drops values between logging steps.
         count = len(self.checker.report.findings)
         if count != self._logged_count:
             self._logged_count = count
-            for logger in metric_loggers_of(trainer):
-                logger.log_metrics({FINDINGS_METRIC: count}, step=logging_step_of(trainer))
+            # From Lightning 1.6.5 metrics go by batches, while `global_step` counts the steps of all optimizers.
+            step = int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
+            for logger in trainer.loggers if hasattr(trainer, "loggers") else [trainer.logger]:  # Lightning 1.5
+                if logger is not None:
+                    logger.log_metrics({adapter.FINDINGS_METRIC: count}, step=step)

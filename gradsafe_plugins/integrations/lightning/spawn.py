@@ -1,8 +1,8 @@
-"""Brings rank 0's report back from the workers of `ddp_spawn` and `ddp_fork`.
+"""The callback brings rank 0's report back from the workers of `ddp_spawn` and `ddp_fork` with this module.
 
 Lightning returns no callback state from its workers, but it does pickle `trainer.state` back to the parent.
-A parcel rides on that object and delivers itself when it is unpickled. Lightning 1.5 sends back only a few values
-in a queue, so there the parcel rides on the first of them.
+The report is attached to that object, and hands itself to the parent's callback when it is unpickled. Lightning 1.5
+sends back only a few values in a queue, so there the report is attached to the first of them.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import pickle
 import tempfile
 import uuid
 import weakref
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ _mailboxes: weakref.WeakValueDictionary[str, Mailbox] = weakref.WeakValueDiction
 
 
 class Mailbox:
-    """Holds the report that a worker's copy of the callback sent to the original."""
+    """This holds the report that a worker's copy of the callback sent to the original."""
 
     def __init__(self) -> None:
         self.report: Report | None = None
@@ -46,54 +47,46 @@ class Mailbox:
     def send_home(self, report: Report, trainer: Any) -> None:
         if not self.is_in_worker:
             return
-        parcel = _Parcel(self._address, report)
+        message = _Message(self._address, report)
         queue = getattr(strategy_of(trainer), "mp_queue", None)
         if queue is None:
             # A list, since a Trainer may have several of these callbacks.
-            vars(trainer.state).setdefault("_gradsafe_parcels", []).append(parcel)
-        else:
-            _send_with_next_item(queue, parcel)
+            vars(trainer.state).setdefault("_gradsafe_reports", []).append(message)
+            return
+        put = queue.put
+
+        # An item of its own would be mistaken for one of Lightning's, which the parent reads by position.
+        def put_with_report(item: object) -> None:
+            queue.put, message.item = put, item
+            put(message)
+
+        queue.put = put_with_report
 
 
-class _Parcel:
-    """A report on its way from a worker. Unpickling delivers the report, and gives `carrier` in the parcel's place."""
+@dataclass(eq=False)
+class _Message:
+    """This is a report on its way from a worker. Unpickling delivers the report, and gives `item` in its place."""
 
-    def __init__(self, address: str, report: Report) -> None:
-        self.address = address
-        self.report = report
-        self.carrier: object = None
+    address: str
+    report: Report
+    item: object = None
 
-    def __deepcopy__(self, memo: object) -> _Parcel:
+    def __deepcopy__(self, memo: object) -> _Message:
         return self  # Lightning copies its state before sending it, which must not deliver the report in the worker
 
     def __reduce__(self) -> tuple[Any, ...]:
         content = pickle.dumps(self.report)
         if len(content) <= _FITS_IN_A_PIPE:
-            return _deliver, (self.address, content, self.carrier)
+            return _deliver, (self.address, content, self.item)
         with tempfile.NamedTemporaryFile(prefix="gradsafe-", delete=False) as file:
             file.write(content)
-        return _deliver_file, (self.address, file.name, self.carrier)
+        return _deliver, (self.address, Path(file.name), self.item)
 
 
-def _send_with_next_item(queue: Any, parcel: _Parcel) -> None:
-    """An item of its own would be mistaken for one of Lightning's, which the parent reads by position."""
-    put = queue.put
-
-    def put_with_parcel(item: object) -> None:
-        queue.put, parcel.carrier = put, item
-        put(parcel)
-
-    queue.put = put_with_parcel
-
-
-def _deliver(address: str, content: bytes, carrier: object) -> object:
-    mailbox = _mailboxes.get(address)
-    if mailbox is not None:
+def _deliver(address: str, source: bytes | Path, item: object) -> object:
+    content = source if isinstance(source, bytes) else source.read_bytes()
+    if isinstance(source, Path):
+        source.unlink()
+    if mailbox := _mailboxes.get(address):
         mailbox.report = pickle.loads(content)
-    return carrier
-
-
-def _deliver_file(address: str, path: str, carrier: object) -> object:
-    content = Path(path).read_bytes()
-    os.remove(path)
-    return _deliver(address, content, carrier)
+    return item

@@ -1,16 +1,22 @@
-"""SafeOptimizerHook: one of the stock optimizer hooks, with a checker around it."""
+"""This module holds SafeOptimizerHook, which is one of mmcv's optimizer hooks with a checker around it.
+
+mmcv 0.2 has no registry and calls `OptimizerHook(**optimizer_config)`. SOLO does the same with its own distributed and
+fp16 hooks, and mmdet 2 with mmcv's fp16 hook. Those hooks must stay in charge, since SOLO's all-reduce is in them, so
+`install` wraps their constructors.
+"""
 
 from __future__ import annotations
 
-from typing import Any, Container
+from typing import Any, Callable, Container
 
 import mmcv
 import mmcv.runner
 from mmcv.runner import OptimizerHook
 
-from gradsafe_plugins.checker import Checker
-from gradsafe_plugins.integrations.adapter import take_settings
-from gradsafe_plugins.integrations.mm.lifecycle import RunWatcher
+from gradsafe_plugins._python.heap import family
+from gradsafe_plugins._python.replacements import Replacements
+from gradsafe_plugins.integrations.adapter import checker_from
+from gradsafe_plugins.integrations.mm.hook import CheckingHook
 
 _VARIANTS = ("cumulative_iters", "loss_scale")
 _STOCK_HOOKS = {
@@ -20,16 +26,25 @@ _STOCK_HOOKS = {
     ("cumulative_iters", "loss_scale"): "GradientCumulativeFp16OptimizerHook",
 }
 
+_installed: list[Replacements] = []  # one, or none
 
-class SafeOptimizerHook(RunWatcher, OptimizerHook):  # type: ignore[misc]
-    """Replaces `OptimizerHook`. Takes its arguments and the keywords of `Settings`.
 
-    With `cumulative_iters`, `loss_scale` or both it is also an instance of mmcv's hook for those, and takes that
-    hook's arguments. Backward, clipping and step are inherited, so they are exactly mmcv's.
+class SafeOptimizerHook(CheckingHook, OptimizerHook):  # type: ignore[misc]
+    """This drop-in for `OptimizerHook` checks the training. It inherits the backward, the clip and the step.
+
+    Args:
+        grad_clip: The arguments for `clip_grad_norm_`, or None.
+        detect_anomalous_params: Whether mmcv lists the parameters that the loss does not depend on.
+        **options: The keywords of `Checker`. With `cumulative_iters`, `loss_scale` or both, this is also an instance
+            of mmcv's hook for those, and takes that hook's keywords.
+
+    Example:
+        >>> custom_imports = dict(imports=["gradsafe_plugins.mmcv_hooks"])
+        >>> optimizer_config = dict(type="SafeOptimizerHook", grad_clip=dict(max_norm=35), check_iters=50)
     """
 
     def __init__(self, grad_clip: Any = None, detect_anomalous_params: bool = False, **options: Any) -> None:
-        self.checker = Checker(**take_settings(options))
+        self.checker = checker_from(options)
         if detect_anomalous_params:  # not every stock hook knows this argument
             options["detect_anomalous_params"] = detect_anomalous_params
         # None is how a config switches off what its base config set.
@@ -51,9 +66,49 @@ class SafeOptimizerHook(RunWatcher, OptimizerHook):  # type: ignore[misc]
         return _blank_hook, vars(type(self)).get("_parts", (type(self), OptimizerHook)), vars(self)
 
 
-def init_as_safe(hook: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-    """Initialise a blank instance of any optimizer hook, as a SafeOptimizerHook that keeps that hook's behaviour."""
-    hook.checker = Checker(**take_settings(options))
+def install() -> None:
+    """Let the constructor of every optimizer hook, present or future, accept `type="SafeOptimizerHook"`.
+
+    Without that argument they behave as before. Calling this again does nothing.
+
+    Example:
+        >>> install()
+        >>> hook = Fp16OptimizerHook(type="SafeOptimizerHook", loss_scale=512.0)
+    """
+    if _installed:
+        return
+    wrappers = Replacements()
+    _installed.append(wrappers)
+
+    def wrap_constructor(hook_class: type) -> None:
+        if "__init__" in vars(hook_class):
+            wrappers.wrap(hook_class, "__init__", _initialize)
+
+    def wrap_new_subclass(hook_class: Any, /, **kwargs: Any) -> None:
+        super(OptimizerHook, hook_class).__init_subclass__(**kwargs)
+        wrap_constructor(hook_class)
+
+    wrappers.replace(OptimizerHook, "__init_subclass__", classmethod(wrap_new_subclass))
+    for hook_class in set(family(OptimizerHook)):
+        wrap_constructor(hook_class)
+
+
+def uninstall() -> None:
+    """Undo `install`. Hooks that are already built keep working."""
+    while _installed:
+        _installed.pop().restore()
+
+
+def _initialize(original: Callable[..., None], hook: Any, /, *args: Any, **options: Any) -> None:
+    """Make any optimizer hook whose `type` asks for it a SafeOptimizerHook that keeps that hook's behaviour."""
+    wanted = options.get("type")
+    is_wanted = getattr(wanted, "__name__", wanted) == "SafeOptimizerHook"
+    if is_wanted:
+        del options["type"]
+    if not is_wanted or isinstance(hook, SafeOptimizerHook):
+        original(hook, *args, **options)
+        return
+    hook.checker = checker_from(options)
     base = type(hook)
     if base is OptimizerHook:
         base = _stock_hook_for(options)

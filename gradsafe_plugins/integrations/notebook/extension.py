@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from gradsafe_plugins.cli.options import add_settings
+from gradsafe_plugins.job.config import add_settings
 
 if TYPE_CHECKING:
     from gradsafe_plugins.integrations.notebook.checked_cell import CheckedCell

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from gradsafe_plugins.job.config import check_report_path, overridden, project_settings, settings_among, validated
 from gradsafe_plugins.job.folder import Job
-from gradsafe_plugins.job.project import checked, overridden, project_settings, settings_among
 from gradsafe_plugins.report.baseline import Baseline
 from gradsafe_plugins.report.gate import NEVER
 from gradsafe_plugins.report.roots import project_root
-from gradsafe_plugins.report.storage import check_writable
 from gradsafe_plugins.settings import Settings
 
 _OF_WHOLE_RUN = ("report_path", "baseline")
@@ -31,7 +30,7 @@ class Choices:
 
     def __init__(self, config: pytest.Config, job: Job | None) -> None:
         values = overridden(project_settings(config.rootpath), _changed_by(job))
-        values.update(checked(_flags(config)))
+        values.update(validated(_flags(config)))
         settings = settings_among(values)
         self.root = project_root(config.rootpath)
         self.gate = _gate(values)
@@ -41,9 +40,7 @@ class Choices:
         self.baseline = Baseline.read(settings.baseline) if settings.baseline else None
         settings.check_spares_baseline(self.report_path, "--gradsafe-no-baseline")
         if self.report_path is not None:
-            check_writable(self.report_path)
-            if os.fspath(self.report_path).endswith(".py"):  # as after `--gradsafe-report test_net.py`
-                raise ValueError(f"the report {self.report_path} would overwrite a program; name a .json file")
+            check_report_path(self.report_path)
         self._values = {**values, "report_path": None, "baseline": self.baseline}
         self._unmarked = Choice(replace(settings, report_path=None, baseline=self.baseline), self.gate)
 
@@ -62,7 +59,7 @@ class Choices:
                 raise ValueError("it takes enabled=True or False, fail_on and the settings, all by name")
             if not given.keys().isdisjoint(_OF_WHOLE_RUN):
                 raise ValueError(f"{' and '.join(_OF_WHOLE_RUN)} belong to the whole run")
-            values = overridden(values, checked(given))
+            values = overridden(values, validated(given))
         return Choice(settings_among(values), _gate(values)) if is_enabled else None
 
 

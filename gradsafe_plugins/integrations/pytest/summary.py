@@ -13,7 +13,7 @@ import pytest
 from gradsafe_plugins.integrations.pytest.choices import Choices
 from gradsafe_plugins.integrations.pytest.tests import ATTRIBUTE
 from gradsafe_plugins.job.folder import Job
-from gradsafe_plugins.job.verdict import hand_in
+from gradsafe_plugins.job.verdict import add_report
 from gradsafe_plugins.report.gate import brief, failing, failure_of
 from gradsafe_plugins.report.merge import merge
 from gradsafe_plugins.report.model import Checked, Report
@@ -111,7 +111,7 @@ class Summary:
         path = self._choices.report_path
         try:
             if self._job is not None and self._job.awaits_verdict:
-                hand_in(self._job.narrowed(Settings(report_path=path)), report)
+                add_report(self._job.nested(Settings(report_path=path)), report)
             elif path is not None:
                 write_report(report, path)
         except OSError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import json
 import sys
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generator
 
 import pytest
 
-from gradsafe_plugins._python.import_watch import after_import
+from gradsafe_plugins._python.import_watch import after_imports
 from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins.errors import GradSafeError
 from gradsafe_plugins.integrations.pytest.choices import Choice, Choices
@@ -97,8 +98,8 @@ class Tests:
             self.leave_torch()
         else:
             # Not imported here: a project may set CUDA_VISIBLE_DEVICES first, or not use torch at all.
-            thread = threading.get_ident()
-            self._awaiting_torch.enter_context(after_import("torch", lambda: self._start(item, choice, thread)))
+            start = functools.partial(self._start, item, choice, threading.get_ident())
+            self._awaiting_torch.enter_context(after_imports([("torch", start)]))
 
     def _start(self, item: pytest.Item, choice: Choice, thread: int) -> None:
         if threading.get_ident() != thread or not has_torch():

@@ -1,40 +1,37 @@
-"""Every Python that a job starts finds this file first on its path. It may be any Python, however old."""
+"""Python runs this file as it starts inside a job. It runs the user's own sitecustomize, and then joins the job.
 
+It is a program, which no module of gradsafe imports. A job may start any Python, so it also runs on Python 2.
+"""
+
+import atexit
 import os
 import sys
 
 _NOT_INSTALLED = "a Python without gradsafe imported torch, and was not checked: "
 
 
-def _follow_job():
-    ticket = os.environ.get("GRADSAFE_JOB")
-    if not ticket:
-        return
+def _join(job_json):
     if sys.flags.ignore_environment:  # only the .pth file can have led here
-        import atexit
+        from gradsafe_plugins.job.process import ISOLATED
 
-        from gradsafe_plugins.job.children import ISOLATED
-
-        atexit.register(_admit_to_torch, ticket, ISOLATED)
+        atexit.register(_note_if_torch_was_used, job_json, ISOLATED)
         return
     try:
-        from gradsafe_plugins.job.process import follow_until_exit
+        from gradsafe_plugins.integrations.unedited.process import join_inherited_job
     except (ImportError, SyntaxError):
-        import atexit
-
-        atexit.register(_admit_to_torch, ticket, _NOT_INSTALLED + sys.executable)
+        atexit.register(_note_if_torch_was_used, job_json, _NOT_INSTALLED + sys.executable)
     else:
-        follow_until_exit(ticket)
+        join_inherited_job(job_json)
 
 
-def _admit_to_torch(ticket, text):
+def _note_if_torch_was_used(job_json, blind_spot):
     if "torch" not in sys.modules:
         return
     import json
 
     try:
-        with open(os.path.join(json.loads(ticket)["folder"], str(os.getpid()) + ".note"), "w") as note:
-            note.write(text)
+        with open(os.path.join(json.loads(job_json)["folder"], str(os.getpid()) + ".note"), "w") as note:
+            note.write(blind_spot)
     except EnvironmentError:  # noqa: UP024
         pass  # the job is over
 
@@ -45,4 +42,5 @@ sys._gradsafe_boot = sys.modules.pop(__name__)  # Python 2 empties a module that
 try:
     import sitecustomize  # noqa: F401  The user's own. Python expects the ImportError if there is none.
 finally:
-    _follow_job()
+    if os.environ.get("GRADSAFE_JOB"):
+        _join(os.environ["GRADSAFE_JOB"])

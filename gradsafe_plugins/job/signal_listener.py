@@ -1,4 +1,4 @@
-"""A small program that runs beside the command of `gradsafe exec`, with signals blocked. See command.py."""
+"""This small program tells `gradsafe exec` which signals went to its whole process group. command.py starts it."""
 
 import os
 import shutil
