@@ -103,7 +103,7 @@ def threshold_in_the_forward():
     F.mse_loss(outputs["mask"], X).backward()
 
 
-@cut_by("grad off")
+@cut_by("disables gradients")
 def prediction_under_no_grad_beside_a_target():
     online, slow = mlp(), mlp()
     with torch.no_grad():
@@ -113,7 +113,7 @@ def prediction_under_no_grad_beside_a_target():
     (target - value[:, 0]).square().mean().backward()
 
 
-@cut_by("grad off")
+@cut_by("disables gradients")
 def method_with_a_decorator():
     class Agent:
         def __init__(self):
@@ -134,7 +134,7 @@ def method_with_a_decorator():
     agent.learn()
 
 
-@cut_by("grad off")
+@cut_by("disables gradients")
 def switch_with_the_wrong_phase():
     model, phase = mlp(), "training"
     with torch.set_grad_enabled(phase == "train"):  # cut
@@ -337,7 +337,7 @@ def numbers_kept_in_a_buffer():
     learner.learn()
 
 
-@cut_by("grad off")
+@cut_by("disables gradients")
 def copy_as_a_target_network():
     online = mlp()
     slow, optimizer = copy.deepcopy(online), torch.optim.SGD(online.parameters(), lr=0.1)

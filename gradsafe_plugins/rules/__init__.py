@@ -1,4 +1,8 @@
-"""One module a rule, named after its explanation: `stale-graph` is the class `StaleGraph` in stale_graph.py."""
+"""This package holds the rules, each of which finds one kind of fault. Read rule.py first: it shows how to add one.
+
+Each page in explanations/ has a module here: the rule `stale-graph` is the class `StaleGraph` in stale_graph.py.
+The other modules hold what several rules share. session/policy.py makes an instance of each class in `RULES`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the rules on a missing graph have in common: the choice among the cuts that were found, and their cures."""
+"""This module holds what `loss-without-graph` and `input-not-in-graph` share. A cut is a line that ends a graph."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from gradsafe_plugins.source.graph_cuts import Cut
 from gradsafe_plugins.source.places import Place, line_of
 
 _MAX_OTHERS = 3
-_KEEP_A_TENSOR = "Combine several with `torch.stack` or `sum`"
-# What happens at the line, and what to do about it.
-EXPLANATIONS = {
+_COMBINE = "Combine several tensors with `torch.stack` or `sum`"
+# Each kind of cut has its cause and its advice.
+CUT_TEXTS = {
     Cause.DETACH: (
         "this line detaches a tensor from its graph",
         "pass on the tensor itself, and keep `detach()` and `.data` for values that are logged or used as targets",
@@ -27,11 +27,11 @@ EXPLANATIONS = {
     ),
     Cause.NUMBER: (
         "this line turns a tensor into Python numbers, which have no graph",
-        f"keep it a tensor all the way to the loss, and take numbers only for logging. {_KEEP_A_TENSOR}",
+        f"keep it a tensor all the way to the loss, and take numbers only for logging. {_COMBINE}",
     ),
     Cause.NEW_TENSOR: (
         "this line makes a new tensor from the values alone",
-        f"pass on the tensor itself, and use `.to(...)` to change its dtype or device. {_KEEP_A_TENSOR}",
+        f"pass on the tensor itself, and use `.to(...)` to change its dtype or device. {_COMBINE}",
     ),
     Cause.NUMPY: (
         "this line hands the values to NumPy, which autograd cannot follow",
@@ -39,7 +39,7 @@ EXPLANATIONS = {
     ),
     Cause.DISCRETE: (
         "this line gives indices, integers or booleans, which have no gradient",
-        "give the loss the scores themselves: `cross_entropy` and `binary_cross_entropy_with_logits` take logits. "
+        "pass the scores themselves to the loss: `cross_entropy` and `binary_cross_entropy_with_logits` take logits. "
         "If a hard choice is needed, use `gumbel_softmax(..., hard=True)` or a straight-through estimator",
     ),
     Cause.SAMPLE: (
@@ -55,20 +55,19 @@ EXPLANATIONS = {
         "use the original, or run the module on its tensors with `torch.func.functional_call`",
     ),
     Cause.NO_GRAD: (
-        "this line switches grad off for the forward",
-        "run the trained part of the forward and the loss with grad on: move them out of it, "
-        "or put them under `with torch.enable_grad():`",
+        "this line disables gradients for the forward",
+        "move the trained part of the forward and the loss out of it, or put them under `with torch.enable_grad():`",
     ),
 }
 
 
-def seen_cuts(cuts: Sequence[Cut]) -> list[Cut]:
-    """Return the cuts to name. A detached target is never to blame, even if no other cut is found."""
-    return [cut for cut in cuts if cut.cause in EXPLANATIONS and not cut.seems_meant]
+def cuts_to_report(cuts: Sequence[Cut]) -> list[Cut]:
+    """Return the cuts that may be mistakes. A detached target is never one, even if no other cut is found."""
+    return [cut for cut in cuts if cut.cause in CUT_TEXTS and not cut.seems_meant]
 
 
 def leading_to(sources: Iterable[Tensor]) -> Callable[[Tensor], bool]:
-    """Return a test of whether a backward from a tensor reaches one of these."""
+    """Return a test of whether a backward from a tensor reaches one of these sources."""
     wanted = [source for source in sources if source.requires_grad]
     leaves, nodes = set(map(id, wanted)), set(roots_of(wanted))
 
@@ -80,6 +79,6 @@ def leading_to(sources: Iterable[Tensor]) -> Callable[[Tensor], bool]:
 
 
 def other_lines(places: Sequence[Place | None]) -> list[Read]:
-    """Return all but the first, for a finding to show beside its culprit."""
+    """Return the lines after the first as `Fault.victims`, so that a finding shows them below its culprit."""
     others = {line_of(place): place for place in places if place and line_of(place) != line_of(places[0])}
     return [Read(place, 0, "") for place in list(others.values())[:_MAX_OTHERS]]

@@ -1,86 +1,78 @@
-"""A clear throws away the earlier micro-batches of an accumulation."""
+"""The rule `gradient-discarded` finds a `zero_grad` that throws away the earlier micro-batches of an accumulation."""
 
 from __future__ import annotations
 
-import operator
-import weakref
+from operator import attrgetter
+from weakref import WeakKeyDictionary
 
 from gradsafe_plugins._torch.tensors import version_of
-from gradsafe_plugins.loop.events import Backward, Clip, Step
+from gradsafe_plugins.loop.events import Clip
 from gradsafe_plugins.loop.grad_uses import is_grad_mentioned, reaches_an_input
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
-from gradsafe_plugins.rules.orders import cleared_after_steps, position_of
-from gradsafe_plugins.rules.rule import Fault, Faults, Order, Rule, RunState
+from gradsafe_plugins.rules.orders import MOVED, cleared_after_steps, position_of
+from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState, Step
 from gradsafe_plugins.source.places import line_of
 from gradsafe_plugins.source.statements import statement_at
 
-_LEAST_LOST = 3  # backwards, over steps that each lose equally many; a bad batch is skipped now and then
-_MAX_SITES = 8  # each costs a search of the heap
-_discarded, _history = operator.attrgetter("discarded"), operator.attrgetter("discarded", "contributions")
+_MESSAGE = "this line threw away the gradient that {stepped} had accumulated from earlier micro-batches"
+_ADVICE = "call `zero_grad()` right after `{stepped}.step()`, not before each backward"
+_MIN_LOST = 3  # backwards, over steps that each lose equally many; a program may skip a bad batch now and then
+_MAX_SITES = 8  # each call site costs a search of the heap
+_discarded, _history = attrgetter("discarded"), attrgetter("discarded", "contributions")
 
 
 class GradientDiscarded(Rule):
-    """Looks for cleared gradient of the loss that a step applies. Where no accumulation is declared, it needs more."""
+    """This rule reports a declared accumulation at once. Otherwise, it waits for several steps that lose gradient."""
 
     def setup(self) -> None:
-        self._is_read: dict[object, bool] = {}  # by call site that has lost gradient: whether it may have had a use
-        self._versions: weakref.WeakKeyDictionary[Backward, int] = weakref.WeakKeyDictionary()  # of its weights
-        # For each optimizer: how many backwards its last step lost, and how many steps in a row did.
-        self._streaks: weakref.WeakKeyDictionary[OptimizerInfo, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._may_be_used: dict[object, bool] = {}  # by call site: the program may read the gradient that it loses
+        self._weight_versions: WeakKeyDictionary[Backward, int] = WeakKeyDictionary()
+        # For each optimizer, this counts the backwards that its last step lost, and the steps in a row that did.
+        self._streaks: WeakKeyDictionary[OptimizerInfo, tuple[int, int]] = WeakKeyDictionary()
 
-    def after_backward(self, backward: Backward, now: RunState) -> Faults:
+    def after_backward(self, backward: Backward, now: RunState) -> None:
         site = backward.identity
-        if not now.checks_order or now.accumulation_start < backward.iteration or len(self._is_read) > _MAX_SITES:
-            return ()
-        if site not in self._is_read and any(map(_lost, backward.receivers)):
-            self._is_read[site] = (
+        if not now.checks_order or now.accumulation_start < backward.iteration or len(self._may_be_used) > _MAX_SITES:
+            return
+        if site not in self._may_be_used and any(map(_lost, backward.receivers)):
+            self._may_be_used[site] = (
                 backward.retains_graph or reaches_an_input(backward, self.gradients) or is_grad_mentioned()
             )
-        if self._is_read.get(site) is False:
+        if self._may_be_used.get(site) is False:
             weights = (item.parameter for info in backward.receivers for item in info.gradients)
-            self._versions[backward] = sum(map(version_of, weights)) + self.gradients.aliases
-        return ()
+            self._weight_versions[backward] = sum(map(version_of, weights)) + self.gradients.aliases
 
     def before_step(self, step: Step, now: RunState) -> Faults:
         optimizer = step.optimizer
         if now.accumulation_start < step.iteration:
-            began, before = now.accumulation_serial, step.iteration
             lost = [
-                backward for backward in _lost(optimizer) if backward.serial > began and backward.iteration < before
+                it for it in _lost(optimizer) if it.serial > now.accumulation_serial and it.iteration < step.iteration
             ]
         else:
-            lost = self._lost_repeatedly(optimizer) if self._is_read else []
+            lost = self._lost_repeatedly(optimizer) if self._may_be_used else []
         if lost:
-            yield Fault(
-                self,
-                optimizer.last_clear or step.place,
-                "a clear threw away the gradient that {stepped} had accumulated from earlier micro-batches",
-                "clear right after `{stepped}.step()`, not before the backward",
-                {"stepped": optimizer},
-                backward=lost[0],
-                since=lost[0].serial,
-            )
+            place, first = optimizer.last_clear or step.place, lost[0]
+            yield Fault(self, place, _MESSAGE, _ADVICE, {"stepped": optimizer}, backward=first, since=first.serial)
 
     def _lost_repeatedly(self, optimizer: OptimizerInfo) -> list[Backward]:
         lost = _lost(optimizer)
-        is_used = any(backward.applied or self._is_read.get(backward.identity, True) for backward in lost)
-        have_moved = len(set(map(self._versions.get, (*lost, *optimizer.fresh_backwards()))) - {None}) > 1
-        if not lost or is_used or have_moved or _was_looked_at(optimizer, lost):
-            self._streaks.pop(optimizer, None)
+        is_used = any(backward.applied or self._may_be_used.get(backward.identity, True) for backward in lost)
+        have_moved = len(set(map(self._weight_versions.get, (*lost, *optimizer.fresh_backwards()))) - {None}) > 1
+        before, steps = self._streaks.pop(optimizer, (0, 0))
+        if not lost or is_used or have_moved or _was_inspected(optimizer, lost):
             return []
-        before, steps = self._streaks.get(optimizer, (0, 0))
         steps = steps + 1 if before == len(lost) else 1
         self._streaks[optimizer] = len(lost), steps
-        return lost if steps > 1 and steps * len(lost) >= _LEAST_LOST else []
+        return lost if steps > 1 and steps * len(lost) >= _MIN_LOST else []
 
-    def corrected_order(self, fault: Fault, actual: Order, names: dict[str, str]) -> Order:
-        if position_of("culprit", actual) is None:
+    def corrected_order(self, fault: Fault, order: Order, names: dict[str, str]) -> Order:
+        if position_of("culprit", order) is None:
             return []
-        return cleared_after_steps([item for item in actual if item.role != "culprit"], names["stepped"], "moved here")
+        return cleared_after_steps([entry for entry in order if entry.role != "culprit"], names["stepped"], MOVED)
 
 
 def _lost(optimizer: OptimizerInfo) -> list[Backward]:
-    """Oldest first. Only the loss that is applied counts: clearing what another loss left behind is right."""
+    """Return the cleared backwards of the loss that is applied, oldest first. It is right to clear another loss's."""
     lost: set[Backward] = set()
     for discarded, contributions in set(map(_history, filter(_discarded, optimizer.gradients))):
         applied = {backward.identity for backward in optimizer.fresh(contributions) if backward.place is not None}
@@ -88,12 +80,11 @@ def _lost(optimizer: OptimizerInfo) -> list[Backward]:
     return sorted(lost, key=lambda backward: backward.serial)
 
 
-def _was_looked_at(optimizer: OptimizerInfo, lost: list[Backward]) -> bool:
-    """A clip returns the norm, by which a batch may be turned down; and an edit may put the lost gradient back."""
+def _was_inspected(optimizer: OptimizerInfo, lost: list[Backward]) -> bool:
+    """Return whether the program may have rejected the gradient for the norm that a clip returned, or put it back."""
     kept = min(backward.serial for backward in optimizer.fresh_backwards())
     is_measured = any(lost[0].serial < clip.serial < kept and _is_result_used(clip) for clip in optimizer.clips)
-    is_unscaled = optimizer.unscaled_at > kept
-    is_edited = not is_unscaled and any(gradient.is_edited for gradient in optimizer.gradients)
+    is_edited = optimizer.unscaled_at <= kept and any(gradient.is_edited for gradient in optimizer.gradients)
     return is_measured or is_edited or optimizer.has_assigned_gradient()
 
 

@@ -1,13 +1,14 @@
-"""Torch refused to save an inference tensor for backward, and that ended the run."""
+"""The rule `inference-tensor-saved` explains PyTorch's error "Inference tensors cannot be saved for backward"."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
 from gradsafe_plugins.loop.events import Read
-from gradsafe_plugins.rules.refusals import refusal_in
-from gradsafe_plugins.rules.rule import Fault, Faults, Rule
+from gradsafe_plugins.rules.rule import Faults, Rule
+from gradsafe_plugins.rules.torch_errors import RaisedFault, find_error
 
+_MESSAGE = "this line must save {} for backward, but that was made under `torch.inference_mode()`"
 _ADVICE = (
     "run the code that makes it under `torch.no_grad()` instead (in Lightning, `Trainer(inference_mode=False)`), "
     "or use a `.clone()` of it. If it is a cache that validation filled, fill it under `torch.inference_mode(False)`"
@@ -15,21 +16,10 @@ _ADVICE = (
 
 
 class InferenceTensorSaved(Rule):
-    """Explains the error from its traceback. It does nothing while a run is healthy."""
+    """This rule reads the error's traceback, and does nothing while a run is healthy."""
 
     def at_error(self, error: BaseException) -> Faults:
-        refusal = refusal_in(error, "Inference tensors cannot be saved for backward")
-        if refusal is None:
-            return
-        suspect = refusal.suspect(Tensor.is_inference, telling=".")
-        subject = suspect.called("a tensor")
-        yield Fault(
-            self,
-            refusal.place,
-            f"this line must save {subject} for backward, and that was made under `torch.inference_mode()`",
-            _ADVICE,
-            victims=[Read(refusal.place, 0, "")],
-            stops=True,
-            stock_raises=True,
-            origin=suspect.origin,
-        )
+        if raised := find_error(error, "Inference tensors cannot be saved for backward"):
+            name, _, origin = raised.find_tensor(Tensor.is_inference, made_by=".")
+            message, saved = _MESSAGE.format(name or "a tensor"), Read(raised.place, 0, "")
+            yield RaisedFault(self, raised.place, message, _ADVICE, victims=[saved], origin=origin)

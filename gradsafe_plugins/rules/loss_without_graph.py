@@ -1,14 +1,15 @@
-"""A loss has no graph that leads to the weights, so torch raised, or the backward reached none of them."""
+"""The rule `loss-without-graph` finds the line at which a loss lost its connection to the weights."""
 
 from __future__ import annotations
 
 import inspect
 import itertools
-import weakref
+import traceback
 from dataclasses import replace
 from operator import attrgetter
 from types import FrameType
 from typing import Iterator, Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +18,9 @@ from torch.optim import Optimizer
 from gradsafe_plugins._python.heap import instances_of, locals_of
 from gradsafe_plugins._torch.modules import own_parameters, parameters_in
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
-from gradsafe_plugins.rules.cut_graphs import EXPLANATIONS, leading_to, other_lines, seen_cuts
-from gradsafe_plugins.rules.refusals import refusal_in
+from gradsafe_plugins.rules.cut_graphs import CUT_TEXTS, cuts_to_report, leading_to, other_lines
 from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Rule, RunState, Step, listed
+from gradsafe_plugins.rules.torch_errors import find_error
 from gradsafe_plugins.source.cutting_calls import Cause, grad_switch, switches_grad_off
 from gradsafe_plugins.source.graph_cuts import Cut, CutFinder
 from gradsafe_plugins.source.losses import losses_in, optimizer_that_follows
@@ -28,62 +29,59 @@ from gradsafe_plugins.source.places import Place
 from gradsafe_plugins.source.scopes import Expression, Scope
 from gradsafe_plugins.source.syntax import last_name
 
-_NO_GRAPH = r"element \d+ of tensors does not require grad"
 _NO_GRADIENTS = "No inf checks were recorded"
-_HAS_NONE = "the loss has no graph"
-_REACHES_NONE = "the backward reached no parameter of {stepped}"
-_LEAF = ". Making the loss require grad hides PyTorch's error, and trains nothing"
-_GRAD_IS_OFF = "the backward was called with grad switched off, or in inference mode"
-_SWITCH_ON = (
-    "run the forward, the loss and the backward under `with torch.enable_grad():`. That does not undo "
-    "inference mode, so Lightning's `validate` and `test` also need `Trainer(inference_mode=False)`"
-)
-_CHECKPOINT = "this line's reentrant checkpoint has no input that needs gradient, so it leaves out the weights inside"
-_NOT_REENTRANT = (
-    "pass `use_reentrant=False` to the checkpoint. In transformers, "
-    '`gradient_checkpointing_kwargs={"use_reentrant": False}` does that. '
-    "`model.enable_input_require_grads()` works too"
-)
+_ONLY_HIDES = ". Making the loss require grad only hides PyTorch's error, and trains nothing"
 _UNFREEZE = (
-    "leave the layers that should train out of the freezing, and check that the forward calls them (peft needs "
-    "`is_trainable=True` and `inference_mode=False`). "
-    "If it is an input that needs gradient, ask for that on the input, before the forward"
+    "do not freeze the layers that should train, and check that the forward calls them (peft needs `is_trainable=True` "
+    "and `inference_mode=False`). If you want an input's gradient, make that input require grad before the forward"
 )
-_CONSTANT = "it is the constant zero that this line makes, with nothing added to it"
-_SKIP_THE_BATCH = (
+# Each of these is a cause and its advice.
+_GRAD_IS_OFF = (
+    "the backward was called with gradients disabled, or in inference mode",
+    "run the forward, the loss and the backward under `with torch.enable_grad():`. That does not undo "
+    "inference mode, so Lightning's `validate` and `test` also need `Trainer(inference_mode=False)`",
+)
+_CHECKPOINT = (
+    "no input of this line's reentrant checkpoint requires grad, so the weights inside it get no gradient",
+    "pass `use_reentrant=False` to the checkpoint. In transformers, "
+    '`gradient_checkpointing_kwargs={"use_reentrant": False}` does that, or use `enable_input_require_grads()`',
+)
+_CONSTANT = (
+    "it is the constant zero that this line makes, with nothing added to it",
     "skip the backward and the step for such a batch, or use `prediction.sum() * 0`, which keeps the graph. "
-    "Under DDP, only the second keeps the ranks together"
+    "Under DDP, use the second, since every rank must run the backward",
 )
 _PLAIN_TENSORS = (
-    "this optimizer holds only plain tensors, which need no gradient",
+    "this optimizer holds only plain tensors, which do not require grad",
     "make each an `nn.Parameter`, and give that to both the forward and the optimizer",
 )
 _MADE_LATER = (
-    "{stepped} has no gradient to unscale: the layer that got it is made here, after the optimizer",
-    "make {stepped} after the model's last change",
+    "{stepped} has no gradient to unscale: the layer that got the gradient is made here, after the optimizer",
+    "create {stepped} after the last change to the model",
 )
 _NOTHING_TO_UNSCALE = (
-    "{stepped} has no gradient to unscale, and the source shows no line that cuts the graph",
-    "keep the order: clear, backward, step. Check that {stepped} holds the tensors that the forward uses",
+    "{stepped} has no gradient to unscale, and gradsafe found no line that cuts the graph",
+    "call `zero_grad()`, `backward()` and `step()` in that order, and check that {stepped} holds the model's tensors",
 )
-_UNSEEN = "the source does not show where it ends"
-_BISECT = "print `grad_fn` along the forward: the graph ends at the first tensor that has none"
+_UNSEEN = (
+    "gradsafe found no line that cuts it",
+    "print `grad_fn` along the forward: the graph ends at the first tensor that has none",
+)
 
 
 class LossWithoutGraph(Rule):
-    """Reads the source after the fault. A healthy run pays for a look at one flag."""
+    """This rule reads the source once PyTorch has raised, or once an optimizer steps that no backward has reached."""
 
     def setup(self) -> None:
         self._latest: Backward | None = None
         self._grad_was_off = False
-        self._verdicts: weakref.WeakKeyDictionary[OptimizerInfo, Fault | None] = weakref.WeakKeyDictionary()
+        self._warnings: WeakKeyDictionary[OptimizerInfo, Fault] = WeakKeyDictionary()
 
-    def after_backward(self, backward: Backward, now: RunState) -> Faults:
+    def after_backward(self, backward: Backward, now: RunState) -> None:
         self._latest, self._grad_was_off = backward, not torch.is_grad_enabled() or torch.is_inference_mode_enabled()
-        return ()
 
     def before_step(self, step: Step, now: RunState) -> Faults:
-        """A backward that serves an input, or one stage of a pipeline, is followed by one that reaches the weights."""
+        """Warn only at the step, since a backward for an input or a pipeline stage precedes one for the weights."""
         optimizer, backward = step.optimizer, self._latest
         if optimizer.got_gradient or backward is None or backward.receivers or not backward.accumulates:
             return ()
@@ -91,23 +89,20 @@ class LossWithoutGraph(Rule):
             return ()
         if any(parameter.grad is not None for parameter in optimizer.parameters()):
             return ()
-        if optimizer not in self._verdicts:
-            fault = self._explain(_REACHES_NONE, [(frame, frame.f_lineno) for frame in _running_frames()], optimizer)
-            self._verdicts[optimizer] = replace(fault, advice=fault.advice + _LEAF) if fault.culprit else None
-        verdict, overruled = self._verdicts[optimizer], [("step-without-gradient", step.place)]
-        if verdict is None:
-            return ()
-        return [replace(verdict, optimizers={"stepped": optimizer}, overrules=overruled, only_warns=True)]
+        if optimizer not in self._warnings:
+            fault = self._explain(list(traceback.walk_stack(inspect.currentframe())), optimizer)
+            self._warnings[optimizer] = replace(fault, advice=fault.advice + _ONLY_HIDES, only_warns=True)
+        fault, overruled = self._warnings[optimizer], [("step-without-gradient", step.place)]
+        return [replace(fault, optimizers={"stepped": optimizer}, overrules=overruled)] if fault.culprit else ()
 
     def at_error(self, error: BaseException) -> Faults:
-        if refusal := refusal_in(error, _NO_GRAPH):
-            is_zero = any(map(_is_zero, refusal.given_to_autograd("tensors")))
-            fault = self._explain(_HAS_NONE, refusal.passed, None, refusal.given_to_autograd("inputs"), is_zero)
-        elif (refusal := refusal_in(error, _NO_GRADIENTS, AssertionError)) and (found := refusal.variables(Optimizer)):
+        if raised := find_error(error, r"element \d+ of tensors does not require grad"):
+            is_zero = any(map(_is_zero, raised.given_to_autograd("tensors")))
+            fault = self._explain(raised.frames, None, raised.given_to_autograd("inputs"), is_zero)
+        elif (raised := find_error(error, _NO_GRADIENTS, AssertionError)) and (found := raised.variables(Optimizer)):
             info = self.gradients.info(found[0])
-            is_zero = any(_is_zero(locals_of(frame).get("loss")) for frame, _ in refusal.passed)
-            fault = self._explain(_REACHES_NONE, refusal.passed, info, is_zero=is_zero)
-            fault.optimizers = {"stepped": info}
+            is_zero = any(_is_zero(locals_of(frame).get("loss")) for frame, _ in raised.frames)
+            fault = replace(self._explain(raised.frames, info, is_zero=is_zero), optimizers={"stepped": info})
             if fault.culprit is None:
                 fault.culprit = self._layer_made_after(info)
                 fault.message, fault.advice = _MADE_LATER if fault.culprit else _NOTHING_TO_UNSCALE
@@ -117,17 +112,17 @@ class LossWithoutGraph(Rule):
 
     def _explain(
         self,
-        fact: str,
-        frames: Sequence[tuple[FrameType, int]],
-        optimizer: OptimizerInfo | None,
+        frames: list[tuple[FrameType, int]],
+        info: OptimizerInfo | None,
         inputs: Sequence[Tensor] = (),
         is_zero: bool = False,
     ) -> Fault:
-        """Only a cut on the way from what the backward is for can be to blame: its inputs, or else its optimizer's."""
+        """Look for a cut between the loss and what the backward is for: its inputs, or the optimizer's parameters."""
+        fact = "the backward reached no parameter of {stepped}" if info else "the loss has no graph"
         scopes = Scope.of_frames(frames)
-        if optimizer is None and not inputs and (following := optimizer_that_follows(scopes)):
-            optimizer = self.gradients.info(following)
-        sources = list(inputs) or (optimizer.parameters() if optimizer else [])
+        if info is None and not inputs and (following := optimizer_that_follows(scopes)):
+            info = self.gradients.info(following)
+        sources = list(inputs) or (info.parameters() if info else [])
         tests = [leading_to(sources)] if sources else [leading_to(self._optimized()), attrgetter("requires_grad")]
         cuts: list[Cut] = []
         for test, (start, keys) in itertools.product(tests, losses_in(scopes, [frame for frame, _ in frames])):
@@ -136,45 +131,37 @@ class LossWithoutGraph(Rule):
             cuts = found or cuts
             if any(cut.cause not in (Cause.UNSEEN, Cause.FROZEN) for cut in found):
                 break
-        places, cause, advice = next(self._causes(cuts, scopes, optimizer))
-        unseen = next((cut.place for cut in cuts if cut.cause is Cause.UNSEEN), None)
-        return Fault(
-            self,
-            next(iter(places), None),
-            f"{fact}: {cause}",
-            advice,
-            victims=other_lines(places),
-            backward=self._latest,
-            origin=None if places else unseen,
-        )
+        places, cause, advice = self._diagnose(cuts, scopes, info)
+        origin = None if places else next((cut.place for cut in cuts if cut.cause is Cause.UNSEEN), None)
+        culprit, message = next(iter(places), None), f"{fact}: {cause}"
+        return Fault(self, culprit, message, advice, victims=other_lines(places), backward=self._latest, origin=origin)
 
-    def _causes(
-        self, cuts: list[Cut], scopes: list[Scope], optimizer: OptimizerInfo | None
-    ) -> Iterator[tuple[Sequence[Place | None], str, str]]:
-        """Yield the lines, the cause and the cure of each explanation, the most certain first."""
-        seen = seen_cuts(cuts)
+    def _diagnose(
+        self, cuts: list[Cut], scopes: list[Scope], info: OptimizerInfo | None
+    ) -> tuple[Sequence[Place | None], str, str]:
+        """Return the lines, the cause and the advice of the most certain explanation."""
+        seen = cuts_to_report(cuts)
         if seen and seen[0].is_sure and (seen[0].cause is Cause.NO_GRAD or not self._grad_was_off):
-            yield [cut.place for cut in seen], *EXPLANATIONS[seen[0].cause]
+            return [cut.place for cut in seen], *CUT_TEXTS[seen[0].cause]
         if self._grad_was_off:
-            yield [switch.place for switch in _switches(scopes)][:1], _GRAD_IS_OFF, _SWITCH_ON
+            return [switch.place for switch in _grad_switches(scopes)][:1], *_GRAD_IS_OFF
         if zeros := [cut.place for cut in cuts if cut.cause is Cause.CONSTANT]:
-            yield zeros, _CONSTANT, _SKIP_THE_BATCH
-        checkpoints = self.loop.wiring.checkpointed()
-        places = [place for held, place, _ in checkpoints if any(item.requires_grad for item in parameters_in(held))]
-        if places:
-            yield [checkpoints_line(places[0], scopes)], _CHECKPOINT, _NOT_REENTRANT
+            return zeros, *_CONSTANT
+        for module, place, _ in self.loop.wiring.checkpointed():
+            if any(parameter.requires_grad for parameter in parameters_in(module)):
+                return [checkpoints_line(place, scopes)], *_CHECKPOINT
         if seen:
-            yield [cut.place for cut in seen], *EXPLANATIONS[seen[0].cause]
-        is_plain = optimizer and all(type(item) is Tensor and not item.requires_grad for item in optimizer.parameters())
-        if optimizer and is_plain and self._latest and self._latest.failure:
-            yield [optimizer.created], *_PLAIN_TENSORS
+            return [cut.place for cut in seen], *CUT_TEXTS[seen[0].cause]
+        is_plain = info and all(type(item) is Tensor and not item.requires_grad for item in info.parameters())
+        if info and is_plain and self._latest and self._latest.failure:
+            return [info.created], *_PLAIN_TENSORS
         frozen = [cut.module for cut in cuts if cut.module is not None and not cut.seems_meant]
         if frozen and all(cut.cause is not Cause.UNSEEN for cut in cuts):
             parameters = {id(parameter) for module in frozen for parameter in parameters_in(module)}
             lines = lines_that_froze(parameters.intersection(map(id, self._optimized())) or parameters, scopes)
             names = listed(list(dict.fromkeys(map(self.loop.wiring.name_of, frozen))))
-            yield [line.place for line in lines], f"every layer on the way to it is frozen ({names})", _UNFREEZE
-        yield [], _UNSEEN, _BISECT
+            return [line.place for line in lines], f"every layer on the way to it is frozen ({names})", _UNFREEZE
+        return [], *_UNSEEN
 
     def _optimized(self) -> list[Tensor]:
         return [parameter for info in list(self.gradients.optimizers.values()) for parameter in info.parameters()]
@@ -189,17 +176,10 @@ def _is_zero(loss: object) -> bool:
     return isinstance(loss, Tensor) and loss.numel() == 1 and not loss.any()
 
 
-def _running_frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame is not None and (frame := frame.f_back) is not None:
-        yield frame
-
-
-def _switches(scopes: list[Scope]) -> Iterator[Expression]:
-    """Yield the blocks and decorators around the backward that switch grad off, and then the bare calls that do."""
+def _grad_switches(scopes: list[Scope]) -> Iterator[Expression]:
+    """Yield the blocks and decorators around the backward that disable gradients, and then the bare calls that do."""
     for scope in scopes:
-        switch = scope.current and grad_switch(Expression(scope.current.node, scope.current, scope))
-        if switch:
+        if switch := scope.current and grad_switch(Expression(scope.current.node, scope.current, scope)):
             yield switch[0]
     for scope in scopes:
         for call in reversed(list(scope.calls_so_far(depth=2))):

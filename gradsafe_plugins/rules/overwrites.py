@@ -1,36 +1,40 @@
-"""Helpers for the two rules about overwritten tensors."""
+"""This module holds what `saved-tensor-mutated` and `step-before-backward` share, since both report an overwrite."""
 
 from __future__ import annotations
 
 from gradsafe_plugins.loop.events import Backward, Read, Write
+from gradsafe_plugins.rules.rule import Fault
 
-_BEFORE_LOSS = "; it cannot be repaired: "
-# The advice where weights move between two backwards that both train them.
-SHARPNESS = (
+_CANNOT_REPAIR = "; it cannot be repaired: "
+# This is the advice where the weights move between two backwards that both train them.
+SAM_ADVICE = (
     "run the forward again after this {0}, if that loss is meant to see the moved weights, as in sharpness-aware "
-    "training (SAM). A copy of the old weights, which is all that a repair or a clone gives, takes the gradient as if "
-    "they had not moved: that turns SAM into plain SGD, with no sharpness term. "
-    "If the old weights are meant, make the {0} after that backward"
+    "training (SAM). gradsafe's repair, like a clone, takes the gradient at the old weights, which turns SAM into "
+    "plain SGD. If you do want the old weights, move the {0} after that backward"
 )
 
 
-def by_culprit(backward: Backward, steps: bool) -> list[tuple[Write, list[Read]]]:
-    """The reads of what steps, or other writes, overwrote: one group for each guilty line."""
+def reads_by_line(backward: Backward, by_steps: bool) -> list[tuple[Write, list[Read]]]:
+    """Group the overwritten tensors that a backward read by the line that wrote them, for steps or for other writes."""
     groups: dict[object, tuple[Write, list[Read]]] = {}
     for read in backward.reads:
-        if read.write is not None and (read.write.step is not None) == steps:
+        if read.write is not None and (read.write.step is not None) == by_steps:
             groups.setdefault(read.culprit, (read.write, []))[1].append(read)
     return list(groups.values())
 
 
-def loss_among(reads: list[Read]) -> str:
+def reason_to_stop(reads: list[Read]) -> str:
+    """Return why one of these reads cannot be repaired, or "" if all can."""
     return next((read.loss for read in reads if read.loss), "")
 
 
-def with_loss(message: str, reads: list[Read]) -> str:
-    loss = loss_among(reads)
-    return f"{message}{_BEFORE_LOSS}{loss}" if loss else message
+def with_reads(fault: Fault, reads: list[Read]) -> Fault:
+    """Add these reads to the fault, and make it stop the run if one of them cannot be repaired."""
+    fault.victims, fault.stock_raises = reads, any(read.stock_raises for read in reads)
+    if reason := reason_to_stop(reads):
+        fault.message, fault.stops = f"{fault.message}{_CANNOT_REPAIR}{reason}", True
+    return fault
 
 
 def without_reason_to_stop(message: str) -> str:
-    return message.partition(_BEFORE_LOSS)[0]
+    return message.partition(_CANNOT_REPAIR)[0]

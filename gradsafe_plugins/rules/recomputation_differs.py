@@ -1,4 +1,4 @@
-"""A checkpoint's recomputation gives other values or shapes than its forward."""
+"""The rule `recomputation-differs` finds a checkpoint whose recomputation does not reproduce its forward."""
 
 from __future__ import annotations
 
@@ -13,22 +13,17 @@ _IF_WRITTEN = "a checkpointed function runs twice, so make this write after back
 
 
 class RecomputationDiffers(Rule):
-    """Reports each checkpoint, or each write that makes one differ."""
+    """This rule reports the write that made a recomputation differ, or the checkpoint if no write was seen."""
 
     def after_backward(self, backward: Backward, now: RunState) -> Faults:
-        if not backward.differences or backward.has_lost_values:  # that finding names the cause
+        if not backward.differences or backward.has_lost_values:  # the finding for that write names the cause
             return
         firsts = {line_of(it.first.write.place if it.first.write else it.checkpoint): it for it in backward.differences}
         reported = {read.culprit for read in backward.faulty_reads}
         for checkpoint, first, detail in (difference for line, difference in firsts.items() if line not in reported):
-            yield Fault(
-                self,
-                first.write.place if first.write else checkpoint,
-                f"the recomputation of a checkpoint {detail}, so the gradient is not that of the loss",
-                _IF_WRITTEN if first.write else _ADVICE,
-                operation=first.write.operation if first.write else None,
-                victims=[first],
-                backward=backward,
-                stops=True,
-                stock_raises=bool(backward.failure),
-            )
+            message = f"the recomputation of a checkpoint {detail}, so the gradient does not belong to the loss"
+            fault = Fault(self, checkpoint, message, _ADVICE, victims=[first], backward=backward, stops=True)
+            fault.stock_raises = bool(backward.failure)
+            if first.write:
+                fault.culprit, fault.operation, fault.advice = first.write.place, first.write.operation, _IF_WRITTEN
+            yield fault

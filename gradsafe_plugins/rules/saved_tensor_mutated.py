@@ -1,4 +1,4 @@
-"""A tensor saved for backward is overwritten, and a backward then reads it."""
+"""The rule `saved-tensor-mutated` reports a write to a tensor that autograd has saved and a backward then reads."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gradsafe_plugins._torch.entry_points import COLLECTIVE, POINTER, TRITON
 from gradsafe_plugins._torch.tensors import describe, storage_key
 from gradsafe_plugins.loop.events import LOST_UNHOOKED, Backward, Read, Write
 from gradsafe_plugins.loop.graph import children, leaf_of, leaves_in, roots_of
-from gradsafe_plugins.rules.overwrites import SHARPNESS, by_culprit, loss_among, with_loss
+from gradsafe_plugins.rules.overwrites import SAM_ADVICE, reads_by_line, reason_to_stop, with_reads
 from gradsafe_plugins.rules.rule import Fault, Faults, Rule, RunState
 from gradsafe_plugins.source.places import Line, line_of, source_of
 
@@ -21,18 +21,18 @@ _SYMBOLS = dict(add="+", sub="-", mul="*", div="/", truediv="/", floordiv="//", 
 _ADVICE = {
     "data": "use a copy (`.clone()`) in the forward pass, or assign `.data` after backward",
     "numpy": "clone the tensor where it is saved, so that backward keeps values that NumPy cannot reach",
-    "buffer broadcast": "pass `broadcast_buffers=False` to DistributedDataParallel, or run one forward a backward",
+    "buffer broadcast": "pass `broadcast_buffers=False` to DDP, or run one forward per backward",
     "embedding_renorm_": "`max_norm` rewrites the weight at each lookup: use `weight.clone()` in the earlier operation",
 }
 _UNKNOWN_WRITER = (
-    "clone the tensor where it is used. The writer is one that gradsafe cannot intercept, such as a C++ extension, "
-    "a NumPy alias or a function that was put in a variable; look between the two lines above"
+    "clone the tensor where it is used. The write comes between the two lines above, from code that gradsafe cannot "
+    "intercept, such as a C++ extension, NumPy, or an in-place function that was stored in a variable"
 )
 _IF_UNHOOKED = (
     "to have the write named and repaired, leave `always_on` at True, and start the checker before the forward pass "
     "and before the thread that runs it"
 )
-_IF_KERNEL = "hand this code a clone of the tensor, or have it write to a new one"
+_IF_KERNEL = "give this code a clone of the tensor, or have it write to a new one"
 _OTHER_FORMS = {
     "__setitem__": "`x = x.clone()` before the write",
     "out=": "dropping `out=` and keeping the result",
@@ -47,50 +47,42 @@ _NO_COPY = (
 )
 _IF_TARGET = (
     "these weights are in no optimizer. If they are a target network's or a teacher's, run its forward under "
-    "`torch.no_grad()`: its output is then a constant, and {}. If they need gradient, write to them after backward"
+    "`torch.no_grad()`: its output is then a constant, and {}. If that gradient is needed, write to them after backward"
 )
 _NOTHING_LOST = "no optimizer loses any gradient"
-_CUTS_TRAINED = "the trained weights that feed it lose their gradient through it, which writing after backward keeps"
-_MAX_CULPRITS = 256
+_CUTS_TRAINED = "the trained layers before it get no gradient through it"
+_MAX_LINES = 256
 
 
 class SavedTensorMutated(Rule):
-    """Reports each line, other than a step, whose write a backward met."""
+    """This rule only reports and advises: saved/tensors.py finds the write, and gives backward the old values."""
 
     def setup(self) -> None:
-        self._for_weights: dict[object, str] = {}  # by culprit, so that a repaired run walks the graph only once
+        self._for_weights: dict[object, str] = {}  # by line, so that a repaired run walks the graph only once
 
     def after_backward(self, backward: Backward, now: RunState) -> Faults:
-        for write, reads in by_culprit(backward, steps=False):
-            needer = f"{reads[0].operation} saved" if reads[0].operation else "was saved for backward"
+        for write, reads in reads_by_line(backward, by_steps=False):
+            saver = f"{reads[0].operation} saved" if reads[0].operation else "was saved for backward"
             is_compiled = write.compiled or any(read.operation == COMPILED_NODE for read in reads)
-            culprit = reads[0].culprit
-            if culprit not in self._for_weights and len(self._for_weights) < _MAX_CULPRITS:
-                self._for_weights[culprit] = self._advice_for_weights(write, reads, backward)
+            line = reads[0].culprit
+            if line not in self._for_weights and len(self._for_weights) < _MAX_LINES:
+                self._for_weights[line] = self._advice_for_weights(write, reads, backward)
             usual = _advice(write.operation, reads[0].versionless, line_of(write.place), is_compiled)
-            advice = self._for_weights.get(culprit) or usual
-            yield Fault(
-                self,
-                write.place,
-                with_loss(f"a tensor that {needer} was overwritten before backward read it", reads),
-                _IF_UNHOOKED if loss_among(reads) == LOST_UNHOOKED else advice,
-                operation=write.operation or None,
-                victims=reads,
-                backward=backward,
-                stops=bool(loss_among(reads)),
-                stock_raises=any(read.stock_raises for read in reads),
-            )
+            advice = _IF_UNHOOKED if reason_to_stop(reads) == LOST_UNHOOKED else self._for_weights.get(line) or usual
+            message = f"a tensor that {saver} was overwritten before backward read it"
+            fault = Fault(self, write.place, message, advice, operation=write.operation or None, backward=backward)
+            yield with_reads(fault, reads)
 
     def _advice_for_weights(self, write: Write, reads: list[Read], backward: Backward) -> str:
-        """For a target network's update and for an ascent between two backwards, where a clone is not what is meant."""
+        """Return the advice for a target network's update or a SAM step, where a clone would be wrong, or nothing."""
         weights = _overwritten_weights(write, reads)
         if not weights or write.operation == "embedding_renorm_" or "clamp" in write.operation:
             return ""
         owners = {owner for gradient in self.gradients.all_of(weights) for owner in gradient.owners}
         reached = self.loop.origins.trainers(roots_of(backward.outputs))
         if not owners:
-            is_fed = self.loop.origins.trainers([read.node for read in reads if read.node is not None])
-            return _IF_TARGET.format(_CUTS_TRAINED if is_fed else _NOTHING_LOST) if reached else ""
+            feeds_it = self.loop.origins.trainers([read.node for read in reads if read.node is not None])
+            return _IF_TARGET.format(_CUTS_TRAINED if feeds_it else _NOTHING_LOST) if reached else ""
         last_step = max(owner.used_at for owner in owners)
         earlier = [
             other
@@ -102,7 +94,7 @@ class SavedTensorMutated(Rule):
         # A loss that also reaches other optimizers is meant for these weights if it replaces their gradient.
         kept = {other for gradient in self.gradients.all_of(weights) for other in gradient.contributions}
         is_ascent = any(reached <= owners or (other.accumulates and other not in kept) for other in earlier)
-        return SHARPNESS.format("write") if is_ascent else ""
+        return SAM_ADVICE.format("write") if is_ascent else ""
 
 
 def _overwritten_weights(write: Write, reads: list[Read]) -> list[Tensor]:
@@ -131,7 +123,7 @@ def _advice(operation: str, versionless: bool, line: Line | None, is_compiled: b
     if not operation:
         return _UNKNOWN_WRITER
     if is_hidden:
-        return f"{_KEEPS_THE_WRITE}, or write after backward. A write through `.data` is hidden, not harmless"
+        return f"{_KEEPS_THE_WRITE}, or write after backward. `.data` only hides the write from PyTorch"
     return (
         f"{_KEEPS_THE_WRITE}; {_out_of_place(operation, line)} {_ONLY_IF_UNSHARED}. "
         "`gradsafe fix` checks such edits and prints the diff"

@@ -1,4 +1,4 @@
-"""A GradScaler refused the gradients of float16 parameters, and that ended the run."""
+"""The rule `scaler-needs-float32` explains a GradScaler's error "Attempting to unscale FP16 gradients"."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from torch.optim import Optimizer
 
 from gradsafe_plugins.report.phrases import counted
 from gradsafe_plugins.rules.cut_graphs import other_lines
-from gradsafe_plugins.rules.refusals import refusal_in
-from gradsafe_plugins.rules.rule import Fault, Faults, Rule, listed
+from gradsafe_plugins.rules.rule import Faults, Rule, listed
+from gradsafe_plugins.rules.torch_errors import RaisedFault, find_error
 from gradsafe_plugins.source.module_changes import lines_that_cast
 from gradsafe_plugins.source.module_tree import ModuleTree
-from gradsafe_plugins.source.scopes import Scope
 
 _ADVICE = (
     "keep the trained parameters in float32, and leave the casting to `autocast`. Frozen parts may stay in float16, so "
@@ -20,28 +19,18 @@ _ADVICE = (
 
 
 class ScalerNeedsFloat32(Rule):
-    """Explains the error from its traceback. It does nothing while a run is healthy."""
+    """This rule reads the error's traceback, and does nothing while a run is healthy."""
 
     def at_error(self, error: BaseException) -> Faults:
-        refusal = refusal_in(error, "Attempting to unscale FP16 gradients", ValueError)
-        optimizer = None if refusal is None else next(iter(refusal.variables(Optimizer)), None)
-        if refusal is None or optimizer is None:
+        raised = find_error(error, "Attempting to unscale FP16 gradients", ValueError)
+        if raised is None or not (optimizers := raised.variables(Optimizer)):
             return
-        info, tree = self.gradients.info(optimizer), ModuleTree()
+        info, tree = self.gradients.info(optimizers[0]), ModuleTree()
         halves = [id(item) for item in info.parameters() if item.grad is not None and item.grad.dtype == torch.float16]
         names = list(tree.groups([key for key in halves if key in tree.owners], self.loop.wiring.name_of))
-        scopes = Scope.of_frames(refusal.passed)
-        places = [line.place for line in lines_that_cast(set(halves), scopes)]
+        places = [line.place for line in lines_that_cast(set(halves), raised.scopes())]
         subject = counted(len(halves), "float16 parameter") + (f" ({listed(names)})" if names else "")
-        cause = "their dtype comes from this line" if places else "the source does not show the cast"
-        yield Fault(
-            self,
-            next(iter(places), None),
-            f"a GradScaler cannot unscale float16 gradients, and {{stepped}} trains {subject}: {cause}",
-            _ADVICE,
-            {"stepped": info},
-            victims=other_lines(places),
-            stops=True,
-            stock_raises=True,
-            origin=None if places else info.created,
-        )
+        cause = "their dtype comes from this line" if places else "gradsafe found no line that casts them"
+        message = f"a GradScaler cannot unscale float16 gradients, and {{stepped}} trains {subject}: {cause}"
+        cast, origin = (places[0], None) if places else (None, info.created)
+        yield RaisedFault(self, cast, message, _ADVICE, {"stepped": info}, victims=other_lines(places), origin=origin)

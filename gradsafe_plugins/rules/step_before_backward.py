@@ -1,85 +1,76 @@
-"""An optimizer step overwrites weights that a later backward reads."""
+"""The rule `step-before-backward` reports an optimizer step that overwrites weights which a later backward reads."""
 
 from __future__ import annotations
 
-import weakref
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from gradsafe_plugins._torch.saved_tensors import saves_tensors
 from gradsafe_plugins.loop.graph import children, leaf_of
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.loop.routes import Route, Routes
 from gradsafe_plugins.loop.shards import LOST_SHARDED
-from gradsafe_plugins.rules.orders import EventEntry, only_for, without_roles
-from gradsafe_plugins.rules.overwrites import SHARPNESS, by_culprit, loss_among, with_loss
+from gradsafe_plugins.rules.orders import MOVED, EventEntry, inputs_note
+from gradsafe_plugins.rules.overwrites import SAM_ADVICE, reads_by_line, reason_to_stop, with_reads
 from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState, Step
 
+_MESSAGE = "{stepped}.step() overwrote weights that a later backward still needed"
 # `inputs=` and `autograd.grad`, which the other advice relies on, do not work on sharded weights.
 _IF_SHARDED = "run the forward again after the step, or run every backward that reads these weights before it"
 _AGAIN = (
     ". Or run the forward again after the step, as SAC and most GANs do: "
-    "that gives another gradient, taken at the updated weights"
+    "that gives a different gradient, taken at the updated weights"
 )
 _RESTRICT = (
-    "run that backward before {stepped}.step(), and restrict it with `inputs=` to the parameters it is meant for: "
-    "moving the step alone would add that loss to {stepped}'s gradient"
+    "run that backward before {stepped}.step(), and restrict it with `inputs=` to the parameters it should train: "
+    "without `inputs=`, {stepped} would apply that loss's gradient too"
 )
 _DETACH = (
-    "if that loss is not meant to train {stepped}'s network, as with another agent or a generator, give it a "
-    "`.detach()` of that network's output, which takes only that network's gradient away. Or "
+    "if that loss is not meant to train {stepped}'s network, as with another agent or a generator, compute it "
+    "from a `.detach()` of that network's output; the other networks get the same gradient as before. Or "
 )
 _BY_HAND = (
     "the optimizers share parameters, so take each one's gradients with `torch.autograd.grad` before any "
     "step; then assign `.grad` and step, one optimizer at a time"
 )
-_MOVED = "moved here"
 
 
 class _Facts(NamedTuple):
-    """What the corrected order needs to know about a backward that met early steps, once its graph is gone."""
+    """The corrected order needs these facts about a backward that came after steps, when its graph is already gone."""
 
     steps: list[Step]  # oldest first
-    can_move: bool  # as far as the timeline shows nothing against it
+    can_move: bool  # nothing that the order of events leaves out depends on where the steps are
     has_new_forward: bool  # a part of its graph is younger than the steps, so a forward in between is its own
     shares_graph: bool  # a backward since then has retained a graph, which may be a part of this one
     has_checkpoint: bool
 
 
 class StepBeforeBackward(Rule):
-    """Reports each step whose update a backward met."""
+    """This rule only reports and advises: saved/tensors.py finds the step, and gives backward the old weights."""
 
     def setup(self) -> None:
         self._routes = Routes(self.gradients, self.loop.origins)
-        self._facts: weakref.WeakKeyDictionary[Backward, _Facts] = weakref.WeakKeyDictionary()
+        self._facts: WeakKeyDictionary[Backward, _Facts] = WeakKeyDictionary()
 
     def after_backward(self, backward: Backward, now: RunState) -> Faults:
-        for write, reads in by_culprit(backward, steps=True):
+        for write, reads in reads_by_line(backward, by_steps=True):
             step, route = write.step, self._routes.of(backward)
             assert step is not None
             if backward not in self._facts:
-                self._facts[backward] = self._study(backward, route)
-            yield Fault(
-                self,
-                step.place,
-                with_loss("{stepped}.step() overwrote weights that a later backward still needed", reads),
-                _IF_SHARDED if loss_among(reads) == LOST_SHARDED else _advice(step.optimizer, backward, route),
-                {"stepped": step.optimizer},
-                operation="step",
-                victims=reads,
-                backward=backward,
-                since=min(read.serial for read in reads) or step.serial,
-                stops=bool(loss_among(reads)),
-                stock_raises=any(read.stock_raises for read in reads),
-            )
+                self._facts[backward] = self._gather_facts(backward, route)
+            advice = _IF_SHARDED if reason_to_stop(reads) == LOST_SHARDED else _advice(step.optimizer, backward, route)
+            roles, since = {"stepped": step.optimizer}, min(read.serial for read in reads) or step.serial
+            fault = Fault(self, step.place, _MESSAGE, advice, roles, operation="step", backward=backward, since=since)
+            yield with_reads(fault, reads)
 
-    def _study(self, backward: Backward, route: Route) -> _Facts:
-        guilty = {read.write.step for read in backward.reads if read.write and read.write.step}
-        steps, stepped = sorted(guilty, key=lambda step: step.serial), {step.optimizer for step in guilty}
+    def _gather_facts(self, backward: Backward, route: Route) -> _Facts:
+        early = {read.write.step for read in backward.reads if read.write and read.write.step}
+        steps, stepped = sorted(early, key=lambda step: step.serial), {step.optimizer for step in early}
         new = self.loop.origins.made_since(backward, steps[0].serial)
         inputs = (leaf_of(child) for node in new for child in children(node))
         used_since = self.gradients.all_of(leaf for leaf in inputs if leaf is not None)
-        is_pinned = (
+        must_stay = (
             any(step.has_closure for step in steps)
             or any(not stepped.isdisjoint(gradient.owners) for gradient in used_since)  # it also uses the new weights
             or any(len(set(gradient.owners)) > 1 for info in stepped for gradient in info.gradients)
@@ -88,11 +79,11 @@ class StepBeforeBackward(Rule):
         is_new = any(map(saves_tensors, map(type, new)))
         recent = list(self.loop.origins.recent)
         is_shared = any(other.retains_graph and steps[0].serial < other.serial for _, other in recent)
-        return _Facts(steps, not is_pinned, is_new, is_shared, route.has_checkpoint)
+        return _Facts(steps, not must_stay, is_new, is_shared, route.has_checkpoint)
 
-    def corrected_order(self, fault: Fault, actual: Order, names: dict[str, str]) -> Order:
-        """An order in which each step applies the gradient that it does in the repaired run."""
-        order, backward = without_roles(actual), fault.backward
+    def corrected_order(self, fault: Fault, order: Order, names: dict[str, str]) -> Order:
+        """Return an order in which each step applies the gradient that it does in the repaired run."""
+        backward = fault.backward
         if backward is None or fault.advice == _IF_SHARDED or not self._facts[backward].can_move:
             return []
         steps, _, has_new_forward, shares_graph, has_checkpoint = self._facts[backward]
@@ -101,18 +92,18 @@ class StepBeforeBackward(Rule):
             early, at = _position(step, order), _position(backward, order)
             if early is None or at is None:
                 return []
-            entry, needer = order[early], order[at]
-            assert isinstance(needer, EventEntry)
+            entry, reader = order[early], order[at]
+            assert isinstance(reader, EventEntry)
             if early > at:
                 continue
             if not has_new_forward and any(it.kind == "forward" for it in order[early:at]):
                 return []  # it is another loss's, and may be meant to see the new weights
-            users = {info: name for info, name in needer.named.items() if info not in stale and _keeps(info, backward)}
-            kept = [name for name in needer.optimizers if name in users.values()]
-            if needer.optimizers and not kept:
+            users = {info: name for info, name in reader.named.items() if info not in stale and _keeps(info, backward)}
+            kept = [name for name in reader.optimizers if name in users.values()]
+            if reader.optimizers and not kept:
                 return []
-            if kept != needer.optimizers or (fault.stops and backward.accumulates and not kept):
-                order[at] = replace(needer, optimizers=kept, note=only_for(kept, has_checkpoint))
+            if kept != reader.optimizers or (fault.stops and backward.accumulates and not kept):
+                order[at] = replace(reader, optimizers=kept, note=inputs_note(kept, has_checkpoint))
             moved = _with_step_later(order[early : at + 1], entry.optimizers[0])
             if not moved and users and all(info.last_clear for info in users):
                 moved = _with_backward_earlier(order[early : at + 1], shares_graph and not backward.retains_graph)
@@ -123,7 +114,7 @@ class StepBeforeBackward(Rule):
 
 
 def _was_cleared_unseen(info: OptimizerInfo) -> bool:
-    """By hand, since its step, which the timeline does not show."""
+    """Return whether the gradient was cleared by hand since the step, which the order of events does not show."""
     applied = (old.applied for mix in info.distinct_contributions() for old in mix)
     return info.last_clear is None and not any(info in optimizers for optimizers in applied)
 
@@ -137,31 +128,31 @@ def _position(event: Step | Backward, order: Order) -> int | None:
 
 
 def _split(entries: Order, names: list[str]) -> tuple[Order, Order]:
-    """Return what concerns these optimizers, and the rest. A clear of several may be in both."""
+    """Return the entries of these optimizers, and the rest. A `zero_grad` of several may be in both."""
     theirs, rest = [], []
     for entry in entries:
         own = [name for name in entry.optimizers if name in names]
         others = [name for name in entry.optimizers if name not in names]
         if own:
-            theirs.append(replace(entry, optimizers=own, note=entry.note or _MOVED))
+            theirs.append(replace(entry, optimizers=own, note=entry.note or MOVED))
         if others or not own:
             rest.append(replace(entry, optimizers=others))
     return theirs, rest
 
 
 def _with_step_later(entries: Order, name: str) -> Order:
-    """Move the first entry, with its clears, behind the last. Nothing in between may work on its gradient."""
+    """Move the first entry, with its `zero_grad`, after the last. Return [] if anything between uses its gradient."""
     moved, rest = _split(entries, [name])
     return [*rest, *moved] if all(entry.kind == "clear" for entry in moved[1:]) else []
 
 
 def _with_backward_earlier(entries: Order, must_retain: bool) -> Order:
-    """Move the last entry, with its clears, before the first. Its loss must be ready by then."""
+    """Move the last entry, with its `zero_grad`, before the first. Return [] if its loss may not be ready by then."""
     *between, backward = entries
     clears, rest = _split(between, backward.optimizers)
     if any(entry.kind != "clear" for entry in clears) or any(entry.kind == "forward" for entry in rest):
         return []
-    notes = _MOVED, backward.note, "retain_graph=True" * must_retain
+    notes = MOVED, backward.note, "retain_graph=True" * must_retain
     return [*clears, replace(backward, note=", ".join(filter(None, notes))), *rest]
 
 
@@ -171,7 +162,7 @@ def _advice(stepped: OptimizerInfo, backward: Backward, route: Route) -> str:
     owners = {owner for gradient in stepped.gradients for owner in gradient.owners}
     weights = {id(gradient.parameter) for gradient in stepped.gradients}
     if route.weights and route.weights <= weights and owners.issuperset(backward.receivers):
-        return SHARPNESS.format("step")
+        return SAM_ADVICE.format("step")
     if owners.intersection(backward.receivers) - {stepped}:
         return _BY_HAND + _AGAIN
     is_beside = stepped in route.reached and stepped not in route.passed

@@ -1,4 +1,4 @@
-"""A step has no fresh gradient, from a backward or assigned by hand."""
+"""The rule `step-without-gradient` finds a step that has no new gradient, from a backward or assigned by hand."""
 
 from __future__ import annotations
 
@@ -7,29 +7,31 @@ from dataclasses import dataclass, replace
 from gradsafe_plugins._torch.devices import is_all_zero
 from gradsafe_plugins.loop.optimizers import Gradient, OptimizerInfo
 from gradsafe_plugins.report.model import TimelineEntry
-from gradsafe_plugins.rules.orders import position_of, without_roles
+from gradsafe_plugins.rules.orders import MOVED, position_of
 from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState, Step
 
-_LEAST_CLEARED = 4  # steps in a row
-_NOTHING_FRESH = "{stepped}.step() has no fresh gradient"
+_MIN_CLEARED_STEPS = 4  # in a row, before a line that has applied gradient is reported
+_DUMMY_ITERATIONS = 4  # at the start of a run, in which the loss may be a dummy
+_MAX_WAITING = 64
+_NOTHING_FRESH = "{stepped}.step() has no new gradient"
 _KEEP_ORDER = (
-    "keep the order: clear, backward, step. If the order is right, "
+    "call `zero_grad()`, `backward()` and `step()` in that order. If you do, "
     "the loss does not depend on {stepped}'s parameters: look for a `detach()` or a replaced layer"
 )
-_MAX_UNFED = 64
 _NEVER = "{stepped} steps, but none of its parameters ever gets gradient"
 _FIND_THEM = (
-    "the loss does not depend on the parameters that {stepped} holds. Make it from the model that runs, after the "
+    "the loss does not depend on the parameters that {stepped} holds. Create it from the model that runs, after the "
     "last copy or replaced layer, and look for a `detach()` or `no_grad` between those parameters and the loss"
 )
+_HINT = "{stepped} steps, but none of its parameters has had gradient so far"
 _UNFREEZE = "nothing trains: call `requires_grad_(True)` on the parameters that should"
-_SWAPPED = "{stepped}.step() has no gradient for a parameter that was swapped in: the one that it replaced got it"
+_SWAPPED = "{stepped}.step() has no gradient for a swapped-in parameter: it went to the one that was replaced"
 _SWAP_LATER = "replace parameters after the step, and in the model as well as in {stepped}"
 
 
 @dataclass
-class _Unfed:
-    """The steps of an optimizer that has had no gradient so far. It may be waiting for a warm-up to end."""
+class _Waiting:
+    """These are the steps of an optimizer that has had no gradient so far, perhaps until a warm-up ends."""
 
     first: Step
     last: Step
@@ -37,23 +39,24 @@ class _Unfed:
 
 
 class StepWithoutGradient(Rule):
-    """Looks for a fresh contribution, unless the optimizer has other ways to its update."""
+    """This rule expects new gradient at each step, unless the optimizer has another way to compute its update."""
 
     def setup(self) -> None:
-        # By optimizer and line, once that has applied gradient: in how many steps in a row it was cleared too early.
+        # For each optimizer and line that has applied gradient, this counts the steps in a row that found it cleared.
         self._cleared: dict[object, int] = {}
-        self._unfed: dict[int, _Unfed] = {}  # by the id of the first parameter, which a later optimizer may take over
-        self._last_backward = 0  # the serial of one that accumulates
+        self._waiting: dict[
+            int, _Waiting
+        ] = {}  # by the id of the first parameter, which a later optimizer may take over
+        self._last_backward = 0  # the serial of the last one that added to `.grad`
         self._has_trained = False
 
-    def after_backward(self, backward: Backward, now: RunState) -> Faults:
+    def after_backward(self, backward: Backward, now: RunState) -> None:
         if backward.accumulates:
             self._last_backward = backward.serial
         if backward.receivers:
             self._has_trained = True
-            for info in backward.receivers if self._unfed else ():
-                self._unfed.pop(_key(info), None)
-        return ()
+            for info in backward.receivers if self._waiting else ():
+                self._waiting.pop(_key(info), None)
 
     def before_step(self, step: Step, now: RunState) -> Faults:
         optimizer = step.optimizer
@@ -71,7 +74,7 @@ class StepWithoutGradient(Rule):
                 # It may skip a batch on purpose, or replay a CUDA graph. Only repeated clears are a fault.
                 is_lost = cleared and not optimizer.has_assigned_gradient()
                 self._cleared[line] = self._cleared[line] + 1 if is_lost else 0
-                if self._cleared[line] < _LEAST_CLEARED:
+                if self._cleared[line] < _MIN_CLEARED_STEPS:
                     return
             if _may_do_without(step):
                 return
@@ -81,14 +84,13 @@ class StepWithoutGradient(Rule):
             message, advice = _NOTHING_FRESH + (": it was cleared after backward" if cleared else ""), _KEEP_ORDER
         if _may_do_without(step):
             return
-        unfed = self._unfed.pop(_key(optimizer), None)
-        began = unfed.first.iteration if unfed else None
-        yield Fault(
-            self, step.place, message, advice, {"stepped": optimizer}, since=optimizer.used_at + 1, iteration=began
-        )
+        waiting = self._waiting.pop(_key(optimizer), None)
+        began = waiting.first.iteration if waiting else None
+        roles, since = {"stepped": optimizer}, optimizer.used_at + 1
+        yield Fault(self, step.place, message, advice, roles, since=since, iteration=began)
 
     def _waits(self, step: Step) -> bool:
-        """Return whether the verdict on a step of an optimizer that no backward has reached is left for the exit."""
+        """Return whether to decide only at exit about this step of an optimizer that no backward has reached yet."""
         optimizer, key = step.optimizer, _key(step.optimizer)
         line = optimizer.number, step.identity
         if line in self._cleared:
@@ -100,39 +102,33 @@ class StepWithoutGradient(Rule):
             waits = (self._is_early(step) or len(self.gradients.optimizers) > 1) and not _may_do_without(step)
         if waits and not is_frozen and any(_is_fresh_by_hand(gradient, step) for gradient in optimizer.gradients):
             self._cleared[line] = 0
-            self._unfed.pop(key, None)
+            self._waiting.pop(key, None)
             return False
-        if key in self._unfed or (waits and len(self._unfed) < _MAX_UNFED):
-            unfed = self._unfed.setdefault(key, _Unfed(step, step))
-            unfed.last, unfed.is_frozen = step, is_frozen
+        if key in self._waiting or (waits and len(self._waiting) < _MAX_WAITING):
+            waiting = self._waiting.setdefault(key, _Waiting(step, step))
+            waiting.last, waiting.is_frozen = step, is_frozen
         return waits
 
     def _is_early(self, step: Step) -> bool:
-        """The first batches may get a dummy loss, and steps with no forward only quiet or advance a scheduler."""
+        """Return whether this step may follow a dummy loss, or has no forward and may only serve a scheduler."""
         last = step.optimizer.last_step
         if self._last_backward > step.optimizer.used_at:
-            return last is None or step.iteration < _LEAST_CLEARED
+            return last is None or step.iteration < _DUMMY_ITERATIONS
         return last is None or not self.loop.origins.has_saved_since(last.serial)
 
     def at_exit(self, now: RunState) -> Faults:
-        for unfed in self._unfed.values():
-            step = unfed.last
-            # Later steps were not checked; or one part is frozen on purpose, while the rest trains.
-            if step.optimizer.last_step is step and not (unfed.is_frozen and self._has_trained):
+        for waiting in self._waiting.values():
+            step, info, began = waiting.last, waiting.last.optimizer, waiting.first.iteration
+            # Stay quiet if later steps were not checked, or if one part is frozen on purpose while the rest trains.
+            if info.last_step is step and not (waiting.is_frozen and self._has_trained):
+                texts = (_NEVER + ": they are all frozen", _UNFREEZE) if waiting.is_frozen else (_NEVER, _FIND_THEM)
                 yield Fault(
-                    self,
-                    step.place,
-                    _NEVER + ": they are all frozen" * unfed.is_frozen,
-                    _UNFREEZE if unfed.is_frozen else _FIND_THEM,
-                    {"stepped": step.optimizer},
-                    origin=step.optimizer.created,
-                    iteration=unfed.first.iteration,
-                    hint="{stepped} steps, but none of its parameters has had gradient so far",
+                    self, step.place, *texts, {"stepped": info}, origin=info.created, iteration=began, hint=_HINT
                 )
 
-    def corrected_order(self, fault: Fault, actual: Order, names: dict[str, str]) -> Order:
-        """Clear before the backwards, or add the missing one. No order cures a backward that misses the weights."""
-        name, order, step = names["stepped"], without_roles(actual), position_of("culprit", actual)
+    def corrected_order(self, fault: Fault, order: Order, names: dict[str, str]) -> Order:
+        """Move `zero_grad` before the backwards, or add a missing backward. No order helps if it misses the weights."""
+        name, step = names["stepped"], position_of("culprit", order)
         if step is None:
             return []
         backwards = [at for at, entry in enumerate(order[:step]) if entry.kind == "backward"]
@@ -144,7 +140,7 @@ class StepWithoutGradient(Rule):
             return []
         clear = order.pop(clears[-1])
         if not any(at < own[-1] for at in clears):  # otherwise that earlier clear is enough
-            order.insert(own[0], replace(clear, note="moved here"))
+            order.insert(own[0], replace(clear, note=MOVED))
         return order
 
 
@@ -158,6 +154,7 @@ def _has_backward_gradient(optimizer: OptimizerInfo) -> bool:
 
 
 def _may_do_without(step: Step) -> bool:
+    """Return whether this step may be right although `.grad` holds nothing new."""
     optimizer = step.optimizer
     # A closure that runs no backward skips its batch, or serves an optimizer that needs no gradient.
     if step.has_closure or not any(parameter.requires_grad for parameter in optimizer.parameters()):
@@ -175,5 +172,5 @@ def _is_fresh_by_hand(gradient: Gradient, step: Step) -> bool:
         return False
     if gradient.fresh_for(step.optimizer) and not gradient.discarded:
         return True
-    # Zeros assigned over a backward's gradient are a clear; values in a cleared tensor came by a way we cannot see.
+    # Zeros assigned over a backward's gradient are a clear; values in a cleared tensor came by a way that is not seen.
     return (not gradient.contributions or bool(gradient.fresh_for(step.optimizer))) and not is_all_zero(grad)

@@ -190,7 +190,7 @@ def under_accelerate(attachment, train):
 @pytest.mark.parametrize("attachment", ["adapter", "unedited"])
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [("used up", "used up"), ("after the clear", "no fresh gradient"), ("compiled", None), ("", None)],
+    [("used up", "used up"), ("after the clear", "no new gradient"), ("compiled", None), ("", None)],
 )
 def test_accelerates_clip_counts_also_where_it_finds_no_gradient(attachment, fault, words):
     def train(accelerator):

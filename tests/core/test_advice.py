@@ -35,7 +35,7 @@ def with_target(device, update, is_fed=False, is_optimized=True):
 def test_a_target_network_needs_no_graph(update, device):
     advice = advice_of(with_target, device, update)
     assert "`torch.no_grad()`" in advice and "no optimizer loses any gradient" in advice and "clone" not in advice
-    assert "lose their gradient through it" in advice_of(with_target, device, update, True)
+    assert "get no gradient through it" in advice_of(with_target, device, update, True)
     assert "no_grad" not in advice_of(with_target, device, update, False, False)
 
 
@@ -98,4 +98,4 @@ def test_other_agents_outputs_are_to_be_detached(device):
             moves.pow(2).mean().backward(retain_graph=True)
             optimizer.step()
 
-    assert "`.detach()` of that network's output, which takes only that network's gradient away" in advice_of(run)
+    assert "`.detach()` of that network's output; the other networks get the same gradient as before" in advice_of(run)

@@ -302,7 +302,7 @@ def test_a_critic_that_is_updated_by_hand_is_offered_a_detach():
         optimizer.zero_grad()
         (-critic(fake)).mean().backward()
 
-    assert "updated by hand, give it a `.detach()`" in stopped(run).advice
+    assert "update by hand, compute its loss from a `.detach()`" in stopped(run).advice
 
 
 def test_a_gradient_that_is_taken_after_the_backward_moves_before_it():

@@ -117,7 +117,7 @@ WORDS = {
     parameter_of_a_module: "`self.scale` is a leaf",
     part_that_is_passed_on: "`part` is one of several views",
     sibling_used_after_a_write: "its memory has been written since",
-    view_made_without_grad: "`half` is a view that was made with grad switched off",
+    view_made_without_grad: "`half` is a view that was made with gradients disabled",
     relu_after_a_hooked_layer: "such a hook on `model.0`",
     output_of_a_function: "`autograd.Function` returned",
     embedding_that_a_hook_makes_a_leaf: "`embed` calls `requires_grad_`, which makes a frozen module's output a leaf",

@@ -110,7 +110,7 @@ def test_a_missing_clear_blames_the_step(device):
     (finding,) = checked(plain_loop, device)[1].findings
     assert (finding.rule, finding.culprit.line) == ("missing-zero-grad", line_of(plain_loop, "# steps"))
     assert (finding.iteration, finding.count) == (1, 3)
-    assert "add this clear" in [entry.note for entry in finding.corrected]
+    assert "add this" in [entry.note for entry in finding.corrected]
 
 
 def test_a_clipped_copy_hides_no_missing_clear(device):

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 
 WINDOW = 4
-BYPASS, NO_SYNC, LATER, INSIDE = "bypasses", "under `no_sync`", "a later one", "inside the wrapper's forward"
+BYPASS, NO_SYNC, LATER, INSIDE = "bypasses", "under `no_sync`", "a later one", "inside DDP's forward"
 PROGRAMS = {}  # by name: the function, the cause that its finding gives or None, and whether it needs torch 2
 
 

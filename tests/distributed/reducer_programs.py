@@ -305,12 +305,12 @@ def fine_tune(change, when=1, count=8, prepare=lambda model: None, **steps):
     return model
 
 
-@fault(NOT_SYNCED, "wrapping", "what needed gradient", ".body`", unfrozen=(unfreeze, 1), late=(unfreeze, LATE))
+@fault(NOT_SYNCED, "wrapping", "what required grad", ".body`", unfrozen=(unfreeze, 1), late=(unfreeze, LATE))
 @fault(
     NOT_SYNCED, "wrapping", "what `parameters()` gave", ".head`", replaced=(replace, 1), replaced_late=(replace, LATE)
 )
 @fault(NOT_SYNCED, "wrapping", "what `parameters()` gave", ".body.1`", added=(add, 1))
-@fault(NOT_SYNCED, "step", "stopped receiving", ".head`", "a cast or a move", cast=(cast, 1), cast_late=(cast, LATE))
+@fault(NOT_SYNCED, "step", "stopped receiving", ".head`", "casting or moving", cast=(cast, 1), cast_late=(cast, LATE))
 def changed_later(choice):
     return fine_tune(*choice, count=20)
 
