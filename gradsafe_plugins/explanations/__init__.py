@@ -1,14 +1,14 @@
-"""The catalogue of rules, which loads no torch.
+"""This package is the catalogue of rules. It imports no torch, so `gradsafe explain` and the reports can use it.
 
-Each .md file here declares one: a header with its position in lists, its severity and the labels of its lines; then
-the text that is the one source of `gradsafe explain` and of docs/rules.md.
+Each Markdown file here declares the rule of its name, and is the source of `gradsafe explain` and of docs/rules.md.
+A page has three parts, with a blank line between them: a header of `key: value` lines, a summary of one line, and the
+body. `Explanation` describes each, and rules/rule.py shows how to write the code of a rule.
 """
 
 from __future__ import annotations
 
 import re
 import textwrap
-from dataclasses import dataclass
 from pathlib import Path
 
 _CODE_BLOCK = re.compile(r"^```python\n(.*?)^```\n", re.MULTILINE | re.DOTALL)
@@ -17,38 +17,31 @@ _INTRODUCTION = """\
 <!-- Edit gradsafe_plugins/explanations/*.md, then run: gradsafe explain --markdown > docs/rules.md -->
 # Rules
 
-`gradsafe explain RULE` prints a section of this page. Every example is a whole program, and the tests run it.
+Each finding names a rule, and `gradsafe explain RULE` prints that rule's section of this page. Every example is a whole
+program, and the tests run it.
 
-An **error** is repaired where that can be done exactly, and otherwise stops the run; only `non-finite-gradient` lets it
-go on. A **warning** changes no number, and stops the run only under `strict`. A **note** is usually a mistake, but not
-always, and never stops or fails a run. Under `on_violation="warn"`, nothing is repaired or stopped.
-To silence a finding, pass `--ignore RULE[:PATH[:LINE]]` or `ignore=[...]`.
+gradsafe repairs an **error** if it can give backward exactly the right values, and otherwise stops the run; only
+`non-finite-gradient` lets it go on unrepaired. A **warning** leaves the training as it is, and stops the run only with
+`--strict`. A **note** is usually a mistake, but not always, and never stops or fails a run. With `on_violation="warn"`,
+nothing is repaired or stopped. To silence a finding, pass `--ignore RULE[:PATH[:LINE]]` or `ignore=[...]`.
 """
 
 
-@dataclass(frozen=True)
 class Explanation:
-    """All that is said about one rule."""
+    """An explanation holds the parts of one page."""
 
-    summary: str  # one line
-    body: str  # Markdown: the meaning, then the sections Wrong, Right and When to ignore it
-    wrong: str  # a program that gets this rule and no other
-    right: str  # the same program, corrected
-    position: int = 0
-    severity: str = "error"
-    culprit_label: str = "at"
-    victim_label: str = "saved"
-
-
-def _read(path: Path) -> Explanation:
-    header, summary, body = path.read_text(encoding="utf-8").split("\n\n", 2)
-    fields = dict(line.split(": ") for line in header.splitlines())
-    wrong, right = _CODE_BLOCK.findall(body)
-    labels = fields["culprit"], fields.get("victim", Explanation.victim_label)
-    return Explanation(summary, body, wrong, right, int(fields["position"]), fields["severity"], *labels)
+    def __init__(self, page: str) -> None:
+        # The body says what the fault is, and then has the sections "Wrong", "Right" and "When to ignore it".
+        header, self.summary, self.body = page.split("\n\n", 2)
+        self.wrong, self.right = _CODE_BLOCK.findall(self.body)  # a program that breaks only this rule, and its fix
+        fields = dict(line.split(": ") for line in header.splitlines())
+        self.position = int(fields["position"])  # rules are listed and run in this order; give a new one the last
+        self.severity = fields["severity"]  # "error", "warning" or "note"
+        self.culprit_label = fields["culprit"]  # a finding prints this before the line of `Fault.culprit`
+        self.victim_label = fields.get("victim", "saved")  # and this before each line of `Fault.victims`
 
 
-_found = {path.stem: _read(path) for path in Path(__file__).parent.glob("*.md")}
+_found = {path.stem: Explanation(path.read_text(encoding="utf-8")) for path in Path(__file__).parent.glob("*.md")}
 CATALOGUE = dict(sorted(_found.items(), key=lambda item: item[1].position))
 SEVERITIES = {rule: explanation.severity for rule, explanation in CATALOGUE.items()}
 
@@ -58,19 +51,16 @@ def explanation_of(rule: str) -> Explanation:
 
 
 def as_text(rule: str) -> str:
-    explanation = explanation_of(rule)
-    body = _CODE_BLOCK.sub(lambda block: textwrap.indent(block[1], "    "), explanation.body)
+    """Return a rule's page for a terminal."""
+    body = _CODE_BLOCK.sub(lambda block: textwrap.indent(block[1], "    "), CATALOGUE[rule].body)
     body = re.sub(r"^### (.*)", r"\1:", body, flags=re.MULTILINE)
-    return f"{SEVERITIES[rule]}[{rule}]: {explanation.summary}\n\n{body.rstrip()}"
+    return f"{SEVERITIES[rule]}[{rule}]: {CATALOGUE[rule].summary}\n\n{body.rstrip()}"
 
 
 def as_markdown(rule: str | None = None) -> str:
-    """One rule's section, or the whole page."""
+    """Return a rule's section of docs/rules.md, or the whole page."""
     if rule is not None:
-        explanation = explanation_of(rule)
-        return f"## {rule}\n\n**{SEVERITIES[rule].capitalize()}.** {explanation.summary}\n\n{explanation.body}"
-    table = "| Rule | Severity | Meaning |\n| --- | --- | --- |\n" + "".join(
-        f"| [`{name}`](#{name}) | {severity} | {explanation_of(name).summary} |\n"
-        for name, severity in SEVERITIES.items()
-    )
-    return "\n".join([_INTRODUCTION, table, *map(as_markdown, SEVERITIES)])
+        return f"## {rule}\n\n**{SEVERITIES[rule].capitalize()}.** {CATALOGUE[rule].summary}\n\n{CATALOGUE[rule].body}"
+    rows = (f"| [`{name}`](#{name}) | {page.severity} | {page.summary} |\n" for name, page in CATALOGUE.items())
+    table = "| Rule | Severity | Meaning |\n| --- | --- | --- |\n" + "".join(rows)
+    return "\n".join([_INTRODUCTION, table, *map(as_markdown, CATALOGUE)])
