@@ -45,6 +45,12 @@ class Replacements:
         self._made: list[tuple[Any, Any, Any, Any]] = []
         self._afterwards: list[Callable[[], object]] = []
 
+    def __enter__(self) -> Replacements:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.restore()
+
     def replace(self, owner: Any, name: Any, replacement: Any) -> None:
         self._made.append((owner, name, _own_value(owner, name), replacement))
         _assign(owner, name, replacement)

@@ -1,6 +1,7 @@
-"""Every private name and version branch of torch's that gradsafe relies on, and the self-test that probes them.
+"""This package holds every private name of torch's that gradsafe uses, and every branch on torch's version.
 
-Importing these modules must succeed whatever torch has renamed. `self_test` then says what may be used.
+The other packages call these modules in place of torch's internals. Importing them must succeed whatever a new torch
+has renamed; `self_test` then finds out which features still work.
 """
 
 from __future__ import annotations
@@ -18,13 +19,13 @@ class Unsupported(Exception):
 
 
 def require(holds: object, what: str) -> None:
-    """For a probe of the self-test. `what` completes the reason that `gradsafe doctor` prints."""
+    """Fail a probe of the self-test unless `holds` is true. `gradsafe doctor` prints "expected" and then `what`."""
     if not holds:
         raise Unsupported(f"expected {what}")
 
 
 def find(module: str, name: str) -> Any:
-    """None if this torch lacks it."""
+    """Return an attribute of a module, or None if this torch lacks either."""
     try:
         return getattr(importlib.import_module(module), name, None)
     except ImportError:

@@ -1,4 +1,4 @@
-"""Where gradient is clipped, scaled and unscaled."""
+"""This module wraps torch's gradient clipping and GradScaler, so that session/ learns of each call."""
 
 from __future__ import annotations
 
@@ -13,56 +13,47 @@ from torch import Tensor
 from torch.nn.utils import clip_grad
 
 from gradsafe_plugins._python.replacements import Replacements
+from gradsafe_plugins._torch import require
 from gradsafe_plugins._torch.compilers import is_traced
 
-# Given the parameters as the program passed them, the same as a list, the limit, and a function that runs the clip.
+# A handler is given the parameters as they were passed, the same as a list, the limit, and a function that clips.
 ClipHandler = Callable[[Any, List[Any], Any, Callable[[], Any]], Any]
 
 _LIMITS = {"clip_grad_norm_": "max_norm", "clip_grad_value_": "clip_value", "_clip_grads_with_norm_": "max_norm"}
 
 
 def wrap_clips(replacements: Replacements, handler: ClipHandler) -> None:
-    """The wrappers go inside torch's functions, so they are met however those were imported."""
+    """Hand each clip to `handler`. The wrappers go inside torch's functions, since scripts import those by name."""
 
-    def wrapped(limit_name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-        texts = (text for text in original.__code__.co_consts if isinstance(text, str))
-        if_empty = next((text for text in texts if text.startswith("`parameters` is an empty generator")), "")
-
-        @functools.wraps(original)
-        def clip(*args: Any, **kwargs: Any) -> Any:
-            if is_traced() or not replacements.live or not (args or "parameters" in kwargs):
-                return original(*args, **kwargs)
-            given = args[0] if args else kwargs.pop("parameters")
-            parameters = [given] if isinstance(given, Tensor) else list(given)
-            if if_empty and not parameters and isinstance(given, types.GeneratorType):
-                warnings.warn(if_empty, stacklevel=3)  # as torch would, had it been given the generator
-            limit = args[1] if len(args) > 1 else kwargs.get(limit_name)
-            return handler(given, parameters, limit, functools.partial(original, parameters, *args[1:], **kwargs))
-
-        return clip
+    def clip(limit_name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not args and "parameters" not in kwargs:
+            return original(**kwargs)
+        given = args[0] if args else kwargs.pop("parameters")
+        parameters = [given] if isinstance(given, Tensor) else list(given)
+        for text in original.__code__.co_consts if not parameters and isinstance(given, types.GeneratorType) else ():
+            if isinstance(text, str) and text.startswith("`parameters` is an empty generator"):
+                warnings.warn(text, stacklevel=4)  # as torch does from 2.8, when it is given the generator itself
+        limit = args[1] if len(args) > 1 else kwargs.get(limit_name)
+        return handler(given, parameters, limit, functools.partial(original, parameters, *args[1:], **kwargs))
 
     for name, limit_name in _LIMITS.items():
         function = getattr(clip_grad, name, None)
-        while function is not None and not _is_torchs(function):  # the program has wrapped it
-            function = getattr(function, "__wrapped__", None)
+        while function is not None and getattr(function, "__globals__", None) is not vars(clip_grad):
+            function = getattr(function, "__wrapped__", None)  # the program has wrapped it
         if function is not None:
-            _replace_inside(replacements, function, functools.partial(wrapped, limit_name))
+            _wrap_inside(replacements, function, functools.partial(clip, limit_name))
 
 
-def _is_torchs(function: Any) -> bool:
-    return getattr(function, "__globals__", None) is vars(clip_grad)
-
-
-def _replace_inside(replacements: Replacements, function: Any, wrap: Callable[[Any], Any]) -> None:
-    """Newer torch keeps the real function in a decorator's cell. Older torch has only the function's own code."""
+def _wrap_inside(replacements: Replacements, function: Any, handler: Callable[..., Any]) -> None:
+    """Wrap the function in the closure of its decorator. Before torch 2.3 there is none, so replace its code."""
     code = function.__code__
     if "func" in code.co_freevars:
-        cell = function.__closure__[code.co_freevars.index("func")]
-        replacements.replace(cell, "cell_contents", wrap(cell.cell_contents))
+        replacements.wrap(function.__closure__[code.co_freevars.index("func")], "cell_contents", handler, is_traced)
         return
-    original = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__)
+    defaults = {"wrapper": types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__)}
+    replacements.wrap(defaults, "wrapper", handler, unless=is_traced)
     replacements.replace(function, "__signature__", inspect.signature(function))
-    replacements.replace(function, "__kwdefaults__", {"wrapper": wrap(original)})
+    replacements.replace(function, "__kwdefaults__", defaults)
     replacements.replace(function, "__code__", _forward.__code__)
 
 
@@ -71,44 +62,39 @@ def _forward(*args: Any, wrapper: Callable[..., Any], **kwargs: Any) -> Any:
 
 
 def scaler_class() -> Any:
+    """Return the GradScaler class, which torch 2.3 moved out of `torch.cuda`."""
     return (sys.modules.get("torch.amp.grad_scaler") or sys.modules["torch.cuda.amp.grad_scaler"]).GradScaler
 
 
 def wrap_scaler(replacements: Replacements, name: str, handler: Callable[..., Any]) -> None:
-    """`handler` is given an enabled GradScaler, a function that runs this method, and the optimizer if it takes one."""
-    original, takes_optimizer = getattr(scaler_class(), name), name in ("unscale_", "step")
+    """Hand `handler` an enabled GradScaler, a function that runs its method `name`, and the optimizer if any."""
 
-    @functools.wraps(original)
-    def method(scaler: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_traced() or not replacements.live or not scaler.is_enabled():
-            return original(scaler, *args, **kwargs)
-        optimizer = [args[0] if args else kwargs.get("optimizer")] * takes_optimizer
-        return handler(scaler, functools.partial(original, scaler, *args, **kwargs), *optimizer)
+    def method(original: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(original, scaler, *args, **kwargs)
+        optimizer = [args[0] if args else kwargs.get("optimizer")] if name in ("unscale_", "step") else []
+        return handler(scaler, run, *optimizer) if scaler.is_enabled() else run()
 
-    replacements.replace(scaler_class(), name, method)
+    replacements.wrap(scaler_class(), name, method, unless=is_traced)
 
 
 def initial_scale(scaler: Any) -> float:
-    """The present one is on the device."""
+    """Return a scaler's first scale. Reading its present one would wait for the device."""
     return float(scaler._init_scale)
 
 
 def has_unscaled(scaler: Any, optimizer: Any) -> bool:
-    """Since the scaler's last update. A subclass may do it past our wrapper."""
+    """Return whether the gradients were unscaled since the last update, which a subclass may do unseen."""
     state = scaler._per_optimizer_states.get(id(optimizer))
     return state is not None and state["stage"].name != "READY"
 
 
 def probe() -> None:
+    """Raise unless clips and GradScaler work as this module expects."""
     limits: list[Any] = []
-    replacements = Replacements()
-    try:
+    with Replacements() as replacements:
         wrap_clips(replacements, lambda given, parameters, limit, clip: limits.append(limit))
         clip_grad.clip_grad_norm_([], 1.0)
         clip_grad.clip_grad_value_([], clip_value=2.0)
-    finally:
-        replacements.restore()
-    if limits != [1.0, 2.0]:
-        raise RuntimeError("a clip passed no wrapper")
-    if not {"_init_scale", "_per_optimizer_states"} <= set(scaler_class().__init__.__code__.co_names):
-        raise RuntimeError("GradScaler keeps its state elsewhere")
+    require(limits == [1.0, 2.0], "to intercept clip_grad_norm_ and clip_grad_value_")
+    names = {"_init_scale", "_per_optimizer_states"}
+    require(names <= set(scaler_class().__init__.__code__.co_names), "GradScaler to keep its state in known attributes")

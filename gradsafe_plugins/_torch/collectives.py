@@ -1,4 +1,8 @@
-"""The ways by which a program's own collectives leave Python. A function ends in a group's method."""
+"""This module wraps the collectives of torch.distributed, and reaches the default process group.
+
+saved/ listens for collectives that overwrite a saved tensor, and loop/replicas.py for those that average gradients by
+hand. Every function of torch.distributed ends in a method of a process group, so those methods are what is wrapped.
+"""
 
 from __future__ import annotations
 
@@ -15,17 +19,17 @@ from gradsafe_plugins._torch import find
 from gradsafe_plugins._torch.compilers import is_traced
 
 FUNCTIONAL, FUNCTIONAL_RESULT = "torch.distributed._functional_collectives", "_maybe_wrap_tensor"
-# Of a process group's methods, without underscores. These write to their first argument.
+# A process group's methods are matched without their underscores. These write to their first argument.
 _WRITING = ("allreduce", "allgather", "alltoall", "reduce", "gather", "scatter", "broadcast", "recv")
 _OTHERS = ("send", "barrier", "monitoredbarrier")
 
 
 class Collective(NamedTuple):
-    """One call of a group's method."""
+    """A collective is one call of a process group's method."""
 
     name: str
-    arguments: tuple[Any, ...]  # with the group first
-    frame: FrameType | None  # that called it
+    arguments: tuple[Any, ...]  # the group comes first
+    frame: FrameType | None  # the caller of the method
 
     def tensors(self) -> list[Tensor]:
         return list(_tensors_in(self.arguments))
@@ -44,7 +48,7 @@ class Collective(NamedTuple):
 
 
 class Collectives:
-    """One set of wrappers for all listeners, which may come and go in any order."""
+    """This class keeps one set of wrappers for all listeners, which may come and go in any order."""
 
     def __init__(self) -> None:
         self._listeners: list[Callable[[Collective], None]] = []
@@ -79,7 +83,8 @@ class Collectives:
                     listener(Collective(name, (self, *args, *kwargs.values()), sys._getframe().f_back))
             return original(self, *args, **kwargs)
 
-        # For a group written in Python, pybind takes this for an override, and calls it again unless it has the name.
+        # This wrapper is written by hand because it must bear the method's name. Otherwise pybind takes it for the
+        # override of a group that is written in Python, and calls it again.
         method.__code__ = method.__code__.replace(co_name=name)
         if skip_code := find("torch._dynamo.eval_frame", "skip_code"):
             skip_code(method.__code__)

@@ -1,4 +1,7 @@
-"""Keeps TorchDynamo and TorchScript working while torch's functions are wrapped."""
+"""This module keeps TorchDynamo and TorchScript working while torch's functions are wrapped.
+
+Dynamo traces through every wrapper that a compiled function calls, so wrappers ask `is_traced` before they act.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,15 @@ import functools
 import sys
 import threading
 import types
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
+from gradsafe_plugins._python.heap import walk
 from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import find
 
-GENERATED_CODE = "torch._inductor."  # the module name of what the compiler writes
+GENERATED_CODE = "torch._inductor."  # the code that the compiler writes has module names like this
 
-# Tables keyed by torch's own functions and filled on first use. Filled under our wrappers, they would stay wrong.
+# These tables of torch's functions are filled on first use. Filled under our wrappers, they would stay wrong.
 _LAZY_TABLES = (
     ("torch.overrides", "get_overridable_functions"),
     ("torch.overrides", "get_ignored_functions"),
@@ -30,26 +34,23 @@ _LAZY_TABLES = (
 DEFERS_HOOKS = find("torch._C._autograd", "_saved_tensors_hooks_set_tracing") is not None
 
 
-def _never() -> bool:
-    return False
-
-
+# Torch 2.3 added the functions of `torch.compiler`, and torch 1 has no Dynamo. `bool()` is false.
 in_dynamo: Callable[[], bool] = (
-    find("torch.compiler", "is_dynamo_compiling") or find("torch._dynamo.external_utils", "is_compiling") or _never
+    find("torch.compiler", "is_dynamo_compiling") or find("torch._dynamo.external_utils", "is_compiling") or bool
 )
-in_backend: list[int] = []  # threads
-_has_compiling_flag: Callable[[], bool] = find("torch.compiler", "is_compiling") or _never
-_tracing_context: Callable[[], object] = getattr(find("torch._guards", "TracingContext"), "try_get", _never)
-is_jit_tracing: Callable[[], bool] = find("torch._C", "_is_tracing") or _never
+_has_compiling_flag: Callable[[], bool] = find("torch.compiler", "is_compiling") or bool
+_tracing_context: Callable[[], object] = getattr(find("torch._guards", "TracingContext"), "try_get", bool)
+is_jit_tracing: Callable[[], bool] = find("torch._C", "_is_tracing") or bool
+in_backend: list[int] = []  # the threads on which a backend is compiling
 
 
 def is_traced() -> bool:
-    """Whether Dynamo or a backend traces this code: a wrapper then calls straight through and leaves no mark."""
+    """Return whether Dynamo or a backend is tracing this code. A wrapper must then call straight through."""
     return in_dynamo() or (bool(in_backend) and threading.get_ident() in in_backend)
 
 
 def is_compiling() -> bool:
-    """Also true while torch.export runs the model on fake tensors."""
+    """Return whether code is being traced, or torch.export is running the model on fake tensors."""
     return _has_compiling_flag() or is_traced() or bool(_tracing_context())
 
 
@@ -78,7 +79,7 @@ def call_after(replacements: Replacements, owner: Any, name: str, handler: Calla
 
 @contextlib.contextmanager
 def inside_backend() -> Iterator[None]:
-    """A backend runs the graph on stand-ins, whose writes and hooks are not the program's."""
+    """Make `is_traced` true while a backend runs on fake tensors, whose writes are not the program's."""
     in_backend.append(threading.get_ident())
     try:
         yield
@@ -88,7 +89,7 @@ def inside_backend() -> Iterator[None]:
 
 @functools.lru_cache(maxsize=None)
 def prepare() -> None:
-    """Call before anything is wrapped."""
+    """Fill torch's lazy tables, and tell Dynamo to skip our code. Call this before anything is wrapped."""
     skip_code = find("torch._dynamo.eval_frame", "skip_code")
     for module, name in _LAZY_TABLES:
         table = find(module, name)
@@ -101,23 +102,20 @@ def prepare() -> None:
 
 
 def _our_code() -> Iterator[types.CodeType]:
-    pending: list[Any] = []
-    for name, module in list(sys.modules.items()):
-        if name.startswith("gradsafe_plugins."):
-            pending += [value for value in vars(module).values() if getattr(value, "__module__", None) == name]
-    while pending:
-        item = pending.pop()
+    """Yield the code of every function, method and nested function in gradsafe's loaded modules."""
+
+    def members(item: Any) -> Iterable[Any]:
         if isinstance(item, type):
-            pending += [value for value in vars(item).values() if not isinstance(value, type)]
-        elif isinstance(item, (staticmethod, classmethod)):
-            pending.append(item.__func__)
-        elif isinstance(item, property):
-            pending.append(item.fget)
-        elif isinstance(item, types.FunctionType):
-            pending.append(getattr(item, "__wrapped__", item.__code__))
-        elif isinstance(item, types.CodeType):
-            yield item
-            pending += item.co_consts
+            return [value for value in vars(item).values() if not isinstance(value, type)]
+        if isinstance(item, (staticmethod, classmethod, property)):
+            return [item.fget if isinstance(item, property) else item.__func__]
+        if isinstance(item, types.FunctionType):
+            return [getattr(item, "__wrapped__", item.__code__)]
+        return item.co_consts if isinstance(item, types.CodeType) else ()
+
+    ours = {name: vars(module) for name, module in list(sys.modules.items()) if name.startswith("gradsafe_plugins.")}
+    roots = [value for name in ours for value in ours[name].values() if getattr(value, "__module__", None) == name]
+    return (item for item in walk(roots, members) if isinstance(item, types.CodeType))
 
 
 def script_as(replacements: Replacements, wrapper: Callable[..., Any], original: Callable[..., Any]) -> None:
@@ -129,7 +127,7 @@ def script_as(replacements: Replacements, wrapper: Callable[..., Any], original:
 
 
 def script_classes() -> list[Any]:
-    """Those whose instances run scripted code when called."""
+    """Return the classes whose instances run TorchScript when they are called."""
     return [kind for kind in (find("torch._C", "ScriptFunction"), find("torch._C", "ScriptMethod")) if kind]
 
 

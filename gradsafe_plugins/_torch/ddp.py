@@ -1,4 +1,4 @@
-"""The insides of DistributedDataParallel."""
+"""This module reads the private state of DistributedDataParallel and its reducer, for loop/ and the DDP rules."""
 
 from __future__ import annotations
 
@@ -15,56 +15,36 @@ from gradsafe_plugins._python.heap import instances_of
 from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import find
 from gradsafe_plugins._torch.collectives import FUNCTIONAL, FUNCTIONAL_RESULT, Collective
-from gradsafe_plugins._torch.compilers import is_traced
+from gradsafe_plugins._torch.compilers import call_after
 from gradsafe_plugins._torch.process_groups import default_group
 
 Wrapper = DistributedDataParallel
 
-_SET_UP = "_ddp_init_helper"  # makes the reducer, also of a copied or unpickled wrapper
+_SET_UP = "_ddp_init_helper"  # it makes the reducer, also for a copied or unpickled wrapper
 _PREPARE = "prepare_for_backward"
 _ROUTINE = ("torch.nn.modules._functions", "torch.distributed.algorithms.ddp_comm_hooks.", "accelerate.utils.random")
 _INDICES = r"(?:Parameter at index|indices which did not receive grad for rank \d+:) ([\d ]+)(\.\.\.)?"
 
 
 def existing_wrappers() -> list[Wrapper]:
-    """The heap is searched only in a process that has other ranks."""
+    """Return the live DDP wrappers. The heap is searched only in a process that has other ranks."""
     if default_group() is None or dist.get_world_size() == 1:
         return []
     return [wrapper for wrapper in instances_of(Wrapper) if "reducer" in vars(wrapper)]
 
 
-def wrap_wrappers(replacements: Replacements, on_made: Callable[[Wrapper], None]) -> None:
-    _wrap_after(replacements, Wrapper, _SET_UP, on_made)
-
-
-def _wrap_after(replacements: Replacements, kind: type, name: str, on_done: Callable[[Any], None]) -> None:
-    """`on_done` is given the instance, once that method has returned."""
-    original = getattr(kind, name)
-
-    def wrapper(instance: object, *args: Any, **kwargs: Any) -> Any:
-        result = original(instance, *args, **kwargs)
-        if not is_traced() and replacements.live:
-            on_done(instance)
-        return result
-
-    replacements.replace(kind, name, wrapper)
-
-
-def has_other_ranks(wrapper: Wrapper) -> bool:
-    return bool(wrapper.process_group.size() > 1)
+def wrap_set_up(replacements: Replacements, on_made: Callable[[Wrapper], None]) -> None:
+    """Call `on_made` with each DDP wrapper that has just made its reducer."""
+    call_after(replacements, Wrapper, _SET_UP, lambda _, wrapper, *args, **kwargs: on_made(wrapper))
 
 
 def reduces_when_prepared(wrapper: Wrapper) -> bool:
-    """Compiled autograd's reducer is written in Python, and is never prepared."""
+    """Return whether the wrapper uses the usual reducer. Compiled autograd's is in Python, and is never prepared."""
     return dist.is_initialized() and not getattr(wrapper, "_use_python_reducer", False)
 
 
-def ignored_names(wrapper: Wrapper) -> set[str]:
-    return {name.lstrip(".") for name in wrapper.parameters_to_ignore}
-
-
 def registered_parameters(wrapper: Wrapper) -> list[Tensor]:
-    """Return those that the reducer averages, which needed gradient when it was made, in the order of its indices.
+    """Return the parameters that the reducer averages, in its order. They needed gradient when it was made.
 
     The reducer names them only beside a copy of its buckets, so it is asked only if the model has changed since.
     """
@@ -113,21 +93,18 @@ def failures(pattern: str, known: Iterable[Wrapper | None]) -> list[tuple[Wrappe
 
 
 def is_sink(node: object) -> bool:
-    """Under `find_unused_parameters`, all outputs of one forward pass through such a node."""
+    """Return whether a node is the one that all outputs of a forward pass under `find_unused_parameters`."""
     return type(node).__name__ == "_DDPSinkBackward"
 
 
-def is_under_no_sync(wrapper: Wrapper) -> bool:
-    return not wrapper.require_backward_grad_sync
-
-
 def wrap_reducers(replacements: Replacements, on_prepared: Callable[[object], None]) -> None:
-    """A backward is reduced only if the reducer was prepared for it, which frameworks also do outside `forward`."""
-    _wrap_after(replacements, find("torch.distributed", "Reducer"), _PREPARE, on_prepared)
+    """Call `on_prepared` with each reducer that will average the next backward, which frameworks also arrange."""
+    reducers = find("torch.distributed", "Reducer")
+    call_after(replacements, reducers, _PREPARE, lambda _, reducer, *args, **kwargs: on_prepared(reducer))
 
 
 def collectives_so_far(wrapper: Wrapper) -> int:
-    """By any way, in the wrapper's group. Always 0 where the backend does not count them."""
+    """Return how many collectives the wrapper's group has run, or 0 if the backend does not count them."""
     group: Any = wrapper.process_group
     try:
         return int(group._get_sequence_number_for_group())
@@ -136,7 +113,7 @@ def collectives_so_far(wrapper: Wrapper) -> int:
 
 
 def is_routine(collective: Collective) -> bool:
-    """Whether it carries SyncBatchNorm's statistics, the reducer's own buckets, or Accelerate's random state."""
+    """Return whether a collective carries SyncBatchNorm's statistics, DDP's buckets or Accelerate's random state."""
     frame = collective.caller()
     return frame is not None and str(frame.f_globals.get("__name__")).startswith(_ROUTINE)
 
@@ -147,7 +124,7 @@ def _names_in(*functions: object) -> set[str]:
 
 
 def probe() -> None:
-    """Reads torch's code, since a process group cannot be made for a trial."""
+    """Raise unless torch's code still uses the names that we rely on. A test cannot make a process group here."""
     if not dist.is_available():
         return
     expected = {_SET_UP, _PREPARE, "reducer", "process_group", "parameters_to_ignore", "require_backward_grad_sync"}
@@ -159,9 +136,6 @@ def probe() -> None:
         missing |= {FUNCTIONAL_RESULT} - _names_in(functional)
     if missing:
         raise AttributeError(f"torch.distributed no longer uses {', '.join(sorted(missing))}")
-    replacements = Replacements()
-    try:
-        wrap_wrappers(replacements, lambda wrapper: None)
+    with Replacements() as replacements:
+        wrap_set_up(replacements, lambda wrapper: None)
         wrap_reducers(replacements, lambda reducer: None)
-    finally:
-        replacements.restore()

@@ -1,4 +1,7 @@
-"""Streams, graph capture and memory on accelerators. Nothing here initialises one."""
+"""This module copies and reduces tensors on any device with as few waits as possible, for saved/ and the rules.
+
+Nothing here initialises an accelerator, since the program may still choose its GPU, or fork.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +12,18 @@ import torch
 from torch import Tensor
 
 from gradsafe_plugins._torch import RELEASE, find
-from gradsafe_plugins._torch.tensors import PLAIN_TYPES, is_backed, unobserved, values_of
+from gradsafe_plugins._torch.tensors import is_backed, local_part, unobserved, values_of
 
-# Waits for the device, and returns a few numbers for each tensor; none for one that cannot be read.
+# Such a function waits for the device, and returns a few numbers for each tensor, or none for an unreadable one.
 Numbers = Callable[[], List[List[float]]]
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-_stream_is_capturing = find("torch.cuda", "is_current_stream_capturing")
+_stream_is_capturing = find("torch.cuda", "is_current_stream_capturing")  # from torch 1.12
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
 
 
 def is_capturing() -> bool:
-    """While a CUDA graph is captured, nothing may wait for the device."""
+    """Return whether a CUDA graph is being captured, during which nothing may wait for the device."""
     return _stream_is_capturing is not None and torch.cuda.is_initialized() and bool(_stream_is_capturing())
 
 
@@ -28,16 +31,13 @@ def is_out_of_memory(error: RuntimeError) -> bool:
     return any(words in str(error) for words in _OUT_OF_MEMORY)
 
 
-def _backend(device: torch.device, function: str) -> Any:
-    return None if device.type == "cpu" else getattr(getattr(torch, device.type, None), function, None)
-
-
 class Origin:
-    """The stream on which a copy was just made, so that code that reads it on another can be made to wait."""
+    """This is the stream on which a copy was just made. Code that reads the copy on another stream must wait for it."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._current_stream = _backend(device, "current_stream")
+        backend = None if device.type == "cpu" else getattr(torch, device.type, None)
+        self._current_stream: Any = getattr(backend, "current_stream", None)
         self._stream = self._current_stream and self._current_stream(device)
         self._captured = bool(self._stream) and is_capturing()
 
@@ -56,30 +56,30 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def is_all_zero(tensor: Tensor) -> bool:
-    """Waits for the device; False where that is impossible."""
+    """Wait for the device, and return whether every element is zero. Return False if the values cannot be read."""
     return not tensor.is_meta and not is_capturing() and not bool(values_of(tensor).ne(0).any())
 
 
 def extremes_of(tensors: Sequence[Any]) -> Numbers:
-    """The greatest magnitude in each, which is NaN if any element is."""
+    """Start to compute the greatest magnitude in each tensor, which is NaN if any element is."""
     return _reduce(tensors, _magnitudes)
 
 
 def totals_of(tensors: Sequence[Any]) -> Numbers:
-    """Two numbers for each, of which at least one changes with nearly any update."""
+    """Start to compute two numbers for each tensor, of which at least one changes with nearly any update."""
     return _reduce(tensors, lambda parts: [torch.stack([part.sum(), part.max()]) for part in parts])
 
 
 def _magnitudes(parts: list[Tensor]) -> Sequence[Tensor]:
-    """A GPU takes all the norms in a few kernels. Torch 1 would cast half precision for a norm."""
+    """Take all the infinity norms in a few kernels. Torch 1 would cast half precision for a norm."""
     if RELEASE >= (2, 0):
         return torch._foreach_norm(parts, math.inf)
     return [torch.maximum(part.max(), -part.min()) for part in parts]
 
 
 def _reduce(tensors: Sequence[Any], reduce: Callable[[list[Tensor]], Sequence[Tensor]]) -> Numbers:
-    """This makes no large temporary and no collective, and leaves the one wait to the function that it returns."""
-    groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}  # then by position
+    """Reduce tensors with no large temporary and no collective. Only the returned function waits for the device."""
+    groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}  # the inner keys are positions
     count = len(tensors)
     with unobserved():
         for position, part in enumerate(() if is_capturing() else map(_readable_part, tensors)):
@@ -98,10 +98,10 @@ def _reduce(tensors: Sequence[Any], reduce: Callable[[list[Tensor]], Sequence[Te
 
 
 def _readable_part(tensor: Any) -> Tensor | None:
-    """The floating-point numbers that this process holds of it, unless they are freed or of an unknown form."""
+    """Return the floating-point values that this process holds, unless they are freed or of an unknown form."""
     if not isinstance(tensor, Tensor):
         return None
-    part: Tensor = tensor if type(tensor) in PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)
+    part = local_part(tensor)
     part = part._values() if part.is_sparse else part
     if not is_backed(part) or not part.numel():
         return None
@@ -114,23 +114,23 @@ def are_finite(numbers: Iterable[float]) -> bool:
 
 
 def all_finite(tensors: Sequence[Any]) -> bool:
-    """Waits for the device once; True where that is impossible."""
+    """Wait for the device once, and return whether all values are finite. Unreadable ones count as finite."""
     return all(map(are_finite, extremes_of(tensors)()))
 
 
 def use_repeatable_kernels(is_strict: bool) -> None:
-    """For good, whatever the program asks of cuDNN. With `is_strict`, a kernel that has no such form raises."""
+    """Force deterministic kernels for good, whatever the program asks. With `is_strict`, any other kernel raises."""
     cudnn: Any = torch.backends.cudnn
     cudnn.deterministic = True
     type(cudnn).benchmark = property(lambda _: False, lambda _, value: None)
     type(cudnn).deterministic = property(lambda _: True, lambda _, value: None)
-    if is_strict or RELEASE >= (1, 11):
+    if is_strict or RELEASE >= (1, 11):  # which added `warn_only`
         torch.use_deterministic_algorithms(True, **({} if is_strict else {"warn_only": True}))
-    if find("torch.utils.deterministic", "fill_uninitialized_memory"):
+    if find("torch.utils.deterministic", "fill_uninitialized_memory"):  # torch 2.1 lacks it
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def is_inside_autocast() -> bool:
-    """On this thread. A block counts even if it is disabled: only leaving the outermost one drops the cached casts."""
+    """Return whether this thread is in an autocast block. Even a disabled one keeps the cached casts alive."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0

@@ -1,4 +1,7 @@
-"""The point at which Dynamo hands a graph to a backend, and the caches around it."""
+"""This module wraps the call in which Dynamo hands a graph to its backend, and manages the compiler's caches.
+
+saved/ uses it to follow the writes inside `torch.compile`, and fix/ to learn which lines are compiled.
+"""
 
 from __future__ import annotations
 
@@ -24,21 +27,21 @@ from gradsafe_plugins._torch.sequence_numbers import number_of
 COMPILED_NODE = "CompiledFunctionBackward"
 
 _CACHES = ("enable_autograd_cache", "enable_remote_autograd_cache")
-# What Dynamo wrote while a checker ran. By id, since its constants may be unhashable.
+# These hold the code that Dynamo wrote, and the code that it traced, while a checker ran. Code may be unhashable.
 _watched: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
-_traced: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()  # the program's, likewise
+_traced: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
 
 
 @dataclass
 class Compilation:
-    """One graph on its way to the backend."""
+    """A compilation is one graph on its way to the backend."""
 
     graph: Any
-    run: Callable[[], Callable[..., Any]]  # calls the backend; may be repeated after a failure
-    code: CodeType  # of the frame that is being compiled
+    run: Callable[[], Callable[..., Any]]  # it calls the backend, and may be repeated after a failure
+    code: CodeType  # the function that is being compiled
     scope: dict[str, Any]
-    is_piece: bool = False  # of a graph that was handled whole, and then split at DDP's buckets
-    is_backward: bool = False  # from compiled autograd
+    is_piece: bool = False  # the whole graph was handled before, and has since been split at DDP's buckets
+    is_backward: bool = False  # the graph comes from compiled autograd
 
     def module_of(self, node: GraphNode) -> nn.Module | None:
         path = module_path_of(node)
@@ -53,7 +56,7 @@ def has_compiler() -> bool:
 
 
 def probe() -> None:
-    """Raise if a seam is gone. It compiles nothing."""
+    """Raise if a part of Dynamo that this module uses is gone. Nothing is compiled."""
     if has_compiler():
         graphs = find("torch._dynamo.output_graph", "OutputGraph")
         require(hasattr(graphs, "call_user_compiler"), "Dynamo to call its backend in call_user_compiler")
@@ -64,84 +67,70 @@ def probe() -> None:
 
 
 def wrap_tracing(replacements: Replacements, unhooked: Callable[[], ContextManager[None]]) -> None:
-    """Before torch 2.5, saved-tensor hooks also fire for the fake tensors on which the compiler runs the program."""
-    original = None if DEFERS_HOOKS else find("torch._dynamo.convert_frame", "_compile")
-    if original is None:
-        return
+    """Compile under `unhooked()`. Before torch 2.5, saved-tensor hooks also fire for the compiler's fake tensors."""
 
-    @functools.wraps(original)
-    def _compile(*args: Any, **kwargs: Any) -> Any:
-        with unhooked() if replacements.live else contextlib.nullcontext(), inside_backend():
+    def compile_frame(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with unhooked(), inside_backend():
             return original(*args, **kwargs)
 
-    replacements.replace(sys.modules["torch._dynamo.convert_frame"], "_compile", _compile)
+    if not DEFERS_HOOKS and find("torch._dynamo.convert_frame", "_compile"):
+        replacements.wrap(sys.modules["torch._dynamo.convert_frame"], "_compile", compile_frame)
 
 
 def wrap_backends(replacements: Replacements, handler: Callable[[Compilation], Callable[..., Any]]) -> None:
-    """`handler` returns what is to run in the graph's place. A graph that is to leave the process is left alone."""
-    owner = find("torch._dynamo.output_graph", "OutputGraph")
-    original = owner.call_user_compiler
+    """Hand each graph to `handler`, which returns what is to run in its place. Exported graphs are left alone."""
 
-    def call_user_compiler(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+    def call_backend(original: Callable[..., Any], output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
         def run() -> Any:
             with inside_backend():
                 return original(output, graph, *args, **kwargs)
 
         frame = getattr(output, "root_tx", None)
         is_exported = getattr(output, "export", False) or getattr(output, "package", None) is not None
-        if not replacements.live or frame is None or is_exported:
+        if frame is None or is_exported:
             return run()
         _traced.update({id(code): code for code in getattr(output.tracing_context, "traced_code", ())})
         scope = {"L": getattr(output, "local_scope", {}), "G": getattr(output, "global_scope", {})}
         is_backward = bool(find("torch._dynamo.compiled_autograd", "in_compiled_autograd_region"))
-        whole, pieces = Compilation(graph, run, frame.f_code, scope, is_backward=is_backward), Replacements()
-        try:
+        whole = Compilation(graph, run, frame.f_code, scope, is_backward=is_backward)
+        with Replacements() as pieces:
             _wrap_pieces(pieces, whole, handler)
             return handler(whole)
-        finally:
-            pieces.restore()
 
     unwatched = {key: code for key, code in _written_code().items() if key not in _watched}
-    replacements.replace(owner, "call_user_compiler", call_user_compiler)
+    replacements.wrap(find("torch._dynamo.output_graph", "OutputGraph"), "call_user_compiler", call_backend)
     replacements.after_restoring(
         lambda: _watched.update({key: code for key, code in _written_code().items() if key not in unwatched})
     )
 
 
 def show_methods_unwrapped(replacements: Replacements) -> None:
-    """In `x.mul_(y.item())` the bound method outlives a graph break. Meeting ours, Dynamo would cut other graphs."""
-    builder = find("torch._dynamo.variables.builder", "VariableBuilder")
-    original = builder._wrap
+    """Show Dynamo torch's own method where one of ours outlives a graph break, as in `x.mul_(y.item())`."""
 
-    def _wrap(self: Any, value: Any) -> Any:
-        if type(value) is MethodType and isinstance(value.__self__, Tensor) and replacements.live:
+    def take_in(original: Callable[..., Any], builder: Any, value: Any) -> Any:
+        if type(value) is MethodType and isinstance(value.__self__, Tensor):
             method = getattr(value.__func__, "__wrapped__", None)
-            if type(method) is MethodDescriptorType:
+            if type(method) is MethodDescriptorType:  # given ours, Dynamo would cut the graphs elsewhere
                 value = method.__get__(value.__self__)
-        return original(self, value)
+        return original(builder, value)
 
-    replacements.replace(builder, "_wrap", _wrap)
+    replacements.wrap(find("torch._dynamo.variables.builder", "VariableBuilder"), "_wrap", take_in)
 
 
 def _wrap_pieces(replacements: Replacements, whole: Compilation, handler: Callable[[Compilation], Any]) -> None:
-    """Under DDP each piece is compiled alone, so one may overwrite what an earlier one saved."""
-    owner = getattr(sys.modules.get("torch._dynamo.backends.distributed"), "SubmodCompiler", None)
-    if owner is None:
-        return
-    original = owner.__init__
+    """Hand `handler` each piece that DDP compiles alone, since one may overwrite what an earlier one saved."""
 
-    def __init__(interpreter: Any, *args: Any, **kwargs: Any) -> None:
+    def compile_piece(backend: Callable[..., Any], piece: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(backend, piece, *args, **kwargs)
+        return handler(replace(whole, graph=piece, run=run, is_piece=True))
+
+    def set_up(original: Callable[..., None], interpreter: Any, *args: Any, **kwargs: Any) -> None:
         original(interpreter, *args, **kwargs)
-        backend: Any = getattr(interpreter, "compiler", None)
+        if getattr(interpreter, "compiler", None) is not None:
+            interpreter.compiler = functools.partial(compile_piece, interpreter.compiler)
 
-        def compiler(piece: Any, *args: Any, **kwargs: Any) -> Any:
-            run = functools.partial(backend, piece, *args, **kwargs)
-            return handler(replace(whole, graph=piece, run=run, is_piece=True))
-
-        if backend is not None and replacements.live:
-            interpreter.compiler = compiler
-
-    replacements.replace(owner, "__init__", __init__)
+    if owner := getattr(sys.modules.get("torch._dynamo.backends.distributed"), "SubmodCompiler", None):
+        replacements.wrap(owner, "__init__", set_up)
 
 
 def _written_code() -> dict[int, CodeType]:
@@ -150,29 +139,29 @@ def _written_code() -> dict[int, CodeType]:
 
 
 def was_traced(code: CodeType) -> bool:
-    """Whether Dynamo has traced it. If so, replacing a global that it names causes a recompilation."""
+    """Return whether Dynamo has traced the code. If so, replacing a global that it names causes a recompilation."""
     return id(code) in _traced
 
 
 def has_unwatched_regions() -> bool:
-    """Whether something was compiled while no checker ran."""
+    """Return whether anything was compiled while no checker ran."""
     return not _written_code().keys() <= set(_watched)
 
 
 def is_backend_failure(error: Exception) -> bool:
-    """Dynamo also steers itself with exceptions, such as one that restarts its analysis."""
+    """Return whether the backend raised the error. Dynamo also raises to steer itself, as to restart a trace."""
     return hasattr(error, "inner_exception")
 
 
 def is_uncompiled(compilation: Compilation, result: Any) -> bool:
-    """Whether the backend handed the graph back as it was, as "eager" does."""
+    """Return whether the backend handed the graph back as it was, as "eager" does."""
     return getattr(result, "__self__", result) is compilation.graph
 
 
 def run_by_node(
     graph: Any, around: Callable[[GraphNode, dict[GraphNode, Any], Callable[[], Any]], Any], *args: Any
 ) -> Any:
-    """`around` is given each node, the values so far and a function that runs the node."""
+    """Interpret a graph, and give `around` each node, the values so far and a function that runs the node."""
     interpreter: Any = torch.fx.Interpreter(graph)
     run_node = interpreter.run_node
     values: dict[GraphNode, Any] = {}
@@ -192,19 +181,19 @@ def forget_compiled(code: CodeType) -> None:
 
 
 def without_cache() -> Any:
-    """AOTAutograd's cache goes by Dynamo's graph, which is the same for a stock result and a repaired one."""
+    """Switch off AOTAutograd's cache, whose key is the same for a graph with a repair and without one."""
     config = find("torch._functorch", "config")
     switches = {name: False for name in _CACHES if hasattr(config, name)}
     return config.patch(switches) if switches else contextlib.nullcontext()
 
 
 def without_anomaly_warnings() -> ContextManager[None]:
-    """AOTAutograd traces in anomaly mode."""
+    """Silence the warning that comes with an error while AOTAutograd traces, which it does in anomaly mode."""
     return ignoring_warnings(r"Error detected in \w+\. ")
 
 
 def nodes_made(since: int, values: Sequence[Any]) -> list[Node]:
-    """The compiled nodes behind these tensors that are no older than this sequence number."""
+    """Return the compiled autograd nodes behind these tensors that are no older than a sequence number."""
     pending = [item.grad_fn for item in leaves(values) if isinstance(item, Tensor)]
     seen: dict[Node, None] = {}
     while pending:
@@ -216,8 +205,8 @@ def nodes_made(since: int, values: Sequence[Any]) -> list[Node]:
 
 
 def run_eagerly() -> None:
-    """From here on `torch.compile` does nothing in this process."""
-    set_stance = find("torch.compiler", "set_stance")
+    """Make `torch.compile` do nothing in this process from now on."""
+    set_stance = find("torch.compiler", "set_stance")  # from torch 2.6
     if set_stance is None:
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
     else:
@@ -232,5 +221,5 @@ def draw_as_eager() -> None:
 
 
 def is_compilers_own(module: nn.Module) -> bool:
-    """How many of these there are depends on the compiler's caches."""
+    """Return whether the compiler made a module. How many it makes depends on its caches."""
     return type(module).__module__.startswith(("torch.fx.", "torch._dynamo.", "torch._functorch.", "torch._inductor."))

@@ -1,4 +1,7 @@
-"""The autograd engine, and the Python code that it calls: Functions and hooks."""
+"""This module wraps the autograd engine and the Python code that it calls, which is Functions and hooks.
+
+session/ handles each backward through it, and saved/ each call of a Function or a hook.
+"""
 
 from __future__ import annotations
 
@@ -18,17 +21,17 @@ Node = Any  # torch 1.10 has no common class
 FUNCTION_NODE: Any = find("torch.autograd.function", "BackwardCFunction")
 TO_SAVE = "to_save"
 MARKED_DIRTY = "dirty_tensors"
-# Other attributes through which a ctx hands tensors to autograd.
+# A ctx also hands tensors to autograd through these attributes.
 AUTOGRADS_OWN = frozenset({"saved_for_forward", "non_differentiable"})
-current_node: Callable[[], Node] | None = find("torch._C", "_current_autograd_node")
-# Counts the autograd nodes that this thread has made; always 0 on torch 1.
+current_node: Callable[[], Node] | None = find("torch._C", "_current_autograd_node")  # from torch 2.0
+# This counts the autograd nodes that this thread has made. It is always 0 before torch 2.1.
 sequence_number: Callable[[], int] = find("torch._C._autograd", "_get_sequence_nr") or (lambda: 0)
 in_transform: Callable[[], bool] = find("torch._C", "_are_functorch_transforms_active") or (lambda: False)
 _swapping = threading.RLock()
 
 
 class EngineCall:
-    """One backward or `autograd.grad`. After `run` come the engine's own arguments, by its names."""
+    """This is one backward or `autograd.grad`. The arguments after `run` are the engine's own, by its names."""
 
     def __init__(
         self,
@@ -53,7 +56,7 @@ class EngineCall:
 
 
 def wrap_engine(replacements: Replacements, handler: Callable[[EngineCall], Any]) -> None:
-    """Every backward passes it, however it was imported. `handler` must return `call.run()`."""
+    """Hand every backward to `handler`, which must return `call.run()`. It does not matter how it was imported."""
     engine = Variable._execution_engine
 
     class WrappedEngine(torch._C._ImperativeEngine):
@@ -70,24 +73,24 @@ def wrap_functions(
     on_forward: Callable[[Node], None],
     run_backward: Callable[[Callable[..., Any], Node, tuple[Any, ...]], Any],
 ) -> None:
-    """`on_forward` becomes the constructor of each `ctx`, and `run_backward` stands in for a call of its backward."""
+    """Make `on_forward` the constructor of each Function's `ctx`, and have `run_backward` run its backward."""
 
     def wrap(name: str) -> None:
         original = getattr(FUNCTION_NODE, name)
 
-        def apply(ctx: Node, *gradients: Any) -> Any:
+        def apply(ctx: Node, *gradients: Any) -> Any:  # written by hand, since every Function's backward passes it
             return run_backward(original, ctx, gradients) if replacements.live else original(ctx, *gradients)
 
         replacements.replace(FUNCTION_NODE, name, apply)
 
     replacements.replace(FUNCTION_NODE, "__init__", on_forward)
     wrap("apply")
-    if hasattr(FUNCTION_NODE, "apply_boxed"):
+    if hasattr(FUNCTION_NODE, "apply_boxed"):  # torch 2.12 and older lack it
         wrap("apply_boxed")
 
 
 class _Intercepted:
-    """Stands in a Function's class for one of its methods, until that is next looked up."""
+    """This descriptor takes the place of a Function's method until that is next looked up."""
 
     def __init__(self, function: type, name: str, handler: Callable[..., Any]) -> None:
         self._function, self._name, self._handler = function, name, handler
@@ -115,18 +118,18 @@ def intercept_once(function: type, name: str, handler: Callable[..., Any]) -> No
 
 
 def function_of(ctx: Node) -> Any:
-    """The `autograd.Function` class."""
+    """Return the `autograd.Function` class that a `ctx` belongs to."""
     return ctx._forward_cls
 
 
 def is_torchs(function: Any) -> bool:
-    """Whether a Function's backward is torch's own code, which looks nothing up by name. A custom operator's is not."""
+    """Return whether a Function's backward is torch's own code. That of a custom operator is not."""
     return bool(function.__module__.startswith("torch.") and not function.__module__.startswith("torch._library"))
 
 
 def wrap_node_hooks(replacements: Replacements, wrap: Callable[[Any], Any]) -> None:
-    """`wrap` is given each hook and pre-hook that is registered on a node, and returns the one to register."""
-    owner = torch.autograd.function._HookMixin
+    """Give `wrap` each hook and pre-hook that is registered on a node, and register what it returns."""
+    owner = torch.autograd.function._HookMixin  # `Replacements.wrap` would lose the `staticmethod`
     original: Callable[..., Any] = owner._register_hook
 
     def register(hooks: Any, hook: Any) -> Any:
@@ -136,10 +139,10 @@ def wrap_node_hooks(replacements: Replacements, wrap: Callable[[Any], Any]) -> N
 
 
 def is_accumulating(hook_arguments: Sequence[Any]) -> bool:
-    """Whether the running node hook belongs to a leaf's accumulator, which outlives any one graph."""
+    """Return whether the running node hook belongs to an AccumulateGrad node, which outlives any one graph."""
     if current_node is not None:
         return len(hook_arguments) > 0 and type(hook_arguments[0]) is tuple and is_accumulator(current_node())
-    return len(hook_arguments) == 2 and hook_arguments[0] == ()
+    return len(hook_arguments) == 2 and hook_arguments[0] == ()  # torch 1 cannot say which node runs
 
 
 def is_accumulator(node: Node) -> bool:
@@ -147,11 +150,12 @@ def is_accumulator(node: Node) -> bool:
 
 
 def sequence_number_of(node: Node) -> int | None:
+    """Return a node's sequence number, or None before torch 2.1."""
     return node._sequence_nr() if hasattr(node, "_sequence_nr") else None
 
 
 def forward_traceback(node: Node) -> str | None:
-    """A node made on a device's thread has no Python frames, so the node whose backward made it answers for it."""
+    """Return anomaly mode's traceback of a node. One made on a device's thread has none, so use its parent's."""
     lines, parent = node.metadata.get("traceback_"), node.metadata.get("parent_")
     if lines:
         return "".join(lines)
@@ -159,15 +163,15 @@ def forward_traceback(node: Node) -> str | None:
 
 
 def in_forward_mode() -> bool:
-    """Whether tensors may carry tangents, which autograd saves past every hook."""
+    """Return whether forward-mode AD is on, in which autograd saves tangents without calling any hook."""
     return bool(forward_ad._current_level >= 0)
 
 
 def uses_compiled_autograd() -> bool:
-    """Whether the next backward will be traced and compiled, together with every hook that it runs."""
+    """Return whether the next backward will be traced and compiled, together with every hook that it runs."""
     return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
 
 
 def on_engine_thread() -> bool:
-    """A device's backward runs on threads that Python did not start."""
+    """Return whether Python did not start this thread, as is true of those that run a device's backward."""
     return isinstance(threading.current_thread(), threading._DummyThread)

@@ -1,4 +1,7 @@
-"""The Python entry points through which torch writes into an existing tensor."""
+"""This module lists the Python functions and methods through which torch writes into an existing tensor.
+
+saved/ wraps each of them, and asks its `EntryPoint` which arguments a call is about to overwrite.
+"""
 
 from __future__ import annotations
 
@@ -26,29 +29,29 @@ REBINDING = frozenset(
 )
 _MODULES = ("torch", "torch._VF", "torch._C._nn", "torch.nn.functional", "torch.linalg", "torch.fft", "torch.special")
 
-EXPOSURE = "numpy"  # no write, but from here on code outside torch can make one
-POINTER = "data_ptr"  # likewise, but a kernel that only reads is far more common
+EXPOSURE = "numpy"  # this is no write, but afterwards code outside torch can make one
+POINTER = "data_ptr"  # the same holds here, though a kernel that only reads is far more common
 COLLECTIVE, TRITON = "collective", "Triton kernel"
 OUT = "out="
 BROADCAST = "buffer broadcast"  # DDP sends every buffer before each forward, changed or not
 _AUTOGRAD = getattr(find("torch._C", "DispatchKey"), "AutogradFunctionality", None)
 _is_excluded = None if _AUTOGRAD is None else find("torch._C", "_dispatch_tls_is_dispatch_key_excluded")
 _TORCHS_OPERATORS = ("aten", "prim", "profiler", "c10d", "_c10d", "inductor", "gradsafe")  # their schemas are true
-_reading_operators: dict[int, Any] = {}  # by id, since their hash is a Python function
+_reading_operators: dict[int, Any] = {}  # the keys are ids, since hashing an operator runs Python code
 
 
 @dataclass(frozen=True)
 class EntryPoint:
-    """One way to write: the name that findings give it, and how to tell its targets from its arguments."""
+    """An entry point is one way to write. Findings show its `operation`, and `targets` picks what a call writes."""
 
     operation: str
     targets: Targets
-    statistics: bool = False  # a hidden update of running statistics
-    moves_version: bool = True  # which all views of its target's base share
+    statistics: bool = False  # it is a norm's update of its running statistics
+    moves_version: bool = True  # it raises `_version`, which all views of one base share
 
     @functools.cached_property
     def is_operator(self) -> bool:
-        """Whether it is a call through `torch.ops`, whose first argument is the operator."""
+        """Return whether this is a call through `torch.ops`, whose first argument is the operator."""
         return self.targets is _by_schema
 
     @functools.cached_property
@@ -57,7 +60,7 @@ class EntryPoint:
 
     @functools.cached_property
     def writes_first(self) -> bool:
-        """Whether its first argument is all that it writes."""
+        """Return whether the first argument is all that a call writes."""
         return self.targets is _first and self.operation not in (EXPOSURE, POINTER)
 
 
@@ -67,13 +70,13 @@ def _first(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
 
 
 def announced(operation: str) -> EntryPoint:
-    """For a write that is known beforehand, and is given its target as the one argument."""
+    """Return an entry point for a write that is known beforehand, whose one argument is its target."""
     return EntryPoint(operation, _first)
 
 
 @functools.lru_cache(maxsize=None)
 def launched(operation: str) -> EntryPoint:
-    """Likewise, for a kernel, which is given a list of targets."""
+    """Return an entry point for a kernel, whose one argument is a list of targets, and which moves no version."""
     return EntryPoint(operation, _first, moves_version=False)
 
 
@@ -91,22 +94,19 @@ def _running_statistics(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable
     return (given.get("running_mean"), given.get("running_var")) if updates is True else ()
 
 
-def _gathered_statistics(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
-    return args[3:5]
-
-
-HIDDEN_UPDATES = {
-    **dict.fromkeys(("batch_norm", "native_batch_norm", "instance_norm"), _running_statistics),
-    "batch_norm_gather_stats_with_counts": _gathered_statistics,
-}
-
-
-def _broadcast(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
+def _second(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
     return args[1] if len(args) > 1 else ()
 
 
+# These functions update running statistics, although their names do not end in an underscore.
+HIDDEN_UPDATES: dict[str, Targets] = {
+    **dict.fromkeys(("batch_norm", "native_batch_norm", "instance_norm"), _running_statistics),
+    "batch_norm_gather_stats_with_counts": lambda args, kwargs: args[3:5],
+}
+
+
 def only_reads(operator: Any) -> bool:
-    """A quick test for the many operators of `torch.ops` that are known to write nothing."""
+    """Return quickly whether an operator of `torch.ops` is already known to write nothing."""
     return id(operator) in _reading_operators
 
 
@@ -151,21 +151,19 @@ def _is_in_place(name: str) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def methods() -> list[tuple[type, str, EntryPoint]]:
-    """With their classes and names. Found by name, so that a new torch's operators are covered as they come."""
+    """Return each writing method with its class and name. Finding them by name covers those of a new torch too."""
     names = [name for name in dir(Tensor) if _is_in_place(name) and callable(getattr(Tensor, name))]
     names += [f"__i{name}__" for name in _OPERATORS.split() if hasattr(Tensor, f"__i{name}__")]
-    found: list[tuple[type, str, EntryPoint]] = [
-        (Tensor, name, EntryPoint(name, _first)) for name in [*names, "__setitem__"]
-    ]
-    found += [(Tensor, name, EntryPoint(EXPOSURE, _first)) for name in ("numpy", "__dlpack__") if hasattr(Tensor, name)]
-    found.append((Tensor, POINTER, EntryPoint(POINTER, _first)))
+    operations = {name: name for name in [*names, "__setitem__", POINTER]}
+    operations.update(numpy=EXPOSURE, __dlpack__=EXPOSURE)
+    found = [(Tensor, name, EntryPoint(operations[name], _first)) for name in operations if hasattr(Tensor, name)]
     operators = filter(None, (find("torch._ops", name) for name in ("OpOverload", "OpOverloadPacket")))
-    return found + [(kind, "__call__", EntryPoint("torch.ops", _by_schema)) for kind in operators]
+    return [*found, *((kind, "__call__", EntryPoint("torch.ops", _by_schema)) for kind in operators)]
 
 
 @functools.lru_cache(maxsize=None)
 def functions() -> dict[types.ModuleType, dict[str, tuple[Any, EntryPoint]]]:
-    """For each of torch's modules, by name: the function, and how it writes."""
+    """Return the writing functions of each of torch's modules by name, each with its entry point."""
     found: dict[types.ModuleType, dict[str, tuple[Any, EntryPoint]]] = {}
     for module in filter(None, map(sys.modules.get, _MODULES)):
         with_out = FUNCTIONAL_OUT if module.__name__ == "torch.nn.functional" else EntryPoint(OUT, _out)
@@ -187,7 +185,7 @@ def functions() -> dict[types.ModuleType, dict[str, tuple[Any, EntryPoint]]]:
             found.setdefault(module, {})["to_dlpack"] = module.to_dlpack, EntryPoint(POINTER, _first)
     broadcast = getattr(torch.distributed, "_broadcast_coalesced", None)
     if broadcast is not None:
-        found[torch.distributed] = {"_broadcast_coalesced": (broadcast, EntryPoint(BROADCAST, _broadcast))}
+        found[torch.distributed] = {"_broadcast_coalesced": (broadcast, EntryPoint(BROADCAST, _second))}
     return found
 
 
@@ -200,7 +198,7 @@ def _names_with_out(module: types.ModuleType) -> set[str]:
 
 @functools.lru_cache(maxsize=None)
 def _operators_with_out() -> set[str]:
-    """Old torch does not say which arguments are written, so it goes by the schema's text."""
+    """Return the operators that take `out=`. Before torch 1.13 only a schema's text shows what is written."""
     schemas = map(str, torch._C._jit_get_all_schemas())
     return {
         text[len("aten::") : text.index("(")].partition(".")[0] for text in schemas if "!" in text.partition("*")[2]
@@ -208,7 +206,7 @@ def _operators_with_out() -> set[str]:
 
 
 def is_batch_counter(target: Tensor) -> bool:
-    """Whether BatchNorm is counting a batch, which no backward reads."""
+    """Return whether BatchNorm is counting a batch in this tensor, which no backward reads."""
     if target.dtype != torch.int64 or target.dim():
         return False
     frame = sys._getframe(1)
@@ -218,7 +216,7 @@ def is_batch_counter(target: Tensor) -> bool:
 
 
 def is_redispatch() -> bool:
-    """Whether a `__torch_dispatch__` is carrying out an operator. Autograd has made its node, and knows its writes."""
+    """Return whether a `__torch_dispatch__` is carrying out an operator that autograd has already recorded."""
     if _is_excluded is None or not _is_excluded(_AUTOGRAD):
         return False
     frame: types.FrameType | None = sys._getframe(1)

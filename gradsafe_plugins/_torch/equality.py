@@ -9,7 +9,7 @@ from gradsafe_plugins._torch.tensors import FAKE_TYPES, is_ordinary, parts_of, u
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
-    """NaN equals NaN. This waits for the device, so it is kept for tensors already under suspicion."""
+    """Return whether two tensors of any layout or subclass are equal, NaN included. This waits for the device."""
     with unobserved():
         if getattr(first, "is_nested", False):
             return all(map(same_values, first.unbind(), second.unbind()))
@@ -17,7 +17,7 @@ def same_values(first: Tensor, second: Tensor) -> bool:
             return False
         if first.is_meta or type(first) in FAKE_TYPES:
             return True
-        # Part by part: a sparse tensor may be huge when dense, and reducing a DTensor would add a collective.
+        # Compare the parts: a sparse tensor may be huge when dense, and reducing a DTensor would add a collective.
         ours, theirs = parts_of(first), parts_of(second)
         if ours or theirs:
             return len(ours) == len(theirs) and all(map(same_values, ours, theirs))
@@ -29,7 +29,7 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 
 
 def close_values(old: Tensor, new: Tensor, loosely: bool = False) -> bool:
-    """Whether they differ by rounding at most, as after normalizing twice. This waits for the device.
+    """Return whether two tensors differ by rounding at most, as after normalizing twice. This waits for the device.
 
     `loosely` compares half of the digits, for values that have been through many operations.
     """

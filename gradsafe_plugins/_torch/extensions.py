@@ -10,8 +10,8 @@ _TENSOR_IN_SIGNATURE = (": torch.Tensor", ": at::Tensor")  # as pybind11 documen
 
 
 def loaded_extension() -> str:
-    """Return the name of one, or an empty string. This searches the heap, since some are not in `sys.modules`."""
-    for namespace in map(attributes_of, instances_of(ModuleType)):
+    """Return the name of a loaded C++ extension that takes tensors, and so may write to them unseen, or ""."""
+    for namespace in map(attributes_of, instances_of(ModuleType)):  # some are not in `sys.modules`
         name = str(namespace.get("__name__"))
         if str(namespace.get("__file__")).endswith((".so", ".pyd")) and not name.startswith(("torch.", "functorch.")):
             functions = (value for value in list(namespace.values()) if type(value) is BuiltinFunctionType)

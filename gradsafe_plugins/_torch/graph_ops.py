@@ -14,7 +14,7 @@ from gradsafe_plugins._torch.tensors import span_of, unobserved
 
 
 class Kept(NamedTuple):
-    """A saved input, and the copy that backward gets in its place."""
+    """This pairs a saved input with the copy that backward gets in its place."""
 
     number: int
     live: Tensor
@@ -24,26 +24,26 @@ class Kept(NamedTuple):
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.changed: set[int] = set()
-        self.kept: list[Kept] | None = None  # None while nobody collects them
+        self.kept: list[Kept] | None = None  # it is None while nobody collects them
 
 
 _thread = _Thread()
 
 
 def collect_kept(into: list[Kept] | None) -> list[Kept] | None:
-    """Return the list that was being filled until now."""
+    """Have this thread's calls of `keep` append to a list, and return the list that they filled until now."""
     before, _thread.kept = _thread.kept, into
     return before
 
 
 def take_changed() -> set[int]:
-    """The numbers for which `compare` has met a difference on this thread, since the last call."""
+    """Return the numbers for which `compare` has found a difference on this thread since the last call."""
     changed, _thread.changed = _thread.changed, set()
     return changed
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """With the same strides, gaps and repeats included, since the backward is compiled for them."""
+    """Copy a tensor with its exact strides, gaps and repeats included, since the backward is compiled for them."""
     if not tensor.numel():
         return _allocate(tensor)
     span = span_of(tensor.shape, tensor.stride())
@@ -71,12 +71,11 @@ def _compare(old: Tensor, new: Tensor, number: int) -> Tensor:
 
 @functools.lru_cache(maxsize=None)
 def _library() -> Any:
-    """Defined at the first repair, and for good: a graph that waits for its backward still calls them."""
+    """Define the operators at the first repair, and for good, since a graph may call them much later."""
     api: Any = torch.library
     library = api.Library("gradsafe", "DEF")
-    tags = [
-        getattr(torch.Tag, name) for name in ("needs_exact_strides", "cudagraph_unsafe") if hasattr(torch.Tag, name)
-    ]
+    wanted = "needs_exact_strides", "cudagraph_unsafe"  # from torch 2.8
+    tags = [getattr(torch.Tag, name) for name in wanted if hasattr(torch.Tag, name)]
     for name, arguments, kernel in (("keep", "Tensor tensor", _keep), ("compare", "Tensor old, Tensor new", _compare)):
         library.define(f"{name}({arguments}, int number) -> Tensor", **{"tags": tags} if tags else {})
         library.impl(name, kernel, "CompositeExplicitAutograd")
@@ -85,6 +84,6 @@ def _library() -> Any:
 
 
 def operator_named(name: str) -> Any:
-    """`keep(tensor, number)` or `compare(old, new, number)`. Both return a copy of their first argument."""
+    """Return `keep(tensor, number)` or `compare(old, new, number)`. Both return a copy of their first argument."""
     _library()
     return getattr(torch.ops.gradsafe, name).default

@@ -1,4 +1,7 @@
-"""Reads the graph that Dynamo hands to a backend: which nodes write, what they reach, and their source lines."""
+"""This module reads the fx graph that Dynamo hands to a backend: its writes, what they reach, and their lines.
+
+saved/ decides from the summary of a graph whether it needs a repair, or a closer look while it runs.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +24,10 @@ Stack = List[Tuple[str, int, str]]  # file, line and function, innermost first
 
 _AUGMENTED = {getattr(operator, f"i{name}", None): f"__i{name}__" for name in _OPERATORS.split()}
 _FRAME = re.compile(r'^[ |]*File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
+# Dynamo renames the rest of a function after a graph break.
 _RESUMED = re.compile(r"^(?:(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+|(?:<(?:resume|graph break) in )+(.*?)>+)$")
-# Where the first running statistic and the flag that updates them lie, in the Python function and in the built-in.
 _NORMS = ("batch_norm", "native_batch_norm", "instance_norm")
+# These are a norm's arguments: its first running statistic, in Python and in the built-in, and the flag to update.
 _PYTHON_STATISTICS, _BUILT_IN_STATISTICS, _UPDATES = 1, 3, 5
 _REBINDS = ("set_", "shallow_copy_data_")  # what `.data =` becomes
 _ALIASES = ("_get_data_attr", "detach")
@@ -31,18 +35,18 @@ _METADATA = ("size", "dim", "numel", "stride", "sym_size", "_get_tensor_version"
 _KERNEL = "triton_kernel_wrapper_mutation"
 FUNCTION, CHECKPOINT = "autograd_function_apply", "tag_activation_checkpoint"
 DATA_ATTRIBUTE, _HOOK = "_get_data_attr", "register_hook"
-# Their bodies are traced as part of the graph. A checkpoint only tags its nodes, and the partitioner recomputes them.
+# The bodies of these are traced into the graph. A checkpoint only tags its nodes, for the partitioner to recompute.
 INLINED = (CHECKPOINT, FUNCTION, "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled")
 
 
 @dataclass(eq=False)
 class GraphWrite:
-    """A node that writes."""
+    """This is a node of an fx graph that writes to the tensors of other nodes."""
 
     node: GraphNode
     operation: str
     targets: list[GraphNode]
-    statistics: bool = False  # a hidden update of running statistics
+    statistics: bool = False  # it is a norm's update of its running statistics
 
     @property
     def rebinds(self) -> bool:
@@ -51,16 +55,16 @@ class GraphWrite:
 
 @dataclass
 class Survey:
-    """What a graph writes, and which closer looks that calls for."""
+    """This says what a graph writes, and which further checks that calls for."""
 
     writes: list[GraphWrite] = field(default_factory=list)
-    inputs: dict[int, GraphWrite] = field(default_factory=dict)  # by position: the first write that reaches it
-    attributes: list[tuple[Tensor, GraphWrite]] = field(default_factory=list)  # likewise, for the graph's own tensors
+    inputs: dict[int, GraphWrite] = field(default_factory=dict)  # the first write to each input, by its position
+    attributes: list[tuple[Tensor, GraphWrite]] = field(default_factory=list)  # the same for the graph's own tensors
     may_hide_a_fault: bool = False  # it overwrites something that it has read, and PyTorch would not notice
     may_save_a_written_input: bool = False
     has_own_kernels: bool = False
-    overwrites_unsaved: bool = False  # what a traced hook closes over, or a traced Function keeps on `ctx`
-    writes_in_a_branch: bool = False  # or in another body that is traced apart from the graph
+    overwrites_unsaved: bool = False  # it overwrites what a traced hook closes over, or a Function keeps on `ctx`
+    writes_in_a_branch: bool = False  # it writes in a `cond`, or in another body that is traced separately
 
 
 def name_of(node: GraphNode) -> str:
@@ -117,7 +121,7 @@ def _written_by(node: GraphNode, name: str) -> tuple[str, Any]:
 
 
 def saved_by_function(node: GraphNode, output: Any) -> list[Any]:
-    """What a traced Function gives to `save_for_backward`, among the output of its forward body.
+    """Return what a traced Function gives to `save_for_backward`, among the output of its forward body.
 
     Before torch 2.11 the graph does not tell that from what it keeps on `ctx`, so both count.
     """
@@ -126,57 +130,54 @@ def saved_by_function(node: GraphNode, output: Any) -> list[Any]:
 
 def stack_of(node: GraphNode) -> Stack:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    innermost_first = frames if RELEASE == (2, 0) else frames[::-1]
-    return [(file, int(line), _as_written(function)) for file, line, function in innermost_first]
+    innermost_first = frames if RELEASE == (2, 0) else frames[::-1]  # torch 2.1 reversed the order
+    return [(file, int(line), _RESUMED.sub(r"\1\2", function)) for file, line, function in innermost_first]
 
 
 def lines_of(graph: Any) -> set[tuple[str, int]]:
-    """The source lines that a GraphModule was traced from."""
+    """Return the source lines that a GraphModule was traced from."""
     return {(os.path.abspath(file), line) for node in _in_order(graph) for file, line, _ in stack_of(node)}
 
 
-def _as_written(function: str) -> str:
-    """Dynamo renames the rest of a function after a graph break."""
-    return _RESUMED.sub(r"\1\2", function)
-
-
 def module_path_of(node: GraphNode) -> str | None:
-    """An expression for the innermost running module, over the frame's locals `L` and globals `G`."""
+    """Return an expression for the module that a node ran in, over the frame's locals `L` and globals `G`."""
     modules = list((node.meta.get("nn_module_stack") or {}).values())
     has_path = modules and isinstance(modules[-1], tuple)  # torch 2.0 gives only the class
     return re.sub(r"\.(\d+)", r"._modules['\1']", str(modules[-1][0])) if has_path else None
 
 
 def survey(graph: Any) -> Survey:
-    """Of a GraphModule, with the bodies of its checkpoints and Functions."""
+    """Summarize the writes of a GraphModule, with the bodies of its checkpoints and Functions."""
     found = Survey()
     nodes = list(_in_order(graph))
     found.has_own_kernels = any(name_of(node) == _KERNEL for node in nodes)
-    writes = {node: write for node in nodes for write in [write_of(node)] if write and not _counts_batches(write)}
-    found.writes = list(writes.values())
+    for write in map(write_of, nodes):
+        # No backward reads BatchNorm's counter.
+        if write and not (write.operation == "add_" and "num_batches_tracked" in write.targets[0].name):
+            found.writes.append(write)
+    writes = {write.node: write for write in found.writes}
     if not writes:
         return found
 
-    first: dict[int, GraphWrite] = {}  # these four: by storage
+    first: dict[int, GraphWrite] = {}  # the first write to each storage; the sets below hold storages too
     read: set[int] = set()
     read_before_write: set[int] = set()
-    unversioned: set[int] = set()
-    unsaved: set[int] = set()
+    unversioned: set[int] = set()  # PyTorch's version check would miss a write to these
+    unsaved: set[int] = set()  # the backward reads these, although autograd has not saved them
     for node in nodes:
-        write = writes.get(node)
-        written = {key for target in write.targets for key in _storages(target)} if write else set()
-        if name_of(node) == DATA_ATTRIBUTE:
+        name, write = name_of(node), writes.get(node)
+        written = _storages(*write.targets) if write else set()
+        if name == DATA_ATTRIBUTE:
             unversioned.update(_storages(node))
-        elif name_of(node) == FUNCTION:
-            body = getattr(node.graph.owning_module, node.args[0].target).graph
-            saved = {key for item in saved_by_function(node, list(body.nodes)[-1].args[0]) for key in _storages(item)}
+        elif name == FUNCTION:
+            output = list(getattr(node.graph.owning_module, node.args[0].target).graph.nodes)[-1].args[0]
+            saved = _storages(*saved_by_function(node, output))
             unversioned.update(saved, _storages(node))
             read.update(saved)
-            kept = leaves(list(body.nodes)[-1].args[0][1])
-            unsaved.update({key for item in kept if isinstance(item, type(node)) for key in _storages(item)} - saved)
-        elif name_of(node) == _HOOK:
-            unsaved.update(key for item in node.all_input_nodes[1:] for key in _storages(item))
-        elif name_of(node) not in INLINED:
+            unsaved.update(_storages(*(item for item in leaves(output[1]) if isinstance(item, type(node)))) - saved)
+        elif name == _HOOK:
+            unsaved.update(_storages(*node.all_input_nodes[1:]))
+        elif name not in INLINED:
             inside = (each for body in _bodies(node) for each in _in_order(body))
             found.writes_in_a_branch |= not writes.keys().isdisjoint(inside)
         if write is not None:
@@ -186,30 +187,23 @@ def survey(graph: Any) -> Survey:
                 unversioned.update(written)
             for key in written:
                 first.setdefault(key, write)
-        if node.op.startswith("call") and name_of(node) not in (*_METADATA, CHECKPOINT):
+        if node.op.startswith("call") and name not in (*_METADATA, CHECKPOINT):
             # A view reads nothing, but an in-place operation may save its own result.
-            passed_on = written if write and not _has_gradient(node) else set() if write else set(_storages(node))
-            if write is not None and write.statistics:
-                passed_on = written
-            read.update(key for item in node.all_input_nodes for key in _storages(item) if key not in passed_on)
-            if _has_gradient(node) and name_of(node) not in _ALIASES:
+            saves_target = write and not write.statistics and _has_gradient(node)
+            passed_on = set() if saves_target else written if write else _storages(node)
+            read.update(_storages(*node.all_input_nodes) - passed_on)
+            if _has_gradient(node) and name not in _ALIASES:
                 read.update(_storages(node))
 
-    written_inputs = set()
-    for position, node in enumerate(node for node in graph.graph.nodes if node.op == "placeholder"):
-        for key in _storages(node):
-            if key in first:
-                found.inputs[position] = first[key]
-                written_inputs.add(key)
-    for node in (node for node in graph.graph.nodes if node.op == "get_attr"):
-        value = operator.attrgetter(node.target)(graph)
-        found.attributes += [
-            (value, first[key]) for key in _storages(node) if key in first and isinstance(value, Tensor)
-        ]
-        written_inputs.update(first.keys() & _storages(node))
+    inputs = [node for node in graph.graph.nodes if node.op == "placeholder"]
+    attributes = [node for node in graph.graph.nodes if node.op == "get_attr"]
+    found.inputs = {at: first[key] for at, node in enumerate(inputs) for key in _storages(node) & first.keys()}
+    for node in attributes:
+        if isinstance(value := operator.attrgetter(node.target)(graph), Tensor):
+            found.attributes += [(value, first[key]) for key in _storages(node) & first.keys()]
     if any(map(_has_gradient, nodes)):
         found.may_hide_a_fault = not unversioned.isdisjoint(read_before_write)
-        found.may_save_a_written_input = not written_inputs.isdisjoint(read)
+        found.may_save_a_written_input = not read.isdisjoint(_storages(*inputs, *attributes) & first.keys())
     return found
 
 
@@ -230,18 +224,17 @@ def _tensors(node: GraphNode) -> list[Tensor]:
     return [item for item in leaves(node.meta.get("example_value")) if isinstance(item, Tensor)]
 
 
-def _storages(node: GraphNode) -> list[int]:
-    if RELEASE == (2, 0):  # its graphs have no example values, so only a write is known to return an alias
+def _storages(*nodes: GraphNode) -> set[int]:
+    """Return a key for each storage in which these nodes' results lie."""
+    if RELEASE != (2, 0):
+        return {storage_key(tensor) for node in nodes for tensor in _tensors(node)}
+    keys: set[int] = set()
+    for node in nodes:  # torch 2.0's graphs have no example values, so only a write is known to return an alias
         write = write_of(node)
-        return _storages(write.targets[0]) if write and not write.statistics else [id(node)]
-    return [storage_key(tensor) for tensor in _tensors(node)]
+        keys |= _storages(write.targets[0]) if write and not write.statistics else {id(node)}
+    return keys
 
 
 def _has_gradient(node: GraphNode) -> bool:
     results = (tensor.requires_grad and not tensor.is_leaf for tensor in _tensors(node))
     return node.op != "placeholder" and (RELEASE == (2, 0) or any(results))
-
-
-def _counts_batches(write: GraphWrite) -> bool:
-    """No backward reads BatchNorm's counter."""
-    return write.operation == "add_" and "num_batches_tracked" in write.targets[0].name

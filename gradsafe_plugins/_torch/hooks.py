@@ -1,4 +1,4 @@
-"""Torch's per-thread stack of saved-tensor hooks."""
+"""This module reaches torch's per-thread stack of saved-tensor hooks, on which saved/ keeps its own pair."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from gradsafe_plugins._torch.tensors import unobserved
 Pair = Tuple[Callable[[Any], Any], Callable[[Any], Any]]
 
 NESTS = RELEASE >= (1, 11)  # torch 1.10 holds one pair only
-# There, an exception that leaves a hook, Ctrl-C included, comes out as a plain RuntimeError.
+# On torch 1, an exception that leaves a hook, Ctrl-C included, comes out as a plain RuntimeError.
 ERRORS_LOSE_THEIR_TYPE = RELEASE < (2, 0)
 UNKNOWN_PAIR: Pair = (id, id)
 
@@ -36,7 +36,7 @@ hooks_are_allowed: Callable[[], bool] = getattr(_autograd, "_saved_tensors_hooks
 
 
 class Probe(Tensor):
-    """Saved to learn which pair is on top, where torch does not tell. A pack hook of ours must just `answer`."""
+    """Before torch 2.8, we save such a tensor to learn which pair is on top. Our pack hooks must just `answer`."""
 
     pair: Pair | None = None
 
@@ -45,7 +45,7 @@ class Probe(Tensor):
 
 
 class Stack:
-    """Torch's own functions, taken before they are wrapped."""
+    """This class holds torch's own functions for the stack, taken before they are wrapped."""
 
     def __init__(self) -> None:
         self.push: Callable[..., None] = getattr(_autograd, _NAMES["push"])
@@ -54,7 +54,7 @@ class Stack:
         self._top = getattr(_autograd, _NAMES["top"], None)
 
     def top(self) -> Pair | None:
-        """UNKNOWN_PAIR for hooks that are not ours, on a torch that cannot show them."""
+        """Return the pair on top. Before torch 2.8, any pair that is not ours comes back as UNKNOWN_PAIR."""
         if self._top is not None:
             pair: Pair | None = self._top(True)
             return pair
@@ -70,38 +70,26 @@ class Stack:
 
 
 def make_up_for_pop(pair: Pair | None) -> None:
-    """Before torch 2.5, the engine puts back a pair that was popped in a backward, but takes no reference to it."""
+    """Add a reference to a pair popped in a backward. Before torch 2.5, the engine puts it back without one."""
     for hook in pair if pair and RELEASE < (2, 5) else ():
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(hook))
 
 
 def wrap_stack(replacements: Replacements, **handlers: Callable[..., Any]) -> None:
-    """Handlers are named push, pop, top, disable and enable. Each is given torch's function, then its arguments."""
-
-    def wrap(name: str, handler: Callable[..., Any]) -> None:
-        original = getattr(_autograd, name)
-
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if in_dynamo() or not replacements.live:  # a backend uses the real stack, where our pair must stay hidden
-                return original(*args, **kwargs)
-            return handler(original, *args, **kwargs)
-
-        wrapper.__name__ = wrapper.__qualname__ = name
-        wrapper.__module__ = _autograd.__name__
-        replacements.replace(_autograd, name, wrapper)
-
+    """Wrap the stack with handlers named push, pop, top, disable and enable, where this torch has the function."""
     for role, handler in handlers.items():
         if hasattr(_autograd, _NAMES[role]):
-            wrap(_NAMES[role], handler)
+            # A backend, unlike Dynamo, uses the real stack, where our pair must stay hidden.
+            replacements.wrap(_autograd, _NAMES[role], handler, unless=in_dynamo)
 
 
 def is_checkpoints(code: object) -> bool:
-    """Whether a hook or a Function is part of `torch.utils.checkpoint`."""
+    """Return whether a hook or a Function is part of `torch.utils.checkpoint`."""
     return getattr(code, "__module__", None) == "torch.utils.checkpoint"
 
 
 def function_behind(hook: Any) -> Any:
-    """Past `functools.partial`, and past the wrappers of `register_multi_grad_hook`, which only gather gradients."""
+    """Return the program's function inside a `functools.partial`, or inside `register_multi_grad_hook`'s hook."""
     is_torchs = type(hook) is FunctionType and hook.__globals__.get("__name__") == "torch.autograd.graph"
     if is_torchs and "fn" in hook.__code__.co_freevars:
         hook = hook.__closure__[hook.__code__.co_freevars.index("fn")].cell_contents

@@ -1,4 +1,4 @@
-"""The insides of `nn.Module` and DataParallel."""
+"""This module reads the private dictionaries of `nn.Module`, so that a search runs none of the program's code."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ from typing import Any, Iterable, Iterator
 
 from torch import Tensor, nn
 
-# The frame whose `self` is the running module. Reading a frame's variables is dear for each one that is unset,
-# so the thin wrapper serves where there is one.
+# In a frame of this code, `self` is the running module. Reading a frame's variables is slow for each one that is
+# unset, so the thin wrapper of torch 2.1 and later is preferred.
 MODULE_CALL: CodeType = getattr(nn.Module, "_wrapped_call_impl", nn.Module.__call__).__code__
-TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))  # of every module
+TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))  # every module has these
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
-    """Safe on a module whose constructor has not run."""
+    """Return a module's children by name, even if its constructor has not run."""
     children = vars(module).get("_modules")
     return children if isinstance(children, dict) else {}
 
 
 def modules_in(module: nn.Module) -> Iterator[nn.Module]:
-    """As `modules()`, but runs no method that the program's class may have overridden."""
+    """Yield what `module.modules()` does, without calling a method that the program may have overridden."""
     pending, seen = [module], set()
     while pending:
         item = pending.pop()
@@ -32,7 +32,7 @@ def modules_in(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def parameters_in(module: nn.Module) -> Iterator[Tensor]:
-    """As `parameters()`, likewise. A shared one comes once for each owner."""
+    """Yield what `module.parameters()` does in the same way, but a shared parameter once for each owner."""
     return (parameter for member in modules_in(module) for parameter in own_parameters(member))
 
 
@@ -41,7 +41,7 @@ def own_parameters(module: nn.Module) -> Iterable[Tensor]:
 
 
 def parameters_by_name(module: nn.Module) -> dict[str, Any]:
-    """Its own; a value may be None. ZeRO-3 gathers a parameter that is looked up by subscript, so use `get`."""
+    """Return a module's own parameters, of which some may be None. Use `get`: a subscript makes ZeRO-3 gather."""
     parameters = vars(module).get("_parameters", {})
     return parameters if isinstance(parameters, dict) else dict(parameters.items())  # a scripted module's
 
@@ -51,14 +51,14 @@ def forward_hooks_of(module: nn.Module) -> list[Any]:
 
 
 def full_backward_hooks_of(module: nn.Module) -> list[Any]:
-    """Those for which torch wraps the module's inputs and outputs."""
+    """Return the hooks for which torch passes the module's inputs and outputs through a Function."""
     own = vars(module)
     hooks = own.get("_backward_hooks", {}) if own.get("_is_full_backward_hook") else {}
     return [*hooks.values(), *own.get("_backward_pre_hooks", {}).values()]
 
 
 def own_state(module: nn.Module) -> dict[str, Any]:
-    """Its attributes, parameters and buffers, by name."""
+    """Return a module's own attributes, parameters and buffers by name."""
     own = vars(module)
     return {**own, **dict(parameters_by_name(module).items()), **own.get("_buffers", {})}
 

@@ -1,8 +1,7 @@
-"""Where optimizers are made, stepped and cleared."""
+"""This module wraps the creation, `step` and `zero_grad` of every optimizer, for session/ and for fix/."""
 
 from __future__ import annotations
 
-import functools
 import inspect
 import types
 from typing import Any, Callable, Dict, Tuple
@@ -15,16 +14,16 @@ from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import RELEASE, find
 from gradsafe_plugins._torch.compilers import call_after, call_before, is_traced
 
-# Given the optimizer, its real step and that step's arguments (the optimizer first); must return the step's result.
+# A handler is given the optimizer, its real step and the arguments (the optimizer first), and returns the result.
 StepHandler = Callable[[Optimizer, Callable[..., Any], Tuple[Any, ...], Dict[str, Any]], Any]
 
-_SETUP = "_patch_step_function" if hasattr(Optimizer, "_patch_step_function") else "_hook_for_profile"
+_SETUP = "_patch_step_function" if hasattr(Optimizer, "_patch_step_function") else "_hook_for_profile"  # on torch 1
 # In these releases the first `torch.compile` takes torch's own wrapper off each `step`, and ours with it.
 _DYNAMO_UNWRAPS = (2, 0) <= RELEASE <= (2, 2)
 
 
 def is_set_up(optimizer: Optimizer) -> bool:
-    """False for the wrappers that skip `Optimizer.__init__` and hand everything to an inner optimizer."""
+    """Return whether `Optimizer.__init__` ran. Wrappers that hand everything to an inner optimizer skip it."""
     return "_zero_grad_profile_name" in vars(optimizer)
 
 
@@ -33,9 +32,9 @@ def _cell_of_func(function: Any) -> types.CellType | None:
 
 
 def _step_cell(kind: Any) -> types.CellType | None:
-    """Where torch's profiling wrapper keeps the real step.
+    """Return the closure cell in which torch's profiling wrapper keeps the real step.
 
-    A wrapper there is also met by references to `step` taken earlier, such as a learning-rate scheduler's,
+    A wrapper there is also called through references to `step` taken earlier, such as a learning-rate scheduler's,
     and none taken meanwhile keeps it. The optimizer itself is not touched.
     """
     function = kind.step
@@ -51,21 +50,16 @@ def _step_cell(kind: Any) -> types.CellType | None:
 def wrap_steps(
     replacements: Replacements, handler: StepHandler, on_created: Callable[[Optimizer], object] | None = None
 ) -> None:
+    """Hand each step of any optimizer to `handler`, and each new optimizer to `on_created`."""
     ours: dict[int, object] = {}  # the wrappers, by id
 
+    def step(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return handler(args[0], original, args, kwargs)
+
     def wrap(owner: Any, name: str) -> None:
-        original = getattr(owner, name)
-        if id(inspect.unwrap(original, stop=lambda function: id(function) in ours)) in ours:
-            return
-
-        @functools.wraps(original)
-        def step(*args: Any, **kwargs: Any) -> Any:
-            if is_traced() or not replacements.live:
-                return original(*args, **kwargs)
-            return handler(args[0], original, args, kwargs)
-
-        ours[id(step)] = step
-        replacements.replace(owner, name, step)
+        if id(inspect.unwrap(getattr(owner, name), stop=lambda function: id(function) in ours)) not in ours:
+            replacements.wrap(owner, name, step, unless=is_traced)
+            ours[id(getattr(owner, name))] = getattr(owner, name)
 
     def wrap_class(kind: Any, is_in_use: bool) -> None:
         cell = _step_cell(kind)
@@ -96,14 +90,14 @@ def _was_unwrapped(kind: Any) -> bool:
 
 
 def _cells_of_schedulers() -> list[types.CellType]:
-    """A learning-rate scheduler gives its optimizer a `step` of its own, which calls the one that it found."""
+    """Return the cells in which learning-rate schedulers keep a `step` that torch 2.0 to 2.2 has unwrapped."""
     optimizers = instances_of(Optimizer) if _was_unwrapped(Optimizer) else ()
     steps = (vars(optimizer).get("step") for optimizer in optimizers if _was_unwrapped(type(optimizer)))
     return [cell for step in steps if hasattr(step, "_with_counter") and (cell := _cell_of_func(step))]
 
 
 def wrap_clears(replacements: Replacements, on_clear: Callable[[Any], None]) -> None:
-    """`on_clear` is given the optimizer or module."""
+    """Call `on_clear` with each optimizer or module whose `zero_grad` is about to run."""
     # In torch 2.0, the first `torch.compile` gives each of torch's optimizers a `zero_grad` of its own.
     copies = [kind for kind in family(Optimizer) if "zero_grad" in vars(kind) and _was_unwrapped(Optimizer)]
     for kind in {Optimizer, *(kind for kind in copies if kind.__module__.startswith("torch.optim."))}:
@@ -112,6 +106,6 @@ def wrap_clears(replacements: Replacements, on_clear: Callable[[Any], None]) -> 
 
 
 def wrap_swaps(replacements: Replacements, before: Callable[..., None]) -> None:
-    """`before` is given the two tensors whose contents `swap_tensors` is about to exchange."""
-    if hasattr(torch.utils, "swap_tensors"):
+    """Call `before` with the two tensors whose contents `swap_tensors` is about to exchange."""
+    if hasattr(torch.utils, "swap_tensors"):  # torch 2.1 lacks it
         call_before(replacements, torch.utils, "swap_tensors", before, count=2)

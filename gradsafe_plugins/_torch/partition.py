@@ -7,6 +7,7 @@ their inputs, so it may save an input that the forward then overwrites, and no v
 from __future__ import annotations
 
 import copy
+import importlib
 import inspect
 import operator
 import threading
@@ -24,19 +25,19 @@ from gradsafe_plugins._torch.graphs import GraphNode, name_of, write_of
 from gradsafe_plugins._torch.retrace import next_number, size_of
 from gradsafe_plugins._torch.tensors import describe, unobserved
 
-_SEAM = "torch._functorch.partitioners", "_extract_fwd_bwd_modules"
+_PARTITIONERS, _EXTRACT = "torch._functorch.partitioners", "_extract_fwd_bwd_modules"
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 _READ_NO_VALUES = ("sym_size", "sym_stride", "sym_numel", "zeros_like", "ones_like", "empty_like", "new_zeros")
 
 
 @dataclass(eq=False)
 class SavedInput:
-    """A written input, or a view of one, that the backward reads."""
+    """This is an input that the compiled forward overwrites and the backward reads, or a view of such an input."""
 
-    number: int  # under which `keep` hands it over
+    number: int  # `keep` hands its copy over under this number
     tensor: str
     size: int
-    users: list[tuple[GraphNode, Sequence[GraphNode]]]  # in the backward, each with the views that lead to it
+    users: list[tuple[GraphNode, Sequence[GraphNode]]]  # the backward's nodes that read it, and through which views
 
     def spoiled_user(self, kept: Kept) -> GraphNode | None:
         """Once the forward has run, return a node that would have read other values than the forward did."""
@@ -48,23 +49,24 @@ class SavedInput:
 
 
 def probe() -> None:
-    extract = find(*_SEAM)
+    extract = find(_PARTITIONERS, _EXTRACT)
     takes_count = extract and "num_fwd_outputs" in inspect.getfullargspec(extract).kwonlyargs
     require(takes_count, "the partitioner to split a graph in _extract_fwd_bwd_modules")
 
 
 def wrap_partitioner(replacements: Replacements, on_saved_input: Callable[[SavedInput], None]) -> None:
-    """Change this thread's compilation, before inductor turns anything back into an in-place operation."""
-    original, thread = find(*_SEAM), threading.get_ident()
+    """Copy the saved inputs of this thread's compilation, before inductor makes anything in-place again."""
+    thread = threading.get_ident()
 
-    def extract(*args: Any, **kwargs: Any) -> Any:
+    def extract(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         forward, backward = original(*args, **kwargs)
-        if replacements.live and threading.get_ident() == thread:
-            for saved in _copy_saved_inputs(forward, backward, kwargs["num_fwd_outputs"]):
-                on_saved_input(saved)
+        for saved in _copy_saved_inputs(forward, backward, kwargs["num_fwd_outputs"]):
+            on_saved_input(saved)
         return forward, backward
 
-    replacements.replace(find("torch._functorch", "partitioners"), _SEAM[1], extract)
+    replacements.wrap(
+        importlib.import_module(_PARTITIONERS), _EXTRACT, extract, lambda: threading.get_ident() != thread
+    )
 
 
 def _copy_saved_inputs(forward: Any, backward: Any, results: int) -> list[SavedInput]:
@@ -95,7 +97,7 @@ def _copy_saved_inputs(forward: Any, backward: Any, results: int) -> list[SavedI
 
 
 def _drop_repeated_writes(forward: Any, backward: Any) -> None:
-    """Torch 2.4 to 2.8 put a forward's write to a saved input into the backward too, which then makes it again."""
+    """Take a forward's write to a saved input out of the backward, where torch 2.4 to 2.8 repeat it."""
     in_forward = {node.name for node in forward.graph.nodes if name_of(node) == "copy_"}
     pending = [node for node in backward.graph.nodes if name_of(node) == "copy_" and node.name in in_forward]
     while pending:
@@ -114,12 +116,11 @@ def _written_inputs(graph: Any) -> set[GraphNode]:
 
 
 def _is_view(node: GraphNode) -> bool:
-    """Go by the operator. Once clones have been dropped, the example values no longer show what shares memory."""
+    """Tell a view by its operator. Once clones are dropped, the example values no longer show what is shared."""
     if node.target is operator.getitem:
         return _is_view(node.args[0])
-    return isinstance(node.target, torch._ops.OpOverload) and (
-        node.target.is_view or name_of(node) in _UNDECLARED_VIEWS
-    )
+    is_operator = isinstance(node.target, torch._ops.OpOverload)
+    return is_operator and (node.target.is_view or name_of(node) in _UNDECLARED_VIEWS)
 
 
 def _base(node: GraphNode) -> GraphNode:
@@ -137,7 +138,7 @@ def _users_of(node: GraphNode, views: Sequence[GraphNode]) -> Iterator[tuple[Gra
 
 
 def _is_passed_over(node: GraphNode, user: GraphNode) -> bool:
-    """A norm in training takes its running statistics, but computes nothing for the backward from them."""
+    """Return whether `node` is only a running statistic of a training norm, whose backward ignores it."""
     if "batch_norm" not in name_of(user) or not isinstance(user.target, torch._ops.OpOverload):
         return False
     given = dict(zip((argument.name for argument in user.target._schema.arguments), user.args))

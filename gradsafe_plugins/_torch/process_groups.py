@@ -15,18 +15,18 @@ _inherited: list[Any] = []
 
 
 def default_group() -> Any:
-    """None outside one. A forked child is not a rank of its parent's group, and must keep off its sockets."""
+    """Return the default group, or None. A forked child has none, since it must keep off its parent's sockets."""
     group = distributed.group.WORLD if distributed.is_available() and distributed.is_initialized() else None
     return None if any(group is inherited for inherited in _inherited) else group
 
 
 def disown_default_group() -> None:
-    """In a child that has just been forked."""
+    """Make `default_group` pass over the parent's group. Call this in a child that has just been forked."""
     _inherited.append(default_group())
 
 
 def add_across_ranks(name: str, amount: int) -> int | None:
-    """Add to a counter that the ranks share, and return it. None if it cannot be reached."""
+    """Add to a counter in the ranks' store, with no collective. Return it, or None if it cannot be reached."""
     get_store = find(_C10D, "_get_default_store")
     try:
         return int(get_store().add(f"gradsafe/{name}", amount)) if get_store else None
@@ -36,15 +36,13 @@ def add_across_ranks(name: str, amount: int) -> int | None:
 
 def wrap_default_group(replacements: Replacements, on_group: Callable[[], None]) -> None:
     """Call `on_group` just after the default group is made, and just before it is destroyed."""
-    update = find(_C10D, "_update_default_pg") if distributed.is_available() else None
-    if update is None:
-        return
 
-    def tapped_update(group: Any) -> None:
-        if replacements.live and group is None:
+    def update(original: Callable[[Any], None], group: Any) -> None:
+        if group is None:
             on_group()
-        update(group)
-        if replacements.live and group is not None:
+        original(group)
+        if group is not None:
             on_group()
 
-    replacements.replace(distributed.distributed_c10d, "_update_default_pg", tapped_update)
+    if distributed.is_available() and find(_C10D, "_update_default_pg"):
+        replacements.wrap(distributed.distributed_c10d, "_update_default_pg", update)

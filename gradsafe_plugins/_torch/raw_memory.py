@@ -1,4 +1,4 @@
-"""Reads of torch's C++ objects, for the few things that a release of torch does not show to Python.
+"""This module reads torch's C++ objects, for the few things that its neighbours cannot learn through Python.
 
 Their layout depends on the release and on its compiler, and a wrong address would end the process. So a layout is
 first worked out with `bytes_at` and `words_at`, which cannot crash. Only an address found that way is read directly.

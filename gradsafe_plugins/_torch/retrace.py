@@ -31,34 +31,34 @@ from gradsafe_plugins._torch.graphs import (
 from gradsafe_plugins._torch.tensors import describe, storage_key
 from gradsafe_plugins.errors import IN_PLACE_ERROR
 
-# Taken on import, before the checker wraps them.
+# These are taken on import, before the checker wraps them.
 _push = find("torch._C._autograd", "_push_saved_tensors_default_hooks")
 _pop = find("torch._C._autograd", "_pop_saved_tensors_default_hooks")
 _defer_hooks = find("torch._C._autograd", "_saved_tensors_hooks_set_tracing") or (lambda is_tracing: False)
 _hooks_are_allowed = find("torch._C._autograd", "_saved_tensors_hooks_is_enabled")
 
-_OPAQUE_WRITER = "the compiled graph does not show what this call writes"
+_OPAQUE_WRITER = "the graph that torch.compile traced does not show what this call modifies"
 
 next_number: Callable[[], int] = itertools.count().__next__
 
 
 @dataclass(eq=False)
 class GraphFault:
-    """The backward of one node needs what another overwrites."""
+    """This says that the backward of one node in a compiled graph needs what another node overwrites."""
 
     write: GraphWrite
     victim: GraphNode
     tensor: str
-    needed_by: str | None  # the autograd node
+    needed_by: str | None  # the name of the autograd node
     size: int = 0  # in bytes, if the shape is fixed
-    number: int | None = None  # for a write that moves no version: under which `compare` tells of a difference
-    loss: str = ""
+    number: int | None = None  # if the write moves no version, `compare` reports a difference under this number
+    loss: str = ""  # why it cannot be repaired
     stock_raises: bool = False
 
 
 @dataclass(eq=False)
 class _Saved:
-    """A tensor that the traced forward saved."""
+    """This is a tensor that the traced forward saved, with the first write to it and its value before that."""
 
     tensor: Tensor
     version: int
@@ -85,7 +85,7 @@ def size_of(tensor: Tensor) -> int:
 
 
 class Retrace:
-    """Follows the traces of one compilation."""
+    """This class follows AOTAutograd's traces of one graph, and gives the traced backward the old values."""
 
     def __init__(self, is_ignored: Callable[[GraphWrite], bool]) -> None:
         self.faults: list[GraphFault] = []
@@ -93,16 +93,14 @@ class Retrace:
         self._thread = threading.get_ident()
         self._intact: dict[int, list[_Saved]] = {}  # by storage
         self._is_inside_operator = False
-        self._last_output: Any = None  # of a body
-        self._of_functions: dict[tuple[Any, int], tuple[Tensor, _Saved]] = {}  # by backward body and id
+        self._last_output: Any = None  # what the latest body of a Function returned
+        self._of_functions: dict[tuple[Any, int], tuple[Tensor, _Saved]] = {}  # the keys are a backward body and an id
 
     def install(self, replacements: Replacements) -> None:
-        original = torch.fx.Interpreter.run_node
+        def is_not_ours() -> bool:
+            return threading.get_ident() != self._thread or self._is_inside_operator or not _is_functional()
 
-        def run_node(interpreter: Any, node: GraphNode) -> Any:
-            is_ours = replacements.live and threading.get_ident() == self._thread and not self._is_inside_operator
-            if not is_ours or not _is_functional():
-                return original(interpreter, node)
+        def run_node(original: Callable[..., Any], interpreter: Any, node: GraphNode) -> Any:
             # Before torch 2.10 a Function's bodies are called, not interpreted, and would then get past us.
             for body in (interpreter.env[each] for each in node.args[:2] if name_of(node) == FUNCTION):
                 replacements.replace(body, "forward", torch.fx.Interpreter(body).run)
@@ -114,7 +112,7 @@ class Retrace:
             saved = self._of_functions.get((node.graph, id(result))) if node.op == "placeholder" else None
             return result if saved is None else self._unpack(saved[1])
 
-        replacements.replace(torch.fx.Interpreter, "run_node", run_node)
+        replacements.wrap(torch.fx.Interpreter, "run_node", run_node, unless=is_not_ours)
 
     def _run(self, node: GraphNode, values: dict[GraphNode, Any], run: Callable[[], Any]) -> Any:
         def tensors(nodes: list[GraphNode]) -> list[Tensor]:
@@ -139,7 +137,7 @@ class Retrace:
         return result
 
     def _note_function(self, node: GraphNode, backward: Any) -> None:
-        """A traced Function hands what it saved to its backward directly, past hooks and version checks."""
+        """Record what a traced Function saved, since its backward gets that without hooks or version checks."""
         for tensor in saved_by_function(node, self._last_output):
             if isinstance(tensor, Tensor):
                 saved = _Saved(tensor.detach(), tensor._version, node, is_checked=False)
@@ -173,7 +171,7 @@ class Retrace:
             _defer_hooks(was_deferred)
 
     def _unpack(self, saved: _Saved) -> Tensor:
-        """Hooks switch PyTorch's version check off, so it is made here."""
+        """Return the value that the forward saved. Hooks switch PyTorch's version check off, so it is made here."""
         has_moved = saved.tensor._version != saved.version
         if saved.write is None or saved.old is None:
             if not has_moved:

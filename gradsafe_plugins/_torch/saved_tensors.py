@@ -1,4 +1,7 @@
-"""The `SavedTensor` objects in which autograd's nodes keep their saved tensors."""
+"""This module reaches the `SavedTensor` objects in which autograd's nodes keep their saved tensors.
+
+saved/ uses it to show the program its own tensors in `node._saved_*`, and session/ to find those saved without hooks.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node
 from gradsafe_plugins._torch.raw_memory import WORD, words_at
 
 SAVED_TENSOR: Any = find("torch._C._autograd", "SavedTensor")
-SHOWS_HOOKS = hasattr(SAVED_TENSOR, "unpack_hook") and hasattr(SAVED_TENSOR, "data")
+SHOWS_HOOKS = hasattr(SAVED_TENSOR, "unpack_hook") and hasattr(SAVED_TENSOR, "data")  # only recent torch, such as 2.14
 DETACHED_ERROR = (
     "Trying to use a saved tensor that has been detached in-place, i.e. with .detach_()."
     "This is not supported, please use out-of-place `.detach()` instead"
@@ -31,7 +34,7 @@ _OUTPUTS = ("_saved_result", "_saved_output", "_saved_values", "saved_tensors")
 
 
 class Field(NamedTuple):
-    """An attribute of a node that unpacks one saved tensor or a list of them."""
+    """A field is an attribute of a node that unpacks one saved tensor, or a list of them."""
 
     node: Node
     name: str
@@ -46,7 +49,7 @@ class Field(NamedTuple):
         return [item for item in (found if isinstance(found, (tuple, list)) else [found]) if item is not None]
 
     def unhooked(self) -> list[Tensor]:
-        """The tensors that autograd saved here with no hooks on. Looking at them runs nobody's hook."""
+        """Return the tensors that autograd saved here with no hooks on, and run nobody's hook."""
         if SHOWS_HOOKS:
             return [saved.data for saved in self.raw if saved.unpack_hook is None and saved.data is not None]
         if all(_first_word(saved) == _hooked_word() for saved in self.raw):
@@ -58,13 +61,13 @@ class Field(NamedTuple):
 
 
 def is_training_norm(node: Node) -> bool:
-    """Or the node that one makes under `create_graph`, which names its flag differently."""
+    """Return whether a node is the backward, or the double backward, of a norm in training mode."""
     is_training = getattr(node, "_saved_training", getattr(node, "_saved_train", True))
     return hasattr(type(node), "_raw_saved_running_mean") and bool(is_training)
 
 
 def may_be_written_by(node: Node, buffer: Tensor) -> bool:
-    """Whether the node's own operation may write to this tensor, which needs no gradient, after it has saved it."""
+    """Return whether a node's own operation may write to a buffer after it has saved it."""
     name = type(node).__name__
     if name == "CppFunction":  # TorchScript may have fused a norm
         return buffer.dim() == 1 and "DifferentiableGraph" in node.name()
@@ -74,7 +77,7 @@ def may_be_written_by(node: Node, buffer: Tensor) -> bool:
 
 
 def saves_workspace(kind: type) -> bool:
-    """Whether this class of nodes is a fused kernel's, which saves buffers with parts that it never fills."""
+    """Return whether a class of nodes is a fused kernel's, which saves buffers with parts that it never fills."""
     return _FUSED_KERNEL.search(kind.__name__) is not None
 
 
@@ -100,7 +103,7 @@ def fields_of(node: Node) -> Iterator[Field]:
 
 Handler = Callable[[Callable[[Node], Any], Node], Any]
 _handlers: list[Handler] = []
-_keepers: set[Replacements] = set()  # our getters are in while there is one
+_keepers: set[Replacements] = set()  # our getters stay installed while this is not empty
 
 
 def _get(getter: Callable[[Node], Any], node: Node) -> Any:
@@ -109,7 +112,7 @@ def _get(getter: Callable[[Node], Any], node: Node) -> Any:
 
 @functools.lru_cache(maxsize=None)
 def _builtin_getters() -> list[tuple[Any, dict[str, Any], dict[str, Any], dict[str, Any]]]:
-    """For each of some hundred classes of node: it, its dictionary, torch's getters and ours."""
+    """Return each of the hundreds of built-in node classes with its dictionary, torch's getters and ours."""
     kinds: list[type] = [kind for kind in object.__subclasses__() if not kind.__flags__ & _HEAP_TYPE]
     found = []
     for kind in (kind for kind in kinds if "next_functions" in vars(kind) and kind is not torch._C._FunctionBase):
@@ -127,7 +130,7 @@ def _use_getters(wrapped: bool) -> None:
 
 
 def keep_getters(replacements: Replacements) -> None:
-    """Put our getters in. Without a handler they pass through, so they may stay from one checker to the next."""
+    """Install our getters. Without a handler they pass through, so they may stay from one checker to the next."""
 
     def release() -> None:
         _keepers.discard(replacements)
@@ -149,20 +152,16 @@ def wrap_getters(replacements: Replacements, handler: Handler) -> None:
 
 
 def wrap_saved_tensors(replacements: Replacements, handler: Handler) -> None:
-    """As `wrap_getters`, for a Function's `ctx.saved_tensors`."""
+    """Do for a Function's `ctx.saved_tensors` what `wrap_getters` does for built-in nodes."""
     getter = vars(torch._C._FunctionBase)["saved_tensors"].__get__
-
-    def saved_tensors(ctx: Node) -> Any:
-        return handler(getter, ctx)
-
-    replacements.replace(FUNCTION_NODE, "saved_tensors", property(saved_tensors))
-    if hasattr(SAVED_TENSOR, "unpack"):  # through which a checkpoint gets its inputs back
+    replacements.replace(FUNCTION_NODE, "saved_tensors", property(lambda ctx: handler(getter, ctx)))
+    if hasattr(SAVED_TENSOR, "unpack"):  # from torch 2.12, a checkpoint gets its inputs back through this
         unpack = SAVED_TENSOR.unpack
         replacements.replace(SAVED_TENSOR, "unpack", lambda saved: handler(unpack, saved))
 
 
 def _address_of(saved: Any) -> int:
-    """Of the C++ object, which pybind11 keeps right after the Python header."""
+    """Return the address of the C++ object, which pybind11 keeps right after the Python header."""
     _size()  # raises unless that is so
     return ctypes.c_size_t.from_address(id(saved) + object.__basicsize__).value
 
@@ -173,7 +172,7 @@ def _first_word(saved: Any) -> int:
 
 @functools.lru_cache(maxsize=None)
 def _hooked_word() -> int:
-    """Every hooked or empty SavedTensor points to torch's one undefined tensor. The self-test calls this first."""
+    """Return the pointer that every hooked or empty SavedTensor starts with. The self-test calls this first."""
     node = node_saving(torch.ones(1, device="cpu"))
     node._raw_saved_other.register_hooks(id, id)
     return _first_word(node._raw_saved_other)
@@ -201,7 +200,7 @@ def _size() -> int:
 
 
 def _exchange(first: Any, second: Any) -> None:
-    """A SavedTensor holds only pointers and flags, so two can trade their bytes."""
+    """Swap the bytes of two SavedTensors, which is safe because they hold only pointers and flags."""
     size, here, there = _size(), _address_of(first), _address_of(second)
     kept = ctypes.string_at(here, size)
     ctypes.memmove(here, there, size)
@@ -209,7 +208,7 @@ def _exchange(first: Any, second: Any) -> None:
 
 
 def unhook(saved: Any, tensor: Tensor) -> None:
-    """Make it hold the input `tensor` as it would with no hooks. None may be on during this call."""
+    """Make a SavedTensor hold the input `tensor` as it would with no hooks. No hooks may be on during this call."""
     donor = node_saving(tensor)
     _exchange(saved, donor._raw_saved_other)
 
@@ -230,5 +229,5 @@ def unpack_alone(saved: Any) -> None:
 
 @functools.lru_cache(maxsize=None)
 def _empty_host() -> Node:
-    """The self-test makes it, since a save under a checkpoint's hooks would upset their count."""
+    """Return a spare node. The self-test makes it, since a save under a checkpoint's hooks would be counted."""
     return node_saving(torch.ones(1, device="cpu"))

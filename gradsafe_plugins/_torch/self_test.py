@@ -1,17 +1,16 @@
-"""Tries each private seam of torch's once in a process, and says what gradsafe may therefore do.
+"""This module tries each private part of torch once in a process, and tells session/ which features may be used.
 
 No probe runs the engine, draws a random number or touches a device: the program may not have chosen its GPU yet.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
 import inspect
 import threading
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, NamedTuple
 
 import torch
 import torch.utils.checkpoint
@@ -32,15 +31,15 @@ from gradsafe_plugins._torch import (
     require,
     retrace,
     saved_tensors,
-    sequence_numbers,
     sums,
     tensors,
 )
+from gradsafe_plugins._torch.sequence_numbers import Identity, next_number, number_of
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What gradsafe can do on this torch."""
+    """Each field says whether a feature works on this torch. `MEANINGS` describes them."""
 
     repair: bool = True
     order: bool = True
@@ -55,33 +54,23 @@ class Capabilities:
 
 MEANINGS = {
     "repair": "finding and repairing overwritten tensors",
-    "order": "checking the order of backward, step and clear",
+    "order": "checking the order of backward, step and zero_grad",
     "checkpoints": "naming writes inside torch.utils.checkpoint",
     "stock_flags": "following a requires_grad flag that changes before a double backward",
-    "regions": "seeing the writes inside torch.compile regions",
-    "region_repairs": "repairing an overwrite inside one torch.compile region",
+    "regions": "seeing in-place writes in code under torch.compile",
+    "region_repairs": "repairing a tensor that is saved and overwritten in one compiled graph",
     "reductions": "checking that DistributedDataParallel averages each gradient",
     "sequence_numbers": "telling which line made an old graph",
-    "clips": "checking clips and gradient scaling",
+    "clips": "checking gradient clipping and GradScaler",
 }
 
 
-@dataclass(frozen=True)
-class Result:
-    """How one seam fared."""
+class Result(NamedTuple):
+    """This is the outcome of one probe."""
 
-    seam: str
-    needed_for: tuple[str, ...]  # fields of Capabilities
+    seam: str  # the part of torch that it tried
+    needed_for: tuple[str, ...]  # the fields of Capabilities that a failure switches off
     failure: str = ""
-
-
-@contextlib.contextmanager
-def _wrapping() -> Iterator[Replacements]:
-    replacements = Replacements()
-    try:
-        yield replacements
-    finally:
-        replacements.restore()
 
 
 def _leaf() -> Tensor:
@@ -89,7 +78,7 @@ def _leaf() -> Tensor:
 
 
 def _ours_only(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
-    """Other threads of the program may pass a probe's wrapper."""
+    """Return a handler that calls `ours` on this thread, and `theirs` on the program's other threads."""
     thread = threading.get_ident()
     return lambda *args, **kwargs: (ours if threading.get_ident() == thread else theirs)(*args, **kwargs)
 
@@ -127,12 +116,11 @@ def _checksums() -> None:
 def _hook_stack() -> None:
     seen: list[str] = []
 
-    def noting(role: str) -> Callable[..., Any]:
-        def handler(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            seen.append(role)
-            return original(*args, **kwargs)
+    def note(role: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        seen.append(role)
+        return original(*args, **kwargs)
 
-        return handler
+    handlers = {role: functools.partial(note, role) for role in ("push", "pop", "disable", "enable")}
 
     stack = hooks.Stack()
     stack.push(lambda tensor: 7, lambda packed: torch.full((2,), packed, dtype=torch.float32, device="cpu"))
@@ -140,13 +128,15 @@ def _hook_stack() -> None:
         node = _leaf().exp().grad_fn
     finally:
         stack.pop()
-    require(next(saved_tensors.fields_of(node)).unpack()[0].tolist() == [7, 7], "a pushed pair to be used")
-    with _wrapping() as replacements:
-        hooks.wrap_stack(replacements, **{role: noting(role) for role in ("push", "pop", "disable", "enable")})
+    require(
+        next(saved_tensors.fields_of(node)).unpack()[0].tolist() == [7, 7], "pushed saved-tensor hooks to be called"
+    )
+    with Replacements() as replacements:
+        hooks.wrap_stack(replacements, **handlers)
         with torch.autograd.graph.saved_tensors_hooks(*hooks.UNKNOWN_PAIR):
-            require("push" in seen, "saved_tensors_hooks to pass the wrapper of push")
-        require("pop" in seen, "saved_tensors_hooks to pass the wrapper of pop")
-        if hasattr(torch.autograd.graph, "disable_saved_tensors_hooks"):
+            require("push" in seen, "to intercept the start of saved_tensors_hooks")
+        require("pop" in seen, "to intercept the end of saved_tensors_hooks")
+        if hasattr(torch.autograd.graph, "disable_saved_tensors_hooks"):  # from torch 1.13
             with torch.autograd.graph.disable_saved_tensors_hooks("probe"):
                 require("disable" in seen and not hooks.hooks_are_allowed(), "to see torch.func switch hooks off")
             require("enable" in seen, "to see torch.func switch hooks on again")
@@ -156,10 +146,10 @@ def _engine() -> None:
     calls: list[engine.EngineCall] = []
     leaf = _leaf()
     loss = leaf.sum()
-    with _wrapping() as replacements:
+    with Replacements() as replacements:
         engine.wrap_engine(replacements, _ours_only(calls.append, lambda call: call.run()))
         loss.backward(retain_graph=True, inputs=[leaf])
-    require(len(calls) == 1 and calls[0].outputs[0] is loss, "backward to pass the wrapper of the engine")
+    require(len(calls) == 1 and calls[0].outputs[0] is loss, "to intercept backward")
     flags = calls[0].retains_graph, calls[0].creates_graph, calls[0].accumulates, len(calls[0].inputs)
     require(flags == (True, False, True, 1), "the engine's arguments in their known order")
     require(engine.in_forward_mode() in (True, False), "to tell forward-mode AD")
@@ -178,25 +168,13 @@ def _steps() -> None:
         seen.append(optimizer)
         return step(*args, **kwargs)
 
-    with _wrapping() as replacements:
+    with Replacements() as replacements:
         optimizers.wrap_steps(replacements, on_step, seen.append)
         clipping.wrap_scaler(replacements, "step", lambda scaler, step, optimizer: step())
         step_taken_before()
-        require(made_before in seen, "a step to pass our wrapper inside torch's")
+        require(made_before in seen, "to intercept an optimizer's step")
         require(Probed([_leaf()], {}) in seen, "a new optimizer to be noticed")
-    require(optimizers.is_set_up(made_before), "to tell an optimizer from a wrapper")
-
-
-class _Identity(torch.autograd.Function):
-    """Something for the probes to apply."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return x * 1
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        return gradients[0]
+    require(optimizers.is_set_up(made_before), "to tell an optimizer from one that wraps another")
 
 
 def _functions_and_hooks() -> None:
@@ -211,17 +189,17 @@ def _functions_and_hooks() -> None:
         born.append(hook)
         return hook
 
-    with _wrapping() as replacements:
+    with Replacements() as replacements:
         engine.wrap_functions(replacements, lambda ctx: born.append(ctx), run)
         engine.wrap_node_hooks(replacements, wrap)
-        node = _Identity.apply(_leaf()).grad_fn
-        require(node in born and engine.function_of(node) is _Identity, "a new ctx to pass our wrapper")
+        node = Identity.apply(_leaf()).grad_fn
+        require(node in born and engine.function_of(node) is Identity, "to intercept the creation of a ctx")
         node.apply(_leaf())
-        require(node in ran, "a Function's backward to pass our wrapper")
+        require(node in ran, "to intercept a Function's backward")
         _leaf().exp().grad_fn.register_hook(id)  # type: ignore[union-attr]
-        require(id in born, "a node's hook to pass our wrapper")
-    engine.intercept_once(_Identity, "forward", lambda forward, args, kwargs: forward(*args) + 1)
-    results = [_Identity.apply(_leaf()).tolist() for _ in range(2)]
+        require(id in born, "to intercept a node's register_hook")
+    engine.intercept_once(Identity, "forward", lambda forward, args, kwargs: forward(*args) + 1)
+    results = [Identity.apply(_leaf()).tolist() for _ in range(2)]
     require(results == [[2, 2], [1, 1]], "apply to look its forward up once")
 
 
@@ -229,12 +207,11 @@ def _saved_tensors() -> None:
     factor = _leaf().detach()
     node = (_leaf() * factor).grad_fn
     (field,) = [field for field in saved_tensors.fields_of(node) if field.unpack()]
-    with _wrapping() as replacements:
-        saved_tensors.wrap_getters(
-            replacements, _ours_only(lambda getter, node: [0], lambda getter, node: getter(node))
-        )
+    handler = _ours_only(lambda getter, node: [0], lambda getter, node: getter(node))
+    with Replacements() as replacements:
+        saved_tensors.wrap_getters(replacements, handler)
         saved_tensors.wrap_saved_tensors(replacements, lambda getter, node: getter(node))
-        require(field.unpack() == [0], "a look at a saved tensor to pass our wrapper")
+        require(field.unpack() == [0], "to intercept a node's _saved_ attributes")
     require(len(field.unhooked()) == 1, "to tell that a tensor was saved with no hooks")
     unpacked: list[object] = []
     field.raw[0].register_hooks(lambda tensor: 7, lambda packed: unpacked.append(packed) or factor)  # type: ignore[func-returns-value]
@@ -251,10 +228,9 @@ def _saved_tensor_layout() -> None:
 
 
 def _sequence_numbers() -> None:
-    number_of, next_number = sequence_numbers.number_of, sequence_numbers.next_number
-    number_of(_leaf().exp().grad_fn)  # on old torch, the first call makes nodes of its own
+    number_of(_leaf().exp().grad_fn)  # before torch 2.1, the first call makes nodes of its own
     before = next_number()
-    outputs = _leaf().exp(), _Identity.apply(_leaf())
+    outputs = _leaf().exp(), Identity.apply(_leaf())
     numbers = [*(number_of(output.grad_fn) for output in outputs), next_number()]
     require(numbers == [before, before + 1, before + 2], "nodes to be numbered")
 
@@ -269,17 +245,17 @@ def _writes() -> None:
 def _checkpoints() -> None:
     require(hooks.is_checkpoints(torch.utils.checkpoint.CheckpointFunction), "to recognise the reentrant kind")
     if "use_reentrant" not in inspect.signature(torch.utils.checkpoint.checkpoint).parameters:
-        return
+        return  # torch 1.10 has only the reentrant kind
     packs: list[object] = []
 
     def on_push(push: Callable[..., None], *pair: Any) -> None:
         packs.append(pair[0])
         push(*pair)
 
-    with _wrapping() as replacements:
+    with Replacements() as replacements:
         hooks.wrap_stack(replacements, push=on_push)
         # For CPU inputs, torch would ask which accelerator there is. That starts the CUDA driver.
-        if hasattr(torch.utils.checkpoint, "DefaultDeviceType"):
+        if hasattr(torch.utils.checkpoint, "DefaultDeviceType"):  # from torch 2.1
             replacements.replace(torch.utils.checkpoint.DefaultDeviceType, "_default_device_type", "cpu")
         torch.utils.checkpoint.checkpoint(torch.exp, _leaf(), use_reentrant=False, preserve_rng_state=False)
     require(any(map(hooks.is_checkpoints, packs)), "to recognise the hooks of the non-reentrant kind")
@@ -297,19 +273,19 @@ _PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
     "tensor memory": (_tensor_memory, _EVERYTHING),
     "engine": (_engine, _EVERYTHING),
     "optimizer steps": (_steps, _EVERYTHING),
-    "writes": (_writes, _EVERYTHING),
+    "in-place operations": (_writes, _EVERYTHING),
     "saved-tensor hooks": (_hook_stack, _REPAIR),
     "Functions and hooks": (_functions_and_hooks, _REPAIR),
     "saved tensors": (_saved_tensors, _REPAIR),
-    "weak storages": (_weak_storages, _REPAIR),
+    "weak references to storages": (_weak_storages, _REPAIR),
     "checksums": (_checksums, _REPAIR),
     "checkpoints": (_checkpoints, ("checkpoints",)),
     "layout of saved tensors": (_saved_tensor_layout, ("stock_flags",)),
     "sequence numbers": (_sequence_numbers, ("sequence_numbers", "clips")),
-    "compiled regions": (dynamo.probe, ("regions",)),
-    "tracing a region again": (_region_repairs, ("region_repairs",)),
+    "torch.compile": (dynamo.probe, ("regions",)),
+    "AOTAutograd": (_region_repairs, ("region_repairs",)),
     "DistributedDataParallel": (ddp.probe, ("reductions",)),
-    "clips": (clipping.probe, ("clips",)),
+    "gradient clipping": (clipping.probe, ("clips",)),
 }
 
 
@@ -322,19 +298,17 @@ def _try(seam: str, probe: Callable[[], None], needed_for: tuple[str, ...]) -> R
     return Result(seam, needed_for)
 
 
-def _probe_all(results: list[Result]) -> None:
-    results.extend(_try(seam, *probe) for seam, probe in _PROBES.items())
-
-
 @functools.lru_cache(maxsize=None)
 def results() -> list[Result]:
+    """Run every probe, once in a process."""
     with ignoring_warnings():
         found = [_try("compiler tables", compilers.prepare, _EVERYTHING)]
+        pending = (_try(seam, *probe) for seam, probe in _PROBES.items())
         if getattr(torch.__spec__, "_initializing", False):
-            _probe_all(found)  # a thread would wait for this import, and the program has set no mode yet
+            found.extend(pending)  # a thread would wait for this import, and the program has set no mode yet
         else:
             # A new thread is free of the program's modes and hooks.
-            thread = threading.Thread(target=_probe_all, args=(found,))
+            thread = threading.Thread(target=found.extend, args=(pending,))
             thread.start()
             thread.join()
     gc.collect()  # else the imports above would bring on a full collection in the first iterations
@@ -356,6 +330,6 @@ def blind_spots(is_used: Callable[[str], bool]) -> list[str]:
 
 
 def lost_by(result: Result) -> str:
-    """What a failure switches off, leaving out what that implies."""
+    """Say which features a failure switches off, leaving out those that depend on them."""
     names = [name for name in result.needed_for if name in ("repair", "order")] or list(result.needed_for)
     return ", and ".join(MEANINGS[name] for name in names)

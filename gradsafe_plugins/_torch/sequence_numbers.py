@@ -1,4 +1,4 @@
-"""Autograd's sequence numbers: each thread numbers the nodes that it makes, which tells which node is older."""
+"""This module reads autograd's sequence numbers, by which loop/ and the rules tell which of two nodes is older."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _PEEK = ("_ZN2at15sequence_number4peekEv", "?peek@sequence_number@at@@YA_KXZ")  
 
 
 def _counter_of_old_torch() -> Callable[[], int] | None:
-    """Torch before 2.1 has no Python function for this, but exports the C++ one."""
+    """Return the C++ function that reads the counter. Before torch 2.1 there is none in Python."""
     libraries = Path(torch.__file__).parent.glob("lib/*torch_cpu.*") if RELEASE < (2, 1) else ()
     for library, symbol in itertools.product(libraries, _PEEK):
         with suppress(OSError, AttributeError):  # it is no shared library, or has no such symbol
@@ -31,30 +31,34 @@ def _counter_of_old_torch() -> Callable[[], int] | None:
     return None
 
 
-# The number of this thread's next node. The self-test fails if it stands still.
+# This returns the number of this thread's next node. The self-test fails if it stands still.
 next_number: Callable[[], int] = (
     find("torch._C._autograd", "_get_sequence_nr") or _counter_of_old_torch() or (lambda: 0)
 )
 
 
 def number_of(node: Node) -> int:
-    """Numbers can be compared only between nodes that one thread has made.
+    """Return a node's sequence number. Each thread numbers its own nodes, so only those can be compared.
 
     A Function's `ctx` does not keep its C++ node alive, so the caller must hold a tensor or a node that does.
     """
     if hasattr(node, "_sequence_nr"):
         return node._sequence_nr()  # type: ignore[no-any-return]
-    in_function, number = _offsets_on_old_torch()
+    in_function, number = _offsets_on_old_torch()  # before torch 2.1
     address = _word_at(id(node) + (in_function if isinstance(node, FUNCTION_NODE) else object.__basicsize__)).value
     return _word_at(address + number).value
 
 
-class _Passing(torch.autograd.Function):
-    """Gives the layout of a Function's node."""
+class Identity(torch.autograd.Function):
+    """Probes apply this Function to get a node that is written in Python."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
         return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        return gradients[0]
 
 
 @functools.lru_cache(maxsize=None)
@@ -67,7 +71,7 @@ def _offsets_on_old_torch() -> tuple[int, int]:
     for _ in range(2 * _HEAD):  # past the small numbers in the node's other fields
         leaf.neg()
     number = next_number()
-    outputs = leaf.neg(), _Passing.apply(leaf)
+    outputs = leaf.neg(), Identity.apply(leaf)
     built_in, ctx = (output.grad_fn for output in outputs)
     head = _head_behind(id(built_in) + object.__basicsize__)
     require(number and number in head, "a node to keep its number among its first fields")

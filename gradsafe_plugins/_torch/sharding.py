@@ -1,6 +1,7 @@
-"""Where FSDP and DeepSpeed keep a weight: an optimizer steps one tensor, and the graph holds another.
+"""This module finds where FSDP and DeepSpeed keep a weight, for loop/shards.py to follow.
 
-Nothing here imports an engine. Each is known by its attributes, or by the modules that the program has loaded.
+Under these engines an optimizer steps one tensor, and the graph holds another. Nothing here imports an engine.
+Each is known by its attributes, or by the modules that the program has loaded.
 """
 
 from __future__ import annotations
@@ -8,19 +9,19 @@ from __future__ import annotations
 import sys
 import weakref
 from types import FrameType
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Container, NamedTuple, Sequence
 
 from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from gradsafe_plugins._python.heap import instances_of, locals_of
-from gradsafe_plugins._torch.tensors import PLAIN_TYPES, identity_of, storage_key
+from gradsafe_plugins._torch.tensors import PLAIN_TYPES, identity_of, local_part, storage_key
 
 FSDP1, FSDP2, DEEPSPEED = "FSDP1", "FSDP2", "DeepSpeed"
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")  # what wrappers add to a module's path
 
-# Their writes move weights and gradients between shards and buffers.
+# The writes in these modules only move weights and gradients between shards and buffers.
 _DEEPSPEED_MOVERS = (
     "deepspeed.comm.",
     "deepspeed.runtime.base_optimizer",
@@ -30,7 +31,7 @@ _DEEPSPEED_MOVERS = (
     "deepspeed.runtime.zero.",
 )
 _MOVERS = ("torch.distributed.fsdp.", "torch.distributed._composable.fsdp.", *_DEEPSPEED_MOVERS)
-# Their hooks and Functions read only their saved tensors. DeepSpeed's checkpoints are not among them.
+# The hooks and Functions in these read only their saved tensors. DeepSpeed's checkpoints are not among them.
 DEEPSPEED_HOOKS = (*_DEEPSPEED_MOVERS, "deepspeed.runtime.engine", "deepspeed.runtime.utils", "deepspeed.utils.")
 _MODEL_GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")  # in DeepSpeed's optimizers, whatever the type is
 _GATHERED = ("_full_param_padded", "_full_prec_full_param_padded", "_mp_shard", "_local_shard")
@@ -39,27 +40,27 @@ Span = Sequence[int]  # the first element in a storage, and the one after the la
 
 
 class Whereabouts(NamedTuple):
-    """Of some weights."""
+    """This says in which tensors and storages some sharded weights lie."""
 
     gathered: list[int]  # identities of the tensors, and keys of the storages, that a graph may hold
-    shards: list[Tensor]  # that those are filled from
+    shards: list[Tensor]  # the tensors from which those are filled
     spans: list[Span] | None = None  # their parts of the gathered storages, if they share those with other weights
 
 
 class Weights:
-    """Weights that one step changes together. It keeps neither them nor their engine alive."""
+    """This stands for weights that one step changes together. It keeps neither them nor their engine alive."""
 
     def __init__(self, owner: Any) -> None:
         self._owner = weakref.ref(owner)
 
     @property
     def key(self) -> int:
-        """Tells its owner from all other live ones; 0 once that is gone."""
+        """Return a number that tells these weights from all other live ones, or 0 once they are gone."""
         owner = self._owner()
         return 0 if owner is None else id(owner)
 
     def note_step(self) -> bool:
-        """Their optimizer is about to step. Return whether that changes them."""
+        """Return whether the step that their optimizer is about to take changes these weights."""
         owner = self._owner()
         return owner is not None and self._note_step(owner)
 
@@ -68,14 +69,14 @@ class Weights:
         return Whereabouts([], []) if owner is None else self._find(owner)
 
     def _note_step(self, owner: Any) -> bool:
-        raise NotImplementedError
+        return True  # DeepSpeed fills in zeros for weights that have no gradient
 
     def _find(self, owner: Any) -> Whereabouts:
         raise NotImplementedError
 
 
 class Sharding(NamedTuple):
-    """What an optimizer's steps change under an engine."""
+    """This says which weights an optimizer's steps change under FSDP or DeepSpeed."""
 
     engine: str
     weights: list[Weights]
@@ -83,7 +84,7 @@ class Sharding(NamedTuple):
 
 
 class _OfFsdp2(Weights):
-    """One parameter."""
+    """These weights are one parameter under FSDP2."""
 
     def _note_step(self, owner: Any) -> bool:
         return owner.sharded_param.grad is not None
@@ -95,7 +96,7 @@ class _OfFsdp2(Weights):
 
 
 class _OfFsdp1(Weights):
-    """A flat parameter; with `use_orig_params`, the members of one at these positions."""
+    """These weights are a flat parameter or, with `use_orig_params`, the parameters at these positions in one."""
 
     def __init__(self, flat: Any, positions: list[int] | None = None) -> None:
         super().__init__(flat)
@@ -121,7 +122,7 @@ class _OfFsdp1(Weights):
     def _spans(self, flat: Any) -> list[Span] | None:
         if self._positions is None or len(self._stepped) == len(flat._params):
             return None
-        sizes = getattr(flat, "_numels_with_padding", flat._numels)
+        sizes = getattr(flat, "_numels_with_padding", flat._numels)  # torch 2.1 added padding
         spans: list[Span] = []
         start = 0
         for size, is_padding in zip(sizes, getattr(flat, "_is_padding_mask", [False] * len(sizes))):
@@ -131,10 +132,7 @@ class _OfFsdp1(Weights):
 
 
 class _OfDeepSpeed(Weights):
-    """All that one of DeepSpeed's optimizers copies its master weights to."""
-
-    def _note_step(self, owner: Any) -> bool:
-        return True  # it fills in zeros for those that have none
+    """These are all the weights to which one of DeepSpeed's optimizers copies its master weights."""
 
     def _find(self, owner: Any) -> Whereabouts:
         gathered, shards = [], []
@@ -149,14 +147,14 @@ class _OfDeepSpeed(Weights):
 
 
 class _OfZero3(Weights):
-    """One parameter, whether or not it is trained."""
+    """These weights are one parameter under ZeRO-3, whether or not it is trained."""
 
     def _find(self, owner: Any) -> Whereabouts:
         return Whereabouts([identity_of(owner)], [] if owner.ds_tensor is None else [owner.ds_tensor])
 
 
 def module_being_hooked(code: Any) -> Module | None:
-    """If `code` is an engine's hook or Function, and is just being put into a graph: the module that it is for."""
+    """Return the module for which FSDP or DeepSpeed is just putting this hook or Function into a graph, if any."""
     frame: FrameType | None = sys._getframe(1) if str(code.__module__).startswith(_MOVERS) else None
     while frame is not None:
         if "module" in frame.f_code.co_varnames and is_engines(frame):
@@ -167,43 +165,39 @@ def module_being_hooked(code: Any) -> Module | None:
 
 
 def sharded_in(module: Module) -> list[Weights]:
-    """The weights that an engine gathers for this module and those in it, whose forwards may have no graph yet."""
+    """Return the weights that an engine gathers for a module and its children, even before their forward."""
     inside = {id(item): vars(item) for item in Module.modules(module)}
+    # Up to torch 2.0, a module has a list of handles.
     handles = [handle for state in inside.values() for handle in state.get("_handles") or [state.get("_handle")]]
     flats = [handle.flat_param for handle in handles if hasattr(handle, "flat_param")]
-    states = [entry for owner, entry in _fsdp2_states() if id(owner) in inside]
+
     partitioned = [parameter for parameter in Module.parameters(module) if hasattr(parameter, "ds_tensor")]
-    return [*map(_OfFsdp1, flats), *map(_OfFsdp2, _fsdp2_parameters(states)), *map(_OfZero3, partitioned)]
+    return [*map(_OfFsdp1, flats), *map(_OfFsdp2, _fsdp2_parameters(inside)), *map(_OfZero3, partitioned)]
 
 
 def is_engines(frame: FrameType | None) -> bool:
-    """Whether a write that it makes only moves values between an engine's tensors."""
+    """Return whether a frame is FSDP's or DeepSpeed's, whose writes only move values between their own tensors."""
     return frame is not None and str(frame.f_globals.get("__name__")).startswith(_MOVERS)
 
 
 def is_engine_state(kind: type) -> bool:
-    """ZeRO-3's hooks lead from each module to objects of this kind, and from there to all of the engine."""
+    """Return whether a class is part of DeepSpeed's engine, to all of which ZeRO-3's hooks on a module lead."""
     return str(kind.__module__).startswith(_DEEPSPEED_MOVERS) and not issubclass(kind, Module)
 
 
-def local_part(tensor: Tensor) -> Tensor:
-    """What this rank holds of a DTensor; any other tensor as it is."""
-    return tensor if type(tensor) in PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)
-
-
 def own_path(path: str) -> str:
-    """A module's dotted path as the user's code and checkpoints have it."""
+    """Return a module's dotted path without the parts that FSDP's and checkpoint's wrappers add."""
     return ".".join(part for part in path.split(".") if part not in _WRAPPED)
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
-    """The model's own, also where a DeepSpeed optimizer lists master weights in its `param_groups`."""
+    """Return the model's parameters that an optimizer trains, even where DeepSpeed lists master weights."""
     groups = _model_groups(optimizer) or [group["params"] for group in optimizer.param_groups]
     return [parameter for group in groups for parameter in group]
 
 
 def inner_optimizer(optimizer: Any) -> Any:
-    """The torch optimizer inside one of DeepSpeed's; anything else as it is."""
+    """Return the torch optimizer inside one of DeepSpeed's, and anything else as it is."""
     return getattr(optimizer, "optimizer", optimizer) if _model_groups(optimizer) else optimizer
 
 
@@ -213,7 +207,7 @@ def _model_groups(optimizer: Any) -> Any:
 
 
 def sharding_of(optimizer: Optimizer, parameters: list[Tensor]) -> Sharding | None:
-    """To be asked during its step. None if the graph holds the very parameters that it steps."""
+    """Return what a running step changes, or None if the graph holds the very parameters that it updates."""
     wrapper = next((item for item in _deepspeed_callers() if item is not optimizer and _model_groups(item)), None)
     if wrapper is not None:
         return Sharding(DEEPSPEED, [_OfDeepSpeed(wrapper)])
@@ -224,12 +218,12 @@ def sharding_of(optimizer: Optimizer, parameters: list[Tensor]) -> Sharding | No
 
 
 def stepping_engine() -> Module | None:
-    """The DeepSpeed engine whose `step` is running."""
+    """Return the DeepSpeed engine whose `step` is running."""
     return next((item for item in _deepspeed_callers() if isinstance(item, Module)), None)
 
 
 def _deepspeed_callers() -> list[Any]:
-    """The objects of DeepSpeed's whose methods are running, innermost first."""
+    """Return the objects of DeepSpeed's whose methods are running, innermost first."""
     callers = []
     frame: FrameType | None = sys._getframe(1) if "deepspeed" in sys.modules else None
     while frame is not None:
@@ -246,7 +240,7 @@ def _is_flat(parameter: Tensor) -> bool:
 def _under_fsdp1(parameters: list[Tensor]) -> Sharding | None:
     weights: list[Weights] = [_OfFsdp1(item) for item in parameters if _is_flat(item)]
     members = {id(item) for item in parameters if vars(item).get("_fsdp_flattened") and not _is_flat(item)}
-    # A member does not lead back to its flat parameter.
+    # An original parameter does not lead back to its flat parameter.
     flats: list[Any] = list(filter(_is_flat, instances_of(Parameter))) if members else []
     found: set[int] = set()
     for flat in flats:
@@ -259,19 +253,18 @@ def _under_fsdp1(parameters: list[Tensor]) -> Sharding | None:
 
 def _under_fsdp2(parameters: list[Tensor]) -> Sharding | None:
     wanted = {id(item) for item in parameters if type(item) not in PLAIN_TYPES}
-    owners = _fsdp2_parameters([entry for _, entry in _fsdp2_states()]) if wanted else []
+    owners = _fsdp2_parameters() if wanted else []
     weights: list[Weights] = [_OfFsdp2(owner) for owner in owners if id(owner.sharded_param) in wanted]
     return Sharding(FSDP2, weights) if weights else None
 
 
-def _fsdp2_states() -> list[tuple[Module, Any]]:
-    return list(getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {}).items())
-
-
-def _fsdp2_parameters(states: list[Any]) -> list[Any]:
+def _fsdp2_parameters(modules: Container[int] | None = None) -> list[Any]:
+    """Return FSDP2's record of each parameter in the modules with these ids, or in all modules."""
     owners = {}
-    for entry in states:
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+    for entry in [entry for module, entry in list(states.items()) if modules is None or id(module) in modules]:
         state = entry() if isinstance(entry, weakref.ref) else entry
+        # Before torch 2.12, a state has only one group.
         for group in getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]:
             owners.update({id(owner): owner for owner in getattr(group, "fsdp_params", ())})
     return list(owners.values())

@@ -1,4 +1,4 @@
-"""Sums up a tensor in about a hundred numbers, which tell whether its values have changed and by how much.
+"""This module computes saved/'s checksums: about a hundred sums that tell whether a tensor changed, and how much.
 
 The elements are read as rows of a prime length, and the rows are added. That is one reduction with no temporary, and
 it sees a shuffle or a rotation, which a plain sum or a norm would miss. The rows overlap so that none is left short.
@@ -18,7 +18,7 @@ from gradsafe_plugins._torch.compilers import is_jit_tracing
 from gradsafe_plugins._torch.devices import is_capturing
 from gradsafe_plugins._torch.tensors import PLAIN_TYPES, bytes_of, has_memory, parts_of, unobserved
 
-NEGLIGIBLE = 1e-4  # of the norm: a change beside which a gradient still counts as exact
+NEGLIGIBLE = 1e-4  # a change below this share of the norm leaves a gradient exact
 _ROW_LENGTHS = (61, 59, 53, 47)  # twice the longest, in float32, fills the smallest block that CUDA allocates
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NATIVE = (torch.float32, torch.float64, torch.uint8, *_INTEGERS.values())
@@ -29,24 +29,24 @@ _function_modes = find("torch._C", "_is_torch_function_mode_enabled") or bool
 
 
 class Layout(NamedTuple):
-    """How tensors of one shape, order in memory and type are summed."""
+    """A layout says how to sum the tensors that have one shape, order in memory and dtype."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     views: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]  # sizes and strides; all but the last are summed over
-    order: tuple[int, ...]  # of the dimensions in memory
-    total: torch.dtype  # of the sums
+    order: tuple[int, ...]  # the order of the dimensions in memory
+    total: torch.dtype  # the dtype of the sums
     is_direct: bool  # one view and one sum will do
 
 
-# One pair for each ordinary tensor that holds a part of the values.
+# A checksum has one pair for each ordinary tensor that holds a part of the values.
 Sums = List[Tuple[Layout, Tensor]]
 
 
 @functools.lru_cache(maxsize=4096)
 def _layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Layout:
     order = sorted((at for at, size in enumerate(shape) if size != 1 and strides[at]), key=strides.__getitem__)
-    runs: list[tuple[int, int]] = []  # of evenly spaced elements: their count and their stride
+    runs: list[tuple[int, int]] = []  # the count and the stride of each run of evenly spaced elements
     for at in order:
         if runs and strides[at] == runs[-1][0] * runs[-1][1]:
             runs[-1] = runs[-1][0] * shape[at], runs[-1][1]
@@ -60,13 +60,12 @@ def _layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
         dimensions = [*runs[:at], *runs[at + 1 :], (rows, length * stride), (count - (rows - 1) * length, stride)]
         views.append((tuple(size for size, _ in dimensions), tuple(step for _, step in dimensions)))
     is_direct = len(views) == 1 and (dtype in _NATIVE or (dtype in _HALVES and runs[0][0] <= _SMALLEST_PIECE))
-    return Layout(
-        tuple(shape), dtype, tuple(views), tuple(order), torch.float32 if dtype in _HALVES else dtype, is_direct
-    )
+    total = torch.float32 if dtype in _HALVES else dtype
+    return Layout(tuple(shape), dtype, tuple(views), tuple(order), total, is_direct)
 
 
 def sums_of(tensor: Tensor) -> Sums | None:
-    """Return None if the values cannot be read now, as when their storage is freed. This never waits for the device."""
+    """Return a checksum without waiting for the device, or None if the values cannot be read, as when freed."""
     if is_jit_tracing() or is_capturing():
         return None
     try:
@@ -116,12 +115,12 @@ def _sum(tensor: Tensor) -> tuple[Layout, Tensor]:
 
 
 def are_alike(first: Sums, second: Sums) -> bool:
-    """Whether their tensors have one shape, and one type but for autocast."""
+    """Return whether two checksums are of tensors with one shape, and one dtype but for autocast."""
     return [(layout.shape, layout.total) for layout, _ in first] == [(it.shape, it.total) for it, _ in second]
 
 
 def are_comparable(first: Sums, second: Sums) -> bool:
-    """Whether equal values would have given equal sums."""
+    """Return whether equal values would have given equal checksums."""
     if len(first) == 1 == len(second) and first[0][0] is second[0][0]:
         return first[0][1].device == second[0][1].device
     ours, theirs = ([(layout.order, sums.shape, sums.device) for layout, sums in each] for each in (first, second))
@@ -129,7 +128,7 @@ def are_comparable(first: Sums, second: Sums) -> bool:
 
 
 def changes(pairs: Sequence[tuple[Sums, Sums]]) -> dict[int, float]:
-    """By its position, how far each comparable pair that is not equal lies apart. This waits for the device once.
+    """Return the distance within each unequal pair of comparable checksums, by position. This waits for the device.
 
     The measure is the norm of the change over that of the values, and infinite for integers.
     """
@@ -180,13 +179,9 @@ def _moments(values: list[float]) -> tuple[float, float]:
     return mean, math.sqrt(sum((value - mean) ** 2 for value in values) / len(values))
 
 
-def _eps_of(sums: Sums) -> float:
-    return max((torch.finfo(it.dtype).eps for it, _ in sums if it.dtype.is_floating_point), default=0.0)
-
-
 def rounding_of(sums: Sums) -> float:
     """Return how far storing the values once more, or twice, can move them."""
-    eps = _eps_of(sums)
+    eps = max((torch.finfo(it.dtype).eps for it, _ in sums if it.dtype.is_floating_point), default=0.0)
     return 2 * eps if eps > NEGLIGIBLE else 4 * eps
 
 

@@ -1,4 +1,4 @@
-"""Questions about tensors and their memory, answered alike on every supported torch."""
+"""This module answers the other packages' questions about tensors and their memory, alike on every torch."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 DATA: Any = vars(Tensor.__base__)["data"]  # the descriptor beneath our wrapper
 
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
-identity_of: Callable[[Any], int] = operator.attrgetter("_cdata")  # of a tensor or a storage
+identity_of: Callable[[Any], int] = operator.attrgetter("_cdata")  # the address of a tensor's or a storage's C++ object
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 hooks_of: Callable[[Tensor], dict[int, Any] | None] = operator.attrgetter("_backward_hooks")
 set_data: Callable[[Tensor, Tensor], None] = DATA.__set__
@@ -50,16 +50,16 @@ def _storage_on_torch_1(tensor: Tensor) -> Any:
 
 
 storage_of: Callable[[Tensor], Any] = getattr(Tensor, "untyped_storage", _storage_on_torch_1)
-# As `storage_key`, for a plain tensor. It raises RuntimeError for one that has no ordinary storage.
+# This is a faster `storage_key` for a plain tensor. It raises RuntimeError for one that has no ordinary storage.
 storage_address: Callable[[Tensor], int] = find("torch._C", "_storage_address") or (
     lambda tensor: storage_of(tensor)._cdata
 )
-# How many tensors use the live storage at this address; 0 where torch does not tell.
+# This returns how many tensors use the live storage at an address, or 0 on a CPU build before torch 2.8.
 holders_of_storage: Callable[[int], int] = find("torch._C", "_storage_Use_Count") or (lambda address: 0)
 
 
 class unobserved:
-    """For our own work on tensors, which must show in no graph, subclass or mode of the program's."""
+    """This context hides our own work on tensors from the program's graphs, subclasses and modes."""
 
     def __enter__(self) -> None:
         self._contexts = [without_overrides()]
@@ -98,7 +98,7 @@ def post_accumulate_hooks_of(leaf: Tensor) -> dict[int, Any] | None:
 
 
 def storage_key(tensor: Tensor) -> int:
-    """Equal for tensors that share memory. One with no ordinary storage, such as a sparse one, stands for itself."""
+    """Return a key that tensors in one storage share. A tensor with no storage, such as a sparse one, has its own."""
     try:
         if type(tensor) in PLAIN_TYPES:
             return storage_address(tensor)
@@ -109,7 +109,7 @@ def storage_key(tensor: Tensor) -> int:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether its values are just the elements of one storage that its shape and strides pick."""
+    """Return whether a tensor's values are just the elements of one storage that its shape and strides pick."""
     with without_overrides():
         return _is_ordinary(tensor)
 
@@ -131,12 +131,12 @@ def _is_wrapper(tensor: Tensor) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _slot_names(kind: type) -> list[str]:
-    """A DTensor keeps its local part in one of its `__slots__`."""
+    """Return the names in a class's `__slots__`, in one of which a DTensor keeps its local part."""
     return [name for base in kind.__mro__ for name, item in vars(base).items() if type(item) is MemberDescriptorType]
 
 
 def parts_of(tensor: Tensor) -> list[Tensor]:
-    """The ordinary tensors that hold the values of a sparse tensor or a wrapper subclass."""
+    """Return the ordinary tensors that hold the values of a sparse tensor or a wrapper subclass."""
     if type(tensor) is Tensor and tensor.layout is torch.strided:
         return []
     with without_overrides():
@@ -153,13 +153,13 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
 
 
 def written_parts_of(tensor: Tensor) -> list[Tensor]:
-    """Those that an in-place operation may change. Nested tensors share their offsets, which none does."""
+    """Return the parts that an in-place operation may change. None changes a nested tensor's offsets."""
     parts = parts_of(tensor)
     return [tensor._values] if parts and getattr(tensor, "is_nested", False) else parts  # type: ignore[list-item]
 
 
 def memory_keys(tensor: Tensor) -> list[int]:
-    """The key of every storage through which its values can change."""
+    """Return the key of every storage through which a tensor's values can change."""
     return [storage_key(tensor), *map(storage_key, parts_of(tensor))]
 
 
@@ -173,25 +173,25 @@ def bytes_in_storage(tensor: Tensor) -> int:
 
 
 def whole_storage(tensor: Tensor) -> Tensor:
-    """Every element of an ordinary tensor's storage, in a row. Writing to it moves no version of the program's."""
+    """Return all elements of an ordinary tensor's storage in a row, which has a version counter of its own."""
     row: Tensor = DATA.__get__(tensor).as_strided((_elements_in_storage(tensor),), (1,), 0)
     return row.conj() if row.is_conj() else torch._neg_view(row) if row.is_neg() else row
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
-    """The bytes of its storage. Torch 1 has no untyped storage, and raises RuntimeError."""
+    """Return the bytes of a tensor's storage. Torch 1 has no untyped storage, and raises RuntimeError."""
     empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     return functools.partial(Tensor.set_, empty)(storage_of(tensor))  # not through our wrapper
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """Whether it is an ordinary tensor whose storage holds any bytes."""
+    """Return whether a tensor is ordinary and its storage holds any bytes."""
     with without_overrides():
         return _is_ordinary(tensor) and not tensor.is_meta and _elements_in_storage(tensor) > 0
 
 
 def is_backed(tensor: Tensor) -> bool:
-    """Whether it is an ordinary tensor that can be read. Reading one whose storage was shrunk is a segfault."""
+    """Return whether a tensor is ordinary and can be read. Reading one whose storage was shrunk is a segfault."""
     with without_overrides():
         if not _is_ordinary(tensor) or tensor.is_meta:
             return False
@@ -200,13 +200,13 @@ def is_backed(tensor: Tensor) -> bool:
 
 
 def sorted_shapes(tensors: Iterable[Tensor]) -> tuple[torch.Size, ...]:
-    """A lazy parameter, which raises when it is asked for its shape, counts as empty."""
+    """Return the sorted shapes. A lazy parameter, which raises when asked for its shape, counts as empty."""
     with without_overrides():
         return tuple(sorted(tensor.size() for tensor in tensors))
 
 
 class WeakStorage(StorageWeakRef):
-    """Keeps a storage's key from being reused, without keeping its memory."""
+    """This weak reference keeps a storage's key from being reused, without keeping its memory."""
 
     __slots__ = ("_kind",)
 
@@ -221,7 +221,7 @@ class WeakStorage(StorageWeakRef):
         return bool(self.expired())  # type: ignore[no-untyped-call]
 
     def view(self, like: Tensor, device: torch.device, strides: Sequence[int], offset: int) -> Tensor | None:
-        """Return its elements in the shape and type of `like`, or None once it is freed."""
+        """Return the storage's elements in the shape and dtype of `like`, or None once it is freed."""
         storage = self._kind._new_with_weak_ptr(self.cdata)
         if storage is None or not len(storage):
             return None
@@ -230,7 +230,7 @@ class WeakStorage(StorageWeakRef):
 
 
 def storage_holders(tensor: Tensor) -> int:
-    """As `holders_of_storage`, for any tensor."""
+    """Return how many tensors use this tensor's storage, or 0 if that is unknown."""
     try:
         return holders_of_storage(storage_of(tensor)._cdata)
     except RuntimeError:
@@ -238,14 +238,14 @@ def storage_holders(tensor: Tensor) -> int:
 
 
 def storage_classes() -> list[Any]:
-    """Those whose `resize_` sharded training calls."""
+    """Return the classes whose `resize_` sharded training calls. Before torch 1.12 each dtype has its own."""
     untyped = find("torch", "UntypedStorage") or find("torch", "_UntypedStorage")
     return [untyped] if untyped else [kind for kind in torch._storage_classes if hasattr(kind, "resize_")]
 
 
 @functools.lru_cache(maxsize=None)
 def _resizable_offset() -> int | None:
-    """Where a StorageImpl keeps `resizable_`, which old torch does not expose: among the flags after its size."""
+    """Find `resizable_` among the flags after a StorageImpl's size. Before torch 2.3, Python cannot ask for it."""
     size = 1237
     tensors = torch.empty(size, dtype=torch.uint8, device="cpu"), torch.frombuffer(bytearray(size), dtype=torch.uint8)
     storages = [storage_of(tensor) for tensor in tensors]
@@ -268,7 +268,7 @@ is_resizable: Callable[[Any], bool] = getattr(find("torch", "UntypedStorage"), "
 
 
 def resizable_flags() -> Any:
-    """Indexed by the address of a live storage, this answers as `is_resizable`. It is None for an unknown layout.
+    """Return an array that answers as `is_resizable` for the address of a live storage, or None for an unknown layout.
 
     To ask torch, Python has to make an object for the storage, which would be a tenth of what a save costs.
     """
@@ -277,12 +277,12 @@ def resizable_flags() -> Any:
 
 
 def may_be_numpy(tensor: Tensor) -> bool:
-    """Mapped weights, pinned memory and DataLoader batches are unresizable too, and do not count."""
+    """Return whether NumPy seems to share a tensor's memory, which is not so for weights or DataLoader batches."""
     if tensor.device.type != "cpu" or parameter_behind(tensor) is not None:
         return False
     if storage_key(tensor) == identity_of(tensor):
         return any(map(may_be_numpy, parts_of(tensor)))
-    if is_resizable(storage_of(tensor)):
+    if is_resizable(storage_of(tensor)):  # mapped, pinned and shared memory is unresizable too
         return False
     can_ask = RELEASE >= (2, 6) or torch.cuda.is_initialized()  # older torch would initialise CUDA to answer
     with unobserved():
@@ -295,29 +295,30 @@ def may_have_numpy_alias(tensor: Tensor) -> bool:
 
 
 def is_shared_with_processes(tensor: Tensor) -> bool:
-    """An accelerator calls all of its memory shared, but only what came from another process cannot be resized."""
+    """Return whether another process can write to a tensor's memory."""
     try:
         storage = storage_of(tensor)
+        # An accelerator calls all of its memory shared, but only what came from another process cannot be resized.
         return bool(storage.is_shared()) and (storage.device.type == "cpu" or not is_resizable(storage))
     except (RuntimeError, AttributeError):  # it has no storage, or one that cannot be shared
         return False
 
 
 def parameter_behind(tensor: Tensor) -> Tensor | None:
-    """The Parameter that `tensor` is, or is a view of."""
-    if type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter):  # whose metaclass makes that test dear
+    """Return the Parameter that a tensor is, or is a view of."""
+    if type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter):  # its metaclass makes that test slow
         return tensor
     base = tensor._base
     return None if base is None or type(base) is Tensor or not isinstance(base, torch.nn.Parameter) else base
 
 
 def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from the first to the last."""
+    """Return how many elements of storage lie from a tensor's first element to its last."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
 
 
 def has_neighbours(tensor: Tensor) -> bool:
-    """Whether its storage has elements that are not its own."""
+    """Return whether a tensor's storage has elements that are not the tensor's own."""
     with without_overrides():
         if not _is_ordinary(tensor):
             return False
@@ -325,7 +326,7 @@ def has_neighbours(tensor: Tensor) -> bool:
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:
-    """Whether they may share an element."""
+    """Return whether two tensors may share an element."""
     if not (is_ordinary(first) and is_ordinary(second)):
         return True
     with without_overrides():
@@ -336,25 +337,29 @@ def overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def geometry(tensor: Tensor) -> object:
-    """Equal for two tensors of one storage that hold the same values."""
+    """Return a value that is equal for two tensors of one storage only if they hold the same values."""
     if type(tensor) not in PLAIN_TYPES or tensor.layout != torch.strided or getattr(tensor, "is_nested", False):
         return id(tensor)
     return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    """Return what this rank holds of a DTensor, and any other tensor as it is."""
+    return tensor if type(tensor) in PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)
+
+
 def values_of(tensor: Tensor) -> Tensor:
-    """The numbers that this process holds, as an ordinary tensor."""
+    """Return the numbers that this process holds of a tensor, as an ordinary tensor."""
     if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.requires_grad:
         return tensor
-    tensor = tensor.detach()
-    tensor = getattr(tensor, "_local_tensor", tensor)
+    tensor = local_part(tensor.detach())
     if tensor.is_sparse:
         return tensor._values()
     return tensor if tensor.layout == torch.strided or tensor.is_mkldnn else tensor.values()
 
 
 def stand_in(tensor: Tensor) -> Tensor:
-    """Has the shape and type of `tensor`, for a finding to show, and none of its memory."""
+    """Return a tensor with the same shape and dtype and no memory, for a finding to show."""
     if type(tensor) in FAKE_TYPES:  # its mode would refuse a real one
         return tensor
     with without_overrides():

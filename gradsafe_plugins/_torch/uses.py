@@ -1,4 +1,4 @@
-"""Shows which tensors a piece of code computes a graph from, also those that autograd does not save."""
+"""This module shows saved/ which tensors a recomputation uses, including those that autograd does not save."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _MODE: Any = find("torch.overrides", "TorchFunctionMode") or object
 
 
 class Uses(_MODE):  # type: ignore[misc]
-    """Calls `on_use` with each tensor in a storage that `is_wanted`, once its values reach one that requires grad.
+    """This mode calls `on_use` with each tensor whose storage `is_wanted`, once its values reach the graph.
 
     With `any_read`, it is enough that anything is computed from them.
     """
@@ -24,7 +24,9 @@ class Uses(_MODE):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self._is_wanted, self._on_use, self._any_read = is_wanted, on_use, any_read
-        self._sources: dict[int, tuple[Tensor, list[Tensor]]] = {}  # by the storage of what was computed from them
+        self._sources: dict[
+            int, tuple[Tensor, list[Tensor]]
+        ] = {}  # for each result's storage, the wanted tensors behind it
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, result = getattr(function, "__name__", ""), ...
@@ -32,11 +34,8 @@ class Uses(_MODE):  # type: ignore[misc]
             result = function(*args, **(kwargs or {}))
             return result
         finally:  # a recomputation ends by raising at its last save
-            if (
-                (result is ... or isinstance(result, Tensor))
-                and not name.endswith("_like")
-                and not name.startswith(("new_", "__get__"))
-            ):
+            reads_values = not name.endswith("_like") and not name.startswith(("new_", "__get__"))
+            if reads_values and (result is ... or isinstance(result, Tensor)):
                 # `x.type_as(y)` and `x.to(y)` read no value of y.
                 given = args[:1] if name.endswith("_as") or name == "to" else (*args, *(kwargs or {}).values())
                 with without_overrides():

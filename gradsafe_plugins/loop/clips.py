@@ -1,4 +1,7 @@
-"""What happens to gradient between a backward and its step: clips, and a GradScaler's work."""
+"""This module records what happens to gradients between a backward and its step: clipping and GradScaler's work.
+
+session/ reports each call, and the rules on clipping and on scaled gradients read the record.
+"""
 
 from __future__ import annotations
 
@@ -20,32 +23,32 @@ from gradsafe_plugins.loop.optimizers import Gradient, OptimizerInfo
 from gradsafe_plugins.source.named_values import iterator_given_to
 
 _MAX_SITES = 256
-_NEAR_THE_LOSS = 8  # nodes: a scaled loss may yet be divided, or added to another
+_NEAR_THE_LOSS = 8  # this many nodes are searched, since a scaled loss may yet be divided or added to
 
 
 class Clips:
-    """Each optimizer is told of the clips that met its fresh gradient. Those that met none are kept here."""
+    """This class tells each optimizer of the clips on its fresh gradient, and keeps the clips that found none."""
 
     def __init__(self, gradients: Gradients) -> None:
-        self.idle: dict[object, Clip] = {}  # the latest of each call site that has never had an effect
+        self.idle: dict[object, Clip] = {}  # the latest clip of each call site that has never had an effect
         self._gradients = gradients
-        self._effective: set[object] = set()  # call sites
-        self._empty: dict[object, object] = {}  # by call site: the empty iterator that it was last given
+        self._effective: set[object] = set()  # the call sites that have had one
+        self._empty: dict[object, object] = {}  # the empty iterator that each call site was last given
 
     def note(self, clip: Clip, given: object, parameters: list[Tensor]) -> list[Gradient]:
-        """Before it runs. Return the gradients that it may change."""
+        """Record a clip that is about to run, and return the gradients that it may change."""
         gradients = self._gradients
         gradients.refresh()
         known = gradients.all_of(parameters)
         gradients.note_changes_by_hand(known)
         clip.owners = dict.fromkeys(itertools.chain.from_iterable(map(operator.attrgetter("owners"), known)))
-        met = [owner for owner in clip.owners if any(_has_news(gradient, owner) for gradient in known)]
-        for owner in met:
+        affected = [owner for owner in clip.owners if any(_is_fresh(gradient, owner) for gradient in known)]
+        for owner in affected:
             owner.clips.append(clip)
         if len(self.idle) + len(self._effective) + len(self._empty) > _MAX_SITES:
             return known
         # Gradient that no optimizer holds is on its way elsewhere, as to master weights.
-        if met or any(gradients.of(item) is None and _has_grad(item) for item in parameters):
+        if affected or any(gradients.of(item) is None and _has_grad(item) for item in parameters):
             self._effective.add(clip.identity)
             self.idle.pop(clip.identity, None)
             return known
@@ -66,16 +69,16 @@ def _has_grad(tensor: Tensor) -> bool:
     return not tensor.is_leaf or tensor.grad is not None  # asking any other for its `.grad` warns
 
 
-def _has_news(gradient: Gradient, owner: OptimizerInfo) -> bool:
+def _is_fresh(gradient: Gradient, owner: OptimizerInfo) -> bool:
     return owner in gradient.owners and (owner.hides_gradients or bool(gradient.fresh_for(owner)))
 
 
 class Scaling:
-    """Which losses are scaled, and what is known of the scale without waiting for the device."""
+    """This class knows which losses a GradScaler has scaled, and as much of the scale as needs no wait."""
 
     def __init__(self) -> None:
-        self._read: dict[int, float] = {}  # by id of the scaler
-        self._losses: deque[tuple[range, weakref.ref[Any]]] = deque(maxlen=16)  # sequence numbers and scaler
+        self._read: dict[int, float] = {}  # what `get_scale` last returned, by the id of the scaler
+        self._losses: deque[tuple[range, weakref.ref[Any]]] = deque(maxlen=16)  # the nodes that each scaler made
 
     def note_read(self, scaler: Any, value: float) -> None:
         self._read[id(scaler)] = value
@@ -88,7 +91,7 @@ class Scaling:
             info.unscaled_at, info.scale = next_serial(), self._scale_of(scaler)
 
     def scale_in(self, backward: Backward) -> Scale | None:
-        """None unless its loss is scaled."""
+        """Return the factor by which a backward's loss was scaled, or None if it was not."""
         nodes = roots_of(backward.outputs) if self._losses else []
         for node in itertools.islice(nodes, _NEAR_THE_LOSS):  # grows while it is read
             for made, reference in list(self._losses):

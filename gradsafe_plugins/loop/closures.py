@@ -1,40 +1,38 @@
-"""Finds the closure among the arguments of an optimizer's step, and wraps it."""
+"""This module finds the closure among a step's arguments, so that session/ and fix/ see when it has run."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import types
-from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 _PLAIN_CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 
 
-@dataclass
-class Closure:
-    """The arguments of a step, one of which computes the loss."""
+class Closure(NamedTuple):
+    """These are the arguments of a step, one of which is the closure that computes the loss."""
 
-    args: tuple[Any, ...]  # the optimizer first
+    args: tuple[Any, ...]  # the optimizer comes first
     kwargs: dict[str, Any]
-    position: int | None  # None: by keyword
+    position: int | None  # it is None if the closure was passed by keyword
 
     @classmethod
     def among(cls, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Closure | None:
-        """Another callable argument, such as a model, is none."""
+        """Find the closure, if there is one. Another callable argument, such as a model, does not count."""
         if callable(kwargs.get("closure")):
             return cls(args, kwargs, None)
-        if len(args) < 2 or not any(map(callable, args[1:])):
+        if not any(map(callable, args[1:])):
             return None
-        names = _positional_names(step)
-        for position, argument in enumerate(args[1:], 1):
-            is_named = position < len(names)
-            if names[position] == "closure" if is_named else (position == 1 and isinstance(argument, _PLAIN_CALLABLES)):
-                return cls(args, kwargs, position) if callable(argument) else None
-        return None
+        code = getattr(inspect.unwrap(step), "__code__", None)
+        names = () if code is None else code.co_varnames[: code.co_argcount]
+        if "closure" in names[1 : len(args)]:
+            position = names.index("closure")
+            return cls(args, kwargs, position) if callable(args[position]) else None
+        return cls(args, kwargs, 1) if len(names) < 2 and isinstance(args[1], _PLAIN_CALLABLES) else None
 
     def run_through(self, around: Callable[[Callable[[], Any]], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The step's arguments, with each call of the closure handed to `around` to be made."""
+        """Return the step's arguments, with a closure that hands each of its calls to `around`."""
         at = self.position
         if at is None:
             return self.args, {**self.kwargs, "closure": _Wrapped(self.kwargs["closure"], around)}
@@ -42,7 +40,7 @@ class Closure:
 
 
 class _Wrapped:
-    """A closure that still shows its attributes."""
+    """This wraps a closure, and still lets the optimizer read and set its attributes."""
 
     def __init__(self, closure: Callable[..., Any], around: Callable[[Callable[[], Any]], Any]) -> None:
         vars(self).update(__wrapped__=closure, _around=around)
@@ -55,8 +53,3 @@ class _Wrapped:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__wrapped__, name, value)
-
-
-def _positional_names(step: Callable[..., Any]) -> tuple[str, ...]:
-    code = getattr(inspect.unwrap(step), "__code__", None)
-    return () if code is None else code.co_varnames[: code.co_argcount]

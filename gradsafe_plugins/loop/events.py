@@ -1,4 +1,7 @@
-"""The things that happen in a run, as the rules get to see them."""
+"""This module defines what the rules get to see: the events of a run, and the optimizers that take part in them.
+
+session/ makes a `Backward`, `Clip` or `Step` for each call, and saved/ adds each `Write` and `Read`.
+"""
 
 from __future__ import annotations
 
@@ -18,62 +21,62 @@ from gradsafe_plugins.source.places import Place, line_of
 if TYPE_CHECKING:
     from gradsafe_plugins.loop.optimizers import OptimizerInfo
 
-# Orders all events. A saved tensor carries the serial of the last event before it.
+# This numbers all events in order. A saved tensor carries the serial of the last event before it.
 next_serial: Callable[[], int] = itertools.count(1).__next__
 
 
 @dataclass(eq=False)
 class Step:
-    """One call of an optimizer's `step`, with any nested in it."""
+    """A step is one call of an optimizer's `step`, together with any that are nested in it."""
 
     optimizer: OptimizerInfo
     place: Place
     iteration: int
-    identity: tuple[object, ...] = ()  # equal for calls from one place
+    identity: tuple[object, ...] = ()  # it is equal for calls from one place
     has_closure: bool = False
     has_arguments: bool = False
-    is_scaled: bool = False  # a fused optimizer is then called also on an overflow, and changes nothing
+    is_scaled: bool = False  # a GradScaler made the call; on an overflow, a fused optimizer then changes nothing
     has_swapped: bool = False  # a parameter was replaced after it had got its gradient
-    serial: int = 0  # taken when the update begins
-    storages: set[int] = field(default_factory=set)  # of the parameters it updated, if a graph was waiting
+    serial: int = 0  # it is taken when the update begins
+    storages: set[int] = field(default_factory=set)  # those of the updated parameters, if a graph was waiting
 
 
 @dataclass(eq=False)
 class Clip:
-    """One call of `clip_grad_norm_` or its like."""
+    """A clip is one call of `clip_grad_norm_` or its like."""
 
     place: Place
-    identity: object  # equal for calls from one place
+    identity: object  # it is equal for calls from one place
     serial: int
-    limit: float | None  # None for a tensor, which is not read
-    owners: dict[OptimizerInfo, None] = field(default_factory=dict)  # of its parameters
-    covers: frozenset[int] = frozenset()  # the ids of those, if none had fresh gradient
-    shapes: tuple[torch.Size, ...] = ()  # of those
-    is_trainable: bool = False  # any of those
+    limit: float | None  # it is None if it was given as a tensor, which is not read
+    owners: dict[OptimizerInfo, None] = field(default_factory=dict)  # the optimizers of its parameters
+    covers: frozenset[int] = frozenset()  # the ids of its parameters; these three are set if none had fresh gradient
+    shapes: tuple[torch.Size, ...] = ()  # the sorted shapes of its parameters
+    is_trainable: bool = False  # one of its parameters requires grad
     is_used_up: bool = False  # it was given the same empty iterator again
 
 
 class Scale(NamedTuple):
-    """A GradScaler's factor, as far as it is known."""
+    """This is a GradScaler's factor, as far as it is known without waiting for the device."""
 
     value: float
-    was_read: bool  # by the program, which may then allow for it; otherwise `value` is the initial one
+    was_read: bool  # the program called `get_scale`, and may allow for it; otherwise `value` is the initial one
 
 
 @dataclass(eq=False)
 class Write:
-    """A change to a tensor's memory, or the chance of one."""
+    """A write is a change to a tensor's memory, or an operation that makes an unseen change possible."""
 
     operation: str
-    place: Place | None  # None while the writer is unknown
+    place: Place | None  # it is None while the line is unknown
     step: Step | None = None
-    certain: bool = True  # False where the memory only became writable: a NumPy alias, a scripted call
+    certain: bool = True  # it is False if the memory only became writable, as by NumPy or a scripted call
     to_activation: bool = False  # its target was computed in this graph
-    compiled: bool = False  # made by a torch.compile region
+    compiled: bool = False  # code under torch.compile made it
 
     @property
     def statistics(self) -> bool:
-        """Whether it is a norm's hidden update of its running statistics."""
+        """Return whether this is a norm's update of its running statistics."""
         return self.operation in HIDDEN_UPDATES
 
 
@@ -83,27 +86,27 @@ LOST_UNHOOKED = "it was saved while gradsafe's hooks were off, so its original v
 
 @dataclass(eq=False)
 class Read:
-    """A backward needed a tensor that was overwritten, or that is older than a step."""
+    """A read says that a backward needed a tensor which was overwritten, or which is older than a step."""
 
     place: Place  # where forward used it
-    serial: int
-    tensor: str
-    write: Write | None = None  # None if intact
-    key: int = 0  # of its storage
-    storage: object = None  # keeps that key from being reused
-    copy: int | None = None  # identifies the copy that stood in
+    serial: int  # the last event before it was saved
+    tensor: str  # its dtype and shape
+    write: Write | None = None  # it is None if the tensor is intact
+    key: int = 0  # the key of its storage
+    storage: object = None  # a weak reference that keeps the key from being reused
+    copy: int | None = None  # this identifies the copy that backward got in its place
     copied_bytes: int = 0
-    copy_may_be_late: bool = False  # it may have come after a write through NumPy
-    stock_raises: bool = False
-    versionless: bool = False
+    copy_may_be_late: bool = False  # the copy may have been made after a write through NumPy
+    stock_raises: bool = False  # PyTorch alone would have raised an error
+    versionless: bool = False  # the write moved no version counter
     loss: str = ""  # why it cannot be repaired
-    node: Node = None  # that needed it, while the backward runs
+    node: Node = None  # the node that needed it, while the backward runs
     operation: str | None = None
     forward_traceback: str | None = None
 
     @property
     def culprit(self) -> object:
-        """Equal for the reads that one line is to blame for. While that line is unknown, the save stands for it."""
+        """Return a key for the line that overwrote the tensor or, while that is unknown, for the line that saved it."""
         return (self.write and line_of(self.write.place)) or (None, line_of(self.place))
 
     def attribute_to(self, node: Node) -> None:
@@ -119,7 +122,7 @@ class Read:
 
 
 class Difference(NamedTuple):
-    """A checkpoint's recomputation did not reproduce its forward."""
+    """A difference says that a checkpoint's recomputation did not reproduce its forward."""
 
     checkpoint: Place
     first: Read  # the first tensor that differs, with the write that is known to have caused it
@@ -128,41 +131,42 @@ class Difference(NamedTuple):
 
 @dataclass(eq=False)
 class Backward:
-    """One call of the autograd engine, with those nested in it. Without a place: gradient assigned by hand."""
+    """This is one call of the autograd engine, with those nested in it. With no place, `.grad` was set by hand."""
 
     place: Place | None
     serial: int
     iteration: int = 0
-    identity: object = None  # equal for calls from one place
-    accumulates: bool = True  # False for autograd.grad
+    identity: object = None  # it is equal for calls from one place
+    accumulates: bool = True  # it is False for autograd.grad
     retains_graph: bool = False
     creates_graph: bool = False
-    outputs: Sequence[Any] = ()  # while it runs
+    outputs: Sequence[Any] = ()  # they are kept only while it runs
     has_inputs: bool = False  # it was restricted with `inputs=`
     thread: int = field(default_factory=threading.get_ident)
     reads: list[Read] = field(default_factory=list)
-    # Why a repair would not be provably exact: of one storage, by its key, or under None of any.
+    # These say why a repair might not be exact: of one storage under its key, or of any under None.
     reasons_to_stop: dict[int | None, str] = field(default_factory=dict)
-    comparisons: list[Any] = field(default_factory=list)  # of checksums, to be made when the engine has returned
-    unpacked: list[Any] = field(default_factory=list)  # those of them that are about a saved tensor
-    repacked: list[Any] = field(default_factory=list)  # those about what went through someone else's hooks
-    judges: list[Callable[[Backward], None]] = field(default_factory=list)  # of the others
+    comparisons: list[Any] = field(default_factory=list)  # checksums to compare when the engine has returned
+    unpacked: list[Any] = field(default_factory=list)  # the comparisons that are about a saved tensor
+    repacked: list[Any] = field(default_factory=list)  # those about a tensor that passed someone else's hooks
+    judges: list[Callable[[Backward], None]] = field(default_factory=list)  # they interpret the other comparisons
     differences: list[Difference] = field(default_factory=list)
-    spoiled_gradients: list[Read] = field(default_factory=list)  # overwritten while another node waited for them
+    spoiled_gradients: list[Read] = field(default_factory=list)  # they were overwritten while a node awaited them
     has_lost_values: bool = False  # a write has reached what it read, and no copy could stand in
     failure: str = ""  # the text of the error that ended it
-    failed_roots: list[Node] = field(default_factory=list)  # of the nested backward that raised it
+    failed_roots: list[Node] = field(default_factory=list)  # the roots of the nested backward that raised it
     non_finite_source: Read | None = None  # the first node that produced NaN or infinity, in anomaly mode
-    receivers: dict[OptimizerInfo, None] = field(default_factory=dict)  # an ordered set
-    applied: set[OptimizerInfo] = field(default_factory=set)
-    stale: dict[int, tuple[Read, set[OptimizerInfo]]] = field(default_factory=dict)  # by id of the parameter
+    receivers: dict[OptimizerInfo, None] = field(default_factory=dict)  # the optimizers whose parameters got gradient
+    applied: set[OptimizerInfo] = field(default_factory=set)  # the optimizers that have stepped on that gradient
+    # For the id of each parameter that was stepped after the forward: a read on the way to it, and who stepped it.
+    stale: dict[int, tuple[Read, set[OptimizerInfo]]] = field(default_factory=dict)
 
     @property
     def faulty_reads(self) -> list[Read]:
         return [read for read in self.reads if read.write is not None]
 
     def drop_unread_statistics(self) -> None:
-        """Under `create_graph`, a training-mode norm hands them to a second node, which ignores them too."""
+        """Drop the reads of running statistics by training norms, whose backward and double backward ignore them."""
         self.reads[:] = [
             read for read in self.reads if not (read.write and read.write.statistics and is_training_norm(read.node))
         ]
@@ -178,7 +182,7 @@ class Backward:
         self.failed_roots = self.failed_roots or roots
 
     def let_go_of_graph(self) -> None:
-        """Events are remembered for long, and must not keep a graph alive."""
+        """Drop every reference to the graph, since events are remembered for a long time."""
         for read in self.reads:
             read.node = None
         self.outputs = ()

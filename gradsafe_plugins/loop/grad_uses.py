@@ -1,4 +1,7 @@
-"""Whether the program may look at a backward's gradient, as an attack or a log does. Reading `.grad` is not wrapped."""
+"""This module tells the rule gradient-discarded whether the program may read a gradient, as for an attack or a log.
+
+Reading `.grad` is not wrapped, so it looks for that name in the code around the backward.
+"""
 
 from __future__ import annotations
 
@@ -32,13 +35,13 @@ _OF_EVERY_LOOP = frozenset({"step", "zero_grad", "backward", "forward", "__init_
 
 
 def reaches_an_input(backward: Backward, gradients: Gradients) -> bool:
-    """Whether it gives gradient to a leaf that is no weight."""
+    """Return whether a backward gives gradient to a leaf that is not a weight."""
     leaves = leaves_in(roots_of(backward.outputs))
     return any(not isinstance(leaf, nn.Parameter) and gradients.of(leaf) is None for leaf in leaves)
 
 
 def is_grad_mentioned() -> bool:
-    """By the functions around the running backward, or those that they name. It searches the heap."""
+    """Return whether the backward's callers, or functions that they name, mention `grad`. This searches the heap."""
     frames = list(itertools.islice(user_frames(), 2))
     names = {name for frame in frames for name in _names_in(frame.f_code)}
     if "grad" in names or any(map(hides_its_variables, frames)):
@@ -60,14 +63,14 @@ def is_grad_mentioned() -> bool:
 
 
 def _functions_near(frames: list[FrameType], modules: set[str]) -> set[FunctionType]:
-    """The heap has those that no variable leads to, and the variables those that `gc.freeze()` hides."""
+    """Return the functions in the heap, and those in these scopes, since `gc.freeze()` hides some from the heap."""
     loaded = (module for module in map(sys.modules.get, modules) if type(module) is ModuleType)
     scopes = [*map(locals_of, frames), *(frame.f_globals for frame in frames), *map(vars, loaded)]
     return {*instances_of(FunctionType), *functions_behind(value for scope in scopes for value in list(scope.values()))}
 
 
 def _named_by(frame: FrameType, names: set[str]) -> list[Any]:
-    """Its own variables, and the globals and attributes that have one of these names."""
+    """Return a frame's variables, and the globals and attributes that have one of these names."""
 
     def named(scope: dict[str, Any]) -> list[Named]:
         return [(name, item) for name, item in list(scope.items()) if name in names]
@@ -77,14 +80,14 @@ def _named_by(frame: FrameType, names: set[str]) -> list[Any]:
 
 
 def _unbound(value: Any) -> Any:
-    """The function behind a bound method or a `partial`."""
+    """Return the function behind a bound method or a `partial`."""
     while is_exactly(value, functools.partial, MethodType):
         value = value.__func__ if type(value) is MethodType else value.func
     return value
 
 
 def _names_if_called(value: Any) -> set[str]:
-    """Those in a function or a `__call__` of the program's, which need not go by its own name."""
+    """Return the names in one of the program's functions or callable objects, which may go by any name."""
     function = value if type(value) is FunctionType else inspect.getattr_static(type(value), "__call__", None)
     if type(function) is not FunctionType or function.__name__ in _OF_EVERY_LOOP:
         return set()
@@ -99,6 +102,6 @@ def _module_of(value: Any) -> str:
 
 
 def _names_in(code: CodeType) -> set[str]:
-    """Also in its comprehensions."""
+    """Return the global and attribute names that code uses, also in its comprehensions and lambdas."""
     inner = (item for item in code.co_consts if isinstance(item, CodeType) and item.co_name.startswith("<"))
     return set(code.co_names).union(*map(_names_in, inner))

@@ -1,4 +1,8 @@
-"""Whose gradient lies in each parameter's `.grad`, told from identities and versions without reading values."""
+"""This module follows which backwards have added to each parameter's `.grad`, for the rules on order.
+
+It goes by identities and version counters, so a healthy run never waits for the device. session/ calls it around each
+backward, clip and step, and saved/ for each write to a `.grad`.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,7 @@ from torch.optim import Optimizer
 from gradsafe_plugins._torch.devices import is_all_zero
 from gradsafe_plugins._torch.engine import Node
 from gradsafe_plugins._torch.optimizers import is_set_up
-from gradsafe_plugins._torch.sharding import local_part
-from gradsafe_plugins._torch.tensors import storage_key, version_of
+from gradsafe_plugins._torch.tensors import local_part, storage_key, version_of
 from gradsafe_plugins.loop.events import Backward, Step, next_serial
 from gradsafe_plugins.loop.graph import MAX_NODES, leaf_of, nodes_in
 from gradsafe_plugins.loop.optimizers import MAX_CONTRIBUTIONS, Gradient, OptimizerInfo
@@ -24,27 +27,27 @@ from gradsafe_plugins.source.places import Place
 _ZEROING = {"zero_", "_foreach_zero_"}
 _ZEROING_WITH_ZERO = {"fill_", "mul_", "__imul__", "_foreach_mul_"}
 _REPLACING = {"copy_", "_foreach_copy_", "fill_", "out=", "data"}
-# An optimizer may clear inside its own step, so these are watched even there.
+# An optimizer may clear inside its own step, so these are followed even there.
 CLEARING_OPERATIONS = {*_ZEROING, "fill_", "__setitem__"}
 _parameter_of = operator.attrgetter("parameter")
 _ByStorage = Dict[int, Dict[int, List[Gradient]]]  # by the storage of `.grad`, then by its offset there
 
 
 class Gradients:
-    """The known optimizers, and the state of their parameters' gradients."""
+    """This class holds the known optimizers, and the state of their parameters' gradients."""
 
     def __init__(self, running: Running) -> None:
         self.tracking = False
         self.optimizers: dict[int, OptimizerInfo] = {}
         self.before_release: Callable[[OptimizerInfo], None] = lambda _: None  # its optimizer has just been freed
         self._running = running
-        self._training_threads: set[int] = set()  # that have run a backward
+        self._training_threads: set[int] = set()  # the threads that have run a backward
         self._last_returned = 0  # serial of the last autograd.grad, whose result may be assigned by hand
         self._freed_one_only_skipped = False
-        self.count = 0
+        self.count = 0  # how many optimizers have been seen
         self.backwards = 0  # how many have begun
         self.aliases = 0  # how often a parameter's `.data` has been read, through which it may change unversioned
-        self.by_parameter: dict[int, Gradient] = {}  # of those that have an owner
+        self.by_parameter: dict[int, Gradient] = {}  # the keys are the ids of the optimizers' parameters
         self._by_storage: dict[int, _ByStorage] = {}  # for each thread, since each sees only its own optimizers
         self._parameter_storages: set[int] | None = None
 
@@ -65,7 +68,7 @@ class Gradients:
         return next((info for info in known if getattr(info.optimizer(), "param_groups", ()) is groups), None)
 
     def has_one_only_skipped(self) -> bool:
-        """Whether a GradScaler keeps skipping the steps of some optimizer, which may have been freed since."""
+        """Return whether a GradScaler keeps skipping the steps of some optimizer, even of one since freed."""
         return self._freed_one_only_skipped or any(info.is_only_skipped for info in list(self.optimizers.values()))
 
     def _release(self, key: int) -> None:
@@ -84,7 +87,7 @@ class Gradients:
         info.gradients = []
 
     def awaits_a_step(self) -> bool:
-        """Whether the program has set up an optimizer whose turn has not come yet."""
+        """Return whether the program has set up an optimizer whose turn has not come yet."""
         waiting = [
             info
             for info in self.mine()
@@ -108,12 +111,12 @@ class Gradients:
         return key in self._parameter_storages
 
     def holds_gradient(self, key: int) -> bool:
-        """Whether a `.grad` may lie in this storage."""
+        """Return whether a `.grad` may lie in this storage."""
         index = self._by_storage.get(threading.get_ident())
         return self.tracking and key in (self._grads_by_storage() if index is None else index)
 
     def mine(self) -> list[OptimizerInfo]:
-        """Those of this thread's training loop. Reading a `.grad` that another thread's backward assigns can crash."""
+        """Return this thread's optimizers. Reading a `.grad` that another thread's backward assigns can crash."""
         thread, known = self._running.training_thread(), list(self.optimizers.values())
         if len(self._training_threads) < 2 and (thread in self._training_threads or not self._running.backwards):
             return known
@@ -194,7 +197,7 @@ class Gradients:
             gradient.version, gradient.touched = version, False
 
     def _is_derived(self, gradient: Gradient, grad: Tensor) -> bool:
-        """Whether a replacement, as in `p.grad = p.grad.clamp(...)`, would otherwise hide a fault."""
+        """Return whether a new `.grad` may be computed from an uncleared old one, as by `p.grad.clamp(...)`."""
         contributions, last_step = gradient.contributions, max((owner.used_at for owner in gradient.owners), default=0)
         if not gradient.is_unapplied() or contributions[-1].place is None or self._last_returned > last_step:
             return False
@@ -202,7 +205,7 @@ class Gradients:
         return contributions[0].serial < last_step and not is_cleared and not is_all_zero(grad)
 
     def credit(self, backward: Backward, gradients: Iterable[Gradient]) -> None:
-        """Every change since the last look is this backward's."""
+        """Record a backward as a contribution to each gradient that has changed since the last look."""
         extended: dict[tuple[Backward, ...], tuple[Backward, ...]] = {}
         for gradient in gradients:
             grad = gradient.parameter.grad
@@ -242,12 +245,12 @@ class Gradients:
         return max(len(seen), len(backward.reads)) < MAX_NODES
 
     def note_returned(self, backward: Backward, inputs: Iterable[Any]) -> None:
-        """`autograd.grad` has returned stale gradients for these, which may be assigned by hand."""
+        """Record that `autograd.grad` returned stale gradients for these inputs, which may be assigned by hand."""
         for gradient in filter(None, (self.of(item) for item in inputs if isinstance(item, Tensor))):
             gradient.offered = backward
 
     def note_update(self, step: Step, info: OptimizerInfo, imminent: bool) -> list[Tensor]:
-        """Return the parameters that `info`'s update may write. `imminent`: no closure runs first."""
+        """Return the parameters that a step may write. It is `imminent` if no closure runs first."""
         changing = []
         for gradient in self.refresh([info]):
             has_grad = gradient.parameter.grad is not None
@@ -265,11 +268,12 @@ class Gradients:
         self._by_storage, self._parameter_storages = {}, None
 
     def accept_versions(self, gradients: Iterable[Gradient]) -> None:
-        """What a clip or a step does to a gradient, such as adding weight decay, makes it no fresher."""
+        """Accept what a clip or a step has done to gradients, such as weight decay, which makes them no fresher."""
         for gradient in gradients:
             gradient.version, gradient.touched = None, False
 
     def on_write(self, target: Tensor, key: int, operation: str, args: Sequence[Any]) -> None:
+        """Record a write to the storage `key` in each `.grad` that it overlaps."""
         index = self._grads_by_storage()
         by_offset = index.get(key)
         if by_offset is None:
@@ -301,7 +305,7 @@ class Gradients:
                 _add_to(index, gradient, args[1] if gradient.parameter.grad is target else target)
 
     def _grads_by_storage(self) -> _ByStorage:
-        """A thread that only loads data or logs sees none: reading a `.grad` that another is clearing can crash."""
+        """Index this thread's gradients. One that only loads data or logs has none, since a read could crash it."""
         index = self._by_storage.get(threading.get_ident())
         if index is None:
             index = self._by_storage[threading.get_ident()] = {}
@@ -336,7 +340,7 @@ def _add_to(index: _ByStorage, gradient: Gradient, grad: Tensor) -> None:
 
 
 def _version(grad: Tensor) -> int:
-    """FSDP2 adds to a DTensor's local part, which has a version of its own."""
+    """Return the version of a DTensor gradient, counting its local part, to which FSDP2 adds directly."""
     return version_of(grad) + version_of(local_part(grad))
 
 
@@ -348,7 +352,7 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
 
 
 def _effect(operation: str, args: Sequence[Any]) -> str | None:
-    """What a write does to a gradient: "clear", "replace", or None for an edit that keeps something of it."""
+    """Return what a write does to a gradient: "clear", "replace", or None for an edit that keeps some of it."""
     with_zero = len(args) > 1 and type(args[-1]) in (int, float) and args[-1] == 0
     if operation == "__setitem__":
         whole = args[1] is Ellipsis or (type(args[1]) is slice and args[1] == slice(None))

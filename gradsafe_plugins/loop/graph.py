@@ -1,8 +1,8 @@
-"""Walks over autograd graphs, none of which goes further than `MAX_NODES`."""
+"""This module walks autograd graphs for session/, saved/ and the rules. No walk goes further than `MAX_NODES`."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Iterable, Iterator
 
 from torch import Tensor
 
@@ -11,13 +11,6 @@ from gradsafe_plugins._torch.saved_tensors import Field, fields_of, saves_tensor
 
 # Torch frees a chain of nodes that Python has seen by recursion, which overflows the stack at about 35,000.
 MAX_NODES = 12_000
-# Nodes that only prepare a weight for use: views, casts and normalisations.
-_WEIGHT_PREPARATION = (
-    "T Transpose Permute View Reshape ReshapeAlias UnsafeView Expand Squeeze Unsqueeze Slice Select AsStrided Alias "
-    "ToCopy Copy Clone Div Mul Mv Dot Norm WeightNormInterface Broadcast Embedding Exp Softplus Sigmoid Softmax"
-)
-_PREPARES_WEIGHT = frozenset(_WEIGHT_PREPARATION.split())
-_ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Copy", "MseLoss", "L1Loss"})
 
 
 def roots_of(outputs: Iterable[Any]) -> list[Node]:
@@ -73,12 +66,12 @@ def fields_among(nodes: list[Node]) -> Iterator[Field]:
 
 
 def leaves_in(roots: Iterable[Node]) -> Iterator[Tensor]:
-    """The tensors to which a backward from these nodes gives gradient, in no order."""
+    """Yield the tensors to which a backward from these nodes gives gradient, in no order."""
     return (leaf for leaf in map(leaf_of, nodes_in(roots)) if leaf is not None)
 
 
 def leaves_behind(tensor: Tensor, numbers: range, seen: set[Node]) -> list[Tensor]:
-    """Those from which nodes with these sequence numbers computed it. Nodes in `seen` are skipped, and added."""
+    """Return the leaves that a tensor was computed from by nodes in `numbers`. Skip and add to `seen`."""
     leaves, pending = [], [tensor.grad_fn]
     while pending and len(seen) < MAX_NODES:
         node = pending.pop()
@@ -91,57 +84,3 @@ def leaves_behind(tensor: Tensor, numbers: range, seen: set[Node]) -> list[Tenso
         elif number is None or number in numbers:
             pending += children(node)
     return leaves
-
-
-def _kind(node: Node) -> str:
-    return type(node).__name__.partition("Backward")[0]
-
-
-def reads_data(node: Node) -> bool:
-    """Return whether it is a layer that was given a tensor with no graph, as a network's first layer is."""
-    kind = _kind(node)
-    if kind.startswith(("Embedding", "Index")):
-        return True
-    return kind not in _ARITHMETIC and _has_constant_input(node)
-
-
-def _has_constant_input(node: Node) -> bool:
-    try:
-        return any(child is None for child, _ in node.next_functions)
-    except RuntimeError:  # a Function's ctx outlives its node
-        return True
-
-
-def passages(roots: list[Node], owners: Callable[[Tensor], int], receivers: int) -> Iterator[tuple[str, int, int]]:
-    """Yield the kind of each node that uses weights, their owners, and the owners of the weights further upstream.
-
-    Sets of owners are bit masks: `owners` gives those of a leaf, and `receivers` all that got gradient.
-    """
-    reach: dict[Node, int] = {}
-    weights: set[Node] = set()
-    checkpoints = 0
-    for node in walk(roots):
-        leaf = leaf_of(node)
-        if leaf is not None:
-            reach[node] = owners(leaf)
-            weights.add(node)
-            continue
-        used = upstream = 0
-        for child in children(node):
-            if child in weights:
-                used |= reach[child]
-            else:
-                upstream |= reach.get(child, 0)
-        reach[node] = used | upstream
-        kind = _kind(node)
-        if kind in _PREPARES_WEIGHT and all(child in weights for child in children(node)):
-            weights.add(node)
-        elif kind == "CheckpointFunction":
-            checkpoints |= upstream
-        elif used:
-            yield kind, used, upstream
-    hidden = receivers
-    for root in roots:
-        hidden &= ~reach[root]
-    if checkpoints:  # the weights inside a reentrant checkpoint are not in the graph
-        yield "CheckpointFunction", hidden, checkpoints

@@ -22,25 +22,25 @@ from gradsafe_plugins.source.bytecode import attributes_used
 from gradsafe_plugins.source.places import Place
 
 MAX_CONTRIBUTIONS = 32
-_MOST_SKIPS = 20  # halvings take the default scale below 1
+_MOST_SKIPS = 20  # this many halvings take a GradScaler's default scale below 1
 _contributions = operator.attrgetter("contributions")
 
 
 class Gradient:
-    """One parameter's `.grad` as last seen. Its contributions are the backwards that have added to it."""
+    """This is one parameter's `.grad` as last seen. Its contributions are the backwards that have added to it."""
 
     def __init__(self, parameter: Tensor) -> None:
         self.parameter = parameter
         self.owners: list[OptimizerInfo] = []
-        self.contributions: tuple[Backward, ...] = ()  # oldest first; empty when cleared
-        self.discarded: tuple[Backward, ...] = ()  # cleared before any step applied them
+        self.contributions: tuple[Backward, ...] = ()  # the oldest comes first, and a clear empties it
+        self.discarded: tuple[Backward, ...] = ()  # these were cleared before any step applied them
         self.offered: Backward | None = None  # an autograd.grad over a stale graph, whose result may be assigned here
         self.updated: dict[OptimizerInfo, int] = {}  # when each owner last moved it, if a graph was waiting
-        self.seen: weakref.ref[Tensor] | None = None  # only ever compared: torch 1.10 can crash on a dereference
-        self.version: int | None = None  # None: the next version is explained already
-        self.touched = False
-        self.replaced = False
-        self.is_edited = False  # by hand, since its last backward
+        self.seen: weakref.ref[Tensor] | None = None  # it is only compared, since a dereference can crash torch 1.10
+        self.version: int | None = None  # it is None if the next version is explained already
+        self.touched = False  # since the last look, a write has changed it but kept some of its values
+        self.replaced = False  # since the last look, a write has replaced all of its values
+        self.is_edited = False  # the program has changed it since its last backward
 
     def fresh_for(self, optimizer: OptimizerInfo) -> tuple[Backward, ...]:
         return optimizer.fresh(self.contributions)
@@ -62,27 +62,27 @@ class Gradient:
 
 @dataclass(eq=False)
 class OptimizerInfo:
-    """One optimizer, which this does not keep alive."""
+    """This is what is known about one optimizer. Gradient is fresh for it until one of its steps has used it."""
 
     optimizer: weakref.ref[Optimizer]
     kind: str
     number: int
     created: Place | None = None
-    thread: int = field(default_factory=threading.get_ident)  # that last used it
-    gradients: list[Gradient] = field(default_factory=list)  # one a parameter
+    thread: int = field(default_factory=threading.get_ident)  # the thread that last used it
+    gradients: list[Gradient] = field(default_factory=list)  # there is one for each parameter
     last_step: Step | None = None
     last_clear: Place | None = None
-    cleared_at: int = 0  # a serial
+    cleared_at: int = 0  # this and the other fields that end in `_at` are serials
     used_at: int = 0  # gradient from before this serial is no longer fresh
     got_gradient: bool = False
-    clips: deque[Clip] = field(default_factory=lambda: deque(maxlen=MAX_CONTRIBUTIONS))  # that met fresh gradient
-    unscaled_at: int = 0  # a serial
-    scale: Scale | None = None  # that was taken out then
-    runs_backward: bool = False  # inside its step, with no closure
+    clips: deque[Clip] = field(default_factory=lambda: deque(maxlen=MAX_CONTRIBUTIONS))  # those on fresh gradient
+    unscaled_at: int = 0
+    scale: Scale | None = None  # the factor that unscaling took out
+    runs_backward: bool = False  # its step calls backward itself, with no closure
     may_be_sharded: bool = True  # until its first step shows otherwise
-    engine: weakref.ref[Module] | None = None  # of DeepSpeed's, whose `step` the program calls in its place
+    engine: weakref.ref[Module] | None = None  # the DeepSpeed engine whose `step` the program calls in its place
     sharding: Sharding | None = None
-    sharded_parameters: int = -1  # how many it had when that was found
+    sharded_parameters: int = -1  # how many parameters it had when `sharding` was found
     has_master_weights: bool = False  # DeepSpeed steps it on copies of its own, one group at a time
     hides_gradients: bool = False  # its engine fills `.grad` from elsewhere, so contributions say nothing
     _used_before: int = 0
@@ -92,12 +92,12 @@ class OptimizerInfo:
 
     @property
     def is_home_made(self) -> bool:
-        """Torch's own optimizers touch no parameter that has no `.grad`; others may."""
+        """Return whether it is not one of torch's optimizers, and so may change a parameter that has no `.grad`."""
         return not type(self.optimizer()).__module__.startswith("torch.optim.")
 
     @property
     def may_hide_writes(self) -> bool:
-        """Whether its step may change a parameter without moving its version."""
+        """Return whether its step may change a parameter without moving its version."""
         groups = getattr(self.optimizer(), "param_groups", ())
         return self.is_home_made or any(group.get("fused") for group in groups)
 
@@ -107,7 +107,7 @@ class OptimizerInfo:
 
     @property
     def may_need_no_gradient(self) -> bool:
-        """As a moving average or a search by trial does, whose code never reads a `.grad` that it was given."""
+        """Return whether its code never reads a `.grad` that it was given, as with a moving average."""
         kind: type = type(self.optimizer())
         return self.is_home_made and not self.got_gradient and not _takes_gradients(kind)
 
@@ -117,7 +117,7 @@ class OptimizerInfo:
         return tuple(backward for backward in contributions if backward.serial > self.used_at)
 
     def distinct_contributions(self) -> set[tuple[Backward, ...]]:
-        """Most parameters have their gradient from the same backwards, so the rules look at each mix once."""
+        """Return each combination of backwards once, since most parameters have their gradient from the same."""
         return set(map(_contributions, self.gradients))
 
     def fresh_backwards(self) -> set[Backward]:
@@ -125,7 +125,7 @@ class OptimizerInfo:
         return {backward for mix in self.distinct_contributions() for backward in self.fresh(mix)}
 
     def has_assigned_gradient(self) -> bool:
-        """Whether its next step applies any that was assigned by hand."""
+        """Return whether its next step applies any gradient that was assigned by hand."""
         return any(backward.place is None for backward in self.fresh_backwards())
 
     def parameters(self) -> list[Tensor]:
@@ -141,19 +141,22 @@ class OptimizerInfo:
         self.hides_gradients = sharding is not None and sharding.engine != FSDP2
 
     def let_go_of_parameters(self) -> None:
-        """The optimizer is gone, but events remember this."""
+        """Drop the parameters of an optimizer that is gone, since events still refer to this object."""
         self._last_parameters = []
 
     def is_first_step_after(self, backwards: int) -> bool:
-        """For a step, once: whether this count of backwards is new."""
+        """Return whether this count of backwards differs from the one at the last call."""
         before, self._backwards_stepped = self._backwards_stepped, backwards
         return before != backwards
 
     def has_swapped(self, parameters: list[Tensor]) -> bool:
-        """Whether one of these has, since the last step, replaced a parameter that got the gradient."""
+        """Return whether one of these parameters has, since the last step, replaced one that got the gradient."""
         before, self._last_parameters = self._last_parameters, parameters
-        is_same = len(before) != len(parameters) or all(map(operator.is_, before, parameters))
-        return not is_same and _lost_a_gradient(before, parameters)
+        if len(before) != len(parameters) or all(map(operator.is_, before, parameters)):
+            return False
+        kept = set(map(id, parameters))
+        replaced = (old for old, new in zip(before, parameters) if new.requires_grad and new.grad is None)
+        return any(id(old) not in kept and old.grad is not None and not is_all_zero(old.grad) for old in replaced)
 
     def note_clear(self, place: Place) -> None:
         self.last_clear, self.cleared_at, self.thread = place, next_serial(), threading.get_ident()
@@ -168,11 +171,11 @@ class OptimizerInfo:
             gradient.discarded, gradient.offered = (), None
 
     def keep_accumulating(self) -> None:
-        """A wrapper's step has not stepped the optimizer inside, so its gradient is as fresh as before."""
+        """Make the gradient fresh again, after a wrapping optimizer's step that did not step the one inside."""
         self.used_at = self._used_before
 
     def note_skipped(self, step: Step) -> None:
-        """By a GradScaler, for an overflow: no update, but the gradient was put to its proper use."""
+        """Record a step that a GradScaler skipped for an overflow, which counts as a proper use of the gradient."""
         self.last_step, self._skips = self.last_step or step, self._skips + 1
         self.mark_applied()
         for gradient in self.gradients:
@@ -180,23 +183,11 @@ class OptimizerInfo:
 
     @property
     def is_only_skipped(self) -> bool:
-        """Whether a GradScaler has skipped all of its steps, or more of the latest than finding a scale takes."""
+        """Return whether a GradScaler has skipped all of its steps, or more in a row than finding a scale takes."""
         return self._skips >= _MOST_SKIPS or (self.last_step is not None and not self.last_step.serial)
 
     def note_step(self, step: Step, thread: int) -> None:
         self.last_step, self.thread, self._skips = step, thread, 0
-
-
-def _lost_a_gradient(before: list[Tensor], parameters: list[Tensor]) -> bool:
-    kept = set(map(id, parameters))
-    return any(
-        id(old) not in kept
-        and new.requires_grad
-        and new.grad is None
-        and old.grad is not None
-        and not is_all_zero(old.grad)
-        for old, new in zip(before, parameters)
-    )
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,4 +1,7 @@
-"""Which line made each node of a graph, which backward freed it, and which variable kept it afterwards."""
+"""This module remembers which line made each node, which backward freed it, and which variable kept it afterwards.
+
+The pack hook of saved/ fills its log, and the rules graph-freed and stale-graph read it to explain an old graph.
+"""
 
 from __future__ import annotations
 
@@ -22,9 +25,9 @@ from gradsafe_plugins.source.places import Place
 
 FREED_ERROR = "backward through the graph a second time"
 
-# An operation that saved a tensor: its node's sequence number plus one, its thread, place and serial, and one record.
+# For an operation that saved a tensor, these are its sequence number plus one, thread, place, serial and one save.
 Operation = Tuple[int, int, Place, int, "weakref.ref[Any]"]
-# The names that carried a graph; then, if there are any, others that held the same tensors and may have instead.
+# The first list names the variables that kept a graph alive. A second may name others that held the same tensors.
 CarrierNames = List[List[str]]
 
 _MAX_OPERATIONS = 16384  # an old graph is entered at its newest nodes
@@ -35,31 +38,31 @@ _record_of = operator.itemgetter(4)
 
 @dataclass
 class OldGraph:
-    """The part of a backward's graph that an earlier call has freed."""
+    """This is the part of a backward's graph that an earlier call has freed."""
 
-    freed_by: Backward | None  # that backward itself, if one nested in it did
-    is_stale: bool  # it is of an earlier iteration
-    entrances: list[Read]  # the freed nodes nearest to the loss, if their forward was watched
+    freed_by: Backward | None  # it is the failing backward itself, if one nested in it freed the graph
+    is_stale: bool  # the graph is from an earlier iteration
+    entrances: list[Read]  # the freed nodes nearest to the loss, if their forward was logged
     is_remade: bool = False  # their lines have run again since
 
 
 class Origins:
-    """A log of operations by sequence number. It costs an append for each, and is read only for a finding."""
+    """This is a log of operations by sequence number. It costs an append for each, and is read only for a finding."""
 
     def __init__(self, gradients: Gradients, has_numbers: bool) -> None:
         self._gradients = gradients
         self.has_numbers = has_numbers
-        self.checkpoint_at: Callable[[Node], Place | None] = lambda _: None  # the call, if it is a reentrant one's node
-        self.saving_threads: set[int] = set()  # that have been seen to build a graph
-        self.waiting: deque[Operation] = deque(maxlen=_MAX_OPERATIONS)  # filled by the pack hook, while watching
+        self.checkpoint_at: Callable[[Node], Place | None] = lambda _: None  # the place of a reentrant checkpoint
+        self.saving_threads: set[int] = set()  # the threads that have been seen to build a graph
+        self.waiting: deque[Operation] = deque(maxlen=_MAX_OPERATIONS)  # they await their backward
         self.recent: deque[tuple[int, Backward]] = deque(maxlen=2 * _MAX_BACKWARDS)  # with their sequence numbers
-        # The first and the latest of each call site, oldest first. Keeping more would slow the collector.
+        # Only the first and the latest backward of each call site are kept, since more would slow the collector.
         self._freed: dict[tuple[object, bool], tuple[Backward, list[Operation]]] = {}
         self._variables: dict[int, list[str]] = {}  # by the sequence number of the node that they held
 
     @property
     def can_compare(self) -> bool:
-        """Whether sequence numbers tell the order of nodes, since only this thread has built graphs."""
+        """Return whether sequence numbers tell the order of nodes, since only this thread has built graphs."""
         return self.has_numbers and self.saving_threads <= {threading.get_ident()}
 
     def after_backward(self, backward: Backward) -> None:
@@ -77,7 +80,7 @@ class Origins:
                 del self._freed[next(iter(self._freed))]
 
     def note_variables(self, variables: Iterable[tuple[str, Node]]) -> None:
-        """A node keeps its first plain variable and its first attribute or item, since either may be the carrier."""
+        """Remember for each node the first plain variable and the first attribute or item that hold it."""
         for name, node in itertools.islice(variables, _MAX_VARIABLES):
             if self._is_comparable(node):
                 known = self._variables.setdefault(sequence_numbers.number_of(node), [name])
@@ -85,23 +88,23 @@ class Origins:
                     known.append(name)
 
     def operations(self) -> Iterator[tuple[int, Place]]:
-        """Yield those of the first and the last iteration, oldest first: the last event's serial, and the place."""
+        """Yield the serial and the place of each operation in the first and the last iteration, oldest first."""
         return ((operation[3], operation[2]) for operation in self._operations())
 
     def has_saved_since(self, serial: int) -> bool:
-        """Return whether a watched forward has run since that event, and still awaits its backward."""
+        """Return whether a logged forward has run since that event, and still awaits its backward."""
         try:
             return self.waiting[-1][3] >= serial
         except IndexError:
             return False
 
     def read_at(self, node: Node) -> Read | None:
-        """Where it was made."""
+        """Return where a node was made, if that is in the log."""
         key = sequence_numbers.number_of(node) + 1, threading.get_ident()
         return next((_as_read(operation, node) for operation in self._operations() if operation[:2] == key), None)
 
     def old_graph(self, backward: Backward) -> OldGraph:
-        """Of one that has just failed with `FREED_ERROR`."""
+        """Find the freed part in the graph of a backward that has just failed with `FREED_ERROR`."""
         roots = backward.failed_roots or roots_of(backward.outputs)
         for freed_by, operations in list(self._freed.values()):
             entrances = self._entrances(roots, operations)
@@ -121,20 +124,19 @@ class Origins:
         return OldGraph(earlier[0] if len(earlier) == 1 else None, is_stale, [])
 
     def trainers(self, roots: list[Node]) -> set[OptimizerInfo]:
-        """The optimizers of the leaves behind these nodes."""
+        """Return the optimizers of the leaves behind these nodes."""
         gradients = map(self._gradients.of, leaves_in(roots))
         return {owner for gradient in gradients if gradient for owner in gradient.owners}
 
-    def made_since(self, backward: Backward, serial: int) -> list[Node]:
-        """Return the nodes of its graph that may be younger than that event: no backward before it knew them."""
+    def made_since(self, nodes: list[Node], serial: int) -> list[Node]:
+        """Return the nodes that may be younger than that event: no backward before it knew them."""
         border = max((number for number, other in list(self.recent) if other.serial < serial), default=0)
-        nodes = nodes_in(roots_of(backward.outputs))
         if not self.can_compare:
             return nodes
         return [node for node in nodes if not is_accumulator(node) and sequence_numbers.number_of(node) >= border]
 
     def carriers(self, backward: Backward, freed_by: Backward | None = None) -> CarrierNames:
-        """The variables through which it reaches what is older than `freed_by`, or than the last iteration's end."""
+        """Name the variables through which a backward reaches what is older than `freed_by`, or than its iteration."""
         border = 0
         for number, other in list(self.recent):  # other threads may be adding to these
             if other is freed_by or (freed_by is None and other.iteration != backward.iteration):
@@ -157,14 +159,14 @@ class Origins:
         return [_as_read(by_number[sequence_numbers.number_of(node)], node) for node in nodes]
 
     def _candidates(self, roots: list[Node], backward: Backward) -> list[Backward]:
-        """Where the log has no answer: the freeing backwards since the oldest node that could be freed was made."""
+        """Return the backwards that may have freed these nodes, for use when the log has no answer."""
         nodes = [node for node in nodes_in(roots) if saves_tensors(type(node)) and self._is_comparable(node)]
         oldest = min(map(sequence_numbers.number_of, nodes), default=-1)
         since = (other for number, other in list(self.recent) if number > oldest)
         return [other for other in since if other is not backward and not other.retains_graph]
 
     def _until(self, roots: list[Node], is_end: Callable[[Node], bool]) -> Iterator[Node]:
-        """The first ends on each path, nearest first."""
+        """Yield the first node on each path for which `is_end` holds, nearest first."""
         nodes, seen = list(roots), set(roots)
         for node in itertools.islice(nodes, MAX_NODES):  # grows while it is read
             if self._is_comparable(node) and is_end(node):
@@ -178,13 +180,13 @@ class Origins:
 
 
 def _are_rivals(name: str, other: str) -> bool:
-    """Not `state` and `self.state`, nor two paths, which mostly lead to one place."""
+    """Return whether one name is plain and the other an unrelated path, unlike `state` and `self.state`."""
     plain, path = (name, other) if name.isidentifier() else (other, name)
     return plain.isidentifier() and not path.isidentifier() and plain not in re.findall(r"\w+", path)
 
 
 def _with_whole_lists(names: Iterable[str]) -> list[str]:
-    """A list stands for its items, if there are several."""
+    """Return the names, with a list's name in place of its items if there are several."""
     lists = {name: re.sub(r"\[\d+\]$", "", name) for name in names}
     counts = Counter(lists.values())
     return list(dict.fromkeys(whole if counts[whole] > 1 else name for name, whole in lists.items()))

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, TypeVar
+import functools
+from typing import Any, Callable
 
 from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import ddp
-from gradsafe_plugins._torch.collectives import Collective, Collectives
+from gradsafe_plugins._torch.collectives import Collectives
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.replicas import Replicas
 
-T = TypeVar("T")
-
 
 class ReductionWrappers:
-    """A program without DDP meets none of these, and where DDP reduces the gradients its collectives are not read."""
+    """This class wraps DDP's reducers and the program's collectives, each only while `Replicas` needs them."""
 
     def __init__(
         self,
@@ -25,16 +24,16 @@ class ReductionWrappers:
         self._replicas = replicas
         self._collectives = collectives
         self._watch_saves = watch_saves
-        self._run, self._window = Replacements(), Replacements()  # each is live while that lasts
+        self._run, self._window = Replacements(), Replacements()  # each is live while the run, or the window, lasts
         self._run.live = self._window.live = False
         self._installed: dict[Callable[[Replacements], None], Replacements] = {}
         replicas.on_change = self._switch
 
     def install(self, replacements: Replacements) -> None:
-        """For the whole run: a wrapper may be made between two windows, and local SGD may average long after one."""
+        """Notice DDP wrappers for the whole run. One may be made at any time, and local SGD may average late."""
         replacements.after_restoring(self._switch)
         self._run = replacements
-        ddp.wrap_wrappers(replacements, _as_ours(self._replicas.meet))
+        ddp.wrap_set_up(replacements, functools.partial(_as_ours, self._replicas.meet))
         for wrapper in ddp.existing_wrappers():
             self._replicas.meet(wrapper, is_new=False)
 
@@ -59,18 +58,12 @@ class ReductionWrappers:
 
     def _follow_forwards(self, replacements: Replacements) -> None:
         self._watch_saves(replacements, self._replicas.note_save)
-        ddp.wrap_reducers(replacements, _as_ours(self._replicas.note_prepared))
+        ddp.wrap_reducers(replacements, functools.partial(_as_ours, self._replicas.note_prepared))
 
     def _follow_collectives(self, replacements: Replacements) -> None:
-        self._collectives.listen(replacements, _as_ours(self._note_collective))
-
-    def _note_collective(self, collective: Collective) -> None:
-        self._replicas.note_collective([] if ddp.is_routine(collective) else collective.tensors())
+        self._collectives.listen(replacements, functools.partial(_as_ours, self._replicas.note_collective))
 
 
-def _as_ours(handler: Callable[[T], Any]) -> Callable[[T], None]:
-    def run(argument: T) -> None:
-        with our_code():
-            handler(argument)
-
-    return run
+def _as_ours(handler: Callable[[Any], None], argument: Any) -> None:
+    with our_code():
+        handler(argument)

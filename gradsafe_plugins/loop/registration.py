@@ -1,4 +1,4 @@
-"""Which parameters a DDP wrapper gave to its reducer, and how the model has changed since."""
+"""This module tells the DDP rules which parameters a reducer has, and how the model has changed since then."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, Callable, Collection, Iterator
 
 from torch import Tensor, nn
 
-from gradsafe_plugins._python.heap import is_exactly
+from gradsafe_plugins._python.heap import Named, is_exactly, reachable
 from gradsafe_plugins._torch import ddp
 from gradsafe_plugins._torch.modules import TORCHS_ATTRIBUTES, children_of, own_state
 
@@ -15,16 +15,16 @@ _LONGEST_CONTAINER, _MAX_OBJECTS = 256, 200_000
 
 
 class Registration:
-    """Parameters are known by their ids, which stay valid because the reducer keeps those that it has."""
+    """This lists a reducer's parameters by their ids, which stay valid because the reducer keeps them alive."""
 
     def __init__(self, wrapper: ddp.Wrapper) -> None:
         registered = ddp.registered_parameters(wrapper)
-        self.keys = list(map(id, registered))  # by the reducer's index
+        self.keys = list(map(id, registered))  # they are in the reducer's order
         self.names = {id(parameter): name for name, parameter in wrapper.module.named_parameters()}
         self._types = {id(parameter): (parameter.dtype, parameter.device) for parameter in registered}
 
     def keys_at(self, indices: list[int]) -> list[int]:
-        """Empty if the order is lost, as it is when a parameter was replaced before gradsafe met the wrapper."""
+        """Return the ids at the reducer's indices, or none if a parameter was replaced before gradsafe started."""
         is_known = all(key in self.names for key in self.keys) and max(indices, default=0) < len(self.keys)
         return [self.keys[index] for index in indices] if is_known else []
 
@@ -42,9 +42,8 @@ def largest_parts(chosen: Collection[int], names: dict[int, str]) -> dict[str, l
     mixed = {path for key in names.keys() - set(chosen) for path in _paths_to(names[key])}
     parts: dict[str, list[int]] = {}
     for key in chosen:
-        parts.setdefault(next((path for path in _paths_to(names[key]) if path not in mixed), names[key]), []).append(
-            key
-        )
+        part = next((path for path in _paths_to(names[key]) if path not in mixed), names[key])
+        parts.setdefault(part, []).append(key)
     return parts
 
 
@@ -60,17 +59,19 @@ def _paths_to(name: str) -> Iterator[str]:
 
 
 def parameters_held(model: nn.Module) -> dict[int, str]:
-    """Return their names by id, also of those in plain lists and dicts, which DDP does not see."""
-    found: dict[int, tuple[str, Any]] = {}
-    pending: list[tuple[str, Any]] = [("", model)]
-    for name, value in itertools.islice(pending, _MAX_OBJECTS):  # grows while it is read
-        if found.setdefault(id(value), (name, value))[0] != name:
-            continue
+    """Return the names of a model's parameters by id, also of those in plain lists and dicts, which DDP misses."""
+
+    def members(name: str, value: Any) -> list[Named]:
         if issubclass(type(value), nn.Module):
-            members = {**own_state(value), **children_of(value)}
-            pending += [(f"{name}.{key}", item) for key, item in members.items() if key not in TORCHS_ATTRIBUTES]
-        elif is_exactly(value, list, tuple, dict) and len(value) <= _LONGEST_CONTAINER:
+            own = {**own_state(value), **children_of(value)}
+            return [(f"{name}.{key}", item) for key, item in own.items() if key not in TORCHS_ATTRIBUTES]
+        if is_exactly(value, list, tuple, dict) and len(value) <= _LONGEST_CONTAINER:
             items = value.items() if type(value) is dict else enumerate(value)
-            pending += [(f"{name}[{key!r}]", item) for key, item in items if is_exactly(key, int, str)]
-    names = {key: name[1:] for key, (name, value) in found.items() if issubclass(type(value), nn.Parameter)}
-    return {**names, **{id(parameter): name for name, parameter in model.named_parameters()}}
+            return [(f"{name}[{key!r}]", item) for key, item in items if is_exactly(key, int, str)]
+        return []
+
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    for name, value in itertools.islice(reachable([("", model)], members, _MAX_OBJECTS, set()), _MAX_OBJECTS):
+        if issubclass(type(value), nn.Parameter):
+            names.setdefault(id(value), name[1:])
+    return names

@@ -1,9 +1,13 @@
-"""Each model that DDP wraps: which backwards its reducer served, and whether the program exchanges it by hand."""
+"""This module follows each model that DDP wraps, for the rule gradient-not-synced.
+
+It knows which backwards the reducer averaged, and whether the program exchanges weights or gradients by hand.
+"""
 
 from __future__ import annotations
 
 import enum
 import sys
+import traceback
 import weakref
 from collections import deque
 from dataclasses import dataclass
@@ -15,6 +19,7 @@ from torch.nn import Module
 
 from gradsafe_plugins._python.heap import locals_of
 from gradsafe_plugins._torch import ddp
+from gradsafe_plugins._torch.collectives import Collective
 from gradsafe_plugins._torch.modules import uncompiled
 from gradsafe_plugins.loop.events import Backward, Step
 from gradsafe_plugins.loop.registration import Registration, parameters_held
@@ -23,23 +28,23 @@ from gradsafe_plugins.source.places import Place, here, module_of
 
 _MAX_FORWARDS = 64
 _MOST_LOGGED_NUMBERS = 32  # more than this during a backward and up to the end of its step may be compressed gradient
-_MOST_LOGGED_BYTES = 256  # of pickled metrics, or of counts
+_MOST_LOGGED_BYTES = 256  # pickled metrics and counts are smaller than this
 
 
 class Cause(enum.Enum):
-    """Why the reducer did not average a gradient."""
+    """A cause says why the reducer did not average a gradient."""
 
-    BYPASS = enum.auto()
-    NO_SYNC = enum.auto()
+    BYPASS = enum.auto()  # the forward did not go through the wrapper
+    NO_SYNC = enum.auto()  # the forward ran under `no_sync`
     INSIDE_FORWARD = enum.auto()  # the wrapper's call had not returned
-    USED_UP = enum.auto()  # by an earlier backward
+    USED_UP = enum.auto()  # an earlier backward had used up the forward's reduction
     UNFROZEN = enum.auto()  # the parameter needed no gradient when the reducer was made
     ADDED = enum.auto()  # it was not among the model's parameters then
     SILENT = enum.auto()  # the reducer takes no gradient any more
 
 
 class Lapse(NamedTuple):
-    """A backward that added this rank's own gradient to a replica, and was not reduced."""
+    """This is a backward that added this rank's own gradient to a replica, and was not reduced."""
 
     cause: Cause
     culprit: Place | None
@@ -48,18 +53,18 @@ class Lapse(NamedTuple):
 
 @dataclass(eq=False)
 class _Forward:
-    """One call of a replica's modules, known by its first saved tensor."""
+    """This is one call of a replica's modules, which is known by its first saved tensor."""
 
-    cause: Cause  # if its backward should go unreduced
+    cause: Cause  # the cause to give if its backward goes unreduced
     place: Place
-    module: int  # the id of the one that saved
+    module: int  # the id of the module that saved first
     saved: weakref.ref[Any] | None = None
     is_new: bool = True  # no backward has reached the replica since
     was_used: bool = False  # the running backward has freed that tensor
 
 
 class Replica:
-    """This rank's copy of one wrapped model. It keeps neither the model nor its wrapper alive."""
+    """A replica is this rank's copy of one wrapped model. It keeps neither the model nor its wrapper alive."""
 
     def __init__(self, wrapper: ddp.Wrapper, place: Place | None, on_gone: Callable[[object], object]) -> None:
         self.wrapper = weakref.ref(wrapper, on_gone)
@@ -71,44 +76,45 @@ class Replica:
         self.awaited: set[int] = set()  # the parameters whose next gradient the reducer will take
         self.forwards: deque[_Forward] = deque(maxlen=_MAX_FORWARDS)
         self.is_suspect = False  # a step has applied unreduced gradient, so the program's collectives are followed
-        self.is_settled = False  # found at fault, or kept in step by hand
-        self.counted = 0  # the group's collectives when the last backward ended
+        self.is_settled = False  # it was reported, or the program keeps the ranks in step by hand
+        self.counted = 0  # how many collectives the group had run when the last backward ended
         self.heard_at = 0  # the iteration in which the reducer was last found to have taken gradient
         self._ready_times: list[int] = []
-        self._is_member: dict[int, bool] = {}  # by id of a stepped parameter that the reducer lacks
+        self._is_in_model: dict[int, bool] = {}  # whether each stepped parameter that the reducer lacks is the model's
         self._largest = 0
         self._matrices: set[tuple[int, ...]] = set()
 
     def listen(self, iteration: int) -> None:
-        """Update `heard_at`."""
+        """Record this iteration if the reducer has taken gradient since the last call."""
         wrapper = self.wrapper()
         times = [] if wrapper is None else ddp.ready_times(wrapper)
         if times != self._ready_times:
             self._ready_times, self.heard_at = times, iteration
 
     def unregistered(self, keys: set[int]) -> set[int]:
-        """Return those of the model's that DDP neither has nor was told to ignore. Each is looked up once."""
+        """Return the ids of the model's parameters that DDP neither has nor ignores. Each is looked up once."""
         wrapper, keys = self.wrapper(), keys - self.parameters
-        if wrapper is not None and not keys <= self._is_member.keys():
-            names, ignored = parameters_held(wrapper.module), ddp.ignored_names(wrapper)
-            self._is_member.update({key: key in names and names[key] not in ignored for key in keys})
-        return {key for key in keys if self._is_member.get(key)}
+        if wrapper is not None and not keys <= self._is_in_model.keys():
+            names = parameters_held(wrapper.module)
+            ignored = {name.lstrip(".") for name in wrapper.parameters_to_ignore}
+            self._is_in_model.update({key: key in names and names[key] not in ignored for key in keys})
+        return {key for key in keys if self._is_in_model.get(key)}
 
     def measure(self, parameters: Iterable[Tensor]) -> None:
-        """Learn the sizes of those that are trained."""
+        """Learn the sizes of the parameters that are trained."""
         for parameter in parameters:
             self._largest = max(self._largest, parameter.numel())
             if parameter.dim() > 1 and parameter.numel() > 1:
                 self._matrices |= {tuple(parameter.shape), (parameter.numel(),)}
 
     def may_travel_in(self, tensor: Tensor) -> bool:
-        """Whether it could hold weights or gradients. Those are often copied first, so only its size can tell."""
+        """Return whether a tensor could hold weights or gradients. They are often copied, so only its size tells."""
         if not (tensor.is_floating_point() or tensor.is_complex()):
             return tensor.numel() >= max(self._largest, _MOST_LOGGED_BYTES)
         return tensor.numel() >= self._largest or tuple(tensor.shape) in self._matrices
 
     def reduces(self, received: set[int]) -> bool:
-        """Whether the reducer served the backward that has just reached these parameters."""
+        """Return whether the reducer averaged the backward that has just reached these parameters."""
         was_awaited = not self.awaited.isdisjoint(received)
         # With a static graph it counts each parameter's gradients, and may wait for those of any later backward.
         if not getattr(self.wrapper(), "static_graph", False):
@@ -116,7 +122,7 @@ class Replica:
         return was_awaited
 
     def blame(self, backward: Backward) -> Lapse | None:
-        """None if it used no forward: a penalty on the weights alone is the same on every rank."""
+        """Say why a backward was not reduced. Return None for a penalty on the weights, which all ranks agree on."""
         wrapper = self.wrapper()
         used = [item for item in self.forwards if item.was_used] or [item for item in self.forwards if item.is_new]
         if not used or wrapper is None or not ddp.reduces_when_prepared(wrapper):
@@ -124,9 +130,13 @@ class Replica:
         forward = next((item for item in reversed(used) if item.cause is not Cause.USED_UP), used[-1])
         if forward.cause is Cause.BYPASS:
             return Lapse(Cause.BYPASS, forward.place, backward)
-        if _is_in_forward(wrapper):
+        if any(owner is wrapper and call.f_code.co_name == "forward" for call, owner in _running_methods(self)):
             return Lapse(Cause.INSIDE_FORWARD, backward.place, backward)
         return Lapse(forward.cause, forward.place if forward.cause is Cause.NO_SYNC else backward.place, backward)
+
+    def collectives_so_far(self) -> int:
+        wrapper = self.wrapper()
+        return 0 if wrapper is None else ddp.collectives_so_far(wrapper)
 
     def forget_used_forwards(self) -> None:
         waiting = [item for item in self.forwards if item.saved is not None and item.saved() is not None]
@@ -136,21 +146,21 @@ class Replica:
 
 
 class Replicas:
-    """Those that have other ranks. `on_change` is called when there is more, or less, to follow."""
+    """This class holds the replicas that have other ranks, and calls `on_change` when what to follow changes."""
 
     def __init__(self, running: Running) -> None:
         self.known: dict[int, Replica] = {}  # by id of the wrapper
-        self.suspects: list[Replica] = []  # they outlive their wrappers
+        self.suspects: list[Replica] = []  # their steps applied unreduced gradient; they outlive their wrappers
         self.on_change: Callable[[], None] = lambda: None
         self._running = running
-        self._calls = 0  # of collectives, since the last backward ended
-        self._numbers = 0  # that they carried, since it began
+        self._calls = 0  # how many collectives were called since the last backward ended
+        self._numbers = 0  # how many numbers collectives have carried since it began
         self._numbers_in_backward = 0
-        self._is_in_step: Callable[[], bool] = lambda: False  # one that applies unreduced gradient
+        self._is_in_step: Callable[[], bool] = lambda: False  # whether a step on unreduced gradient is running
 
     def meet(self, wrapper: ddp.Wrapper, is_new: bool = True) -> None:
         key = id(wrapper)
-        if key not in self.known and ddp.has_other_ranks(wrapper):
+        if key not in self.known and wrapper.process_group.size() > 1:
             self.known[key] = Replica(wrapper, here() if is_new else None, lambda _: self.known.pop(key, None))
             self.on_change()
 
@@ -158,7 +168,7 @@ class Replicas:
         return ddp.failures(pattern, [replica.wrapper() for replica in list(self.known.values())])
 
     def registration_of(self, wrapper: ddp.Wrapper) -> Registration:
-        """A wrapper with no other ranks is not followed, but raises the same errors."""
+        """Return a wrapper's parameters. One with no other ranks is not followed, but raises the same errors."""
         replica = self.known.get(id(wrapper))
         return Registration(wrapper) if replica is None else replica.registration
 
@@ -173,7 +183,7 @@ class Replicas:
                 replica.awaited = set(replica.parameters)
 
     def note_save(self, saved: Any) -> None:
-        """Only the module that saved first is looked at again, so the stack is read about once in a forward."""
+        """Notice a forward by its saves. Only the module that saved first counts, so the stack is read about once."""
         running = module_of(saved.place)
         module = id(running if running is None else uncompiled(running))
         for replica in () if self._running.backwards else list(self.known.values()):
@@ -189,12 +199,12 @@ class Replicas:
 
     def _note_forward(self, replica: Replica, module: int, saved: Any) -> None:
         wrapper = replica.wrapper()
-        calls = [(call, owner) for call, owner in _methods_from(sys._getframe(1)) if id(owner) in replica.modules]
+        calls = _running_methods(replica)
         if wrapper is None or not calls:
             return
         cause = Cause.BYPASS
         if any(owner is wrapper for _, owner in calls):
-            cause = Cause.NO_SYNC if ddp.is_under_no_sync(wrapper) else Cause.USED_UP
+            cause = Cause.USED_UP if wrapper.require_backward_grad_sync else Cause.NO_SYNC
         forward = _Forward(cause, here(frame=calls[-1][0].f_back), module)
         backwards, noted = self._running.backwards, weakref.ref(forward)
 
@@ -206,7 +216,8 @@ class Replicas:
         forward.saved = weakref.ref(saved, on_freed)
         replica.forwards.append(forward)
 
-    def note_collective(self, tensors: list[Tensor]) -> None:
+    def note_collective(self, collective: Collective) -> None:
+        tensors = [] if ddp.is_routine(collective) else collective.tensors()
         numbers = max((tensor.numel() for tensor in tensors), default=0)
         self._calls += 1
         self._numbers += numbers
@@ -218,25 +229,21 @@ class Replicas:
                 self.settle(replica)
 
     def note_step(self, step: Step) -> None:
-        """It is about to apply unreduced gradient, which its optimizer may yet exchange."""
+        """Record that a step is about to apply unreduced gradient, which its optimizer may yet exchange."""
         previous = step.optimizer.last_step
         self._is_in_step = lambda: step.optimizer.last_step is previous
 
     def after_backward(self) -> None:
         self._calls, self._numbers, self._numbers_in_backward = 0, self._numbers_in_backward, 0
         for replica in self.suspects:
-            wrapper = replica.wrapper()
-            replica.counted = 0 if wrapper is None else ddp.collectives_so_far(wrapper)
+            replica.counted = replica.collectives_so_far()
 
     def may_have_exchanged_gradient(self, replica: Replica) -> bool:
-        """Whether it may have since the last backward began, in small pieces or by a collective that is not wrapped."""
-        wrapper = replica.wrapper()
-        unseen = wrapper is not None and ddp.collectives_so_far(wrapper) - replica.counted > self._calls
-        return unseen or self._numbers > _MOST_LOGGED_NUMBERS
+        """Return whether gradient may have been sent since the last backward began, in small pieces or unseen."""
+        return replica.collectives_so_far() - replica.counted > self._calls or self._numbers > _MOST_LOGGED_NUMBERS
 
     def suspect(self, replica: Replica) -> None:
-        wrapper = replica.wrapper()
-        replica.is_suspect, replica.counted = True, 0 if wrapper is None else ddp.collectives_so_far(wrapper)
+        replica.is_suspect, replica.counted = True, replica.collectives_so_far()
         self.suspects = [*self.suspects, replica]
         self.on_change()
 
@@ -246,28 +253,20 @@ class Replicas:
         self.on_change()
 
 
-def _methods_from(frame: FrameType | None) -> list[tuple[FrameType, object]]:
-    """The running methods, innermost first, each with its `self`."""
+def _running_methods(replica: Replica) -> list[tuple[FrameType, object]]:
+    """Return the running methods of a replica's modules, innermost first, each with its `self`."""
     found = []
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "self":
-            owner = locals_of(frame).get("self")
-            found.append((frame, uncompiled(owner) if issubclass(type(owner), Module) else owner))  # type: ignore[arg-type]
-        frame = frame.f_back
+            owner: Any = locals_of(frame).get("self")
+            if issubclass(type(owner), Module) and id(owner := uncompiled(owner)) in replica.modules:
+                found.append((frame, owner))
     return found
 
 
 def _is_in_method_on_data(replica: Replica) -> bool:
-    """One that calls no module. With no tensor for an argument, it is taken for a penalty on the weights."""
-    calls = [call for call, owner in _methods_from(sys._getframe(1)) if id(owner) in replica.modules]
-    if not calls:
-        return False
-    code, variables = calls[-1].f_code, locals_of(calls[-1])
-    arguments = (variables.get(name) for name in code.co_varnames[1 : code.co_argcount])
-    weights = replica.registration.names
-    return any(issubclass(type(given), Tensor) and id(given) not in weights for given in arguments)
-
-
-def _is_in_forward(wrapper: ddp.Wrapper) -> bool:
-    calls = _methods_from(sys._getframe(1))
-    return any(owner is wrapper and call.f_code.co_name == "forward" for call, owner in calls)
+    """Return whether a method of the model is running on a tensor. One with none is taken for a weight penalty."""
+    for frame, _ in _running_methods(replica)[-1:]:
+        arguments = map(locals_of(frame).get, frame.f_code.co_varnames[1 : frame.f_code.co_argcount])
+        return any(issubclass(type(it), Tensor) and id(it) not in replica.registration.names for it in arguments)
+    return False

@@ -1,27 +1,38 @@
-"""Through whose weights a backward passes, and to whose it is then on its way."""
+"""This module works out through which optimizers' weights a backward passes, and to which it is on its way.
+
+The rule gradient-leak tells a GAN's two losses apart by it, and step-before-backward chooses its advice by it.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import Callable, Iterator
 
 from torch import Tensor
 
+from gradsafe_plugins._torch.engine import Node, is_accumulator
 from gradsafe_plugins.loop.events import Backward
 from gradsafe_plugins.loop.gradients import Gradients
-from gradsafe_plugins.loop.graph import leaf_of, nodes_in, passages, reads_data, roots_of
+from gradsafe_plugins.loop.graph import children, leaf_of, roots_of, walk
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.loop.origins import Origins
 
-_MAX_ROUTES = 256
+# These nodes only prepare a weight for use: they are views, casts and normalisations.
+_PREPARES_WEIGHT = frozenset(
+    "T Transpose Permute View Reshape ReshapeAlias UnsafeView Expand Squeeze Unsqueeze Slice Select AsStrided Alias "  # noqa: SIM905
+    "ToCopy Copy Clone Div Mul Mv Dot Norm WeightNormInterface Broadcast Embedding Exp Softplus Sigmoid Softmax".split()
+)
+_NO_LAYERS = frozenset({"AccumulateGrad", "Add", "Sub", "Mul", "Div", "Copy", "MseLoss", "L1Loss"})
 
 
 class Route:
-    """What a running backward's graph shows. It keeps no node and no tensor."""
+    """A route is what a running backward's graph shows about the optimizers. It keeps no node and no tensor."""
 
     def __init__(self, backward: Backward, gradients: Gradients, origins: Origins) -> None:
+        # Sets are bit masks here, with a bit for each optimizer and, above those, one for each parameter.
         optimizers = {info: 1 << at for at, info in enumerate(dict.fromkeys([*backward.receivers, *gradients.mine()]))}
-        weights: dict[int, int] = {}  # by the id of each parameter, a bit above those of the optimizers
-        self.reached: set[OptimizerInfo] = set()
+        weights: dict[int, int] = {}  # the keys are the ids of the parameters
+        self.reached: set[OptimizerInfo] = set()  # the optimizers that have a parameter in the graph
 
         def bits_of(leaf: Tensor) -> int:
             gradient = gradients.of(leaf)
@@ -32,25 +43,24 @@ class Route:
             return own + sum(optimizers.get(info, 0) for info in set(gradient.owners))
 
         upstream: dict[OptimizerInfo, int] = defaultdict(int)
-        layers = set(passages(roots_of(backward.outputs), bits_of, (1 << len(backward.receivers)) - 1))
-        self.fed_data: set[OptimizerInfo] = set()  # with a layer that is used both on data and behind other weights
+        nodes = list(walk(roots_of(backward.outputs)))
+        layers = set(_layers(nodes, bits_of, (1 << len(backward.receivers)) - 1))
+        self.sees_data: set[OptimizerInfo] = set()  # these have a layer that runs on data, and also behind weights
         for kind, used, behind in layers:
             for info in (info for info, bit in optimizers.items() if behind and used & bit):
                 upstream[info] |= behind
                 if (kind, used, 0) in layers:
-                    self.fed_data.add(info)
-        nodes = nodes_in(roots_of(backward.outputs))
+                    self.sees_data.add(info)
         inputs = [leaf for leaf in map(leaf_of, nodes) if leaf is not None and gradients.of(leaf) is None]
-        self.is_penalty = not inputs and not any(map(reads_data, nodes))  # it is computed from the weights alone
-        # Its whole forward has run since the backward before it.
-        older = set(nodes).difference(origins.made_since(backward, backward.serial))
-        self.has_own_forward = all(leaf_of(node) is not None for node in older)
+        self.is_penalty = not inputs and not any(map(_reads_data, nodes))  # it is computed from the weights alone
+        older = set(nodes).difference(origins.made_since(nodes, backward.serial))
+        self.has_own_forward = all(map(is_accumulator, older))  # all of it has run since the backward before
         self.has_checkpoint = any(kind == "CheckpointFunction" for kind, _, _ in layers)
         self.weights = set(weights)
         self._behind = {info: {key for key, bit in weights.items() if mask & bit} for info, mask in upstream.items()}
         passes = {info: {to for to, bit in optimizers.items() if mask & bit} for info, mask in upstream.items()}
-        self.passed = {info for info, to in passes.items() if to - {info}}  # with others' weights further upstream
-        # For each optimizer whose weights it passes through: those further upstream that it is on its way to.
+        self.passed = {info for info, to in passes.items() if to - {info}}  # these have others' weights upstream
+        # This maps each optimizer whose weights it passes through to those further upstream that it is on its way to.
         # Two optimizers that pass through each other, such as one for weights and one for biases, train one network.
         self.passes = {
             info: {other for other in to if info not in passes.get(other, ())} for info, to in passes.items()
@@ -61,7 +71,7 @@ class Route:
                 self.passed_before.setdefault(other, []).append(info)
 
     def is_judged_by(self, judge: OptimizerInfo, judges_loss: Route, has_more_losses: bool) -> bool:
-        """Whether both losses score the same network's output with `judge`'s weights, as adversaries do.
+        """Return whether both losses score the same network's output with `judge`'s weights, as adversaries do.
 
         An actor's loss is no such loss, since it passes through the critic to weights that the critic's never reaches.
         Nor is a penalty on a classifier's output, so the judge must also see real data, which a further loss of its
@@ -69,21 +79,49 @@ class Route:
         """
         if not self.passes.get(judge) or not self._behind[judge] <= judges_loss.weights:
             return False
-        return has_more_losses or judge in judges_loss.fed_data
+        return has_more_losses or judge in judges_loss.sees_data
 
 
-class Routes:
-    """Walks the graph once for each call site and set of receivers."""
+def _kind(node: Node) -> str:
+    return type(node).__name__.partition("Backward")[0]
 
-    def __init__(self, gradients: Gradients, origins: Origins) -> None:
-        self._gradients = gradients
-        self._origins = origins
-        self._known: dict[object, Route] = {}
 
-    def of(self, backward: Backward) -> Route:
-        key = backward.identity, *backward.receivers
-        if key not in self._known:
-            if len(self._known) > _MAX_ROUTES:
-                self._known.clear()
-            self._known[key] = Route(backward, self._gradients, self._origins)
-        return self._known[key]
+def _reads_data(node: Node) -> bool:
+    """Return whether a node is a layer that was given a tensor with no graph, as a network's first layer is."""
+    kind, inputs = _kind(node), len(children(node))
+    if kind.startswith(("Embedding", "Index")):
+        return True
+    return kind not in _NO_LAYERS and (not inputs or inputs < len(node.next_functions))
+
+
+def _layers(nodes: list[Node], bits_of: Callable[[Tensor], int], receivers: int) -> Iterator[tuple[str, int, int]]:
+    """Yield the kind of each node that uses weights, the bits of those, and the bits of the weights upstream of it.
+
+    Each node must come after its children. `receivers` has the bits of all optimizers that got gradient.
+    """
+    reach: dict[Node, int] = {}
+    weights: set[Node] = set()
+    checkpoints = 0
+    for node in nodes:
+        leaf = leaf_of(node)
+        if leaf is not None:
+            reach[node] = bits_of(leaf)
+            receivers &= ~reach[node]
+            weights.add(node)
+            continue
+        used = upstream = 0
+        for child in children(node):
+            if child in weights:
+                used |= reach[child]
+            else:
+                upstream |= reach.get(child, 0)
+        reach[node] = used | upstream
+        kind = _kind(node)
+        if kind in _PREPARES_WEIGHT and weights.issuperset(children(node)):
+            weights.add(node)
+        elif kind == "CheckpointFunction":
+            checkpoints |= upstream
+        elif used:
+            yield kind, used, upstream
+    if checkpoints:  # the receivers that are left have weights inside a reentrant checkpoint, and not in the graph
+        yield "CheckpointFunction", receivers, checkpoints

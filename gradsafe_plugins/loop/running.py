@@ -1,37 +1,44 @@
-"""Which backward is running, as seen from any thread, and where its reads go."""
+"""This module knows which backward each thread works for, so that saved/ can add its reads to the right one.
+
+It also tells session/ of threads that train before gradsafe's hooks reach them, or after the checker has stopped.
+"""
 
 from __future__ import annotations
 
+import sys
 import threading
+import traceback
 from types import FrameType
 
 from gradsafe_plugins._torch.engine import Node, current_node, on_engine_thread
 from gradsafe_plugins.loop.events import Backward, Read
 from gradsafe_plugins.loop.graph import MAX_NODES
 from gradsafe_plugins.report.model import MAX_STACK
-from gradsafe_plugins.source.places import Place, here
+from gradsafe_plugins.source.places import Place, here, is_user_frame
 
 
 class _Thread(threading.local):
     backward: Backward | None = None
-    trains: bool | None = None  # true after a backward or a clear; false if it only runs forwards while another trains
+    trains: bool | None = None  # it is true after a backward or a clear, and false if another thread does those
 
 
 class Running:
-    """The backwards in progress."""
+    """This class holds the backwards that are in progress."""
 
     def __init__(self) -> None:
         self.backwards: list[Backward] = []
         self.stepping: set[int] = set()  # the threads on which an optimizer is updating
         self.thread = _Thread()
-        self._unattributed: dict[int, list[Read]] = {}  # by thread, on a torch that cannot say which node runs
+        self._unattributed: dict[
+            int, list[Read]
+        ] = {}  # each thread's reads on torch 1, which cannot say which node runs
 
     def enter(self, backward: Backward) -> None:
         self.backwards.append(backward)
         self.thread.backward, self.thread.trains = backward, True
 
     def leave(self, backward: Backward) -> bool:
-        """Return whether it was still running."""
+        """End a backward, and return whether it was still running."""
         self.thread.backward = None
         if backward not in self.backwards:
             return False
@@ -40,7 +47,7 @@ class Running:
         return True
 
     def candidates(self) -> list[Backward]:
-        """Those that this thread may be working for. A thread of the engine's serves them all."""
+        """Return the backwards that this thread may be working for. A thread of the engine's serves them all."""
         own = self.thread.backward
         if own is not None and own in self.backwards:
             return [own]
@@ -54,7 +61,7 @@ class Running:
         return candidates[-1] if candidates else None
 
     def training_thread(self) -> int:
-        """This thread, or the one for whose backward it works."""
+        """Return this thread, or the one for whose backward it works."""
         backward = self.current()
         return threading.get_ident() if backward is None else backward.thread
 
@@ -62,27 +69,54 @@ class Running:
         for backward in self.candidates():
             backward.reads.append(read)
             if len(backward.reads) > MAX_NODES:
-                return  # see MAX_NODES
+                return  # holding so long a chain of nodes could overflow the stack
         if current_node is not None:
             read.attribute_to(current_node())
         else:
             self._unattributed.setdefault(threading.get_ident(), []).append(read)
 
     def attribute_reads(self, node: Node) -> None:
-        """`node` has just run on this thread."""
+        """Attribute this thread's latest reads to the node that has just run."""
         for read in self._unattributed.pop(threading.get_ident(), ()):
             read.attribute_to(node)
 
     def forbid_repairs(self, reason: str, key: int | None = None) -> None:
-        """No repair in this backward can be shown to be exact; with `key`, none that concerns this storage."""
+        """Record that no repair in this backward can be shown to be exact, or with `key` none of that storage."""
         for backward in self.candidates():
             backward.reasons_to_stop.setdefault(key, reason)
 
     def here(self, depth: int = MAX_STACK, frame: FrameType | None = None) -> Place:
-        """On a thread of the engine's, the stack goes on where the backward was called."""
+        """Return the present place. On a thread of the engine's, the stack goes on where backward was called."""
         place = here(depth, frame)
         if self.backwards and self.thread.backward is None:
             backward = self.current()
             if backward is not None and backward.place is not None:
                 return (place[0] + backward.place[0])[:depth], place[1] or backward.place[1]
         return place
+
+
+class Threads:
+    """This class notices training on other threads. It must be made on the thread that starts the checker."""
+
+    def __init__(self, saving_threads: set[int]) -> None:
+        self._saving_threads = saving_threads
+        self._older = set(threading.enumerate()) - {threading.current_thread()}
+        self._trainers: set[int] = set()
+
+    def began_unseen(self, backward: Backward, is_watching: bool) -> bool:
+        """Return whether this is the first backward of a thread older than the checker, whose forward had no hooks.
+
+        The graph itself is searched only at a call site's first backward, and that opens the window.
+        """
+        if backward.thread in self._trainers:
+            return False
+        is_first = not self._trainers
+        self._trainers.add(backward.thread)
+        is_unhooked = threading.current_thread() in self._older and backward.thread not in self._saving_threads
+        return is_unhooked and not (is_first and is_watching)
+
+    def is_any_still_training(self) -> bool:
+        """Return whether another thread that has run a backward is still in the program's code, unlike an idle one."""
+        frames = sys._current_frames()
+        others = (frames[thread] for thread in self._trainers & frames.keys() - {threading.get_ident()})
+        return any(is_user_frame(frame) for top in others for frame, _ in traceback.walk_stack(top))

@@ -1,10 +1,10 @@
-"""What has changed the weights that a sharded engine manages, and whether a backward reads them afterwards.
+"""This module tells saved/ whether a backward reads weights that have changed under FSDP or DeepSpeed.
 
 NOTE [ Sharded weights ]
 
 1. Under FSDP and DeepSpeed an optimizer steps one tensor, and the graph holds another, which the engine frees and
    refills by collectives (`_torch/sharding.py` pairs them). Its version says nothing, and it is never copied.
-2. So each weight's last step and last other write are noted, and compared with the age of each record that is unpacked.
+2. So each weight's last step and last other write are noted, and compared with when each unpacked tensor was saved.
 3. A read after a step stops the run. That waits until the backward ends, so that no rank is left in a collective.
 4. A read after any other write is no finding, since the values may be the same. It only forbids repairs.
 
@@ -23,12 +23,13 @@ from typing import Callable, Dict, Iterable, List, NamedTuple, Tuple
 from torch import Tensor
 from torch.nn import Module
 
-from gradsafe_plugins._torch.sharding import Sharding, Span, Weights, local_part, sharded_in
+from gradsafe_plugins._torch.sharding import Sharding, Span, Weights, sharded_in
 from gradsafe_plugins._torch.tensors import (
     WeakStorage,
     base_of,
     describe,
     identity_of,
+    local_part,
     span_of,
     storage_key,
     without_overrides,
@@ -38,13 +39,13 @@ from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.loop.running import Running
 from gradsafe_plugins.source.places import Place, line_of
 
-LOST_SHARDED = "a sharded engine (FSDP, DeepSpeed) overwrites its weights where gradsafe cannot keep their old values"
+LOST_SHARDED = "FSDP and DeepSpeed overwrite their sharded weights where gradsafe cannot keep their old values"
 _WRITTEN = "{writer} wrote to the shards of weights that this backward reads, after their forward"
 _BESIDE = "a step changed sharded weights that this backward reads"
 
 
 class Update(NamedTuple):
-    """A step, or another write to a shard."""
+    """An update is a step, or another write to a shard."""
 
     write: Write
     serial: int
@@ -52,40 +53,40 @@ class Update(NamedTuple):
 
 
 class _Entry:
-    """Some weights, and the last update of each kind."""
+    """An entry holds some weights, and their last update of each kind."""
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
         self.stepped: Update | None = None
         self.written: Update | None = None
-        self.in_backward: Update | None = None  # of either kind; only later backwards are held to it
+        self.in_backward: Update | None = None  # a step or a write during a backward, which concerns only later ones
 
 
 _ByShard = Dict[int, Tuple[WeakStorage, List[_Entry]]]
 
 
 class Shards:
-    """`is_ignored` says which writes are left to the program."""
+    """This class follows the updates of sharded weights. `is_ignored` says which writes are left to the program."""
 
     def __init__(self, running: Running, is_ignored: Callable[[Write], bool]) -> None:
-        self.latest: Update | None = None  # None in a run that has changed no sharded weights
+        self.latest: Update | None = None  # it stays None in a run that changes no sharded weights
         self.is_in_use = False
-        self.in_graphs: dict[int, _Entry] = {}  # by key: weights that a forward has used, stepped or not
+        self.in_graphs: dict[int, _Entry] = {}  # the weights that a forward has used, stepped or not, by their key
         self._running = running
         self._is_ignored = is_ignored
         self._modules: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._entries: dict[OptimizerInfo, list[_Entry]] = {}
         self._by_shard: _ByShard = {}
-        self._has_news = False
+        self._is_outdated = False  # the index by shard must be made again
         self._by_gathered: dict[int, list[tuple[_Entry, list[Span] | None]]] | None = None
 
     def follow(self, info: OptimizerInfo, sharding: Sharding) -> None:
         self._entries = {known: entries for known, entries in self._entries.items() if known.optimizer() is not None}
         self._entries[info] = list(map(_Entry, sharding.weights))
-        self.is_in_use = self._has_news = True
+        self.is_in_use = self._is_outdated = True
 
     def meet(self, module: Module) -> None:
-        """An engine has gathered its weights for a graph. They may have no optimizer, or one that is yet to step."""
+        """Follow the weights that an engine has gathered for a module, even if no optimizer has stepped them."""
         if id(module) in self._modules:
             return
         self._modules[id(module)] = module
@@ -93,17 +94,17 @@ class Shards:
             known = self.in_graphs.get(weights.key)
             if known is None or not known.weights.key:
                 self.in_graphs[weights.key] = _Entry(weights)
-                self.is_in_use = self._has_news = True
+                self.is_in_use = self._is_outdated = True
 
     @property
     def has_shards(self) -> bool:
-        """False where the graph holds the only copy of each weight, as under ZeRO-1 and ZeRO-2."""
+        """Return False if the graph holds the only copy of each weight, as under ZeRO-1 and ZeRO-2."""
         return bool(self._index_shards())
 
     def _index_shards(self) -> _ByShard:
-        if not self._has_news:
+        if not self._is_outdated:
             return self._by_shard
-        self._has_news, self._by_gathered = False, None
+        self._is_outdated, self._by_gathered = False, None
         for key in [key for key, entry in list(self.in_graphs.items()) if not entry.weights.key]:
             self.in_graphs.pop(key, None)
         index: _ByShard = {}
@@ -123,7 +124,7 @@ class Shards:
                 entry.stepped = update
 
     def note_write(self, targets: Iterable[Tensor], describe_write: Callable[[], Write]) -> int:
-        """Return its serial if it reaches a shard, or else 0."""
+        """Record a write if it reaches a shard, and return its serial. Otherwise return 0."""
         index, keys = self._index_shards(), map(storage_key, map(local_part, targets))
         entries = [entry for key in keys if key in index for entry in index[key][1]]
         if not entries:
@@ -147,11 +148,11 @@ class Shards:
         return 0 if backward is None else backward.serial
 
     def before_backward(self) -> None:
-        """A forward may have given weights their gathered storage. Loading and offloading move the shards."""
-        self._by_gathered, self._has_news = None, True
+        """Drop the indexes, since a forward may have gathered weights, and loading or offloading moves shards."""
+        self._by_gathered, self._is_outdated = None, True
 
     def is_stale(self, tensor: Tensor, identity: int, read: Read) -> bool:
-        """The running backward reads `tensor`, once called `identity`. If a step has changed it, report `read`."""
+        """Return whether a step has changed a tensor that was saved as `identity`, and if so report `read`."""
         entries = self._entries_of(tensor, identity) if self.has_changed_since(read.serial) else []
         others = [update for entry in entries for update in (entry.in_backward, entry.written)]
         for update in filter(None, [*(entry.stepped for entry in entries), *others]):
@@ -171,7 +172,7 @@ class Shards:
         return self.latest is not None and serial < self.latest.serial
 
     def note_use(self, tensor: Tensor, place: Place, serial: int) -> None:
-        """Python code in the backward reads `tensor`, which its forward used after the event `serial`."""
+        """Check a tensor that Python code in the backward reads, and that its forward used after the event `serial`."""
         with without_overrides():
             self.is_stale(tensor, identity_of(tensor), Read(place, serial, describe(tensor)))
 

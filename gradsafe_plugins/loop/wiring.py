@@ -1,4 +1,7 @@
-"""Parameters that seem to be left out of training, followed until they move."""
+"""This module follows parameters that seem to be left out of training, until they turn out to change.
+
+The rules parameter-not-optimized and parameter-without-gradient add them, and report those that never do.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from gradsafe_plugins.source.places import Place, here
 from gradsafe_plugins.source.reach import held_closely
 
 _MAX_MODULES = 4096
-# What programs call the networks that are meant to stay as they are.
+# Programs give such names to the networks that are meant to stay as they are.
 _FIXED = re.compile(
     r"loss|criteri|perceptual|lpips|vgg|teacher|targ|tgt|frozen|fixed|pretrained|reference|reward_?model|momentum|shadow"
     r"|(^|[^a-z])(ema|ref|old)($|[^a-z])",
@@ -30,31 +33,31 @@ _FIXED = re.compile(
 
 @dataclass(eq=False)
 class Unmoved:
-    """One parameter. It is reached through its module, since `swap_tensors` refuses a tensor with a weak reference."""
+    """This is a parameter that has not changed. Only its module is referenced, for the sake of `swap_tensors`."""
 
     module: weakref.ref[nn.Module]
     name: str
-    stamp: tuple[int, int, int]
+    stamp: tuple[int, int, int]  # its storage, version and id
     sums: Tensor
-    optimizer: OptimizerInfo  # that holds it, or trains the rest of its model
-    awaits_gradient: bool  # otherwise, an optimizer
-    steps: int = 0  # of any optimizer, since it was first suspected
-    has_alias: bool = False  # that moves no version, so only its values can show that it stood still
+    optimizer: OptimizerInfo  # the one that holds it, or that trains the rest of its model
+    awaits_gradient: bool  # it lacks a gradient; otherwise it lacks an optimizer
+    steps: int = 0  # how many steps any optimizer has taken since it was added
+    has_alias: bool = False  # an alias can change it without a new version, so only its values can tell
 
 
 class Wiring:
-    """A suspect is acquitted by any sign of training. Values are compared only at exit, for those that are left."""
+    """This class drops a parameter at any sign of training, and compares the values of the others only at exit."""
 
     def __init__(self, gradients: Gradients, name_of: Callable[[nn.Module], str]) -> None:
         self.name_of = name_of
         self.unmoved: dict[int, Unmoved] = {}  # by the key of its storage
         self._gradients = gradients
-        # These two by the id of a module.
+        # The keys of these two are the ids of modules.
         self._made: dict[int, tuple[weakref.ref[nn.Module], Place, int]] = {}
         self._checkpointed: dict[int, tuple[weakref.ref[nn.Module], Place, tuple[str, ...]]] = {}
 
     def suspect(self, module: nn.Module, name: str, optimizer: OptimizerInfo, awaits_gradient: bool) -> Unmoved | None:
-        """None for one whose changes could not be told."""
+        """Start to follow a parameter. Return None if it is followed already, or its changes could not be told."""
         parameter = parameter_in(module, name)
         assert parameter is not None
         is_usual = type(parameter) in PLAIN_TYPES and parameter.dtype in FLOATS and is_backed(parameter)
@@ -67,7 +70,7 @@ class Wiring:
         return self.unmoved.get(item.stamp[0]) is item and item.steps >= least_steps and not item.has_alias
 
     def follow(self, stepped: OptimizerInfo) -> None:
-        """After each step, in any phase."""
+        """Drop the parameters that show a sign of training. This is called after each step."""
         for key, item in list(self.unmoved.items()):
             if item.optimizer is stepped and item.module() is None:  # replaced, as a target network may be
                 self.unmoved.pop(key, None)
@@ -81,13 +84,13 @@ class Wiring:
         return parameter.requires_grad and awaited is None
 
     def note_alias(self, tensor: Tensor) -> None:
-        """Its memory has been reached through `.data` or NumPy."""
+        """Record that the program has reached a tensor's memory through `.data` or NumPy."""
         item = self.unmoved.get(storage_key(tensor))
         if item is not None:
             item.has_alias = True
 
     def compare_values(self) -> None:
-        """At exit. Versions no longer count, since a program may end by loading its best checkpoint."""
+        """At exit, drop the parameters whose values have changed. Loading a checkpoint may have moved versions."""
         for key, item, parameter in self._alive():
             if parameter is not None and _can_tell(parameter, item) and same_values(_sums(parameter), item.sums):
                 item.has_alias = False
@@ -105,18 +108,18 @@ class Wiring:
             self._made[id(module)] = weakref.ref(module), here(), self._gradients.count
 
     def made_after(self, module: nn.Module, optimizer_number: int) -> Place | None:
-        """Where it got a parameter, if that optimizer was there already."""
+        """Return where a module got a parameter, if that optimizer existed by then."""
         reference, place, optimizers = self._made.get(id(module), (None, None, 0))
         return place if reference is not None and reference() is module and optimizers >= optimizer_number else None
 
     def note_checkpoint_without_graph(self, function: Any, place: Place) -> None:
-        """A reentrant one, none of whose inputs needs gradient."""
+        """Record the modules in a reentrant checkpoint, none of whose inputs needs gradient."""
         names = getattr(getattr(function, "__code__", None), "co_names", ())
         for module in held_closely([function])[1] if len(self._checkpointed) < _MAX_MODULES else ():
             self._checkpointed[id(module)] = weakref.ref(module), place, names
 
     def checkpointed(self) -> list[tuple[nn.Module, Place, tuple[str, ...]]]:
-        """The modules that such a checkpoint held, with its place and the attributes that its function names."""
+        """Return the modules that such checkpoints held, each with the place and the names that its function uses."""
         held = ((reference(), place, names) for reference, place, names in list(self._checkpointed.values()))
         return [(module, place, names) for module, place, names in held if module is not None]
 
@@ -130,15 +133,15 @@ def sounds_fixed(*names: str) -> bool:
 
 
 def _can_tell(parameter: Tensor, item: Unmoved) -> bool:
-    """An alias is most likely an update by hand: no device is waited for, and half precision may round it away."""
+    """Return whether a parameter's values can show that it was never trained."""
     if (id(parameter), parameter.device, parameter.dtype) != (item.stamp[2], item.sums.device, item.sums.dtype):
         return False
-    return is_backed(parameter) and (
-        not item.has_alias or (parameter.device.type == "cpu" and parameter.element_size() > 2)
-    )
+    # An alias is most likely an update by hand, which is not worth a wait, and which half precision may round away.
+    shows_updates = parameter.device.type == "cpu" and parameter.element_size() > 2
+    return is_backed(parameter) and (shows_updates or not item.has_alias)
 
 
 def _sums(parameter: Tensor) -> Tensor:
-    """Left on the device. The gradient of a softmax's weights adds up to zero, so one sum would not do."""
+    """Return two sums, left on the device. One would not do, since the gradient of a softmax adds up to zero."""
     with unobserved():
         return torch.stack([parameter.sum(), parameter.norm()])

@@ -9,7 +9,7 @@ from typing import Iterable, Iterator, NamedTuple
 from weakref import WeakKeyDictionary
 
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
-from gradsafe_plugins.loop.routes import Route, Routes
+from gradsafe_plugins.loop.routes import Route
 from gradsafe_plugins.rules.orders import inputs_note, position_of
 from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState, Step
 
@@ -45,11 +45,10 @@ class GradientLeak(Rule):
     def setup(self) -> None:
         self._route_of: WeakKeyDictionary[Backward, Route] = WeakKeyDictionary()
         self._undecided: deque[_PossibleLeak] = deque(maxlen=_MAX_UNDECIDED)
-        self._routes = Routes(self.gradients, self.loop.origins)
 
     def after_backward(self, backward: Backward, now: RunState) -> None:
         if len(self.gradients.optimizers) > 1 and backward.receivers and now.checks_order:
-            self._route_of[backward] = self._routes.of(backward)
+            self._route_of[backward] = self.loop.route_of(backward)
 
     def before_step(self, step: Step, now: RunState) -> Faults:
         optimizer = step.optimizer

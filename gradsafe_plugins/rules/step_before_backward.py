@@ -7,9 +7,9 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from gradsafe_plugins._torch.saved_tensors import saves_tensors
-from gradsafe_plugins.loop.graph import children, leaf_of
+from gradsafe_plugins.loop.graph import children, leaf_of, nodes_in, roots_of
 from gradsafe_plugins.loop.optimizers import OptimizerInfo
-from gradsafe_plugins.loop.routes import Route, Routes
+from gradsafe_plugins.loop.routes import Route
 from gradsafe_plugins.loop.shards import LOST_SHARDED
 from gradsafe_plugins.rules.orders import MOVED, EventEntry, inputs_note
 from gradsafe_plugins.rules.overwrites import SAM_ADVICE, reads_by_line, reason_to_stop, with_reads
@@ -50,12 +50,11 @@ class StepBeforeBackward(Rule):
     """This rule only reports and advises: saved/tensors.py finds the step, and gives backward the old weights."""
 
     def setup(self) -> None:
-        self._routes = Routes(self.gradients, self.loop.origins)
         self._facts: WeakKeyDictionary[Backward, _Facts] = WeakKeyDictionary()
 
     def after_backward(self, backward: Backward, now: RunState) -> Faults:
         for write, reads in reads_by_line(backward, by_steps=True):
-            step, route = write.step, self._routes.of(backward)
+            step, route = write.step, self.loop.route_of(backward)
             assert step is not None
             if backward not in self._facts:
                 self._facts[backward] = self._gather_facts(backward, route)
@@ -67,7 +66,7 @@ class StepBeforeBackward(Rule):
     def _gather_facts(self, backward: Backward, route: Route) -> _Facts:
         early = {read.write.step for read in backward.reads if read.write and read.write.step}
         steps, stepped = sorted(early, key=lambda step: step.serial), {step.optimizer for step in early}
-        new = self.loop.origins.made_since(backward, steps[0].serial)
+        new = self.loop.origins.made_since(nodes_in(roots_of(backward.outputs)), steps[0].serial)
         inputs = (leaf_of(child) for node in new for child in children(node))
         used_since = self.gradients.all_of(leaf for leaf in inputs if leaf is not None)
         must_stay = (

@@ -44,7 +44,7 @@ class Clipping:
         return scaled
 
     def get_scale(self, scaler: Any, run: Callable[[], Any]) -> Any:
-        value, caller = run(), sys._getframe(2)
+        value, caller = run(), sys._getframe(3)  # above the two frames of `wrap_scaler`
         if is_user_frame(caller):  # not for a checkpoint of the scaler's state
             self._loop.scaling.note_read(scaler, value)
         return value

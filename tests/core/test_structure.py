@@ -18,7 +18,7 @@ SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8"
 NOT_TORCHS = {
     "_getframe": "",  # sys
     "_exit": ("fix/worker.py", "fix/containment/kernel.py", "job/verdict.py"),  # os
-    "_current_frames": ("integrations/pytest/check.py", "loop/threads.py"),  # sys
+    "_current_frames": ("integrations/pytest/check.py", "loop/running.py"),  # sys
     **dict.fromkeys(["_bootstrap", "_popen"], "job/process.py"),  # multiprocessing
     "_target": ("job/process.py", "saved/hook_stack.py"),  # multiprocessing, threading
     "_replace": ("session/policy.py", "fix/search.py", "source/scopes.py", "source/graph_cuts.py"),  # NamedTuple
