@@ -22,6 +22,9 @@ FUNCTIONAL, FUNCTIONAL_RESULT = "torch.distributed._functional_collectives", "_m
 # A process group's methods are matched without their underscores. These write to their first argument.
 _WRITING = ("allreduce", "allgather", "alltoall", "reduce", "gather", "scatter", "broadcast", "recv")
 _OTHERS = ("send", "barrier", "monitoredbarrier")
+_C10D = "torch.distributed.distributed_c10d"
+
+_inherited: list[Any] = []
 
 
 class Collective(NamedTuple):
@@ -97,3 +100,37 @@ def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
             yield value
         elif isinstance(value, (list, tuple)):
             yield from _tensors_in(value)
+
+
+def default_group() -> Any:
+    """Return the default group, or None. A forked child has none, since it must keep off its parent's sockets."""
+    group = dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+    return None if any(group is inherited for inherited in _inherited) else group
+
+
+def disown_default_group() -> None:
+    """Make `default_group` pass over the parent's group. Call this in a child that has just been forked."""
+    _inherited.append(default_group())
+
+
+def add_across_ranks(name: str, amount: int) -> int | None:
+    """Add to a counter in the ranks' store, with no collective. Return it, or None if it cannot be reached."""
+    get_store = find(_C10D, "_get_default_store")
+    try:
+        return int(get_store().add(f"gradsafe/{name}", amount)) if get_store else None
+    except (RuntimeError, ValueError):
+        return None
+
+
+def wrap_default_group(replacements: Replacements, on_group: Callable[[], None]) -> None:
+    """Call `on_group` just after the default group is made, and just before it is destroyed."""
+
+    def update(original: Callable[[Any], None], group: Any) -> None:
+        if group is None:
+            on_group()
+        original(group)
+        if group is not None:
+            on_group()
+
+    if dist.is_available() and find(_C10D, "_update_default_pg"):
+        replacements.wrap(dist.distributed_c10d, "_update_default_pg", update)

@@ -14,9 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from gradsafe_plugins._python.heap import instances_of
 from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import find
-from gradsafe_plugins._torch.collectives import FUNCTIONAL, FUNCTIONAL_RESULT, Collective
+from gradsafe_plugins._torch.collectives import FUNCTIONAL, FUNCTIONAL_RESULT, Collective, default_group
 from gradsafe_plugins._torch.compilers import call_after
-from gradsafe_plugins._torch.process_groups import default_group
 
 Wrapper = DistributedDataParallel
 

@@ -31,7 +31,7 @@ def is_out_of_memory(error: RuntimeError) -> bool:
     return any(words in str(error) for words in _OUT_OF_MEMORY)
 
 
-class Origin:
+class CopyStream:
     """This is the stream on which a copy was just made. Code that reads the copy on another stream must wait for it."""
 
     def __init__(self, device: torch.device) -> None:

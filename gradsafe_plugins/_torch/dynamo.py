@@ -28,7 +28,7 @@ COMPILED_NODE = "CompiledFunctionBackward"
 
 _CACHES = ("enable_autograd_cache", "enable_remote_autograd_cache")
 # These hold the code that Dynamo wrote, and the code that it traced, while a checker ran. Code may be unhashable.
-_watched: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
+_checked: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
 _traced: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
 
 
@@ -97,10 +97,10 @@ def wrap_backends(replacements: Replacements, handler: Callable[[Compilation], C
             _wrap_pieces(pieces, whole, handler)
             return handler(whole)
 
-    unwatched = {key: code for key, code in _written_code().items() if key not in _watched}
+    unchecked = {key: code for key, code in _written_code().items() if key not in _checked}
     replacements.wrap(find("torch._dynamo.output_graph", "OutputGraph"), "call_user_compiler", call_backend)
     replacements.after_restoring(
-        lambda: _watched.update({key: code for key, code in _written_code().items() if key not in unwatched})
+        lambda: _checked.update({key: code for key, code in _written_code().items() if key not in unchecked})
     )
 
 
@@ -143,9 +143,9 @@ def was_traced(code: CodeType) -> bool:
     return id(code) in _traced
 
 
-def has_unwatched_regions() -> bool:
+def has_unchecked_code() -> bool:
     """Return whether anything was compiled while no checker ran."""
-    return not _written_code().keys() <= set(_watched)
+    return not _written_code().keys() <= set(_checked)
 
 
 def is_backend_failure(error: Exception) -> bool:

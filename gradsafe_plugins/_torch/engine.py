@@ -122,7 +122,7 @@ def function_of(ctx: Node) -> Any:
     return ctx._forward_cls
 
 
-def is_torchs(function: Any) -> bool:
+def is_from_torch(function: Any) -> bool:
     """Return whether a Function's backward is torch's own code. That of a custom operator is not."""
     return bool(function.__module__.startswith("torch.") and not function.__module__.startswith("torch._library"))
 
@@ -175,3 +175,14 @@ def uses_compiled_autograd() -> bool:
 def on_engine_thread() -> bool:
     """Return whether Python did not start this thread, as is true of those that run a device's backward."""
     return isinstance(threading.current_thread(), threading._DummyThread)
+
+
+def switch_on_anomaly_mode(replacements: Replacements) -> None:
+    """Switch anomaly mode on until `replacements` are restored, unless the program has it on already."""
+    if torch.is_anomaly_enabled():
+        return
+    # Torch 1.13 added the second argument, `check_nan`.
+    checks_nan = [torch.is_anomaly_check_nan_enabled()] if hasattr(torch, "is_anomaly_check_nan_enabled") else []
+    replacements.after_restoring(lambda: torch.set_anomaly_enabled(False, *checks_nan))
+    # PyTorch's own NaN check would take a GradScaler's overflow for a fault, and misses infinity.
+    torch.set_anomaly_enabled(True, *([False] if checks_nan else []))

@@ -10,12 +10,14 @@ import re
 import sys
 import types
 from dataclasses import dataclass
+from types import BuiltinFunctionType, ModuleType
 from typing import Any, Callable, Dict, Iterable, Sequence
 
 import torch
 import torch.utils.dlpack
 from torch import Tensor
 
+from gradsafe_plugins._python.heap import attributes_of, instances_of
 from gradsafe_plugins._torch import find
 
 Targets = Callable[[Sequence[Any], Dict[str, Any]], Iterable[Any]]
@@ -38,6 +40,7 @@ _AUTOGRAD = getattr(find("torch._C", "DispatchKey"), "AutogradFunctionality", No
 _is_excluded = None if _AUTOGRAD is None else find("torch._C", "_dispatch_tls_is_dispatch_key_excluded")
 _TORCHS_OPERATORS = ("aten", "prim", "profiler", "c10d", "_c10d", "inductor", "gradsafe")  # their schemas are true
 _reading_operators: dict[int, Any] = {}  # the keys are ids, since hashing an operator runs Python code
+_TENSOR_IN_SIGNATURE = (": torch.Tensor", ": at::Tensor")  # as pybind11 documents an argument
 
 
 @dataclass(frozen=True)
@@ -69,13 +72,13 @@ def _first(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
     return target if isinstance(target, (list, tuple)) else (target,)
 
 
-def announced(operation: str) -> EntryPoint:
+def known_write(operation: str) -> EntryPoint:
     """Return an entry point for a write that is known beforehand, whose one argument is its target."""
     return EntryPoint(operation, _first)
 
 
 @functools.lru_cache(maxsize=None)
-def launched(operation: str) -> EntryPoint:
+def kernel_launch(operation: str) -> EntryPoint:
     """Return an entry point for a kernel, whose one argument is a list of targets, and which moves no version."""
     return EntryPoint(operation, _first, moves_version=False)
 
@@ -223,3 +226,14 @@ def is_redispatch() -> bool:
     while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
         frame = frame.f_back
     return frame is not None
+
+
+def loaded_extension() -> str:
+    """Return the name of a loaded C++ extension that takes tensors, and so may write to them unseen, or ""."""
+    for namespace in map(attributes_of, instances_of(ModuleType)):  # some are not in `sys.modules`
+        name = str(namespace.get("__name__"))
+        if str(namespace.get("__file__")).endswith((".so", ".pyd")) and not name.startswith(("torch.", "functorch.")):
+            functions = (value for value in list(namespace.values()) if type(value) is BuiltinFunctionType)
+            if any(words in (it.__doc__ or "") for it in functions for words in _TENSOR_IN_SIGNATURE):
+                return name
+    return ""

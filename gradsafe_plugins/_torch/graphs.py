@@ -54,7 +54,7 @@ class GraphWrite:
 
 
 @dataclass
-class Survey:
+class GraphSummary:
     """This says what a graph writes, and which further checks that calls for."""
 
     writes: list[GraphWrite] = field(default_factory=list)
@@ -146,9 +146,9 @@ def module_path_of(node: GraphNode) -> str | None:
     return re.sub(r"\.(\d+)", r"._modules['\1']", str(modules[-1][0])) if has_path else None
 
 
-def survey(graph: Any) -> Survey:
+def summarize(graph: Any) -> GraphSummary:
     """Summarize the writes of a GraphModule, with the bodies of its checkpoints and Functions."""
-    found = Survey()
+    found = GraphSummary()
     nodes = list(_in_order(graph))
     found.has_own_kernels = any(name_of(node) == _KERNEL for node in nodes)
     for write in map(write_of, nodes):

@@ -83,7 +83,7 @@ def wrap_stack(replacements: Replacements, **handlers: Callable[..., Any]) -> No
             replacements.wrap(_autograd, _NAMES[role], handler, unless=in_dynamo)
 
 
-def is_checkpoints(code: object) -> bool:
+def is_checkpoint_code(code: object) -> bool:
     """Return whether a hook or a Function is part of `torch.utils.checkpoint`."""
     return getattr(code, "__module__", None) == "torch.utils.checkpoint"
 

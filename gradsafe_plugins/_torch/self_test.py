@@ -25,11 +25,10 @@ from gradsafe_plugins._torch import (
     dynamo,
     engine,
     entry_points,
+    graph_repairs,
     hooks,
     optimizers,
-    partition,
     require,
-    retrace,
     saved_tensors,
     sums,
     tensors,
@@ -68,7 +67,7 @@ MEANINGS = {
 class Result(NamedTuple):
     """This is the outcome of one probe."""
 
-    seam: str  # the part of torch that it tried
+    part: str  # the part of torch that it tried
     needed_for: tuple[str, ...]  # the fields of Capabilities that a failure switches off
     failure: str = ""
 
@@ -97,7 +96,7 @@ def _tensor_memory() -> None:
 
 def _weak_storages() -> None:
     tensor = torch.arange(4, device="cpu")[2:]
-    weak, like = tensors.WeakStorage(tensor), tensors.stand_in(tensor)
+    weak, like = tensors.WeakStorage(tensor), tensors.meta_like(tensor)
     view = weak.view(like, tensor.device, (1,), 2)
     require(view is not None and view.tolist() == [2, 3], "a weak reference to lead to its storage")
     del tensor, view
@@ -243,7 +242,7 @@ def _writes() -> None:
 
 
 def _checkpoints() -> None:
-    require(hooks.is_checkpoints(torch.utils.checkpoint.CheckpointFunction), "to recognise the reentrant kind")
+    require(hooks.is_checkpoint_code(torch.utils.checkpoint.CheckpointFunction), "to recognise the reentrant kind")
     if "use_reentrant" not in inspect.signature(torch.utils.checkpoint.checkpoint).parameters:
         return  # torch 1.10 has only the reentrant kind
     packs: list[object] = []
@@ -258,13 +257,7 @@ def _checkpoints() -> None:
         if hasattr(torch.utils.checkpoint, "DefaultDeviceType"):  # from torch 2.1
             replacements.replace(torch.utils.checkpoint.DefaultDeviceType, "_default_device_type", "cpu")
         torch.utils.checkpoint.checkpoint(torch.exp, _leaf(), use_reentrant=False, preserve_rng_state=False)
-    require(any(map(hooks.is_checkpoints, packs)), "to recognise the hooks of the non-reentrant kind")
-
-
-def _region_repairs() -> None:
-    if dynamo.has_compiler():
-        retrace.probe()
-        partition.probe()
+    require(any(map(hooks.is_checkpoint_code, packs)), "to recognise the hooks of the non-reentrant kind")
 
 
 _EVERYTHING = tuple(MEANINGS)
@@ -283,19 +276,19 @@ _PROBES: dict[str, tuple[Callable[[], None], tuple[str, ...]]] = {
     "layout of saved tensors": (_saved_tensor_layout, ("stock_flags",)),
     "sequence numbers": (_sequence_numbers, ("sequence_numbers", "clips")),
     "torch.compile": (dynamo.probe, ("regions",)),
-    "AOTAutograd": (_region_repairs, ("region_repairs",)),
+    "AOTAutograd": (graph_repairs.probe, ("region_repairs",)),
     "DistributedDataParallel": (ddp.probe, ("reductions",)),
     "gradient clipping": (clipping.probe, ("clips",)),
 }
 
 
-def _try(seam: str, probe: Callable[[], None], needed_for: tuple[str, ...]) -> Result:
+def _try(part: str, probe: Callable[[], None], needed_for: tuple[str, ...]) -> Result:
     try:
         probe()
     except Exception as error:
         cause = str(error) if isinstance(error, Unsupported) else f"its test raised {type(error).__name__}: {error}"
-        return Result(seam, needed_for, cause.splitlines()[0][:200].rstrip(": "))
-    return Result(seam, needed_for)
+        return Result(part, needed_for, cause.splitlines()[0][:200].rstrip(": "))
+    return Result(part, needed_for)
 
 
 @functools.lru_cache(maxsize=None)
@@ -303,7 +296,7 @@ def results() -> list[Result]:
     """Run every probe, once in a process."""
     with ignoring_warnings():
         found = [_try("compiler tables", compilers.prepare, _EVERYTHING)]
-        pending = (_try(seam, *probe) for seam, probe in _PROBES.items())
+        pending = (_try(part, *probe) for part, probe in _PROBES.items())
         if getattr(torch.__spec__, "_initializing", False):
             found.extend(pending)  # a thread would wait for this import, and the program has set no mode yet
         else:
@@ -322,7 +315,7 @@ def capabilities() -> Capabilities:
 def blind_spots(is_used: Callable[[str], bool]) -> list[str]:
     """Describe each failure that switches off a capability which the run has used."""
     return [
-        f"torch {torch.__version__} failed the self-test of {result.seam}, which switches off {lost_by(result)}; "
+        f"torch {torch.__version__} failed the self-test of {result.part}, which switches off {lost_by(result)}; "
         "PyTorch's own check stays (see `gradsafe doctor`)"
         for result in results()
         if result.failure and any(map(is_used, result.needed_for))

@@ -39,7 +39,7 @@ _GATHERED = ("_full_param_padded", "_full_prec_full_param_padded", "_mp_shard", 
 Span = Sequence[int]  # the first element in a storage, and the one after the last
 
 
-class Whereabouts(NamedTuple):
+class Locations(NamedTuple):
     """This says in which tensors and storages some sharded weights lie."""
 
     gathered: list[int]  # identities of the tensors, and keys of the storages, that a graph may hold
@@ -64,14 +64,14 @@ class Weights:
         owner = self._owner()
         return owner is not None and self._note_step(owner)
 
-    def find(self) -> Whereabouts:
+    def find(self) -> Locations:
         owner = self._owner()
-        return Whereabouts([], []) if owner is None else self._find(owner)
+        return Locations([], []) if owner is None else self._find(owner)
 
     def _note_step(self, owner: Any) -> bool:
         return True  # DeepSpeed fills in zeros for weights that have no gradient
 
-    def _find(self, owner: Any) -> Whereabouts:
+    def _find(self, owner: Any) -> Locations:
         raise NotImplementedError
 
 
@@ -89,10 +89,10 @@ class _OfFsdp2(Weights):
     def _note_step(self, owner: Any) -> bool:
         return owner.sharded_param.grad is not None
 
-    def _find(self, owner: Any) -> Whereabouts:
+    def _find(self, owner: Any) -> Locations:
         whole = getattr(owner, "_unsharded_param", None)  # made by its first forward
         gathered = [] if whole is None else [identity_of(whole), storage_key(local_part(whole))]
-        return Whereabouts(gathered, [local_part(owner.sharded_param)])
+        return Locations(gathered, [local_part(owner.sharded_param)])
 
 
 class _OfFsdp1(Weights):
@@ -110,14 +110,14 @@ class _OfFsdp1(Weights):
         self._stepped.update(at for at, member in members.items() if member.requires_grad or member.grad is not None)
         return any(member.grad is not None for member in members.values())
 
-    def _find(self, owner: Any) -> Whereabouts:
+    def _find(self, owner: Any) -> Locations:
         buffers = [getattr(owner, name, None) for name in _GATHERED]
         keys = [storage_key(buffer) for buffer in buffers if buffer is not None]
         # Under NO_SHARD the graph may hold the shard itself, and a write to it is then an ordinary one.
         is_direct = all(buffer is None for buffer in buffers[:-1])
         shards: list[Any] = [] if is_direct or buffers[-1] is None else buffers[-1:]
         spans = self._spans(owner)
-        return Whereabouts([identity_of(owner), *keys] if spans is None else keys, shards, spans)
+        return Locations([identity_of(owner), *keys] if spans is None else keys, shards, spans)
 
     def _spans(self, flat: Any) -> list[Span] | None:
         if self._positions is None or len(self._stepped) == len(flat._params):
@@ -134,7 +134,7 @@ class _OfFsdp1(Weights):
 class _OfDeepSpeed(Weights):
     """These are all the weights to which one of DeepSpeed's optimizers copies its master weights."""
 
-    def _find(self, owner: Any) -> Whereabouts:
+    def _find(self, owner: Any) -> Locations:
         gathered, shards = [], []
         for parameter in parameters_of(owner):
             gathered.append(identity_of(parameter))
@@ -143,21 +143,21 @@ class _OfDeepSpeed(Weights):
                 gathered.append(storage_key(parameter))
             else:  # ZeRO-3 gathers it into a new storage each time
                 shards.append(shard)
-        return Whereabouts(gathered, shards)
+        return Locations(gathered, shards)
 
 
 class _OfZero3(Weights):
     """These weights are one parameter under ZeRO-3, whether or not it is trained."""
 
-    def _find(self, owner: Any) -> Whereabouts:
-        return Whereabouts([identity_of(owner)], [] if owner.ds_tensor is None else [owner.ds_tensor])
+    def _find(self, owner: Any) -> Locations:
+        return Locations([identity_of(owner)], [] if owner.ds_tensor is None else [owner.ds_tensor])
 
 
 def module_being_hooked(code: Any) -> Module | None:
     """Return the module for which FSDP or DeepSpeed is just putting this hook or Function into a graph, if any."""
     frame: FrameType | None = sys._getframe(1) if str(code.__module__).startswith(_MOVERS) else None
     while frame is not None:
-        if "module" in frame.f_code.co_varnames and is_engines(frame):
+        if "module" in frame.f_code.co_varnames and is_sharding_code(frame):
             module = locals_of(frame).get("module")
             return module if isinstance(module, Module) else None
         frame = frame.f_back
@@ -175,7 +175,7 @@ def sharded_in(module: Module) -> list[Weights]:
     return [*map(_OfFsdp1, flats), *map(_OfFsdp2, _fsdp2_parameters(inside)), *map(_OfZero3, partitioned)]
 
 
-def is_engines(frame: FrameType | None) -> bool:
+def is_sharding_code(frame: FrameType | None) -> bool:
     """Return whether a frame is FSDP's or DeepSpeed's, whose writes only move values between their own tensors."""
     return frame is not None and str(frame.f_globals.get("__name__")).startswith(_MOVERS)
 

@@ -1,4 +1,4 @@
-"""This module answers the other packages' questions about tensors and their memory, alike on every torch."""
+"""This module answers the other packages' questions about tensors, their memory and their values, on every torch."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ storage_address: Callable[[Tensor], int] = find("torch._C", "_storage_address") 
     lambda tensor: storage_of(tensor)._cdata
 )
 # This returns how many tensors use the live storage at an address, or 0 on a CPU build before torch 2.8.
-holders_of_storage: Callable[[int], int] = find("torch._C", "_storage_Use_Count") or (lambda address: 0)
+storage_use_count: Callable[[int], int] = find("torch._C", "_storage_Use_Count") or (lambda address: 0)
 
 
 class unobserved:
@@ -85,7 +85,7 @@ def overrides_restorer() -> Callable[[], None]:
         return functools.partial(context.__exit__, None, None, None)
 
 
-def revived(reference: Callable[[], Any]) -> Tensor | None:
+def dereference(reference: Callable[[], Any]) -> Tensor | None:
     """Follow a weak reference to a tensor that perhaps only C++ still holds. Torch 1 can crash on that."""
     tensor = reference() if RELEASE >= (2, 0) else None
     if tensor is not None and hasattr(tensor, "_fix_weakref"):
@@ -229,10 +229,10 @@ class WeakStorage(StorageWeakRef):
         return functools.partial(Tensor.set_, empty)(storage, offset, like.shape, strides)  # not through our wrapper
 
 
-def storage_holders(tensor: Tensor) -> int:
+def use_count_of(tensor: Tensor) -> int:
     """Return how many tensors use this tensor's storage, or 0 if that is unknown."""
     try:
-        return holders_of_storage(storage_of(tensor)._cdata)
+        return storage_use_count(storage_of(tensor)._cdata)
     except RuntimeError:
         return 0
 
@@ -358,7 +358,7 @@ def values_of(tensor: Tensor) -> Tensor:
     return tensor if tensor.layout == torch.strided or tensor.is_mkldnn else tensor.values()
 
 
-def stand_in(tensor: Tensor) -> Tensor:
+def meta_like(tensor: Tensor) -> Tensor:
     """Return a tensor with the same shape and dtype and no memory, for a finding to show."""
     if type(tensor) in FAKE_TYPES:  # its mode would refuse a real one
         return tensor
@@ -382,3 +382,43 @@ def describe(tensor: Tensor) -> str:
 
 def describe_as(dtype: torch.dtype, shape: Iterable[object]) -> str:
     return f"{str(dtype).replace('torch.', '')}[{', '.join(map(str, shape))}]"
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    """Return whether two tensors of any layout or subclass are equal, NaN included. This waits for the device."""
+    with unobserved():
+        if getattr(first, "is_nested", False):
+            return all(map(same_values, first.unbind(), second.unbind()))
+        if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+            return False
+        if first.is_meta or type(first) in FAKE_TYPES:
+            return True
+        # Compare the parts: a sparse tensor may be huge when dense, and reducing a DTensor would add a collective.
+        ours, theirs = parts_of(first), parts_of(second)
+        if ours or theirs:
+            return len(ours) == len(theirs) and all(map(same_values, ours, theirs))
+        if first.layout != torch.strided:
+            first, second = first.to_dense(), second.to_dense()
+        if "float8" in str(first.dtype):  # which torch 2.1 cannot compare
+            first, second = first.float(), second.float()
+        return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def close_values(old: Tensor, new: Tensor, loosely: bool = False) -> bool:
+    """Return whether two tensors differ by rounding at most, as after normalizing twice. This waits for the device.
+
+    `loosely` compares half of the digits, for values that have been through many operations.
+    """
+    if same_values(old, new):
+        return True
+    with unobserved():
+        if not (is_ordinary(old) and is_ordinary(new) and (old.is_floating_point() or old.is_complex())):
+            return False
+        if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
+            return False
+        eps = torch.finfo(old.dtype).eps
+        wide = old.dtype if old.is_complex() or old.dtype == torch.float64 else torch.float32  # float8 cannot add
+        old, new = old.to(wide), new.to(wide)
+        share = max(eps, torch.finfo(torch.float32).eps) ** 0.5 if loosely else 2 * torch.finfo(wide).eps
+        largest = float(old.abs().nan_to_num(posinf=0).max())
+        return torch.allclose(old, new, rtol=2 * eps, atol=share * largest, equal_nan=True)

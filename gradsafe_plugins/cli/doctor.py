@@ -40,7 +40,7 @@ def main(options: argparse.Namespace) -> int:
     except Exception as error:  # each backend has its own way to say that it is missing
         raise UsageError(f"cannot use the device {options.device!r}: {_first_line(error)}") from None
     failures = {
-        it.seam: it.failure and f"{it.failure}; switched off: {self_test.lost_by(it)}" for it in self_test.results()
+        it.part: it.failure and f"{it.failure}; switched off: {self_test.lost_by(it)}" for it in self_test.results()
     }
     for subject, write, rule in [
         ("a write", lambda weight: weight.detach().add_(1), "saved-tensor-mutated"),

@@ -16,10 +16,9 @@ from torch import Tensor
 from gradsafe_plugins._torch import sequence_numbers
 from gradsafe_plugins._torch.clipping import initial_scale
 from gradsafe_plugins._torch.tensors import sorted_shapes
-from gradsafe_plugins.loop.events import Backward, Clip, Scale, next_serial
+from gradsafe_plugins.loop.events import Backward, Clip, Gradient, OptimizerInfo, Scale, next_serial
 from gradsafe_plugins.loop.gradients import Gradients
 from gradsafe_plugins.loop.graph import children, roots_of
-from gradsafe_plugins.loop.optimizers import Gradient, OptimizerInfo
 from gradsafe_plugins.source.named_values import iterator_given_to
 
 _MAX_SITES = 256
@@ -30,7 +29,7 @@ class Clips:
     """This class tells each optimizer of the clips on its fresh gradient, and keeps the clips that found none."""
 
     def __init__(self, gradients: Gradients) -> None:
-        self.idle: dict[object, Clip] = {}  # the latest clip of each call site that has never had an effect
+        self.without_effect: dict[object, Clip] = {}  # the latest clip of each call site that has never had an effect
         self._gradients = gradients
         self._effective: set[object] = set()  # the call sites that have had one
         self._empty: dict[object, object] = {}  # the empty iterator that each call site was last given
@@ -45,12 +44,12 @@ class Clips:
         affected = [owner for owner in clip.owners if any(_is_fresh(gradient, owner) for gradient in known)]
         for owner in affected:
             owner.clips.append(clip)
-        if len(self.idle) + len(self._effective) + len(self._empty) > _MAX_SITES:
+        if len(self.without_effect) + len(self._effective) + len(self._empty) > _MAX_SITES:
             return known
         # Gradient that no optimizer holds is on its way elsewhere, as to master weights.
         if affected or any(gradients.of(item) is None and _has_grad(item) for item in parameters):
             self._effective.add(clip.identity)
-            self.idle.pop(clip.identity, None)
+            self.without_effect.pop(clip.identity, None)
             return known
         if not parameters and not hasattr(given, "__next__"):
             given = iterator_given_to("clip")  # a framework may have made a list of it
@@ -61,7 +60,7 @@ class Clips:
             clip.covers = frozenset(map(id, parameters))
             clip.shapes = sorted_shapes(parameters)
             clip.is_trainable = any(item.requires_grad for item in parameters)
-            self.idle[clip.identity] = clip
+            self.without_effect[clip.identity] = clip
         return known
 
 

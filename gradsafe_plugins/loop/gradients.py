@@ -18,9 +18,8 @@ from gradsafe_plugins._torch.devices import is_all_zero
 from gradsafe_plugins._torch.engine import Node
 from gradsafe_plugins._torch.optimizers import is_set_up
 from gradsafe_plugins._torch.tensors import local_part, storage_key, version_of
-from gradsafe_plugins.loop.events import Backward, Step, next_serial
+from gradsafe_plugins.loop.events import MAX_CONTRIBUTIONS, Backward, Gradient, OptimizerInfo, Step, next_serial
 from gradsafe_plugins.loop.graph import MAX_NODES, leaf_of, nodes_in
-from gradsafe_plugins.loop.optimizers import MAX_CONTRIBUTIONS, Gradient, OptimizerInfo
 from gradsafe_plugins.loop.running import Running
 from gradsafe_plugins.source.places import Place
 
@@ -59,7 +58,7 @@ class Gradients:
             self.optimizers[key] = OptimizerInfo(reference, type(optimizer).__name__, self.count, created)
         return self.optimizers[key]
 
-    def meet(self, wrapper: Any) -> OptimizerInfo | None:
+    def unwrap(self, wrapper: Any) -> OptimizerInfo | None:
         """Return the optimizer that `wrapper` is, or the known one that has the same parameter groups."""
         if id(wrapper) in self.optimizers or (isinstance(wrapper, Optimizer) and is_set_up(wrapper)):
             return self.info(wrapper)

@@ -12,10 +12,9 @@ from typing import List, Tuple
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.devices import Numbers, totals_of
-from gradsafe_plugins.loop.events import Backward
+from gradsafe_plugins.loop.events import Backward, OptimizerInfo
 from gradsafe_plugins.loop.gradients import Gradients
 from gradsafe_plugins.loop.graph import leaves_in, roots_of
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
 
 _MAX_SITES = 64
 _MAX_WEIGHTS = 256  # at most this many are followed from one graph

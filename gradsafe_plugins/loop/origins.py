@@ -17,10 +17,9 @@ from typing import Any, Callable, Iterable, Iterator, List, Tuple
 from gradsafe_plugins._torch import sequence_numbers
 from gradsafe_plugins._torch.engine import Node, is_accumulator
 from gradsafe_plugins._torch.saved_tensors import saves_tensors
-from gradsafe_plugins.loop.events import Backward, Read
+from gradsafe_plugins.loop.events import Backward, OptimizerInfo, Read
 from gradsafe_plugins.loop.gradients import Gradients
 from gradsafe_plugins.loop.graph import MAX_NODES, children, leaves_in, nodes_in, roots_of
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.source.places import Place
 
 FREED_ERROR = "backward through the graph a second time"
@@ -28,7 +27,7 @@ FREED_ERROR = "backward through the graph a second time"
 # For an operation that saved a tensor, these are its sequence number plus one, thread, place, serial and one save.
 Operation = Tuple[int, int, Place, int, "weakref.ref[Any]"]
 # The first list names the variables that kept a graph alive. A second may name others that held the same tensors.
-CarrierNames = List[List[str]]
+VariableNames = List[List[str]]
 
 _MAX_OPERATIONS = 16384  # an old graph is entered at its newest nodes
 _MAX_BACKWARDS = 16
@@ -135,7 +134,7 @@ class Origins:
             return nodes
         return [node for node in nodes if not is_accumulator(node) and sequence_numbers.number_of(node) >= border]
 
-    def carriers(self, backward: Backward, freed_by: Backward | None = None) -> CarrierNames:
+    def variables_keeping(self, backward: Backward, freed_by: Backward | None = None) -> VariableNames:
         """Name the variables through which a backward reaches what is older than `freed_by`, or than its iteration."""
         border = 0
         for number, other in list(self.recent):  # other threads may be adding to these
@@ -144,9 +143,9 @@ class Origins:
         old = {number: names for number, names in list(self._variables.items()) if number < border}
         roots = backward.failed_roots or roots_of(backward.outputs)
         named = self._until(roots, lambda node: sequence_numbers.number_of(node) in old) if old else ()
-        carrying = [old[sequence_numbers.number_of(node)] for node in named]
-        likely = _with_whole_lists(names[0] for names in carrying)
-        rivals = _with_whole_lists(name for names in carrying for name in names[1:])
+        keeping = [old[sequence_numbers.number_of(node)] for node in named]
+        likely = _with_whole_lists(names[0] for names in keeping)
+        rivals = _with_whole_lists(name for names in keeping for name in names[1:])
         return [group for group in (likely, [name for name in rivals if name not in likely]) if group]
 
     def _operations(self) -> Iterator[Operation]:

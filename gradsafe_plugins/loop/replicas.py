@@ -6,6 +6,7 @@ It knows which backwards the reducer averaged, and whether the program exchanges
 from __future__ import annotations
 
 import enum
+import functools
 import sys
 import traceback
 import weakref
@@ -18,9 +19,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from gradsafe_plugins._python.heap import locals_of
+from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import ddp
-from gradsafe_plugins._torch.collectives import Collective
+from gradsafe_plugins._torch.collectives import Collective, Collectives
 from gradsafe_plugins._torch.modules import uncompiled
+from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.events import Backward, Step
 from gradsafe_plugins.loop.registration import Registration, parameters_held
 from gradsafe_plugins.loop.running import Running
@@ -43,7 +46,7 @@ class Cause(enum.Enum):
     SILENT = enum.auto()  # the reducer takes no gradient any more
 
 
-class Lapse(NamedTuple):
+class Unreduced(NamedTuple):
     """This is a backward that added this rank's own gradient to a replica, and was not reduced."""
 
     cause: Cause
@@ -78,18 +81,18 @@ class Replica:
         self.is_suspect = False  # a step has applied unreduced gradient, so the program's collectives are followed
         self.is_settled = False  # it was reported, or the program keeps the ranks in step by hand
         self.counted = 0  # how many collectives the group had run when the last backward ended
-        self.heard_at = 0  # the iteration in which the reducer was last found to have taken gradient
+        self.reduced_in = 0  # the iteration in which the reducer was last found to have taken gradient
         self._ready_times: list[int] = []
         self._is_in_model: dict[int, bool] = {}  # whether each stepped parameter that the reducer lacks is the model's
         self._largest = 0
         self._matrices: set[tuple[int, ...]] = set()
 
-    def listen(self, iteration: int) -> None:
+    def poll_reducer(self, iteration: int) -> None:
         """Record this iteration if the reducer has taken gradient since the last call."""
         wrapper = self.wrapper()
         times = [] if wrapper is None else ddp.ready_times(wrapper)
         if times != self._ready_times:
-            self._ready_times, self.heard_at = times, iteration
+            self._ready_times, self.reduced_in = times, iteration
 
     def unregistered(self, keys: set[int]) -> set[int]:
         """Return the ids of the model's parameters that DDP neither has nor ignores. Each is looked up once."""
@@ -121,7 +124,7 @@ class Replica:
             self.awaited -= received
         return was_awaited
 
-    def blame(self, backward: Backward) -> Lapse | None:
+    def why_unreduced(self, backward: Backward) -> Unreduced | None:
         """Say why a backward was not reduced. Return None for a penalty on the weights, which all ranks agree on."""
         wrapper = self.wrapper()
         used = [item for item in self.forwards if item.was_used] or [item for item in self.forwards if item.is_new]
@@ -129,10 +132,10 @@ class Replica:
             return None
         forward = next((item for item in reversed(used) if item.cause is not Cause.USED_UP), used[-1])
         if forward.cause is Cause.BYPASS:
-            return Lapse(Cause.BYPASS, forward.place, backward)
+            return Unreduced(Cause.BYPASS, forward.place, backward)
         if any(owner is wrapper and call.f_code.co_name == "forward" for call, owner in _running_methods(self)):
-            return Lapse(Cause.INSIDE_FORWARD, backward.place, backward)
-        return Lapse(forward.cause, forward.place if forward.cause is Cause.NO_SYNC else backward.place, backward)
+            return Unreduced(Cause.INSIDE_FORWARD, backward.place, backward)
+        return Unreduced(forward.cause, forward.place if forward.cause is Cause.NO_SYNC else backward.place, backward)
 
     def collectives_so_far(self) -> int:
         wrapper = self.wrapper()
@@ -158,7 +161,7 @@ class Replicas:
         self._numbers_in_backward = 0
         self._is_in_step: Callable[[], bool] = lambda: False  # whether a step on unreduced gradient is running
 
-    def meet(self, wrapper: ddp.Wrapper, is_new: bool = True) -> None:
+    def add(self, wrapper: ddp.Wrapper, is_new: bool = True) -> None:
         key = id(wrapper)
         if key not in self.known and wrapper.process_group.size() > 1:
             self.known[key] = Replica(wrapper, here() if is_new else None, lambda _: self.known.pop(key, None))
@@ -270,3 +273,60 @@ def _is_in_method_on_data(replica: Replica) -> bool:
         arguments = map(locals_of(frame).get, frame.f_code.co_varnames[1 : frame.f_code.co_argcount])
         return any(issubclass(type(it), Tensor) and id(it) not in replica.registration.names for it in arguments)
     return False
+
+
+class ReductionWrappers:
+    """This class wraps DDP's reducers and the program's collectives, each only while `Replicas` needs them."""
+
+    def __init__(
+        self,
+        replicas: Replicas,
+        collectives: Collectives,
+        watch_saves: Callable[[Replacements, Callable[[Any], None]], None],
+    ) -> None:
+        self._replicas = replicas
+        self._collectives = collectives
+        self._watch_saves = watch_saves
+        self._run, self._window = Replacements(), Replacements()  # each is live while the run, or the window, lasts
+        self._run.live = self._window.live = False
+        self._installed: dict[Callable[[Replacements], None], Replacements] = {}
+        replicas.on_change = self._switch
+
+    def install(self, replacements: Replacements) -> None:
+        """Notice DDP wrappers for the whole run. One may be made at any time, and local SGD may average late."""
+        replacements.after_restoring(self._switch)
+        self._run = replacements
+        ddp.wrap_set_up(replacements, functools.partial(_as_ours, self._replicas.add))
+        for wrapper in ddp.existing_wrappers():
+            self._replicas.add(wrapper, is_new=False)
+
+    def install_while_watching(self, replacements: Replacements) -> None:
+        replacements.after_restoring(self._switch)
+        self._replicas.begin_window()
+        self._window = replacements
+        self._switch()
+
+    def _switch(self) -> None:
+        wanted: dict[Callable[[Replacements], None], object] = {
+            self._follow_forwards: self._run.live and self._window.live and self._replicas.known,
+            self._follow_collectives: self._run.live and self._replicas.suspects,
+        }
+        for install, is_wanted in wanted.items():
+            installed = self._installed.get(install)
+            if is_wanted and installed is None:
+                install(self._installed.setdefault(install, Replacements()))
+            elif installed is not None and not is_wanted:
+                installed.restore()
+                self._installed.pop(install, None)
+
+    def _follow_forwards(self, replacements: Replacements) -> None:
+        self._watch_saves(replacements, self._replicas.note_save)
+        ddp.wrap_reducers(replacements, functools.partial(_as_ours, self._replicas.note_prepared))
+
+    def _follow_collectives(self, replacements: Replacements) -> None:
+        self._collectives.listen(replacements, functools.partial(_as_ours, self._replicas.note_collective))
+
+
+def _as_ours(handler: Callable[[Any], None], argument: Any) -> None:
+    with our_code():
+        handler(argument)

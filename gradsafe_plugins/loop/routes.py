@@ -11,10 +11,9 @@ from typing import Callable, Iterator
 from torch import Tensor
 
 from gradsafe_plugins._torch.engine import Node, is_accumulator
-from gradsafe_plugins.loop.events import Backward
+from gradsafe_plugins.loop.events import Backward, OptimizerInfo
 from gradsafe_plugins.loop.gradients import Gradients
 from gradsafe_plugins.loop.graph import children, leaf_of, roots_of, walk
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.loop.origins import Origins
 
 # These nodes only prepare a weight for use: they are views, casts and normalisations.

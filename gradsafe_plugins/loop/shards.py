@@ -34,8 +34,7 @@ from gradsafe_plugins._torch.tensors import (
     storage_key,
     without_overrides,
 )
-from gradsafe_plugins.loop.events import Read, Write, next_serial
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.events import OptimizerInfo, Read, Write, next_serial
 from gradsafe_plugins.loop.running import Running
 from gradsafe_plugins.source.places import Place, line_of
 
@@ -85,7 +84,7 @@ class Shards:
         self._entries[info] = list(map(_Entry, sharding.weights))
         self.is_in_use = self._is_outdated = True
 
-    def meet(self, module: Module) -> None:
+    def note_module(self, module: Module) -> None:
         """Follow the weights that an engine has gathered for a module, even if no optimizer has stepped them."""
         if id(module) in self._modules:
             return
@@ -160,7 +159,7 @@ class Shards:
             if is_own or update.serial <= read.serial or self._is_ignored(update.write):
                 continue
             if update.write.step is not None:
-                read.write, read.loss = update.write, LOST_SHARDED
+                read.write, read.stop_reason = update.write, LOST_SHARDED
                 self._running.forbid_repairs(_BESIDE)
                 self._running.report(read)
                 return True

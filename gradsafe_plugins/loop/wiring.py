@@ -14,10 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.devices import FLOATS, is_capturing
-from gradsafe_plugins._torch.equality import same_values
-from gradsafe_plugins._torch.tensors import PLAIN_TYPES, is_backed, storage_key, unobserved, version_of
+from gradsafe_plugins._torch.tensors import PLAIN_TYPES, is_backed, same_values, storage_key, unobserved, version_of
+from gradsafe_plugins.loop.events import OptimizerInfo
 from gradsafe_plugins.loop.gradients import Gradients
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.source.module_tree import parameter_in
 from gradsafe_plugins.source.places import Place, here
 from gradsafe_plugins.source.reach import held_closely

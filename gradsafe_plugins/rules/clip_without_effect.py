@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradsafe_plugins._torch.tensors import sorted_shapes
-from gradsafe_plugins.loop.events import Clip
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.events import Clip, OptimizerInfo
 from gradsafe_plugins.rules.orders import MOVED, position_of
 from gradsafe_plugins.rules.rule import Fault, Faults, Order, Rule, RunState, Step
 
@@ -30,7 +29,7 @@ class ClipWithoutEffect(Rule):
     """This rule looks only at clips whose line has never had new gradient to clip."""
 
     def before_step(self, step: Step, now: RunState) -> Faults:
-        optimizer, idle = step.optimizer, self.loop.clips.idle
+        optimizer, idle = step.optimizer, self.loop.clips.without_effect
         fresh = optimizer.fresh_backwards() if idle else None
         if not fresh or any(clip.serial > optimizer.used_at and clip.limit != float("inf") for clip in optimizer.clips):
             return

@@ -6,9 +6,8 @@ from operator import attrgetter
 from weakref import WeakKeyDictionary
 
 from gradsafe_plugins._torch.tensors import version_of
-from gradsafe_plugins.loop.events import Clip
+from gradsafe_plugins.loop.events import Clip, OptimizerInfo
 from gradsafe_plugins.loop.grad_uses import is_grad_mentioned, reaches_an_input
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.rules.orders import MOVED, cleared_after_steps, position_of
 from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState, Step
 from gradsafe_plugins.source.places import line_of

@@ -8,7 +8,7 @@ from itertools import permutations
 from typing import Iterable, Iterator, NamedTuple
 from weakref import WeakKeyDictionary
 
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.events import OptimizerInfo
 from gradsafe_plugins.loop.routes import Route
 from gradsafe_plugins.rules.orders import inputs_note, position_of
 from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState, Step

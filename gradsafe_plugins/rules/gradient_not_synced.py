@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Iterator
 
-from gradsafe_plugins.loop.optimizers import Gradient
+from gradsafe_plugins.loop.events import Gradient
 from gradsafe_plugins.loop.registration import full_name, largest_parts, parameters_held
-from gradsafe_plugins.loop.replicas import Cause, Lapse, Replica
+from gradsafe_plugins.loop.replicas import Cause, Replica, Unreduced
 from gradsafe_plugins.report.phrases import location
 from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Rule, RunState, Step, listed
 from gradsafe_plugins.source.places import frames_of, line_of
@@ -72,7 +72,7 @@ class GradientNotSynced(Rule):
     """
 
     def setup(self) -> None:
-        self._lapses: dict[int, tuple[Replica, Lapse]] = {}  # by id of a parameter: why DDP last failed to average it
+        self._lapses: dict[int, tuple[Replica, Unreduced]] = {}  # why DDP last missed each parameter, by its id
         self._reduced_at: dict[int, int] = {}  # by id of a parameter: the serial of the last backward that averaged it
         self._cases: dict[object, _Case] = {}
         self._checked_iteration = 0
@@ -95,7 +95,7 @@ class GradientNotSynced(Rule):
             self._reduced_at[key] = backward.serial
         for replica in replicas:
             unreduced = (replica.parameters & received) - reduced
-            if unreduced and not replica.is_settled and (lapse := replica.blame(backward)):
+            if unreduced and not replica.is_settled and (lapse := replica.why_unreduced(backward)):
                 self._lapses.update(dict.fromkeys(unreduced, (replica, lapse)))
             replica.forget_used_forwards()
 
@@ -106,7 +106,7 @@ class GradientNotSynced(Rule):
             self._checked_iteration = step.iteration
         if not (now.checks_fully or self.replicas.suspects or step.iteration == self._checked_iteration):
             return ()
-        applied: dict[Replica, tuple[Lapse, list[Gradient]]] = {}
+        applied: dict[Replica, tuple[Unreduced, list[Gradient]]] = {}
         for gradient in step.optimizer.gradients if self._lapses and now.checks_fully else ():
             found = self._lapses.get(id(gradient.parameter))
             if found and not found[0].is_settled and found[1].backward in gradient.fresh_for(step.optimizer):
@@ -114,20 +114,20 @@ class GradientNotSynced(Rule):
         applied = {**dict(self._unknown_to_ddp(step)), **applied}
         return [fault for replica, what in applied.items() for fault in self._decide(step, replica, *what)]
 
-    def _unknown_to_ddp(self, step: Step) -> Iterator[tuple[Replica, tuple[Lapse, list[Gradient]]]]:
+    def _unknown_to_ddp(self, step: Step) -> Iterator[tuple[Replica, tuple[Unreduced, list[Gradient]]]]:
         """Find the stepped parameters that no working reducer has, whatever the forward was."""
         replicas = list(self.replicas.known.values())
         keys = {id(gradient.parameter) for gradient in step.optimizer.gradients}
         for replica in replicas:
-            replica.listen(step.iteration)
-            if step.iteration - replica.heard_at <= _MAX_SILENCE:
+            replica.poll_reducer(step.iteration)
+            if step.iteration - replica.reduced_in <= _MAX_SILENCE:
                 keys -= replica.parameters
         # Gradient that was assigned by hand may have been averaged on its way.
         fresh = {key: self.gradients.by_parameter[key].fresh_for(step.optimizer) for key in keys}
         latest = {key: backwards[-1] for key, backwards in fresh.items() if backwards and backwards[-1].place}
         for replica in replicas if latest and step.optimizer.sharding is None else ():
             lost = replica.unregistered(set(latest).difference(*(other.parameters for other in replicas)))
-            if replica.heard_at != step.iteration:  # one rank may train a probe in a loop of its own
+            if replica.reduced_in != step.iteration:  # one rank may train a probe in a loop of its own
                 lost = {key for key in lost if latest[key].identity in replica.served}
             cause = Cause.UNFROZEN if lost <= replica.registration.names.keys() else Cause.ADDED
             if not lost and all(case.cause is Cause.SILENT for case in self._cases.values() if case.replica is replica):
@@ -136,9 +136,9 @@ class GradientNotSynced(Rule):
             if lost and not replica.is_settled:
                 gradients = [item for item in step.optimizer.gradients if id(item.parameter) in lost]
                 culprit = None if cause is Cause.SILENT else replica.place
-                yield replica, (Lapse(cause, culprit, latest[id(gradients[0].parameter)]), gradients)
+                yield replica, (Unreduced(cause, culprit, latest[id(gradients[0].parameter)]), gradients)
 
-    def _decide(self, step: Step, replica: Replica, lapse: Lapse, gradients: list[Gradient]) -> Faults:
+    def _decide(self, step: Step, replica: Replica, lapse: Unreduced, gradients: list[Gradient]) -> Faults:
         """Take note of a step on unaveraged gradient, and yield its fault if that need not wait for the exit."""
         self.replicas.note_step(step)
         replica.measure(gradient.parameter for gradient in gradients)
@@ -162,7 +162,7 @@ class GradientNotSynced(Rule):
         serial = self._reduced_at.get(id(gradient.parameter))
         return any(contribution.serial == serial for contribution in gradient.fresh_for(step.optimizer))
 
-    def _fault(self, step: Step, replica: Replica, lapse: Lapse, gradients: list[Gradient]) -> Fault:
+    def _fault(self, step: Step, replica: Replica, lapse: Unreduced, gradients: list[Gradient]) -> Fault:
         cause, advice = _TEXTS[lapse.cause]
         wrapper = replica.wrapper()
         if wrapper is not None and "{parts}" in cause:
@@ -181,4 +181,4 @@ class GradientNotSynced(Rule):
 
 def _was_missed(backward: Backward, replica: Replica) -> bool:
     """Return whether the reducer got nothing from this backward, although it once averaged one from the same line."""
-    return backward.identity in replica.served and backward.iteration - replica.heard_at > _MAX_SILENCE
+    return backward.identity in replica.served and backward.iteration - replica.reduced_in > _MAX_SILENCE

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from gradsafe_plugins._python.heap import instances_of, locals_of
 from gradsafe_plugins._torch.modules import own_parameters, parameters_in
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.events import OptimizerInfo
 from gradsafe_plugins.rules.cut_graphs import CUT_TEXTS, cuts_to_report, leading_to, other_lines
 from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Rule, RunState, Step, listed
 from gradsafe_plugins.rules.torch_errors import find_error

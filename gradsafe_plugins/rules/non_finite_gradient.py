@@ -11,9 +11,9 @@ import weakref
 from contextlib import suppress
 from typing import NamedTuple, Sequence
 
+from gradsafe_plugins._torch.collectives import default_group
 from gradsafe_plugins._torch.devices import Numbers, are_finite, extremes_of
-from gradsafe_plugins._torch.process_groups import default_group
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.events import OptimizerInfo
 from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Rule, RunState, Step
 from gradsafe_plugins.source.module_tree import ModuleTree
 from gradsafe_plugins.source.places import Place

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gradsafe_plugins._torch.tensors import version_of
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.events import OptimizerInfo
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.events import OptimizerInfo
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.rule import Order
 from gradsafe_plugins.source.places import NOWHERE, Place

@@ -25,7 +25,7 @@ def reads_by_line(backward: Backward, by_steps: bool) -> list[tuple[Write, list[
 
 def reason_to_stop(reads: list[Read]) -> str:
     """Return why one of these reads cannot be repaired, or "" if all can."""
-    return next((read.loss for read in reads if read.loss), "")
+    return next((read.stop_reason for read in reads if read.stop_reason), "")
 
 
 def with_reads(fault: Fault, reads: list[Read]) -> Fault:

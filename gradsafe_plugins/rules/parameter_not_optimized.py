@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradsafe_plugins._python.heap import instances_of
+from gradsafe_plugins.loop.events import OptimizerInfo
 from gradsafe_plugins.loop.graph import leaves_in, roots_of
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.loop.wiring import sounds_fixed, stamp_of
 from gradsafe_plugins.rules.rule import Backward, Faults, Rule, RunState, Step
 from gradsafe_plugins.rules.untrained_parameters import MAX_SEARCHES, Case, still_untrained

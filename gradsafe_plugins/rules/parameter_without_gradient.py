@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, function_of, is_torchs
+from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node, function_of, is_from_torch
 from gradsafe_plugins._torch.modules import children_of, own_parameters, parameters_in
+from gradsafe_plugins.loop.events import OptimizerInfo
 from gradsafe_plugins.loop.graph import leaf_of, nodes_in, roots_of, walk
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.loop.wiring import sounds_fixed
 from gradsafe_plugins.report.roots import is_installed
 from gradsafe_plugins.rules.rule import Backward, Faults, Rule, RunState, Step
@@ -79,7 +79,7 @@ class ParameterWithoutGradient(Rule):
             if isinstance(node, FUNCTION_NODE):
                 leaves = (leaf for leaf in map(leaf_of, nodes_in([node], seen)) if leaf is not None)
                 keys = [id(leaf) for leaf in leaves if id(leaf) in waiting and leaf.grad is None]
-                if keys and not is_torchs(function := function_of(node)):
+                if keys and not is_from_torch(function := function_of(node)):
                     applied = self.loop.origins.read_at(node)
                     place = applied.place if applied else first_line_of(function.backward)
                     texts = _RETURNS_NONE[0].format(function.__name__), _RETURNS_NONE[1]

@@ -24,9 +24,8 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Iterable, List, NamedTuple, Sequence
 
 from gradsafe_plugins.explanations import SEVERITIES
-from gradsafe_plugins.loop.events import Backward, Read, Step
+from gradsafe_plugins.loop.events import Backward, OptimizerInfo, Read, Step
 from gradsafe_plugins.loop.loop import Loop
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.loop.replicas import Replicas
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.source.places import Place

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 from gradsafe_plugins._torch.devices import is_inside_autocast
 from gradsafe_plugins._torch.engine import Node, is_accumulator
 from gradsafe_plugins._torch.sequence_numbers import next_number, number_of
+from gradsafe_plugins.loop.events import OptimizerInfo
 from gradsafe_plugins.loop.graph import children, leaf_of, nodes_in, roots_of
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.rules.orders import position_of
 from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState, Step
 

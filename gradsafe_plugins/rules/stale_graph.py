@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from gradsafe_plugins.loop.events import Backward, Read, Step
+from gradsafe_plugins.loop.events import Backward, OptimizerInfo, Read, Step
 from gradsafe_plugins.loop.graph import leaf_of, roots_of, walk
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
-from gradsafe_plugins.loop.origins import FREED_ERROR, CarrierNames, OldGraph
+from gradsafe_plugins.loop.origins import FREED_ERROR, OldGraph, VariableNames
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.orders import position_of
 from gradsafe_plugins.rules.rule import Fault, Faults, Order, Rule, RunState, listed
@@ -35,7 +34,7 @@ class StaleGraph(Rule):
 
     def setup(self) -> None:
         self._saw_stale_gradient = False
-        self._carriers: WeakKeyDictionary[Backward, CarrierNames] = WeakKeyDictionary()
+        self._carriers: WeakKeyDictionary[Backward, VariableNames] = WeakKeyDictionary()
 
     def after_backward(self, backward: Backward, now: RunState) -> Faults:
         """Decide now if the run stops at this backward. Otherwise, wait for a step to show who applies the gradient."""
@@ -44,8 +43,8 @@ class StaleGraph(Rule):
             old = self.loop.origins.old_graph(backward)
             return [self._freed(backward, old, now)] if old.is_stale else ()
         if backward.stale and now.checks_order:
-            self._carriers[backward] = self.loop.origins.carriers(backward)
-        is_lost = any(read.loss for read in backward.reads)
+            self._carriers[backward] = self.loop.origins.variables_keeping(backward)
+        is_lost = any(read.stop_reason for read in backward.reads)
         if is_lost and not backward.reasons_to_stop:  # it could not finish
             return self._after_failed_repair(backward)
         stops_now = is_lost or now.on_violation == "raise" or now.anomaly_on
@@ -81,7 +80,7 @@ class StaleGraph(Rule):
         return order
 
     def _freed(self, backward: Backward, old: OldGraph, now: RunState) -> Fault:
-        carriers = self.loop.origins.carriers(backward, old.freed_by)
+        carriers = self.loop.origins.variables_keeping(backward, old.freed_by)
         advice, note = _ADVICE, _detached(carriers)
         if old.entrances:
             advice = (_IF_REMADE if old.is_remade else _IF_MADE_ONCE).format(_named(carriers) or "that value")
@@ -93,7 +92,7 @@ class StaleGraph(Rule):
 
     def _after_failed_repair(self, backward: Backward) -> list[Fault]:
         """Return a fault if all the weights in this unfinished backward belong to the optimizer that stepped."""
-        reads = [read for read in backward.reads if read.loss and read.write and read.write.step]
+        reads = [read for read in backward.reads if read.stop_reason and read.write and read.write.step]
         stepped = {read.write.step.optimizer for read in reads if read.write and read.write.step}
         if len(stepped) != 1:
             return []
@@ -127,13 +126,13 @@ def _is_stale_for_all(backward: Backward) -> bool:
     return {info for _, optimizers in backward.stale.values() for info in optimizers}.issuperset(backward.receivers)
 
 
-def _named(carriers: CarrierNames, most: int = 3) -> str:
+def _named(carriers: VariableNames, most: int = 3) -> str:
     return " or ".join(listed(group, most) for group in carriers)
 
 
-def _carried_by(carriers: CarrierNames) -> str:
+def _carried_by(carriers: VariableNames) -> str:
     return f"; {_named(carriers)} carried it into this iteration" if carriers else ""
 
 
-def _detached(carriers: CarrierNames) -> str:
+def _detached(carriers: VariableNames) -> str:
     return f"with {_named(carriers, most=2)} detached first" if carriers else ""

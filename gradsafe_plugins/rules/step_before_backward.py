@@ -7,8 +7,8 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from gradsafe_plugins._torch.saved_tensors import saves_tensors
+from gradsafe_plugins.loop.events import OptimizerInfo
 from gradsafe_plugins.loop.graph import children, leaf_of, nodes_in, roots_of
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.loop.routes import Route
 from gradsafe_plugins.loop.shards import LOST_SHARDED
 from gradsafe_plugins.rules.orders import MOVED, EventEntry, inputs_note

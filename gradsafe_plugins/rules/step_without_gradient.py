@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from gradsafe_plugins._torch.devices import is_all_zero
-from gradsafe_plugins.loop.optimizers import Gradient, OptimizerInfo
+from gradsafe_plugins.loop.events import Gradient, OptimizerInfo
 from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.orders import MOVED, position_of
 from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState, Step

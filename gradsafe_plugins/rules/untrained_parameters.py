@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Collection
 
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.events import OptimizerInfo
 from gradsafe_plugins.loop.wiring import Unmoved, Wiring
 from gradsafe_plugins.report.phrases import counted
 from gradsafe_plugins.rules.rule import Fault, Faults, Rule, listed

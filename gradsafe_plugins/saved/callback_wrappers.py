@@ -18,7 +18,7 @@ from torch import Tensor
 from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import engine
 from gradsafe_plugins._torch.compilers import call_after, in_dynamo, is_traced
-from gradsafe_plugins._torch.hooks import function_behind, is_checkpoints
+from gradsafe_plugins._torch.hooks import function_behind, is_checkpoint_code
 from gradsafe_plugins._torch.sharding import DEEPSPEED_HOOKS, module_being_hooked
 from gradsafe_plugins._torch.tensors import hooks_of, post_accumulate_hooks_of, storage_key
 from gradsafe_plugins.errors import our_code, raise_as_ours
@@ -174,7 +174,7 @@ class CallbackWrappers:
         with our_code():
             module = module_being_hooked(function_behind(code))
             if module is not None:
-                self._loop.shards.meet(module)
+                self._loop.shards.note_module(module)
         return True
 
     def _on_function(self, ctx: Any) -> None:
@@ -198,7 +198,7 @@ class CallbackWrappers:
             raise_as_ours(error)
 
     def _callback_for(self, ctx: Any, function: Any, is_new: bool) -> Callback | None:
-        if self._calls.knows_checkpoints and is_checkpoints(function):
+        if self._calls.knows_checkpoints and is_checkpoint_code(function):
             return self._calls.add(Kind.CHECKPOINT, self._callbacks.place(SAVE_DEPTH), (), ctx)
         recomputes = _recomputes(function)
         if is_new and self._holds_nothing.setdefault(function, not recomputes and _holds_nothing(function)):
@@ -209,7 +209,7 @@ class CallbackWrappers:
         """Follow a Function's forward if checksums are on, if it is new, or if it keeps tensors or recomputes."""
         is_compared = callback is not None and callback.recomputes and self._calls.values.is_on
         is_wanted = self._saves.checksums.is_on or self._keeps_tensors.get(function, True)
-        if is_compared or (is_wanted and not engine.is_torchs(function)):
+        if is_compared or (is_wanted and not engine.is_from_torch(function)):
             self._keeps_tensors.setdefault(function, False)
             self._callbacks.thread.starting = ctx
             engine.intercept_once(function, "forward", functools.partial(self._run_forward, function))
@@ -222,7 +222,7 @@ class CallbackWrappers:
             return forward(*args, **kwargs)
         with our_code():
             name, callback = f"{function.__name__}.forward", self._of_contexts.get(id(ctx), _UNKNOWN)[0]
-            inputs = [] if engine.is_torchs(function) else tensors_among(args)
+            inputs = [] if engine.is_from_torch(function) else tensors_among(args)
             finish = checksums.suspect(inputs, lambda: Write(name, self._callbacks.place(MAX_STACK)))
         is_compared = callback and callback.recomputes and self._calls.values.is_on and any(ctx.needs_input_grad)
         returns = Returns(code_of(forward), self._callbacks.thread.calls) if is_compared else None
@@ -293,7 +293,7 @@ class CallbackWrappers:
                 return apply(ctx, *gradients)
             callback = self._callbacks.add(Kind.FUNCTION, self._place(function.backward))
             callback.retire()  # nothing was logged for it
-        is_torchs = engine.is_torchs(function)
+        is_torchs = engine.is_from_torch(function)
         attributes = vars(ctx)
         call = self._calls.begin(callback, sys._getframe(), attributes.values, None if is_torchs else function)
         call.copies_of_leaves += copies
@@ -345,7 +345,7 @@ class CallbackWrappers:
 
 
 def _holds_nothing(function: Any) -> bool:
-    return engine.is_torchs(function) or storages_held(backwards_of(function)) == set()
+    return engine.is_from_torch(function) or storages_held(backwards_of(function)) == set()
 
 
 def _recomputes(function: Any) -> bool:

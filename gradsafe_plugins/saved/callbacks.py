@@ -38,8 +38,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsafe_plugins._torch.engine import Node, sequence_number, sequence_number_of
-from gradsafe_plugins._torch.equality import same_values
-from gradsafe_plugins._torch.tensors import WeakStorage, base_of, identity_of, storage_key
+from gradsafe_plugins._torch.tensors import WeakStorage, base_of, identity_of, same_values, storage_key
 from gradsafe_plugins.loop.events import Write, next_serial
 from gradsafe_plugins.loop.graph import MAX_NODES
 from gradsafe_plugins.saved.copies import Copy

@@ -103,7 +103,7 @@ class Calls:
                 compared.append(Comparison(Checksum(old, callback.place), new))
         if compared:
             backward.comparisons += compared
-            backward.judges.append(functools.partial(self._judge_sums, callback, compared))
+            backward.final_checks.append(functools.partial(self._judge_sums, callback, compared))
 
     def _judge_sums(self, callback: Callback, compared: list[Comparison], backward: Backward) -> None:
         if any(comparison.change > rounding_of(comparison.sums) for comparison in compared):

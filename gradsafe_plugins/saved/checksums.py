@@ -31,7 +31,7 @@ from gradsafe_plugins._torch.tensors import (
     geometry,
     is_shared_with_processes,
     memory_keys,
-    stand_in,
+    meta_like,
     storage_key,
 )
 from gradsafe_plugins.loop.events import UNKNOWN_WRITE, Backward, Read, Write
@@ -56,11 +56,13 @@ class Comparison:
         self.node_type = node_type  # the node that unpacked the tensor
         self.change = 0.0  # known after the backward; NaN if the two cannot be compared
 
-    def read(self, write: Write | None, loss: str) -> Read:
+    def read(self, write: Write | None, reason: str) -> Read:
         layout, checksum = self.sums[0][0], self.checksum
         name = self.node_type.__name__ if self.node_type else None
         tensor = describe_as(layout.dtype, layout.shape)
-        return Read(checksum.place, checksum.serial, tensor, write, versionless=True, loss=loss, operation=name)
+        return Read(
+            checksum.place, checksum.serial, tensor, write, versionless=True, stop_reason=reason, operation=name
+        )
 
 
 class Checksums:
@@ -96,7 +98,7 @@ class Checksums:
             backward.comparisons.append(comparison := Comparison(checksum, sums, None if node is None else type(node)))
             backward.unpacked.append(comparison)
             if current_node is None:
-                self._unattributed.append((comparison, stand_in(values)))
+                self._unattributed.append((comparison, meta_like(values)))
 
     def attribute(self, node: Node) -> None:
         """Assign the latest comparisons to `node`, which has just run."""
@@ -158,7 +160,7 @@ class Checksums:
         for comparison in backward.unpacked if found else ():
             if comparison.change:
                 self._judge_unpacked(backward, comparison)
-        for judge in backward.judges:
+        for judge in backward.final_checks:
             judge(backward)
 
     def _judge_unpacked(self, backward: Backward, comparison: Comparison) -> None:

@@ -12,7 +12,7 @@ from typing import Callable
 import torch
 from torch import Tensor
 
-from gradsafe_plugins._torch.devices import Origin, is_capturing, is_out_of_memory, moved
+from gradsafe_plugins._torch.devices import CopyStream, is_capturing, is_out_of_memory, moved
 from gradsafe_plugins._torch.tensors import PLAIN_TYPES, copy_unwrapped, is_ordinary, parts_of, span_of, unobserved
 
 NO_ROOM = "some saved tensors were not copied, for lack of room (see max_copy_mb)"
@@ -28,7 +28,7 @@ class Copy:
         self._tally = tally
         tally[self.is_on_host] += size
         self._values = values
-        self._origin = Origin(source.device)
+        self._origin = CopyStream(source.device)
         self._strides = source.stride() if is_ordinary(source) and source.stride() != values.stride() else None
 
     def __del__(self) -> None:

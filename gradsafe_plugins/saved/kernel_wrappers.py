@@ -17,8 +17,8 @@ from torch import Tensor
 from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch.collectives import Collective
 from gradsafe_plugins._torch.compilers import is_compiling, is_traced, script_classes
-from gradsafe_plugins._torch.entry_points import COLLECTIVE, TRITON, launched
-from gradsafe_plugins._torch.sharding import is_engines
+from gradsafe_plugins._torch.entry_points import COLLECTIVE, TRITON, kernel_launch
+from gradsafe_plugins._torch.sharding import is_sharding_code
 from gradsafe_plugins._torch.tensors import storage_key, version_of
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.events import Write
@@ -56,19 +56,19 @@ class KernelWrappers:
 
     def _before_collective(self, collective: Collective) -> None:
         targets = collective.written()
-        if targets and not is_engines(collective.caller()):
+        if targets and not is_sharding_code(collective.caller()):
             unfinished = self._calls.callbacks.thread.unfinished
             if unfinished is not None:  # a Function may save a target before its values have arrived
                 unfinished += map(storage_key, targets)
             with our_code():
                 for target in targets if self._writes.graph_waits() else ():
-                    self._writes.protect(target, launched(COLLECTIVE))
+                    self._writes.protect(target, kernel_launch(COLLECTIVE))
 
     def _run_triton(self, run: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("warmup") and self._writes.graph_waits():
             with our_code():
                 for target in _stored_to(kernel, {**dict(zip(kernel.arg_names, args)), **kwargs}):
-                    self._writes.protect(target, launched(TRITON))
+                    self._writes.protect(target, kernel_launch(TRITON))
         return run(kernel, *args, **kwargs)
 
     def _writes_in_place(self, script: Any) -> bool:

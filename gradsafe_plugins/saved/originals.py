@@ -18,9 +18,9 @@ from gradsafe_plugins._torch.engine import Node, current_node
 from gradsafe_plugins._torch.tensors import (
     PLAIN_TYPES,
     base_of,
+    dereference,
     memory_keys,
-    revived,
-    stand_in,
+    meta_like,
     storage_key,
     version_of,
 )
@@ -95,7 +95,7 @@ class Originals:
                 entry = pack(saved.original if isinstance(saved.original, Tensor) else saved.tensor.detach())
             if version_of(saved.tensor) != version:
                 raise RuntimeError(saved_tensors.PACK_WRITES_ERROR)
-            saved.redirect, saved.tensor = functools.partial(unpack, entry), stand_in(saved.tensor)
+            saved.redirect, saved.tensor = functools.partial(unpack, entry), meta_like(saved.tensor)
             saved.version, saved.ignored_by_backward = version_of(saved.tensor), True
             saved.original = saved.checksum = None
             saved.set_damage(None)
@@ -140,7 +140,7 @@ class Originals:
                 return original  # type: ignore[no-any-return]
             self._hand_out_copy(tensor, original, saved)
             return tensor
-        own = revived(saved.own) if saved.own and is_live else None
+        own = dereference(saved.own) if saved.own and is_live else None
         if own is not None and own.grad_fn is not node:  # autograd makes a node's outputs anew
             return own
         original = original if own is None else vars(own)

@@ -26,16 +26,16 @@ from torch import Tensor
 
 from gradsafe_plugins._torch.compilers import in_dynamo
 from gradsafe_plugins._torch.entry_points import REBINDING
-from gradsafe_plugins._torch.equality import same_values
-from gradsafe_plugins._torch.hooks import Pair, Probe, is_checkpoints
+from gradsafe_plugins._torch.hooks import Pair, Probe, is_checkpoint_code
 from gradsafe_plugins._torch.sums import sums_of
 from gradsafe_plugins._torch.tensors import (
     PLAIN_TYPES,
     WeakStorage,
     has_memory,
     identity_of,
-    storage_holders,
+    same_values,
     storage_key,
+    use_count_of,
 )
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.saved.callbacks import Call, Callback, Kind
@@ -50,7 +50,7 @@ _SEARCH_DEPTH = 3
 def compose(calls: Calls, theirs: Pair) -> OtherHooks:
     """Return the object whose pair, `ours`, stands in for their pair of hooks."""
     calls.has_met_hooks = True
-    if not (calls.knows_checkpoints and is_checkpoints(theirs[0])):
+    if not (calls.knows_checkpoints and is_checkpoint_code(theirs[0])):
         return _UsersHooks(calls, theirs)
     # The hooks that a checkpoint pushes while it unpacks are those of its recomputation.
     checkpoint, calls.callbacks.thread.unpacking = calls.callbacks.thread.unpacking, None
@@ -92,7 +92,7 @@ class _UsersHooks(OtherHooks):
         record = functools.partial(self.calls.pack_hook.pack_in_detail, tensor, sys._getframe().f_back)
 
         def count_references() -> int:  # in one place, since Python 3.14 counts the call's own on some lines only
-            return sys.getrefcount(tensor) + storage_holders(tensor)
+            return sys.getrefcount(tensor) + use_count_of(tensor)
 
         references = count_references()
         try:

@@ -27,8 +27,8 @@ from gradsafe_plugins._torch.tensors import (
     identity_of,
     may_be_numpy,
     memory_keys,
+    meta_like,
     parameter_behind,
-    stand_in,
     storage_address,
     version_of,
     without_overrides,
@@ -150,7 +150,7 @@ class PackHook:
         before, is_reachable, is_watching = self._last, keep, self.is_watching
         place = self._place(frame) if is_watching or self._watchers or frame is None else None
         if not keep:
-            saved = self._record(stand_in(tensor), place, frame)
+            saved = self._record(meta_like(tensor), place, frame)
             saved.original = None
         elif kind is Tensor or kind is Parameter:
             saved = self._record(tensor, place, frame)

@@ -32,11 +32,11 @@ from gradsafe_plugins._torch.compilers import has_compiled_code
 from gradsafe_plugins._torch.devices import is_capturing
 from gradsafe_plugins._torch.engine import Node, sequence_number
 from gradsafe_plugins._torch.entry_points import BROADCAST
-from gradsafe_plugins._torch.equality import close_values
 from gradsafe_plugins._torch.modules import own_parameters
 from gradsafe_plugins._torch.tensors import (
     DATA,
     base_of,
+    close_values,
     describe,
     identity_of,
     is_ordinary,
@@ -316,9 +316,10 @@ class Recomputations:
                 if not self._loop.is_ignored(write):
                     self._report(call, storage_key(tensor), write, describe(tensor), callback.place, _WRITES_AGAIN)
 
-    def _report(self, call: Call, key: int, write: Write, tensor: str, place: Place, loss: str) -> None:
+    def _report(self, call: Call, key: int, write: Write, tensor: str, place: Place, stop_reason: str) -> None:
         _checks_of(call).reported.add(key)
-        self._loop.running.report(Read(place, call.callback.event, tensor, write, key, loss=f"{call.callback} {loss}"))
+        read = Read(place, call.callback.event, tensor, write, key, stop_reason=f"{call.callback} {stop_reason}")
+        self._loop.running.report(read)
 
 
 def _checks_of(call: Call) -> _Checks:

@@ -206,7 +206,7 @@ class RecomputedValues:
         backward = self._running.current()
         if backward is not None:
             call.compared, call.is_being_compared = {}, True
-            backward.judges.append(functools.partial(self._judge, call, tensors, is_checkpoint))
+            backward.final_checks.append(functools.partial(self._judge, call, tensors, is_checkpoint))
 
     def _judge(self, call: Call, find: Callable[[], list[Recomputed]], is_checkpoint: bool, backward: Backward) -> None:
         tensors = find()

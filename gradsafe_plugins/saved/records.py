@@ -19,14 +19,15 @@ from torch.nn import Parameter
 from gradsafe_plugins._python.heap import is_exactly
 from gradsafe_plugins._torch.devices import is_capturing
 from gradsafe_plugins._torch.engine import FUNCTION_NODE, function_of
-from gradsafe_plugins._torch.equality import close_values, same_values
 from gradsafe_plugins._torch.sums import Sums
 from gradsafe_plugins._torch.tensors import (
+    close_values,
     has_neighbours,
-    holders_of_storage,
     identity_of,
     memory_keys,
+    same_values,
     storage_address,
+    storage_use_count,
     version_of,
 )
 from gradsafe_plugins.loop.events import Write
@@ -58,10 +59,10 @@ class Checksum:
 class Damage:
     """This pairs a write that reached a saved tensor, or may do so, with the copy that was taken before it."""
 
-    def __init__(self, write: Write, copy: Copy | None, loss: str = LOST_NO_ROOM) -> None:
+    def __init__(self, write: Write, copy: Copy | None, stop_reason: str = LOST_NO_ROOM) -> None:
         self.write = write
         self.copy = copy
-        self.loss = "" if copy else loss  # why there is no copy
+        self.stop_reason = "" if copy else stop_reason  # why there is no copy
         self.may_be_late = False  # the copy may have come after a write through NumPy
         self.is_beside: bool | None = None  # whether the writes hit only other parts of the storage
         self.rebound: Tensor | None = None  # the tensor whose `.data` was assigned
@@ -286,7 +287,7 @@ class LiveRecords:
     def may_hold(self, key: int) -> bool:
         """Return quickly whether a record may lie in this storage, which must belong to a live tensor."""
         # A backward's temporaries get the keys of the storages that it has freed, but have no alias.
-        if key in self.new_keys or (key in self.new_alias_keys and holders_of_storage(key) != 1) or self._is_indexing:
+        if key in self.new_keys or (key in self.new_alias_keys and storage_use_count(key) != 1) or self._is_indexing:
             self.index_new()
         if key in self.intact.references and self.intact.newest(key, bool):  # a freed storage leaves its key behind
             return True

@@ -7,8 +7,8 @@ NOTE [ Compiled regions ]
 1. Each graph is read on its way from Dynamo to the backend. If it writes to an input, that write is made known before
    each call, and is then repaired like an eager one.
 2. If it overwrites what it has saved itself, it is traced again so that its backward gets the earlier value
-   (`_torch/retrace.py`). A hook on the region's backward node reports the fault.
-3. If the partitioner saves an input that the graph overwrites, backward gets a copy (`_torch/partition.py`).
+   (`_torch/graph_repairs.py`). A hook on the region's backward node reports the fault.
+3. If the partitioner saves an input that the graph overwrites, backward gets a copy (`_torch/graph_repairs.py`).
 4. Any other graph is compiled once, unchanged. A repaired one is dropped from Dynamo's cache when the checker stops.
 
     @torch.compile
@@ -32,22 +32,20 @@ from typing import Any, Callable, Dict, List, Sequence, Tuple
 from torch import Tensor, nn
 
 from gradsafe_plugins._python.replacements import Replacements
-from gradsafe_plugins._torch import dynamo, graph_ops
+from gradsafe_plugins._torch import dynamo, graph_repairs
 from gradsafe_plugins._torch.compilers import is_traced
 from gradsafe_plugins._torch.dynamo import Compilation
-from gradsafe_plugins._torch.graph_ops import Kept
+from gradsafe_plugins._torch.graph_repairs import GraphFault, Kept, Retrace, SavedInput, wrap_partitioner
 from gradsafe_plugins._torch.graphs import (
     DATA_ATTRIBUTE,
     GraphNode,
+    GraphSummary,
     GraphWrite,
-    Survey,
     leaves,
     name_of,
     stack_of,
-    survey,
+    summarize,
 )
-from gradsafe_plugins._torch.partition import SavedInput, wrap_partitioner
-from gradsafe_plugins._torch.retrace import GraphFault, Retrace
 from gradsafe_plugins._torch.sequence_numbers import next_number
 from gradsafe_plugins._torch.tensors import storage_key
 from gradsafe_plugins.errors import IN_PLACE_ERROR, GradSafeError, our_code
@@ -147,7 +145,7 @@ class RegionWrappers:
     def install(self, replacements: Replacements) -> None:
         if not dynamo.has_compiler():
             return
-        if dynamo.has_unwatched_regions():
+        if dynamo.has_unchecked_code():
             self._saves.on_blind(_EARLIER)
         replacements.after_restoring(self._remove)
         dynamo.wrap_backends(replacements, self._compile)
@@ -166,7 +164,7 @@ class RegionWrappers:
                 self._saves.on_blind(_UNREPORTED)
             return compilation.run()
         try:
-            found = survey(compilation.graph)
+            found = summarize(compilation.graph)
             sources = {write: _source_of_write(write, compilation) for write in found.writes}
         except Exception:
             self._saves.on_blind(_UNREAD)
@@ -208,14 +206,14 @@ class RegionWrappers:
             return self.writes.run_compiled(targets, run) if written else run()
 
         kept: list[Kept] = []
-        since, outer = next_number(), graph_ops.collect_kept(kept)
+        since, outer = next_number(), graph_repairs.collect_kept(kept)
         try:
             result = self.writes.run_compiled(targets, run)
         finally:
-            graph_ops.collect_kept(outer)
+            graph_repairs.collect_kept(outer)
         with our_code():
             faults = [*region.faults, *_spoiled_inputs(region, args, kept)]
-            changed = graph_ops.take_changed() | {each.number for each in kept}
+            changed = graph_repairs.take_changed() | {each.number for each in kept}
             for node in dynamo.nodes_made(since, [result, args]):
                 node.register_hook(functools.partial(_report, faults, changed, caller))
         return result
@@ -236,16 +234,16 @@ class _Compiler:
     def unchanged(self) -> Region:
         return Region(self.compilation.code, self.compilation.run())
 
-    def compile(self, graph: Survey) -> Region:
+    def compile(self, graph: GraphSummary) -> Region:
         region = self._compile(graph)
         reason = _UNSAVED if graph.overwrites_unsaved else _IN_A_BRANCH if graph.writes_in_a_branch else ""
         for fault in region.faults:
-            fault.details.loss = fault.details.loss or reason
+            fault.details.stop_reason = fault.details.stop_reason or reason
         if graph.writes_in_a_branch:
             self.owner.writes.saves.on_blind(_BRANCHES)
         return region
 
-    def _compile(self, graph: Survey) -> Region:
+    def _compile(self, graph: GraphSummary) -> Region:
         if graph.may_hide_a_fault:
             return self._retraced() or self._unchecked()
         try:
@@ -272,7 +270,7 @@ class _Compiler:
         # A write that moves no version is not known to be a fault until it has run.
         faults = [fault for fault in self._faults() if fault.number is None]
         for fault in faults:
-            fault.details.loss = fault.details.loss or _FAILED
+            fault.details.stop_reason = fault.details.stop_reason or _FAILED
         if faults:
             self.owner.repaired.append(self.compilation.code)
             caller = self.owner.loop.running.here()
@@ -309,8 +307,8 @@ class _Compiler:
     def _faults(self) -> list[Fault]:
         faults = []
         for found in self.found:
-            read = Read(NOWHERE, 0, found.tensor, copied_bytes=found.size, loss=found.loss, operation=found.needed_by)
-            read.stock_raises = found.stock_raises or bool(found.loss)
+            read = Read(NOWHERE, 0, found.tensor, copied_bytes=found.size, operation=found.needed_by)
+            read.stop_reason, read.stock_raises = found.stop_reason, found.stock_raises or bool(found.stop_reason)
             culprit = _source_of_write(found.write, self.compilation)
             faults.append(Fault(culprit, _source_of_node(found.victim), read, found.number))
         return faults
@@ -355,7 +353,7 @@ def _report(faults: list[Fault], changed: set[int], caller: Place, *_: Any) -> N
     if is_traced() or not _live:
         return
     with our_code():
-        changed = changed | graph_ops.take_changed()
+        changed = changed | graph_repairs.take_changed()
         for fault in faults:
             if fault.number is None or fault.number in changed:
                 _live[-1].loop.running.report(read := fault.read(caller))

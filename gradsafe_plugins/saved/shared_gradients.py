@@ -143,7 +143,7 @@ class SharedGradients:
             if backward is not None and saved.checksum is not None and sums and node not in graph.done:
                 backward.comparisons.append(comparison := Comparison(saved.checksum, sums, type(node)))
                 write = saved.damage.write if saved.damage else None
-                backward.judges.append(functools.partial(self._judge, comparison, write, graph.done, nodes))
+                backward.final_checks.append(functools.partial(self._judge, comparison, write, graph.done, nodes))
 
     def _judge(
         self, comparison: Comparison, write: Write | None, done: set[Node], nodes: list[Node], backward: Backward

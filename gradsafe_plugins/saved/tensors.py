@@ -31,10 +31,10 @@ from torch import Tensor
 from gradsafe_plugins._torch.compilers import in_dynamo
 from gradsafe_plugins._torch.devices import is_capturing
 from gradsafe_plugins._torch.entry_points import EXPOSURE
-from gradsafe_plugins._torch.equality import same_values
 from gradsafe_plugins._torch.saved_tensors import DETACHED_ERROR
 from gradsafe_plugins._torch.tensors import (
     WeakStorage,
+    dereference,
     describe,
     geometry,
     has_memory,
@@ -42,7 +42,7 @@ from gradsafe_plugins._torch.tensors import (
     may_have_numpy_alias,
     memory_keys,
     overlap,
-    revived,
+    same_values,
     storage_key,
     unobserved,
     version_of,
@@ -81,7 +81,7 @@ class Overwritten(RuntimeError):
 
 def _pytorchs_error(saved: Saved) -> str:
     """Return the text that PyTorch would give, as far as a record knows it."""
-    own = revived(saved.own) if saved.own else None
+    own = dereference(saved.own) if saved.own else None
     maker = f", which is output {own.output_nr} of {own.grad_fn.name()}," if own is not None and own.grad_fn else ""
     # Torch 1 has no name for the types of other devices.
     kind = saved.tensor.type() if saved.tensor.device.type in ("cpu", "cuda") else saved.tensor.dtype
@@ -257,23 +257,23 @@ class SavedTensors(LiveRecords):
             if write.operation == EXPOSURE:
                 self._exposed_victims.add(line_of(saved.place))
             if copy is None:
-                read.loss = damage.loss if damage else LOST_UNSEEN
+                read.stop_reason = damage.stop_reason if damage else LOST_UNSEEN
             else:
                 read.copy, read.copied_bytes = id(copy), copy.size
                 read.copy_may_be_late = damage is not None and damage.may_be_late
         elif damage is not None and copy is None and not write.certain:  # NumPy may have changed it
-            self.loop.running.forbid_repairs(damage.loss, read.key)
+            self.loop.running.forbid_repairs(damage.stop_reason, read.key)
         elif saved.may_be_neighbour and not saved.ignored_by_backward and not (saved.checksum and self.checksums.is_on):
             self.loop.running.forbid_repairs(reason := _MAYBE_NEIGHBOUR.format(where(saved.place)))
             self.on_blind(reason)
         self.loop.running.report(read)
         if read.write is not None and not self.may_repair():
-            read.loss = read.loss or (_NOT_ASKED if stock_raises else "")
+            read.stop_reason = read.stop_reason or (_NOT_ASKED if stock_raises else "")
             return None if stock_raises else live
         if copy is None or (read.write is None and not is_capturing()):  # a Function may go on to write to it
-            if not read.loss and (self.checksums.is_on or self.damaged.references):
+            if not read.stop_reason and (self.checksums.is_on or self.damaged.references):
                 self.checksums.verify(saved, live)
-            return None if read.loss else live
+            return None if read.stop_reason else live
         values = copy.for_backward(private=self.thread.callbacks > 0 or self.thread.collecting is not None)
         self.checksums.verify(saved, values)
         return values

@@ -27,7 +27,7 @@ from gradsafe_plugins._torch import entry_points
 from gradsafe_plugins._torch.compilers import call_before, in_dynamo, is_traced, script_as
 from gradsafe_plugins._torch.dynamo import was_traced
 from gradsafe_plugins._torch.entry_points import FUNCTIONAL_OUT, OUT, EntryPoint
-from gradsafe_plugins._torch.sharding import is_engines
+from gradsafe_plugins._torch.sharding import is_sharding_code
 from gradsafe_plugins._torch.tensors import DATA, geometry, set_data, storage_classes, storage_key, without_overrides
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.loop.gradients import CLEARING_OPERATIONS
@@ -156,7 +156,7 @@ def _wrap_data(replacements: Replacements, writes: Writes) -> None:
             with our_code(), without_overrides():
                 # Not at the tail of `tensor.data += ...`, nor where an engine gathers a weight.
                 is_same = storage_key(tensor) == storage_key(value) and geometry(tensor) == geometry(value)
-                if not is_same and not (value.numel() and is_engines(caller)):
+                if not is_same and not (value.numel() and is_sharding_code(caller)):
                     writes.before_rebind(tensor, value)
         set_data(tensor, value)
 

@@ -22,7 +22,7 @@ from torch.overrides import has_torch_function
 from gradsafe_plugins._torch import entry_points
 from gradsafe_plugins._torch.compilers import in_backend, is_traced
 from gradsafe_plugins._torch.entry_points import EXPOSURE, POINTER, EntryPoint
-from gradsafe_plugins._torch.sharding import is_engines
+from gradsafe_plugins._torch.sharding import is_sharding_code
 from gradsafe_plugins._torch.tensors import (
     FAKE_TYPES,
     PLAIN_TYPES,
@@ -105,7 +105,7 @@ class Writes:
         if self._callbacks.waiting:
             if self.thread.step or self.thread.compiled or entry.operation == "set_":
                 return False
-            if is_engines(sys._getframe(1).f_back):
+            if is_sharding_code(sys._getframe(1).f_back):
                 return False
             with our_code():
                 self._log(target, key, functools.partial(self._describe, entry.operation, target, 1))
@@ -117,7 +117,7 @@ class Writes:
             return None
         try:
             # FSDP and DeepSpeed refill what a graph holds from the shards, so only their writes to those count.
-            is_refill = is_engines(sys._getframe(1).f_back)  # a hook on a device's thread has no caller
+            is_refill = is_sharding_code(sys._getframe(1).f_back)  # a hook on a device's thread has no caller
             if is_refill and (not self._shards.in_graphs or entry.operation == EXPOSURE):
                 return None
             targets = [target for target in entry.targets(args, kwargs) if isinstance(target, Tensor)]
@@ -254,7 +254,7 @@ class Writes:
                     if write.operation == "data":
                         with without_overrides():
                             self.before_rebind(target, target)  # the new data is not made yet
-                    self.before_call(entry_points.announced(write.operation), (target,), {})
+                    self.before_call(entry_points.known_write(write.operation), (target,), {})
             return run()
         finally:
             thread.compiled = before

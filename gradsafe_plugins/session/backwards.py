@@ -77,7 +77,7 @@ class Backwards:
             return self._launch(call)
         except RuntimeError as error:
             for backward in self._running.candidates() if FREED_ERROR in str(error) else ():
-                backward.note_nested_failure(roots_of(call.outputs))
+                backward.failed_roots = backward.failed_roots or roots_of(call.outputs)
             raise
 
     def _begin(self, call: EngineCall, place: Place, identity: object) -> Backward:
@@ -202,11 +202,12 @@ class Backwards:
     def _close(self, backward: Backward, has_failed: bool = False) -> None:
         """Compare the checksums and decide on the repairs, once the engine has returned."""
         # After the window, only a repair is worth a wait for the device.
-        if backward.judges or (backward.comparisons and (self._controller.plan.checksums or backward.faulty_reads)):
+        compares = backward.comparisons and (self._controller.plan.checksums or backward.faulty_reads)
+        if backward.final_checks or compares:
             self._saves.checksums.judge(backward, has_failed)
         if backward.reads:
             backward.drop_unread_statistics()
-            backward.has_lost_values = any(read.loss for read in backward.reads)
+            backward.has_lost_values = any(read.stop_reason for read in backward.reads)
         self.proof.after(backward, self._steps.unknown_step)
         self._leave(backward)
         self._tracker.sweep()
@@ -226,11 +227,11 @@ class Backwards:
         for read, write in faulty:
             if write.operation == EXPOSURE and write.place is None:
                 self._tracker.numpy_writes.suspect(read.place)
-            if is_debugging() and not read.loss:
+            if is_debugging() and not read.stop_reason:
                 lines = read.tensor, where(read.place), where(write.place)
                 debug("repaired %s, saved at %s: %s overwrote it, and nothing else reads its old values", *lines)
         # A read with no storage was repaired by the compiler.
-        repaired = [read for read, _ in faulty if read.key and not read.loss]
+        repaired = [read for read, _ in faulty if read.key and not read.stop_reason]
         if repaired:
             self._controller.note_repairs(repaired)
 
@@ -238,14 +239,14 @@ class Backwards:
         """Raise a better error in place of one that we know more about, which is PyTorch's or ours in its words."""
         if self._controller.phase is Phase.OFF:
             return
-        is_ours = any(read.loss for read in backward.reads)
+        is_ours = any(read.stop_reason for read in backward.reads)
         is_unhooked = not is_ours and IN_PLACE_ERROR in text and OVERWRITTEN_PREFIX not in text
         if is_unhooked and self._controller.can.repair and not self._reporter.ignores_some_write():
-            backward.reads.append(Read(NOWHERE, 0, "", UNKNOWN_WRITE, stock_raises=True, loss=LOST_UNHOOKED))
+            backward.reads.append(Read(NOWHERE, 0, "", UNKNOWN_WRITE, stock_raises=True, stop_reason=LOST_UNHOOKED))
         self._close(backward, has_failed=True)
         backward.failure = "" if is_ours else text
         if FREED_ERROR in text:
             self._controller.find_kept_graphs()
-        if not any(read.loss for read in backward.reads):
+        if not any(read.stop_reason for read in backward.reads):
             backward.reads.clear()  # it is about to be run again, or the error is not ours
         self._policy.after_backward(backward, self._controller.run_state())

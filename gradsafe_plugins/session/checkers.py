@@ -13,7 +13,7 @@ import weakref
 from dataclasses import replace
 from typing import Any, Iterator
 
-from gradsafe_plugins._torch.process_groups import disown_default_group
+from gradsafe_plugins._torch.collectives import disown_default_group
 from gradsafe_plugins._torch.tensors import overrides_restorer
 from gradsafe_plugins.errors import our_code
 from gradsafe_plugins.job.folder import Job

@@ -12,8 +12,7 @@ from torch import Tensor
 from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import clipping, sequence_numbers
 from gradsafe_plugins.errors import our_code
-from gradsafe_plugins.loop.events import Clip, next_serial
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.events import Clip, OptimizerInfo, next_serial
 from gradsafe_plugins.session.controller import Controller
 from gradsafe_plugins.session.steps import Steps
 from gradsafe_plugins.source.places import call_site, here, is_user_frame
@@ -63,7 +62,7 @@ class Clipping:
 
     def _unscale(self, scaler: Any, optimizer: Any) -> list[OptimizerInfo]:
         """Note an unscale by the parameters, since `optimizer` may be a wrapper or share them with another."""
-        self._gradients.meet(optimizer)
+        self._gradients.unwrap(optimizer)
         self._gradients.refresh()
         parameters = (item for group in getattr(optimizer, "param_groups", ()) for item in group["params"])
         owners = self._steps.optimizers_of(parameters)

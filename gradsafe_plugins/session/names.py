@@ -17,8 +17,8 @@ from gradsafe_plugins._torch.entry_points import EXPOSURE
 from gradsafe_plugins._torch.modules import children_of, wrapped_module
 from gradsafe_plugins._torch.optimizers import is_set_up
 from gradsafe_plugins._torch.sharding import own_path
+from gradsafe_plugins.loop.events import OptimizerInfo
 from gradsafe_plugins.loop.gradients import Gradients
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
 from gradsafe_plugins.report.model import Site
 from gradsafe_plugins.session.variables import lasting_names, name_of, program_variables
 from gradsafe_plugins.source.columns import columns_of

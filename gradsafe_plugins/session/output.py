@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 import torch.distributed as distributed
 
-from gradsafe_plugins._torch.process_groups import add_across_ranks, default_group
+from gradsafe_plugins._torch.collectives import add_across_ranks, default_group
 from gradsafe_plugins.job.folder import Job
 from gradsafe_plugins.report.console import log_clear_of_bars, show_if_possible
 from gradsafe_plugins.report.job_files import name_for_process, now, slurm_job, was_restarted

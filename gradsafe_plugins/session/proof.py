@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 
 from gradsafe_plugins._torch.engine import Node, in_forward_mode
-from gradsafe_plugins._torch.extensions import loaded_extension
+from gradsafe_plugins._torch.entry_points import loaded_extension
 from gradsafe_plugins.loop.events import Backward, Read
 from gradsafe_plugins.loop.graph import MAX_NODES, fields_among, nodes_in, roots_of
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK

@@ -8,12 +8,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradsafe_plugins._python.replacements import Replacements
-from gradsafe_plugins._torch import clipping, optimizers, process_groups, self_test
-from gradsafe_plugins._torch.anomaly import switch_on_anomaly_mode
+from gradsafe_plugins._torch import clipping, collectives, optimizers, self_test
 from gradsafe_plugins._torch.compilers import call_before, has_compiled_code
-from gradsafe_plugins._torch.engine import wrap_engine
+from gradsafe_plugins._torch.engine import switch_on_anomaly_mode, wrap_engine
 from gradsafe_plugins.errors import GradSafeError, our_code
-from gradsafe_plugins.loop.reductions import ReductionWrappers
+from gradsafe_plugins.loop.replicas import ReductionWrappers
 from gradsafe_plugins.saved.write_wrappers import wrap_functional_out
 from gradsafe_plugins.session.backwards import Backwards
 from gradsafe_plugins.session.clipping import Clipping
@@ -63,7 +62,7 @@ class Session:
             "stock_flags": self._backwards.proof.has_met_changed_flags,
             "regions": has_compiled_code(),
             "region_repairs": tracker.regions.has_left_one_unchecked,
-            "reductions": process_groups.default_group() is not None or self.reporter.ranks.size is not None,
+            "reductions": collectives.default_group() is not None or self.reporter.ranks.size is not None,
         }
         for spot in self_test.blind_spots(lambda capability: used.get(capability, True)):
             self.reporter.note_blind_spot(spot)
@@ -132,7 +131,7 @@ class Session:
 
     def name_optimizer(self, optimizer: Optimizer, name: str, is_fallback: bool = False) -> None:
         gradients = self._loop.gradients
-        self.reporter.names.name_optimizer(gradients.meet(optimizer) or gradients.info(optimizer), name, is_fallback)
+        self.reporter.names.name_optimizer(gradients.unwrap(optimizer) or gradients.info(optimizer), name, is_fallback)
 
     def name_of(self, optimizer: Optimizer) -> str:
         """Return the name that findings give the optimizer."""
@@ -181,7 +180,7 @@ class Session:
 
     def _wrap_events(self, replacements: Replacements) -> None:
         wrap_engine(replacements, self._backwards.run)
-        process_groups.wrap_default_group(replacements, self.reporter.ranks.count)
+        collectives.wrap_default_group(replacements, self.reporter.ranks.count)
         optimizers.wrap_steps(replacements, self._steps.run, self._steps.on_created)
         optimizers.wrap_clears(replacements, self._steps.on_clear)
         clipping.wrap_scaler(replacements, "step", self._steps.run_scaled)

@@ -14,8 +14,7 @@ from gradsafe_plugins._torch.compilers import is_compiling
 from gradsafe_plugins._torch.sharding import FSDP2, sharding_of, stepping_engine
 from gradsafe_plugins.errors import our_code, raise_as_ours
 from gradsafe_plugins.loop.closures import Closure
-from gradsafe_plugins.loop.events import Step, Write, next_serial
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.events import OptimizerInfo, Step, Write, next_serial
 from gradsafe_plugins.saved.hook_stack import HOOK_STACK
 from gradsafe_plugins.saved.writes import SHARDED
 from gradsafe_plugins.session.controller import Controller
@@ -84,7 +83,7 @@ class Steps:
                 if isinstance(cleared, nn.Module):
                     optimizers = self.optimizers_of(cleared.parameters())
                 else:
-                    optimizers = list(filter(None, [self._gradients.meet(cleared)]))
+                    optimizers = list(filter(None, [self._gradients.unwrap(cleared)]))
                 for info in optimizers:
                     info.note_clear(place)
                 self._reporter.timeline.add("clear", place, self._controller.new_event(), optimizers)
@@ -93,7 +92,7 @@ class Steps:
 
     def run_scaled(self, scaler: Any, scaler_step: Callable[[], Any], optimizer: Any) -> Any:
         """Run `GradScaler.step`, and count a step that it skips as an iteration too."""
-        info = self._gradients.meet(optimizer)
+        info = self._gradients.unwrap(optimizer)
         before = info and info.last_step
         self._thread.scaled = True
         try:

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 from typing import Callable, Collection, Sequence
 
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.events import OptimizerInfo
 from gradsafe_plugins.report.model import MAX_TIMELINE, TimelineEntry
 from gradsafe_plugins.rules.orders import EventEntry
 from gradsafe_plugins.rules.rule import Fault

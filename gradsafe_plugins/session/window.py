@@ -22,8 +22,7 @@ import functools
 import math
 from typing import Any, Callable, Mapping
 
-from gradsafe_plugins.loop.events import next_serial
-from gradsafe_plugins.loop.optimizers import OptimizerInfo
+from gradsafe_plugins.loop.events import OptimizerInfo, next_serial
 from gradsafe_plugins.settings import Settings
 from gradsafe_plugins.source.loops import is_inner_repeat
 from gradsafe_plugins.source.places import line_of

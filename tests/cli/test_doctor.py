@@ -16,7 +16,7 @@ def test_doctor_passes_every_seam_and_repair(capsys):
     assert heading.endswith(", cpu")
     assert {row.split()[-1] for row in rows} == {"ok"}
     subjects = {row[: -len("ok")].strip() for row in rows}
-    assert subjects >= {"repair of an early step", *(result.seam for result in self_test.results())}
+    assert subjects >= {"repair of an early step", *(result.part for result in self_test.results())}
     assert output.err == ""
 
 
@@ -25,7 +25,7 @@ def test_doctor_says_what_a_broken_seam_switches_off(capsys, monkeypatch):
     monkeypatch.setattr(self_test, "results", lambda: [broken])
     assert main(["doctor"]) == 1
     rows = {row.split("  ")[0]: row for row in capsys.readouterr().out.splitlines()}
-    assert f"FAILED  {broken.failure}; switched off: finding and repairing" in rows[broken.seam]
+    assert f"FAILED  {broken.failure}; switched off: finding and repairing" in rows[broken.part]
     assert "FAILED" in rows["repair of a write"]
 
 

@@ -134,7 +134,7 @@ def test_a_wrapper_that_someone_wrapped_again_passes_through():
     ("owner", "hook"),
     [
         *((SavedTensors, name) for name in ("index_new", "before_write", "sweep")),
-        *((Gradients, name) for name in ("info", "credit", "note_changes_by_hand", "accept_versions", "meet")),
+        *((Gradients, name) for name in ("info", "credit", "note_changes_by_hand", "accept_versions", "unwrap")),
         *((Window, name) for name in ("before_backward", "before_step", "close")),
         (Copies, "take"),
         (Saved, "has_changed"),
