@@ -24,7 +24,7 @@ class Comparison:
 
     def __init__(self, expected: Measurements) -> None:
         self._expected = expected
-        # An edit that moves a statement changes the order of these.
+        # An edit that moves a statement changes the order of the losses and of the numbers that the program reads.
         self._unmatched = {series: list(expected[series]) for series in expected if series.kind in ("loss", "readout")}
         self._counts: Counter[Series] = Counter()
 
@@ -46,7 +46,7 @@ class Comparison:
 
     def finish(self) -> str:
         for series, samples in self._expected.items():
-            # Whether a discarded module is still there depends on the garbage collector.
+            # The garbage collector decides whether a discarded module is still there.
             if series.kind not in FINAL and self._counts[series] < len(samples):
                 return f"{series.label} occurs {self._counts[series]} times instead of {len(samples)}"
         return ""

@@ -1,22 +1,24 @@
-"""What the waiting graphs hold, for `gradsafe fix` to judge its edits by."""
+"""This module reads the checker's saved tensors just before a backward, for recorder.py."""
 
 from __future__ import annotations
 
+import os
 from typing import Iterable
 
 from torch import Tensor
 
 from gradsafe_plugins._torch.tensors import bytes_in_storage, has_memory, storage_key, without_overrides
+from gradsafe_plugins.fix.trial import Facts
 from gradsafe_plugins.saved.records import LiveRecords
 from gradsafe_plugins.source.places import Line, line_of
 
 
 def saved_bytes(saves: LiveRecords) -> int:
-    """Each storage counts once, as far as it is saved: a batch may be a slice of the whole data set.
+    """Return the memory of the saved activations, without weights and gradsafe's own copies.
 
-    Weights and gradsafe's own copies do not count.
+    Each storage counts once, and only as far as it is saved, since a batch may be a slice of the whole data set.
     """
-    weights = _weights(saves)
+    weights = {saved.key for saved in saves if saved.is_weight}
     whole: dict[int, int] = {}
     views: dict[int, set[tuple[object, int]]] = {}
     with without_overrides():
@@ -29,27 +31,20 @@ def saved_bytes(saves: LiveRecords) -> int:
     return sum(min(whole[key], sum(size for _, size in views[key])) for key in whole)
 
 
-def _weights(saves: LiveRecords) -> set[int]:
-    return {saved.key for saved in saves if saved.is_weight}
-
-
-def writes_that_were_used(saves: LiveRecords) -> set[Line | None]:
-    """The lines that overwrote a saved tensor whose memory an operation has saved again since."""
-    saves.index_new()
-    writes: dict[int, dict[int, Line | None]] = {}
-    for saved in saves.damaged:
-        if saved.damage is not None and saved.damage.write.certain:
-            writes.setdefault(saved.key, {})[id(saved.damage.write)] = line_of(saved.damage.write.place)
-    return {line for key, lines in writes.items() if len(lines) > 1 or saves.intact.get(key) for line in lines.values()}
-
-
-def overwritten(saves: LiveRecords, trained: Iterable[Tensor]) -> dict[Line | None, str]:
-    """The lines that overwrote a saved tensor which is no activation, each with its kind.
-
-    That is "weight" for one of those that are `trained`, "target" for any other weight, and otherwise "state".
-    """
-    kinds = dict.fromkeys(_weights(saves), "target")
+def note_writes(saves: LiveRecords, trained: Iterable[Tensor], facts: Facts) -> None:
+    """Add to `facts` what each line has overwritten, and whether an operation has saved its new values since."""
+    kinds = {saved.key: "target" for saved in saves if saved.is_weight}
     if saves.damaged:
         kinds.update((key, "weight") for key in map(storage_key, trained) if key in kinds)
-    writes = ((saved.key, saved.damage.write) for saved in saves.damaged if saved.damage is not None)
-    return {line_of(it.place): kinds.get(key, "state") for key, it in writes if not it.to_activation}
+    saves.index_new()
+    certain: dict[int, dict[int, Line | None]] = {}  # for each storage, the line of each write
+    for key, write in ((saved.key, saved.damage.write) for saved in saves.damaged if saved.damage is not None):
+        at = line_of(write.place)
+        line = (os.path.abspath(at[0]), at[1]) if at else None
+        if line and not write.to_activation:
+            facts.overwritten[line] = kinds.get(key, "state")
+        if write.certain:
+            certain.setdefault(key, {})[id(write)] = line
+    for key, lines in certain.items():
+        if len(lines) > 1 or saves.intact.get(key):
+            facts.used_writes.update(filter(None, lines.values()))

@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 from gradsafe_plugins._python.heap import attributes_of
 from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import compilers, dynamo
-from gradsafe_plugins._torch.compilers import has_compiled_code
 from gradsafe_plugins._torch.engine import EngineCall, in_transform, wrap_engine
 from gradsafe_plugins._torch.graphs import lines_of
 from gradsafe_plugins._torch.modules import own_state
@@ -69,8 +68,8 @@ class Recorder:
         self._limit = RunLimit(trial)
         self._comparison = None if trial.expected is None else Comparison(trial.expected)
         self._optimizers: list[weakref.ref[Optimizer]] = []
-        self._last_reached_by: dict[int, BackwardCall] = {}
-        self._state: dict[Series, Sample] = {}
+        self._last_reached_by: dict[int, BackwardCall] = {}  # each optimizer's last backward since its step
+        self._state: dict[Series, Sample] = {}  # as measured after the last step
         self._kept: list[nn.Module | None] = []  # keeps the modules alive until their state is recorded
         self._modules: list[weakref.ref[nn.Module]] = []  # in the order of their creation, copies included
         self._inplace_flags: list[Place] = []  # where a module's `inplace` was set, with that module
@@ -117,20 +116,17 @@ class Recorder:
             # A target network may have an optimizer that its class makes and nothing steps.
             stepping = (optimizer for number, optimizer in self._live() if number in outcome.facts.optimizers)
             trained = (p for optimizer in stepping for p in parameters_of(optimizer) if not isinstance(p, _LAZY))
-            kinds = footprint.overwritten(self._session.saves, trained).items()
-            outcome.facts.overwritten.update({(os.path.abspath(at[0]), at[1]): kind for at, kind in kinds if at})
-            used = filter(None, footprint.writes_that_were_used(self._session.saves))
-            outcome.facts.used_writes.update((os.path.abspath(file), line) for file, line in used)
+            footprint.note_writes(self._session.saves, trained, outcome.facts)
 
         leaves = [leaf for leaf in map(leaf_of, walk(roots_of(call.outputs))) if leaf is not None]
         self._note_call(stack, call, leaves)
         left_out = self._trial.left_out.get(tuple(self._unedited_line(*line) for line in stack), ())
-        shielded = [p for number, optimizer in self._live() if number in left_out for p in parameters_of(optimizer)]
-        earlier = [parameter.grad for parameter in shielded]  # what this backward adds to them is thrown away
-        for parameter in shielded:
+        excluded = [p for number, optimizer in self._live() if number in left_out for p in parameters_of(optimizer)]
+        earlier = [parameter.grad for parameter in excluded]  # what this backward adds to them is thrown away
+        for parameter in excluded:
             parameter.grad = None
         result = call.run()
-        for parameter, gradient in zip(shielded, earlier):
+        for parameter, gradient in zip(excluded, earlier):
             parameter.grad = gradient
         if not outcome.facts.steps:
             gradients = [leaf.grad for leaf in leaves] if call.accumulates else result
@@ -211,7 +207,7 @@ class Recorder:
                 self._record(series, now if is_final else self._state.get(series, now))
             failure = self._comparison.finish() if self._comparison else ""
             outcome.differs = bool(failure)
-        outcome.failure, outcome.has_ended, outcome.has_compiled = failure, has_ended, has_compiled_code()
+        outcome.failure, outcome.has_ended, outcome.has_compiled = failure, has_ended, compilers.has_compiled_code()
         outcome.stop_point = self._limit.stop_point
         outcome.iterations = self._limit.iterations + (has_ended and outcome.stop_point.backwards > 0)
         if self._session:
@@ -233,8 +229,7 @@ class Recorder:
         if os.getpid() != self._process:
             return  # a data loader's worker
         self.outcome.measured.setdefault(series, []).append(sample)
-        difference = self._comparison.add(series, sample) if self._comparison else ""
-        if difference:
+        if self._comparison and (difference := self._comparison.add(series, sample)):
             self.outcome.differs = True
             self.finish(f"{difference} in iteration {self._limit.iterations}")
 

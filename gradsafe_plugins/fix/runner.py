@@ -25,7 +25,7 @@ REQUEST, RESULT, OUTPUT, RUN = "trial.pickle", "outcome.pickle", "output.txt", "
 
 _OUTPUT_BYTES = 4000
 _BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
-# All trials use these, so that each kernel is compiled once.
+# All trials share these caches, so that each kernel is compiled once.
 _COMPILER_CACHES = (
     "TORCHINDUCTOR_CACHE_DIR TRITON_CACHE_DIR TORCH_EXTENSIONS_DIR CUDA_CACHE_PATH NUMBA_CACHE_DIR CUPY_CACHE_DIR"
 )

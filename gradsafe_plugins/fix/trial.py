@@ -122,7 +122,8 @@ class Facts:
     inplace_set_at: dict[str, list[Stack]] = field(default_factory=dict)  # where each module got `inplace`
     compiled: set[Line] = field(default_factory=set)  # lines that run inside a torch.compile region
     imported: list[str] = field(default_factory=list)  # the user's own files
-    overwritten: dict[Line, str] = field(default_factory=dict)  # see `footprint.overwritten`
+    # A line may overwrite a "weight" that an optimizer trains, the weight of a "target" network, or other "state".
+    overwritten: dict[Line, str] = field(default_factory=dict)
     used_writes: set[Line] = field(default_factory=set)  # writes whose new values are saved before the backward
 
 

@@ -30,12 +30,12 @@ NOT_TORCHS = {
     **dict.fromkeys(["_models", "_optimizers"], "integrations/accelerate/"),
     "_clip_grad_norm_dtensor_aware": "integrations/accelerate/",  # Accelerator
     **dict.fromkeys(["_inner_count", "_accumulative_counts"], "integrations/mm/"),
+    "_builtin_open": "fix/worker.py",  # tokenize
     "_instances": "report/console.py",  # tqdm
     "_train_loop": "integrations/mm/",
     "_recreate_cm": "integrations/driver.py",  # contextlib
     # Our own, used by their class or its neighbour.
     "_check_prepared": "integrations/accelerate/",
-    "_may_leave_early": "fix/reorder.py",
     "_unpack": "saved/other_hooks.py",
     "_values": "saved/copies.py",
 }

@@ -25,8 +25,8 @@ _WRITE_FILE, _CREATE_AND_REMOVE, _MOVE, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 13, 1 <
 _OWN_SIGNALS_ONLY = 2
 SHARED_MEMORY = os.path.realpath("/dev/shm") + "/"
 
-# For each machine: its AUDIT_ARCH, then the numbers of system calls. Those that change a file's metadata are grouped by
-# their first arguments: a path, a descriptor, or a descriptor and a path.
+# Each machine has its AUDIT_ARCH, then the numbers of its system calls. Those that change a file's metadata are grouped
+# by their first arguments: a path, a descriptor, or a descriptor and a path.
 _MACHINES = {
     "x86_64": (
         0xC000003E,
@@ -42,7 +42,7 @@ _MACHINES = {
     ),
 }
 _NEWER_AT_CALLS = dict.fromkeys([452, 463, 466], "at")  # these have the same numbers on every machine
-# The positions of each descriptor and path among a call's arguments. We add the working folder as 6, and no path as 7.
+# These give the argument positions of each descriptor and path. We add the working folder as 6, and no path as 7.
 _METADATA = {"path": [(6, 0)], "fd": [(0, 7)], "at": [(0, 1)]}
 _CONTENTS = {"openat": [(0, 1)], "unlink": [(6, 0)], "unlinkat": [(0, 1)]}
 _CONTENTS.update(rename=[(6, 0), (6, 1)], renameat=[(0, 1), (2, 3)])
