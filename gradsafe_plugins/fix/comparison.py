@@ -118,7 +118,7 @@ def deviations(correct: Outcome, other: Outcome) -> list[Deviation]:
     for number, updates in correct.updates.items():
         others = other.updates.get(number, [])
         if other.iterations != correct.iterations and len(others) == len(updates):  # a finding can change that count
-            others = [new._replace(iteration=old.iteration) for old, new in zip(updates, others)]
+            others = [Update(old.iteration, new.sample, new.sketch) for old, new in zip(updates, others)]
         # A gradient scaler may skip other steps in one run than in the other.
         ours, theirs = _by_time(updates), _by_time(others)
         for time, update in ours.items():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import os
 import signal
 import sys
@@ -123,7 +122,10 @@ def _starting_line() -> object:
 
 
 def _merge_settings() -> None:
-    _running[0].session.reporter.settings = functools.reduce(Settings.merged_with, (it.settings for it in _running))
+    settings = _running[0].settings
+    for inner in _running[1:]:
+        settings = settings.merged_with(inner.settings)  # fix/worker.py overrides this method
+    _running[0].session.reporter.settings = settings
 
 
 @contextlib.contextmanager
