@@ -44,9 +44,8 @@ class GradientDiscarded(Rule):
     def before_step(self, step: Step, now: RunState) -> Faults:
         optimizer = step.optimizer
         if now.accumulation_start < step.iteration:
-            lost = [
-                it for it in _lost(optimizer) if it.serial > now.accumulation_serial and it.iteration < step.iteration
-            ]
+            earlier = (backward for backward in _lost(optimizer) if backward.iteration < step.iteration)
+            lost = [backward for backward in earlier if backward.serial > now.accumulation_serial]
         else:
             lost = self._lost_repeatedly(optimizer) if self._may_be_used else []
         if lost:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import replace
 from itertools import permutations
 from typing import Iterable, Iterator, NamedTuple
 from weakref import WeakKeyDictionary
@@ -99,9 +98,10 @@ class GradientLeak(Rule):
         kept = [name for name in leaking.optimizers if name != names["leaked_into"]]
         note = inputs_note(kept, self._route_of[fault.backward].has_checkpoint)
         same = leaking.kind, leaking.site, leaking.optimizers  # under accumulation, the line runs for each batch
-        return [
-            replace(it, optimizers=kept, note=note) if (it.kind, it.site, it.optimizers) == same else it for it in order
-        ]
+        for entry in order:
+            if (entry.kind, entry.site, entry.optimizers) == same:
+                entry.optimizers, entry.note = kept, note
+        return order
 
 
 def _will_apply(optimizer: OptimizerInfo, backward: Backward, step: Step) -> bool:

@@ -50,11 +50,9 @@ class OptimizerNeverSteps(Rule):
     def at_exit(self, now: RunState) -> Faults:
         for info, waiting in list(self._waiting.items()):
             last, place = waiting.last, info.created or waiting.last.place
-            is_current = (
-                info.last_step is None and waiting.backwards >= 2 and last.iteration >= self._last_iteration - 1
-            )
+            is_current = waiting.backwards >= 2 and last.iteration >= self._last_iteration - 1
             is_overdue = waiting.was_cleared or now.updates > 1 or waiting.backwards > _MAX_ACCUMULATION
-            if is_current and is_overdue and not _is_trained_otherwise(info, waiting):
+            if info.last_step is None and is_current and is_overdue and not _is_trained_otherwise(info, waiting):
                 roles = {"stepped": info}
                 yield Fault(self, place, _MESSAGE, _ADVICE, roles, backward=last, since=last.serial, hint=_HINT)
 

@@ -1,10 +1,10 @@
 """This module defines `Rule`, which every rule subclasses, and the objects that a rule gets and returns.
 
 The session (session/policy.py) calls each rule at every backward, at every optimizer step and when the run ends. A rule
-only reads, and returns a `Fault` for each fault. The session turns that into a finding, shows it once for each
-line, and decides whether the run stops.
+only reads, and returns a `Fault` for each mistake that it sees. The session turns that into a finding, shows it once
+for each line, and decides whether the run stops.
 
-The rule `step-with-zero-lr` would be two files. The first is rules/step_with_zero_lr.py:
+The rule `step-with-zero-lr` would be two files. The first is rules/step_with_zero_lr.py, with imports from here:
 
     class StepWithZeroLr(Rule):
         def before_step(self, step: Step, now: RunState) -> Faults:
@@ -13,9 +13,9 @@ The rule `step-with-zero-lr` would be two files. The first is rules/step_with_ze
                 message, advice = "{stepped} steps with a learning rate of 0", "give {stepped} a positive `lr`"
                 yield Fault(self, step.place, message, advice, {"stepped": step.optimizer})
 
-The second is explanations/step-with-zero-lr.md, which registers the rule and gives its severity. Copy a page beside it.
-The tests run the page's two programs, and expect your finding from the first and none from the second. Finally, run
-`gradsafe explain --markdown > docs/rules.md`.
+The second is explanations/step-with-zero-lr.md, which registers the rule and gives its severity. Start from a copy of
+another page, and give it the next free `position`. tests/cli/test_explain.py runs the page's two programs, and expects
+your finding from the first and none from the second. Finally, run `gradsafe explain --markdown > docs/rules.md`.
 """
 
 from __future__ import annotations

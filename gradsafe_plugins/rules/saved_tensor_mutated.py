@@ -29,7 +29,7 @@ _UNKNOWN_WRITER = (
     "intercept, such as a C++ extension, NumPy, or an in-place function that was stored in a variable"
 )
 _IF_UNHOOKED = (
-    "to have the write named and repaired, leave `always_on` at True, and start the checker before the forward pass "
+    "to have the write named and repaired, leave `always_on` at True, and start gradsafe before the forward pass "
     "and before the thread that runs it"
 )
 _IF_KERNEL = "give this code a clone of the tensor, or have it write to a new one"
@@ -47,7 +47,7 @@ _NO_COPY = (
 )
 _IF_TARGET = (
     "these weights are in no optimizer. If they are a target network's or a teacher's, run its forward under "
-    "`torch.no_grad()`: its output is then a constant, and {}. If that gradient is needed, write to them after backward"
+    "`torch.no_grad()`: its output is then a constant, and {}. If it needs gradient, write to them after backward"
 )
 _NOTHING_LOST = "no optimizer loses any gradient"
 _CUTS_TRAINED = "the trained layers before it get no gradient through it"
@@ -109,6 +109,7 @@ def _overwritten_weights(write: Write, reads: list[Read]) -> list[Tensor]:
 
 @functools.lru_cache(maxsize=256)
 def _advice(operation: str, versionless: bool, line: Line | None, is_compiled: bool) -> str:
+    """Return the advice for this kind of write. `versionless` means that it left the version counter as it was."""
     if "_norm" in operation and not operation.endswith("_"):
         return "this call updates running statistics that an eval-mode call saved: run it first, or after backward"
     if operation in (COLLECTIVE, TRITON, POINTER) or ("." in operation and operation != "torch.ops"):

@@ -24,7 +24,7 @@ _IF_MADE_ONCE = (
     "if the weights behind {0} should learn, compute it again in each iteration instead of keeping it. "
     "Otherwise compute it under `torch.no_grad()`"
 )
-_IF_PASSING = ". If this backward is for another optimizer only, pass `inputs=`, or then call `{stepped}.zero_grad()`"
+_IF_PASSING = ". If this backward is not for {stepped}, give it `inputs=`, or call `{stepped}.zero_grad()` after it"
 _FREED = "this backward reached a graph that an earlier iteration's backward has freed"
 _STALE = "{stepped} was about to step on gradient from a graph that was built before its last step"
 
@@ -34,7 +34,7 @@ class StaleGraph(Rule):
 
     def setup(self) -> None:
         self._saw_stale_gradient = False
-        self._carriers: WeakKeyDictionary[Backward, VariableNames] = WeakKeyDictionary()
+        self._variables: WeakKeyDictionary[Backward, VariableNames] = WeakKeyDictionary()
 
     def after_backward(self, backward: Backward, now: RunState) -> Faults:
         """Decide now if the run stops at this backward. Otherwise, wait for a step to show who applies the gradient."""
@@ -43,7 +43,7 @@ class StaleGraph(Rule):
             old = self.loop.origins.old_graph(backward)
             return [self._freed(backward, old, now)] if old.is_stale else ()
         if backward.stale and now.checks_order:
-            self._carriers[backward] = self.loop.origins.variables_keeping(backward)
+            self._variables[backward] = self.loop.origins.variables_keeping(backward)
         is_lost = any(read.stop_reason for read in backward.reads)
         if is_lost and not backward.reasons_to_stop:  # it could not finish
             return self._after_failed_repair(backward)
@@ -80,14 +80,14 @@ class StaleGraph(Rule):
         return order
 
     def _freed(self, backward: Backward, old: OldGraph, now: RunState) -> Fault:
-        carriers = self.loop.origins.variables_keeping(backward, old.freed_by)
-        advice, note = _ADVICE, _detached(carriers)
+        variables = self.loop.origins.variables_keeping(backward, old.freed_by)
+        advice, note = _ADVICE, _detached(variables)
         if old.entrances:
-            advice = (_IF_REMADE if old.is_remade else _IF_MADE_ONCE).format(_named(carriers) or "that value")
+            advice = (_IF_REMADE if old.is_remade else _IF_MADE_ONCE).format(_named(variables) or "that value")
             note = note if old.is_remade else _MADE_ONCE
         advice += ". `retain_graph=True` would only run through the old graph again"
         since = min((read.serial for read in old.entrances), default=backward.serial) if now.checks_order else None
-        fault = RaisedFault(self, backward.place, _FREED + _carried_by(carriers), advice, order_note=note)
+        fault = RaisedFault(self, backward.place, _FREED + _carried_by(variables), advice, order_note=note)
         return replace(fault, victims=old.entrances, backward=backward, since=since)
 
     def _after_failed_repair(self, backward: Backward) -> list[Fault]:
@@ -104,11 +104,11 @@ class StaleGraph(Rule):
 
     def _fault(self, optimizer: OptimizerInfo, backward: Backward, reads: list[Read]) -> Fault:
         steps = {read.write.step for read in backward.reads if read.write and read.write.step}
-        carriers = self._carriers.get(backward, [])
+        variables = self._variables.get(backward, [])
         return Fault(
             self,
             backward.place,
-            _STALE + _carried_by(carriers),
+            _STALE + _carried_by(variables),
             _ADVICE + ", and drop `retain_graph=True`" + (_IF_PASSING if len(backward.receivers) > 1 else ""),
             {"stepped": optimizer},
             victims=reads,
@@ -117,7 +117,7 @@ class StaleGraph(Rule):
             stops=True,
             stock_raises=any(read.stock_raises for read in backward.reads),
             overrules=[("step-before-backward", step.place) for step in steps],
-            order_note=_detached(carriers),
+            order_note=_detached(variables),
         )
 
 
@@ -126,13 +126,13 @@ def _is_stale_for_all(backward: Backward) -> bool:
     return {info for _, optimizers in backward.stale.values() for info in optimizers}.issuperset(backward.receivers)
 
 
-def _named(carriers: VariableNames, most: int = 3) -> str:
-    return " or ".join(listed(group, most) for group in carriers)
+def _named(variables: VariableNames, most: int = 3) -> str:
+    return " or ".join(listed(group, most) for group in variables)
 
 
-def _carried_by(carriers: VariableNames) -> str:
-    return f"; {_named(carriers)} carried it into this iteration" if carriers else ""
+def _carried_by(variables: VariableNames) -> str:
+    return f"; {_named(variables)} carried it into this iteration" if variables else ""
 
 
-def _detached(carriers: VariableNames) -> str:
-    return f"with {_named(carriers, most=2)} detached first" if carriers else ""
+def _detached(variables: VariableNames) -> str:
+    return f"with {_named(variables, most=2)} detached first" if variables else ""

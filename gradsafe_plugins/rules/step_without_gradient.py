@@ -13,7 +13,7 @@ from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, Ru
 _MIN_CLEARED_STEPS = 4  # in a row, before a line that has applied gradient is reported
 _DUMMY_ITERATIONS = 4  # at the start of a run, in which the loss may be a dummy
 _MAX_WAITING = 64
-_NOTHING_FRESH = "{stepped}.step() has no new gradient"
+_NOTHING_NEW = "{stepped}.step() has no new gradient"
 _KEEP_ORDER = (
     "call `zero_grad()`, `backward()` and `step()` in that order. If you do, "
     "the loss does not depend on {stepped}'s parameters: look for a `detach()` or a replaced layer"
@@ -44,9 +44,7 @@ class StepWithoutGradient(Rule):
     def setup(self) -> None:
         # For each optimizer and line that has applied gradient, this counts the steps in a row that found it cleared.
         self._cleared: dict[object, int] = {}
-        self._waiting: dict[
-            int, _Waiting
-        ] = {}  # by the id of the first parameter, which a later optimizer may take over
+        self._waiting: dict[int, _Waiting] = {}  # by id of the first parameter, which a later optimizer may take over
         self._last_backward = 0  # the serial of the last one that added to `.grad`
         self._has_trained = False
 
@@ -81,7 +79,7 @@ class StepWithoutGradient(Rule):
             if any(_is_fresh_by_hand(gradient, step) for gradient in optimizer.gradients):
                 self._cleared.setdefault(line, 0)
                 return
-            message, advice = _NOTHING_FRESH + (": it was cleared after backward" if cleared else ""), _KEEP_ORDER
+            message, advice = _NOTHING_NEW + (": it was cleared after backward" if cleared else ""), _KEEP_ORDER
         if _may_do_without(step):
             return
         waiting = self._waiting.pop(_key(optimizer), None)
@@ -122,9 +120,8 @@ class StepWithoutGradient(Rule):
             # Stay quiet if later steps were not checked, or if one part is frozen on purpose while the rest trains.
             if info.last_step is step and not (waiting.is_frozen and self._has_trained):
                 texts = (_NEVER + ": they are all frozen", _UNFREEZE) if waiting.is_frozen else (_NEVER, _FIND_THEM)
-                yield Fault(
-                    self, step.place, *texts, {"stepped": info}, origin=info.created, iteration=began, hint=_HINT
-                )
+                roles = {"stepped": info}
+                yield Fault(self, step.place, *texts, roles, origin=info.created, iteration=began, hint=_HINT)
 
     def corrected_order(self, fault: Fault, order: Order, names: dict[str, str]) -> Order:
         """Move `zero_grad` before the backwards, or add a missing backward. No order helps if it misses the weights."""

@@ -83,7 +83,9 @@ class TwoHeads(Net):
 
 
 @fault(UNFINISHED, "extra", ".extra`: this line computes", FREEZE, always=0)
-@fault(UNFINISHED, "extra", ".extra`: it got one in earlier", FIND_UNUSED, in_the_window=2, after_the_window=LATE)
+@fault(
+    UNFINISHED, "extra", ".extra`: it got a gradient in earlier", FIND_UNUSED, in_the_window=2, after_the_window=LATE
+)
 def output_is_ignored(since):
     model, opt = set_up(TwoHeads())
     for at, x in enumerate(batches(since + 2)):
@@ -158,7 +160,7 @@ class Branching(Unused):
 
 
 @fault(UNFINISHED, "branch", ".tower`: this line uses it only under a condition", FIND_UNUSED, later=[False, True])
-@fault(UNFINISHED, "branch", ".tower`: it got one in earlier", FIND_UNUSED, earlier=[True, False, True])
+@fault(UNFINISHED, "branch", ".tower`: it got a gradient in earlier", FIND_UNUSED, earlier=[True, False, True])
 def branch_of_some_batches(choices):
     model, _ = set_up(Branching())
     for x, is_long in zip(batches(), choices):
