@@ -134,6 +134,24 @@ def test_own_names_are_not_taken_for_torchs(source):
     assert private_uses(source) == []
 
 
+def test_no_package_imports_a_module_that_imports_it_back():
+    """import-linter finds every other circle, but compares only siblings."""
+    modules = {f"gradsafe_plugins/{file[:-3]}".replace("/__init__", "").replace("/", "."): file for file in SOURCES}
+    imports = {module: set() for module in modules}
+    for module, file in modules.items():
+        for node in ast.walk(ast.parse(SOURCES[file])):
+            if isinstance(node, ast.Import):
+                imports[module].update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                paths = [f"{node.module}.{alias.name}" for alias in node.names]
+                imports[module].update(path if path in modules else node.module for path in paths)
+    for package in [module for module, file in modules.items() if file.endswith("__init__.py")]:
+        reached = imports[package] & modules.keys()
+        while more := {name for module in reached for name in imports[module] if name in modules} - reached:
+            reached |= more
+        assert package not in reached
+
+
 def test_every_class_says_what_it_is_for():
     undocumented = [
         f"{file}:{node.lineno} {node.name}"

@@ -60,6 +60,8 @@ on_train_end = teardown = start_training = end_batch_afterwards
 
 @dataclass
 class _FabricState:
+    """This is what the driver remembers of one Fabric."""
+
     models: weakref.WeakSet[Module] = field(default_factory=weakref.WeakSet)
     unsynced_at: int | None = None  # the count of steps when the last batch began, if it put off its sync
 

@@ -1,1 +1,1 @@
-"""The IPython extension, which `%load_ext gradsafe_plugins` loads. See docs/find.md."""
+"""This package is the IPython extension that `%load_ext gradsafe_plugins` loads, with its magic `%%gradsafe`."""

@@ -1,29 +1,29 @@
-"""One run of a cell under a checker."""
+"""This module runs one cell under a checker. It imports torch, so extension.py imports it only when a cell starts."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
 
-from gradsafe_plugins.checker import Checker
 from gradsafe_plugins.errors import GradSafeError
+from gradsafe_plugins.integrations.adapter import checker_from
+from gradsafe_plugins.job.config import check_report_path
 from gradsafe_plugins.report.gate import NEVER, failure_of
 from gradsafe_plugins.report.html import render_fragment
 from gradsafe_plugins.report.model import Finding, Report
 from gradsafe_plugins.report.text import render_finding
 from gradsafe_plugins.session import checkers
-from gradsafe_plugins.settings import Settings
-
-_VARIABLE = "gradsafe_report"
 
 
 class CheckedCell:
-    """Made by the cell's first statement. Raises ValueError for a bad setting."""
+    """The first statement of a `%%gradsafe` cell makes this. A bad setting raises ValueError."""
 
     def __init__(self, shell: Any, options: dict[str, Any]) -> None:
         self.result = shell.displayhook.exec_result  # IPython's record of the running cell, if it has one
         self._shell = shell
-        self._checker = Checker(**{name: options[name] for name in Settings.names() if name in options})
+        if options.get("report_path"):
+            check_report_path(options["report_path"])
+        self._checker = checker_from(dict(options))
         self._checker.settings.check_spares_baseline(options.get("report_path"), "--no-baseline")
         self._fail_on = options.get("fail_on", NEVER)
         self._is_outermost = False
@@ -31,7 +31,7 @@ class CheckedCell:
 
     def start(self) -> None:
         self._checker.start()
-        self._shell.user_ns[_VARIABLE] = self._checker.report
+        self._shell.user_ns["gradsafe_report"] = self._checker.report
         self._earlier = self._checker.report.counts()
         session = checkers.lone_session()
         self._is_outermost = session is not None
@@ -39,11 +39,11 @@ class CheckedCell:
             session.reporter.output.show_finding = self._show
 
     def is_ended_by(self, result: Any) -> bool:
-        """Not by that of a cell which this one has run."""
+        """Return whether this is the cell's own result, and not that of a cell which this one has run."""
         return result is None or self.result is None or result.info.raw_cell == self.result.info.raw_cell
 
     def finish(self, result: Any) -> None:
-        """Stop the checker, and make the cell fail if the last verdict says so."""
+        """Stop the checker, and make the cell fail if the checker or `--fail-on` says so."""
         error = None if result is None else result.error_before_exec or result.error_in_exec
         try:
             if error is not None and self._is_outermost:
@@ -51,22 +51,22 @@ class CheckedCell:
             self._checker.stop(error)
             if failure := failure_of(self._own_report(), self._fail_on):
                 raise GradSafeError(failure, self._checker.report)
-        except GradSafeError as verdict:
+        except GradSafeError as stop:
             if error is None:
-                self._fail(result, verdict)
+                self._fail(result, stop)
 
     def _own_report(self) -> Report:
-        """The cell has ended, even if the checker of an earlier one goes on."""
+        """Return the findings of this cell as an ended run, even if the checker of an earlier one goes on."""
         report = self._checker.report
         findings = [it for it in report.findings if it.count > self._earlier.get(it.identity, 0)]
         return replace(report, findings=findings, ended=True)
 
-    def _fail(self, result: Any, verdict: GradSafeError) -> None:
-        """The cell's code has ended, so there is nowhere left to raise it."""
-        self._shell.showtraceback((type(verdict), verdict, verdict.__traceback__), exception_only=True)
+    def _fail(self, result: Any, error: GradSafeError) -> None:
+        """Mark the cell as failed. Its code has ended, so there is nowhere left to raise the error."""
+        self._shell.showtraceback((type(error), error, error.__traceback__), exception_only=True)
         self._shell.last_execution_succeeded = False
         if result is not None:
-            result.error_in_exec = verdict
+            result.error_in_exec = error
 
     def _show(self, finding: Finding) -> None:
         self._shell.display_pub.publish({"text/plain": render_finding(finding), "text/html": render_fragment(finding)})

@@ -1,4 +1,4 @@
-"""`%%gradsafe` for one shell.
+"""This module adds the magic `%%gradsafe` to an IPython shell.
 
 IPython hands a cell magic its cell as text, and a magic that runs that itself loses top-level await, the line numbers
 and the cell's result. So the first line is rewritten to start a checker, IPython runs the rest as it would any cell,
@@ -30,9 +30,9 @@ _HELP = """Check this cell's training with gradsafe. Afterwards `gradsafe_report
 
 
 class Extension:
-    """The magic, and the cells that it is checking."""
+    """This is the magic of one shell, with the cells that it is checking."""
 
-    # Makes the terminal skip the rewriting when it asks whether Enter ends the cell.
+    # This makes the terminal skip the rewriting when it asks whether Enter ends the cell.
     has_side_effects = True
 
     def __init__(self, shell: Any) -> None:
@@ -50,7 +50,7 @@ class Extension:
         def magic(line: str, cell: str | None = None) -> None:
             self._start(line) if cell is None else self._run(line, cell)
 
-        magic.__doc__ = f"{_HELP}\n{options_help()}"
+        magic.__doc__ = f"{_HELP}\n{_Parser().format_help()}"
         self._shell.register_magic_function(magic, "line_cell", _NAME)
         self._shell.input_transformers_cleanup.append(self)
         for event, callback in self._events.items():
@@ -76,7 +76,7 @@ class Extension:
         return [f"get_ipython().run_line_magic({_NAME!r}, {first[1] or ''!r})\n", *body.splitlines(keepends=True)]
 
     def _start(self, line: str) -> None:
-        options = options_in(line)
+        options = _Parser().options_in(line)
         from gradsafe_plugins.integrations.notebook.checked_cell import CheckedCell  # loads torch
 
         try:
@@ -87,50 +87,40 @@ class Extension:
             raise UsageError(f"%%gradsafe: {error}") from None
 
     def _run(self, line: str, cell: str) -> None:
-        """For `run_cell_magic`, which a notebook that was exported as a script calls."""
+        """Run the cell for `run_cell_magic`, which a notebook that was exported as a script calls."""
         if not self._shell.run_cell(f"%%{_NAME} {line}\n{cell}").success:
             raise UsageError("%%gradsafe: the cell failed")
 
     def _after_execution(self) -> None:
-        """The only event after a silent cell. It also follows a widget's message, while a cell may be waiting."""
+        """Finish a cell, even a silent one. This event also follows a widget's message, while a cell may be waiting."""
         result = self._shell.last_execution_result
         while self._cells and self._cells[-1].result is result:
             self._cells.pop().finish(result)
 
     def _after_cell(self, result: Any) -> None:
-        """Catches a cell that was interrupted in an `await`, and so never came to its own result."""
+        """Finish a cell that was interrupted in an `await`, and so never came to its own result."""
         while self._cells and self._cells[-1].is_ended_by(result):
             self._cells.pop().finish(result)
 
 
 class _Parser(argparse.ArgumentParser):
-    """Never ends the process."""
+    """This reads the flags of `gradsafe run`. A bad one is IPython's UsageError, which is shown without a traceback."""
+
+    def __init__(self) -> None:
+        super().__init__(prog="%%gradsafe", usage="%(prog)s [options]", add_help=False, allow_abbrev=False)
+        add_settings(self)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"%%gradsafe: {message}. `%%gradsafe?` lists the options")
 
-
-def _parser() -> _Parser:
-    parser = _Parser(prog="%%gradsafe", usage="%(prog)s [options]", add_help=False, allow_abbrev=False)
-    add_settings(parser)
-    return parser
-
-
-def options_help() -> str:
-    return _parser().format_help()
-
-
-def options_in(line: str) -> dict[str, Any]:
-    """The options are those of `gradsafe run`. Raises IPython's UsageError, which is shown without a traceback."""
-    parser, words = _parser(), shlex.shlex(line, posix=True)
-    words.whitespace_split, words.escape = True, ""  # a backslash is part of a Windows path
-    try:
-        options = vars(parser.parse_args(list(words)))
-    except ValueError as error:
-        parser.error(str(error).lower())
-    if (options.get("report_path") or "").lower().endswith((".py", ".ipynb")):
-        parser.error(f"--report {options['report_path']} would overwrite a program; name a .json file")
-    for name in ("report_path", "baseline"):
-        if options.get(name):
-            options[name] = os.path.expanduser(options[name])  # as a shell would have
-    return options
+    def options_in(self, line: str) -> dict[str, Any]:
+        words = shlex.shlex(line, posix=True)
+        words.whitespace_split, words.escape = True, ""  # a backslash is part of a Windows path
+        try:
+            options = vars(self.parse_args(list(words)))
+        except ValueError as error:
+            self.error(str(error).lower())
+        for name in ("report_path", "baseline"):
+            if options.get(name):
+                options[name] = os.path.expanduser(options[name])  # as a shell would have
+        return options

@@ -62,7 +62,8 @@ def _start(config: pytest.Config) -> None:
     plugin = tests.Tests(chosen)
     undo.callback(plugin.leave_torch)
     config.pluginmanager.register(plugin, _TESTS)
-    if not hasattr(config, "workerinput"):  # a worker of xdist's sends its findings with its tests' reports
+    # A worker of xdist's sends its findings with its tests' reports, and `--setup-only` must replace no report.
+    if not (hasattr(config, "workerinput") or config.getoption("setuponly", False)):
         config.pluginmanager.register(summary.Summary(chosen, job), "gradsafe-summary")
 
 

@@ -1,4 +1,8 @@
-"""The checker of one test, from the set-up of its fixtures to their teardown. This module imports torch."""
+"""`Check` is the checker of one test, from the set-up of its fixtures to their teardown.
+
+`Expectations` reads the test's source, to see whether it wants PyTorch's error in place of a repair.
+This module imports torch, so tests.py imports it only once the test has.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,6 @@ from gradsafe_plugins.errors import GradSafeError, bug_count
 from gradsafe_plugins.report.model import Checked, Finding, Report
 from gradsafe_plugins.session import checkers
 from gradsafe_plugins.session.checkers import CheckerHandle
-from gradsafe_plugins.settings import Settings
 from gradsafe_plugins.source.places import is_user_frame
 
 # Outside the tree of loggers, so that `caplog` and `capsys` get nothing that they would not get without gradsafe.
@@ -34,47 +37,41 @@ _CATCHES = re.compile(r"'(RuntimeError|GradSafeError|Exception|BaseException)'")
 
 
 class Check:
-    """A checker that outlives tests shares its session with theirs, so only what is new counts as this test's."""
+    """This checks one test. A checker that outlives tests shares its session, so only what is new is this test's."""
 
-    def __init__(self, member: CheckerHandle, item: pytest.Item, root: str | None) -> None:
-        self._member, self._session, self._expectations = member, member.session, Expectations(item)
-        self._reporter = reporter = member.session.reporter
+    def __init__(self, handle: CheckerHandle, item: pytest.Item, root: str | None) -> None:
+        self._handle, self._session, self._expectations = handle, handle.session, Expectations(item)
+        self._reporter = reporter = handle.session.reporter
         self.report = reporter.report
         self.lasting = checkers.running()  # the checkers that are not the test's to end
         self._is_alone = not self.lasting
         self._before = replace(self.report.checked)
         self._bugs_before = bug_count()  # a test may catch the error that one raises
         self._spots_before = set(self.report.blind_spots)
-        self._counts = self.report.counts()  # those already handed out
+        self._counts = self.report.counts()  # the findings that `new_findings` has returned
         self._expected: Counter[object] = Counter()
         self._own: set[object] = set()
-        member.join()
+        handle.join()
         reporter.program_awaits_error = self._awaits_error
         if self._is_alone:
             self.report.root = root
             reporter.output.log_to(_SILENT)
 
-    @classmethod
-    def start(cls, owner: object, settings: Settings, item: pytest.Item, root: str | None) -> Check | None:
-        """None where checkers are refused."""
-        member = checkers.prepare(owner, settings)
-        return cls(member, item, root) if member else None
-
     running = staticmethod(checkers.running)
 
     def begin_call(self) -> None:
-        """A fixture that trains must not use up the test's window."""
-        if self.report.checked.total_iterations != self._before.total_iterations and self._member.is_active:
+        """Give the test its own `check_iters` iterations of full checking, if a fixture has trained."""
+        if self.report.checked.total_iterations != self._before.total_iterations and self._handle.is_active:
             self._session.restart()
 
     def end_call(self, error: BaseException | None) -> None:
         """Ask the rules that wait for a run's end now, so that the test fails and not its teardown."""
-        if self._member.is_active and (self._is_alone or error is not None):
+        if self._handle.is_active and (self._is_alone or error is not None):
             with suppress(GradSafeError):  # its findings are in the report
                 self._session.conclude(error)
 
-    def news(self, has_failed: bool) -> list[Finding]:
-        """The findings since the last call, but for the errors that the test expected, unless it `has_failed`."""
+    def new_findings(self, has_failed: bool) -> list[Finding]:
+        """Return the findings since the last call, but for errors that the test expected, unless it `has_failed`."""
         self._reporter.tell_pending()
         expected, self._expected = self._expected, Counter()
         if not has_failed:
@@ -85,17 +82,17 @@ class Check:
         return found
 
     def stop(self) -> None:
-        """Also the checkers that the test left running, or they would hold on to every later test."""
+        """Stop this checker and those that the test left running, or they would hold on to every later test."""
         self._reporter.program_awaits_error = None
-        for member in reversed(checkers.running()):
-            if member not in self.lasting:
-                if member is self._member and self._is_alone:
+        for handle in reversed(checkers.running()):
+            if handle not in self.lasting:
+                if handle is self._handle and self._is_alone:
                     self._reporter.output.log_to(_SILENT)  # an inner checker's end has undone it
                 with suppress(GradSafeError):
-                    member.leave(None)
+                    handle.leave(None)
 
     def own_report(self) -> Report:
-        """Return the part of the session's that is this test's."""
+        """Return the part of the session's report that is this test's."""
         amounts = zip(vars(self.report.checked).values(), vars(self._before).values())
         return Report(
             [finding for finding in self.report.findings if finding.identity in self._own],
@@ -111,7 +108,7 @@ class Check:
 
 
 class Expectations:
-    """Tells whether a test is waiting for PyTorch's error, which a repair would take away from it.
+    """This tells whether a test is waiting for PyTorch's error, which a repair would take away from it.
 
     It is made on the test's thread. A wrong yes costs little: the test gets the error, and fails with the finding.
     """
@@ -121,7 +118,7 @@ class Expectations:
         self._thread = threading.get_ident()
 
     def awaits_error(self, is_known: bool) -> bool:
-        """At any depth of the calls that are running. A fault that the baseline lists needs a clearer sign."""
+        """Look at every call that is running. For a fault that the baseline lists, a mere `try` is not enough."""
         frames = list(self._frames())
         if any(_expects(node, frame) for frame in frames for node in _around(frame)):
             return True
@@ -130,13 +127,13 @@ class Expectations:
         return self._is_meant_to_fail() or (not is_known and any(map(_is_in_try_block, own)))
 
     def _is_meant_to_fail(self) -> bool:
-        """By `unittest.expectedFailure`, which makes a failure of a test that passes."""
+        """Return whether it has `unittest.expectedFailure`, which makes a failure of a test that passes."""
         case = getattr(self._item, "cls", None)
         owners = (case, getattr(case, self._item.name, None))
         return any(getattr(owner, "__unittest_expecting_failure__", False) for owner in owners)
 
     def _frames(self) -> Iterator[FrameType]:
-        """Also those of the test, which may be waiting for this thread's result."""
+        """Yield the user's frames on this thread and on the test's, which may be waiting for this one's result."""
         running = sys._current_frames()
         for thread in {self._thread, threading.get_ident()}:
             frame = running.get(thread)
@@ -172,7 +169,7 @@ def _name_of(call: ast.Call) -> str:
 
 
 def _value_of(node: ast.AST, frame: FrameType) -> object:
-    """Of a name or its attributes, without running any code."""
+    """Return the value of a name or of its attributes, without running any code."""
     if isinstance(node, ast.Attribute):
         owner = _value_of(node.value, frame)
         return (getattr if isinstance(owner, tuple) else inspect.getattr_static)(owner, node.attr, None)
@@ -180,13 +177,13 @@ def _value_of(node: ast.AST, frame: FrameType) -> object:
 
 
 def _would_catch(classes: ast.AST) -> bool:
-    """Unless it names only other errors. A variable may hold any."""
+    """Return True unless the expression names only other errors than PyTorch's. A variable may hold any."""
     text = ast.dump(classes)
     return bool(_CATCHES.search(text)) or not re.search(r"(Error|Interrupt|Exit|Iteration)'", text)
 
 
 def _around(frame: FrameType) -> list[ast.AST]:
-    """The blocks and calls that hold the frame's line."""
+    """Return the blocks and calls that hold the frame's line."""
     blocks = _blocks("".join(linecache.getlines(frame.f_code.co_filename)))
     return [node for node in blocks if node.lineno <= frame.f_lineno <= (node.end_lineno or 0)]
 

@@ -1,9 +1,8 @@
-"""The settings of a run of pytest, and of each test in it."""
+"""This module works out the settings of a run of pytest, and of each test in it, for tests.py and summary.py."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pytest
@@ -15,26 +14,24 @@ from gradsafe_plugins.report.gate import NEVER
 from gradsafe_plugins.report.roots import project_root
 from gradsafe_plugins.settings import Settings
 
-_OF_WHOLE_RUN = ("report_path", "baseline")
-
 
 class Choice(NamedTuple):
-    """How one test is checked."""
+    """This says how one test is checked."""
 
     settings: Settings
     fail_on: str
 
 
 class Choices:
-    """From pyproject.toml, the job around pytest and pytest's flags, each over the last. Raises ValueError."""
+    """These come from pyproject.toml, then the job around pytest, then pytest's flags. A bad one is a ValueError."""
 
     def __init__(self, config: pytest.Config, job: Job | None) -> None:
         values = overridden(project_settings(config.rootpath), _changed_by(job))
         values.update(validated(_flags(config)))
         settings = settings_among(values)
         self.root = project_root(config.rootpath)
-        self.gate = _gate(values)
-        # A gate that is always there does not speak of the few tests that somebody picks to work on.
+        self.fail_on = _fail_on(values)
+        # A run with no backward fails, unless somebody has picked a few tests and `fail_on` is only the project's.
         self.needs_backward = bool(config.option.gradsafe_fail_on) or not _picks_tests(config)
         self.report_path = settings.report_path
         self.baseline = Baseline.read(settings.baseline) if settings.baseline else None
@@ -42,47 +39,43 @@ class Choices:
         if self.report_path is not None:
             check_report_path(self.report_path)
         self._values = {**values, "report_path": None, "baseline": self.baseline}
-        self._unmarked = Choice(replace(settings, report_path=None, baseline=self.baseline), self.gate)
 
     def of(self, item: pytest.Item) -> Choice | None:
-        """None if it opts out. The marker closest to the test wins."""
+        """Return how the test is checked, or None if it opts out. The marker closest to the test wins."""
         if _spells_out_error(item):
             return None
-        markers = list(item.iter_markers("gradsafe"))
-        if not markers:
-            return self._unmarked
         values, is_enabled = self._values, True
-        for marker in reversed(markers):
+        for marker in reversed(list(item.iter_markers("gradsafe"))):
             given = dict(marker.kwargs)
             is_enabled = given.pop("enabled", is_enabled)
             if marker.args or not isinstance(is_enabled, bool):
                 raise ValueError("it takes enabled=True or False, fail_on and the settings, all by name")
-            if not given.keys().isdisjoint(_OF_WHOLE_RUN):
-                raise ValueError(f"{' and '.join(_OF_WHOLE_RUN)} belong to the whole run")
+            if "report_path" in given or "baseline" in given:
+                raise ValueError("report_path and baseline belong to the whole run")
             values = overridden(values, validated(given))
-        return Choice(settings_among(values), _gate(values)) if is_enabled else None
+        return Choice(settings_among(values), _fail_on(values)) if is_enabled else None
 
 
-def _gate(values: dict[str, Any]) -> str:
-    """The policy "warn" changes no outcome, unless the user has chosen a gate too."""
+def _fail_on(values: dict[str, Any]) -> str:
+    """Return the level that fails a test. With `on_violation="warn"` none does, unless the user has chosen one."""
     return str(values.get("fail_on", NEVER if values.get("on_violation") == "warn" else "error"))
 
 
 def _picks_tests(config: pytest.Config) -> bool:
-    """By file, by name, by marker, or by their last outcome."""
+    """Return whether the command picks tests by file, by name, by marker, or by their last outcome."""
     words, folder = config.invocation_params.args, config.invocation_params.dir
     has_files = any(word in words and not os.path.isdir(folder / word) for word in config.args)
     return bool(has_files or any(config.getoption(name, None) for name in ("keyword", "markexpr", "lf")))
 
 
 def _spells_out_error(item: pytest.Item) -> bool:
-    """Whether it is a doctest that shows a RuntimeError. That compares the class's name, and can take no marker."""
+    """Return whether it is a doctest that shows a RuntimeError, which compares class names and can take no marker."""
     examples = getattr(getattr(item, "dtest", None), "examples", ())
     return any((example.exc_msg or "").startswith("RuntimeError") for example in examples)
 
 
 def _changed_by(job: Job | None) -> dict[str, Any]:
-    """The job writes its own report."""
+    """Return the job's settings that are not defaults, but for `report_path`, since the job writes its own report."""
     given, default = vars(job.settings) if job else {}, vars(Settings())
     return {name: value for name, value in given.items() if value != default[name] and name != "report_path"}
 

@@ -1,4 +1,4 @@
-"""Gathers the reports of all tests into one, in the process that has the terminal."""
+"""This module gathers the reports that tests.py makes of each test into one, in the process that has the terminal."""
 
 from __future__ import annotations
 
@@ -27,27 +27,24 @@ _MAX_TESTS_NAMED = 3
 
 
 class Summary:
-    """Shows what failed no test, writes the run's report, and fails a run in which no single test is to blame."""
+    """This plugin lists the findings, writes the run's report, and fails a run in which no one test is to blame."""
 
     def __init__(self, choices: Choices, job: Job | None) -> None:
         self._choices = choices
         self._job = job
         self._with_findings: dict[str, Report] = {}  # by test
         self._amounts: Counter[str] = Counter()
-        self._blind_spots: dict[str, list[str]] = {}  # with their tests
+        self._blind_spots: dict[str, list[str]] = {}  # each with the tests that had it
         self._failed: set[str] = set()
         self._tests = self._with_backward = 0
         self._lines: list[str] = []
         self._cut_short: str | None = None
-        self._is_begun = self._only_sets_up = False
-
-    def pytest_sessionstart(self, session: pytest.Session) -> None:
-        self._only_sets_up = session.config.getoption("setuponly", False)
+        self._is_begun = False
 
     def pytest_runtest_logstart(self) -> None:
-        """If pytest is killed, the report of an earlier run must not be taken for this one's."""
+        """Replace an earlier run's report at once, so that it is not taken for this one's if pytest is killed."""
         path = self._choices.report_path
-        if not (self._is_begun or self._only_sets_up or self._job or path is None or is_stream(Path(path))):
+        if not (self._is_begun or self._job or path is None or is_stream(Path(path))):
             with suppress(OSError):  # the last write will say so
                 write_report(Report(ended=False), path)
         self._is_begun = True
@@ -67,8 +64,7 @@ class Summary:
                 self._with_findings[report.nodeid] = own
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        # So that `--collect-only`, `--setup-plan` or a mistyped name replaces no report.
-        if not self._is_begun or self._only_sets_up:
+        if not self._is_begun:  # so that `--collect-only` or a mistyped name replaces no report
             return
         merged = merge(self._with_findings or {"": Report()})
         report = Report(merged.report.findings, list(self._blind_spots), Checked(**self._amounts), ended=True)
@@ -78,7 +74,7 @@ class Summary:
             report.blind_spots.insert(0, report.cut_short)
         failure = self._failure(report)
         for finding, tests in zip(report.findings, merged.seen_in):
-            is_shown = self._failed.issuperset(tests) and failing([finding], self._choices.gate)
+            is_shown = self._failed.issuperset(tests) and failing([finding], self._choices.fail_on)
             is_short = is_shown or (finding.known and finding.outcome != "stopped")
             text = brief(finding) + ", known" * finding.known if is_short else render_finding(finding)
             self._lines += [text, f"  found by: {_named(tests)}", ""]
@@ -97,17 +93,17 @@ class Summary:
             terminalreporter.write_line("\n".join(self._lines))
 
     def _failure(self, report: Report) -> str:
-        """The run was cut short or checked nothing; or two workers each took one known finding for a different line."""
+        """Say why the run fails: it was cut short, checked nothing, or two workers used one baseline entry twice."""
         choices, excused = self._choices, [finding for finding in report.findings if finding.known]
         if choices.baseline is not None:
             choices.baseline.recount(report)
         copies = [finding for finding in excused if not finding.known]
         if not (copies or choices.needs_backward or report.cut_short):
             return ""
-        return failure_of(replace(report, findings=copies), choices.gate)
+        return failure_of(replace(report, findings=copies), choices.fail_on)
 
     def _store(self, report: Report) -> str:
-        """Returns what went wrong."""
+        """Write the report, and return what went wrong, if anything."""
         path = self._choices.report_path
         try:
             if self._job is not None and self._job.awaits_verdict:

@@ -1,4 +1,4 @@
-"""pytest's hooks around each test, in the process that runs it."""
+"""These hooks of pytest's run around each test, in the process that runs it. They pass their reports to summary.py."""
 
 from __future__ import annotations
 
@@ -25,26 +25,26 @@ from gradsafe_plugins.report.text import render_finding
 if TYPE_CHECKING:
     from gradsafe_plugins.integrations.pytest.check import Check
 
-ATTRIBUTE = "gradsafe"  # of a teardown's report: gradsafe's report of the test as JSON, which xdist can carry
+ATTRIBUTE = "gradsafe"  # holds the test's findings on pytest's report of its teardown, as JSON that xdist can carry
 
 Wrapper = Generator[None, Any, None]
 
 _OPTED_OUT = "some tests opted out of being checked"
 _OTHER_THREAD = "a test was not checked, since it first imported torch on another thread"
-_NO_TORCH = "a test was not checked, since something stood in for torch in sys.modules"
+_NO_TORCH = "a test was not checked, since a mock or None stood in for torch in sys.modules"
 
 
 def has_torch() -> bool:
-    """Not None or a mock in its place, as in the tests of a package to which it is optional."""
+    """Return whether the real torch is loaded. The tests of a package may put None or a mock in its place."""
     return isinstance(getattr(sys.modules.get("torch"), "__file__", None), str)
 
 
 class Tests:
-    """Gives each test a checker, and turns its findings into the test's outcome."""
+    """This plugin gives each test a checker, and turns its findings into the test's outcome."""
 
     def __init__(self, choices: Choices) -> None:
         self._choices = choices
-        self._choice: Choice | None = None  # these four: of the running test
+        self._choice: Choice | None = None  # this field and the next three describe the running test
         self._check: Check | None = None
         self._why_unchecked = ""
         self._is_calling = False
@@ -53,7 +53,7 @@ class Tests:
         self._shared: set[object] = set()  # the findings of the wider fixtures that the running test set up
         self._blamed: dict[pytest.Item, dict[object, Finding]] = {}  # by identity; they hold for a rerun too
         self._awaiting_torch = ExitStack()
-        self._between_tests = Replacements()  # what is slow to put in, and does nothing without a checker
+        self._between_tests = Replacements()  # changes to torch that are slow to make, and harmless to keep
 
     def report(self) -> Report | None:
         if self._choice is not None and not self._why_unchecked:
@@ -76,14 +76,14 @@ class Tests:
             self_test.results()  # takes seconds, which the first test's time limit should not have to cover
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        """pytest calls this after it has read the marks that skip, and before it sets fixtures up."""
+        """Start the checker after pytest has read the marks that skip, and before it sets fixtures up."""
         try:
             self._begin(item)
         except ValueError as error:
             raise pytest.fail.Exception(f"the marker `gradsafe` is wrong: {error}", pytrace=False) from None
 
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
-        """A test that a mark skips is never set up, yet the wider fixtures of others may end with it."""
+        """Start a checker for a skipped test too, since the wider fixtures of others may end with it."""
         if not (self._choice or self._why_unchecked) and (nextitem is None or nextitem.parent is not item.parent):
             with suppress(ValueError):
                 self._begin(item)
@@ -107,10 +107,12 @@ class Tests:
             return
         from gradsafe_plugins._torch import saved_tensors, self_test
         from gradsafe_plugins.integrations.pytest.check import Check
+        from gradsafe_plugins.session import checkers
 
         if self_test.capabilities().repair:
             saved_tensors.keep_getters(self._between_tests)
-        self._check = Check.start(self, choice.settings, item, self._choices.root)
+        if handle := checkers.prepare(self, choice.settings):
+            self._check = Check(handle, item, self._choices.root)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Wrapper:
@@ -120,7 +122,7 @@ class Tests:
         yield
         if self._check and outlives_test:
             self._shared.update(self._check.report.counts() - found)
-            self._check.lasting += [member for member in self._check.running() if member not in before]
+            self._check.lasting += [handle for handle in self._check.running() if handle not in before]
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_call(self) -> Wrapper:
@@ -132,7 +134,7 @@ class Tests:
 
     @pytest.hookimpl(specname="pytest_runtest_makereport")
     def pytest_runtest_makereport_judge(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
-        """pytest calls this once unittest's result is in `call`, and before it makes a report or applies xfail."""
+        """Fail the test for its findings, once unittest's result is in `call` and before pytest applies xfail."""
         if call.when == "teardown":
             self.stop()
         check, choice = self._check, self._choice
@@ -143,7 +145,7 @@ class Tests:
         if call.when != "teardown":
             check.end_call(error)
         is_skip = isinstance(error, pytest.skip.Exception)
-        findings = failing(check.news(has_failed=error is not None and not is_skip), choice.fail_on)
+        findings = failing(check.new_findings(has_failed=error is not None and not is_skip), choice.fail_on)
         if findings:
             self._blamed.setdefault(item, {}).update({finding.identity: finding for finding in findings})
         if call.when != "teardown":  # a rerun does not repeat a wider fixture, and may miss a rare fault
@@ -181,7 +183,7 @@ class Tests:
 
 
 class _Failure(GradSafeError):
-    """Fails a test that did not fail by itself. A RuntimeError, as PyTorch's would be, for `xfail(raises=...)`."""
+    """This fails a test that did not fail by itself. It is a RuntimeError like PyTorch's, for `xfail(raises=...)`."""
 
 
 def _raised(error: BaseException) -> pytest.ExceptionInfo[BaseException]:
