@@ -10,6 +10,7 @@ import importlib
 import json
 import os
 import runpy
+import signal
 import sys
 import threading
 
@@ -23,6 +24,7 @@ def serve():
 
 def run(words, folder, variables, stdout, stderr):
     """Do what `python WORDS` does, for a script or `-m`, and return the exit status."""
+    signal.alarm(600)  # a program that hangs must not hold up the tests for ever
     os.chdir(folder)
     os.environ.update(variables)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
