@@ -284,7 +284,7 @@ def may_be_numpy(tensor: Tensor) -> bool:
         return any(map(may_be_numpy, parts_of(tensor)))
     if is_resizable(storage_of(tensor)):  # mapped, pinned and shared memory is unresizable too
         return False
-    can_ask = RELEASE >= (2, 6) or torch.cuda.is_initialized()  # older torch would initialise CUDA to answer
+    can_ask = RELEASE >= (2, 6) or torch.cuda.is_initialized()  # before 2.6, asking would initialise CUDA
     with unobserved():
         return not (tensor.is_shared() or (can_ask and tensor.is_pinned()))
 
