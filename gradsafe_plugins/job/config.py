@@ -34,12 +34,18 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     add(
         "--on-violation",
         choices=POLICIES,
-        help="what to do about an error: patch repairs it and keeps training, anomaly turns on PyTorch's anomaly "
-        f"detection, raise stops the run, and warn only reports it (default: {Settings.on_violation})",
+        help="what to do about an error: patch repairs it and keeps training, raise stops the run, anomaly "
+        "stops it once PyTorch's anomaly mode has a traceback, and warn only reports it "
+        f"(default: {Settings.on_violation})",
     )
     add("--strict", action="store_true", help="count warnings as errors, which stop the run")
     add("--no-strict", dest="strict", action="store_false", help="let the run go on after a warning (the default)")
-    add("--ignore", action="append", metavar="RULE[:PATH[:LINE]]", help="silence a rule; can be repeated")
+    add(
+        "--ignore",
+        action="append",
+        metavar="RULE[:PATH[:LINE]]",
+        help="silence a rule, everywhere or in one place; can be repeated",
+    )
     add("--report", dest="report_path", metavar="FILE", help="write the report to this JSON file")
     add(
         "--max-copy-mb",
@@ -48,7 +54,12 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         help=f"the most memory that copies of saved tensors may hold at once (default: {Settings.max_copy_mb})",
     )
     add("--always-on", action="store_true", help="go on checking after the first --check-iters (the default)")
-    add("--no-always-on", dest="always_on", action="store_false", help="stop then, unless something needed a repair")
+    add(
+        "--no-always-on",
+        dest="always_on",
+        action="store_false",
+        help="stop checking after the first --check-iters, unless something needed a repair",
+    )
     add_fail_on(parser)
 
 
