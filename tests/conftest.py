@@ -13,12 +13,7 @@ import torch
 from commands import gradsafe, python, restricted, write  # noqa: F401
 from skips import LOG, pytest_collectreport, pytest_runtest_logreport  # noqa: F401
 
-from gradsafe_plugins.source import places
-
 IN_OWN_PROCESS = "GRADSAFE_TEST_IN_OWN_PROCESS"
-
-# The checker searches the variables of the user's frames, and those of pytest's lead to every collected test.
-places._FRAMEWORKS += ("_pytest.", "pluggy.", "xdist.", "execnet.")
 
 
 def pytest_addoption(parser):

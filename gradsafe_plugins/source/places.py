@@ -60,6 +60,7 @@ _FRAMEWORKS = (
     "numpy.",
     "triton.",
     "typing_extensions.",
+    *("_pytest.", "pluggy.", "xdist.", "execnet."),  # their variables lead to every collected test
     GENERATED_CODE,
 )
 
