@@ -31,7 +31,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: environments demo test test-fix test-jobs test-legacy test-versions test-matrix test-pythons test-cuda lint bench bench-cuda fuzz
 
 demo: $(VENV)/.package
-	@echo "=== Stock PyTorch ==="
+	@echo "=== Plain PyTorch ==="
 	! $(VENV)/bin/python examples/demo.py
 	@echo "=== The same script under gradsafe ==="
 	$(VENV)/bin/gradsafe run examples/demo.py

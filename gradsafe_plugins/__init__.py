@@ -1,4 +1,4 @@
-"""Names the line that overwrote a tensor saved for backward, and keeps training with exact gradients.
+"""gradsafe names the line that overwrote a tensor saved for backward, and keeps training with exact gradients.
 
 PYTEST_DONT_REWRITE: under `gradsafe run`, pytest finds this package imported already, and would warn of that.
 """
@@ -35,7 +35,7 @@ def __getattr__(name: str) -> Any:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """For `%load_ext gradsafe_plugins`."""
+    """IPython calls this for `%load_ext gradsafe_plugins`."""
     unload_ipython_extension(shell)
     importlib.import_module(f"{__name__}.integrations.notebook.extension").Extension(shell).load()
 

@@ -20,6 +20,8 @@ _bugs: list[str] = []
 class GradSafeError(RuntimeError):
     """gradsafe raises this error to stop the training. Its text holds the findings that caused the stop.
 
+    After a stop, `.grad` may hold wrong values. If you catch this error, call `zero_grad()` before any step.
+
     Args:
         message: The text of the error.
         report: The report with every finding so far. The attribute `report` is the same object as the checker's.

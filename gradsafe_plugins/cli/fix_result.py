@@ -24,7 +24,7 @@ _OUTPUT_LINES = 20
 _REPAIRED_RUN = "edits are compared with the repaired run: your unedited program, with gradsafe correcting its backward"
 _WITHOUT_CHECKPOINTS = (
     "gradsafe cannot correct what a checkpoint recomputes, so the repaired run is one with checkpoints switched off. "
-    "An edit must give the same losses and gradients with checkpoints on, in stock PyTorch"
+    "An edit must give the same losses and gradients with checkpoints on, in plain PyTorch"
 )
 
 
@@ -34,7 +34,7 @@ def present(result: Result, write: bool = False, pick: int | None = None) -> int
     remaining = fix.remaining if fix else result.reference.findings
     _show_findings(result, remaining)
     for deviation in result.deviations:
-        say(_deviation(deviation, "stock PyTorch's gradient", "the fault made no difference there"))
+        say(_deviation(deviation, "plain PyTorch's gradient", "the fault made no difference there"))
     iterations = counted(result.reference.iterations, "iteration")
     if not result.reference.findings and not result.stop:
         later = "; the run was stopped there, and a fault that starts later needs a larger --check-iters"

@@ -30,10 +30,13 @@ nothing is repaired or stopped. To silence a finding, pass `--ignore RULE[:PATH[
 class Explanation:
     """An explanation holds the parts of one page."""
 
-    def __init__(self, page: str) -> None:
+    def __init__(self, path: Path) -> None:
         # The body says what the fault is, and then has the sections "Wrong", "Right" and "When to ignore it".
-        header, self.summary, self.body = page.split("\n\n", 2)
-        self.wrong, self.right = _CODE_BLOCK.findall(self.body)  # a program that breaks only this rule, and its fix
+        header, self.summary, self.body = path.read_text(encoding="utf-8").split("\n\n", 2)
+        programs = _CODE_BLOCK.findall(self.body)
+        if len(programs) != 2:
+            raise ValueError(f"{path} must hold two Python blocks: a program that breaks only this rule, and its fix")
+        self.wrong, self.right = programs
         fields = dict(line.split(": ") for line in header.splitlines())
         self.position = int(fields["position"])  # rules are listed and run in this order; give a new one the last
         self.severity = fields["severity"]  # "error", "warning" or "note"
@@ -41,7 +44,7 @@ class Explanation:
         self.victim_label = fields.get("victim", "saved")  # and this before each line of `Fault.victims`
 
 
-_found = {path.stem: Explanation(path.read_text(encoding="utf-8")) for path in Path(__file__).parent.glob("*.md")}
+_found = {path.stem: Explanation(path) for path in Path(__file__).parent.glob("*.md")}
 CATALOGUE = dict(sorted(_found.items(), key=lambda item: item[1].position))
 SEVERITIES = {rule: explanation.severity for rule, explanation in CATALOGUE.items()}
 

@@ -98,7 +98,7 @@ def search(runs: Runs, trial: Trial) -> Result:
         reference.record(with_sketches=is_silent or bool(may_differ))
         if is_silent:
             unchecked = replace(reference.trial, checked=False, expected=None, sketches=True, left_out={})
-            stock = runs.run("the unedited program in stock PyTorch", unchecked.with_checkpoints())
+            stock = runs.run("the unedited program in plain PyTorch", unchecked.with_checkpoints())
             result.deviations = [] if stock.failure else deviations(reference.outcome, stock)
         editor = _Editor(runs, result)
         editor.find_safe_edit()
@@ -236,7 +236,7 @@ class _Editor:
     def _failure_in_stock_pytorch(self, trial: Trial, fix: Fix) -> str:
         """Run a finished fix without the checker, and say how it fails, or return an empty string."""
         stock, eager, stopped = trial.with_checkpoints(), self._reference.eager, self._reference.stopped
-        if failure := self._runs.run("the same in stock PyTorch", stock).failure:
+        if failure := self._runs.run("the same in plain PyTorch", stock).failure:
             return failure
         if eager is not None:
             uncompiled = replace(trial, eager=True, expected=None if fix.differs else eager).with_checkpoints()
@@ -289,7 +289,7 @@ def _line_before(site: Site | None, origins: LineMaps) -> Line | None:
 
 
 def check(runs: Runs, trial: Trial, files: Files) -> Result:
-    """Compare the user's edit, in stock PyTorch, with the repaired run of the program without it."""
+    """Compare the user's edit, in plain PyTorch, with the repaired run of the program without it."""
     reference = Reference(runs, replace(trial, files={path: (old, old) for path, (old, _) in files.items()}))
     result = Result(reference)
     try:
@@ -298,7 +298,7 @@ def check(runs: Runs, trial: Trial, files: Files) -> Result:
         for assumption in (text for finding in reference.findings for text in shared_gradients(finding)):
             runs.tell(f"the comparison assumes that {assumption}")
         edited = replace(reference.trial, files=files, left_out={})
-        stock, result.difference = _compare(runs, "your edit in stock PyTorch", edited.with_checkpoints(), reference)
+        stock, result.difference = _compare(runs, "your edit in plain PyTorch", edited.with_checkpoints(), reference)
         result.edited, result.deviations = stock, deviations(reference.outcome, stock)
         if not result.difference and not edited.checkpoints:
             _, result.difference = _compare(runs, "the same with checkpoints switched off", edited, reference)
@@ -310,7 +310,7 @@ def check(runs: Runs, trial: Trial, files: Files) -> Result:
 
 
 def _compare(runs: Runs, purpose: str, trial: Trial, reference: Reference) -> tuple[Outcome, str]:
-    """Run the user's edit in stock PyTorch. It may add up two losses or print one more number, and still match."""
+    """Run the user's edit in plain PyTorch. It may add up two losses or print one more number, and still match."""
     expected = trial.expected or {}
     edited = runs.run(purpose, replace(trial, checked=False, sketches=True, expected=only(FINAL, expected)))
     if edited.failure and not edited.differs:

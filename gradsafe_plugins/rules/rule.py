@@ -2,13 +2,15 @@
 
 The session (session/policy.py) calls each rule at every backward, at every optimizer step and when the run ends. A rule
 only reads, and returns a `Fault` for each mistake that it sees. The session turns that into a finding, shows it once
-for each line, and decides whether the run stops.
+for each line, and stops the run if the fault has `stops=True`. An error needs that unless it has been repaired.
 
 The rule `step-with-zero-lr` would be two files. The first is rules/step_with_zero_lr.py, with imports from here:
 
     class StepWithZeroLr(Rule):
+        '''This rule reports a step that cannot change any weight.'''
+
         def before_step(self, step: Step, now: RunState) -> Faults:
-            optimizer = step.optimizer.optimizer()  # `step.optimizer` describes it, and holds a weak reference to it
+            optimizer = step.optimizer.optimizer()  # `step.optimizer` is an `OptimizerInfo`; see loop/events.py
             if optimizer is not None and all(group["lr"] == 0 for group in optimizer.param_groups):
                 message, advice = "{stepped} steps with a learning rate of 0", "give {stepped} a positive `lr`"
                 yield Fault(self, step.place, message, advice, {"stepped": step.optimizer})
@@ -63,7 +65,8 @@ class Fault:
     # For each key, such as "stepped", the texts may hold "{stepped}", which becomes the user's name for that optimizer.
     optimizers: dict[str, OptimizerInfo] = field(default_factory=dict)
     operation: str | None = None  # the in-place operation at the culprit, such as "add_"
-    victims: Sequence[Read] = ()  # further lines to show, such as those that saved an overwritten tensor
+    # The lines that saved an overwritten tensor. An error that has some, and does not stop, is shown as repaired.
+    victims: Sequence[Read] = ()
     backward: Backward | None = None  # a backward whose line is shown too
     origin: Place | None = None  # the line that made the tensor or the parameter
     since: int | None = None  # the `serial` of the first event to show, if the finding shows the order of events
@@ -120,7 +123,10 @@ class Rule:
         return False
 
     def before_step(self, step: Step, now: RunState) -> Faults | None:
-        """Check an optimizer step that is about to apply the parameters' `.grad`."""
+        """Check a step that is about to apply the parameters' `.grad`.
+
+        This is not called where DeepSpeed or FSDP1 hides the gradients, or after a stop that the program has caught.
+        """
         return ()
 
     def at_exit(self, now: RunState) -> Faults:

@@ -75,10 +75,11 @@ class Policy:
     def give_hints(self, now: RunState) -> None:
         """Hint at what would be found if the run ended now."""
         for fault in self._at_exit(now):
-            if not self._reporter.ignores(fault.rule.name, fault.culprit):
+            if fault.hint and not self._reporter.ignores(fault.rule.name, fault.culprit):
+                hint = fault.hint
                 for role, info in fault.optimizers.items():
-                    hint = fault.hint.replace(f"{{{role}}}", self._reporter.names.optimizer(info))
-                    self._reporter.output.note(f"gradsafe: {hint}")
+                    hint = hint.replace(f"{{{role}}}", self._reporter.names.optimizer(info))
+                self._reporter.output.note(f"gradsafe: {hint}")
 
     def _at_exit(self, now: RunState) -> list[Fault]:
         faults = (fault for rule in self._rules for fault in rule.at_exit(now))

@@ -49,7 +49,7 @@ def test_the_cost_of_each_edit_is_told(project, capsys):
     )
     assert added == 41 and 41 <= saved < 44  # 1 kB for each layer, and for the operand
     assert f"Memory: saved activations stay at {saved} kB." in words
-    assert "help:" not in words and "stock PyTorch's gradient" not in words and "prove" not in words
+    assert "help:" not in words and "plain PyTorch's gradient" not in words and "prove" not in words
 
 
 def test_a_data_set_that_the_batch_is_a_slice_of_is_no_saved_activation(project):
