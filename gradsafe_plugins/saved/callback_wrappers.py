@@ -1,7 +1,7 @@
 """This module wraps the ways in which Python code enters a graph, Functions and gradient hooks, and tells `calls.py`.
 
-Most Functions can get at no tensor but those that they saved. So one becomes a callback only if its `backward` names
-something that holds a tensor, or once it keeps more than a number on its `ctx`.
+Most Functions can get at no tensor but those that they saved. So a Function is followed as a callback only if its
+`backward` names something that holds a tensor, or once it keeps more than a number on its `ctx`.
 """
 
 from __future__ import annotations
@@ -60,12 +60,14 @@ class CallbackWrappers:
         self._callbacks = calls.callbacks
         self._pack_hook = calls.pack_hook
         self._saves = calls.saves
-        # By the id of a ctx, since a Function may go through the attributes of its own.
+        # By the id of each Function's `ctx`: its callback, a weak reference to it, and where it was applied.
+        # This is not stored on the `ctx`, since a Function may loop over the attributes there.
         self._of_contexts: dict[int, tuple[Callback | None, weakref.ref[Any], Place]] = {}
         self._hooks: weakref.WeakSet[Callback] = weakref.WeakSet()
-        self._holds_nothing: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()  # by Function
-        self._keeps_tensors: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()  # likewise
-        self._handed_to: dict[int, int] = {}  # by id of a leaf's post-accumulate hooks: its storage
+        # By Function class: whether its backward names nothing that holds a tensor, and whether it puts one on `ctx`.
+        self._holds_nothing: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+        self._keeps_tensors: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+        self._handed_to: dict[int, int] = {}  # the key of a leaf's storage, by the id of its post-accumulate hooks
         self._leaf_hooks: weakref.WeakValueDictionary[int, dict[int, Any]] = weakref.WeakValueDictionary()
         calls.loop.origins.checkpoint_at = self._checkpoint_at
 
@@ -86,7 +88,7 @@ class CallbackWrappers:
 
     def _register_hook(self, replacements: Replacements, register: Apply, tensor: Tensor, hook: Any) -> Any:
         if torch.overrides.has_torch_function((tensor,)):
-            return register(tensor, hook)  # an override calls this again
+            return register(tensor, hook)  # `__torch_function__` calls this wrapper again
         if not tensor.is_leaf:
             return register(tensor, self._as_callback(replacements, hook))
         handle = register(tensor, hook)
@@ -118,6 +120,7 @@ class CallbackWrappers:
         replacements.replace(engine.FUNCTION_NODE, "__setattr__", __setattr__)
 
     def _on_kept(self, ctx: Any, name: str, value: Any) -> None:
+        """Handle `ctx.name = value`, which makes the Function a callback, since its backward can read the value."""
         callback, reference, place = self._of_contexts.get(id(ctx), _UNKNOWN)
         if callback is None and reference is not None and name != engine.MARKED_DIRTY:
             callback = self._calls.add(Kind.FUNCTION, self._place(engine.function_of(ctx).backward))
@@ -149,7 +152,7 @@ class CallbackWrappers:
                 self._loop.running.forbid_repairs(_NEW_GLOBAL.format(function=function.__name__))
 
     def check_leaf_hooks(self, overwritten: set[int]) -> None:
-        """Forbid repairs of what a leaf's hook holds. It belongs to no forward, so it may be meant to see any value."""
+        """Forbid repairs of the storages that a leaf's hook holds, since the hook may be meant to see new values."""
         if not self._leaf_hooks:
             return
         groups = {
@@ -169,6 +172,7 @@ class CallbackWrappers:
         return self._callbacks.place(SAVE_DEPTH) if self._pack_hook.is_watching else first_line_of(code)
 
     def _note_if_trusted(self, code: Any) -> bool:
+        """Return `_is_trusted(code)`. If FSDP or DeepSpeed is hooking a module with it, tell loop/ of that module."""
         if not _is_trusted(code):
             return False
         with our_code():
@@ -178,6 +182,7 @@ class CallbackWrappers:
         return True
 
     def _on_function(self, ctx: Any) -> None:
+        """Note that a Function is being applied. This runs as the constructor of its `ctx`."""
         if is_traced():
             return
         try:
@@ -215,7 +220,7 @@ class CallbackWrappers:
             engine.intercept_once(function, "forward", functools.partial(self._run_forward, function))
 
     def _run_forward(self, function: Any, forward: Apply, args: tuple[Any, ...], kwargs: Any) -> Any:
-        """Make the Function a suspect for its inputs. Then record what it keeps, or sum a checkpoint's outputs."""
+        """Run a forward between checksums of its inputs. Then record what `ctx` keeps, or sum the outputs."""
         thread, checksums = self._callbacks.thread, self._saves.checksums
         ctx, thread.starting = thread.starting, None
         if ctx is None or engine.function_of(ctx) is not function:  # it was intercepted for another thread
@@ -292,7 +297,7 @@ class CallbackWrappers:
             if is_traced() or _is_trusted(function):
                 return apply(ctx, *gradients)
             callback = self._callbacks.add(Kind.FUNCTION, self._place(function.backward))
-            callback.retire()  # nothing was logged for it
+            callback.retire()  # no writes were logged for it, so `begin` must mark it as unlogged
         is_torchs = engine.is_from_torch(function)
         attributes = vars(ctx)
         call = self._calls.begin(callback, sys._getframe(), attributes.values, None if is_torchs else function)
@@ -314,6 +319,7 @@ class CallbackWrappers:
             self._calls.end(call)
 
     def _as_callback(self, replacements: Replacements, hook: Any) -> Any:
+        """Return a gradient hook wrapped so that it runs through `Calls`. A trusted hook is returned as it is."""
         if not callable(hook) or is_traced() or self._note_if_trusted(hook):
             return hook
         with our_code():
@@ -349,7 +355,7 @@ def _holds_nothing(function: Any) -> bool:
 
 
 def _recomputes(function: Any) -> bool:
-    """Return whether a Function's backward looks like a checkpoint's."""
+    """Return whether a Function's backward switches gradients on, as a checkpoint's does."""
     backward = function.backward
     while hasattr(backward, "__wrapped__"):
         backward = backward.__wrapped__
@@ -365,5 +371,5 @@ def _write_by(operation: str, function: Any) -> Write:
 
 
 def _is_trusted(code: Any) -> bool:
-    """Return whether a hook belongs to us, DDP, FSDP or DeepSpeed. Those hold a model but compute nothing from it."""
+    """Return whether this code is gradsafe's, DDP's, FSDP's or DeepSpeed's, which compute nothing from what they hold."""
     return str(getattr(function_behind(code), "__module__", "")).startswith(_TRUSTED_MODULES)

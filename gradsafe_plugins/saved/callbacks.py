@@ -1,18 +1,18 @@
 """This module follows the Python code that a backward runs, and logs the writes that such code could notice.
 
-A callback is an `autograd.Function`, a gradient hook, a checkpoint or someone else's unpack hook. `calls.py` brings
-each one here, and `writes.py` fills the log.
+A callback is an `autograd.Function`, a gradient hook, a checkpoint or someone else's unpack hook. `calls.py`
+registers each callback here, and `writes.py` fills the log.
 
 NOTE [ Python code in a backward ]
 
 A repair gives backward a copy of a saved tensor. PyTorch's own nodes read nothing else, but a callback can: an
 attribute of `ctx`, a closure, a global, or the weights in a recomputation. gradsafe cannot give it the old values.
 
-1. While a callback waits for its backward, each write is logged with its storage and its line.
+1. While a callback waits, from its forward to its backward, each write is logged with its storage and its line.
 2. If a recomputation uses values that have changed since its forward, the write is a finding, and the run stops.
    So is a stepped weight that a Function keeps on `ctx`. `recomputations.py` has these rules.
 3. If a callback only holds such a storage, it may be meant to see the new values, so that is no finding. But no
-   repair in the same iteration can then be shown to be exact, and so one that is needed stops the run.
+   repair in the same iteration can then be shown to be exact, and so any fault that needs one stops the run.
 
     loss = head(checkpoint(body, x)).sum()
     optimizer.step()    # `head` saved its weights, and could be repaired. `body` did not.
@@ -52,8 +52,8 @@ _HOLDS = "{callback} may read a tensor that {writer} overwrote, and cannot be gi
 _UNDECIDED = "{callback} holds a tensor that {writer} overwrote; it may be meant to read the new values"
 _CHANGES_COPY = "{callback} was handed a copy of a weight or buffer, and changed it or assigned its `.grad`"
 _HOLDS_VICTIM = "{callback} may read the overwritten tensor in another way than as a saved tensor"
-_MAX_ENTRIES = 16  # for one storage. A callback that is older than all of these still sees that it was written.
-_ALWAYS_SWEEP_BELOW = 1024  # storages
+_MAX_ENTRIES = 16  # per storage; the newest are kept, so an older callback still sees that it was written
+_MIN_STORAGES_TO_SWEEP = 1024  # a log of fewer storages is not swept when an entry is added
 
 
 @dataclass
@@ -62,13 +62,13 @@ class Entry:
 
     serial: int
     write: Write
-    inside: tuple[int, ...]  # the serials of the callbacks whose forward made it
+    inside: tuple[int, ...]  # the serials of the callbacks whose forward was running during the write
     made_by: int  # the sequence number of the node that made the target, or -1 if that is not known
-    rebound: int  # the identity of a tensor that got new data or a new shape, under whose new storage this is logged
-    former: int = 0  # the key of the storage that it had before
+    rebound: int  # if a tensor got new data or a new shape, its identity, else 0; logged under the new storage
+    former: int = 0  # the key of the storage that the rebound tensor had before
     saves_before: int = 0  # how many tensors the innermost non-reentrant checkpoint had saved
-    before: Copy | None = None  # the whole storage or the rebound tensor, if the values are to be compared
-    is_lost: bool = False  # there was no room for that copy
+    before: Copy | None = None  # the old values of the storage or the rebound tensor, if they will be compared
+    is_lost: bool = False  # there was no room for the copy in `before`
 
 
 class WriteLog:
@@ -77,8 +77,8 @@ class WriteLog:
     def __init__(self) -> None:
         self.entries: dict[int, tuple[WeakStorage, deque[Entry]]] = {}  # by the key of the storage
         self.latest = 0  # the serial of the last entry
-        self.latest_to_weight = self.latest_followed = 0  # likewise, for a weight, and for a write that is compared
-        self._sweep_above = _ALWAYS_SWEEP_BELOW
+        self.latest_to_weight = self.latest_followed = 0  # the last to a weight; the last that `is_followed` chose
+        self._sweep_above = _MIN_STORAGES_TO_SWEEP
 
     def add(self, key: int, storage: WeakStorage, entry: Entry) -> None:
         self.latest = entry.serial
@@ -87,12 +87,12 @@ class WriteLog:
             self.sweep(0)
 
     def since(self, key: int, serial: int) -> list[Entry]:
-        """Return the later writes to this storage, oldest first."""
+        """Return the writes to this storage that came after `serial`, oldest first."""
         known = self.entries.get(key)
         return [entry for entry in list(known[1]) if entry.serial > serial] if known else []
 
     def first_rebind(self, entry: Entry, serial: int) -> Entry:
-        """Go back to where its tensor first got new data after `serial`. Weights may be swapped, and swapped back."""
+        """Return the first entry after `serial` that rebound the same tensor. Weights may be swapped out and back."""
         earlier = self.since(entry.former, serial)
         while earlier:
             other = earlier.pop()
@@ -101,13 +101,13 @@ class WriteLog:
         return entry
 
     def sweep(self, oldest: int | None) -> None:
-        """Forget the storages that are freed, or were last written before the oldest callback, if there is one."""
+        """Forget the storages that are freed or were last written before the serial `oldest`; if that is None, all."""
         if oldest is None:
             self.entries.clear()
         for key, (storage, entries) in list(self.entries.items()):
             if storage.is_gone() or (entries and entries[-1].serial < (oldest or 0)):
                 self.entries.pop(key, None)
-        self._sweep_above = max(2 * len(self.entries), _ALWAYS_SWEEP_BELOW)
+        self._sweep_above = max(2 * len(self.entries), _MIN_STORAGES_TO_SWEEP)
 
 
 class Kind(enum.Enum):
@@ -122,10 +122,10 @@ class Kind(enum.Enum):
 class Callback:
     """A callback is one piece of Python code that a backward will run."""
 
-    is_nested = False  # a checkpoint that holds another, or lies in one
+    is_nested = False  # it is a checkpoint that contains another, or lies inside one
     is_unlogged = False  # its forward ran while gradsafe was not logging writes
     saves = 0  # how many tensors a non-reentrant checkpoint's forward has saved so far
-    state: Any = None  # what it held at its forward, in iterations that are checked closely
+    state: Any = None  # the `_HeldState` of its forward (`calls.py`), in iterations that are checked closely
     may_differ = False  # an ignored or harmless write may change its recomputation
     forward: Any = None  # what a recomputation, or the result of an unpack hook, is compared with
     kept: tuple[tuple[str, int, Any], ...] = ()  # for each tensor on a Function's `ctx`: its attribute, id and record
@@ -134,14 +134,14 @@ class Callback:
         self._waiting = waiting
         self.kind = kind
         self.place = place
-        self.event = event  # the serial of the last event before it
-        self.recomputes = recomputes
+        self.event = event  # the serial of the last backward, step or clear before its forward
+        self.recomputes = recomputes  # its backward runs a forward again, as a checkpoint's does
         self.serial = next_serial()
         self.sequence_number = sequence_number()  # the lowest that a node of its forward could have
         waiting[self.serial] = None
 
     def retire(self) -> None:
-        """Stop waiting for a backward, since the graph is used up. The node may live on."""
+        """Stop logging writes for this callback, since its graph is used up. Its node may live on."""
         self._waiting.pop(self.serial, None)
 
     __del__ = retire
@@ -154,34 +154,34 @@ class Call:
     """A call is one run of a callback."""
 
     builds_graph = False
-    has_made_hook = False  # that hook may read what this callback holds, without changing what it recomputes
+    has_made_hook = False  # it registered a gradient hook, which may read what this callback holds
     checks: Any = None  # what `recomputations.py` follows during the call
     position = 0  # how many tensors a non-reentrant recomputation has saved
-    held: Collection[int] = ()  # the written storages that it holds outside any module
-    overwritten: Collection[int] = ()  # likewise, the storages of overwritten records
+    held: Collection[int] = ()  # the keys of the logged storages that it holds outside any module
+    overwritten: Collection[int] = ()  # the keys of the storages with damaged records that it holds likewise
     gradients: Sequence[int] = ()  # the ids of the gradients that a Function which recomputes has received
-    returns: Any = None  # what the calls in such a Function return
+    returns: Any = None  # the `Returns` that collects what the calls in such a backward return
     has_nested_backward = False
-    compared: Any = None  # a recomputation that is compared with its forward has its comparisons here, by position
+    compared: Any = None  # the comparisons of a recomputation with its forward, by position among the saves
     noise = 0.0  # the rounding that the coarsest type among its saves allows
     is_being_compared = False
-    is_reproduced = False  # it gave the very bits that its forward gave
-    reasons_to_stop: tuple[str, ...] = ()  # they count unless it is reproduced
+    is_reproduced = False  # the recomputation gave exactly the same checksums as its forward
+    reasons_to_stop: tuple[str, ...] = ()  # they forbid repairs unless `is_reproduced` turns out true
     suspect: Write | None = None  # a write to a tensor that the recomputation has used
-    answered = 0  # for an unpack hook: the identity of the tensor for which a record answers
+    recorded = 0  # for an unpack hook: the identity of the saved tensor, if its record already covers a rebinding
 
     def __init__(self, callback: Callback, caller: FrameType | None, saves: int) -> None:
         self.saves = saves  # the count of saves when it began
         self.callback = callback
         self.caller = caller  # the frame that started it
         self.began = next_serial()
-        self.written: set[int] = set()  # storages
-        self.copies_of_leaves: list[tuple[Tensor, Any, Any]] = []  # each with its `.grad` and its record
-        self.later: list[weakref.ref[Any]] = []  # the modules and classes that it holds
+        self.written: set[int] = set()  # the keys of the storages that the call itself wrote to
+        self.copies_of_leaves: list[tuple[Tensor, Any, Any]] = []  # (copy it was given, its `.grad`, its record)
+        self.later: list[weakref.ref[Any]] = []  # the modules and classes that it holds, searched only for a repair
 
 
 class _Thread(threading.local):
-    function: tuple[object, int] | None = None  # where the running Function was applied, and its serial
+    function: tuple[object, int] | None = None  # the running Function's call site (`_site_of`), and its serial
     starting: Any = None  # the `ctx` whose forward comes next
     unfinished: list[int] | None = None  # the storages that the collectives in that forward write to
     unpacking: Any = None  # the hooks of the checkpoint that is about to recompute
@@ -198,16 +198,16 @@ class Callbacks:
         self.saves = saves
         self.loop = saves.loop
         self.log = WriteLog()
-        self.waiting: dict[int, None] = {}  # their serials, oldest first
-        self.recomputing: dict[int, weakref.ref[Any]] = {}  # by serial: what each checkpoint among them holds
-        self.running: list[Call] = []  # on all threads
+        self.waiting: dict[int, None] = {}  # the serials of the callbacks whose backward is to come, oldest first
+        self.recomputing: dict[int, weakref.ref[Any]] = {}  # by serial: each checkpoint's `ctx` or unpack hook
+        self.running: list[Call] = []  # the calls in progress on all threads
         self.backwards = saves.loop.running.backwards
         self.thread = _Thread()
-        self.newest = 0  # the serial of the last one made
+        self.newest = 0  # the serial of the newest callback
         self._newest_number = 0
         self._ran: list[Callback] = []
         self._unsearched: list[Call] = []  # this iteration's calls whose modules have not been searched
-        self._searched: dict[int, tuple[Any, set[int] | None]] = {}  # by id, for one backward
+        self._searched: dict[int, tuple[Any, set[int] | None]] = {}  # by id: the storages that an object holds
         self._nodes_seen = 0
 
     def add(self, kind: Kind, place: Place, recomputes: Any = None) -> Callback:
@@ -238,6 +238,7 @@ class Callbacks:
             thread.function = None if callback is None else (site, callback.serial)
 
     def forwards_running(self) -> tuple[int, ...]:
+        """Return the serials of the callbacks whose forward this thread is inside."""
         thread = self.thread
         inside = tuple([callback.serial for callback in thread.checkpoints]) if thread.checkpoints else ()
         if thread.function is not None:
@@ -251,7 +252,7 @@ class Callbacks:
         return inside
 
     def concerns(self, target: Tensor, key: int) -> int | None:
-        """Return None if no waiting callback can hold the target, and otherwise an entry's `made_by`."""
+        """Return the `Entry.made_by` for a write to `target`, or None if no waiting callback could notice the write."""
         calls = self.running and self.thread.calls
         if calls:
             call = calls[-1]
@@ -268,7 +269,7 @@ class Callbacks:
         return -1 if number is None else number if number <= self._newest_number else None
 
     def log_write(self, target: Tensor, key: int, write: Write, made_by: int, owner: Any = None) -> Entry | None:
-        """Return the new entry, unless no callback could tell it from the last one."""
+        """Log a write and return its entry, or return None if no callback could tell it from the previous write."""
         log, serial = self.log, next_serial()
         known = log.entries.get(key)
         inside, rebound = self.forwards_running(), 0 if owner is None else identity_of(owner)
@@ -353,6 +354,7 @@ class Callbacks:
         return self._searched[id(item)][1]
 
     def _judge(self, call: Call, keys: Iterable[int], victims: Iterable[tuple[int, Write]]) -> None:
+        """Apply rule 3 to a call, for the logged storages in `keys` and the damaged ones in `victims`."""
         callback, forbid_repairs = call.callback, self.loop.running.forbid_repairs
         for key in keys:
             own, others = self.writes_for(callback, key, call.began)
@@ -361,7 +363,7 @@ class Callbacks:
             if is_state or (callback.kind is Kind.UNPACK and not call.builds_graph and self.saves.is_damaged(key)):
                 continue
             entries = [*others, *own] if call.builds_graph else others
-            entries = [entry for entry in entries if not call.answered or entry.rebound != call.answered]
+            entries = [entry for entry in entries if not call.recorded or entry.rebound != call.recorded]
             entry = next((entry for entry in entries if not entry.write.statistics), None)
             if entry is None:
                 continue
@@ -377,14 +379,14 @@ class Callbacks:
                 forbid_repairs(_HOLDS_VICTIM.format(callback=callback), key)
 
     def forbid_unless_reproduced(self, call: Call, reason: str) -> None:
-        """Forbid repairs beside a recomputation that repeats a write, as to a counter, unless its values match."""
+        """Forbid repairs, unless this recomputation turns out to give the same values as its forward."""
         if call.is_being_compared:
             call.reasons_to_stop += (reason,)
         elif not call.is_reproduced:
             self.loop.running.forbid_repairs(reason)
 
     def look_into_modules(self, victims: dict[int, Write]) -> None:
-        """Finish rule 3 for the calls of this iteration, since the tensors in these storages need a repair."""
+        """Search the modules that this iteration's calls hold (rule 3), now that the `victims` need a repair."""
         calls, self._unsearched = self._unsearched, []
         if calls:
             self.log.sweep(0)
@@ -408,7 +410,7 @@ class Callbacks:
         return min(found, key=lambda entry: (entry.write.statistics, entry.serial)).write if found else None
 
     def _has_writes_for(self, call: Call) -> bool:
-        """Return whether a search is worth making. That of a Function's class is quick, but a module's is not."""
+        """Return whether any logged write makes it worth searching what a call holds. Modules are slow to search."""
         if call.callback.kind is Kind.FUNCTION and len(call.later) == 1:
             return self.log.latest > call.callback.serial
         found = (self.writes_for(call.callback, key, call.began) for key in list(self.log.entries))

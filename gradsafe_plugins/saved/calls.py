@@ -1,7 +1,7 @@
-"""This module makes and runs each callback with all of the checks of NOTE [ Python code in a backward ].
+"""This module registers each callback, and runs it with the checks of NOTE [ Python code in a backward ].
 
 The wrappers of Functions, gradient hooks and saved-tensor hooks call it. In iterations that are checked closely, it
-also notices a write that passed no wrapper and reached a tensor that a callback holds.
+also notices a write that gradsafe could not intercept, if it reached a tensor that a callback holds.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class _HeldState:
 
     def __init__(self) -> None:
         self.versions: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by storage
-        self.dirty: set[int] = set()  # storages whose version autograd itself moves after the forward
+        self.dirty: set[int] = set()  # the storages given to `ctx.mark_dirty`, whose version autograd itself raises
         self.sums: list[tuple[Callable[[], Tensor | None], Sums]] = []
 
     def add(self, objects: Iterable[Any], with_sums: bool = False) -> None:
@@ -62,7 +62,7 @@ class Calls:
     pack_hook: PackHook
     knows_checkpoints: bool  # the self-test has recognized the checkpoints of this torch
     has_met_hooks: bool = False  # the program has pushed saved-tensor hooks of its own
-    changed_state: tuple[int, str] | None = None  # the last unseen write to what a callback held, with its iteration
+    changed_state: tuple[int, str] | None = None  # iteration and message of the last `_note_change`
 
     def add(self, kind: Kind, place: Place, roots: Iterable[Any] = (), recomputes: Any = None) -> Callback:
         """Make a callback. For a checkpoint, `recomputes` is the `ctx` or the function that holds what it needs."""
@@ -89,6 +89,7 @@ class Calls:
             raise_as_ours(error)
 
     def _compare_state(self, callback: Callback, state: _HeldState, backward: Backward) -> None:
+        """Look for changes since the forward, in the tensors that a callback holds, that no logged write explains."""
         is_logged = functools.partial(self.callbacks.log.since, serial=callback.serial)
         with without_overrides():
             for key, (reference, version) in state.versions.items():
@@ -110,9 +111,10 @@ class Calls:
             self._note_change(callback, backward)
 
     def _note_change(self, callback: Callback, backward: Backward) -> None:
+        """Forbid repairs, since a tensor that this callback holds was changed by an unseen write."""
         self.changed_state = backward.iteration, f"{callback} {_MOVED}"
         self.loop.running.forbid_repairs(self.changed_state[1])
-        if not callback.recomputes:  # a checkpoint's values are compared
+        if not callback.recomputes:  # for a checkpoint, `recomputed_values.py` finds out whether it mattered
             self.saves.on_blind(self.changed_state[1])
 
     def end(self, call: Call) -> None:

@@ -5,10 +5,10 @@ NOTE [ Checksums ]
 1. In the first iterations (`check_iters`), and in a sampled one later, each saved tensor is summed at its save and at
    its unpack. The sums stay on the device until the engine returns, and are then compared with one wait.
 2. What is summed at the unpack is what backward gets. So a copy that was taken too late is found out as well.
-3. Code that can write past the wrappers is a suspect: an `autograd.Function`, a custom operator, or whoever asks for
+3. Code that can write unseen is called a suspect: an `autograd.Function`, a custom operator, or whoever asks for
    `data_ptr()`. The saved tensors that it is handed are summed before and after it, and the culprit is the last
    suspect that got them intact.
-4. In other iterations, only a tensor that is handed to a suspect is summed, and it is compared only beside a repair.
+4. In other iterations, only a tensor that is handed to a suspect is summed, and compared only once a record is damaged.
 
     y = x.exp()              # 1. ExpBackward saves y, which is summed
     kernel(y.data_ptr())     # 3. y is summed again, and is still intact
@@ -43,8 +43,8 @@ from gradsafe_plugins.source.places import where
 _HOGWILD = "some weights lie in memory that other processes may update, so their values were not compared"
 _SPOILED = "a saved tensor was also overwritten by code that gradsafe cannot intercept"
 _SLIGHT = "a tensor saved at {} changed before backward read it, perhaps only by rounding"
-_MAX_SUSPECTS = 16  # for one tensor
-_ALWAYS_SUSPECTED = 4  # how many of a storage's records are summed again for each further suspect
+_MAX_SUSPECTS = 16  # how many of its latest suspects one tensor remembers
+_ALWAYS_SUSPECTED = 4  # how many of a storage's records that had a suspect before are summed for the next one
 
 
 class Comparison:
@@ -57,6 +57,7 @@ class Comparison:
         self.change = 0.0  # known after the backward; NaN if the two cannot be compared
 
     def read(self, write: Write | None, reason: str) -> Read:
+        """Describe the changed tensor as a `Read` for the rules, with `reason` as the reason to stop."""
         layout, checksum = self.sums[0][0], self.checksum
         name = self.node_type.__name__ if self.node_type else None
         tensor = describe_as(layout.dtype, layout.shape)
@@ -78,6 +79,7 @@ class Checksums:
         self._unattributed: list[tuple[Comparison, Tensor]] = []  # torch 1 cannot say which node is running
 
     def take(self, saved: Saved, sums: Sums | None = None) -> None:
+        """Give a record its checksum, unless another process or an unfinished collective may still write to it."""
         if saved.is_weight and is_shared_with_processes(saved.tensor):
             self._on_blind(_HOGWILD)
         elif self.unfinished and storage_key(saved.tensor) in self.unfinished:
@@ -101,7 +103,7 @@ class Checksums:
                 self._unattributed.append((comparison, meta_like(values)))
 
     def attribute(self, node: Node) -> None:
-        """Assign the latest comparisons to `node`, which has just run."""
+        """Assign the latest comparisons to `node`, which has just run. Only torch 1 needs this."""
         while self._unattributed:
             comparison, values = self._unattributed.pop()
             comparison.node_type = type(node)
@@ -109,7 +111,7 @@ class Checksums:
                 comparison.sums = comparison.checksum.sums
 
     def suspect(self, tensors: Iterable[Any], describe: Callable[[], Write]) -> Callable[[], None] | None:
-        """Sum what is saved in these tensors, which a suspect is about to get. Return what to call after it."""
+        """Sum the records in these tensors' storages before a suspect gets them. Return what to call after it."""
         return self.suspect_in([key for tensor in tensors for key in memory_keys(tensor)], describe)
 
     def suspect_in(self, keys: Iterable[int], describe: Callable[[], Write]) -> Callable[[], None] | None:
@@ -127,7 +129,7 @@ class Checksums:
         return functools.partial(self._sum, earlier, lambda saved, sums: _add_suspect(saved, sums, earlier[saved]))
 
     def _exposed_in(self, key: int) -> Iterable[Saved]:
-        """Yield each record a bounded number of times, so that a loop of kernels that read one weight stays linear."""
+        """Yield the records to sum for a suspect. Few are repeated, so a loop of kernels on one weight stays linear."""
         known = 0
         for saved in self._records.intact.newest_first(key) if self._records.may_hold(key) else ():
             known += saved.was_exposed
@@ -172,11 +174,11 @@ class Checksums:
             return
         write = culprit_of(checksum, min(allowed, comparison.change / 2))
         is_own = function is not None and is_made_by(write, function)
-        if comparison.change <= (noise_of(checksum.sums) if is_own else allowed):  # a reversible block rebuilds it
+        if comparison.change <= (noise_of(checksum.sums) if is_own else allowed):  # as in a reversible block
             if comparison.change > NEGLIGIBLE:
                 self._running.forbid_repairs(_SLIGHT.format(where(checksum.place)))
                 self._on_blind(_SLIGHT.format(where(checksum.place)))
-        elif is_own and checksum.is_buffer:  # as a memory bank or a statistic is
+        elif is_own and checksum.is_buffer:  # a Function may update its own memory bank or statistic
             self._running.forbid_repairs(OWN_WRITE)
             self._on_blind(OWN_WRITE)
         elif not self._is_ignored(write):

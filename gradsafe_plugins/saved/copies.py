@@ -16,7 +16,7 @@ from gradsafe_plugins._torch.devices import CopyStream, is_capturing, is_out_of_
 from gradsafe_plugins._torch.tensors import PLAIN_TYPES, copy_unwrapped, is_ordinary, parts_of, span_of, unobserved
 
 NO_ROOM = "some saved tensors were not copied, for lack of room (see max_copy_mb)"
-_SPARE_BYTES_ON_DEVICE = 2**18
+_SPARE_BYTES_ON_DEVICE = 2**18  # how much of an accelerator's memory the copies that may never be read can take
 
 
 class Copy:
@@ -94,7 +94,7 @@ def _sent_to_host(tensor: Tensor) -> Tensor:
 
 
 def _compact_clone(tensor: Tensor) -> Tensor:
-    """Leave out the gaps of a column, since copying them would make a loop over the columns quadratic."""
+    """Clone a tensor without the gaps between its elements, which would make a loop over columns quadratic."""
     if is_ordinary(tensor) and not tensor.is_contiguous():
         distinct = _without_repeats(tensor)
         if span_of(tensor.shape, tensor.stride()) > distinct.numel():
@@ -110,6 +110,7 @@ def _clone_with_strides(tensor: Tensor) -> Tensor:
 
 
 def _without_repeats(tensor: Tensor) -> Tensor:
+    """Return a view in which each expanded dimension, whose stride is 0, has size 1."""
     strides = tensor.stride()
     if 0 not in strides:
         return tensor

@@ -7,10 +7,10 @@ NOTE [ Hooks on every thread ]
 1. Torch keeps a stack of hooks for each thread, and runs only the innermost pair. So when the program pushes a pair,
    ours goes on top of it and calls it (`other_hooks.py`).
 2. Only a thread can change its own stack. One that starts while a checker runs gets our hooks as it starts. An older
-   one gets them at its first backward, step or `zero_grad`.
+   thread gets them at its first backward, step or `zero_grad`.
 3. Our hooks step aside inside `torch.func`, which refuses them, and PyTorch's own check is then in force. They also
    leave a thread that only runs forwards while another trains: torch raises if a weight is stepped during a pack hook.
-4. They are off while the engine runs, since it would copy them for each node, except inside a callback.
+4. They are off while the engine runs, since it would copy them for each node, except inside a Function or hook.
 5. A thread may outlive its checker with our hooks on. So there is one `HookStack` in a process, and its wrappers stay
    until every such thread has ended, or has taken the hooks off at its next save.
 
@@ -60,14 +60,14 @@ _SERVICE_THREADS = (
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.others: list[OtherHooks] = []  # the pairs that the program has pushed
-        self.ours: Pair | None = None  # the pair of ours that is on top
+        self.ours: Pair | None = None  # gradsafe's pair, while it is on top of the stack
         self.in_engine = False  # within a backward, and outside any callback
         self.disabled = False  # inside torch.func
         self.is_compiling = False
-        self.blocked = False  # under hooks that predate us and that this torch has no function to show
-        self.borrows = on_engine_thread()  # its hooks are handed to it anew for each node
-        self.changes = 0  # how many changes such a thread has made and not yet undone
-        self.known_to: Replacements | None = None  # the wrappers that have followed its stack
+        self.blocked = False  # under hooks from before the checker, which torch before 2.8 cannot show
+        self.borrows = on_engine_thread()  # an engine thread, which is handed its hooks anew for each node
+        self.changes = 0  # how many changes to the stack are open; an engine thread must undo them all
+        self.known_to: Replacements | None = None  # equals `HookStack._replacements` while these fields are current
 
 
 class HookStack:
@@ -88,7 +88,7 @@ class HookStack:
         return self._thread.blocked
 
     def serve(self, replacements: Replacements, calls: Calls) -> None:
-        """Follow the stacks until `replacements` are restored. The hooks themselves wait for `switch_on`."""
+        """Follow each thread's stack until `replacements` are restored. Our hooks are not pushed until `switch_on`."""
         replacements.after_restoring(self._release)
         self._calls, self.was_disabled, self._most_hooked = calls, False, 1
         self._thread.borrows = False
@@ -126,7 +126,7 @@ class HookStack:
         start(thread)
 
     def _run_thread(self, thread: Any, own_run: Callable[[], None] | None, running: Any) -> None:
-        if running and self._calls:  # a recomputation has started it, as with DataParallel
+        if running and self._calls:  # a callback started this thread, as a recomputed DataParallel does
             self._calls.callbacks.thread.calls = running
             self._calls.loop.running.thread.backward = next(reversed(self._calls.callbacks.backwards), None)
         del thread.run
@@ -141,7 +141,7 @@ class HookStack:
             self.sync()
 
     def sync(self) -> None:
-        """Bring this thread's hooks in line with what is wanted. Inside a backward, only balanced changes last."""
+        """Push or pop our hooks to suit this thread's state. On an engine thread, act only within an open change."""
         thread, calls = self._thread, self._calls
         if (thread.borrows and not thread.changes) or self._replacements is None:
             return
@@ -150,7 +150,7 @@ class HookStack:
         wanted = None
         if calls is not None and self._is_on and not (thread.disabled or thread.is_compiling or thread.blocked):
             if thread.others and thread.others[-1].calls is not calls:
-                thread.others[-1] = compose(calls, thread.others[-1].theirs)  # it is an earlier checker's
+                thread.others[-1] = compose(calls, thread.others[-1].theirs)  # composed for an earlier checker
             is_off = thread.in_engine or calls.loop.running.thread.trains is False
             wanted = thread.others[-1].ours if thread.others else None if is_off else calls.pack_hook.pair
         if wanted is not thread.ours:
@@ -166,7 +166,7 @@ class HookStack:
 
     def _remove_wrappers(self) -> None:
         if not self._thread.borrows:
-            self._hooked.discard(threading.current_thread())  # again, in case Ctrl-C cut stepping aside short
+            self._hooked.discard(threading.current_thread())  # in case Ctrl-C interrupted `_step_aside`
         if self._replacements is not None and not any(hooked.is_alive() for hooked in list(self._hooked)):
             self._replacements.restore()
             self._replacements = None
@@ -202,11 +202,11 @@ class HookStack:
             self._end_change()
 
     def launch(self, run: Callable[[], Any], hooked: bool) -> Any:
-        """Run the engine. `hooked` is for a backward whose own nodes save tensors."""
+        """Call `run`, which starts the engine. With `hooked`, our hooks stay on, for nodes that save tensors."""
         thread = self._thread
         if len(self._hooked) > self._most_hooked:
             self._most_hooked = len(self._hooked)
-            time.sleep(0.02)  # on a busy core, a new thread might otherwise not get to leave before the step
+            time.sleep(0.02)  # let a new thread that only runs forwards drop our hooks before the step (rule 3)
         self._begin_change()
         before = thread.in_engine
         try:
@@ -217,7 +217,7 @@ class HookStack:
             try:
                 return run()
             finally:
-                vars(thread).update(state)  # meanwhile it may have served other backwards
+                vars(thread).update(state)  # this thread may have run nodes of other backwards meanwhile
                 while len(thread.others) > depth:  # the engine drops hooks that a callback has left on
                     thread.others.pop().close()
                     make_up_for_pop(thread.ours)
@@ -233,14 +233,14 @@ class HookStack:
         thread.changes += 1
 
     def _end_change(self) -> None:
-        # A borrowed pair is put back: before torch 2.5, the thread would otherwise drop a reference it never took.
+        # An engine thread gets its pair back: before torch 2.5, it would otherwise drop a reference it never took.
         try:
             self.sync()
         finally:
             self._thread.changes = max(self._thread.changes - 1, 0)
 
     def _look(self, calls: Calls) -> None:
-        """Learn this thread's state from torch."""
+        """Fill in this thread's `_Thread` from the pair that is on top of torch's stack."""
         thread = self._thread
         thread.known_to, thread.disabled = self._replacements, not hooks_are_allowed()
         top = None if thread.disabled else self._stack.top()
@@ -257,6 +257,7 @@ class HookStack:
             thread.others = [compose(calls, top)]
 
     def _step_aside(self) -> None:
+        """Pop our pair, if it is on top, so that the stack is as the program left it."""
         thread = self._thread
         if thread.ours is not None:
             self._switch(thread.ours, is_on=False)
@@ -323,7 +324,7 @@ class HookStack:
         self._step_aside()
         try:
             disable(*args, **kwargs)
-        finally:  # under the program's hooks it raises, and leaves hooks disabled all the same
+        finally:  # under the program's hooks torch raises, and leaves hooks disabled all the same
             thread.disabled = self.was_disabled = True
             self.sync()
 

@@ -1,7 +1,7 @@
 """This module treats the tensors that an `autograd.Function` keeps on `ctx` as saved, for `callback_wrappers.py`.
 
-One counts if forward computed it or computed from it, and backward reads it. A tensor that forward only puts there,
-such as the factor of a gradient reversal, may be meant to be filled in later.
+Such a tensor counts if forward computed it or computed from it, and backward reads it. One that forward only
+puts there, such as the factor of a gradient reversal, may be meant to be filled in later.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from gradsafe_plugins.source.ctx_uses import count_reads, reads_attribute
 
 
 def record_kept(pack_hook: PackHook, callback: Callback, ctx: Any, inputs: tuple[Any, ...], result: Any) -> None:
-    """Make a record of each tensor that counts, once forward has returned."""
+    """Make a record of each tensor on `ctx` that counts as saved. Call this once forward has returned."""
     function, outputs = function_of(ctx), tensors_among([result])
     forward = code_of(function.forward)
     kept = [(name, tensor) for name, value in vars(ctx).items() for tensor in tensors_among([value])]
@@ -74,6 +74,7 @@ def _replace(saves: SavedTensors, callback: Callback, ctx: Any) -> dict[str, tup
 
 
 def _copy_for(saves: SavedTensors, saved: Saved, ctx: Any) -> Tensor | None:
+    """Unpack a record, and return its copy if it was overwritten and can be repaired. Otherwise return None."""
     if not saved.was_written_by(ctx):  # a Function may write to its own memory bank
         with contextlib.suppress(Overwritten):  # the finding stops the run when the engine returns
             values: Tensor = saves.collect(lambda _: saves.unpack(saved), ctx)[0]
@@ -82,7 +83,7 @@ def _copy_for(saves: SavedTensors, saved: Saved, ctx: Any) -> Tensor | None:
 
 
 def _is_used(tensor: Tensor, forward: Any, inputs: tuple[Any, ...], outputs: list[Tensor]) -> bool:
-    """Return whether forward used or made a tensor that needs no gradient. Putting an input on `ctx` is one read."""
+    """Return whether forward returned this tensor or computed from it. Merely putting it on `ctx` does not count."""
     names = forward.co_varnames[: forward.co_argcount] if forward else ()
     has_ctx = len(names) > len(inputs) or "ctx" in names
     used = [*outputs, *(item for item in tensors_among(inputs) if item.requires_grad)]

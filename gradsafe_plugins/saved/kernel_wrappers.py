@@ -1,7 +1,7 @@
 """This module wraps collectives, Triton launches and TorchScript calls, whose writes call no method of a tensor.
 
-The first two tell `writes.py` their targets, and are then repaired like any other write. A scripted call has no known
-targets, so all that it could overwrite is copied until it returns.
+Collectives and Triton launches tell `writes.py` their targets, and are then repaired like any other write. A scripted
+call has no known targets, so every saved tensor that it could overwrite is copied, and kept if its version moves.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _IN_PLACE_IN_GRAPH = re.compile(r"\w::\w*[^\W_]_\(")
 
 
 class KernelWrappers:
-    """This class holds the handlers of the three wrappers."""
+    """This class wraps collectives, Triton launches and TorchScript calls for one checker."""
 
     def __init__(self, calls: Calls, writes: Writes) -> None:
         self._calls = calls
@@ -117,6 +117,6 @@ def _stored_to(kernel: Any, given: dict[str, Any]) -> list[Tensor]:
 
 
 def _rules_out(given: dict[str, Any], flag: str, needed: bool) -> bool:
-    """Return whether a flag switches a store off. Kernels are often handed some other tensor for such an output."""
+    """Return whether a flag argument switches a store off. The unused output is then often some unrelated tensor."""
     value = given.get(flag, needed)
     return (value is None or isinstance(value, int)) and bool(value) != needed

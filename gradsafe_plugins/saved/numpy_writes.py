@@ -20,12 +20,12 @@ _SECONDS = 5.0  # the most that a whole run spends on comparing
 
 
 class NumpyWrites:
-    """Tracing is slow, so this class traces only after the lines whose saved tensors have been seen to change."""
+    """This class runs the tracer. That is slow, so it does so only for tensors saved by a line given to `suspect`."""
 
     def __init__(self) -> None:
-        self.suspects_all = False
+        self.suspects_all = False  # trace after every save that NumPy can reach
         self._suspects: set[Line | None] = set()
-        self._known: dict[Line | None, Write] = {}
+        self._known: dict[Line | None, Write] = {}  # the write that was found, by the line that saved the tensor
         self._watched: set[weakref.ref[Saved]] = set()
         self._frames: list[FrameType] = []
         self._position = NOWHERE
@@ -36,13 +36,14 @@ class NumpyWrites:
         self._suspects.add(line_of(victim))
 
     def watch(self, saved: Saved) -> None:
+        """Compare this record after each of the user's lines from now on, if its line is suspected and time is left."""
         victim = line_of(saved.place)
         if victim in self._known and saved.damage is not None and not saved.damage.write.certain:
             saved.damage.write = self._known[victim]
             return
         if not (self.suspects_all or victim in self._suspects) or self._seconds_left <= 0:
             return
-        if sys.gettrace() is None:  # a debugger or coverage tool keeps its place
+        if sys.gettrace() is None:  # do not displace a debugger or a coverage tool
             self._position = here()
             for frame in user_frames():
                 frame.f_trace = self._tracer

@@ -1,6 +1,6 @@
 """This module undoes what having saved-tensor hooks on would change for a correct program. `tracker.py` installs it.
 
-Under hooks, autograd hands out new objects, refuses hooks on one saved tensor, and misses changes of flags.
+Under hooks, autograd unpacks new tensor objects, refuses `register_hooks`, and misses a changed `requires_grad`.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ class Originals:
         self._callbacks = calls.callbacks
 
     def install(self, replacements: Replacements) -> None:
-        """Install what a graph needs for as long as it may have records."""
+        """Install the wrappers that must stay for as long as any graph may hold records."""
         saved_tensors.wrap_saved_tensors(replacements, self._hand_back_originals)
         replacements.wrap(saved_tensors.SAVED_TENSOR, "register_hooks", self._register_hooks)
 
@@ -79,6 +79,7 @@ class Originals:
         return records[0] if records else None
 
     def _register_hooks(self, register: Callable[..., None], raw: Any, *theirs: Any) -> None:
+        """Stand in for `SavedTensor.register_hooks`, which torch would refuse because our hooks packed the tensor."""
         is_pair = len(theirs) == 2 and all(map(callable, theirs))
         saved = self._record_in(raw) if is_pair else None
         if not is_pair or (saved is not None and saved.redirect is not None):
@@ -109,7 +110,7 @@ class Originals:
                     saved.detached, saved.is_simple = True, False
 
     def _hand_back_originals(self, getter: Callable[[Node], Any], node: Node) -> Any:
-        """Return a node's saved tensors. Functions and memory counters expect their own objects, with attributes."""
+        """Return a node's saved tensors as the objects that were saved, since Functions expect their attributes."""
         if is_traced() or self._saves.is_probing:
             return getter(node)
         found, records = self._saves.collect(getter, node)
@@ -131,6 +132,7 @@ class Originals:
         return restored if isinstance(found, tuple) else restored[0]
 
     def _restored(self, tensor: Tensor, saved: Saved, node: Node) -> Tensor:
+        """Return the program's own object for an unpacked tensor, or else that tensor with the object's attributes."""
         original = saved.original
         if original is None:
             return tensor
@@ -155,7 +157,7 @@ class Originals:
         """Give a copy the leaf's attributes and its `.grad`. Any other change that is made to it would be lost."""
         assert saved.damage is not None
         copy.__dict__ = vars(leaf) if type(leaf) in PLAIN_TYPES else {**vars(leaf), **vars(copy)}
-        others = [value for name, value in vars(copy).items() if "grad" not in name]  # all but a `main_grad`
+        others = [value for name, value in vars(copy).items() if "grad" not in name]  # leave out a `main_grad`
         held = storages_held(others)
         if held is None or held - set(memory_keys(copy)):
             self._calls.loop.running.forbid_repairs(_HOLDS_TENSOR)

@@ -4,7 +4,7 @@
 
 NOTE [ Composing with other hooks ]
 
-1. Their hooks always run, and get what they would get without gradsafe. Ours make a record on the side.
+1. Their hooks always run, and get what they would get without gradsafe. Ours make a record besides.
 2. Under their hooks PyTorch checks no version, so only a change of value is a fault. If a write that no wrapper saw
    may have gone to a neighbour in the storage, the checksum decides, and without one that is a blind spot.
 3. The record keeps alive nothing that their hooks let go of. If they copied the tensor, it holds nothing. If they
@@ -48,7 +48,7 @@ _SEARCH_DEPTH = 3
 
 
 def compose(calls: Calls, theirs: Pair) -> OtherHooks:
-    """Return the object whose pair, `ours`, stands in for their pair of hooks."""
+    """Return an object whose pair of hooks, `ours`, calls the program's pair and checks what it saves."""
     calls.has_met_hooks = True
     if not (calls.knows_checkpoints and is_checkpoint_code(theirs[0])):
         return _UsersHooks(calls, theirs)
@@ -84,14 +84,14 @@ class OtherHooks:
 
 
 class _UsersHooks(OtherHooks):
-    """These hooks have an unknown purpose. They may keep the tensor, copy it, or recompute it."""
+    """This stands in for any hooks but a checkpoint's. They may keep the tensor, copy it, or recompute it."""
 
     def pack(self, tensor: Tensor) -> Any:
         if type(tensor) is Probe:
             return tensor.answer((self.pack, self.unpack))
         record = functools.partial(self.calls.pack_hook.pack_in_detail, tensor, sys._getframe().f_back)
 
-        def count_references() -> int:  # in one place, since Python 3.14 counts the call's own on some lines only
+        def count_references() -> int:  # a function, since on Python 3.14 the count depends on the calling line
             return sys.getrefcount(tensor) + use_count_of(tensor)
 
         references = count_references()
@@ -121,7 +121,7 @@ class _UsersHooks(OtherHooks):
         with our_code():
             if callback.forward and isinstance(result, Tensor) and self.calls.callbacks.recomputing:
                 self.calls.values.note_repacked(callback.forward, result)
-            if _has_coped(saved, result):
+            if _has_kept_old_values(saved, result):
                 return result
             if not isinstance(result, Tensor) or storage_key(result) != storage_key(saved.tensor):
                 saved.checksum = None  # backward reads other memory
@@ -135,13 +135,13 @@ class _UsersHooks(OtherHooks):
         return their_unpack(packed)
 
     def _run_theirs(self, packed: Any, saved: Saved, callback: Callback) -> Any:
-        """Call their unpack hook as a callback. `saved` answers for the tensor that they were given."""
+        """Call their unpack hook as a callback. Writes to the saved tensor itself are left to its record, `saved`."""
         calls, unpack = self.calls, self.theirs[1]
         call = calls.begin(callback, sys._getframe(), lambda: (packed, unpack))
         if saved.damage is not None and saved.damage.rebound is not None:
-            call.answered = identity_of(saved.damage.rebound)
+            call.recorded = identity_of(saved.damage.rebound)
         elif saved.damage and saved.damage.copy and saved.original is not None:  # it may have got new data since
-            call.answered = identity_of(saved.original) if isinstance(saved.original, Tensor) else saved.identity
+            call.recorded = identity_of(saved.original) if isinstance(saved.original, Tensor) else saved.identity
         try:
             result = unpack(packed)
             if (
@@ -254,7 +254,7 @@ class _Recomputation(OtherHooks):
         return self.theirs[0](tensor), None, None
 
 
-def _has_coped(saved: Saved, result: Any) -> bool:
+def _has_kept_old_values(saved: Saved, result: Any) -> bool:
     """Return whether their hooks have kept the old values by themselves, as `allow_mutation_on_saved_tensors` does."""
     copy = saved.damage.copy if saved.damage else None
     if copy is None or not isinstance(result, Tensor) or storage_key(result) == storage_key(saved.tensor):

@@ -2,7 +2,7 @@
 
 It runs for every saved tensor of the whole run, so its usual path calls no Python function and keeps only the
 innermost frame. It takes the detailed path, which finds the user's frames, in the first iterations (`check_iters`) and
-wherever something waits to hear of a save.
+wherever other code has asked to hear of saves (`watch`, `expect_forward`).
 """
 
 from __future__ import annotations
@@ -39,19 +39,19 @@ from gradsafe_plugins.saved.recomputations import Recomputations
 from gradsafe_plugins.saved.records import Saved
 from gradsafe_plugins.source.places import NOWHERE, SAVE_DEPTH, Place, here
 
-_NO_ATTRIBUTES: dict[str, Any] = {}  # those that a node's output gets later may lead back to the node, and leak it
+_NO_ATTRIBUTES: dict[str, Any] = {}  # stands in for an empty `__dict__`, whose later items might leak the node
 _SWEEP_EVERY = 2**16  # saves, for a program that builds graphs and runs no backward
 
 
 class PackHook:
-    """This class holds the pack hook. After `expect_forward`, it calls `on_forward` at each save until that is true."""
+    """This class holds the pack hook. After `expect_forward`, each save calls `on_forward` until that returns True."""
 
     def __init__(self, callbacks: Callbacks, recomputations: Recomputations, on_forward: Callable[[], bool]) -> None:
         self.pair: Pair = self.pack, callbacks.saves.unpack
-        self.is_watching = False
+        self.is_watching = False  # this iteration is checked closely; see `watch_closely`
         self.resizable: Any = None  # see `resizable_flags`
-        self.for_function_until = 0  # the count of saves, once the last Function has saved its tensors
-        self.function = 0  # the id of its `ctx`
+        self.for_function_until = 0  # saves up to this count come from the last `ctx.save_for_backward`
+        self.function = 0  # the id of that `ctx`
         self.norms: dict[int, Sequence[Any]] = {}  # the arguments of `batch_norm`, by the id of the frame that calls it
         self._saves = callbacks.saves
         self._callbacks = callbacks
@@ -59,15 +59,15 @@ class PackHook:
         self._origins = callbacks.loop.origins
         self._on_forward = on_forward
         self._expects_forward = False
-        self._watchers: dict[Callable[[Saved], None], int] = {}  # each with its thread
+        self._watchers: dict[Callable[[Saved], None], int] = {}  # the value is the thread that it watches
         self.detailed_from = 0  # the count of saves from which the detailed path is taken
         self._first_save = threading.RLock()
-        self._last: tuple[object, Place] = None, NOWHERE
+        self._last: tuple[object, Place] = None, NOWHERE  # the last operation that saved, and its place
         self._interrupted = False
 
     def watch_closely(self, replacements: Replacements) -> None:
         """Find the user's frames for every save, and log its operation, until `replacements` are restored."""
-        self._origins.waiting.clear()  # not earlier, since an error is explained after the hooks are off
+        self._origins.waiting.clear()  # not when the hooks come off, since errors are explained after that
         replacements.replace(self, "is_watching", True)
         self.detailed_from = 0
 
@@ -98,7 +98,7 @@ class PackHook:
         try:
             try:
                 frame: FrameType | None = _getframe(depth)
-            except ValueError:  # on a device's thread
+            except ValueError:  # no Python frame is running, as on a device's thread
                 frame = None
             if saves.count >= self.detailed_from or frame is None or (kind is not Tensor and kind is not Parameter):
                 return tensor.answer(self.pair) if type(tensor) is Probe else self.pack_in_detail(tensor, frame)
@@ -124,8 +124,8 @@ class PackHook:
                 if norm and (tensor is norm[3] or tensor is norm[4]):
                     saved.ignored_by_backward = True
                 elif norm and tensor is not norm[0] and tensor is not norm[1] and tensor is not norm[2]:
-                    return saved  # the program cannot reach the statistics of the batch
-                elif saves.count <= self.for_function_until:  # one of its forward's temporaries, most often
+                    return saved  # the batch's own mean or variance, which the program cannot overwrite
+                elif saves.count <= self.for_function_until:  # most often a temporary of the Function's forward
                     saved.tensor, keys = tensor.detach(), saves.new_alias_keys
             saves.new.append(ref(saved))
             try:
@@ -141,7 +141,7 @@ class PackHook:
         except KeyboardInterrupt:
             if not ERRORS_LOSE_THEIR_TYPE:
                 raise
-            self._interrupted = True  # many loops catch a RuntimeError to skip a batch
+            self._interrupted = True  # raise it later: torch 1 makes it a RuntimeError, which many loops catch and skip
             return self.pack(tensor)
 
     def pack_in_detail(self, tensor: Tensor, frame: FrameType | None = None, keep: bool = True) -> Saved:
@@ -181,7 +181,7 @@ class PackHook:
         if callbacks.running and (calls := callbacks.thread.calls):
             if saved.checksum is not None:
                 calls[-1].noise = max(calls[-1].noise, noise_of(saved.checksum.sums))
-            if self._recomputations.needs_saves():  # a closure here would make cells of its variables at every save
+            if self._recomputations.needs_saves():  # no lambda below: it would slow down every save
                 self._recomputations.note_save(calls[-1], tensor, functools.partial(self._place, frame, place))
         if self._expects_forward or self._watchers or not self.is_watching:
             self._tell_watchers(saved)

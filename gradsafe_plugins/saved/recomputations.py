@@ -1,13 +1,13 @@
 """This module finds a recomputation that uses overwritten values: rule 2 of NOTE [ Python code in a backward ].
 
-A recomputation uses a tensor if it saves it, or if it is a weight behind one that it saves. While a line is being
-followed, torch 2 also shows what it only computes from, such as a mask that it adds.
+A recomputation uses a tensor if it saves it, or if it is a weight behind one that it saves. While a line's writes are
+compared (rule 2), torch 2 also shows the tensors that are read but not saved, such as a mask that is added.
 
 1. A step changes the values, so it is a finding at once.
 2. Any other write may leave them as they were, as a repeated `clamp_` or a refilled mask does. So the first few times
    that a line overwrites what a waiting checkpoint holds, the storage is copied, and the recomputation compares it.
    Later that line costs nothing, and a use of what it wrote is a blind spot, and forbids repairs.
-3. So it is for a write that a non-reentrant checkpoint's own forward made after it had saved the tensor.
+3. Rule 2 also covers a write that a non-reentrant checkpoint's own forward made after it had saved the tensor.
 4. A recomputation that repeats a write of its forward did not start from the values that the forward started from.
    That forbids repairs. A norm in training is exempt, since it computes nothing from the statistics that it updates.
 5. A reentrant checkpoint saves its input only after its forward, so no record shows a write that this forward made to
@@ -17,7 +17,7 @@ The pack hook shows this module what a recomputation saves, and `writes.py` asks
 
 Without checksums, these are missed: the first write of a line whose earlier writes reached no checkpoint, a nested
 checkpoint's write to its input through a list or a closure, and an early step on a weight that only a worker thread or
-autocast's cache reads. So is, on torch 1 or after compiling, a write to a tensor that is read but not saved.
+autocast's cache reads. On torch 1 or after compiling, so is a write to a tensor that is read but not saved.
 """
 
 from __future__ import annotations
@@ -72,13 +72,13 @@ class _Checks:
     def __init__(self) -> None:
         self.inputs: list[tuple[Tensor, int]] = []  # a Function's `ctx.saved_tensors`, with their versions
         self.uses: Uses | None = None
-        self.reported: set[int] = set()  # storages
+        self.reported: set[int] = set()  # the keys of the storages that need no further report
         self.nodes_seen: set[Node] = set()
         self.first_node = sequence_number()  # a device's thread counts apart, so older nodes may have higher numbers
         # The rest is for rule 5. Inputs that need no gradient are left out, since they may be counters or caches.
         self.trainable: dict[int, list[Tensor]] = {}  # the inputs, by storage
-        self.repeats: dict[int, tuple[Tensor, Write, Copy] | None] = {}  # by identity: an input's first write again
-        self.inputs_matter = False  # a graph that saves only constants has the same gradient for any input
+        self.repeats: dict[int, tuple[Tensor, Write, Copy] | None] = {}  # by an input's identity: its first write
+        self.inputs_matter = False  # stays false if only constants are saved, so that any input gives one gradient
         self.has_harmless_repeat = False
         self.changed: list[tuple[Tensor, Write]] = []
 
@@ -87,17 +87,19 @@ class Recomputations:
     """This class judges what each running callback uses."""
 
     def __init__(self, callbacks: Callbacks) -> None:
-        self.suspects: dict[Line | None, bool] = {}  # lines whose targets were used: whether the last was compared
+        self.suspects: dict[Line | None, bool] = {}  # lines whose targets were used; True if last compared
         self._callbacks = callbacks
         self._log = callbacks.log
         self._copies = callbacks.saves.copies
         self._loop = callbacks.loop
-        self._turns: dict[Line | None, tuple[int, int]] = {}  # before how many backwards it has written, and the last
-        self._seen_lines: set[Line | None] = set()  # that have written to what a checkpoint held
-        self._held: tuple[int, int, set[int] | None] = -1, 0, None  # backwards, the last serial searched, storages
+        # By writing line: before how many different backwards it has written, and the number of the last of them.
+        self._turns: dict[Line | None, tuple[int, int]] = {}
+        self._seen_lines: set[Line | None] = set()  # the lines that have written to what a checkpoint held
+        # The cache of `_is_held`: the count of backwards, the last serial searched, and the storages found.
+        self._held: tuple[int, int, set[int] | None] = -1, 0, None
 
     def is_followed(self, key: int, write: Write) -> bool:
-        """Return whether the uses of what this write overwrites are to be followed, and the values compared."""
+        """Return whether to compare this write's values in a recomputation (rule 2), and count it against its line."""
         line, now = line_of(write.place), self._loop.gradients.backwards
         count, last = self._turns.get(line, (0, -1))
         count += now != last
@@ -124,7 +126,7 @@ class Recomputations:
         return held is None or key in held
 
     def copy(self, target: Tensor, write: Write, alone: bool) -> Copy | None:
-        """Copy the target's storage, or the target `alone`."""
+        """Copy the target's whole storage, or with `alone` only the target."""
         debug("copied %s: a checkpoint holds it, and %s is about to overwrite it", describe(target), where(write.place))
         with unobserved():
             return self._copies.take(target if alone else whole_storage(target))
@@ -138,7 +140,7 @@ class Recomputations:
         checks, key = _checks_of(call), storage_key(target)
         call.written.add(key)
         inputs = checks.trainable.get(key, [])
-        if inputs and describe_write().operation == "data":  # it reaches the new leaf that the function was handed
+        if inputs and describe_write().operation == "data":  # `.data =` reaches only the detached input
             inputs = [target] if target.requires_grad and target.is_leaf else []
         for tensor in inputs:
             if identity_of(tensor) not in checks.repeats and not is_capturing():
@@ -162,7 +164,7 @@ class Recomputations:
                 self._note_use(outer, tensor, storage_key(tensor), lambda: self._callbacks.place(SAVE_DEPTH))
 
         checks = _checks_of(call)
-        for key in call.held:  # a line may have used up its turns on tensors that no checkpoint held
+        for key in call.held:  # a line may have used up its `_COMPARISONS` on tensors that no checkpoint held
             lines = {line_of(entry.write.place) for entry in self._log.since(key, call.callback.serial)}
             for line in lines - self._seen_lines:
                 self._seen_lines.add(line)
@@ -183,11 +185,11 @@ class Recomputations:
             _checks_of(call).uses = Uses(self._log.entries.__contains__, on_use, any_read=True).__enter__()
 
     def note_unpacked(self, call: Call, tensors: Iterable[Tensor | None]) -> None:
-        """Note a Function's saved tensors. They are saved after its forward, so a recomputation writes them twice."""
+        """Note a Function's saved tensors. Its forward ran before their save, so a recomputation repeats any write."""
         checks = _checks_of(call)
         with without_overrides():
             for tensor in (item for item in tensors if item is not None):
-                if not call.callback.recomputes:  # its record has answered for it
+                if not call.callback.recomputes:  # the unpack hook has already checked it
                     checks.reported.add(storage_key(tensor))
                     continue
                 checks.inputs.append((tensor, version_of(tensor)))
@@ -230,7 +232,7 @@ class Recomputations:
             for item in used:
                 if has_stale_shards:
                     shards.note_use(item, find_place(), call.callback.event)
-                gradient = self._loop.gradients.of(item)  # by the weight itself, since cuDNN moves an RNN's
+                gradient = self._loop.gradients.of(item)  # not by storage, since cuDNN moves an RNN's weights
                 for info, serial in gradient.updated.items() if gradient else ():
                     if serial > callback.serial and storage_key(item) not in self._log.entries and info.last_step:
                         step = Write("step", info.last_step.place, info.last_step)
@@ -252,6 +254,7 @@ class Recomputations:
                     self._report(call, key, entry.write, describe(tensor), callback.place, KEPT)
 
     def _note_use(self, call: Call, tensor: Tensor, key: int, find_place: Callable[[], Place]) -> None:
+        """Report a tensor that a recomputation uses if it has changed since the forward; if unsure, forbid repairs."""
         if key in _checks_of(call).reported:
             return
         own, others = self._callbacks.writes_for(call.callback, key, call.began)
@@ -262,7 +265,7 @@ class Recomputations:
         others = [entry for entry in others if entry.write.step is None]
         # Its own forward may have written the tensor after it had saved it.
         late = [it for it in own if it.inside[-1] == call.callback.serial and it.saves_before > call.position][:1]
-        others[:0] = [it for it in late if not it.write.statistics]  # quantization folds them into the weights
+        others[:0] = [it for it in late if not it.write.statistics]  # quantization folds statistics into weights
         call.callback.may_differ |= any(it.write.statistics for it in late)
         is_refilled = any(key in running.written for running in self._callbacks.thread.calls)
         culprit = stepped or (others and not is_refilled and self._first_change(tensor, others))
@@ -274,7 +277,7 @@ class Recomputations:
             self._loop.running.forbid_repairs(f"{call.callback} {_MAY_DIFFER.format(writer=writer)}")
 
     def _first_change(self, tensor: Tensor, entries: list[Entry]) -> Entry | None:
-        """Return the write after which the values differ. Where there was no room for a copy, they are taken to."""
+        """Return the first write that changed the tensor's values. A write with no room for a copy counts as one."""
         for entry, following in zip(entries, [*entries[1:], None]):
             line = line_of(entry.write.place)
             if entry.is_lost and entry.write.certain:
@@ -336,6 +339,7 @@ def _differs(tensor: Tensor, before: Copy) -> bool:
 
 
 def _newer_than(serial: int, serials: dict[int, Any]) -> list[int]:
+    """Return the keys of `serials` that are greater than `serial`, oldest first."""
     try:
         return list(itertools.takewhile(serial.__lt__, reversed(serials)))[::-1]
     except RuntimeError:  # another thread has added one

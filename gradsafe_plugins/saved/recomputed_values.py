@@ -2,14 +2,15 @@
 
 NOTE [ Comparing a recomputation ]
 
-1. Of a non-reentrant checkpoint, what it saves is compared; of any other, what it and the calls in it return. A
+1. A non-reentrant checkpoint is compared by what it saves, and any other by what it and the calls in it return. A
    Function is a checkpoint if its forward and its backward get their outputs from the same call. In any other Function
    that recomputes, only a call that gives other values for the same arguments counts.
 2. The tensors are judged in the order of the forward, and the first one that differs is the finding.
 3. A kernel with atomics differs in its last bits, which is no finding. A `topk` or a rounding can blow that up, so
    once a checkpoint has shown such noise, only a large difference counts, and none after an index or a shape differs.
-4. A kernel may leave part of its output unfilled. Where that can be, a difference must reach the end.
-5. What is neither a finding nor a match is a blind spot. A repair stands only beside recomputations that match, so
+4. A kernel may leave part of its output unfilled. Where that is possible, a difference counts only if the last
+   tensor differs too.
+5. What is neither a finding nor a match is a blind spot. A repair is kept only if all recomputations match, so
    they are compared in every iteration once something has been repaired.
 
 A Function's forward saves nothing, so what its calls return is taken from Python's profiler hook. A hook on modules or
@@ -56,15 +57,15 @@ _UNFILLING = ("empty", "new_empty", "_grouped_mm", "apply")  # what these return
 
 
 class Recomputed(NamedTuple):
-    """This is one tensor of a recomputation, with its values to compare or with what is plainly wrong about it."""
+    """This is one tensor of a recomputation, with a comparison of its values or a `mismatch` that needs none."""
 
     read: Read
     values: Comparison | None = None
-    mismatch: str = ""  # another shape, or another module
+    mismatch: str = ""  # set if it has another shape, or comes from another module
     may_be_unfilled: bool = False
-    is_at_end: bool = False  # the unfilled memory of the other tensors does not reach it
+    is_at_end: bool = False  # it is an output or the last activation, which unfilled memory does not reach
     is_aside: bool = False  # it needs no gradient, and may be only for a log
-    inputs: Comparison | None = None
+    inputs: Comparison | None = None  # compares the arguments of the call that returned it
 
     @property
     def change(self) -> float:
@@ -72,7 +73,7 @@ class Recomputed(NamedTuple):
 
 
 class Forward:
-    """This holds what a checkpoint's forward has left to compare with."""
+    """This holds the checksums of a checkpoint's forward, with which its recomputation is compared."""
 
     def __init__(self, returns: Returns | None = None) -> None:
         self.checksums: list[Checksum | None] = []  # one for each tensor that it saved, or for each output
@@ -144,7 +145,7 @@ class RecomputedValues:
             backward.differences.append(self._difference(call, first))
 
     def note_nested_backward(self, call: Call, nested: EngineCall) -> None:
-        """Compare the recomputed outputs. Each is known by its gradient, which a checkpoint passes on as it is."""
+        """Compare the recomputed outputs. Each is matched to its position by its gradient, which is passed on as is."""
         call.has_nested_backward = True
         outputs: dict[int, Any] = {}
         for identity in set(call.gradients):  # a sum hands one gradient to several
@@ -177,6 +178,7 @@ class RecomputedValues:
         return True
 
     def _returned_in(self, call: Call) -> list[Recomputed]:
+        """Pair what each call returned in the forward with what it returned in the recomputation."""
         first, second = call.callback.forward.returns, call.returns
         has_other_module = any(it.is_trainable for key, it in second.outputs.items() if key[0] not in first.calls)
         call.callback.may_differ |= first.has_nested_tensors  # without gradients, a transformer drops its padding
@@ -209,6 +211,7 @@ class RecomputedValues:
             backward.final_checks.append(functools.partial(self._judge, call, tensors, is_checkpoint))
 
     def _judge(self, call: Call, find: Callable[[], list[Recomputed]], is_checkpoint: bool, backward: Backward) -> None:
+        """Report the first tensor that differs in a recomputation, or forbid repairs if the comparison is unclear."""
         tensors = find()
         first, is_undecided = self._first_in_checkpoint(call, tensors) if is_checkpoint else _first_in_other(tensors)
         call.is_reproduced = is_checkpoint and bool(tensors) and not any(tensor.change for tensor in tensors)
@@ -216,7 +219,7 @@ class RecomputedValues:
         call.compared.clear()
         difference = first and self._difference(call, first)
         if difference and (call.callback.may_differ or any(it.change for it in backward.repacked)):
-            self._excused.add(line_of(difference.first.place))  # only its first few recomputations may show why
+            self._excused.add(line_of(difference.first.place))  # for good: later runs may not show the cause
         if difference and line_of(difference.first.place) not in self._excused:
             backward.differences.append(difference)
         elif is_undecided:
@@ -246,13 +249,13 @@ class RecomputedValues:
                 continue
             if tensor.values and is_index and noise > _COARSE and call.suspect is None:
                 break
-            if is_noisy and tensor.inputs and tensor.inputs.change > _LARGE:  # an index that differs picked them
+            if is_noisy and tensor.inputs and tensor.inputs.change > _LARGE:  # other indices selected these inputs
                 break
             if not is_noisy or (dtype.is_floating_point and tensor.change > _LARGE):
                 return tensor, True
             if is_index:
                 break
-        # An output bounds nothing that led to it: behind LayerScale, a redrawn mask moves only its last bits.
+        # Even a tiny change in an output is no match: behind LayerScale, a new dropout mask moves only the last bits.
         has_output = any(it.is_at_end and it.values is not None and it.values.node_type is None for it in changed)
         return None, has_output or not all(tensor.change <= NEGLIGIBLE for tensor in changed)
 
@@ -314,7 +317,7 @@ def _may_be_statistic(comparison: Comparison) -> bool:
 
 
 class Returned(NamedTuple):
-    """This describes the result of one call. For the program's own functions, only the shapes are kept."""
+    """This describes the result of one call. The program's own functions get no sums, only shapes."""
 
     place: Place
     shapes: tuple[object, ...]
@@ -340,10 +343,10 @@ class Returns:
         self.running, self.depth = running, len(running)  # the callbacks that a backward is running on this thread
         self.outputs: dict[tuple[object, int], Returned] = {}  # by a module's id or a call site, and a call's number
         self.calls: Counter[object] = Counter()
-        self.callees: dict[int, object] = {}  # by the key of a storage: what returned it to `code`
+        self.callees: dict[int, object] = {}  # by the key of a storage: the function that returned it to `code`
         self.may_be_unfilled = self.has_nested_tensors = False
         self.code = code
-        self.is_followed = sys.getprofile() in (None, _on_event)  # a profiler keeps its place
+        self.is_followed = sys.getprofile() in (None, _on_event)  # do not displace a profiler
         if self.is_followed:
             _thread.following += (self,)
             sys.setprofile(_on_event)
@@ -355,6 +358,7 @@ class Returns:
 
 
 def _on_event(frame: FrameType, event: str, result: Any) -> None:
+    """Handle an event of Python's profiler: a call that returns tensors, or one that may leave memory unfilled."""
     if event == "return":
         if result is not None and (issubclass(type(result), (Tensor, tuple)) or type(result) in (list, dict)):
             try:

@@ -38,7 +38,7 @@ from gradsafe_plugins.source.places import NOWHERE, Line, Place, place_at
 LOST_UNSEEN = "it was modified by code that gradsafe cannot intercept, so its original values are gone"
 LOST_NO_ROOM = "there was no room for a copy (see max_copy_mb)"
 OWN_WRITE = "an autograd.Function has overwritten a tensor that it had saved, and may be meant to see either value"
-_ALWAYS_SWEEP_BELOW = 64  # records that are still alive after a sweep
+_ALWAYS_SWEEP_BELOW = 64  # with more live records than this, an index is swept less often
 
 
 class Checksum:
@@ -57,14 +57,14 @@ class Checksum:
 
 
 class Damage:
-    """This pairs a write that reached a saved tensor, or may do so, with the copy that was taken before it."""
+    """A record's damage is the write that reached its tensor, or may do so, and the copy that was taken before it."""
 
     def __init__(self, write: Write, copy: Copy | None, stop_reason: str = LOST_NO_ROOM) -> None:
         self.write = write
         self.copy = copy
         self.stop_reason = "" if copy else stop_reason  # why there is no copy
         self.may_be_late = False  # the copy may have come after a write through NumPy
-        self.is_beside: bool | None = None  # whether the writes hit only other parts of the storage
+        self.is_beside: bool | None = None  # True if the write hit only other parts of the storage; None if untested
         self.rebound: Tensor | None = None  # the tensor whose `.data` was assigned
 
 
@@ -83,7 +83,7 @@ class Saved:
     version: int  # the `_version` that it had when autograd saved it
     serial: int  # the number of the last backward, step or clear before the save
     original: Any  # the user's own object if it is a leaf; otherwise the dictionary of its attributes
-    code: CodeType  # with `instruction`, the innermost frame, unless `known_place` is set
+    code: CodeType  # with `instruction`, the frame that saved it; unset if `known_place` is set
     instruction: int
     key: int  # the address of its storage, once it is in the index
     required_grad: bool  # a Parameter's `requires_grad` at the save
@@ -91,20 +91,20 @@ class Saved:
 
     known_place: Place | None = None
     own: weakref.ref[Tensor] | None = None  # the user's non-leaf object, if a Function or the detailed path saved it
-    kind: type = Tensor
+    kind: type = Tensor  # the class of the user's tensor, if that is a subclass
     is_weight = False  # a Parameter or a view of one; only the detailed path of the pack hook sets this
     checksum: Checksum | None = None
-    was_exposed = False  # it was handed to code that can write past the wrappers
+    was_exposed = False  # it was handed to a suspect (NOTE [ Checksums ])
     is_gradient = False  # it is no saved tensor but a gradient that a node waits for, and is never copied
-    is_simple = True  # none of the next three is set
+    is_simple = True  # none of `damage`, `redirect` and `detached` is set
     damage: Damage | None = None
-    redirect: Callable[[], Tensor] | None = None  # unpacks instead, since the user has put hooks on this one tensor
+    redirect: Callable[[], Tensor] | None = None  # replaces unpacking, once the program has called `register_hooks`
     detached = False  # `detach_()` was called on it, which PyTorch refuses at the backward
     ignored_by_backward = False  # the running statistics that training-mode BatchNorm saves
     is_used_up = False  # a Function's last backward has taken it, and may reuse its memory
     by_value = False  # under another hook PyTorch checks no version, so only a change of value is a fault
     is_under_users_hooks = False
-    revive: Callable[[], Tensor | None] | None = None  # gives the tensor if it is held weakly, and is still alive
+    revive: Callable[[], Tensor | None] | None = None  # for a weakly held tensor: returns it, or None if freed
 
     @property
     def place(self) -> Place:
@@ -117,7 +117,7 @@ class Saved:
 
     @property
     def live(self) -> Tensor:
-        """Return the tensor that stock PyTorch would read now."""
+        """Return the tensor that plain PyTorch would read now."""
         return self.tensor if self.damage is None or self.damage.rebound is None else self.damage.rebound
 
     @property
@@ -129,7 +129,7 @@ class Saved:
         return type(self.original) is Parameter and self.original.requires_grad != self.required_grad
 
     def is_kept_by(self, node: Any) -> bool:
-        """Return whether this is a buffer that the node's Function changes through `.data`, and so expects changed.
+        """Return whether this is a buffer that the node's own Function changed through `.data`, and expects to see so.
 
         Reversible blocks do that, and so does a backward that adds into a `main_grad`.
         """
@@ -137,7 +137,7 @@ class Saved:
         return is_frozen and self.was_written_by(node) and not self.has_moved
 
     def was_written_by(self, node: Any) -> bool:
-        """Return whether the write lies in the forward or backward of this node's Function."""
+        """Return whether the write that damaged this record lies in the forward or backward of the node's Function."""
         damage = self.damage
         return damage is not None and isinstance(node, FUNCTION_NODE) and is_made_by(damage.write, function_of(node))
 
@@ -184,7 +184,7 @@ class Index:
     def __init__(self, lock: threading.RLock) -> None:
         self.references: dict[int, list[weakref.ref[Saved]]] = {}
         self._lock = lock
-        self._sweep_from = 0  # a count of saves
+        self._sweep_from = 0  # the count of saves before which `sweep` does nothing
 
     def add(self, key: int, saved: Saved) -> None:
         with self._lock:
@@ -237,23 +237,23 @@ class LiveRecords:
     """This class knows every record that a graph still holds."""
 
     def __init__(self) -> None:
-        self.count = 0
-        self.new: deque[weakref.ref[Saved]] = deque()  # not yet in the index
-        self.new_keys: set[int] = set()  # their storages; a key is added after its record
+        self.count = 0  # how many tensors have been saved so far
+        self.new: deque[weakref.ref[Saved]] = deque()  # the records that are not yet in an index
+        self.new_keys: set[int] = set()  # the keys of their storages, each added after its record
         self.new_alias_keys: set[int] = set()  # likewise, for records that hold an alias rather than the tensor itself
         self._indexing = lock = threading.RLock()
         self._is_indexing = False
-        self.intact = Index(lock)
-        self.damaged = Index(lock)
-        self.statistics = Index(lock)  # kept apart: BatchNorm's own writes skip them
+        self.intact = Index(lock)  # no write has reached these records
+        self.damaged = Index(lock)  # these records have a `Damage`
+        self.statistics = Index(lock)  # running statistics, kept apart so that BatchNorm's own writes skip them
         self._weights = Index(lock)  # saved Parameters again, by their id, storage and `requires_grad` together
-        self._unblamed = Index(lock)  # damaged by a write that may have changed nothing
+        self._unblamed = Index(lock)  # damaged, but perhaps unchanged, so a later write may be the one to blame
         self._lines_that_wrote: dict[int, set[Line | None]] = {}
 
     def index_new(self) -> None:
         """Move the new records into the index. Call this before any look at it."""
         with self._indexing:
-            self._is_indexing = True  # the keys go first, so until the end no other thread may trust them
+            self._is_indexing = True  # the sets of keys are emptied first, so `may_hold` must not trust them
             self.new_keys.clear()
             self.new_alias_keys.clear()
             self._index_new()
@@ -286,7 +286,7 @@ class LiveRecords:
 
     def may_hold(self, key: int) -> bool:
         """Return quickly whether a record may lie in this storage, which must belong to a live tensor."""
-        # A backward's temporaries get the keys of the storages that it has freed, but have no alias.
+        # A freed storage's key is soon reused. If only one tensor uses the storage, no record's alias lies in it.
         if key in self.new_keys or (key in self.new_alias_keys and storage_use_count(key) != 1) or self._is_indexing:
             self.index_new()
         if key in self.intact.references and self.intact.newest(key, bool):  # a freed storage leaves its key behind
@@ -310,12 +310,12 @@ class LiveRecords:
         return any(map(Saved.has_changed_flag, self._saved_weights()))
 
     def follow_moved(self, parameters: list[Tensor]) -> set[int]:
-        """Return the storages that these weights were saved in. cuDNN moves an RNN's weights, unseen."""
+        """Return the keys of the storages that these weights had when saved. cuDNN moves an RNN's weights unseen."""
         identities = set(map(id, parameters))
         return {saved.key for saved in self._saved_weights() if id(saved.original) in identities}
 
     def _saved_weights(self) -> Iterator[Saved]:
-        """Yield one record for all that are alike, since a program may keep the graph of every iteration."""
+        """Yield one record for each weight, storage and `requires_grad`, however many graphs have saved it."""
         self.index_new()
         return filter(None, (self._weights.newest(key, bool) for key in list(self._weights.references)))
 

@@ -4,8 +4,8 @@ PyTorch calls the code that one such graph covers a compiled region. This module
 
 NOTE [ Compiled regions ]
 
-1. Each graph is read on its way from Dynamo to the backend. If it writes to an input, that write is made known before
-   each call, and is then repaired like an eager one.
+1. Each graph is read on its way from Dynamo to the backend. If it writes to an input, `writes.py` is told before
+   each call, and the write is repaired like an eager one.
 2. If it overwrites what it has saved itself, it is traced again so that its backward gets the earlier value
    (`_torch/graph_repairs.py`). A hook on the region's backward node reports the fault.
 3. If the partitioner saves an input that the graph overwrites, backward gets a copy (`_torch/graph_repairs.py`).
@@ -14,8 +14,8 @@ NOTE [ Compiled regions ]
     @torch.compile
     def forward(x, queue):
         y = (x @ queue.clone()).tanh()    # inductor drops the clone, and saves `queue` itself
-        queue.mul_(0.9)                   # 1 for what was saved before this call, 3 for the line above
-        return y.add_(1)                  # 2
+        queue.mul_(0.9)                   # rule 1 for what was saved before this call, rule 3 for the line above
+        return y.add_(1)                  # rule 2
 
 Of several writes to one storage, the first is named. A graph that overwrites what its own hook or `ctx` holds cannot be
 repaired. After `.data = ...` in a graph, or under compiled autograd, the gradient is exact but there is no finding.
@@ -66,7 +66,7 @@ _UNSAVED = "the compiled code also overwrites a tensor that a hook or an autogra
 _FAILED = "torch.compile fails on this code once a copy is made before the write"
 
 _NodeWrites = Dict[GraphNode, Tuple[List[GraphNode], "Source"]]  # the targets of each node that writes
-_live: list[RegionWrappers] = []  # a region outlives its checker, and serves the next one
+_live: list[RegionWrappers] = []  # the running checker's, looked up at each call: a region outlives its checker
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,8 +105,8 @@ class Fault:
 
     culprit: Source
     victim: Source
-    details: Read  # all that does not depend on the caller
-    number: int | None = None  # set if it moves no version, and so counts only when the values differ
+    details: Read  # the parts of the finding that do not depend on the caller
+    number: int | None = None  # if the write moves no version, its number in `graph_repairs`; values must differ
 
     def read(self, caller: Place) -> Read:
         place, write = self.victim.place(caller), self.culprit.write(caller)
@@ -120,7 +120,7 @@ class Region:
     code: CodeType
     compiled: Callable[..., Any]
     faults: list[Fault] = field(default_factory=list)
-    saved_inputs: dict[int, SavedInput] = field(default_factory=dict)  # by number
+    saved_inputs: dict[int, SavedInput] = field(default_factory=dict)  # by `SavedInput.number`
     inputs: dict[int, Source] = field(default_factory=dict)  # the first write to each input, by position
     statistics: dict[int, Source] = field(default_factory=dict)  # likewise, for running statistics
     attributes: Sequence[tuple[Tensor, Source]] = ()  # likewise, for an optimizer's weights, which are no inputs
@@ -134,7 +134,7 @@ class RegionWrappers:
     """This class learns what each compiled region writes, and where."""
 
     def __init__(self, writes: Writes, can_repair: bool, on_unrepairable: Callable[[list[Read]], None]) -> None:
-        self.has_left_one_unchecked = False  # this torch could not trace some graph again
+        self.has_left_one_unchecked = False  # a graph needed tracing again, which this torch does not allow
         self.loop = writes.loop
         self.writes = writes
         self.on_unrepairable = on_unrepairable
@@ -159,6 +159,7 @@ class RegionWrappers:
             dynamo.forget_compiled(self.repaired.pop())
 
     def _compile(self, compilation: Compilation) -> Callable[..., Any]:
+        """Compile one graph, with repairs if it needs them, and return what Dynamo is to call in its place."""
         if compilation.is_backward:
             if self.repaired:
                 self._saves.on_blind(_UNREPORTED)
@@ -193,6 +194,7 @@ class RegionWrappers:
         return region.run if found.inputs or found.attributes or region.is_repaired else region.compiled
 
     def run(self, region: Region, args: Sequence[Any]) -> Any:
+        """Run a compiled region: copy what its writes will reach, and have its backward report the faults inside it."""
         with our_code():
             written = [(args[position], source) for position, source in region.inputs.items()]
             written += region.attributes
@@ -229,7 +231,7 @@ class _Compiler:
 
     owner: RegionWrappers
     compilation: Compilation
-    found: list[GraphFault] = field(default_factory=list)  # by the latest attempt
+    found: list[GraphFault] = field(default_factory=list)  # the faults that the latest `_attempt` found
 
     def unchanged(self) -> Region:
         return Region(self.compilation.code, self.compilation.run())
@@ -254,7 +256,7 @@ class _Compiler:
         except Exception as error:
             if IN_PLACE_ERROR in str(error):
                 region = self._retraced()
-                if region is not None and region.faults:  # PyTorch's error goes only if we know what it is about
+                if region is not None and region.faults:  # suppress PyTorch's error only if we found its cause
                     return region
                 raise
             if not graph.may_save_a_written_input or not dynamo.is_backend_failure(error):
@@ -262,6 +264,7 @@ class _Compiler:
         return self._unchecked()
 
     def _retraced(self) -> Region | None:
+        """Compile with repairs. If the backend fails, report the faults that are certain, and return None."""
         try:
             return self._attempt(retraces=True)
         except Exception as error:
@@ -278,7 +281,7 @@ class _Compiler:
         return None
 
     def _unchecked(self) -> Region:
-        """Compile the graph unchanged, since the failure may have been our doing. If it was not, it comes again."""
+        """Compile the graph unchanged, since our repairs may have caused the failure. If not, it fails again."""
         region = self.unchanged()
         self.owner.writes.saves.on_blind(_UNCHECKED)
         return region
@@ -332,7 +335,7 @@ def _run_node(code: CodeType, writes: _NodeWrites, node: GraphNode, values: Any,
 
 
 def _spoiled_inputs(region: Region, args: Sequence[Any], kept: list[Kept]) -> list[Fault]:
-    """Return the compiler's own faults: it saved an input where the program saves a value made from it."""
+    """Return the faults that the compiler made, by saving an overwritten input in place of a value derived from it."""
     sources = {**region.inputs, **region.statistics} if kept else {}
     culprits = {storage_key(args[position]): source for position, source in sources.items()}
     culprits.update((storage_key(tensor), source) for tensor, source in region.attributes)
@@ -361,7 +364,7 @@ def _report(faults: list[Fault], changed: set[int], caller: Place, *_: Any) -> N
 
 
 def _outside(code: CodeType, place: Place) -> Place:
-    """Drop the compiled frame. Its line is where the graph is called, and the graph's nodes know better."""
+    """Return a place without the frame of the compiled function, since the graph's nodes have more exact lines."""
     frames = place[0]
     is_compiled = bool(frames) and frames[0][0].co_filename == code.co_filename and frames[0][0].co_name == code.co_name
     return frames[is_compiled:], place[1]

@@ -2,7 +2,7 @@
 
 The backward of a sum hands one tensor to both of its inputs. The engine keeps it for each node until a second gradient
 is added or the node runs. That cannot be seen from Python, so a hook on each node follows it. If a gradient that a
-Function or hook receives lies in the storage of a waiting one, `callback_wrappers.py` has that one summed before and
+Function or hook receives lies in the storage of a waiting one, `callback_wrappers.py` has the latter summed before and
 after the call. The hooks are slow, so a graph that had no such gradient is followed again only when its size changes.
 
     h = h + FusedNorm.apply(layer(h))    # FusedNorm.backward gets the tensor that h is waiting for
@@ -48,12 +48,13 @@ class _Graph:
         self._watch, self._finishes = watch, dict.fromkeys(self.hooked)
         self.edges = {node: node.next_functions for node in nodes if self.hooked or not is_accumulator(node)}
         self.awaited = Counter(child for edges in self.edges.values() for child, _ in edges)
-        # By node and input: the key of the storage, the type, a hold on that key, and the place in the storage.
-        # None for a sum of several. A hook may replace a gradient, and a new storage would then get its key.
+        # By node and input: the storage's key, the dtype, a `WeakStorage`, and the shape, strides and offset; or None
+        # for a sum of several. The `WeakStorage` keeps the key from reuse if a hook replaces the gradient.
         self.waiting: dict[Node, dict[int, tuple[Any, ...] | None]] = {}
         self.done: set[Node] = set()
 
     def hand(self, node: Node, position: int, gradient: Any) -> None:
+        """Note that the engine now holds this gradient for one input of `node`."""
         inputs = self.waiting.setdefault(node, {})
         if position in inputs or type(gradient) is not Tensor or storage_key(gradient) == identity_of(gradient):
             inputs[position] = None
@@ -86,7 +87,7 @@ class SharedGradients:
     def __init__(self, saves: SavedTensors) -> None:
         self.graphs: list[_Graph] = []  # one for each backward that is running
         self._saves = saves
-        self.unshared: set[object] = set()  # the identities of the graphs that had no such gradient
+        self.unshared: set[object] = set()  # the `identity` of each graph in which no gradient was shared
         self._count_of_shared = 0
 
     @contextlib.contextmanager

@@ -4,14 +4,16 @@ NOTE [ How an overwritten tensor is repaired ]
 
 1. The pack hook (`pack_hook.py`) hands autograd a `Saved` record, with the tensor and its version. Hooks switch
    PyTorch's version check off, so the unpack hook makes that check.
-2. Each in-place operation has a wrapper (`write_wrappers.py`), which first calls `Writes.before_call`; an optimizer's
-   step calls `Writes.before_step`. Both pass the storage to `SavedTensors.before_write`, which copies each record that
-   lies there. An operation that moves the version gets no test of overlap: the slices of one buffer share a version
+2. Each in-place operation has a wrapper (`write_wrappers.py`), which runs first. Nearly every write reaches no
+   record, and ends in `Writes.fast_path`. Any other goes to `Writes.before_call`, and an optimizer's step goes to
+   `Writes.before_step`. Both pass the storage to `SavedTensors.before_write`, which copies each record that lies
+   there. An operation that moves the version gets no test of overlap: the slices of one buffer share a version
    counter, so PyTorch refuses them all anyway.
 3. A backward that unpacks a copied record (`SavedTensors.unpack`) gets the copy, and that is the finding. A write that
    moves no version counts only if the values differ. A record whose version moved with no copy stops the run.
-4. Whoever sees that a copy may not be enough calls `forbid_repairs`. When the backward has returned, session/ then
-   stops the run before any step. Otherwise the gradient is exact, and training goes on.
+4. Any code that sees that a copy may not be enough calls `forbid_repairs`. When the engine has returned, `Proof.after`
+   turns that into a reason to stop, and `Policy._must_stop` stops the run before any step. If the unpack hook raised
+   instead, `Backwards._explain` leads there (all in session/). Otherwise the gradient is exact, and training goes on.
 
 Nothing else is ever done: gradsafe never writes to the program's tensors.
 
@@ -58,7 +60,7 @@ from gradsafe_plugins.saved.records import LOST_UNSEEN, OWN_WRITE, Damage, LiveR
 from gradsafe_plugins.source.places import Line, line_of, where
 
 EXPOSED = Write(EXPOSURE, None, certain=False)
-OVERWRITTEN_PREFIX = f"{IN_PLACE_ERROR}: [saved "  # tells ours from PyTorch's own, where exceptions lose their class
+OVERWRITTEN_PREFIX = f"{IN_PLACE_ERROR}: [saved "  # identifies `Overwritten` on torch 1, where it loses its class
 _NOT_ASKED = "gradsafe was asked only to warn"
 _LOST_SHARED = "a copy of it would share the memory that was overwritten"
 _MAYBE_NEIGHBOUR = (
@@ -66,7 +68,7 @@ _MAYBE_NEIGHBOUR = (
     "neighbour in the same storage, and its values were not compared"
 )
 _ALWAYS_RECHECKED = 4  # how many records that earlier writes left unchanged are looked at again
-_MOST_PLACES = 512  # with more records, tests of overlap would make a loop of writes quadratic
+_MAX_OVERLAP_TESTS = 512  # with more records, tests of overlap would make a loop of writes quadratic
 
 
 class Overwritten(RuntimeError):
@@ -93,8 +95,8 @@ def _pytorchs_error(saved: Saved) -> str:
 
 class _Thread(threading.local):
     collecting: tuple[list[Saved], bool, Any] | None = None  # see `collect`
-    suspect: tuple[Callable[[], Write], list[Any]] | None = None  # a Function's backward, and what to call after it
-    callbacks = 0  # how many pieces of the program's Python code a backward is running here
+    suspect: tuple[Callable[[], Write], list[Any]] | None = None  # a running Function's write; what to call after it
+    callbacks = 0  # how many callbacks this thread is inside
 
 
 class SavedTensors(LiveRecords):
@@ -113,21 +115,21 @@ class SavedTensors(LiveRecords):
         self.thread = _Thread()
         self._exposed_victims: set[Line | None] = set()  # the lines whose saved tensors NumPy has overwritten
         self._numpy_copies: weakref.WeakValueDictionary[object, Copy] = weakref.WeakValueDictionary()
-        self._collectors: list[None] = []  # one item for each thread that collects, which spares the others a look
-        self._last_step = 0
+        self._collectors: list[None] = []  # an item for each running `collect`; if empty, `unpack` need not look
+        self._last_step = 0  # records older than this serial are reported when unpacked, even if intact
 
     def new_event(self) -> int:
         self.serial = next_serial()
         return self.serial
 
     def note_step(self, serial: int) -> None:
-        """If this step or write may have hit a graph, have older records reported from now on when they are read."""
+        """Note a step or a write to a shard. If it may have hit a graph, let the rules see older records being read."""
         self.serial = next_serial()
         if self.damaged.references or self.loop.shards.is_in_use:
             self._last_step = serial
 
     def before_write(self, key: int, write: Write, statistics: bool = False, part: Tensor | None = None) -> list[Saved]:
-        """Copy what is saved in this storage, or in `part` of it, and return those records.
+        """Copy the records in this storage, or only those that overlap `part`, and return them.
 
         Each record is copied once and compared a bounded number of times, so a loop of writes stays linear.
         """
@@ -143,7 +145,7 @@ class SavedTensors(LiveRecords):
             lines.add(line_of(write.place))
             records += self._unblamed.pop(key) if is_new else self._unblamed.pop_newest(key, _ALWAYS_RECHECKED)
         reached = dict.fromkeys(records)
-        if part is not None and len(records) <= _MOST_PLACES:
+        if part is not None and len(records) <= _MAX_OVERLAP_TESTS:
             for saved in records:
                 if saved.damage is None and saved.revive is None and not overlap(saved.tensor, part):
                     reached.pop(saved, None)
@@ -161,7 +163,7 @@ class SavedTensors(LiveRecords):
             if damage is None or (damage.is_beside and (saved.by_value or not saved.has_moved)):
                 self._set_damage(saved, self._damage_by(write, saved, key, copies))
             elif write.step is not None and damage.write.step is write.step:
-                # Guarded again within one step; comparing values would wait for the device.
+                # The same step has copied it already, and comparing values would wait for the device.
                 damage.write = write
             elif damage.copy is None or saved.has_changed():
                 if write.certain and damage.copy is None and not damage.write.certain:
@@ -197,7 +199,7 @@ class SavedTensors(LiveRecords):
         if saved.tensor is saved.original:
             with unobserved():
                 alias = saved.tensor.detach()  # the leaf may be about to get new data
-            saved.version += version_of(alias) - version_of(saved.tensor)  # inside a kernel, it counts from zero
+            saved.version += version_of(alias) - version_of(saved.tensor)  # an alias made inside a kernel starts at 0
             saved.tensor = alias
         saved.set_damage(damage)
         for key in set(memory_keys(saved.tensor)):
@@ -237,10 +239,10 @@ class SavedTensors(LiveRecords):
         write = UNKNOWN_WRITE if damage is None else damage.write
         stock_raises = moved and not saved.by_value
         read = Read(saved.place, saved.serial, describe(saved.tensor), key=storage_key(saved.tensor))
-        # A repair needs a backward that will answer for it.
+        # Outside a backward, as when the program reads `node._saved_*`, nothing could verify a repair, so none is made.
         in_backward = self.loop.running.current() is not None
         if in_backward and self.loop.shards.latest is not None:
-            # A record keeps only a leaf alive, so any other identity may have gone to a weight since.
+            # Only a leaf's identity is safe to use. Any other tensor may be freed, and its address go to a weight.
             identity = identity_of(saved.original) if isinstance(saved.original, Tensor) else 0
             if self.loop.shards.is_stale(saved.tensor, identity, read):
                 return saved.tensor  # the run stops once the engine is through, so no rank is left in a collective
@@ -270,7 +272,7 @@ class SavedTensors(LiveRecords):
         if read.write is not None and not self.may_repair():
             read.stop_reason = read.stop_reason or (_NOT_ASKED if stock_raises else "")
             return None if stock_raises else live
-        if copy is None or (read.write is None and not is_capturing()):  # a Function may go on to write to it
+        if copy is None or (read.write is None and not is_capturing()):  # a Function may write to the live tensor
             if not read.stop_reason and (self.checksums.is_on or self.damaged.references):
                 self.checksums.verify(saved, live)
             return None if read.stop_reason else live
@@ -326,7 +328,7 @@ class SavedTensors(LiveRecords):
         self.numpy_writes.watch(saved)
 
     def spare_neighbours(self, victims: list[Saved], targets: list[Tensor]) -> None:
-        """Clear the records that have no copy to compare but lie beside the targets, as in a flat buffer of weights."""
+        """Mark as unharmed the records that have no copy and overlap no target, as in a flat buffer of weights."""
         for saved in victims:
             damage = saved.damage
             if damage is not None and damage.copy is None and damage.is_beside is None:
@@ -345,7 +347,10 @@ class SavedTensors(LiveRecords):
             self.statistics.add(key, saved)
 
     def forget_storage(self, key: int, follow: Tensor | None = None) -> bool:
-        """Drop a storage that sharded training frees now. It refills that, or the tensor `follow`, before backward."""
+        """Forget the records in a storage that sharded training frees and will refill; return whether there were any.
+
+        If the refill goes to the tensor `follow` instead, the records of that tensor read from it.
+        """
         self.index_new()
         records = self.intact.pop(key) + self._unblamed.pop(key)
         for saved in records:
@@ -358,7 +363,7 @@ class SavedTensors(LiveRecords):
 
 
 def _revive(saved: Saved) -> bool:
-    """Make a record hold its tensor strongly from now on, and return whether that still exists."""
+    """Make a record hold its tensor strongly from now on, and return whether the tensor still exists."""
     assert saved.revive is not None
     tensor, saved.revive = saved.revive(), None
     if tensor is not None:

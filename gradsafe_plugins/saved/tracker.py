@@ -26,7 +26,7 @@ from gradsafe_plugins.saved.writes import Writes
 
 
 class Tracker:
-    """Making a tracker changes nothing in torch. Each `install_` method lasts until its `Replacements` are restored."""
+    """A tracker holds the parts. Only its `install_` methods change torch, until their `Replacements` are restored."""
 
     def __init__(
         self,

@@ -38,23 +38,24 @@ from gradsafe_plugins.source.places import is_user_file, user_frames
 MakeWrapper = Callable[[Callable[..., Any], EntryPoint], Callable[..., Any]]
 
 _MAX_CALL_SITES = 1024
-_NESTING = 3
-_LONGEST_TABLE = 1000  # a longer list or dict is data
-_latest_imports: set[tuple[int, str]] = set()  # the count of modules and the newest, when they were last looked at
+_SEARCH_DEPTH = 3  # how deep in a module's classes, containers and closures `_codes_in` looks for functions
+_LONGEST_TABLE = 1000  # a longer list or dict is taken to hold data, and is not searched for functions
+_latest_imports: set[tuple[int, str]] = set()  # the length and last name of `sys.modules` at the last look
 _modules_looked_at: set[str] = set()
-_modules_with_imports: list[str] = []  # those of them that hold one of torch's functions
-_AT_REST: Any = types.SimpleNamespace(quiet_at=0, count=0, tracking=False, before_call=lambda *write: None)
-_latest: list[_Wrappers] = []  # one, or none
+_modules_with_imports: list[str] = []  # the user's modules that imported one of torch's writing functions by name
+# The wrappers use this stand-in while no checker runs. Since `quiet_at` equals `count`, they pass each call on.
+_NO_CHECKER: Any = types.SimpleNamespace(quiet_at=0, count=0, tracking=False, before_call=lambda *write: None)
+_latest: list[_Wrappers] = []  # the current set of wrappers; empty until the first checker needs it
 
 
 def wrap_writes(replacements: Replacements, writes: Writes) -> Callable[[], None]:
     """Install the wrappers. Return what to call once the program has imported more modules."""
     originals = [getattr(owner, name) for owner, name, _ in entry_points.methods()]
-    # Someone may have changed a method. Theirs may call a wrapper of the old set, which must stay at rest.
+    # If someone has replaced a method, make new wrappers. The replacement may call an old one, which stays inactive.
     if not _latest or not all(map(operator.is_, originals, _latest[0].originals)):
         _latest[:] = [_Wrappers(originals)]
     wrappers = _latest[0]
-    replacements.after_restoring(lambda: wrappers.serve(_AT_REST, _AT_REST, _AT_REST, _AT_REST))
+    replacements.after_restoring(lambda: wrappers.serve(_NO_CHECKER, _NO_CHECKER, _NO_CHECKER, _NO_CHECKER))
     wrappers.serve(writes, writes.thread, writes.saves, writes.loop.gradients)
     for owner, name, wrapper in wrappers.methods:
         replacements.replace(owner, name, wrapper)
@@ -72,12 +73,12 @@ def wrap_writes(replacements: Replacements, writes: Writes) -> Callable[[], None
 
 
 class _Wrappers:
-    """These wrappers are written by hand, since they run for each write. They pass every call on until `serve`."""
+    """This is one set of wrappers, written by hand for speed. They only pass calls on until `serve` names a checker."""
 
     def __init__(self, originals: list[Any]) -> None:
         self.originals = originals
         # All the wrappers share these variables, since a write cannot afford to look up attributes.
-        writes = thread = saves = gradients = _AT_REST
+        writes = thread = saves = gradients = _NO_CHECKER
 
         def serve(*parts: Any) -> None:
             nonlocal writes, thread, saves, gradients
@@ -94,11 +95,11 @@ class _Wrappers:
                 if thread.quiet_at == saves.count and not (may_clear and gradients.tracking):
                     finish = None
                 elif writes_first:
-                    finish = None if writes.passes(entry, args, kwargs) else writes.before_call(entry, args, kwargs)
+                    finish = None if writes.fast_path(entry, args, kwargs) else writes.before_call(entry, args, kwargs)
                 elif is_pointer:
                     finish = writes.before_pointer(args[0])
                 elif is_norm:
-                    finish = writes.passes_norm(args, id(sys._getframe())) or writes.before_call(entry, args, kwargs)
+                    finish = writes.norm_fast_path(args, id(sys._getframe())) or writes.before_call(entry, args, kwargs)
                 elif is_operator and entry_points.only_reads(args[0]):
                     finish = None
                 else:
@@ -120,7 +121,7 @@ class _Wrappers:
 
 
 class _Method:
-    """A tensor gets the wrapper. The class gives torch's own method, except to code that is about to call it.
+    """This descriptor gives `x.add_` the wrapper, but `Tensor.add_` torch's own method unless it is about to be called.
 
     A `__torch_function__` compares the function that it is given with `Tensor.add_`, whenever that was looked up.
     """
@@ -154,7 +155,7 @@ def _wrap_data(replacements: Replacements, writes: Writes) -> None:
         if not is_traced() and replacements.live and isinstance(value, Tensor):
             caller = sys._getframe().f_back
             with our_code(), without_overrides():
-                # Not at the tail of `tensor.data += ...`, nor where an engine gathers a weight.
+                # Skip the assignment that ends `tensor.data += ...`, and FSDP or DeepSpeed gathering a weight.
                 is_same = storage_key(tensor) == storage_key(value) and geometry(tensor) == geometry(value)
                 if not is_same and not (value.numel() and is_sharding_code(caller)):
                     writes.before_rebind(tensor, value)
@@ -186,14 +187,15 @@ class _Attribute:
     """
 
     make_wrapper: ClassVar[MakeWrapper | None] = None  # while a checker runs
-    asked: ClassVar[set[_Attribute]] = set()  # those that have answered during this checker
+    asked: ClassVar[set[_Attribute]] = set()  # the descriptors with cached answers, to clear when the checker stops
 
     def __init__(self, name: str, function: Any, entry: EntryPoint) -> None:
         self._name = name
         self._function = function
         self._entry = entry
         self._wrapper: Callable[..., Any] | None = None
-        self._verdicts: dict[tuple[int, int], tuple[Any, types.CodeType]] = {}  # the code keeps its id from reuse
+        # What each call site gets. The code object is held so that its id is not reused.
+        self._verdicts: dict[tuple[int, int], tuple[Any, types.CodeType]] = {}
         self._uses = (Use.CALL_WITH_OUT,) if entry.operation == OUT else (Use.CALL, Use.CALL_WITH_OUT)
 
     def __get__(self, module: Any, kind: object = None) -> Any:
@@ -209,6 +211,7 @@ class _Attribute:
         return known[0] if value is self._function else value
 
     def _decide(self, code: types.CodeType, offset: int) -> tuple[Any, types.CodeType]:
+        """Choose and cache the wrapper if the caller's bytecode shows a call that writes, else torch's function."""
         make_wrapper, wrapper = _Attribute.make_wrapper, self._wrapper
         if make_wrapper is None:
             return self._function, code
@@ -242,7 +245,7 @@ class _Attribute:
 
 @functools.lru_cache(maxsize=64)
 def _wrapping_class(module: types.ModuleType, kind: type) -> type:
-    """Return a class for one of torch's modules, whose attributes see who is asking."""
+    """Return a class for one of torch's modules, with an `_Attribute` in place of each function that can write."""
     attributes: dict[str, Any] = {
         name: _Attribute(name, function, entry)
         for name, (function, entry) in entry_points.functions()[module].items()
@@ -250,13 +253,13 @@ def _wrapping_class(module: types.ModuleType, kind: type) -> type:
     }
     attributes.update(__slots__=(), __module__=kind.__module__, __reduce__=_by_name)
     if sys.version_info >= (3, 14) and not hasattr(kind, "__getattr__"):
-        # Without one, Python 3.14 lets code that runs often read a module's dictionary, past our attributes.
+        # Without `__getattr__`, Python 3.14 lets hot code read a module's dictionary directly, past our descriptors.
         attributes["__getattr__"] = kind.__getattribute__
     return type(kind.__name__, (kind,), attributes)
 
 
 def wrap_functional_out(replacements: Replacements) -> None:
-    """Add `out=` to the wrappers on torch.nn.functional, if it has any. Every layer then pays for a look-up."""
+    """Also wrap the `out=` calls of torch.nn.functional, if writes are wrapped. This slows each layer a little."""
     if vars(type(functional)).get("__reduce__") is _by_name:
         for name, (function, entry) in entry_points.functions()[functional].items():
             if entry is FUNCTIONAL_OUT:
@@ -339,5 +342,5 @@ def _codes_in(namespace: dict[str, Any]) -> list[types.CodeType]:
         is_table = (kind is dict or kind is list or kind is tuple) and len(item) <= _LONGEST_TABLE
         return gc.get_referents(item) if is_table or issubclass(kind, (staticmethod, classmethod, property)) else ()
 
-    found = walk(list(namespace.values()), members, _NESTING)
+    found = walk(list(namespace.values()), members, _SEARCH_DEPTH)
     return [item.__code__ for item in found if type(item) is types.FunctionType and item.__globals__ is namespace]

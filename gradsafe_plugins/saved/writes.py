@@ -1,7 +1,7 @@
 """This module runs just before each write that gradsafe can see. See NOTE [ How an overwritten tensor is repaired ].
 
-The wrappers call `before_call`, and session/ calls `before_step`. Both have `tensors.py` copy what is saved in the
-target, and log the write for the callbacks that wait (`callbacks.py`).
+The wrappers call `before_call` unless `fast_path` suffices, and session/ calls `before_step`. Both have `tensors.py`
+copy what is saved in the target, and log the write for the callbacks that wait (`callbacks.py`).
 
 Only a checksum shows these writes: pointers that a Triton kernel loads, a scripted BatchNorm's statistics, what a
 `__torch_dispatch__` writes beyond its operator's targets, and `.data.real = ...`. There is no copy of a view of a
@@ -50,19 +50,19 @@ SHARDED = (
     "only if it is the step of an optimizer under FSDP or DeepSpeed"
 )
 Finish = Callable[[], object]  # to be called after the write
-_COPIES_OF_ONE = 4
-_FEW = 64  # records. Comparing the places of more at each write would make a loop of writes quadratic.
+_MAX_COPIES = 4  # how many copies of one storage the log may hold for recomputations
+_MAX_TESTED = 64  # testing more records for overlap at each write would make a loop of writes quadratic
 _NUMBERS = frozenset({int, float, bool, type(None)})
 
 
 class _Thread(threading.local):
     step: Write | None = None  # the step that is updating weights now
-    quiet_at = -1  # the count of saves when a step or clip began whose writes concern nobody
+    quiet_at = -1  # writes are skipped while the count of saves equals this; see `enter_step`
     compiled: Mapping[int, Write] = {}  # by storage: what the running compiled graph writes there
 
 
 class Writes:
-    """The wrappers of writes call this class."""
+    """This class finds the records that a write will reach, has them copied, and logs the write."""
 
     def __init__(self, calls: Calls) -> None:
         self.thread = _Thread()
@@ -75,17 +75,18 @@ class Writes:
         self._recomputations = calls.recomputations
 
     def enter_step(self, write: Write | None, quiet: bool) -> None:
-        """Blame `write` for writes to its weights. With `quiet`, skip this thread's writes until the next save."""
+        """Blame a step's `write` for changes to its weights. With `quiet`, skip this thread's writes until a save."""
         self.thread.step, self.thread.quiet_at = write, self.saves.count if quiet else -1
 
     def leave_step(self) -> None:
         self.thread.step, self.thread.quiet_at = None, -1
 
     def graph_waits(self) -> bool:
+        """Return whether any graph may still be waiting for its backward, so that a write could harm it."""
         return self.saves.any_alive() or bool(self._callbacks.waiting)
 
-    def passes(self, entry: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        """Deal with a write to its first argument that reaches no record, as nearly all do. Return False for others."""
+    def fast_path(self, entry: EntryPoint, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Handle a write that reaches no record, as nearly all do, and return True. False calls for `before_call`."""
         target: Any = args[0] if args else None
         if type(target) not in PLAIN_TYPES or self._shards.in_graphs or in_backend:
             return False
@@ -116,7 +117,7 @@ class Writes:
         if is_traced():
             return None
         try:
-            # FSDP and DeepSpeed refill what a graph holds from the shards, so only their writes to those count.
+            # FSDP and DeepSpeed refill gathered weights from the shards, so only their writes to the shards count.
             is_refill = is_sharding_code(sys._getframe(1).f_back)  # a hook on a device's thread has no caller
             if is_refill and (not self._shards.in_graphs or entry.operation == EXPOSURE):
                 return None
@@ -166,7 +167,7 @@ class Writes:
                     write = self._describe(entry.operation, part)
                     within = None if entry.moves_version else part
                     victims = self.saves.before_write(key, write, entry.statistics, within)
-                    if write.operation not in entry_points.REBINDING and (write.step or len(victims) <= _FEW):
+                    if write.operation not in entry_points.REBINDING and (write.step or len(victims) <= _MAX_TESTED):
                         self.saves.spare_neighbours(victims, [part])
                 if self._callbacks.waiting and not (step is not None and step.step and key in step.step.storages):
                     self._log(part, key, functools.partial(self._describe, write or entry.operation, part))
@@ -188,7 +189,7 @@ class Writes:
                     self._callbacks.log.latest_followed = self._callbacks.log.latest
 
     def before_pointer(self, owner: Any) -> None:
-        """Make a suspect of the code that takes the address of this tensor or storage."""
+        """Sum the records in a tensor or storage whose `data_ptr()` is taken, since that code may write there."""
         try:
             key = storage_key(owner) if isinstance(owner, Tensor) else identity_of(owner)
             if self.saves.may_hold(key) and not in_backend:
@@ -196,8 +197,8 @@ class Writes:
         except Exception as error:
             raise_as_ours(error)
 
-    def passes_norm(self, args: Sequence[Any], frame: int) -> Finish | None:
-        """Do as `passes` does, for a `batch_norm` that the frame with this id calls. Return what must follow it."""
+    def norm_fast_path(self, args: Sequence[Any], frame: int) -> Finish | None:
+        """Try the fast path for a training `batch_norm` in the frame with this id. Return what to call after it."""
         if len(args) < 6 or args[5] is not True or type(args[3]) is not Tensor or type(args[4]) is not Tensor:
             return None
         if self._callbacks.waiting or self._shards.in_graphs or in_backend or has_torch_function(args):
@@ -227,7 +228,7 @@ class Writes:
             old = target if owner is None else owner
             # A loop of writes to one storage would otherwise copy it each time.
             copies = sum(earlier.before is not None for earlier in callbacks.log.since(key, 0))
-            if recomputations.is_followed(storage_key(old), write) and copies < _COPIES_OF_ONE and has_memory(old):
+            if recomputations.is_followed(storage_key(old), write) and copies < _MAX_COPIES and has_memory(old):
                 entry.before = recomputations.copy(old, write, alone=owner is not None)
                 entry.is_lost, callbacks.log.latest_followed = entry.before is None, entry.serial
 
@@ -245,7 +246,7 @@ class Writes:
                 self._log(target, key, functools.partial(self._write_here, EXPOSURE, certain=False))
 
     def run_compiled(self, writes: Sequence[tuple[Tensor, Write]], run: Callable[[], Any]) -> Any:
-        """Call `run`, which makes these writes past the wrappers. Wrapped writes to those tensors are blamed alike."""
+        """Prepare for these writes, then call `run`, which makes them. Wrapped writes inside get the same blame."""
         thread, before = self.thread, self.thread.compiled
         try:
             with our_code():
@@ -269,7 +270,7 @@ class Writes:
         return Write(operation, self._callbacks.place(MAX_STACK), certain=certain)
 
     def _describe(self, operation: str | Write, target: Tensor, depth: int = MAX_STACK) -> Write:
-        """Return the write to blame, with the user's frames. One that has been described already is kept."""
+        """Make the `Write` to blame for an operation on `target`. If `operation` is already a `Write`, return it."""
         if isinstance(operation, Write):
             return operation
         step, key = self.thread.step, storage_key(target)
@@ -307,7 +308,7 @@ class Writes:
             return
         for saved in self.saves.protect(records, describe(), key) if records else ():
             assert saved.damage is not None
-            saved.damage.rebound = tensor  # stock PyTorch would read the new data
+            saved.damage.rebound = tensor  # plain PyTorch would read the new data
         if self._callbacks.waiting and not is_moved and tensor.numel():
             self._log(value, storage_key(value), describe, owner=tensor)
 
