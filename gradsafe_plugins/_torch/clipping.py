@@ -16,7 +16,7 @@ from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import require
 from gradsafe_plugins._torch.compilers import is_traced
 
-# A handler is given the parameters as they were passed, the same as a list, the limit, and a function that clips.
+# A handler gets the `parameters` argument as passed, those parameters as a list, the limit, and a function that clips.
 ClipHandler = Callable[[Any, List[Any], Any, Callable[[], Any]], Any]
 
 _LIMITS = {"clip_grad_norm_": "max_norm", "clip_grad_value_": "clip_value", "_clip_grads_with_norm_": "max_norm"}
@@ -45,7 +45,7 @@ def wrap_clips(replacements: Replacements, handler: ClipHandler) -> None:
 
 
 def _wrap_inside(replacements: Replacements, function: Any, handler: Callable[..., Any]) -> None:
-    """Wrap the function in the closure of its decorator. Before torch 2.3 there is none, so replace its code."""
+    """Wrap a function inside its decorator's closure. Before torch 2.3 it has no decorator, so replace its code."""
     code = function.__code__
     if "func" in code.co_freevars:
         replacements.wrap(function.__closure__[code.co_freevars.index("func")], "cell_contents", handler, is_traced)
@@ -67,7 +67,7 @@ def scaler_class() -> Any:
 
 
 def wrap_scaler(replacements: Replacements, name: str, handler: Callable[..., Any]) -> None:
-    """Hand `handler` an enabled GradScaler, a function that runs its method `name`, and the optimizer if any."""
+    """Wrap a method of GradScaler. If enabled, `handler` gets the scaler, a function to run it, and any optimizer."""
 
     def method(original: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(original, scaler, *args, **kwargs)

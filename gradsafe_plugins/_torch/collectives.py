@@ -24,7 +24,7 @@ _WRITING = ("allreduce", "allgather", "alltoall", "reduce", "gather", "scatter",
 _OTHERS = ("send", "barrier", "monitoredbarrier")
 _C10D = "torch.distributed.distributed_c10d"
 
-_inherited: list[Any] = []
+_inherited: list[Any] = []  # the default groups of the processes that this one was forked from
 
 
 class Collective(NamedTuple):
@@ -103,7 +103,7 @@ def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
 
 
 def default_group() -> Any:
-    """Return the default group, or None. A forked child has none, since it must keep off its parent's sockets."""
+    """Return the default process group, or None. A forked child gets None, so as not to use its parent's sockets."""
     group = dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
     return None if any(group is inherited for inherited in _inherited) else group
 

@@ -34,7 +34,7 @@ _LAZY_TABLES = (
 DEFERS_HOOKS = find("torch._C._autograd", "_saved_tensors_hooks_set_tracing") is not None
 
 
-# Torch 2.3 added the functions of `torch.compiler`, and torch 1 has no Dynamo. `bool()` is false.
+# Torch 2.3 added these functions of `torch.compiler`, and torch 1 has no Dynamo. The fallback `bool` returns False.
 in_dynamo: Callable[[], bool] = (
     find("torch.compiler", "is_dynamo_compiling") or find("torch._dynamo.external_utils", "is_compiling") or bool
 )
@@ -57,7 +57,7 @@ def is_compiling() -> bool:
 def call_before(
     replacements: Replacements, owner: Any, name: str, handler: Callable[..., None], count: int = 1
 ) -> None:
-    """Wrap a function or method, so that `handler` is first given `count` of its arguments."""
+    """Wrap a function or method, so that `handler` is called before it with its first `count` arguments."""
 
     def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         handler(*(*args, *kwargs.values())[:count])
@@ -67,7 +67,7 @@ def call_before(
 
 
 def call_after(replacements: Replacements, owner: Any, name: str, handler: Callable[..., None]) -> None:
-    """Wrap a function or method, so that `handler` is then given its result and its arguments."""
+    """Wrap a function or method, so that `handler` is called after it with its result and its arguments."""
 
     def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
@@ -123,7 +123,7 @@ def script_as(replacements: Replacements, wrapper: Callable[..., Any], original:
     table: dict[int, str] = (find("torch.jit._builtins", "_get_builtin_table") or dict)()
     if id(original) in table:
         replacements.replace(table, id(wrapper), table[id(original)])
-        replacements.after_restoring(lambda: wrapper)  # the table goes by address, so this must outlive its entry
+        replacements.after_restoring(lambda: wrapper)  # the table's key is an id, so keep the wrapper alive
 
 
 def script_classes() -> list[Any]:

@@ -19,7 +19,7 @@ from gradsafe_plugins._torch.compilers import call_after
 
 Wrapper = DistributedDataParallel
 
-_SET_UP = "_ddp_init_helper"  # it makes the reducer, also for a copied or unpickled wrapper
+_SET_UP = "_ddp_init_helper"  # this method makes the reducer, also for a copied or unpickled wrapper
 _PREPARE = "prepare_for_backward"
 _ROUTINE = ("torch.nn.modules._functions", "torch.distributed.algorithms.ddp_comm_hooks.", "accelerate.utils.random")
 _INDICES = r"(?:Parameter at index|indices which did not receive grad for rank \d+:) ([\d ]+)(\.\.\.)?"
@@ -43,9 +43,9 @@ def reduces_when_prepared(wrapper: Wrapper) -> bool:
 
 
 def registered_parameters(wrapper: Wrapper) -> list[Tensor]:
-    """Return the parameters that the reducer averages, in its order. They needed gradient when it was made.
+    """Return the parameters that the reducer averages, in its order: those that required grad when it was made.
 
-    The reducer names them only beside a copy of its buckets, so it is asked only if the model has changed since.
+    Asking the reducer for them copies its buckets, so that is done only if the model has changed since.
     """
     present = {
         id(parameter): parameter
@@ -68,15 +68,15 @@ def registered_parameters(wrapper: Wrapper) -> list[Tensor]:
 
 
 def ready_times(wrapper: Wrapper) -> list[int]:
-    """Return for each index how far into a backward the reducer last took its gradient; 0 if it never has."""
+    """Return for each parameter's index how far into a backward its gradient was last ready; 0 if it never was."""
     times: list[Any] = wrapper.reducer.get_backward_stats()
     return times[0] if times and isinstance(times[0], list) else times  # torch 1.10 has a list for each replica
 
 
 def failures(pattern: str, known: Iterable[Wrapper | None]) -> list[tuple[Wrapper, list[int]]]:
-    """Return the wrappers whose reducer has raised this error, each with the indices that it gave.
+    """Return the DDP wrappers whose reducer raised an error that matches `pattern`, each with the parameter indices.
 
-    Its logger keeps the text, which Lightning replaces in the exception.
+    The text is taken from DDP's logger, since Lightning replaces that of the exception.
     """
     found = []
     for wrapper in dict.fromkeys(filter(None, [*known, *instances_of(Wrapper)])):  # `gc.freeze()` may hide some
@@ -85,7 +85,7 @@ def failures(pattern: str, known: Iterable[Wrapper | None]) -> list[tuple[Wrappe
         if re.search(pattern, text):
             listed, more = (re.findall(_INDICES, text) or [("", "")])[0]
             indices = [int(index) for index in listed.split()]
-            if more:  # the text stops after a hundred
+            if more:  # the message lists only a hundred indices
                 indices += [index for index, time in enumerate(ready_times(wrapper)) if not time]
             found.append((wrapper, sorted(set(indices))))
     return found
@@ -97,7 +97,7 @@ def is_sink(node: object) -> bool:
 
 
 def wrap_reducers(replacements: Replacements, on_prepared: Callable[[object], None]) -> None:
-    """Call `on_prepared` with each reducer that will average the next backward, which frameworks also arrange."""
+    """Call `on_prepared` with each reducer that DDP or a framework prepares to average the next backward."""
     reducers = find("torch.distributed", "Reducer")
     call_after(replacements, reducers, _PREPARE, lambda _, reducer, *args, **kwargs: on_prepared(reducer))
 
@@ -123,7 +123,7 @@ def _names_in(*functions: object) -> set[str]:
 
 
 def probe() -> None:
-    """Raise unless torch's code still uses the names that we rely on. A test cannot make a process group here."""
+    """Raise unless torch's code still uses the names that we need. The self-test cannot make a process group."""
     if not dist.is_available():
         return
     expected = {_SET_UP, _PREPARE, "reducer", "process_group", "parameters_to_ignore", "require_backward_grad_sync"}

@@ -14,7 +14,7 @@ from torch import Tensor
 from gradsafe_plugins._torch import RELEASE, find
 from gradsafe_plugins._torch.tensors import is_backed, local_part, unobserved, values_of
 
-# Such a function waits for the device, and returns a few numbers for each tensor, or none for an unreadable one.
+# A function of this type waits for the device, and returns a few numbers for each tensor (none if it is unreadable).
 Numbers = Callable[[], List[List[float]]]
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -42,6 +42,7 @@ class CopyStream:
         self._captured = bool(self._stream) and is_capturing()
 
     def before_read(self, tensor: Tensor) -> None:
+        """Make the current stream wait for the copy, and keep the copy's memory until that stream is done with it."""
         stream = self._current_stream and self._current_stream(self.device)
         # A capture starts with the device at rest, and may not wait for a stream outside it.
         if stream != self._stream and self._captured == is_capturing():
@@ -78,7 +79,7 @@ def _magnitudes(parts: list[Tensor]) -> Sequence[Tensor]:
 
 
 def _reduce(tensors: Sequence[Any], reduce: Callable[[list[Tensor]], Sequence[Tensor]]) -> Numbers:
-    """Reduce tensors with no large temporary and no collective. Only the returned function waits for the device."""
+    """Start to reduce tensors, with no large temporary or collective. Only the returned function waits."""
     groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}  # the inner keys are positions
     count = len(tensors)
     with unobserved():
@@ -124,7 +125,7 @@ def use_repeatable_kernels(is_strict: bool) -> None:
     cudnn.deterministic = True
     type(cudnn).benchmark = property(lambda _: False, lambda _, value: None)
     type(cudnn).deterministic = property(lambda _: True, lambda _, value: None)
-    if is_strict or RELEASE >= (1, 11):  # which added `warn_only`
+    if is_strict or RELEASE >= (1, 11):  # torch 1.11 added `warn_only`
         torch.use_deterministic_algorithms(True, **({} if is_strict else {"warn_only": True}))
     if find("torch.utils.deterministic", "fill_uninitialized_memory"):  # torch 2.1 lacks it
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

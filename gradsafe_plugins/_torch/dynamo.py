@@ -27,7 +27,7 @@ from gradsafe_plugins._torch.sequence_numbers import number_of
 COMPILED_NODE = "CompiledFunctionBackward"
 
 _CACHES = ("enable_autograd_cache", "enable_remote_autograd_cache")
-# These hold the code that Dynamo wrote, and the code that it traced, while a checker ran. Code may be unhashable.
+# The code that Dynamo generated (`_checked`) and traced (`_traced`) under a checker, by id, as it may be unhashable.
 _checked: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
 _traced: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
 
@@ -39,7 +39,7 @@ class Compilation:
     graph: Any
     run: Callable[[], Callable[..., Any]]  # it calls the backend, and may be repeated after a failure
     code: CodeType  # the function that is being compiled
-    scope: dict[str, Any]
+    scope: dict[str, Any]  # the frame's locals under "L", and its globals under "G"
     is_piece: bool = False  # the whole graph was handled before, and has since been split at DDP's buckets
     is_backward: bool = False  # the graph comes from compiled autograd
 
@@ -105,12 +105,12 @@ def wrap_backends(replacements: Replacements, handler: Callable[[Compilation], C
 
 
 def show_methods_unwrapped(replacements: Replacements) -> None:
-    """Show Dynamo torch's own method where one of ours outlives a graph break, as in `x.mul_(y.item())`."""
+    """Show Dynamo torch's own method where our bound wrapper crosses a graph break, as in `x.mul_(y.item())`."""
 
     def take_in(original: Callable[..., Any], builder: Any, value: Any) -> Any:
         if type(value) is MethodType and isinstance(value.__self__, Tensor):
             method = getattr(value.__func__, "__wrapped__", None)
-            if type(method) is MethodDescriptorType:  # given ours, Dynamo would cut the graphs elsewhere
+            if type(method) is MethodDescriptorType:  # with our wrapper, Dynamo would break elsewhere
                 value = method.__get__(value.__self__)
         return original(builder, value)
 
@@ -193,7 +193,7 @@ def without_anomaly_warnings() -> ContextManager[None]:
 
 
 def nodes_made(since: int, values: Sequence[Any]) -> list[Node]:
-    """Return the compiled autograd nodes behind these tensors that are no older than a sequence number."""
+    """Return the backward nodes of compiled code behind these tensors, with sequence numbers from `since` on."""
     pending = [item.grad_fn for item in leaves(values) if isinstance(item, Tensor)]
     seen: dict[Node, None] = {}
     while pending:
@@ -214,12 +214,12 @@ def run_eagerly() -> None:
 
 
 def draw_as_eager() -> None:
-    """Have inductor draw the random numbers that eager code does."""
+    """Make inductor draw the same random numbers as eager code."""
     config = sys.modules.get("torch._inductor.config")
     if config is not None:
         config.fallback_random = True  # type: ignore[attr-defined]
 
 
 def is_compilers_own(module: nn.Module) -> bool:
-    """Return whether the compiler made a module. How many it makes depends on its caches."""
+    """Return whether the compiler made this module. The number of such modules depends on its caches."""
     return type(module).__module__.startswith(("torch.fx.", "torch._dynamo.", "torch._functorch.", "torch._inductor."))

@@ -16,7 +16,7 @@ from torch.autograd import Variable, forward_ad
 from gradsafe_plugins._python.replacements import Replacements
 from gradsafe_plugins._torch import find
 
-Node = Any  # torch 1.10 has no common class
+Node = Any  # an autograd node; torch 1.10 has no common class for them
 
 FUNCTION_NODE: Any = find("torch.autograd.function", "BackwardCFunction")
 TO_SAVE = "to_save"
@@ -56,7 +56,7 @@ class EngineCall:
 
 
 def wrap_engine(replacements: Replacements, handler: Callable[[EngineCall], Any]) -> None:
-    """Hand every backward to `handler`, which must return `call.run()`. It does not matter how it was imported."""
+    """Hand every backward and `autograd.grad`, however imported, to `handler`, which must return `call.run()`."""
     engine = Variable._execution_engine
 
     class WrappedEngine(torch._C._ImperativeEngine):
@@ -139,7 +139,7 @@ def wrap_node_hooks(replacements: Replacements, wrap: Callable[[Any], Any]) -> N
 
 
 def is_accumulating(hook_arguments: Sequence[Any]) -> bool:
-    """Return whether the running node hook belongs to an AccumulateGrad node, which outlives any one graph."""
+    """Return whether the running node hook belongs to an AccumulateGrad node, which may serve many graphs."""
     if current_node is not None:
         return len(hook_arguments) > 0 and type(hook_arguments[0]) is tuple and is_accumulator(current_node())
     return len(hook_arguments) == 2 and hook_arguments[0] == ()  # torch 1 cannot say which node runs

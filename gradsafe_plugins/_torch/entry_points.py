@@ -31,15 +31,15 @@ REBINDING = frozenset(
 )
 _MODULES = ("torch", "torch._VF", "torch._C._nn", "torch.nn.functional", "torch.linalg", "torch.fft", "torch.special")
 
-EXPOSURE = "numpy"  # this is no write, but afterwards code outside torch can make one
-POINTER = "data_ptr"  # the same holds here, though a kernel that only reads is far more common
+EXPOSURE = "numpy"  # handing memory to NumPy or DLPack is no write, but lets code outside torch make one
+POINTER = "data_ptr"  # taking the address does so too, though a kernel that only reads is far more common
 COLLECTIVE, TRITON = "collective", "Triton kernel"
 OUT = "out="
 BROADCAST = "buffer broadcast"  # DDP sends every buffer before each forward, changed or not
 _AUTOGRAD = getattr(find("torch._C", "DispatchKey"), "AutogradFunctionality", None)
 _is_excluded = None if _AUTOGRAD is None else find("torch._C", "_dispatch_tls_is_dispatch_key_excluded")
-_TORCHS_OPERATORS = ("aten", "prim", "profiler", "c10d", "_c10d", "inductor", "gradsafe")  # their schemas are true
-_reading_operators: dict[int, Any] = {}  # the keys are ids, since hashing an operator runs Python code
+_TORCHS_OPERATORS = ("aten", "prim", "profiler", "c10d", "_c10d", "inductor", "gradsafe")  # schemas we trust
+_reading_operators: dict[int, Any] = {}  # operators that write nothing, by id, since hashing one is slow
 _TENSOR_IN_SIGNATURE = (": torch.Tensor", ": at::Tensor")  # as pybind11 documents an argument
 
 
@@ -79,7 +79,7 @@ def known_write(operation: str) -> EntryPoint:
 
 @functools.lru_cache(maxsize=None)
 def kernel_launch(operation: str) -> EntryPoint:
-    """Return an entry point for a kernel, whose one argument is a list of targets, and which moves no version."""
+    """Return an entry point for a kernel or a collective, which writes to its targets and moves no version."""
     return EntryPoint(operation, _first, moves_version=False)
 
 
@@ -114,6 +114,7 @@ def only_reads(operator: Any) -> bool:
 
 
 def _by_schema(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
+    """Yield the arguments that a `torch.ops` call writes to, by its schema. The operator itself is `args[0]`."""
     written = _written_arguments(args[0])
     if not written and not custom_name(args[0]):
         _reading_operators[id(args[0])] = args[0]
@@ -123,13 +124,14 @@ def _by_schema(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterable[Any]:
 
 
 def custom_name(operator: Any) -> str:
-    """Return the name of an operator that is not torch's own, and may write more than its schema says."""
+    """Return the name of a custom operator, which may write more than its schema says, or "" for one of torch's."""
     name = str(operator)
     return "" if name.startswith(_TORCHS_OPERATORS) else name
 
 
 @functools.lru_cache(maxsize=4096)
 def _written_arguments(operator: Any) -> set[tuple[int, str]]:
+    """Return the position and name of each argument that any overload of this operator writes to."""
     is_packet = hasattr(type(operator), "overloads")
     overloads = [getattr(operator, name) for name in operator.overloads()] if is_packet else [operator]
     return {
@@ -209,7 +211,7 @@ def _operators_with_out() -> set[str]:
 
 
 def is_batch_counter(target: Tensor) -> bool:
-    """Return whether BatchNorm is counting a batch in this tensor, which no backward reads."""
+    """Return whether BatchNorm is updating this tensor as its `num_batches_tracked`, which no backward reads."""
     if target.dtype != torch.int64 or target.dim():
         return False
     frame = sys._getframe(1)

@@ -1,7 +1,7 @@
 """This module repairs an overwrite inside one compiled graph, when saved/regions.py asks for it.
 
 `Retrace` works while AOTAutograd traces the graph, and makes the traced backward read the old value. The trace is
-functional, so a clone there only names the value from before the write, and costs nothing unless it is read.
+functional, so a clone there only refers to the value from before the write, and costs nothing unless it is read.
 
 The partitioner then drops clones and recomputes cheap operations from their inputs. So it may save an input that the
 forward overwrites, which no version check sees. `wrap_partitioner` gives the backward a copy of such an input.
@@ -66,8 +66,8 @@ class Kept(NamedTuple):
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.changed: set[int] = set()
-        self.kept: list[Kept] | None = None  # it is None while nobody collects them
+        self.changed: set[int] = set()  # see `take_changed`
+        self.kept: list[Kept] | None = None  # see `collect_kept`
 
 
 _thread = _Thread()
@@ -137,13 +137,13 @@ class GraphFault:
     """This says that the backward of one node in a compiled graph needs what another node overwrites."""
 
     write: GraphWrite
-    victim: GraphNode
+    victim: GraphNode  # the node that saved the tensor
     tensor: str
     needed_by: str | None  # the name of the autograd node
     size: int = 0  # in bytes, if the shape is fixed
     number: int | None = None  # if the write moves no version, `compare` reports a difference under this number
     stop_reason: str = ""  # why it cannot be repaired
-    stock_raises: bool = False
+    stock_raises: bool = False  # plain PyTorch would raise an error
 
 
 @dataclass(eq=False)
@@ -155,7 +155,7 @@ class _Saved:
     node: GraphNode
     write: GraphWrite | None = None
     old: Tensor | None = None
-    is_checked: bool = True  # stock PyTorch would compare its version
+    is_checked: bool = True  # plain PyTorch would compare its version
 
 
 def probe() -> None:
@@ -170,7 +170,8 @@ def probe() -> None:
 
 
 def _is_functional() -> bool:
-    if RELEASE < (2, 2):  # these functionalize in C++, with no mode
+    """Return whether AOTAutograd's functionalization is active on this thread."""
+    if RELEASE < (2, 2):  # before torch 2.2, functionalization has no Python mode
         return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.Functionalize)
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
 
@@ -210,6 +211,8 @@ class Retrace:
         replacements.wrap(torch.fx.Interpreter, "run_node", run_node, unless=is_not_ours)
 
     def _run(self, node: GraphNode, values: dict[GraphNode, Any], run: Callable[[], Any]) -> Any:
+        """Run one node of the trace. If it writes, first clone each saved tensor that it is about to overwrite."""
+
         def tensors(nodes: list[GraphNode]) -> list[Tensor]:
             return [item for item in leaves([values[each] for each in nodes]) if isinstance(item, Tensor)]
 
@@ -247,7 +250,7 @@ class Retrace:
         def pack(tensor: Tensor) -> _Saved:
             key, saved = storage_key(tensor), _Saved(tensor.detach(), tensor._version, node)
             if write is not None and key in targets and write.statistics:
-                return saved  # in training, the backward ignores them
+                return saved  # the backward of a training norm ignores its running statistics
             if write is not None and key in targets and targets[key]._version == versions[key]:
                 if not self._is_ignored(write):  # an operand of the write itself, as in `x *= x`
                     saved.write, saved.old = write, saved.tensor.clone()
@@ -299,7 +302,7 @@ class SavedInput:
     users: list[tuple[GraphNode, Sequence[GraphNode]]]  # the backward's nodes that read it, and through which views
 
     def spoiled_user(self, kept: Kept) -> GraphNode | None:
-        """Once the forward has run, return a node that would have read other values than the forward did."""
+        """Return a backward node that would have read changed values without the copy. Call this after the forward."""
         with unobserved():
             for user, views in self.users:
                 if not same_values(_through(views, kept.live), _through(views, kept.copy)):
@@ -323,6 +326,7 @@ def wrap_partitioner(replacements: Replacements, on_saved_input: Callable[[Saved
 
 
 def _copy_saved_inputs(forward: Any, backward: Any, results: int) -> list[SavedInput]:
+    """Make the forward graph save a copy of each input that it overwrites and the backward reads, and return those."""
     graph, found = forward.graph, []
     _drop_repeated_writes(forward, backward)
     written, written_in_backward = _written_inputs(graph), _written_inputs(backward.graph)
@@ -369,7 +373,7 @@ def _written_inputs(graph: Any) -> set[GraphNode]:
 
 
 def _is_view(node: GraphNode) -> bool:
-    """Tell a view by its operator. Once clones are dropped, the example values no longer show what is shared."""
+    """Return whether a node is a view, by its operator. With clones dropped, example values no longer show that."""
     if node.target is operator.getitem:
         return _is_view(node.args[0])
     is_operator = isinstance(node.target, torch._ops.OpOverload)
@@ -383,6 +387,7 @@ def _base(node: GraphNode) -> GraphNode:
 
 
 def _users_of(node: GraphNode, views: Sequence[GraphNode]) -> Iterator[tuple[GraphNode, Sequence[GraphNode]]]:
+    """Yield each node that reads the values of `node`, with the chain of views through which it does so."""
     for user in node.users:
         if _is_view(user) and user.all_input_nodes == [node] and name_of(user) != "as_strided":
             yield from _users_of(user, (*views, user))

@@ -27,7 +27,7 @@ _FRAME = re.compile(r'^[ |]*File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 # Dynamo renames the rest of a function after a graph break.
 _RESUMED = re.compile(r"^(?:(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+|(?:<(?:resume|graph break) in )+(.*?)>+)$")
 _NORMS = ("batch_norm", "native_batch_norm", "instance_norm")
-# These are a norm's arguments: its first running statistic, in Python and in the built-in, and the flag to update.
+# A norm's argument positions: `running_mean` in the Python function, the same in the built-in, and `training`.
 _PYTHON_STATISTICS, _BUILT_IN_STATISTICS, _UPDATES = 1, 3, 5
 _REBINDS = ("set_", "shallow_copy_data_")  # what `.data =` becomes
 _ALIASES = ("_get_data_attr", "detach")
@@ -61,8 +61,8 @@ class GraphSummary:
     inputs: dict[int, GraphWrite] = field(default_factory=dict)  # the first write to each input, by its position
     attributes: list[tuple[Tensor, GraphWrite]] = field(default_factory=list)  # the same for the graph's own tensors
     may_hide_a_fault: bool = False  # it overwrites something that it has read, and PyTorch would not notice
-    may_save_a_written_input: bool = False
-    has_own_kernels: bool = False
+    may_save_a_written_input: bool = False  # it reads and overwrites an input, which the partitioner may save
+    has_own_kernels: bool = False  # it launches a hand-written Triton kernel
     overwrites_unsaved: bool = False  # it overwrites what a traced hook closes over, or a Function keeps on `ctx`
     writes_in_a_branch: bool = False  # it writes in a `cond`, or in another body that is traced separately
 
@@ -73,6 +73,7 @@ def name_of(node: GraphNode) -> str:
 
 
 def leaves(value: Any) -> Iterator[Any]:
+    """Yield the items inside nested lists, tuples and dictionaries. These are not autograd's leaves."""
     if isinstance(value, (list, tuple, dict)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from leaves(item)
@@ -94,6 +95,7 @@ def write_of(node: GraphNode) -> GraphWrite | None:
 
 
 def _written_by(node: GraphNode, name: str) -> tuple[str, Any]:
+    """Return the name of a node's operation, and the arguments that it writes to."""
     target, args, kwargs = node.target, node.args, node.kwargs
 
     def argument(position: int, keyword: str) -> Any:
@@ -121,9 +123,9 @@ def _written_by(node: GraphNode, name: str) -> tuple[str, Any]:
 
 
 def saved_by_function(node: GraphNode, output: Any) -> list[Any]:
-    """Return what a traced Function gives to `save_for_backward`, among the output of its forward body.
+    """Return the items of a traced Function's forward `output` that it gave to `save_for_backward`.
 
-    Before torch 2.11 the graph does not tell that from what it keeps on `ctx`, so both count.
+    Before torch 2.11 the graph does not tell those from what it keeps on `ctx`, so both count.
     """
     return [output[1][position] for position in node.kwargs.get("saved_for_backward_idx", range(len(output[1])))]
 

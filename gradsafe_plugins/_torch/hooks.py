@@ -21,7 +21,7 @@ Pair = Tuple[Callable[[Any], Any], Callable[[Any], Any]]
 NESTS = RELEASE >= (1, 11)  # torch 1.10 holds one pair only
 # On torch 1, an exception that leaves a hook, Ctrl-C included, comes out as a plain RuntimeError.
 ERRORS_LOSE_THEIR_TYPE = RELEASE < (2, 0)
-UNKNOWN_PAIR: Pair = (id, id)
+UNKNOWN_PAIR: Pair = (id, id)  # stands for someone else's hooks, which torch before 2.8 cannot show
 
 _autograd: Any = find("torch._C", "_autograd")
 _NAMES = {
@@ -36,7 +36,7 @@ hooks_are_allowed: Callable[[], bool] = getattr(_autograd, "_saved_tensors_hooks
 
 
 class Probe(Tensor):
-    """Before torch 2.8, we save such a tensor to learn which pair is on top. Our pack hooks must just `answer`."""
+    """Before torch 2.8, `Stack.top` saves such a tensor. Our pack hooks `answer` it with their pair, and do no more."""
 
     pair: Pair | None = None
 

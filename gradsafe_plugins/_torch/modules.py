@@ -32,7 +32,7 @@ def modules_in(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def parameters_in(module: nn.Module) -> Iterator[Tensor]:
-    """Yield what `module.parameters()` does in the same way, but a shared parameter once for each owner."""
+    """Yield a module's parameters without calling its methods. A shared parameter comes once for each owner."""
     return (parameter for member in modules_in(module) for parameter in own_parameters(member))
 
 
@@ -43,7 +43,7 @@ def own_parameters(module: nn.Module) -> Iterable[Tensor]:
 def parameters_by_name(module: nn.Module) -> dict[str, Any]:
     """Return a module's own parameters, of which some may be None. Use `get`: a subscript makes ZeRO-3 gather."""
     parameters = vars(module).get("_parameters", {})
-    return parameters if isinstance(parameters, dict) else dict(parameters.items())  # a scripted module's
+    return parameters if isinstance(parameters, dict) else dict(parameters.items())  # ScriptModule
 
 
 def forward_hooks_of(module: nn.Module) -> list[Any]:

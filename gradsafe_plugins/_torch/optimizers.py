@@ -17,8 +17,9 @@ from gradsafe_plugins._torch.compilers import call_after, call_before, is_traced
 # A handler is given the optimizer, its real step and the arguments (the optimizer first), and returns the result.
 StepHandler = Callable[[Optimizer, Callable[..., Any], Tuple[Any, ...], Dict[str, Any]], Any]
 
-_SETUP = "_patch_step_function" if hasattr(Optimizer, "_patch_step_function") else "_hook_for_profile"  # on torch 1
-# In these releases the first `torch.compile` takes torch's own wrapper off each `step`, and ours with it.
+# `Optimizer.__init__` calls this method, which torch 1 names `_hook_for_profile`.
+_SETUP = "_patch_step_function" if hasattr(Optimizer, "_patch_step_function") else "_hook_for_profile"
+# In torch 2.0 to 2.2, the first `torch.compile` takes torch's own wrapper off each `step`, and ours with it.
 _DYNAMO_UNWRAPS = (2, 0) <= RELEASE <= (2, 2)
 
 
@@ -34,8 +35,8 @@ def _cell_of_func(function: Any) -> types.CellType | None:
 def _step_cell(kind: Any) -> types.CellType | None:
     """Return the closure cell in which torch's profiling wrapper keeps the real step.
 
-    A wrapper there is also called through references to `step` taken earlier, such as a learning-rate scheduler's,
-    and none taken meanwhile keeps it. The optimizer itself is not touched.
+    A wrapper in that cell is also reached through earlier references to `step`, such as a learning-rate scheduler's,
+    and no reference keeps it once it is removed. The optimizer itself is not touched.
     """
     function = kind.step
     while function is not None:

@@ -1,4 +1,4 @@
-"""This module reads torch's C++ objects, for the few things that its neighbours cannot learn through Python.
+"""This module reads torch's C++ objects, for the few things that torch does not show to Python.
 
 Their layout depends on the release and on its compiler, and a wrong address would end the process. So a layout is
 first worked out with `bytes_at` and `words_at`, which cannot crash. Only an address found that way is read directly.
@@ -13,7 +13,7 @@ WORD = ctypes.sizeof(ctypes.c_size_t)
 
 
 def bytes_at(address: int, size: int) -> bytes:
-    """Return zeros for memory that cannot be read. The kernel does the reading, through a pipe, and so only refuses."""
+    """Read memory, or return zeros if it is unreadable. The kernel copies it through a pipe, so this cannot crash."""
     source, sink = os.pipe()
     try:
         copied = os.write(sink, (ctypes.c_char * size).from_address(address or WORD))

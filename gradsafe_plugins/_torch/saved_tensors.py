@@ -38,7 +38,7 @@ class Field(NamedTuple):
 
     node: Node
     name: str
-    raw: list[Any]
+    raw: list[Any]  # the `SavedTensor` objects behind it
 
     @property
     def may_hold_outputs(self) -> bool:
@@ -49,7 +49,7 @@ class Field(NamedTuple):
         return [item for item in (found if isinstance(found, (tuple, list)) else [found]) if item is not None]
 
     def unhooked(self) -> list[Tensor]:
-        """Return the tensors that autograd saved here with no hooks on, and run nobody's hook."""
+        """Return the tensors that autograd saved here while no hooks were on. This calls no unpack hook."""
         if SHOWS_HOOKS:
             return [saved.data for saved in self.raw if saved.unpack_hook is None and saved.data is not None]
         if all(_first_word(saved) == _hooked_word() for saved in self.raw):
@@ -83,6 +83,7 @@ def saves_workspace(kind: type) -> bool:
 
 @functools.lru_cache(maxsize=2048)
 def _names(kind: type) -> list[tuple[str, str]]:
+    """Return the names of a node class's saved fields, as pairs like `("_raw_saved_self", "_saved_self")`."""
     names = [name for name in dir(kind) if name.startswith(_RAW)]
     return [(name, "saved_tensors" if issubclass(kind, FUNCTION_NODE) else name[len("_raw") :]) for name in names]
 
@@ -97,7 +98,7 @@ def fields_of(node: Node) -> Iterator[Field]:
         try:
             raw = getattr(node, raw_name)
         except RuntimeError:
-            continue  # freed
+            continue  # a backward has freed it
         yield Field(node, name, [item for item in (raw if isinstance(raw, (tuple, list)) else [raw]) if item])
 
 
@@ -130,7 +131,7 @@ def _use_getters(wrapped: bool) -> None:
 
 
 def keep_getters(replacements: Replacements) -> None:
-    """Install our getters. Without a handler they pass through, so they may stay from one checker to the next."""
+    """Install our getters of `node._saved_*`. With no handler they only pass calls on, so checkers can share them."""
 
     def release() -> None:
         _keepers.discard(replacements)
@@ -179,6 +180,7 @@ def _hooked_word() -> int:
 
 
 def node_saving(tensor: Tensor) -> Node:
+    """Return a new node that has saved `tensor` as its `_saved_other`."""
     with torch.inference_mode(False), torch.enable_grad():
         return torch.ones((), device="cpu", requires_grad=True).mul(tensor).grad_fn
 
@@ -229,5 +231,5 @@ def unpack_alone(saved: Any) -> None:
 
 @functools.lru_cache(maxsize=None)
 def _empty_host() -> Node:
-    """Return a spare node. The self-test makes it, since a save under a checkpoint's hooks would be counted."""
+    """Return a spare node for `unpack_alone`. The self-test makes it, since a checkpoint would count its save."""
     return node_saving(torch.ones(1, device="cpu"))

@@ -77,7 +77,7 @@ def _leaf() -> Tensor:
 
 
 def _ours_only(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a handler that calls `ours` on this thread, and `theirs` on the program's other threads."""
+    """Return a handler that calls `ours` on the probing thread, and `theirs` on the program's other threads."""
     thread = threading.get_ident()
     return lambda *args, **kwargs: (ours if threading.get_ident() == thread else theirs)(*args, **kwargs)
 
@@ -101,7 +101,7 @@ def _weak_storages() -> None:
     require(view is not None and view.tolist() == [2, 3], "a weak reference to lead to its storage")
     del tensor, view
     require(weak.is_gone(), "a weak reference to let the storage go")
-    tensors.resizable_flags()  # it measures once, and here no mode of the program's is on
+    tensors.resizable_flags()  # its result is cached, so find it here, where none of the program's modes is on
 
 
 def _checksums() -> None:

@@ -16,7 +16,7 @@ from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node
 from gradsafe_plugins._torch.raw_memory import WORD, words_at
 
 _word_at = ctypes.c_size_t.from_address
-_HEAD = 8  # words of a node, among which its number lies
+_WORDS_SEARCHED = 8  # how many pointer-sized words of a C++ object are searched for a field
 _PEEK = ("_ZN2at15sequence_number4peekEv", "?peek@sequence_number@at@@YA_KXZ")  # from GCC or Clang, and from MSVC
 
 
@@ -31,7 +31,7 @@ def _counter_of_old_torch() -> Callable[[], int] | None:
     return None
 
 
-# This returns the number of this thread's next node. The self-test fails if it stands still.
+# This returns the number that this thread's next node will get. The last fallback is always 0, and fails the self-test.
 next_number: Callable[[], int] = (
     find("torch._C._autograd", "_get_sequence_nr") or _counter_of_old_torch() or (lambda: 0)
 )
@@ -68,19 +68,20 @@ def _offsets_on_old_torch() -> tuple[int, int]:
     The self-test calls this first. A built-in node starts with its pointer, and a `ctx` has it near its end.
     """
     leaf = torch.ones(1, dtype=torch.float32, device="cpu", requires_grad=True)
-    for _ in range(2 * _HEAD):  # past the small numbers in the node's other fields
+    for _ in range(2 * _WORDS_SEARCHED):  # raise the counter above the small numbers in a node's other fields
         leaf.neg()
     number = next_number()
     outputs = leaf.neg(), Identity.apply(leaf)
     built_in, ctx = (output.grad_fn for output in outputs)
-    head = _head_behind(id(built_in) + object.__basicsize__)
+    head = _first_words_of_node(id(built_in) + object.__basicsize__)
     require(number and number in head, "a node to keep its number among its first fields")
     position, end = head.index(number), torch._C._FunctionBase.__basicsize__
-    pointers = range(end - WORD, end - _HEAD * WORD, -WORD)
-    offsets = [offset for offset in pointers if _head_behind(id(ctx) + offset)[position] == number + 1]
+    pointers = range(end - WORD, end - _WORDS_SEARCHED * WORD, -WORD)
+    offsets = [offset for offset in pointers if _first_words_of_node(id(ctx) + offset)[position] == number + 1]
     require(len(offsets) == 1, "a Function's ctx to point to its node")
     return offsets[0], position * WORD
 
 
-def _head_behind(pointer: int) -> list[int]:
-    return words_at(words_at(pointer)[0], _HEAD)
+def _first_words_of_node(pointer: int) -> list[int]:
+    """Return the first words of the C++ node whose address is stored at the address `pointer`."""
+    return words_at(words_at(pointer)[0], _WORDS_SEARCHED)

@@ -1,7 +1,7 @@
 """This module finds where FSDP and DeepSpeed keep a weight, for loop/shards.py to follow.
 
-Under these engines an optimizer steps one tensor, and the graph holds another. Nothing here imports an engine.
-Each is known by its attributes, or by the modules that the program has loaded.
+Under these libraries, called engines here, an optimizer steps one tensor and the graph holds another. None of them
+is imported. Each is recognized by its attributes, or by the modules that the program has loaded.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _DEEPSPEED_MOVERS = (
 _MOVERS = ("torch.distributed.fsdp.", "torch.distributed._composable.fsdp.", *_DEEPSPEED_MOVERS)
 # The hooks and Functions in these read only their saved tensors. DeepSpeed's checkpoints are not among them.
 DEEPSPEED_HOOKS = (*_DEEPSPEED_MOVERS, "deepspeed.runtime.engine", "deepspeed.runtime.utils", "deepspeed.utils.")
-_MODEL_GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")  # in DeepSpeed's optimizers, whatever the type is
+_MODEL_GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")  # where DeepSpeed's optimizers list the model's weights
 _GATHERED = ("_full_param_padded", "_full_prec_full_param_padded", "_mp_shard", "_local_shard")
 
 Span = Sequence[int]  # the first element in a storage, and the one after the last
@@ -44,7 +44,7 @@ class Locations(NamedTuple):
 
     gathered: list[int]  # identities of the tensors, and keys of the storages, that a graph may hold
     shards: list[Tensor]  # the tensors from which those are filled
-    spans: list[Span] | None = None  # their parts of the gathered storages, if they share those with other weights
+    spans: list[Span] | None = None  # the weights' parts of the gathered storages, if other weights lie there too
 
 
 class Weights:
@@ -101,7 +101,7 @@ class _OfFsdp1(Weights):
     def __init__(self, flat: Any, positions: list[int] | None = None) -> None:
         super().__init__(flat)
         self._positions = positions
-        self._stepped: set[int] = set()  # an optimizer may list frozen members too
+        self._stepped: set[int] = set()  # the positions that were trained; an optimizer may list frozen ones too
 
     def _note_step(self, owner: Any) -> bool:
         if self._positions is None:
@@ -181,7 +181,7 @@ def is_sharding_code(frame: FrameType | None) -> bool:
 
 
 def is_engine_state(kind: type) -> bool:
-    """Return whether a class is part of DeepSpeed's engine, to all of which ZeRO-3's hooks on a module lead."""
+    """Return whether a class is part of DeepSpeed's own state, all of which ZeRO-3's module hooks refer to."""
     return str(kind.__module__).startswith(_DEEPSPEED_MOVERS) and not issubclass(kind, Module)
 
 

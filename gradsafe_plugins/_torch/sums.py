@@ -115,7 +115,7 @@ def _sum(tensor: Tensor) -> tuple[Layout, Tensor]:
 
 
 def are_alike(first: Sums, second: Sums) -> bool:
-    """Return whether two checksums are of tensors with one shape, and one dtype but for autocast."""
+    """Return whether two checksums are of tensors with the same shape and dtype. Half precision counts as float32."""
     return [(layout.shape, layout.total) for layout, _ in first] == [(it.shape, it.total) for it, _ in second]
 
 
@@ -159,6 +159,7 @@ def changes(pairs: Sequence[tuple[Sums, Sums]]) -> dict[int, float]:
 
 
 def _distance(layout: Layout, old: list[float], new: list[float]) -> float:
+    """Return the relative change between two lists of sums, or infinity for integers and changed non-finite values."""
     finite = [(a, b) for a, b in zip(old, new) if abs(a) < 1e150 and abs(b) < 1e150]
     others = [(a, b) for a, b in zip(old, new) if not (abs(a) < 1e150 and abs(b) < 1e150)]
     if not layout.total.is_floating_point or any(a != b and not (a != a and b != b) for a, b in others):
@@ -180,13 +181,13 @@ def _moments(values: list[float]) -> tuple[float, float]:
 
 
 def rounding_of(sums: Sums) -> float:
-    """Return how far storing the values once more, or twice, can move them."""
+    """Return the relative change to allow for if the values are rounded to their dtype once or twice more."""
     eps = max((torch.finfo(it.dtype).eps for it, _ in sums if it.dtype.is_floating_point), default=0.0)
     return 2 * eps if eps > NEGLIGIBLE else 4 * eps
 
 
 def noise_of(sums: Sums) -> float:
-    """Return how far the values can move if they are computed again in another order, or by another kernel."""
+    """Return the relative change to allow for if the values are computed in another order, or by another kernel."""
     noise = 1e-10
     for layout, total in sums:
         noise = max(noise, _noise_in(layout.dtype, total.is_cuda))

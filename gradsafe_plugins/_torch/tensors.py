@@ -18,7 +18,7 @@ from gradsafe_plugins._torch import RELEASE, find
 from gradsafe_plugins._torch.raw_memory import bytes_at, words_at
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-DATA: Any = vars(Tensor.__base__)["data"]  # the descriptor beneath our wrapper
+DATA: Any = vars(Tensor.__base__)["data"]  # torch's own `.data` descriptor, beneath our wrapper
 
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 identity_of: Callable[[Any], int] = operator.attrgetter("_cdata")  # the address of a tensor's or a storage's C++ object
@@ -79,9 +79,9 @@ class unobserved:
 
 
 def overrides_restorer() -> Callable[[], None]:
-    """Return a function that switches `__torch_function__` back to what it is now."""
+    """Return a function that switches `__torch_function__` handling back on or off, as it is now."""
     context = (without_overrides or contextlib.nullcontext)()  # the self-test reports a torch that lacks it
-    with context:  # which remembers the state that it found
+    with context:  # entering it records the present state
         return functools.partial(context.__exit__, None, None, None)
 
 
@@ -144,7 +144,7 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
             in_slots = [getattr(tensor, name, None) for name in _slot_names(type(tensor))]
             inner = [value for value in (*vars(tensor).values(), *in_slots) if isinstance(value, Tensor)]
             return [part for item in inner for part in parts_of(item) or [item]]
-        if tensor.layout == torch.strided or (RELEASE < (1, 11) and tensor.is_sparse_csr):  # detached, it would crash
+        if tensor.layout == torch.strided or (RELEASE < (1, 11) and tensor.is_sparse_csr):  # torch 1.10 crashes below
             return []
         tensor = tensor.detach()
         if tensor.is_sparse:
@@ -173,7 +173,7 @@ def bytes_in_storage(tensor: Tensor) -> int:
 
 
 def whole_storage(tensor: Tensor) -> Tensor:
-    """Return all elements of an ordinary tensor's storage in a row, which has a version counter of its own."""
+    """Return an ordinary tensor's whole storage as a 1-D tensor, with a version counter of its own."""
     row: Tensor = DATA.__get__(tensor).as_strided((_elements_in_storage(tensor),), (1,), 0)
     return row.conj() if row.is_conj() else torch._neg_view(row) if row.is_neg() else row
 
@@ -268,7 +268,7 @@ is_resizable: Callable[[Any], bool] = getattr(find("torch", "UntypedStorage"), "
 
 
 def resizable_flags() -> Any:
-    """Return an array that answers as `is_resizable` for the address of a live storage, or None for an unknown layout.
+    """Return a pointer `p` such that `p[storage_address(tensor)]` is `is_resizable`, or None for an unknown layout.
 
     To ask torch, Python has to make an object for the storage, which would be a tenth of what a save costs.
     """
@@ -277,7 +277,7 @@ def resizable_flags() -> Any:
 
 
 def may_be_numpy(tensor: Tensor) -> bool:
-    """Return whether NumPy seems to share a tensor's memory, which is not so for weights or DataLoader batches."""
+    """Return whether NumPy seems to share a tensor's memory. Weights, pinned and shared memory are taken not to."""
     if tensor.device.type != "cpu" or parameter_behind(tensor) is not None:
         return False
     if storage_key(tensor) == identity_of(tensor):
@@ -290,7 +290,7 @@ def may_be_numpy(tensor: Tensor) -> bool:
 
 
 def may_have_numpy_alias(tensor: Tensor) -> bool:
-    """Return whether NumPy or another process may write to its memory. Mapped and pinned memory count too."""
+    """Return whether NumPy or another process may write to a tensor's memory. Mapped and pinned memory count too."""
     return tensor.device.type == "cpu" and has_memory(tensor) and not is_resizable(storage_of(tensor))
 
 
@@ -337,7 +337,7 @@ def overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def geometry(tensor: Tensor) -> object:
-    """Return a value that is equal for two tensors of one storage only if they hold the same values."""
+    """Return a tensor's offset, shape, strides and dtype. Tensors of one storage that agree in these are equal."""
     if type(tensor) not in PLAIN_TYPES or tensor.layout != torch.strided or getattr(tensor, "is_nested", False):
         return id(tensor)
     return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
@@ -399,7 +399,7 @@ def same_values(first: Tensor, second: Tensor) -> bool:
             return len(ours) == len(theirs) and all(map(same_values, ours, theirs))
         if first.layout != torch.strided:
             first, second = first.to_dense(), second.to_dense()
-        if "float8" in str(first.dtype):  # which torch 2.1 cannot compare
+        if "float8" in str(first.dtype):  # torch 2.1 cannot compare float8
             first, second = first.float(), second.float()
         return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 

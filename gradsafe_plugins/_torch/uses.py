@@ -14,9 +14,9 @@ _MODE: Any = find("torch.overrides", "TorchFunctionMode") or object
 
 
 class Uses(_MODE):  # type: ignore[misc]
-    """This mode calls `on_use` with each tensor whose storage `is_wanted`, once its values reach the graph.
+    """This mode calls `on_use` with a tensor whose storage `is_wanted`, once a result that requires grad depends on it.
 
-    With `any_read`, it is enough that anything is computed from them.
+    With `any_read`, any result counts, whether or not it requires grad.
     """
 
     def __init__(
@@ -24,9 +24,8 @@ class Uses(_MODE):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self._is_wanted, self._on_use, self._any_read = is_wanted, on_use, any_read
-        self._sources: dict[
-            int, tuple[Tensor, list[Tensor]]
-        ] = {}  # for each result's storage, the wanted tensors behind it
+        # By the key of a result's storage: that result, and the wanted tensors that it was computed from.
+        self._sources: dict[int, tuple[Tensor, list[Tensor]]] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, result = getattr(function, "__name__", ""), ...
