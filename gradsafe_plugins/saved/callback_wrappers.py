@@ -371,5 +371,5 @@ def _write_by(operation: str, function: Any) -> Write:
 
 
 def _is_trusted(code: Any) -> bool:
-    """Return whether this code is gradsafe's, DDP's, FSDP's or DeepSpeed's, which compute nothing from what they hold."""
+    """Return whether this is code of gradsafe, DDP, FSDP or DeepSpeed, which computes nothing from what it holds."""
     return str(getattr(function_behind(code), "__module__", "")).startswith(_TRUSTED_MODULES)
