@@ -19,7 +19,8 @@ from typing import Any, Callable, Iterable, Iterator, Tuple, TypeVar
 T = TypeVar("T")
 _BUILTIN_LOOKUPS = frozenset({"locals", "vars"})
 _FRAME_LOOKUPS = frozenset({"f_locals", "getargvalues"})
-_ONLY_READ = frozenset({"CALL_FUNCTION_EX", "DICT_MERGE", "DICT_UPDATE", "BINARY_MODULO", "BINARY_OP"})  # `**` and `%`
+# These instructions use the result of `locals()` without keeping it, as in `**locals()` and `text % locals()`.
+_ONLY_READ = frozenset({"CALL_FUNCTION_EX", "DICT_MERGE", "DICT_UPDATE", "BINARY_MODULO", "BINARY_OP"})
 _BUILT_IN_GETTERS = (GetSetDescriptorType, MemberDescriptorType)
 _HOLD_FUNCTIONS = (CellType, MethodType, classmethod, staticmethod, property, functools.partial)
 Named = Tuple[str, Any]  # an expression in the program's source, and its value
@@ -27,7 +28,7 @@ Named = Tuple[str, Any]  # an expression in the program's source, and its value
 
 def walk(roots: Iterable[T], members: Callable[[T], Iterable[T]], depth: int = sys.maxsize) -> Iterator[T]:
     """Yield the roots and what `members` leads to in up to `depth` steps, each object once and the nearest first."""
-    seen: dict[int, T] = {}  # it keeps the objects alive, so that no id is reused
+    seen: dict[int, T] = {}  # holding the objects keeps their ids from being reused
     for _ in range(depth + 1):
         level = []
         for item in roots:
@@ -46,9 +47,9 @@ def reachable(
     depth: int = 2,
     entered: set[int] | None = None,
 ) -> Iterator[Named]:
-    """Walk from variables to longer expressions. The default depth reaches `self.model.generator`.
+    """Yield the variables and what `members` leads to, with their expressions. Depth 2 reaches `self.model.encoder`.
 
-    With a set for `entered`, which collects their ids, an object with several names is entered only once.
+    If `entered` is a set, it collects ids, so that an object with several names is searched only once.
     """
 
     def members_of(named: Named) -> Iterable[Named]:
@@ -70,7 +71,7 @@ def family(base: type[T]) -> Iterator[type[T]]:
 def instances_of(base: type[T]) -> list[T]:
     """Return every live instance of a class. This searches the whole heap, so a healthy iteration must not call it."""
     kinds = set(map(id, family(base)))  # by id, since a metaclass may forbid hashing
-    # The list of all objects holds other threads' half-built ones, and must be gone before those threads run again.
+    # `gc.get_objects()` includes other threads' half-built objects, so its list must be gone before they run again.
     # So it is filled, filtered and emptied by lazy iterators, within one call into C.
     everything: list[Any] = []
     fill: Iterator[Any] = filter(None, map(everything.extend, itertools.starmap(gc.get_objects, [()])))
@@ -121,7 +122,7 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
         return {}
     snapshot, code = frame.f_locals, frame.f_code
     found = dict(snapshot)
-    # The frame, this function and the call refer to it. Any further reference is the program's, from `locals()`.
+    # Three references are the frame's, ours and `getrefcount`'s. A fourth is the program's, from `locals()`.
     if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(snapshot) <= 3:
         for name in variable_names(code):
             snapshot.pop(name, None)

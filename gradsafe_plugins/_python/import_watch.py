@@ -44,7 +44,7 @@ class _Finder:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         self._overtake_pytest()
-        # When one of our own modules is what imports it, the callback must wait for it too, since it needs them.
+        # gradsafe's own modules are wrapped too: a callback needs them, so it must wait while one is half loaded.
         if name not in self._names and not name.startswith(_OURS):
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
@@ -56,7 +56,7 @@ class _Finder:
         return None
 
     def _overtake_pytest(self) -> None:
-        """Move ahead of pytest's finder, which would load gradsafe's modules itself since gradsafe has a plugin."""
+        """Move ahead of pytest's finder, which loads the modules of any package with a pytest plugin, such as ours."""
         ahead = sys.meta_path[: sys.meta_path.index(self)] if self in sys.meta_path else []
         for position, finder in enumerate(ahead):
             if type(finder).__name__ == "AssertionRewritingHook":

@@ -1,4 +1,4 @@
-"""This module is the one way in which gradsafe changes an attribute of someone else's, and changes it back."""
+"""This module is the one way in which gradsafe replaces an attribute of another library, and later restores it."""
 
 from __future__ import annotations
 
@@ -35,9 +35,9 @@ def _assign(owner: Any, name: Any, value: Any) -> None:
 
 
 class Replacements:
-    """These changes are undone together. Their owner is a class, a module, a function, a closure cell or a dict.
+    """This class records replaced attributes of classes, modules, functions, cells or dicts, to restore them together.
 
-    A replacement that someone else has since wrapped cannot be removed, so each must pass through once `live` is false.
+    A wrapper that someone else has since wrapped cannot be removed, so it must only call through once `live` is False.
     """
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ class Replacements:
             owner, name, previous, replacement = self._made[-1]
             if _own_value(owner, name) is replacement:
                 _assign(owner, name, previous)
-            self._made.pop()  # last, so that a restore cut short by Ctrl-C can be repeated
+            self._made.pop()  # only now, so that a restore that Ctrl-C cuts short can be repeated
         while self._afterwards:
             self._afterwards[-1]()
             self._afterwards.pop()

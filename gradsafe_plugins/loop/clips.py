@@ -22,20 +22,20 @@ from gradsafe_plugins.loop.graph import children, roots_of
 from gradsafe_plugins.source.named_values import iterator_given_to
 
 _MAX_SITES = 256
-_NEAR_THE_LOSS = 8  # this many nodes are searched, since a scaled loss may yet be divided or added to
+_NEAR_THE_LOSS = 8  # how many nodes to search for the scaler's product, which may yet be divided or added to
 
 
 class Clips:
-    """This class tells each optimizer of the clips on its fresh gradient, and keeps the clips that found none."""
+    """This class records each clip with the optimizers whose unapplied gradient it clips, or as having no effect."""
 
     def __init__(self, gradients: Gradients) -> None:
         self.without_effect: dict[object, Clip] = {}  # the latest clip of each call site that has never had an effect
         self._gradients = gradients
-        self._effective: set[object] = set()  # the call sites that have had one
+        self._effective: set[object] = set()  # the call sites whose clip has had an effect
         self._empty: dict[object, object] = {}  # the empty iterator that each call site was last given
 
     def note(self, clip: Clip, given: object, parameters: list[Tensor]) -> list[Gradient]:
-        """Record a clip that is about to run, and return the gradients that it may change."""
+        """Record a clip that is about to run, and return the gradients that it may change. `given` is its argument."""
         gradients = self._gradients
         gradients.refresh()
         known = gradients.all_of(parameters)
@@ -46,7 +46,7 @@ class Clips:
             owner.clips.append(clip)
         if len(self.without_effect) + len(self._effective) + len(self._empty) > _MAX_SITES:
             return known
-        # Gradient that no optimizer holds is on its way elsewhere, as to master weights.
+        # A gradient that belongs to no optimizer is used some other way, such as by being copied to master weights.
         if affected or any(gradients.of(item) is None and _has_grad(item) for item in parameters):
             self._effective.add(clip.identity)
             self.without_effect.pop(clip.identity, None)
@@ -56,7 +56,7 @@ class Clips:
         if not parameters and given is not None:
             clip.is_used_up = self._empty.get(clip.identity) is given
             self._empty[clip.identity] = given
-        if clip.is_used_up or clip.identity not in self._effective:  # the first call may have used it up
+        if clip.is_used_up or clip.identity not in self._effective:  # the first call may have exhausted it
             clip.covers = frozenset(map(id, parameters))
             clip.shapes = sorted_shapes(parameters)
             clip.is_trainable = any(item.requires_grad for item in parameters)
@@ -65,7 +65,7 @@ class Clips:
 
 
 def _has_grad(tensor: Tensor) -> bool:
-    return not tensor.is_leaf or tensor.grad is not None  # asking any other for its `.grad` warns
+    return not tensor.is_leaf or tensor.grad is not None  # reading a non-leaf's `.grad` warns
 
 
 def _is_fresh(gradient: Gradient, owner: OptimizerInfo) -> bool:
@@ -73,11 +73,11 @@ def _is_fresh(gradient: Gradient, owner: OptimizerInfo) -> bool:
 
 
 class Scaling:
-    """This class knows which losses a GradScaler has scaled, and as much of the scale as needs no wait."""
+    """This class knows which losses a GradScaler has scaled, and what is known of the scale without a device sync."""
 
     def __init__(self) -> None:
         self._read: dict[int, float] = {}  # what `get_scale` last returned, by the id of the scaler
-        self._losses: deque[tuple[range, weakref.ref[Any]]] = deque(maxlen=16)  # the nodes that each scaler made
+        self._losses: deque[tuple[range, weakref.ref[Any]]] = deque(maxlen=16)  # each scaler's new nodes, by number
 
     def note_read(self, scaler: Any, value: float) -> None:
         self._read[id(scaler)] = value

@@ -11,11 +11,11 @@ _PLAIN_CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 
 
 class Closure(NamedTuple):
-    """These are the arguments of a step, one of which is the closure that computes the loss."""
+    """This holds the arguments of an optimizer's `step`, and says which of them is the closure."""
 
     args: tuple[Any, ...]  # the optimizer comes first
     kwargs: dict[str, Any]
-    position: int | None  # it is None if the closure was passed by keyword
+    position: int | None  # the closure's index in `args`, or None if it was passed by keyword
 
     @classmethod
     def among(cls, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Closure | None:

@@ -30,9 +30,9 @@ from gradsafe_plugins.source.bytecode import attributes_used
 from gradsafe_plugins.source.cells import with_cells_named
 from gradsafe_plugins.source.places import Place, line_of
 
-# This numbers all events in order. A saved tensor carries the serial of the last event before it.
+# A *serial* is an event's number in the order of all events. A saved tensor carries that of the last event before it.
 next_serial: Callable[[], int] = itertools.count(1).__next__
-MAX_CONTRIBUTIONS = 32
+MAX_CONTRIBUTIONS = 32  # how many backwards are remembered for each `.grad`
 _MOST_SKIPS = 20  # this many halvings take a GradScaler's default scale below 1
 _contributions = operator.attrgetter("contributions")
 
@@ -44,35 +44,36 @@ class Step:
     optimizer: OptimizerInfo
     place: Place
     iteration: int
-    identity: tuple[object, ...] = ()  # it is equal for calls from one place
+    identity: tuple[object, ...] = ()  # a key that is equal for all calls from one call site
     has_closure: bool = False
     has_arguments: bool = False
-    is_scaled: bool = False  # a GradScaler made the call; on an overflow, a fused optimizer then changes nothing
+    is_scaled: bool = False  # GradScaler.step made the call; on an overflow, a fused optimizer changes nothing
     has_swapped: bool = False  # a parameter was replaced after it had got its gradient
-    serial: int = 0  # it is taken when the update begins
-    storages: set[int] = field(default_factory=set)  # those of the updated parameters, if a graph was waiting
+    serial: int = 0  # 0 until the update begins, and for a step that a GradScaler skipped
+    storages: set[int] = field(default_factory=set)  # the updated parameters' storages, if a graph awaited backward
 
 
 @dataclass(eq=False)
 class Clip:
-    """A clip is one call of `clip_grad_norm_` or its like."""
+    """A clip is one call of `clip_grad_norm_`, `clip_grad_value_` or a similar function."""
 
     place: Place
-    identity: object  # it is equal for calls from one place
+    identity: object  # a key that is equal for all calls from one call site
     serial: int
-    limit: float | None  # it is None if it was given as a tensor, which is not read
+    limit: float | None  # the maximum norm or value; None if that is a tensor, since reading it would sync
     owners: dict[OptimizerInfo, None] = field(default_factory=dict)  # the optimizers of its parameters
-    covers: frozenset[int] = frozenset()  # the ids of its parameters; these three are set if none had fresh gradient
+    # `covers`, `shapes` and `is_trainable` are filled in only for a clip that found no gradient to clip.
+    covers: frozenset[int] = frozenset()  # the ids of its parameters
     shapes: tuple[torch.Size, ...] = ()  # the sorted shapes of its parameters
     is_trainable: bool = False  # one of its parameters requires grad
-    is_used_up: bool = False  # it was given the same empty iterator again
+    is_used_up: bool = False  # it was given the same exhausted iterator as in its last call
 
 
 class Scale(NamedTuple):
     """This is a GradScaler's factor, as far as it is known without waiting for the device."""
 
     value: float
-    was_read: bool  # the program called `get_scale`, and may allow for it; otherwise `value` is the initial one
+    was_read: bool  # the program called `get_scale`, and may correct for it; if not, `value` is the initial scale
 
 
 @dataclass(eq=False)
@@ -80,11 +81,11 @@ class Write:
     """A write is a change to a tensor's memory, or an operation that makes an unseen change possible."""
 
     operation: str
-    place: Place | None  # it is None while the line is unknown
-    step: Step | None = None
-    certain: bool = True  # it is False if the memory only became writable, as by NumPy or a scripted call
-    to_activation: bool = False  # its target was computed in this graph
-    compiled: bool = False  # code under torch.compile made it
+    place: Place | None  # None while the line is unknown
+    step: Step | None = None  # the optimizer step that made the write, if any
+    certain: bool = True  # False if the memory may not have changed, as when NumPy or a scripted call is given it
+    to_activation: bool = False  # the tensor that was written is an intermediate result of this graph
+    compiled: bool = False  # the write ran under torch.compile
 
     @property
     def statistics(self) -> bool:
@@ -98,22 +99,22 @@ LOST_UNHOOKED = "it was saved while gradsafe's hooks were off, so its original v
 
 @dataclass(eq=False)
 class Read:
-    """A read says that a backward needed a tensor which was overwritten, or which is older than a step."""
+    """A `Read` says that a backward needed a saved tensor which was overwritten, or saved before an optimizer step."""
 
-    place: Place  # where forward used it
-    serial: int  # the last event before it was saved
-    tensor: str  # its dtype and shape
-    write: Write | None = None  # it is None if the tensor is intact
-    key: int = 0  # the key of its storage
-    storage: object = None  # a weak reference that keeps the key from being reused
-    copy: int | None = None  # this identifies the copy that backward got in its place
+    place: Place  # where the forward saved the tensor
+    serial: int  # the serial of the last event before the tensor was saved
+    tensor: str  # the tensor's dtype and shape, as text
+    write: Write | None = None  # the write that overwrote the tensor, or None if it is intact
+    key: int = 0  # the `storage_key` of the tensor
+    storage: object = None  # a weak reference to the storage, which keeps `key` from being reused
+    copy: int | None = None  # identifies the copy that the backward got instead of the overwritten tensor
     copied_bytes: int = 0
     copy_may_be_late: bool = False  # the copy may have been made after a write through NumPy
     stock_raises: bool = False  # PyTorch alone would have raised an error
     versionless: bool = False  # the write moved no version counter
-    stop_reason: str = ""  # why it cannot be repaired
-    node: Node = None  # the node that needed it, while the backward runs
-    operation: str | None = None
+    stop_reason: str = ""  # why the read cannot be repaired; empty if it can
+    node: Node = None  # the autograd node that needed the tensor; set only while the backward runs
+    operation: str | None = None  # the name of that node's class
     forward_traceback: str | None = None
 
     @property
@@ -122,6 +123,7 @@ class Read:
         return (self.write and line_of(self.write.place)) or (None, line_of(self.place))
 
     def attribute_to(self, node: Node) -> None:
+        """Record which autograd node made this read."""
         self.node = node
         if node is not None:
             self.operation = type(node).__name__
@@ -143,34 +145,34 @@ class Difference(NamedTuple):
 
 @dataclass(eq=False)
 class Backward:
-    """This is one call of the autograd engine, with those nested in it. With no place, `.grad` was set by hand."""
+    """This is one call of the autograd engine, with those nested in it, or else an assignment to `.grad` by hand."""
 
-    place: Place | None
+    place: Place | None  # None for an assignment by hand
     serial: int
     iteration: int = 0
-    identity: object = None  # it is equal for calls from one place
-    accumulates: bool = True  # it is False for autograd.grad
+    identity: object = None  # a key that is equal for all calls from one call site
+    accumulates: bool = True  # True if it adds to `.grad`, and False for autograd.grad
     retains_graph: bool = False
     creates_graph: bool = False
-    outputs: Sequence[Any] = ()  # they are kept only while it runs
+    outputs: Sequence[Any] = ()  # the tensors that are differentiated; kept only while the backward runs
     has_inputs: bool = False  # it was restricted with `inputs=`
     thread: int = field(default_factory=threading.get_ident)
     reads: list[Read] = field(default_factory=list)
-    # These say why a repair might not be exact: of one storage under its key, or of any under None.
+    # Each value says why a repair might not be exact. Its key is the storage that it concerns, or None for all of them.
     reasons_to_stop: dict[int | None, str] = field(default_factory=dict)
     comparisons: list[Any] = field(default_factory=list)  # checksums to compare when the engine has returned
-    unpacked: list[Any] = field(default_factory=list)  # the comparisons that are about a saved tensor
-    repacked: list[Any] = field(default_factory=list)  # those about a tensor that passed someone else's hooks
-    final_checks: list[Callable[[Backward], None]] = field(default_factory=list)  # they interpret the other comparisons
+    unpacked: list[Any] = field(default_factory=list)  # the members of `comparisons` that are about a saved tensor
+    repacked: list[Any] = field(default_factory=list)  # the members about a tensor that passed another library's hooks
+    final_checks: list[Callable[[Backward], None]] = field(default_factory=list)  # they judge the other comparisons
     differences: list[Difference] = field(default_factory=list)
-    spoiled_gradients: list[Read] = field(default_factory=list)  # they were overwritten while a node awaited them
-    has_lost_values: bool = False  # a write has reached what it read, and no copy could stand in
+    spoiled_gradients: list[Read] = field(default_factory=list)  # gradients overwritten before their node read them
+    has_lost_values: bool = False  # it read an overwritten tensor of which there is no usable copy
     failure: str = ""  # the text of the error that ended it
-    failed_roots: list[Node] = field(default_factory=list)  # the roots of the nested backward that raised it
+    failed_roots: list[Node] = field(default_factory=list)  # the roots of the nested backward that raised that error
     non_finite_source: Read | None = None  # the first node that produced NaN or infinity, in anomaly mode
     receivers: dict[OptimizerInfo, None] = field(default_factory=dict)  # the optimizers whose parameters got gradient
     applied: set[OptimizerInfo] = field(default_factory=set)  # the optimizers that have stepped on that gradient
-    # For the id of each parameter that was stepped after the forward: a read on the way to it, and who stepped it.
+    # By the id of each parameter that was stepped after the forward: a read on the path to it, and its optimizers.
     stale: dict[int, tuple[Read, set[OptimizerInfo]]] = field(default_factory=dict)
 
     @property
@@ -184,6 +186,7 @@ class Backward:
         ]
 
     def refuse_unsafe_repairs(self) -> None:
+        """Give each read of an overwritten tensor the first of `reasons_to_stop` that concerns it."""
         for read in self.faulty_reads if self.reasons_to_stop else ():
             step = read.write and read.write.step
             for key, reason in self.reasons_to_stop.items():
@@ -204,21 +207,22 @@ class Gradient:
 
     def __init__(self, parameter: Tensor) -> None:
         self.parameter = parameter
-        self.owners: list[OptimizerInfo] = []
-        self.contributions: tuple[Backward, ...] = ()  # the oldest comes first, and a clear empties it
-        self.discarded: tuple[Backward, ...] = ()  # these were cleared before any step applied them
-        self.offered: Backward | None = None  # an autograd.grad over a stale graph, whose result may be assigned here
-        self.updated: dict[OptimizerInfo, int] = {}  # when each owner last moved it, if a graph was waiting
-        self.seen: weakref.ref[Tensor] | None = None  # it is only compared, since a dereference can crash torch 1.10
-        self.version: int | None = None  # it is None if the next version is explained already
-        self.touched = False  # since the last look, a write has changed it but kept some of its values
-        self.replaced = False  # since the last look, a write has replaced all of its values
+        self.owners: list[OptimizerInfo] = []  # the optimizers that hold the parameter
+        self.contributions: tuple[Backward, ...] = ()  # oldest first; `zero_grad` empties it
+        self.discarded: tuple[Backward, ...] = ()  # the contributions that were cleared before any step applied them
+        self.offered: Backward | None = None  # an autograd.grad over a stale graph; its result may become `.grad`
+        self.updated: dict[OptimizerInfo, int] = {}  # each owner's last step (a serial) while a graph awaited backward
+        self.seen: weakref.ref[Tensor] | None = None  # the last `.grad`; never called, as that can crash torch 1.10
+        self.version: int | None = None  # the last version of `.grad`; None accepts any, as after a clip or a step
+        self.touched = False  # since `.grad` was last examined, a write has changed it but kept some of its values
+        self.replaced = False  # since `.grad` was last examined, a write has replaced all of its values
         self.is_edited = False  # the program has changed it since its last backward
 
     def fresh_for(self, optimizer: OptimizerInfo) -> tuple[Backward, ...]:
         return optimizer.fresh(self.contributions)
 
     def is_unapplied(self) -> bool:
+        """Return whether no optimizer has stepped since the newest backward added to this gradient."""
         if not self.contributions:
             return False
         newest = self.contributions[-1].serial
@@ -238,27 +242,27 @@ class OptimizerInfo:
     """This is what is known about one optimizer. Gradient is fresh for it until one of its steps has used it."""
 
     optimizer: weakref.ref[Optimizer]
-    kind: str
-    number: int
+    kind: str  # the name of its class
+    number: int  # optimizers are numbered from 1, in the order in which they were first seen
     created: Place | None = None
     thread: int = field(default_factory=threading.get_ident)  # the thread that last used it
-    gradients: list[Gradient] = field(default_factory=list)  # there is one for each parameter
+    gradients: list[Gradient] = field(default_factory=list)  # one for each parameter
     last_step: Step | None = None
     last_clear: Place | None = None
-    cleared_at: int = 0  # this and the other fields that end in `_at` are serials
-    used_at: int = 0  # gradient from before this serial is no longer fresh
+    cleared_at: int = 0  # the serial of its last `zero_grad`; every field that ends in `_at` is a serial
+    used_at: int = 0  # gradient from before this serial has been applied, and so is no longer fresh
     got_gradient: bool = False
-    clips: deque[Clip] = field(default_factory=lambda: deque(maxlen=MAX_CONTRIBUTIONS))  # those on fresh gradient
+    clips: deque[Clip] = field(default_factory=lambda: deque(maxlen=MAX_CONTRIBUTIONS))  # the latest that had an effect
     unscaled_at: int = 0
     scale: Scale | None = None  # the factor that unscaling took out
     runs_backward: bool = False  # its step calls backward itself, with no closure
-    may_be_sharded: bool = True  # until its first step shows otherwise
+    may_be_sharded: bool = True  # True until its first step shows that it is not
     engine: weakref.ref[Module] | None = None  # the DeepSpeed engine whose `step` the program calls in its place
     sharding: Sharding | None = None
     sharded_parameters: int = -1  # how many parameters it had when `sharding` was found
     has_master_weights: bool = False  # DeepSpeed steps it on copies of its own, one group at a time
-    hides_gradients: bool = False  # its engine fills `.grad` from elsewhere, so contributions say nothing
-    _used_before: int = 0
+    hides_gradients: bool = False  # FSDP1 or DeepSpeed fills `.grad` itself, so contributions say nothing
+    _used_before: int = 0  # the previous value of `used_at`
     _skips: int = 0  # steps in a row that a GradScaler has skipped
     _last_parameters: list[Tensor] = field(default_factory=list)
     _backwards_stepped: int = -1
@@ -285,12 +289,13 @@ class OptimizerInfo:
         return self.is_home_made and not self.got_gradient and not _takes_gradients(kind)
 
     def fresh(self, contributions: tuple[Backward, ...]) -> tuple[Backward, ...]:
+        """Return the contributions that no step of this optimizer has applied yet."""
         if not contributions or contributions[0].serial > self.used_at:
             return contributions
         return tuple(backward for backward in contributions if backward.serial > self.used_at)
 
     def distinct_contributions(self) -> set[tuple[Backward, ...]]:
-        """Return each combination of backwards once, since most parameters have their gradient from the same."""
+        """Return each parameter's contributions, without duplicates. Most parameters have the same ones."""
         return set(map(_contributions, self.gradients))
 
     def fresh_backwards(self) -> set[Backward]:
@@ -318,7 +323,7 @@ class OptimizerInfo:
         self._last_parameters = []
 
     def is_first_step_after(self, backwards: int) -> bool:
-        """Return whether this count of backwards differs from the one at the last call."""
+        """Return whether a backward has run since the last call of this method. `backwards` is their count so far."""
         before, self._backwards_stepped = self._backwards_stepped, backwards
         return before != backwards
 
@@ -365,6 +370,7 @@ class OptimizerInfo:
 
 @functools.lru_cache(maxsize=64)
 def _takes_gradients(kind: type) -> bool:
+    """Return whether an optimizer class reads `.grad` or calls a `step`, and never assigns `.grad` itself."""
     own = [base for base in kind.__mro__ if base is not Optimizer]
     methods = [value for base in own for value in vars(base).values() if isinstance(value, types.FunctionType)]
     codes = [function.__code__ for function in map(inspect.unwrap, methods) if hasattr(function, "__code__")]

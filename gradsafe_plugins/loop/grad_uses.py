@@ -30,7 +30,7 @@ from gradsafe_plugins.loop.graph import leaves_in, roots_of
 from gradsafe_plugins.source.places import is_user_file, user_frames
 
 _CALL_DEPTH = 2
-# A home-made optimizer or Function reads `.grad` under these names, which says nothing of the loop.
+# Optimizers and Functions read `.grad` in methods with these names, which does not show that the loop reads it.
 _OF_EVERY_LOOP = frozenset({"step", "zero_grad", "backward", "forward", "__init__", "unscale_", "clip_grad_norm_"})
 
 
@@ -63,7 +63,7 @@ def is_grad_mentioned() -> bool:
 
 
 def _functions_near(frames: list[FrameType], modules: set[str]) -> set[FunctionType]:
-    """Return the functions in the heap, and those in these scopes, since `gc.freeze()` hides some from the heap."""
+    """Return the functions that gc lists, and those in these frames and modules, which `gc.freeze()` may hide."""
     loaded = (module for module in map(sys.modules.get, modules) if type(module) is ModuleType)
     scopes = [*map(locals_of, frames), *(frame.f_globals for frame in frames), *map(vars, loaded)]
     return {*instances_of(FunctionType), *functions_behind(value for scope in scopes for value in list(scope.values()))}
@@ -87,7 +87,7 @@ def _unbound(value: Any) -> Any:
 
 
 def _names_if_called(value: Any) -> set[str]:
-    """Return the names in one of the program's functions or callable objects, which may go by any name."""
+    """Return the names that the user's function or callable object uses, or none for any other value."""
     function = value if type(value) is FunctionType else inspect.getattr_static(type(value), "__call__", None)
     if type(function) is not FunctionType or function.__name__ in _OF_EVERY_LOOP:
         return set()

@@ -26,7 +26,7 @@ from gradsafe_plugins.source.places import Place
 _ZEROING = {"zero_", "_foreach_zero_"}
 _ZEROING_WITH_ZERO = {"fill_", "mul_", "__imul__", "_foreach_mul_"}
 _REPLACING = {"copy_", "_foreach_copy_", "fill_", "out=", "data"}
-# An optimizer may clear inside its own step, so these are followed even there.
+# An optimizer may clear gradients inside its own step, so these operations are recorded even there.
 CLEARING_OPERATIONS = {*_ZEROING, "fill_", "__setitem__"}
 _parameter_of = operator.attrgetter("parameter")
 _ByStorage = Dict[int, Dict[int, List[Gradient]]]  # by the storage of `.grad`, then by its offset there
@@ -36,21 +36,22 @@ class Gradients:
     """This class holds the known optimizers, and the state of their parameters' gradients."""
 
     def __init__(self, running: Running) -> None:
-        self.tracking = False
+        self.tracking = False  # whether contributions are being recorded
         self.optimizers: dict[int, OptimizerInfo] = {}
-        self.before_release: Callable[[OptimizerInfo], None] = lambda _: None  # its optimizer has just been freed
+        self.before_release: Callable[[OptimizerInfo], None] = lambda _: None  # called when an optimizer is freed
         self._running = running
         self._training_threads: set[int] = set()  # the threads that have run a backward
         self._last_returned = 0  # serial of the last autograd.grad, whose result may be assigned by hand
         self._freed_one_only_skipped = False
         self.count = 0  # how many optimizers have been seen
-        self.backwards = 0  # how many have begun
-        self.aliases = 0  # how often a parameter's `.data` has been read, through which it may change unversioned
+        self.backwards = 0  # how many backwards have begun
+        self.aliases = 0  # how often a parameter's `.data` was read; a write through it moves no version
         self.by_parameter: dict[int, Gradient] = {}  # the keys are the ids of the optimizers' parameters
         self._by_storage: dict[int, _ByStorage] = {}  # for each thread, since each sees only its own optimizers
         self._parameter_storages: set[int] | None = None
 
     def info(self, optimizer: Optimizer, created: Place | None = None) -> OptimizerInfo:
+        """Return what is known about an optimizer, and register it if it is new."""
         key = id(optimizer)
         if key not in self.optimizers:
             self.count += 1
@@ -86,7 +87,7 @@ class Gradients:
         info.gradients = []
 
     def awaits_a_step(self) -> bool:
-        """Return whether the program has set up an optimizer whose turn has not come yet."""
+        """Return whether some optimizer has yet to get its first gradient and take its first step."""
         waiting = [
             info
             for info in self.mine()
@@ -104,6 +105,7 @@ class Gradients:
         return list(filter(None, map(self.by_parameter.get, map(id, parameters))))
 
     def holds_parameter(self, key: int) -> bool:
+        """Return whether a parameter of some optimizer lies in the storage `key`."""
         if self._parameter_storages is None:
             parameters = (item for info in list(self.optimizers.values()) for item in info.parameters())
             self._parameter_storages = set(map(storage_key, parameters))
@@ -138,7 +140,7 @@ class Gradients:
             self.note_changes_by_hand(self.refresh())
 
     def refresh(self, optimizers: Iterable[OptimizerInfo] | None = None) -> list[Gradient]:
-        """Follow added parameter groups, and return the gradients of these optimizers, or of this thread's."""
+        """Catch up with changes to `param_groups`, and return the gradients of these optimizers, or this thread's."""
         everything = []
         for info in self.mine() if optimizers is None else optimizers:
             parameters, known = info.parameters(), map(_parameter_of, info.gradients)
@@ -154,6 +156,7 @@ class Gradients:
         return everything
 
     def track(self, tracking: bool) -> None:
+        """Switch the recording of contributions on or off."""
         if self.tracking and not tracking:
             for gradient in list(self.by_parameter.values()):
                 gradient.contributions = gradient.discarded = ()
@@ -162,14 +165,14 @@ class Gradients:
         self._by_storage = {}
 
     def note_changes_by_hand(self, gradients: Iterable[Gradient]) -> None:
-        """Account for whatever happened since the last look, outside any backward."""
-        by_hand: tuple[Backward, ...] = ()  # made on first need, and shared
+        """Record what the program has done to each `.grad` outside a backward: cleared, replaced or edited it."""
+        by_hand: tuple[Backward, ...] = ()  # stands for any assignment by hand; made when first needed
         applied, owners = None, None
         for gradient in gradients:
             grad = gradient.parameter.grad
             if grad is None:
                 if gradient.seen is not None:
-                    if gradient.contributions is not applied or gradient.owners != owners:  # most are alike
+                    if gradient.contributions is not applied or gradient.owners != owners:  # else as the last one
                         applied = None if gradient.is_unapplied() else gradient.contributions
                         owners = gradient.owners
                         gradient.clear()
@@ -184,9 +187,9 @@ class Gradients:
                 gradient.seen, gradient.replaced = weakref.ref(grad), False
                 self._by_storage = {}
             elif not gradient.touched and gradient.version == version:
-                continue  # as nearly always
+                continue  # unchanged, as nearly always
             elif gradient.touched or gradient.version is not None:
-                # Fresh gradient that is edited, as by clipping, is still its backward's.
+                # An unapplied gradient that is edited, as by clipping, still counts as coming from its backward.
                 gradient.is_edited = True
                 if not gradient.is_unapplied():
                     by_hand = by_hand or (Backward(None, next_serial()),)
@@ -204,7 +207,7 @@ class Gradients:
         return contributions[0].serial < last_step and not is_cleared and not is_all_zero(grad)
 
     def credit(self, backward: Backward, gradients: Iterable[Gradient]) -> None:
-        """Record a backward as a contribution to each gradient that has changed since the last look."""
+        """Record a backward as a contribution to each `.grad` that has changed since it was last examined."""
         extended: dict[tuple[Backward, ...], tuple[Backward, ...]] = {}
         for gradient in gradients:
             grad = gradient.parameter.grad
@@ -228,7 +231,7 @@ class Gradients:
         self._by_storage, self._parameter_storages = {}, None
 
     def find_stale(self, backward: Backward) -> bool:
-        """Note each parameter that has been stepped since a node on the way to it saved its tensors.
+        """Fill `backward.stale` with the parameters that were stepped after a node on their path saved its tensors.
 
         Return False if the graph is too long to tell.
         """
@@ -260,14 +263,14 @@ class Gradients:
         return changing
 
     def forget_tensors(self, *tensors: Tensor) -> None:
-        """Drop our weak reference to a `.grad` that is about to be swapped, which torch refuses under one."""
+        """Drop our weak reference to any `.grad` among these tensors, since `swap_tensors` refuses one that has any."""
         for gradient in self.refresh() if any(map(weakref.getweakrefcount, tensors)) else ():
             if any(gradient.seen is weakref.ref(tensor) for tensor in tensors):
                 gradient.seen, gradient.contributions = None, ()
         self._by_storage, self._parameter_storages = {}, None
 
     def accept_versions(self, gradients: Iterable[Gradient]) -> None:
-        """Accept what a clip or a step has done to gradients, such as weight decay, which makes them no fresher."""
+        """Keep what a clip or a step did to these gradients, such as weight decay, from counting as an edit by hand."""
         for gradient in gradients:
             gradient.version, gradient.touched = None, False
 
@@ -304,7 +307,7 @@ class Gradients:
                 _add_to(index, gradient, args[1] if gradient.parameter.grad is target else target)
 
     def _grads_by_storage(self) -> _ByStorage:
-        """Index this thread's gradients. One that only loads data or logs has none, since a read could crash it."""
+        """Index this thread's gradients. A thread that does not train gets none, since reading `.grad` could crash."""
         index = self._by_storage.get(threading.get_ident())
         if index is None:
             index = self._by_storage[threading.get_ident()] = {}
@@ -319,7 +322,8 @@ class Gradients:
 def _stale_sources(gradient: Gradient, grad: Tensor | None = None) -> tuple[Backward, ...]:
     """Return the backwards over a stale graph whose result the program may be putting into this `.grad`.
 
-    It may come from `autograd.grad`, or have been kept aside before a clear, as in PCGrad. Zeros hold none.
+    The result may come from `autograd.grad`, or have been set aside before a clear, as in PCGrad. A `grad` that is
+    all zeros holds no such result.
     """
     candidates = (*gradient.discarded, *filter(None, [gradient.offered]))
     stale = tuple(it for it in candidates if id(gradient.parameter) in it.stale and it not in gradient.contributions)
@@ -344,6 +348,7 @@ def _version(grad: Tensor) -> int:
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:
+    """Return a tensor's storage offset and its number of elements."""
     try:
         return int(tensor.storage_offset()), tensor.numel()
     except RuntimeError:

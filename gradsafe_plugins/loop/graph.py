@@ -9,7 +9,7 @@ from torch import Tensor
 from gradsafe_plugins._torch.engine import Node, is_accumulator, sequence_number_of
 from gradsafe_plugins._torch.saved_tensors import Field, fields_of, saves_tensors
 
-# Torch frees a chain of nodes that Python has seen by recursion, which overflows the stack at about 35,000.
+# PyTorch frees a chain of nodes that Python has seen by recursion, which overflows the stack at about 35,000 nodes.
 MAX_NODES = 12_000
 
 
@@ -61,6 +61,7 @@ def nodes_in(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Node]
 
 
 def fields_among(nodes: list[Node]) -> Iterator[Field]:
+    """Yield the nodes' fields for saved tensors."""
     kinds = set(filter(saves_tensors, set(map(type, nodes))))
     return (field for node in nodes if type(node) in kinds for field in fields_of(node))
 
@@ -71,7 +72,7 @@ def leaves_in(roots: Iterable[Node]) -> Iterator[Tensor]:
 
 
 def leaves_behind(tensor: Tensor, numbers: range, seen: set[Node]) -> list[Tensor]:
-    """Return the leaves that a tensor was computed from by nodes in `numbers`. Skip and add to `seen`."""
+    """Return the leaves behind a tensor, through nodes with a sequence number in `numbers`. Skip and fill `seen`."""
     leaves, pending = [], [tensor.grad_fn]
     while pending and len(seen) < MAX_NODES:
         node = pending.pop()

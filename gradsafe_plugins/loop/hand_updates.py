@@ -23,23 +23,23 @@ _Leaves = List[Tuple["weakref.ref[Tensor]", object]]
 
 
 class HandUpdates:
-    """This class compares the values of leaves that no optimizer steps. An update of `.data` moves no version."""
+    """This class notices changes in leaves that no optimizer steps. It compares values, as `.data` moves no version."""
 
     def __init__(self, gradients: Gradients) -> None:
-        self.were_seen = False
+        self.were_seen = False  # an update by hand has been seen
         self._gradients = gradients
-        self._backwards: Counter[object] = Counter()  # the count of each call site
-        self._looks: dict[object, tuple[_Leaves, Numbers]] = {}  # the latest of each call site
+        self._backwards: Counter[object] = Counter()  # how many backwards each call site has run
+        self._looks: dict[object, tuple[_Leaves, Numbers]] = {}  # each call site's latest leaves, and their sums
 
     def look(self, backward: Backward, is_sample: bool) -> None:
-        """Compare at backward 1, 2, 4 and so on of each call site, and at each sample. Only such leaves cost a wait."""
+        """Compare the leaves at backward 1, 2, 4 and so on of each call site, and in each sampled iteration."""
         site = backward.identity
         if self.were_seen or (site not in self._backwards and len(self._backwards) >= _MAX_SITES):
             return
         count = self._backwards[site] = self._backwards[site] + 1
         if count & (count - 1) and not is_sample:
             return
-        # Beside an optimizer or under `autograd.grad`, a leaf that is no Parameter is most likely an input.
+        # If there is an optimizer, or under `autograd.grad`, a leaf that is not a Parameter is most likely an input.
         kind = Tensor if backward.accumulates and not self._gradients.count else nn.Parameter
         leaves = (leaf for leaf in leaves_in(roots_of(backward.outputs)) if issubclass(type(leaf), kind))
         strays = [leaf for leaf in leaves if not self._is_stepped(leaf)][:_MAX_WEIGHTS]
@@ -50,7 +50,7 @@ class HandUpdates:
             self.were_seen = any(old[key] != new[key] for key in old.keys() & new.keys())
 
     def note_first_step(self, optimizer: OptimizerInfo) -> None:
-        """Stop comparing an optimizer's parameters, even if the optimizer is gone by the next look."""
+        """Stop comparing an optimizer's parameters, even if the optimizer is freed before the next comparison."""
         stepped = {id(reference) for item in optimizer.parameters() for reference in weakref.getweakrefs(item)}
         for leaves, _ in self._looks.values():
             leaves[:] = [(reference, None if id(reference) in stepped else form) for reference, form in leaves]

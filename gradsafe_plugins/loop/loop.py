@@ -44,7 +44,7 @@ class Loop:
         self._routes: dict[object, Route] = {}
 
     def route_of(self, backward: Backward) -> Route:
-        """Return a running backward's route. Its graph is walked once for each call site and set of receivers."""
+        """Return a running backward's `Route`. Its graph is walked once for each call site and set of optimizers."""
         key = backward.identity, *backward.receivers
         if key not in self._routes:
             if len(self._routes) > _MAX_ROUTES:

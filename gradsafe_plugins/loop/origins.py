@@ -24,12 +24,12 @@ from gradsafe_plugins.source.places import Place
 
 FREED_ERROR = "backward through the graph a second time"
 
-# For an operation that saved a tensor, these are its sequence number plus one, thread, place, serial and one save.
+# An entry of the log: the node's sequence number plus one, the thread, the place, the serial, and one saved tensor.
 Operation = Tuple[int, int, Place, int, "weakref.ref[Any]"]
 # The first list names the variables that kept a graph alive. A second may name others that held the same tensors.
 VariableNames = List[List[str]]
 
-_MAX_OPERATIONS = 16384  # an old graph is entered at its newest nodes
+_MAX_OPERATIONS = 16384  # only the newest are kept, since a backward reaches an old graph through its newest nodes
 _MAX_BACKWARDS = 16
 _MAX_VARIABLES = 4096
 _record_of = operator.itemgetter(4)
@@ -39,25 +39,25 @@ _record_of = operator.itemgetter(4)
 class OldGraph:
     """This is the part of a backward's graph that an earlier call has freed."""
 
-    freed_by: Backward | None  # it is the failing backward itself, if one nested in it freed the graph
+    freed_by: Backward | None  # the backward that freed it; the failing one itself, if a nested backward did
     is_stale: bool  # the graph is from an earlier iteration
     entrances: list[Read]  # the freed nodes nearest to the loss, if their forward was logged
-    is_remade: bool = False  # their lines have run again since
+    is_remade: bool = False  # the lines that made those nodes have run again since
 
 
 class Origins:
-    """This is a log of operations by sequence number. It costs an append for each, and is read only for a finding."""
+    """This class logs the operations that save tensors. That costs one append each; only a finding reads the log."""
 
     def __init__(self, gradients: Gradients, has_numbers: bool) -> None:
         self._gradients = gradients
         self.has_numbers = has_numbers
-        self.checkpoint_at: Callable[[Node], Place | None] = lambda _: None  # the place of a reentrant checkpoint
+        self.checkpoint_at: Callable[[Node], Place | None] = lambda _: None  # finds a reentrant checkpoint's call
         self.saving_threads: set[int] = set()  # the threads that have been seen to build a graph
-        self.waiting: deque[Operation] = deque(maxlen=_MAX_OPERATIONS)  # they await their backward
-        self.recent: deque[tuple[int, Backward]] = deque(maxlen=2 * _MAX_BACKWARDS)  # with their sequence numbers
-        # Only the first and the latest backward of each call site are kept, since more would slow the collector.
+        self.waiting: deque[Operation] = deque(maxlen=_MAX_OPERATIONS)  # the operations that await their backward
+        self.recent: deque[tuple[int, Backward]] = deque(maxlen=2 * _MAX_BACKWARDS)  # with the next sequence number
+        # Only the first and the latest backward of each call site are kept, since more would slow garbage collection.
         self._freed: dict[tuple[object, bool], tuple[Backward, list[Operation]]] = {}
-        self._variables: dict[int, list[str]] = {}  # by the sequence number of the node that they held
+        self._variables: dict[int, list[str]] = {}  # variables' names, by the sequence number of their `grad_fn`
 
     @property
     def can_compare(self) -> bool:
@@ -65,7 +65,7 @@ class Origins:
         return self.has_numbers and self.saving_threads <= {threading.get_ident()}
 
     def after_backward(self, backward: Backward) -> None:
-        """Log the operations whose saved tensors this backward has freed, which their dead records show."""
+        """Move the operations whose saved tensors this backward has freed from `waiting` to `_freed`."""
         operations = list(self.waiting)
         self.waiting.clear()
         if any(map(weakref.ref.__call__, map(_record_of, operations))):
@@ -110,7 +110,7 @@ class Origins:
             if entrances:
                 later = [item[2] for item in self._operations() if item[3] >= freed_by.serial]
                 is_remade = any(read.place in later for read in entrances)
-                # One line's backward comes again to a graph that nothing trains: each is a batch of an accumulation.
+                # The same backward line has reached a graph that nothing trains: it is reused from batch to batch.
                 nodes = [read.node for read in entrances]
                 is_constant = freed_by.identity == backward.identity and not self.trainers(nodes)
                 is_stale = is_remade or is_constant or freed_by.iteration != backward.iteration
@@ -128,7 +128,7 @@ class Origins:
         return {owner for gradient in gradients if gradient for owner in gradient.owners}
 
     def made_since(self, nodes: list[Node], serial: int) -> list[Node]:
-        """Return the nodes that may be younger than that event: no backward before it knew them."""
+        """Return the nodes that may have been made after the last backward before the event `serial`."""
         border = max((number for number, other in list(self.recent) if other.serial < serial), default=0)
         if not self.can_compare:
             return nodes
@@ -152,6 +152,7 @@ class Origins:
         return itertools.chain(*(operations for _, operations in list(self._freed.values())), list(self.waiting))
 
     def _entrances(self, roots: list[Node], operations: list[Operation]) -> list[Read]:
+        """Return a `Read` for the first node on each path from the roots that one of these operations made."""
         thread = threading.get_ident()
         by_number = {operation[0] - 1: operation for operation in operations if operation[1] == thread}
         nodes = self._until(roots, lambda node: sequence_numbers.number_of(node) in by_number)
@@ -179,7 +180,7 @@ class Origins:
 
 
 def _are_rivals(name: str, other: str) -> bool:
-    """Return whether one name is plain and the other an unrelated path, unlike `state` and `self.state`."""
+    """Return whether one name is a variable and the other an unrelated path (`state` and `self.state` are related)."""
     plain, path = (name, other) if name.isidentifier() else (other, name)
     return plain.isidentifier() and not path.isidentifier() and plain not in re.findall(r"\w+", path)
 

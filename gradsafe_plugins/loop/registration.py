@@ -19,7 +19,7 @@ class Registration:
 
     def __init__(self, wrapper: ddp.Wrapper) -> None:
         registered = ddp.registered_parameters(wrapper)
-        self.keys = list(map(id, registered))  # they are in the reducer's order
+        self.keys = list(map(id, registered))  # the ids, in the reducer's order
         self.names = {id(parameter): name for name, parameter in wrapper.module.named_parameters()}
         self._types = {id(parameter): (parameter.dtype, parameter.device) for parameter in registered}
 
@@ -38,7 +38,7 @@ class Registration:
 
 
 def largest_parts(chosen: Collection[int], names: dict[int, str]) -> dict[str, list[int]]:
-    """Group the chosen parameters by the path of the largest module that holds no others."""
+    """Group the chosen parameters by the path of the largest module that holds only chosen parameters."""
     mixed = {path for key in names.keys() - set(chosen) for path in _paths_to(names[key])}
     parts: dict[str, list[int]] = {}
     for key in chosen:
@@ -55,6 +55,7 @@ def full_name(model: nn.Module, path: str, name_of: Callable[[nn.Module], str]) 
 
 
 def _paths_to(name: str) -> Iterator[str]:
+    """Yield "a", "a.b" and "a.b.c" for the name "a.b.c"."""
     return itertools.accumulate(name.split("."), "{}.{}".format)
 
 

@@ -30,24 +30,24 @@ from gradsafe_plugins.loop.running import Running
 from gradsafe_plugins.source.places import Place, here, module_of
 
 _MAX_FORWARDS = 64
-_MOST_LOGGED_NUMBERS = 32  # more than this during a backward and up to the end of its step may be compressed gradient
+_MOST_LOGGED_NUMBERS = 32  # if collectives carry more from a backward to its step, it may be compressed gradient
 _MOST_LOGGED_BYTES = 256  # pickled metrics and counts are smaller than this
 
 
 class Cause(enum.Enum):
     """A cause says why the reducer did not average a gradient."""
 
-    BYPASS = enum.auto()  # the forward did not go through the wrapper
+    BYPASS = enum.auto()  # the forward did not go through the DDP wrapper
     NO_SYNC = enum.auto()  # the forward ran under `no_sync`
-    INSIDE_FORWARD = enum.auto()  # the wrapper's call had not returned
+    INSIDE_FORWARD = enum.auto()  # the backward ran inside the DDP wrapper's forward
     USED_UP = enum.auto()  # an earlier backward had used up the forward's reduction
     UNFROZEN = enum.auto()  # the parameter needed no gradient when the reducer was made
-    ADDED = enum.auto()  # it was not among the model's parameters then
+    ADDED = enum.auto()  # the parameter was added to the model after the reducer was made
     SILENT = enum.auto()  # the reducer takes no gradient any more
 
 
 class Unreduced(NamedTuple):
-    """This is a backward that added this rank's own gradient to a replica, and was not reduced."""
+    """This describes a backward that added this rank's gradient to a DDP model without averaging it across ranks."""
 
     cause: Cause
     culprit: Place | None
@@ -56,18 +56,18 @@ class Unreduced(NamedTuple):
 
 @dataclass(eq=False)
 class _Forward:
-    """This is one call of a replica's modules, which is known by its first saved tensor."""
+    """This is one forward of a replica. The first tensor that it saved shows which backward belongs to it."""
 
     cause: Cause  # the cause to give if its backward goes unreduced
     place: Place
     module: int  # the id of the module that saved first
-    saved: weakref.ref[Any] | None = None
-    is_new: bool = True  # no backward has reached the replica since
-    was_used: bool = False  # the running backward has freed that tensor
+    saved: weakref.ref[Any] | None = None  # the first saved tensor
+    is_new: bool = True  # no backward has reached the replica since this forward
+    was_used: bool = False  # a backward has freed `saved`
 
 
 class Replica:
-    """A replica is this rank's copy of one wrapped model. It keeps neither the model nor its wrapper alive."""
+    """A replica is this rank's copy of a model under DDP. It keeps neither the model nor the DDP wrapper alive."""
 
     def __init__(self, wrapper: ddp.Wrapper, place: Place | None, on_gone: Callable[[object], object]) -> None:
         self.wrapper = weakref.ref(wrapper, on_gone)
@@ -75,17 +75,17 @@ class Replica:
         self.registration = Registration(wrapper)
         self.modules = set(map(id, wrapper.modules()))
         self.parameters = set(self.registration.keys)
-        self.served: set[object] = set()  # the identities of the backwards for which the reducer was prepared
+        self.served: set[object] = set()  # the call sites of the backwards for which the reducer was prepared
         self.awaited: set[int] = set()  # the parameters whose next gradient the reducer will take
         self.forwards: deque[_Forward] = deque(maxlen=_MAX_FORWARDS)
         self.is_suspect = False  # a step has applied unreduced gradient, so the program's collectives are followed
-        self.is_settled = False  # it was reported, or the program keeps the ranks in step by hand
-        self.counted = 0  # how many collectives the group had run when the last backward ended
+        self.is_settled = False  # its fault has been reported, or the program syncs the ranks by hand
+        self.counted = 0  # how many collectives the process group had run when the last backward ended
         self.reduced_in = 0  # the iteration in which the reducer was last found to have taken gradient
         self._ready_times: list[int] = []
         self._is_in_model: dict[int, bool] = {}  # whether each stepped parameter that the reducer lacks is the model's
-        self._largest = 0
-        self._matrices: set[tuple[int, ...]] = set()
+        self._largest = 0  # the most elements in any trained parameter
+        self._matrices: set[tuple[int, ...]] = set()  # the shapes of the trained matrices, also flattened
 
     def poll_reducer(self, iteration: int) -> None:
         """Record this iteration if the reducer has taken gradient since the last call."""
@@ -149,15 +149,15 @@ class Replica:
 
 
 class Replicas:
-    """This class holds the replicas that have other ranks, and calls `on_change` when what to follow changes."""
+    """This class holds the replicas that have other ranks, and calls `on_change` when other wrappers are needed."""
 
     def __init__(self, running: Running) -> None:
         self.known: dict[int, Replica] = {}  # by id of the wrapper
-        self.suspects: list[Replica] = []  # their steps applied unreduced gradient; they outlive their wrappers
+        self.suspects: list[Replica] = []  # replicas that stepped on unreduced gradient; kept after DDP is freed
         self.on_change: Callable[[], None] = lambda: None
         self._running = running
         self._calls = 0  # how many collectives were called since the last backward ended
-        self._numbers = 0  # how many numbers collectives have carried since it began
+        self._numbers = 0  # how many elements collectives have carried since the last backward began
         self._numbers_in_backward = 0
         self._is_in_step: Callable[[], bool] = lambda: False  # whether a step on unreduced gradient is running
 
@@ -181,12 +181,13 @@ class Replicas:
             replica.forwards.clear()
 
     def note_prepared(self, reducer: object) -> None:
+        """Record that DDP has prepared this reducer for a backward."""
         for replica in list(self.known.values()):
             if getattr(replica.wrapper(), "reducer", None) is reducer:
                 replica.awaited = set(replica.parameters)
 
     def note_save(self, saved: Any) -> None:
-        """Notice a forward by its saves. Only the module that saved first counts, so the stack is read about once."""
+        """Detect a replica's forward from a saved tensor. The stack is read only for the module that saved first."""
         running = module_of(saved.place)
         module = id(running if running is None else uncompiled(running))
         for replica in () if self._running.backwards else list(self.known.values()):
@@ -246,11 +247,13 @@ class Replicas:
         return replica.collectives_so_far() - replica.counted > self._calls or self._numbers > _MOST_LOGGED_NUMBERS
 
     def suspect(self, replica: Replica) -> None:
+        """Start to follow the program's collectives, which may show that it syncs this replica by hand."""
         replica.is_suspect, replica.counted = True, replica.collectives_so_far()
         self.suspects = [*self.suspects, replica]
         self.on_change()
 
     def settle(self, replica: Replica) -> None:
+        """Stop checking this replica."""
         replica.is_settled = True
         self.suspects = [other for other in self.suspects if other is not replica]
         self.on_change()
@@ -268,7 +271,7 @@ def _running_methods(replica: Replica) -> list[tuple[FrameType, object]]:
 
 
 def _is_in_method_on_data(replica: Replica) -> bool:
-    """Return whether a method of the model is running on a tensor. One with none is taken for a weight penalty."""
+    """Return whether a method of the model is running on an input tensor. Without one, it is a weight penalty."""
     for frame, _ in _running_methods(replica)[-1:]:
         arguments = map(locals_of(frame).get, frame.f_code.co_varnames[1 : frame.f_code.co_argcount])
         return any(issubclass(type(it), Tensor) and id(it) not in replica.registration.names for it in arguments)

@@ -1,6 +1,6 @@
-"""This module works out through which optimizers' weights a backward passes, and to which it is on its way.
+"""This module works out which optimizers' weights a backward passes through, and whose lie further upstream.
 
-The rule gradient-leak tells a GAN's two losses apart by it, and step-before-backward chooses its advice by it.
+The rule gradient-leak uses that to tell a GAN's two losses apart, and step-before-backward to choose its advice.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ _PREPARES_WEIGHT = frozenset(
     "T Transpose Permute View Reshape ReshapeAlias UnsafeView Expand Squeeze Unsqueeze Slice Select AsStrided Alias "  # noqa: SIM905
     "ToCopy Copy Clone Div Mul Mv Dot Norm WeightNormInterface Broadcast Embedding Exp Softplus Sigmoid Softmax".split()
 )
+# An operand of these nodes may lack a graph without being a batch of data.
 _NO_LAYERS = frozenset({"AccumulateGrad", "Add", "Sub", "Mul", "Div", "Copy", "MseLoss", "L1Loss"})
 
 
@@ -44,27 +45,27 @@ class Route:
         upstream: dict[OptimizerInfo, int] = defaultdict(int)
         nodes = list(walk(roots_of(backward.outputs)))
         layers = set(_layers(nodes, bits_of, (1 << len(backward.receivers)) - 1))
-        self.sees_data: set[OptimizerInfo] = set()  # these have a layer that runs on data, and also behind weights
+        self.sees_data: set[OptimizerInfo] = set()  # each has a layer that runs on data and on other layers' output
         for kind, used, behind in layers:
             for info in (info for info, bit in optimizers.items() if behind and used & bit):
                 upstream[info] |= behind
                 if (kind, used, 0) in layers:
                     self.sees_data.add(info)
         inputs = [leaf for leaf in map(leaf_of, nodes) if leaf is not None and gradients.of(leaf) is None]
-        self.is_penalty = not inputs and not any(map(_reads_data, nodes))  # it is computed from the weights alone
+        self.is_penalty = not inputs and not any(map(_reads_data, nodes))  # the loss depends on the weights alone
         older = set(nodes).difference(origins.made_since(nodes, backward.serial))
-        self.has_own_forward = all(map(is_accumulator, older))  # all of it has run since the backward before
+        self.has_own_forward = all(map(is_accumulator, older))  # the whole graph is newer than the previous backward
         self.has_checkpoint = any(kind == "CheckpointFunction" for kind, _, _ in layers)
         self.weights = set(weights)
         self._behind = {info: {key for key, bit in weights.items() if mask & bit} for info, mask in upstream.items()}
         passes = {info: {to for to, bit in optimizers.items() if mask & bit} for info, mask in upstream.items()}
-        self.passed = {info for info, to in passes.items() if to - {info}}  # these have others' weights upstream
-        # This maps each optimizer whose weights it passes through to those further upstream that it is on its way to.
+        self.passed = {info for info, to in passes.items() if to - {info}}  # optimizers with others upstream
+        # For each optimizer that the backward passes through, these are the optimizers further upstream.
         # Two optimizers that pass through each other, such as one for weights and one for biases, train one network.
         self.passes = {
             info: {other for other in to if info not in passes.get(other, ())} for info, to in passes.items()
         }
-        self.passed_before: dict[OptimizerInfo, list[OptimizerInfo]] = {}  # the reverse of that
+        self.passed_before: dict[OptimizerInfo, list[OptimizerInfo]] = {}  # the inverse of `passes`
         for info, to in self.passes.items():
             for other in to:
                 self.passed_before.setdefault(other, []).append(info)
@@ -72,9 +73,9 @@ class Route:
     def is_judged_by(self, judge: OptimizerInfo, judges_loss: Route, has_more_losses: bool) -> bool:
         """Return whether both losses score the same network's output with `judge`'s weights, as adversaries do.
 
-        An actor's loss is no such loss, since it passes through the critic to weights that the critic's never reaches.
-        Nor is a penalty on a classifier's output, so the judge must also see real data, which a further loss of its
-        own may bring.
+        An actor's loss does not count: it passes through the critic to weights that the critic's loss never reaches.
+        To rule out a penalty on a classifier's output, the judge must also see real data, either in `judges_loss` or
+        in another loss of its own (`has_more_losses`).
         """
         if not self.passes.get(judge) or not self._behind[judge] <= judges_loss.weights:
             return False
@@ -94,7 +95,7 @@ def _reads_data(node: Node) -> bool:
 
 
 def _layers(nodes: list[Node], bits_of: Callable[[Tensor], int], receivers: int) -> Iterator[tuple[str, int, int]]:
-    """Yield the kind of each node that uses weights, the bits of those, and the bits of the weights upstream of it.
+    """For each node that uses weights, yield its kind and two bit masks: those weights, and the weights upstream.
 
     Each node must come after its children. `receivers` has the bits of all optimizers that got gradient.
     """

@@ -19,7 +19,7 @@ from gradsafe_plugins.source.places import Place, here, is_user_frame
 
 class _Thread(threading.local):
     backward: Backward | None = None
-    trains: bool | None = None  # it is true after a backward or a clear, and false if another thread does those
+    trains: bool | None = None  # True once this thread has run a backward or `zero_grad`; False if another thread does
 
 
 class Running:
@@ -29,9 +29,8 @@ class Running:
         self.backwards: list[Backward] = []
         self.stepping: set[int] = set()  # the threads on which an optimizer is updating
         self.thread = _Thread()
-        self._unattributed: dict[
-            int, list[Read]
-        ] = {}  # each thread's reads on torch 1, which cannot say which node runs
+        # Torch 1 cannot say which node is running, so each thread's reads wait here until their node has run.
+        self._unattributed: dict[int, list[Read]] = {}
 
     def enter(self, backward: Backward) -> None:
         self.backwards.append(backward)
@@ -47,7 +46,7 @@ class Running:
         return True
 
     def candidates(self) -> list[Backward]:
-        """Return the backwards that this thread may be working for. A thread of the engine's serves them all."""
+        """Return the backwards that this thread may be working for. An autograd engine thread may work for any."""
         own = self.thread.backward
         if own is not None and own in self.backwards:
             return [own]
@@ -66,6 +65,7 @@ class Running:
         return threading.get_ident() if backward is None else backward.thread
 
     def report(self, read: Read) -> None:
+        """Add a read to the backward that this thread is working for."""
         for backward in self.candidates():
             backward.reads.append(read)
             if len(backward.reads) > MAX_NODES:
@@ -81,12 +81,12 @@ class Running:
             read.attribute_to(node)
 
     def forbid_repairs(self, reason: str, key: int | None = None) -> None:
-        """Record that no repair in this backward can be shown to be exact, or with `key` none of that storage."""
+        """Record why no repair in this backward can be shown to be exact. `key` limits that to one storage."""
         for backward in self.candidates():
             backward.reasons_to_stop.setdefault(key, reason)
 
     def here(self, depth: int = MAX_STACK, frame: FrameType | None = None) -> Place:
-        """Return the present place. On a thread of the engine's, the stack goes on where backward was called."""
+        """Return the current place. On an autograd engine thread, append the frames of the `backward` call."""
         place = here(depth, frame)
         if self.backwards and self.thread.backward is None:
             backward = self.current()
@@ -106,7 +106,7 @@ class Threads:
     def began_unseen(self, backward: Backward, is_watching: bool) -> bool:
         """Return whether this is the first backward of a thread older than the checker, whose forward had no hooks.
 
-        The graph itself is searched only at a call site's first backward, and that opens the window.
+        `Proof` would notice that too, but it searches only the graph of each call site's first backward.
         """
         if backward.thread in self._trainers:
             return False

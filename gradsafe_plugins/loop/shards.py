@@ -48,27 +48,27 @@ class Update(NamedTuple):
 
     write: Write
     serial: int
-    during: int  # the serial of the backward that made it, or 0
+    during: int  # the serial of the backward during which it happened, or 0
 
 
 class _Entry:
-    """An entry holds some weights, and their last update of each kind."""
+    """An entry holds one group of sharded weights, and their last update of each kind."""
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
         self.stepped: Update | None = None
         self.written: Update | None = None
-        self.in_backward: Update | None = None  # a step or a write during a backward, which concerns only later ones
+        self.in_backward: Update | None = None  # the last update during a backward; it affects only later backwards
 
 
 _ByShard = Dict[int, Tuple[WeakStorage, List[_Entry]]]
 
 
 class Shards:
-    """This class follows the updates of sharded weights. `is_ignored` says which writes are left to the program."""
+    """This class follows the updates of sharded weights. `is_ignored` says which writes the user's settings ignore."""
 
     def __init__(self, running: Running, is_ignored: Callable[[Write], bool]) -> None:
-        self.latest: Update | None = None  # it stays None in a run that changes no sharded weights
+        self.latest: Update | None = None  # stays None in a run that changes no sharded weights
         self.is_in_use = False
         self.in_graphs: dict[int, _Entry] = {}  # the weights that a forward has used, stepped or not, by their key
         self._running = running
@@ -76,10 +76,11 @@ class Shards:
         self._modules: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._entries: dict[OptimizerInfo, list[_Entry]] = {}
         self._by_shard: _ByShard = {}
-        self._is_outdated = False  # the index by shard must be made again
+        self._is_outdated = False  # `_by_shard` must be rebuilt
         self._by_gathered: dict[int, list[tuple[_Entry, list[Span] | None]]] | None = None
 
     def follow(self, info: OptimizerInfo, sharding: Sharding) -> None:
+        """Start to follow the sharded weights that this optimizer steps."""
         self._entries = {known: entries for known, entries in self._entries.items() if known.optimizer() is not None}
         self._entries[info] = list(map(_Entry, sharding.weights))
         self.is_in_use = self._is_outdated = True

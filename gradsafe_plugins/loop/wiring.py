@@ -32,31 +32,31 @@ _FIXED = re.compile(
 
 @dataclass(eq=False)
 class Unmoved:
-    """This is a parameter that has not changed. Only its module is referenced, for the sake of `swap_tensors`."""
+    """This is a parameter that has not changed. It is found through its module, as `swap_tensors` refuses weakrefs."""
 
     module: weakref.ref[nn.Module]
     name: str
     stamp: tuple[int, int, int]  # its storage, version and id
-    sums: Tensor
-    optimizer: OptimizerInfo  # the one that holds it, or that trains the rest of its model
-    awaits_gradient: bool  # it lacks a gradient; otherwise it lacks an optimizer
+    sums: Tensor  # the parameter's sum and norm when it was added
+    optimizer: OptimizerInfo  # the optimizer that holds it, or that trains the rest of its model
+    awaits_gradient: bool  # True if it lacks a gradient, and False if it lacks an optimizer
     steps: int = 0  # how many steps any optimizer has taken since it was added
-    has_alias: bool = False  # an alias can change it without a new version, so only its values can tell
+    has_alias: bool = False  # `.data` or NumPy can change it without a new version, so only its values can tell
 
 
 class Wiring:
-    """This class drops a parameter at any sign of training, and compares the values of the others only at exit."""
+    """This class holds the parameters that seem untrained. Their values are compared only at exit."""
 
     def __init__(self, gradients: Gradients, name_of: Callable[[nn.Module], str]) -> None:
         self.name_of = name_of
         self.unmoved: dict[int, Unmoved] = {}  # by the key of its storage
         self._gradients = gradients
-        # The keys of these two are the ids of modules.
+        # By module id: where it got a parameter, with the count of optimizers then; and the checkpoint that ran it.
         self._made: dict[int, tuple[weakref.ref[nn.Module], Place, int]] = {}
         self._checkpointed: dict[int, tuple[weakref.ref[nn.Module], Place, tuple[str, ...]]] = {}
 
     def suspect(self, module: nn.Module, name: str, optimizer: OptimizerInfo, awaits_gradient: bool) -> Unmoved | None:
-        """Start to follow a parameter. Return None if it is followed already, or its changes could not be told."""
+        """Start to follow a parameter. Return None if it is followed already, or a change could not be detected."""
         parameter = parameter_in(module, name)
         assert parameter is not None
         is_usual = type(parameter) in PLAIN_TYPES and parameter.dtype in FLOATS and is_backed(parameter)
@@ -128,6 +128,7 @@ def stamp_of(parameter: Tensor) -> tuple[int, int, int]:
 
 
 def sounds_fixed(*names: str) -> bool:
+    """Return whether one of the names suggests a network that is not meant to train, such as `teacher`."""
     return any(map(_FIXED.search, names))
 
 
@@ -135,7 +136,7 @@ def _can_tell(parameter: Tensor, item: Unmoved) -> bool:
     """Return whether a parameter's values can show that it was never trained."""
     if (id(parameter), parameter.device, parameter.dtype) != (item.stamp[2], item.sums.device, item.sums.dtype):
         return False
-    # An alias is most likely an update by hand, which is not worth a wait, and which half precision may round away.
+    # An alias most likely means an update by hand. That is not worth a device sync, and half precision may hide it.
     shows_updates = parameter.device.type == "cpu" and parameter.element_size() > 2
     return is_backed(parameter) and (shows_updates or not item.has_alias)
 

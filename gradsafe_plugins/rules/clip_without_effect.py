@@ -9,8 +9,8 @@ from gradsafe_plugins.loop.events import Clip, OptimizerInfo
 from gradsafe_plugins.rules.orders import MOVED, position_of
 from gradsafe_plugins.rules.rule import Fault, Faults, Order, Rule, RunState, Step
 
-_ONLY_MEASURES = 1e4  # programs pass a huge limit, as they pass an infinite one, to get the norm
-# Each of these is a cause, its advice, and the note for the corrected order.
+_ONLY_MEASURES = 1e4  # a limit this large means that the program calls the clip only to get the norm
+# Each tuple holds a cause, its advice, and the note for the corrected order.
 _MISPLACED = "runs when there is no new gradient", "clip after the backward and before `{stepped}.step()`", MOVED
 _USED_UP = (
     "gets an iterator that is used up",
@@ -63,8 +63,8 @@ def _diagnose(clip: Clip, optimizer: OptimizerInfo, is_after_backward: bool) -> 
         return _MISPLACED
     if is_after_backward and not clip.is_trainable and any(id(parameter.grad) in clip.covers for parameter in fresh):
         return _GRADIENTS
-    if clip.owners:  # if these optimizers have clips of their own, this line was copied from one
+    if clip.owners:  # if those other optimizers are clipped too, this line was probably copied from their clip
         is_others = all(owner is not optimizer and owner.clips for owner in clip.owners)
-    else:  # a target network has the same shapes, whereas any other part may join the optimizer later
+    else:  # a target network has the same shapes; any other parameters may yet be added to the optimizer
         is_others = clip.shapes == sorted_shapes(gradient.parameter for gradient in optimizer.gradients)
     return _OTHERS if is_after_backward and clip.is_trainable and is_others else None

@@ -79,6 +79,6 @@ def leading_to(sources: Iterable[Tensor]) -> Callable[[Tensor], bool]:
 
 
 def other_lines(places: Sequence[Place | None]) -> list[Read]:
-    """Return the lines after the first as `Fault.victims`, so that a finding shows them below its culprit."""
+    """Return the lines after the first as `Fault.victims`, so that a finding shows them below its main line."""
     others = {line_of(place): place for place in places if place and line_of(place) != line_of(places[0])}
     return [Read(place, 0, "") for place in list(others.values())[:_MAX_OTHERS]]

@@ -15,7 +15,7 @@ from gradsafe_plugins.source.statements import statement_at
 
 _MESSAGE = "this line threw away the gradient that {stepped} had accumulated from earlier micro-batches"
 _ADVICE = "call `zero_grad()` right after `{stepped}.step()`, not before each backward"
-_MIN_LOST = 3  # backwards, over steps that each lose equally many; a program may skip a bad batch now and then
+_MIN_LOST = 3  # this many backwards must be lost, equally many at each step, since a program may skip a bad batch
 _MAX_SITES = 8  # each call site costs a search of the heap
 _discarded, _history = attrgetter("discarded"), attrgetter("discarded", "contributions")
 
@@ -24,9 +24,9 @@ class GradientDiscarded(Rule):
     """This rule reports a declared accumulation at once. Otherwise, it waits for several steps that lose gradient."""
 
     def setup(self) -> None:
-        self._may_be_used: dict[object, bool] = {}  # by call site: the program may read the gradient that it loses
+        self._may_be_used: dict[object, bool] = {}  # by call site: whether the program may read the gradient itself
         self._weight_versions: WeakKeyDictionary[Backward, int] = WeakKeyDictionary()
-        # For each optimizer, this counts the backwards that its last step lost, and the steps in a row that did.
+        # For each optimizer: how many backwards its last step lost, and how many steps in a row have lost that many.
         self._streaks: WeakKeyDictionary[OptimizerInfo, tuple[int, int]] = WeakKeyDictionary()
 
     def after_backward(self, backward: Backward, now: RunState) -> None:
@@ -53,6 +53,7 @@ class GradientDiscarded(Rule):
             yield Fault(self, place, _MESSAGE, _ADVICE, {"stepped": optimizer}, backward=first, since=first.serial)
 
     def _lost_repeatedly(self, optimizer: OptimizerInfo) -> list[Backward]:
+        """Return the cleared backwards if each step loses as many, and nothing suggests that this is deliberate."""
         lost = _lost(optimizer)
         is_used = any(backward.applied or self._may_be_used.get(backward.identity, True) for backward in lost)
         have_moved = len(set(map(self._weight_versions.get, (*lost, *optimizer.fresh_backwards()))) - {None}) > 1
@@ -70,7 +71,7 @@ class GradientDiscarded(Rule):
 
 
 def _lost(optimizer: OptimizerInfo) -> list[Backward]:
-    """Return the cleared backwards of the loss that is applied, oldest first. It is right to clear another loss's."""
+    """Return the cleared backwards of the loss that is applied, oldest first. Clearing another loss is no fault."""
     lost: set[Backward] = set()
     for discarded, contributions in set(map(_history, filter(_discarded, optimizer.gradients))):
         applied = {backward.identity for backward in optimizer.fresh(contributions) if backward.place is not None}

@@ -28,14 +28,14 @@ _BEYOND = (
 
 
 class _PossibleLeak(NamedTuple):
-    """`leaked_into` has applied two backwards. That is a leak if `meant_for` applies only the first."""
+    """`leaked_into` has applied the backwards `leaking` and `other`. It is a leak if `meant_for` skips `other`."""
 
     leaking: Backward
     other: Backward
     leaked_into: OptimizerInfo
     meant_for: OptimizerInfo
     texts: tuple[str, str]
-    is_sure: bool = False  # the rule need not wait to see what `meant_for` does with the second
+    is_sure: bool = False  # the rule need not wait to see whether `meant_for` applies `other`
 
 
 class GradientLeak(Rule):
@@ -81,8 +81,8 @@ class GradientLeak(Rule):
             for critic in route.passed_before.get(info, ()):
                 if others_route is None or critic in other.applied:
                     continue
-                # A critic's losses for real and for fake data may be two backwards. The second then seemed to leak
-                # into the critic, until `other` turned out to be this optimizer's own loss.
+                # A critic's losses for real and for fake data may be two backwards. This one then seemed to leak into
+                # the critic. Withdraw that suspicion if `other` turns out to be this optimizer's own loss.
                 into_critic = (it for it in self._undecided if (it.leaking, it.leaked_into) == (leaking, critic))
                 mistaken = [it for it in into_critic if info not in it.other.receivers]
                 if others_route.is_judged_by(critic, route, bool(mistaken)):
@@ -105,7 +105,7 @@ class GradientLeak(Rule):
 
 
 def _will_apply(optimizer: OptimizerInfo, backward: Backward, step: Step) -> bool:
-    """Return whether another optimizer than that of this step has got the backward's gradient, and not yet stepped."""
+    """Return whether the optimizer has this backward's gradient and has yet to step, and `step` is not its own."""
     return optimizer is not step.optimizer and optimizer in backward.receivers and optimizer.used_at < backward.serial
 
 

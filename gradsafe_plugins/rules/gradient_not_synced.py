@@ -14,9 +14,9 @@ from gradsafe_plugins.source.places import frames_of, line_of
 
 _MESSAGE = "{stepped}.step() applies gradient that was never averaged across the ranks, so each trains its own model: "
 _HINT = "the ranks drift apart unless their weights are averaged later: {stepped} steps on this rank's own gradient"
-_CHECK_EVERY = 7  # iterations, once the full checks have ended
-_MAX_SILENCE = 2  # iterations in which a working reducer may get no gradient
-_MAX_DRIFT = 200  # iterations; after so many, the program is not about to average what the reducer lacks
+_CHECK_EVERY = 7  # after the window, one iteration in this many is checked
+_MAX_SILENCE = 2  # a working reducer may go this many iterations without gradient
+_MAX_DRIFT = 200  # after this many iterations, the program is not going to average the parameters that DDP lacks
 _WRAP_AGAIN = "delete the DDP object and wrap the model again after the change"
 # Each cause has its text and its advice.
 _TEXTS = {
@@ -57,16 +57,16 @@ _TEXTS = {
 
 @dataclass
 class _Case:
-    """A case stands for the steps whose gradient one line has kept from being averaged."""
+    """A case stands for all the steps whose gradient went unaveraged because of one line."""
 
     replica: Replica
     cause: Cause
-    fault: Fault  # for the first of these steps
+    fault: Fault  # the fault of the first of these steps
     is_proven: bool = False  # a later step did the same, and no collective in between could have averaged its gradient
 
 
 class GradientNotSynced(Rule):
-    """This rule decides at exit, since local SGD looks the same until it averages the weights.
+    """This rule decides at exit, since local SGD looks like this fault until it averages the weights.
 
     A step that mixes averaged with unaveraged gradient is no local SGD, and is reported as soon as it is proven.
     """
@@ -85,13 +85,13 @@ class GradientNotSynced(Rule):
         gradients = (gradient for optimizer in backward.receivers for gradient in optimizer.gradients)
         received = {id(gradient.parameter) for gradient in gradients if backward in gradient.contributions[-1:]}
         replicas = [replica for replica in list(self.replicas.known.values()) if replica.parameters & received]
-        reduced: set[int] = set()  # a parameter may be in two DDP models, of which one is enough
+        reduced: set[int] = set()  # a parameter may be in two DDP models, and one reduction is enough
         for replica in replicas:
             if replica.reduces(received):
                 reduced |= replica.parameters
                 replica.served.add(backward.identity)
         for key in reduced:
-            self._lapses.pop(key, None)  # a reduction takes in what earlier backwards have accumulated
+            self._lapses.pop(key, None)  # a reduction also averages what earlier backwards have accumulated
             self._reduced_at[key] = backward.serial
         for replica in replicas:
             unreduced = (replica.parameters & received) - reduced
@@ -115,14 +115,14 @@ class GradientNotSynced(Rule):
         return [fault for replica, what in applied.items() for fault in self._decide(step, replica, *what)]
 
     def _unknown_to_ddp(self, step: Step) -> Iterator[tuple[Replica, tuple[Unreduced, list[Gradient]]]]:
-        """Find the stepped parameters that no working reducer has, whatever the forward was."""
+        """Yield the stepped parameters that no working reducer has. Their gradient is unaveraged after any forward."""
         replicas = list(self.replicas.known.values())
         keys = {id(gradient.parameter) for gradient in step.optimizer.gradients}
         for replica in replicas:
             replica.poll_reducer(step.iteration)
             if step.iteration - replica.reduced_in <= _MAX_SILENCE:
                 keys -= replica.parameters
-        # Gradient that was assigned by hand may have been averaged on its way.
+        # Gradient that was assigned by hand is left out, since the program may have averaged it.
         fresh = {key: self.gradients.by_parameter[key].fresh_for(step.optimizer) for key in keys}
         latest = {key: backwards[-1] for key, backwards in fresh.items() if backwards and backwards[-1].place}
         for replica in replicas if latest and step.optimizer.sharding is None else ():

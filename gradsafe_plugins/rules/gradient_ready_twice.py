@@ -49,7 +49,7 @@ _UNKNOWN = (
 
 
 class GradientReadyTwice(Rule):
-    """This rule reads the graph of the failed backward, but reports only later, so as not to replace DDP's error."""
+    """This rule reads the graph of the failed backward, but reports only at exit, so that DDP's error is kept."""
 
     _fault: Fault | None = None
 
@@ -113,7 +113,7 @@ class GradientReadyTwice(Rule):
         return sure[0] if sure else places[0] if len(set(map(line_of, places))) == 1 else None
 
     def _line_of_use(self, users: list[Node], nodes: list[Node]) -> Place | None:
-        """Return the line of one of these nodes. A view of the weight saves nothing and has none, so try its users."""
+        """Return the line of one of these nodes. A view of a weight saves nothing and has no line, so try its users."""
         while users and self.loop.origins.can_compare:
             if read := next(filter(None, map(self.loop.origins.read_at, users)), None):
                 return read.place

@@ -22,8 +22,8 @@ class _Fix(NamedTuple):
     """A fix is the advice, with the change that it makes to the order of events."""
 
     advice: str
-    note: str = ""  # without one, no corrected order is shown
-    role: str = "culprit"  # the note goes to the backward that freed the graph, or with "needed" to the later one
+    note: str = ""  # the note in the corrected order; if it is empty, no such order is shown
+    role: str = "culprit"  # who gets the note: "culprit" is the backward that freed the graph, "needed" the later
 
 
 _ADD = "add the losses and call `backward()` once"
@@ -73,7 +73,7 @@ _EITHER = _Fix(
 class GraphFreed(Rule):
     """This rule runs once PyTorch has raised "Trying to backward through the graph a second time"."""
 
-    _fix = _SUM  # for the latest fault, which stops the run
+    _fix = _SUM  # the fix for the latest fault, which is also the last, since it stops the run
 
     def after_backward(self, backward: Backward, now: RunState) -> Faults:
         old = self.loop.origins.old_graph(backward) if FREED_ERROR in backward.failure else None
@@ -102,7 +102,7 @@ class GraphFreed(Rule):
         return self._fix_for_two_losses(old, freed_by, backward) if old.entrances else _EITHER
 
     def _fix_for_two_losses(self, old: OldGraph, freed_by: Backward, backward: Backward) -> _Fix:
-        """Choose by the optimizer that each loss is for, since a sum would give each loss to the other's too."""
+        """Choose a fix by the optimizer that each loss is for, since a summed loss would train both optimizers."""
         trainers = self.loop.origins.trainers
         shared = trainers([read.node for read in old.entrances])
         first, later = set(freed_by.receivers) - shared, trainers(roots_of(backward.outputs)) - shared

@@ -37,11 +37,11 @@ def _is_leaf(tensor: Tensor) -> bool:
 class _Kind(NamedTuple):
     """This describes one kind of tensor that autograd refuses to write to."""
 
-    pattern: str  # matches PyTorch's error
-    made_by: str  # matches the names in a line that makes such a tensor
+    pattern: str  # a regular expression for PyTorch's error
+    made_by: str  # a regular expression for the names in a line that makes such a tensor
     description: str
     advice: str
-    fits: Callable[[Tensor], bool] = _is_view
+    fits: Callable[[Tensor], bool] = _is_view  # tells whether a tensor is of this kind
 
 
 _HOOK = _Kind(
@@ -143,7 +143,7 @@ def _backward_hooks(running: list[nn.Module]) -> list[tuple[nn.Module, Any]]:
 
 
 def _modules_that_make_leaves(tensor: Tensor | None, origin: Place | None) -> list[nn.Module]:
-    """Return the modules with a forward hook that calls `requires_grad_`, unless the leaf has a plainer origin."""
+    """Return the modules with a forward hook that calls `requires_grad_`, unless something else explains the leaf."""
     line = line_of(origin)
     if tensor is None or isinstance(tensor, nn.Parameter) or (line and re.search(_LEAF.made_by, source_of(*line))):
         return []

@@ -81,7 +81,7 @@ class LossWithoutGraph(Rule):
         self._latest, self._grad_was_off = backward, not torch.is_grad_enabled() or torch.is_inference_mode_enabled()
 
     def before_step(self, step: Step, now: RunState) -> Faults:
-        """Warn only at the step, since a backward for an input or a pipeline stage precedes one for the weights."""
+        """Warn only at the step, since a backward that reaches no weight may be for an input or a pipeline stage."""
         optimizer, backward = step.optimizer, self._latest
         if optimizer.got_gradient or backward is None or backward.receivers or not backward.accumulates:
             return ()
@@ -117,7 +117,7 @@ class LossWithoutGraph(Rule):
         inputs: Sequence[Tensor] = (),
         is_zero: bool = False,
     ) -> Fault:
-        """Look for a cut between the loss and what the backward is for: its inputs, or the optimizer's parameters."""
+        """Look for a cut between the loss and the backward's targets: its `inputs`, or the optimizer's parameters."""
         fact = "the backward reached no parameter of {stepped}" if info else "the loss has no graph"
         scopes = Scope.of_frames(frames)
         if info is None and not inputs and (following := optimizer_that_follows(scopes)):

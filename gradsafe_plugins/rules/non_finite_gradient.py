@@ -30,12 +30,12 @@ _OPTIMIZERS_FAULT = (
 
 
 class _Reading(NamedTuple):
-    """A reading describes an optimizer's weights before one of its steps."""
+    """A reading records which of an optimizer's weights and gradients were finite before one of its steps."""
 
     step: weakref.ref[Step]
     iteration: int
     finite: set[int]  # the ids of the weights that were finite
-    bad_gradients: set[int]  # the ids of the weights whose gradient was not
+    bad_gradients: set[int]  # the ids of the weights whose gradient was not finite
 
 
 class NonFiniteGradient(Rule):
@@ -43,10 +43,10 @@ class NonFiniteGradient(Rule):
 
     def setup(self) -> None:
         self._last_backward: Backward | None = None
-        self._source: Place | None = None  # the forward line of that backward's first non-finite gradient
+        self._source: Place | None = None  # the forward line behind the last backward's first non-finite gradient
         self._readings: dict[OptimizerInfo, _Reading] = {}
         self._freed: dict[OptimizerInfo, tuple[list[int], Numbers]] = {}  # the last weights of freed optimizers
-        self._has_ruined_weights = False  # every gradient may then be NaN, and none shows the cause
+        self._has_ruined_weights = False  # if so, every gradient may be NaN, and none shows the cause
         self.gradients.before_release = self._before_optimizer_is_freed
 
     def after_backward(self, backward: Backward, now: RunState) -> Faults:
@@ -81,14 +81,14 @@ class NonFiniteGradient(Rule):
         return self._check_all() if now.reads_values else ()
 
     def at_error(self, error: BaseException) -> Faults:
-        """Check too, since programs often give up on a NaN loss. But a device may be broken, or in a collective."""
+        """Check the weights, since programs often give up on a NaN loss. Skip it if a device or a rank might hang."""
         if default_group() is None and not isinstance(error, KeyboardInterrupt):
             with suppress(RuntimeError):
                 return self._check_all()
         return ()
 
     def _before_optimizer_is_freed(self, info: OptimizerInfo) -> None:
-        """Measure the weights of a model that `main()` frees early. This may run at any time, so it must not wait."""
+        """Measure the weights of an optimizer that is being freed. This may run at any time, so it must not sync."""
         if info in self._readings and self.gradients.tracking:
             weights = [gradient.parameter for gradient in info.gradients]
             with suppress(RuntimeError):

@@ -19,8 +19,8 @@ _MAX_ACCUMULATION = 256  # with no `zero_grad` and no other step, fewer backward
 class _Waiting:
     """This describes an optimizer that has had gradient, but no step."""
 
-    last: Backward
-    versions: list[int]  # of its parameters, at its first backward
+    last: Backward  # the latest backward that gave it gradient
+    versions: list[int]  # the versions of its parameters at its first backward
     backwards: int = 0
     was_cleared: bool = False
 

@@ -16,7 +16,7 @@ MOVED = "moved here"
 class EventEntry(TimelineEntry):
     """This entry stands for an event that really happened, unlike one that a rule has added to the order."""
 
-    place: Place = NOWHERE  # the `place` object of that step or backward, so `is` identifies the event
+    place: Place = NOWHERE  # the event's own `place` object, so that `is` identifies the event
     named: dict[OptimizerInfo, str] = field(default_factory=dict)  # its optimizers' names, the most involved first
 
 

@@ -6,7 +6,7 @@ from gradsafe_plugins.loop.events import Backward, Read, Write
 from gradsafe_plugins.rules.rule import Fault
 
 _CANNOT_REPAIR = "; it cannot be repaired: "
-# This is the advice where the weights move between two backwards that both train them.
+# This is the advice if the weights change between two backwards that both train them.
 SAM_ADVICE = (
     "run the forward again after this {0}, if that loss is meant to see the moved weights, as in sharpness-aware "
     "training (SAM). gradsafe's repair, like a clone, takes the gradient at the old weights, which turns SAM into "

@@ -15,7 +15,7 @@ from gradsafe_plugins.rules.rule import Backward, Faults, Rule, RunState, Step
 from gradsafe_plugins.rules.untrained_parameters import MAX_SEARCHES, Case, still_untrained
 from gradsafe_plugins.source.module_tree import ModuleTree
 
-_WALK_AT = (1, 16)  # these backwards of each call site have their graph walked
+_WALK_AT = (1, 16)  # the graphs of each call site's 1st and 16th backward are walked
 _MAX_SITES = 64
 _FACT = "gets gradient, is in no optimizer and never changes"
 _IF_FIXED = ". If it is meant to stay fixed, `requires_grad_(False)` says so and saves computing its gradient"
@@ -31,7 +31,7 @@ class ParameterNotOptimized(Rule):
 
     def setup(self) -> None:
         self._backwards: Counter[object] = Counter()  # by call site
-        self._noticed: dict[object, set[object]] = {}  # by call site: the stamps of such parameters in its last graph
+        self._noticed: dict[object, set[object]] = {}  # by call site: `stamp_of` each unoptimized parameter
         self._settled: set[int] = set()  # the ids of the parameters that were optimized once, or have been looked up
         self._searches = 0
         self._cases: list[Case] = []
@@ -40,7 +40,7 @@ class ParameterNotOptimized(Rule):
         if step.optimizer.last_step is None:
             self._settled.update(map(id, step.optimizer.parameters()))
         if self._cases and step.optimizer.has_assigned_gradient():
-            # Gradient that is assigned by hand may come from such a parameter, as a meta-model gets its clone's.
+            # Gradient that is assigned by hand may come from such a parameter, as when a meta-model takes its clone's.
             self._cases = [case for case in self._cases if case.optimizer is step.optimizer]
 
     def after_backward(self, backward: Backward, now: RunState) -> None:

@@ -22,7 +22,7 @@ from gradsafe_plugins.source import statements
 from gradsafe_plugins.source.module_tree import ModuleTree
 from gradsafe_plugins.source.places import Place, first_line_of, line_of, module_of
 
-_SEARCH_AT = (2, 16)  # these fully checked steps of each optimizer search for the cause
+_SEARCH_AT = (2, 16)  # the cause is searched for at each optimizer's 2nd and 16th fully checked step
 _FACT = "runs and is optimized, but never gets gradient"
 _IF_FIXED = ". If it is meant to stay fixed, leave it out of {stepped}"
 # Each of these is a cause and its advice.
@@ -73,7 +73,7 @@ class ParameterWithoutGradient(Rule):
                 self._note_functions(backward, set().union(*due))
 
     def _note_functions(self, backward: Backward, waiting: set[int]) -> None:
-        """Note the Function nearest to each of these parameters. Only that can pass None on, as others get zeros."""
+        """Note the custom Function nearest to each of these parameters, since a None from any other becomes zeros."""
         seen: set[Node] = set()
         for node in walk(roots_of(backward.outputs)):
             if isinstance(node, FUNCTION_NODE):
@@ -145,7 +145,7 @@ def _in_modules_that_saved(places: list[Place], waiting: set[int]) -> Iterator[_
 
 
 def _read_as_numbers(forwards: set[CodeType], waiting: set[int], tree: ModuleTree) -> Iterator[_Evidence]:
-    """Find the parameters that one of these forwards, which have run, reads as in `x / self.temperature.item()`."""
+    """Yield the parameters that these forwards read only as numbers, as in `x / self.temperature.item()`."""
     for key in sorted(waiting & tree.owners.keys()):
         module, name = tree.owners[key]
         code = getattr(inspect.unwrap(inspect.getattr_static(type(module), "forward")), "__code__", None)

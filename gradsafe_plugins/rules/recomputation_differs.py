@@ -16,7 +16,7 @@ class RecomputationDiffers(Rule):
     """This rule reports the write that made a recomputation differ, or the checkpoint if no write was seen."""
 
     def after_backward(self, backward: Backward, now: RunState) -> Faults:
-        if not backward.differences or backward.has_lost_values:  # the finding for that write names the cause
+        if not backward.differences or backward.has_lost_values:  # an unrepaired write has its own finding
             return
         firsts = {line_of(it.first.write.place if it.first.write else it.checkpoint): it for it in backward.differences}
         reported = {read.culprit for read in backward.faulty_reads}

@@ -125,7 +125,7 @@ class _Forwards:
     def __init__(self, model: nn.Module, operations: Iterable[tuple[int, Place]], recent: list[Backward]) -> None:
         self._modules = dict(model.named_modules(remove_duplicate=False))
         inside = set(map(id, self._modules.values()))
-        earlier = (item for item in operations if not recent or item[0] <= recent[-1].serial)  # not a later forward's
+        earlier = (item for item in operations if not recent or item[0] <= recent[-1].serial)  # skip newer forwards
         own = sorted((item for item in earlier if id(module_of(item[1])) in inside), key=lambda item: -item[0])
         self._places = [place for _, place in own]  # the latest first
         since = [backward for backward in recent if own and backward.serial > own[0][0]]
@@ -159,7 +159,7 @@ class _Forwards:
 
 
 def _only_line(opnames: Collection[str], attribute: str, methods: Iterable[CodeType]) -> Place | None:
-    """Find the one line that uses this attribute of `self` in that way. One that assigns a constant does not count."""
+    """Return the only line that uses `self.<attribute>` with these opcodes, not counting assignments of a constant."""
     uses = [
         place_at(code, step.offset)
         for code, steps in ((code, instructions_of(code)) for code in methods)

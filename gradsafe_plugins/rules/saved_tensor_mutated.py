@@ -58,7 +58,7 @@ class SavedTensorMutated(Rule):
     """This rule only reports and advises: saved/tensors.py finds the write, and gives backward the old values."""
 
     def setup(self) -> None:
-        self._for_weights: dict[object, str] = {}  # by line, so that a repaired run walks the graph only once
+        self._for_weights: dict[object, str] = {}  # the advice for each line, so that its graph is walked only once
 
     def after_backward(self, backward: Backward, now: RunState) -> Faults:
         for write, reads in reads_by_line(backward, by_steps=False):
@@ -74,7 +74,7 @@ class SavedTensorMutated(Rule):
             yield with_reads(fault, reads)
 
     def _advice_for_weights(self, write: Write, reads: list[Read], backward: Backward) -> str:
-        """Return the advice for a target network's update or a SAM step, where a clone would be wrong, or nothing."""
+        """Return the advice for a target network's update or a SAM step, where a clone would be wrong, or else ""."""
         weights = _overwritten_weights(write, reads)
         if not weights or write.operation == "embedding_renorm_" or "clamp" in write.operation:
             return ""
@@ -88,7 +88,7 @@ class SavedTensorMutated(Rule):
             other
             for _, other in list(self.loop.origins.recent)
             if other.serial > last_step
-            and other.identity != backward.identity  # those would be the batches of an accumulation
+            and other.identity != backward.identity  # backwards from the same line are batches of an accumulation
             and not (other.accumulates and owners.isdisjoint(other.receivers))
         ]
         # A loss that also reaches other optimizers is meant for these weights if it replaces their gradient.

@@ -10,8 +10,8 @@ from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.orders import MOVED, position_of
 from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState, Step
 
-# A limit above this fraction of the scale may have been multiplied by it: by the value that the program read, or by
-# a constant equal to the initial one.
+# A clip's limit above this fraction of the scale may have been multiplied by the scale on purpose: by the value from
+# `get_scale`, or else by a constant that equals the initial scale.
 _FRACTION_IF_READ, _FRACTION_IF_UNREAD = 1e-4, 1 / 16
 _LARGEST_PLAIN_LIMIT = 101
 # Each of these is a message and its advice.
@@ -31,7 +31,7 @@ class ScaledGradientUsed(Rule):
     """This rule looks for an `unscale_` after a clip, and for a scaled loss whose step bypasses the scaler."""
 
     def setup(self) -> None:
-        self._scaled: WeakSet[Backward] = WeakSet()  # these were scaled by a factor that the program has not read
+        self._scaled: WeakSet[Backward] = WeakSet()  # the backwards scaled by a factor that the program has not read
 
     def after_backward(self, backward: Backward, now: RunState) -> None:
         scale = self.loop.scaling.scale_in(backward) if now.checks_order else None

@@ -24,9 +24,9 @@ _ADVICE = (
 class _StepInBlock(NamedTuple):
     """This describes an optimizer's last step, if that was inside an autocast block."""
 
-    sequence_number: int  # of the first node that was made after it
+    sequence_number: int  # the sequence number of the first node that was made after the step
     updated: set[int]  # the ids of the parameters
-    since: int  # the serial of its first backward
+    since: int  # the serial of the first backward that the step applied
 
 
 class StaleAutocastCache(Rule):

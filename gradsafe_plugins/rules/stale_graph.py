@@ -37,7 +37,7 @@ class StaleGraph(Rule):
         self._variables: WeakKeyDictionary[Backward, VariableNames] = WeakKeyDictionary()
 
     def after_backward(self, backward: Backward, now: RunState) -> Faults:
-        """Decide now if the run stops at this backward. Otherwise, wait for a step to show who applies the gradient."""
+        """Report now if the run stops at this backward. Otherwise wait, since a step shows who applies the gradient."""
         self._saw_stale_gradient |= bool(backward.stale)
         if FREED_ERROR in backward.failure:
             old = self.loop.origins.old_graph(backward)
@@ -45,7 +45,7 @@ class StaleGraph(Rule):
         if backward.stale and now.checks_order:
             self._variables[backward] = self.loop.origins.variables_keeping(backward)
         is_lost = any(read.stop_reason for read in backward.reads)
-        if is_lost and not backward.reasons_to_stop:  # it could not finish
+        if is_lost and not backward.reasons_to_stop:  # the backward raised before it could finish
             return self._after_failed_repair(backward)
         stops_now = is_lost or now.on_violation == "raise" or now.anomaly_on
         if stops_now and backward.receivers and _is_stale_for_all(backward):
@@ -64,13 +64,13 @@ class StaleGraph(Rule):
 
     def corrected_order(self, fault: Fault, order: Order, names: dict[str, str]) -> Order:
         culprit, made, backward = position_of("culprit", order), position_of("saved", order), fault.backward
-        # If it is meant for an optimizer that has not stepped, a new forward would only turn it into a leak.
+        # If the backward is for an optimizer that has not stepped, a new forward would only turn it into a leak.
         if culprit is None or backward is None or (backward.stale and not _is_stale_for_all(backward)):
             return []
         if fault.order_note == _MADE_ONCE and made is not None:
             order[made].note = fault.order_note
             return order
-        # The state goes into the first forward since the last backward.
+        # The note about detaching goes on the first forward since the last backward or step.
         start = max((at + 1 for at in range(culprit) if order[at].kind in ("backward", "step")), default=0)
         forward = next((entry for entry in order[start:culprit] if entry.kind == "forward"), None)
         if forward is None:

@@ -40,8 +40,8 @@ class _Facts(NamedTuple):
     """The corrected order needs these facts about a backward that came after steps, when its graph is already gone."""
 
     steps: list[Step]  # oldest first
-    can_move: bool  # nothing that the order of events leaves out depends on where the steps are
-    has_new_forward: bool  # a part of its graph is younger than the steps, so a forward in between is its own
+    can_move: bool  # the steps can be moved: nothing that the timeline leaves out depends on their position
+    has_new_forward: bool  # part of its graph is newer than the steps, so a forward in between belongs to it
     shares_graph: bool  # a backward since then has retained a graph, which may be a part of this one
     has_checkpoint: bool
 
@@ -96,7 +96,7 @@ class StepBeforeBackward(Rule):
             if early > at:
                 continue
             if not has_new_forward and any(it.kind == "forward" for it in order[early:at]):
-                return []  # it is another loss's, and may be meant to see the new weights
+                return []  # that forward is another loss's, and may be meant to see the new weights
             users = {info: name for info, name in reader.named.items() if info not in stale and _keeps(info, backward)}
             kept = [name for name in reader.optimizers if name in users.values()]
             if reader.optimizers and not kept:
@@ -119,6 +119,7 @@ def _was_cleared_unseen(info: OptimizerInfo) -> bool:
 
 
 def _keeps(info: OptimizerInfo, backward: Backward) -> bool:
+    """Return whether the optimizer has applied this backward's gradient, or still holds it."""
     return info in backward.applied or any(backward in mix for mix in info.distinct_contributions())
 
 

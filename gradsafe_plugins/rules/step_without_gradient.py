@@ -10,8 +10,8 @@ from gradsafe_plugins.report.model import TimelineEntry
 from gradsafe_plugins.rules.orders import MOVED, position_of
 from gradsafe_plugins.rules.rule import Backward, Fault, Faults, Order, Rule, RunState, Step
 
-_MIN_CLEARED_STEPS = 4  # in a row, before a line that has applied gradient is reported
-_DUMMY_ITERATIONS = 4  # at the start of a run, in which the loss may be a dummy
+_MIN_CLEARED_STEPS = 4  # a line that has applied gradient before is reported after this many cleared steps in a row
+_DUMMY_ITERATIONS = 4  # in this many iterations at the start of a run, the loss may be a dummy
 _MAX_WAITING = 64
 _NOTHING_NEW = "{stepped}.step() has no new gradient"
 _KEEP_ORDER = (
@@ -31,7 +31,7 @@ _SWAP_LATER = "replace parameters after the step, and in the model as well as in
 
 @dataclass
 class _Waiting:
-    """These are the steps of an optimizer that has had no gradient so far, perhaps until a warm-up ends."""
+    """This holds the first and last step of an optimizer that has had no gradient yet, perhaps during a warm-up."""
 
     first: Step
     last: Step
@@ -45,7 +45,7 @@ class StepWithoutGradient(Rule):
         # For each optimizer and line that has applied gradient, this counts the steps in a row that found it cleared.
         self._cleared: dict[object, int] = {}
         self._waiting: dict[int, _Waiting] = {}  # by id of the first parameter, which a later optimizer may take over
-        self._last_backward = 0  # the serial of the last one that added to `.grad`
+        self._last_backward = 0  # the serial of the last backward that added to `.grad`
         self._has_trained = False
 
     def after_backward(self, backward: Backward, now: RunState) -> None:
@@ -124,7 +124,7 @@ class StepWithoutGradient(Rule):
                 yield Fault(self, step.place, *texts, roles, origin=info.created, iteration=began, hint=_HINT)
 
     def corrected_order(self, fault: Fault, order: Order, names: dict[str, str]) -> Order:
-        """Move `zero_grad` before the backwards, or add a missing backward. No order helps if it misses the weights."""
+        """Move `zero_grad` before the backwards, or add a missing backward. Return [] if neither would help."""
         name, step = names["stepped"], position_of("culprit", order)
         if step is None:
             return []
@@ -164,10 +164,11 @@ def _may_do_without(step: Step) -> bool:
 
 
 def _is_fresh_by_hand(gradient: Gradient, step: Step) -> bool:
+    """Return whether `.grad` holds new values that came from no backward."""
     grad = gradient.parameter.grad
     if grad is None:
         return False
     if gradient.fresh_for(step.optimizer) and not gradient.discarded:
         return True
-    # Zeros assigned over a backward's gradient are a clear; values in a cleared tensor came by a way that is not seen.
+    # Zeros assigned over a backward's gradient are a clear. Other values in a cleared tensor were written unseen.
     return (not gradient.contributions or bool(gradient.fresh_for(step.optimizer))) and not is_all_zero(grad)

@@ -23,7 +23,7 @@ from gradsafe_plugins.source.places import Place, is_user_frame, passed_by
 from gradsafe_plugins.source.scopes import Scope
 
 T = TypeVar("T")
-_MAX_ITEMS = 64  # that are searched in a list, a tuple or a dict
+_MAX_ITEMS = 64  # how many items of a list, a tuple or a dict are searched
 
 
 @dataclass
@@ -65,7 +65,7 @@ class TorchError:
         return [item for item in (given if isinstance(given, (list, tuple)) else [given]) if isinstance(item, Tensor)]
 
     def find_tensor(self, fits: Callable[[Tensor], bool], made_by: str) -> tuple[str, Tensor | None, Place | None]:
-        """Return the failing line's first tensor that fits, between its quoted name and the line that assigned it.
+        """Return the quoted name of the failing line's first tensor that `fits`, the tensor, and the line that made it.
 
         `made_by` is a pattern for the names in a line that makes such a tensor. An argument is followed to the caller.
         """

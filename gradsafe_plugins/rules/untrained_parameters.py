@@ -15,8 +15,8 @@ from gradsafe_plugins.rules.rule import Fault, Faults, Rule, listed
 from gradsafe_plugins.source.module_tree import ModuleTree
 from gradsafe_plugins.source.places import Place, line_of
 
-MAX_SEARCHES = 4  # of the heap, by each rule
-_MIN_STEPS = 3  # in which a parameter could have changed
+MAX_SEARCHES = 4  # how often each rule may search the heap
+_MIN_STEPS = 3  # a parameter is reported only if it has not changed for this many steps
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Case:
     place: Place | None
     cause: str
     advice: str
-    iteration: int  # in which they were found
+    iteration: int  # the iteration in which they were found
     origin: Place | None = None
     groups: dict[str, list[Unmoved]] = field(default_factory=dict)  # by the name of their module
 

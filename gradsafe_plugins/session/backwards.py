@@ -26,8 +26,9 @@ from gradsafe_plugins.session.proof import Proof
 from gradsafe_plugins.session.steps import Steps
 from gradsafe_plugins.source.places import NOWHERE, Place, call_site, line_of, where
 
+# After the window, `_survey` first runs after this many backwards, and for at most this many more in a row.
 _FIRST_SURVEY, _SURVEYED_IN_A_ROW = 28, 4
-_OWN_FRAMES = 2  # of gradsafe, between the program and `run`
+_OWN_FRAMES = 2  # how many of gradsafe's frames lie between the program and `run`
 _CAPTURED = "a backward was captured in a CUDA graph, whose replays gradsafe cannot see"
 _COMPILED_AUTOGRAD = "compiled autograd is on, so only PyTorch's own check for overwritten tensors applied"
 _TOO_LONG = "the graph is too large to check whether an optimizer would apply a gradient from before its last step"
@@ -42,8 +43,8 @@ class Backwards:
         self._loop, self._running, self._gradients = controller.loop, controller.loop.running, controller.loop.gradients
         self._tracker, self._saves = controller.tracker, controller.tracker.saves
         self.proof = Proof(controller)
-        self._saves_before = 0  # their count at the last backward
-        self._survey_at = _FIRST_SURVEY  # a count of backwards
+        self._saves_before = 0  # how many tensors had been saved when the last backward began
+        self._survey_at = _FIRST_SURVEY  # the next survey comes once this many backwards have run
 
     def run(self, call: EngineCall) -> Any:
         if not hooks_are_allowed() or is_compiling():
@@ -130,7 +131,8 @@ class Backwards:
         with our_code(), self._controller.lock:
             wants_more = self._controller.phase in (Phase.IDLE, Phase.PATCHED) and self._policy.survey(backward)
             if not wants_more or self._gradients.backwards > self._survey_at + _SURVEYED_IN_A_ROW:
-                self._survey_at = 2 * self._survey_at + self._survey_at.bit_length()  # a loop's backwards take turns
+                # Plain doubling could always land on the same one of a loop's several backwards.
+                self._survey_at = 2 * self._survey_at + self._survey_at.bit_length()
 
     def _launch(self, call: EngineCall, backward: Backward | None = None) -> Any:
         """Run the engine under our hooks. `backward` is None for a call inside another backward."""
@@ -149,10 +151,8 @@ class Backwards:
         return HOOK_STACK.launch(run, call.creates_graph)
 
     def _run_engine(self, call: EngineCall) -> Any:
-        # Before 2.0 torch cannot say which node is running, and no release says which one made a NaN.
-        is_summed = self._controller.plan.checksums and not (
-            call.inputs and call.creates_graph
-        )  # such a graph may grow
+        # Hooks on the nodes say which one is running, which torch 1 cannot, and which one made a NaN.
+        is_summed = self._controller.plan.checksums and not (call.inputs and call.creates_graph)  # such graphs grow
         needs_nodes = engine.current_node is None and (self._saves.damaged.references or is_summed)
         if not (needs_nodes or self._seeks_nan()):
             return call.run()
@@ -164,7 +164,7 @@ class Backwards:
             return call.run()
 
     def _seeks_nan(self) -> bool:
-        """Return whether each node's output is checked. That begins before anomaly mode: a NaN may not recur."""
+        """Return whether each node's output is checked for NaN. That precedes anomaly mode: a NaN may not recur."""
         plan, is_asked = self._controller.plan, self._reporter.settings.on_violation == "anomaly"
         return plan.anomaly or (is_asked and plan.hooks and plan.phase is Phase.WATCHING)
 
@@ -178,6 +178,7 @@ class Backwards:
             backward.non_finite_source = source
 
     def _end(self, backward: Backward, call: EngineCall) -> None:
+        """Finish a backward that has succeeded: record its repairs and gradients, and have the rules check it."""
         controller, gradients = self._controller, self._gradients
         if controller.phase is Phase.OFF:
             return
@@ -201,7 +202,7 @@ class Backwards:
 
     def _close(self, backward: Backward, has_failed: bool = False) -> None:
         """Compare the checksums and decide on the repairs, once the engine has returned."""
-        # After the window, only a repair is worth a wait for the device.
+        # After the window, checksums are compared only for a repair, since that syncs with the device.
         compares = backward.comparisons and (self._controller.plan.checksums or backward.faulty_reads)
         if backward.final_checks or compares:
             self._saves.checksums.judge(backward, has_failed)
@@ -236,7 +237,7 @@ class Backwards:
             self._controller.note_repairs(repaired)
 
     def _explain(self, text: str, backward: Backward) -> None:
-        """Raise a better error in place of one that we know more about, which is PyTorch's or ours in its words."""
+        """Have the rules check a backward that raised `text`. They may raise a GradSafeError that explains it."""
         if self._controller.phase is Phase.OFF:
             return
         is_ours = any(read.stop_reason for read in backward.reads)
@@ -248,5 +249,5 @@ class Backwards:
         if FREED_ERROR in text:
             self._controller.find_kept_graphs()
         if not any(read.stop_reason for read in backward.reads):
-            backward.reads.clear()  # it is about to be run again, or the error is not ours
+            backward.reads.clear()  # the backward will be run again, or failed for an unrelated reason
         self._policy.after_backward(backward, self._controller.run_state())

@@ -30,7 +30,7 @@ _process = os.getpid()
 
 
 class CheckerHandle:
-    """A handle is one checker's part in the session. It lasts until `leave`, even if nobody keeps the checker."""
+    """A handle is one checker's share in the session. It lasts until `leave`, even if the checker has been freed."""
 
     def __init__(self, owner: object, settings: Settings, session: Session) -> None:
         self.owner = weakref.ref(owner)
@@ -45,6 +45,7 @@ class CheckerHandle:
         return self in _running
 
     def join(self) -> None:
+        """Start the session, or begin a new window in it if another checker has already started it."""
         try:
             with _interrupts_deferred(), _lock:
                 _running.append(self)
@@ -59,11 +60,12 @@ class CheckerHandle:
             raise
 
     def leave(self, error: BaseException | None) -> None:
+        """Stop this checker, and the session too if no other checker is running. `error` ended the run."""
         with _interrupts_deferred(), _lock:
             if not self.is_active:
                 return
             _running.remove(self)
-            if isinstance(error, KeyboardInterrupt):  # it may have cut short a block of ours that switched them off
+            if isinstance(error, KeyboardInterrupt):  # it may have come while we had `__torch_function__` switched off
                 self._restore_overrides()
             if _running:
                 _merge_settings()
@@ -75,12 +77,12 @@ class CheckerHandle:
 def prepare(
     owner: object, settings: Settings, resumed: Reporter | None = None, job: Job | None = None
 ) -> CheckerHandle | None:
-    """Return a handle that has yet to `join`, or None if checkers are refused."""
+    """Return a handle on which to call `join`, or None after `refuse_checkers`."""
     if _refused.is_set():
         return None
-    _abandon_in_child()  # a job's checker starts in another handler of the same fork
-    # A notebook cell that is run again drops its earlier checker, which nobody could stop any more.
-    # The traceback of a run that failed may still hold it.
+    _abandon_in_child()  # a job starts its checker from another at-fork handler, which may run before ours
+    # When a notebook cell runs again, stop the checker of its earlier run, which the user can no longer reach.
+    # That checker may still be alive, in the traceback of a failed run.
     for handle in _running[::-1]:
         if (handle.owner() is None or handle.cell_run != cell_run()) and handle.started_by == _starting_line():
             handle.leave(None)
@@ -92,7 +94,7 @@ def prepare(
     except ValueError as error:
         if job is None:
             raise
-        session.reporter.note_blind_spot(str(error))  # the command has read it, so this may be another machine
+        session.reporter.note_blind_spot(str(error))  # the command could read it, but perhaps on another machine
     if job is None:
         session.reporter.output.add_path(settings.report_path)
     else:

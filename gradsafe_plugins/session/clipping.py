@@ -44,7 +44,7 @@ class Clipping:
 
     def get_scale(self, scaler: Any, run: Callable[[], Any]) -> Any:
         value, caller = run(), sys._getframe(3)  # above the two frames of `wrap_scaler`
-        if is_user_frame(caller):  # not for a checkpoint of the scaler's state
+        if is_user_frame(caller):  # `GradScaler.state_dict` calls it too
             self._loop.scaling.note_read(scaler, value)
         return value
 
@@ -61,7 +61,7 @@ class Clipping:
         return self._run_inside(run)
 
     def _unscale(self, scaler: Any, optimizer: Any) -> list[OptimizerInfo]:
-        """Note an unscale by the parameters, since `optimizer` may be a wrapper or share them with another."""
+        """Record an unscale for all that own `optimizer`'s parameters, since it may be a wrapper or share them."""
         self._gradients.unwrap(optimizer)
         self._gradients.refresh()
         parameters = (item for group in getattr(optimizer, "param_groups", ()) for item in group["params"])
@@ -88,7 +88,7 @@ class Clipping:
         return result
 
     def _is_an_event(self) -> bool:
-        """Return whether a call counts: gradients are followed, and it is no part of a clip, a step or a backward."""
+        """Return whether to record this call: gradients are tracked, and it is not inside a clip, step or backward."""
         if not self._gradients.tracking:
             return False
         return not (self._thread.is_inside or self._steps.is_updating) and self._loop.running.current() is None

@@ -26,8 +26,8 @@ from gradsafe_plugins.session.variables import variables_with_graphs
 from gradsafe_plugins.session.window import FREE_REOPENINGS, Window
 from gradsafe_plugins.source.places import NOWHERE, module_of, outside_modules
 
-_SEARCHES_PER_CULPRIT = 2
-_GRAPH_SEARCHES = 3  # nearly every loop that keeps an old graph does so from its first iteration on
+_SEARCHES_PER_CULPRIT = 2  # how often the window may reopen to find the saves that one faulty line overwrites
+_GRAPH_SEARCHES = 3  # how often to search for variables that hold graphs; a loop that keeps one does so from the start
 _TOO_MANY_CHANGES = (
     f"the training loop changed more than {FREE_REOPENINGS} times (a new optimizer, a new line that calls backward "
     "or step, or other trainable parameters), and some later changes were not fully checked"
@@ -54,11 +54,11 @@ class Controller:
             reporter.note_blind_spot,
             self._on_unrepairable,
         )
-        self.plan, self.phase = Plan(), Phase.OFF  # attributes, since every event reads them several times
+        self.plan, self.phase = Plan(), Phase.OFF  # not properties, since every event reads them several times
         self.only_counts = False  # nothing is checked, and iterations are only counted
-        self.unchecked_until = 0  # the serial of the event at which that last ended
-        self.phase_updated_at = -1  # an iteration
-        self.follows_backward = False  # the next forward is the first since a backward that kept its details
+        self.unchecked_until = 0  # the serial at which `only_counts` last became False
+        self.phase_updated_at = -1  # the iteration in which `update_phase` last ran
+        self.follows_backward = False  # no forward has begun since the last backward that ran with `plan.details`
         self._apply = apply
         self._running = False
         self._saw_forward = False
@@ -69,6 +69,7 @@ class Controller:
         self._sampled: dict[object, set[int]] = {}  # the ids of the modules in which each faulty line wrote
 
     def run_state(self, scaled: bool = False) -> RunState:
+        """Return the `RunState` to pass to the rules. `scaled` says that `GradScaler.step` is running."""
         window, plan = self.window, self.plan
         checks_order = plan.gradients and not self.reporter.has_stopped
         policy = self.reporter.settings.on_violation
@@ -93,7 +94,7 @@ class Controller:
         self.tracker.callbacks.log.sweep(None)
 
     def new_event(self) -> int:
-        """Number an event. The first save after it marks the start of a forward."""
+        """Return the serial for a new event. The first tensor that is saved after it marks the start of a forward."""
         self.tracker.pack_hook.after_event()
         return self.tracker.saves.new_event()
 
@@ -123,7 +124,7 @@ class Controller:
         self.loop.origins.note_variables(variables_with_graphs())
 
     def _on_unrepairable(self, reads: list[Read]) -> None:
-        """Report the reads that the compiler has found a backward would make, and for which it cannot build one."""
+        """Report overwritten tensors in a compiled graph for which no repaired backward can be built."""
         with our_code(), self.lock:
             backward = Backward(None, self.new_event(), self.window.iteration, reads=reads)
             self.policy.after_backward(backward, self.run_state())
@@ -141,15 +142,16 @@ class Controller:
         self._replan()
 
     def note_repairs(self, repaired: list[Read]) -> None:
-        """Switch on what a repair needs, and look more closely at each new writer.
+        """Switch on what a repair needs, and check the next iteration more closely if the faulty line is new.
 
-        After the window a save keeps only its innermost frame. If that is torch's, a new window finds the user's.
+        After the window, a saved tensor keeps only its innermost frame. If that frame is torch's, the window reopens
+        to find the user's line.
         """
         if not self._has_repaired and self.tracker.saves.may_repair():
             self._has_repaired = True
             self._replan()
         culprits = {read.culprit for read in repaired}
-        # One line may call many layers. The sample checks a new writer's values, and finds the module that saved.
+        # One line may call many layers. A sampled iteration checks each new one's values, and finds who saved them.
         writers = {(read.culprit, id(module_of(read.write.place or NOWHERE))) for read in repaired if read.write}
         for culprit, module in writers:
             known = self._sampled.setdefault(culprit, set())
@@ -213,13 +215,14 @@ class Controller:
             self.tracker.numpy_writes.suspects_all = names_at_once
 
     def _replan(self) -> None:
+        """Work out which checks should be on now, and apply that plan if it has changed."""
         can, is_open = self.can, self.window.open
         checks = is_open or self.reporter.settings.always_on or self._has_repaired
         reads_values = is_open or (checks and self.window.is_sampling)
         plan = Plan(
             Phase.WATCHING if is_open else Phase.PATCHED if self._has_repaired else Phase.IDLE,
             hooks=can.repair and checks and self._allows_hooks,
-            # Writes are wrapped at the first forward, so that what the program imports meets an untouched torch.
+            # Writes are wrapped only from the first forward on, so that the program's imports see an unpatched torch.
             writes=can.order and checks and self._saw_forward,
             gradients=can.order and checks,
             details=can.repair and reads_values,

@@ -19,7 +19,7 @@ class Counts:
         checked.total_iterations = checked.tripwire_iterations = checked.unchecked_iterations = 0
         checked.sampled_iterations = 0
         self._iteration: int | None = None
-        self._unwatched_plan: Plan | None = None  # the plan under which it was counted, if outside the window
+        self._unwatched_plan: Plan | None = None  # the plan of the current iteration, if outside the window
         self._watched_iteration: int | None = None
         self._saves_before = 0
 
@@ -29,7 +29,7 @@ class Counts:
         self._saves_before = self._checked.saved_tensors
 
     def count_iteration(self, iteration: int, plan: Plan) -> None:
-        """Count the iteration of a backward that begins, in any phase, unless it has been counted."""
+        """Count the iteration of a backward that is starting, in any phase, unless it is counted already."""
         if iteration == self._iteration:
             return
         self._iteration = iteration
@@ -47,6 +47,7 @@ class Counts:
         self.count_watched(iteration)
 
     def count_watched(self, iteration: int) -> None:
+        """Count an iteration as inside the window, unless it is counted already."""
         if self._watched_iteration != iteration:
             self._watched_iteration = iteration
             self._checked.iterations += 1

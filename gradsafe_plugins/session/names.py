@@ -24,21 +24,21 @@ from gradsafe_plugins.session.variables import lasting_names, name_of, program_v
 from gradsafe_plugins.source.columns import columns_of
 from gradsafe_plugins.source.places import Place, frames_of, instruction_of, is_user_frame, line_of, module_of
 
-_MAX_SEARCHES = 8  # for optimizers that no finding has asked about
+_MAX_SEARCHES = 8  # how often to search for optimizers' names before any finding needs them
 
 
 class Names:
-    """This class knows the names that were given, and looks for the others among the program's variables."""
+    """This class names optimizers and modules: as the user named them, or else after the variables that hold them."""
 
     def __init__(self) -> None:
         self._optimizers: WeakKeyDictionary[OptimizerInfo, str] = WeakKeyDictionary()
         self._found_early: WeakKeyDictionary[OptimizerInfo, str] = WeakKeyDictionary()
         self._fallbacks: WeakKeyDictionary[OptimizerInfo, str] = WeakKeyDictionary()
-        self._ended: list[FrameType] = []
+        self._ended: list[FrameType] = []  # the frames of the exception that has ended the run
         self._searches = 0
         self._optimizers_searched = -1
         self._given: dict[int, tuple[ref[nn.Module], str]] = {}
-        self._parents: dict[int, tuple[ref[nn.Module], str]] = {}
+        self._parents: dict[int, tuple[ref[nn.Module], str]] = {}  # each module's parent and its name there, by id
         self._indexed: dict[int, ref[nn.Module]] = {}
 
     @contextlib.contextmanager
@@ -54,7 +54,7 @@ class Names:
         self._searches, self._optimizers_searched = 0, -1
 
     def look_for_optimizers(self, gradients: Gradients) -> None:
-        """Find the optimizers that are older than the checker. At exit, the frames that know their names are gone."""
+        """Find optimizers made before the checker started, and note names now, since the frames are gone at exit."""
         if self._optimizers_searched == gradients.count or self._searches >= _MAX_SEARCHES:
             return
         self._searches += 1
@@ -62,7 +62,7 @@ class Names:
             if issubclass(type(value), Optimizer) and is_set_up(value):
                 self._found_early.setdefault(gradients.info(value), name)
         known = dict(gradients.optimizers)
-        if len({line_of(info.created) for info in known.values()}) < len(known):  # a loop may go over such optimizers
+        if len({line_of(info.created) for info in known.values()}) < len(known):  # one line made several optimizers
             self._found_early.update({known[key]: name for key, name in lasting_names(set(known)).items()})
         self._optimizers_searched = gradients.count
 
@@ -74,6 +74,7 @@ class Names:
         self._given[id(module)] = ref(module), name
 
     def site(self, place: Place | None, operation: str | None = None, tensor: str | None = None) -> Site | None:
+        """Return a place as the report shows it, or None if it has none of the user's frames."""
         if not place or not place[0]:
             return None
         stack = frames_of(place)
@@ -93,6 +94,7 @@ class Names:
         return site
 
     def optimizer(self, info: OptimizerInfo) -> str:
+        """Return the name that findings give an optimizer. No two living optimizers get the same one."""
         if info not in self._optimizers:
             steppers = (info.engine and info.engine(), info.optimizer())
             names = (
@@ -101,7 +103,7 @@ class Names:
                 if stepper is not None
             )
             found = next(filter(None, names), None) or self._found_early.get(info)
-            if info in self._fallbacks and (found is None or "._" in found):  # deep inside the framework
+            if info in self._fallbacks and (found is None or "._" in found):  # a path into a framework's internals
                 found = self._fallbacks[info]
             is_taken = any(name == found and other.optimizer() for other, name in list(self._optimizers.items()))
             self._optimizers[info] = found if found and not is_taken else f"{found or info.kind} #{info.number}"
@@ -125,10 +127,10 @@ class Names:
                 break
             parts[:0] = filter(None, [own_path(attribute)])
             module = parent
-        # A model's nearest name reads best, unless it is one of many.
+        # The shortest name reads best, unless the model is an item of a list or a dict, like `agents[1]`.
         own = lasting_names({id(module)}, self._ended).get(id(module), "")
         root = own if "[" in own else name_of(module, self._ended)
-        if not root and parts[:1] == ["module"] and (inner := wrapped_module(module)) is not module:  # by a framework
+        if not root and parts[:1] == ["module"] and (inner := wrapped_module(module)) is not module:  # DDP's wrapper
             return ".".join([name_of(inner, self._ended) or type(inner).__name__, *parts[1:]])
         return ".".join([root or type(module).__name__, *parts])
 
@@ -137,6 +139,6 @@ class Names:
         self._indexed = {id(module): ref(module) for module in modules}
         self._parents = {
             id(child): (ref(parent), name)
-            for parent in sorted(modules, key=is_compilers_own, reverse=True)  # the program's own parent prevails
+            for parent in sorted(modules, key=is_compilers_own, reverse=True)  # the program's own parents win
             for name, child in list(children_of(parent).items())
         }

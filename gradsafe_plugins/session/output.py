@@ -27,20 +27,20 @@ class Output:
     """This class holds the logger and the report files of one run."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self.is_live = False  # there is a file to keep current
+        self.is_live = False  # there is a report file to keep up to date
         self.show_finding: Callable[[Finding], None] | None = None  # replaces the log, as in a notebook
         self._ranks = ranks
         self._logger: logging.Logger | None = None
-        self._paths: list[Path] = []  # those that the program itself asked for
-        self._files: dict[Path, ReportFile] = {}  # by the path that was given, which names no rank
+        self._paths: list[Path] = []  # the report paths that the program itself asked for
+        self._files: dict[Path, ReportFile] = {}  # by the path as it was given, before a rank is added to it
         self._unwritable: set[Path] = set()
         self._process = os.getpid()
         self._run = next(_runs)
         self._began, self._is_restart = now(), was_restarted()
         self._job: Job | None = None
-        self._job_paths: list[Path] = []  # written only by a process that trains
+        self._job_paths: list[Path] = []  # the job's report paths, which only a process that trains writes
         self._claimed: dict[tuple[Path, int | None], Path] = {}
-        self._for_verdict: Path | None = None
+        self._for_verdict: Path | None = None  # the private report from which the job's owner makes the last line
 
     def log_to(self, logger: logging.Logger | None) -> None:
         self._logger = logger
@@ -54,7 +54,7 @@ class Output:
                 self._paths.append(absolute)
 
     def join(self, job: Job) -> None:
-        """Also write the report to the job's paths, and to its folder if another process gives the last line."""
+        """Also write the report to the job's paths, and to its folder if another process prints the last line."""
         self._job, self._job_paths = job, list(map(Path, job.report_paths))
         self._began, self._is_restart, self._ranks.on_known = job.began, job.is_restart, job.note_rank
         if job.owner != os.getpid():
@@ -112,6 +112,7 @@ class Output:
                 self._emit(file.failure, logging.WARNING)
 
     def _own_name(self, path: Path, report: Report) -> Path:
+        """Return the file that this process writes for a requested path, since each rank needs its own."""
         job, rank = self._job, report.rank
         if path.is_char_device() or (rank is None and is_stream(path)):
             return path
@@ -128,10 +129,10 @@ class Output:
         return self._claimed[path, rank]
 
     def tell(self, finding: Finding, subject: object) -> None:
-        """Show a finding, if this is the first rank to get to `subject` and the first process of its job."""
+        """Show a finding, unless another rank or another process of the job has shown it. `subject` identifies it."""
         job = self._job
-        is_heard = job is None or job.reaches_console  # a rank that is not must not silence one that is
-        # Below a job's owner its folder serves, and unlike the group's store it outlives rank 0.
+        is_heard = job is None or job.reaches_console  # a muted rank must not silence one that can print
+        # In a child of the job's owner, the job's folder decides, since the group's store dies with rank 0.
         is_below_owner = job is not None and job.owner != os.getpid() and job.awaits_verdict
         is_first_rank = is_below_owner or self._ranks.is_first_to(f"{self._run}/{is_heard}/{subject}")
         if is_first_rank and (job is None or job.note_shown((finding.identity, finding.outcome))):
@@ -164,13 +165,13 @@ class Output:
 class Ranks:
     """This class knows the rank of the process, and tells the report whether the other ranks run gradsafe too.
 
-    Each rank adds itself to a counter in the group's store. All is remembered, since the group may be destroyed early.
+    Each rank adds itself to a counter in the group's store. Answers are cached, as the group may be destroyed early.
     """
 
     def __init__(self, report: Report) -> None:
         self._report = report
         self._spot = ""  # the blind spot that the report has for the missing ranks
-        self.missing = 0  # the ranks that have not added themselves
+        self.missing = 0  # how many ranks have not added themselves to the counter
         self.on_known: Callable[[int], None] = lambda rank: None
         self._rank: int | None = None
         self.size: int | None = None
@@ -191,7 +192,7 @@ class Ranks:
         return self._rank
 
     def update_report(self) -> None:
-        """Count the ranks and tell the report. This is too slow for each step, as a lone process looks for its rank."""
+        """Count the ranks and update the report. This is too slow for each step, as a lone process keeps looking."""
         self.count()
         self.note_rank()
         self.note_missing()
@@ -223,10 +224,11 @@ class Ranks:
         self.missing = max(0, size - (counted or 1))
 
     def count_now_and_then(self) -> None:
-        """Count the ranks ever more rarely, since a missing one may never come."""
+        """Count the ranks at call 1, 2, 4, 8 and so on, since a missing rank may never appear."""
         self._events += 1
         if not self._events & (self._events - 1):
             self.count()
 
     def is_first_to(self, subject: str) -> bool:
+        """Return whether no other rank has called this method with the same subject."""
         return self.rank is None or default_group() is None or (add_across_ranks(subject, 1) or 1) == 1

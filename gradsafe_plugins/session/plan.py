@@ -22,7 +22,7 @@ class Plan:
     phase: Phase = Phase.OFF
     hooks: bool = False  # our saved-tensor hooks are on, and Functions and gradient hooks are wrapped
     writes: bool = False  # in-place operations are wrapped
-    gradients: bool = False  # we follow which backwards have added to each `.grad`
-    details: bool = False  # we keep the frames of each save, and where nodes and parameters are made
+    gradients: bool = False  # the backwards that have added to each `.grad` are recorded
+    details: bool = False  # the user's frames are kept for each saved tensor, node and new parameter
     checksums: bool = False  # each saved tensor gets a checksum, so a backward may wait for the device
     anomaly: bool = False  # PyTorch's anomaly mode is on

@@ -21,7 +21,7 @@ from gradsafe_plugins.session.reporter import Reporter
 from gradsafe_plugins.session.window import Window
 from gradsafe_plugins.source.places import line_of
 
-_ANOMALY_ITERATIONS_IF_ENDLESS = 20
+_ANOMALY_ITERATIONS_IF_ENDLESS = 20  # how long anomaly mode stays on under check_iters="all"
 _OLDER_THREAD = "a training thread was started before gradsafe, so its first forward pass was not checked"
 _NO_OPTIMIZER = "weights changed outside any torch.optim optimizer, so the order of those updates was not checked"
 
@@ -39,8 +39,8 @@ class Policy:
         self._window = window
         self._anomaly_since = 0  # the iteration in which anomaly mode was switched on
         self._anomaly_until: int | None = None
-        self._overruled: set[object] = set()  # the rules and lines that other findings explain better
-        self._once_overruled: set[object] = set()  # such a finding is not made at exit either
+        self._overruled: set[object] = set()  # the rule and the line of each fault that another finding explains better
+        self._once_overruled: set[object] = set()  # the same, but never cleared, so that they are not reported at exit
         self._awaited: set[int] = set()  # ids of the findings for which anomaly mode is on
 
     def after_backward(self, backward: Backward, now: RunState) -> None:
@@ -69,11 +69,11 @@ class Policy:
         return not faults or not any(fault.skips_step for fault in self._decide(faults))
 
     def survey(self, backward: Backward) -> bool:
-        """Return whether a rule wants to see the next backward too."""
+        """Show the rules a backward after the window, and return whether one wants to see the next backward too."""
         return sum(rule.after_sampled_backward(backward) for rule in self._rules) > 0
 
     def give_hints(self, now: RunState) -> None:
-        """Hint at what would be found if the run ended now."""
+        """Print a hint for each fault that would be reported if the run ended now."""
         for fault in self._at_exit(now):
             if fault.hint and not self._reporter.ignores(fault.rule.name, fault.culprit):
                 hint = fault.hint
@@ -107,7 +107,7 @@ class Policy:
             self.wants_anomaly, self._anomaly_since = True, iteration
 
     def _without_ignored(self, faults: Iterable[Fault]) -> list[Fault]:
-        """Drop the ignored faults, after which the run is not called clean. Under "warn", none of the rest stops."""
+        """Drop the faults that the user ignores, noting a blind spot for each. Under "warn", no other fault stops."""
         kept = []
         for fault in faults:
             if not self._reporter.ignores(fault.rule.name, fault.culprit):
@@ -119,7 +119,7 @@ class Policy:
         return kept
 
     def _decide(self, faults: list[Fault], failure: str = "") -> list[Fault]:
-        """Report the faults and stop the run if one demands it. Otherwise return those that count."""
+        """Report the faults, and stop the run if one demands it. Otherwise return those not ignored or overruled."""
         faults = self._without_ignored(faults)
         for key in {(rule, line_of(culprit)) for fault in faults for rule, culprit in fault.overrules}:
             self._reporter.withdraw(key)
@@ -145,6 +145,7 @@ class Policy:
         return faults
 
     def _must_stop(self, fault: Fault, finding: Finding, is_new: bool) -> bool:
+        """Return whether this fault stops the run. Under "anomaly", first ask for anomaly mode, and stop later."""
         settings, window = self._reporter.settings, self._window
         awaits_error = self._reporter.program_awaits_error
         is_awaited = fault.stock_raises and awaits_error is not None and awaits_error(finding)

@@ -43,22 +43,22 @@ class Proof:
     """This class finds the reasons to stop that belong to a whole backward, and not to one saved tensor or hook."""
 
     def __init__(self, controller: Controller) -> None:
-        self.has_met_changed_flags = False
+        self.has_met_changed_flags = False  # a `create_graph` backward ran after a saved `requires_grad` changed
         self._controller, self._loop, self._tracker = controller, controller.loop, controller.tracker
         self._forbid_repairs = controller.loop.running.forbid_repairs
         self._on_blind = controller.reporter.note_blind_spot
         self._sites: set[object] = set()  # the call sites of the backwards whose graphs have been searched
-        self._verified: set[object] = set()  # the faulty lines whose copies are known to be in time
+        self._verified: set[object] = set()  # the faulty lines for which no unseen write can have preceded the copy
         self._has_met_unhooked = False
         self._iteration = self._newest_callback = -1
         self._last_watched = 0  # the last iteration in the window
         self._reason = ""  # a reason to stop from an earlier backward of this iteration
-        self._repairs: list[Read] = []  # what such a backward has repaired
+        self._repairs: list[Read] = []  # what an earlier backward of this iteration has repaired
 
     def before(self, backward: Backward) -> None:
         """Check the graph of a backward while it still holds its saved tensors."""
         tracker, is_watching = self._tracker, self._controller.phase is Phase.WATCHING
-        # A new call site can split an iteration. With the same callbacks still waiting, it is the same one.
+        # A new call site can seem to begin an iteration. It has not, if the same Functions and hooks await backward.
         is_same = tracker.callbacks.waiting and tracker.callbacks.newest == self._newest_callback
         if backward.iteration != self._iteration and not is_same:
             self._reason, self._repairs = "", []
@@ -79,8 +79,9 @@ class Proof:
             self._last_watched = backward.iteration
 
     def _look_for_unhooked(self, roots: list[Node]) -> None:
+        """Forbid repairs if the graph holds tensors that were saved without our hooks, since those get no copy."""
         nodes = nodes_in(roots)
-        # Torch 2 saves a Python number past the hooks, as a tensor with no dimension.
+        # Torch 2 saves a Python number as a zero-dimensional tensor, and does not pass it to the hooks.
         tensors = (tensor for field in fields_among(nodes) for tensor in field.unhooked())
         found = HOOK_STACK.is_blocked or any(tensor.requires_grad or tensor.dim() for tensor in tensors)
         is_explained = HOOK_STACK.was_disabled or HOOK_STACK.is_blocked or self._controller.unchecked_until
@@ -118,7 +119,7 @@ class Proof:
                     saves.unpack(saved)
 
     def after(self, backward: Backward, unknown_step: int) -> None:
-        """Refuse unsafe repairs. A reason to stop also counts against those of the iteration's earlier backwards."""
+        """Refuse the repairs that may not be exact, also those of earlier backwards in the same iteration."""
         faulty, tracker = backward.faulty_reads, self._tracker
         if faulty or self._repairs:
             tracker.callbacks.look_into_modules({read.key: read.write for read in faulty if read.write})
@@ -132,7 +133,7 @@ class Proof:
             return
         self._repairs = faulty
         changed = tracker.calls.changed_state
-        if changed is not None and changed[0] >= self._last_watched:  # only the window can see it
+        if changed is not None and changed[0] >= self._last_watched:  # such a change is detected only in the window
             self._forbid_repairs(changed[1])
         if self._reason:
             self._forbid_repairs(self._reason)

@@ -25,12 +25,12 @@ from gradsafe_plugins.source.places import Place, frames_of, line_of, module_of
 
 _BUG = "gradsafe hit a bug of its own, so the run after that point does not count as checked"
 _IGNORED_WRITE = "{} is ignored, so a write that may have changed a saved tensor was not checked or repaired"
-_ITERATIONS_TO_FIND_LINE = 2
+_ITERATIONS_TO_FIND_LINE = 2  # how long to hold back a finding that still lacks a line
 
 
 @dataclass
 class _Entry:
-    """An entry holds a finding, and what is needed to add further saves to it."""
+    """An entry holds a finding, and remembers which saved tensors it lists already."""
 
     finding: Finding
     victims: dict[object, set[int]] = field(default_factory=dict)  # the ids of the modules that saved, by line
@@ -49,15 +49,15 @@ class Reporter:
         self._news_at_summary = ""
         self._last_summary = ""
         self._entries: dict[object, _Entry] = {}
-        self._untold: list[object] = []
+        self._untold: list[object] = []  # the keys of the findings that have not been shown yet
         # Ordering findings wait for the rest of their iteration, and then get one corrected order.
         self._waiting: dict[object, tuple[Fault, int]] = {}  # each with the serial of its last event
         self._waiting_for = 0  # the iteration whose end they wait for
         self._lock = threading.RLock()
-        self.has_stopped = False  # the program may have caught that error
-        # This is asked about each fault at which PyTorch raises. A test of that error must get it, not a repair.
+        self.has_stopped = False  # a GradSafeError was raised, which the program may have caught
+        # If this returns True for a fault at which PyTorch raises, a test expects that error, so nothing is repaired.
         self.program_awaits_error: Callable[[Finding], bool] | None = None
-        self._raised: list[Finding] = []  # so far only an error has carried these
+        self._raised: list[Finding] = []  # findings that were shown only in a GradSafeError, and not logged
         self._bugs_before = bug_count()
         self.counts = Counts(self.report)
 
@@ -87,6 +87,7 @@ class Reporter:
         return is_ignored
 
     def ignores_some_write(self) -> bool:
+        """Return whether the user's settings ignore either rule on overwritten tensors, at any line."""
         rules = SavedTensorMutated.name, StepBeforeBackward.name
         return any(entry.startswith(rules) for entry in self.settings.ignore)
 
@@ -96,9 +97,10 @@ class Reporter:
         return self.settings.ignores(rule, frames_of(culprit)[-1] if culprit and culprit[0] else None)
 
     def note_blind_spot(self, text: str) -> None:
+        """Add something that gradsafe could not check to the report, once."""
         spots = self.report.blind_spots
         if text not in spots:
-            # The last line quotes the first one, and counts the unchecked iterations anyway.
+            # The last line quotes the first blind spot. UNCHECKED stays last, as that line counts those iterations.
             spots.insert(spots.index(UNCHECKED) if UNCHECKED in spots else len(spots), text)
 
     def record(self, fault: Fault, iteration: int) -> tuple[Finding, bool]:
@@ -132,7 +134,7 @@ class Reporter:
     def _add(self, key: object, entry: _Entry, fault: Fault) -> bool:
         """List a new finding, and return whether there was room for it."""
         finding, findings = entry.finding, self.report.findings
-        # There is always room for the first of its kind: a gate must not pass because the list was full.
+        # The first finding of each severity is always listed, so that CI cannot pass because the list was full.
         has_kind = any((other.severity, other.known) == (finding.severity, finding.known) for other in findings)
         if len(findings) >= MAX_FINDINGS and has_kind and not fault.stops:
             self.note_blind_spot(f"only the first {MAX_FINDINGS} findings are listed")
@@ -140,7 +142,7 @@ class Reporter:
         self._entries[key] = entry
         self._untold.append(key)
         findings.append(finding)
-        # The writer is known now, so an earlier finding about the same saves with no line at fault becomes this one.
+        # Now that the faulty line is known, this finding replaces any about the same saved tensors that lacked it.
         for victim in fault.victims if finding.culprit else ():
             if earlier := self.withdraw((fault.rule.name, None, line_of(victim.place))):
                 finding.iteration = earlier.iteration
@@ -184,7 +186,7 @@ class Reporter:
             self.output.save(self.report)
 
     def tell_pending(self, iteration: int | None = None) -> None:
-        """Show new findings. One on order waits for its iteration to end, and one that lacks a line or rank a while."""
+        """Show new findings. Those on order wait for their iteration to end, and incomplete ones up to two more."""
         for key in list(self._untold):
             entry = self._entries[key]
             is_early = key in self._waiting and iteration == self._waiting_for
@@ -274,7 +276,7 @@ class Reporter:
                         finding.victims.append(site)
 
     def _complete(self, key: object) -> None:
-        """Take a finding off the list of those to show, and give the waiting ones their timelines."""
+        """Mark a finding as shown. If it is about order, add the timelines to it and to all that waited with it."""
         self._untold.remove(key)
         if key in self._waiting:
             waiting, self._waiting = self._waiting, {}
@@ -297,6 +299,7 @@ class Reporter:
 
 
 def _key(fault: Fault) -> object:
+    """Return a key that is equal for all faults of one finding: the rule, and the faulty or else the saving line."""
     line = line_of(fault.culprit)
     if line is None and fault.victims:
         return fault.rule.name, None, line_of(fault.victims[0].place)

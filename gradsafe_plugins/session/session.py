@@ -55,7 +55,7 @@ class Session:
         self._controller.start()
 
     def _note_lacks(self) -> None:
-        """Note what this torch lacks as a blind spot, unless the run can be seen to have had no use for it."""
+        """Note a blind spot for each feature that this torch version lacks, unless the run clearly did not need it."""
         tracker = self._tracker
         used = {
             "checkpoints": tracker.calls.has_met_hooks or tracker.callbacks.newest > 0,
@@ -73,7 +73,7 @@ class Session:
             self._controller.restart()
 
     def unmark(self) -> None:
-        """Infer the iterations again, which `mark_iteration` has been declaring."""
+        """Go back to inferring the iterations, after `mark_iteration` has declared them."""
         self._window.marked = False
 
     def end_inner_run(self) -> None:
@@ -102,7 +102,7 @@ class Session:
                 self.reporter.finish(error)
 
     def conclude(self, error: BaseException | None) -> None:
-        """Make the last checks ahead of `stop`, for a run of which only the clearing up is left."""
+        """Make the last checks ahead of `stop`, when training is over and only cleaning up is left."""
         self._is_concluded = True
         with our_code(), self._controller.lock:
             self._make_last_checks(error)
@@ -154,7 +154,7 @@ class Session:
             switch_on_anomaly_mode: plan.anomaly,
             self._ddp.install: is_on and can.reductions,
             self._ddp.install_while_watching: plan.phase is Phase.WATCHING and can.reductions,
-            self._clipping.install: is_on and can.clips,  # these stay for good, or compiled code would recompile
+            self._clipping.install: is_on and can.clips,  # never removed early: compiled code would recompile
         }
         for install in reversed(wanted):
             if install in self._installed and not wanted[install]:

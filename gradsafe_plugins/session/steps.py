@@ -22,7 +22,7 @@ from gradsafe_plugins.session.plan import Phase
 from gradsafe_plugins.source.places import call_site, here
 
 _requires_grad = operator.attrgetter("requires_grad")
-_OWN_FRAMES = 2  # of gradsafe, between the program and a handler
+_OWN_FRAMES = 2  # how many of gradsafe's frames lie between the program and a method of `Steps`
 _NO_ORDER = "{engine} keeps gradients outside `.grad`, so the order of zero_grad, backward and step was not checked"
 _SHARDS_NOT_FOUND = (
     "some sharded weights could not be found, so a step between their forward and backward may be missed"
@@ -35,13 +35,13 @@ class _SkipStep(BaseException):
 
 class _Thread(threading.local):
     step: Step | None = None  # the step that is updating its parameters
-    write: Write | None = None  # the write that stands for that step, unless it is unchecked
+    write: Write | None = None  # that step as a `Write`, unless iterations are only counted
     ran_inner_step = False
     scaled = False  # GradScaler.step is running
 
 
 class Steps:
-    """This class handles the calls of optimizers, which session.py wraps with its methods."""
+    """This class handles optimizers' calls. session.py wraps `step` with `run`, and `zero_grad` with `on_clear`."""
 
     def __init__(self, controller: Controller) -> None:
         self.unknown_step = 0  # the serial of the last step whose sharded weights were not all found
@@ -67,6 +67,7 @@ class Steps:
                     self._controller.reopen()
 
     def on_clear(self, cleared: Any) -> None:
+        """Record a `zero_grad` of an optimizer or a module."""
         window = self._window
         if self._thread.step is not None or (self._running.backwards and self._running.current() is not None):
             return
@@ -171,12 +172,12 @@ class Steps:
         return loss
 
     def _begin(self, info: OptimizerInfo, has_closure: bool, has_arguments: bool) -> tuple[Step, object]:
-        """Describe a step, and return a key for its kind. That is None inside a backward, or for a further group."""
+        """Return a new `Step` and its key for `Window.is_new`: None in a backward, or for DeepSpeed's later groups."""
         controller, window = self._controller, self._window
         place, identity = call_site(window.open, _OWN_FRAMES + 1)
         is_further_group = info.has_master_weights and not info.is_first_step_after(self._gradients.backwards)
         if is_further_group and info.last_step is not None and info.last_step.place == place:
-            place = info.last_step.place  # the timeline knows a step by this object
+            place = info.last_step.place  # the timeline recognises a step by the identity of its place
         if is_further_group or (self._running.backwards and self._running.current() is not None):
             return Step(info, place, window.iteration, identity, has_closure, has_arguments), None
         self._count(info, identity)
@@ -203,7 +204,7 @@ class Steps:
                 self._reporter.counts.count_watched(self._window.iteration)
 
     def _may_update(self, step: Step) -> bool:
-        """Check the gradient that is about to be applied."""
+        """Have the rules check the gradient that is about to be applied, and return whether the step may go ahead."""
         gradients, info = self._gradients, step.optimizer
         if not gradients.tracking:
             return True
@@ -221,7 +222,7 @@ class Steps:
         return proceeds
 
     def _enter_update(self, step: Step, imminent: bool) -> None:
-        """Prepare for the optimizer to write its parameters, by any means. Few do so before their closure has run."""
+        """Prepare for the optimizer to write its parameters. The write is `imminent` unless a closure runs first."""
         self._thread.step = step
         self._running.stepping.add(threading.get_ident())
         step.serial = next_serial()
@@ -243,6 +244,7 @@ class Steps:
             self._reporter.timeline.add("step", step.place, step.serial, [step.optimizer])
 
     def _guard(self, info: OptimizerInfo, write: Write, imminent: bool) -> None:
+        """Copy the saved parameters that this step may overwrite, and attribute the writes that follow to the step."""
         assert write.step is not None
         graph_waits = self._writes.graph_waits()
         if graph_waits:
@@ -280,7 +282,7 @@ class Steps:
         """Note that the step's optimizer, or one inside it, is about to change weights that may be sharded."""
         shards = self._loop.shards
         if self._running.current() is not None:
-            # There is often one optimizer for each weight here, so no search is made for any.
+            # A step inside backward often has one optimizer for each weight, so `_find_shards` would be too slow.
             stepped = (item for item in info.parameters() if item.grad is not None)
             if shards.has_shards and shards.note_write(stepped, lambda: Write("step", step.place, step)):
                 self._tracker.saves.note_step(step.serial)

@@ -12,10 +12,10 @@ from gradsafe_plugins.rules.orders import EventEntry
 from gradsafe_plugins.rules.rule import Fault
 from gradsafe_plugins.source.places import Place, frames_of, line_of
 
-_MEMORY = 256
+_MEMORY = 256  # how many events are remembered
 _MAX_FAULTS = 64
-_MAX_SHOWN = 6  # optimizers of one event
-_MAX_NAMED = 32  # each name costs a search
+_MAX_SHOWN = 6  # how many optimizers are shown for one event
+_MAX_NAMED = 32  # how many optimizers are named for one event, since each name costs a search
 
 
 @dataclass
@@ -24,7 +24,7 @@ class _Event:
 
     kind: str
     place: Place
-    serial: int  # a forward has that of the event before it
+    serial: int  # a forward has the serial of the event before it
     optimizers: Collection[OptimizerInfo]
     scaled: bool
 
@@ -47,7 +47,7 @@ class Timeline:
         return self._faults[-1][1]
 
     def is_forgetting(self, serial: int) -> bool:
-        """Return whether what led up to this event will soon be gone."""
+        """Return whether the events before this one will soon drop out of the timeline."""
         return len(self._events) > _MEMORY // 2 and self._events[-_MEMORY // 2].serial > serial
 
     def clear(self) -> None:
@@ -57,7 +57,7 @@ class Timeline:
     def explain(
         self, new: Sequence[tuple[Fault, int]], counts: Callable[[Fault], bool], name: Callable[[OptimizerInfo], str]
     ) -> tuple[list[list[TimelineEntry]], list[TimelineEntry]]:
-        """Return the timeline of each new fault, and one order that corrects them and the recent faults that count."""
+        """Return each new fault's timeline, and one order that corrects them and the recent faults still reported."""
         recent = [(fault, at) for fault, at in list(self._faults) if counts(fault)]
         end = max(at for _, at in new)
         for fault, at in recent:  # a further backward of the same graph may need the same step moved further
@@ -66,7 +66,7 @@ class Timeline:
         faults = [fault for fault, _ in new]
         events = _span(list(self._events), faults, end)
         own = [info for fault in faults for info in fault.optimizers.values()]
-        # Of many, an event shows the findings' own optimizers, and then those that step or are cleared nearby.
+        # If an event has too many optimizers, it shows the findings' own, and then those that step or clear nearby.
         involved = [*own, *(info for event in events if len(event.optimizers) == 1 for info in event.optimizers)]
         rank = {info: at - len(involved) for at, info in enumerate(dict.fromkeys(involved))}
         actual = [
@@ -148,6 +148,7 @@ def _plain(order: list[TimelineEntry]) -> list[TimelineEntry]:
 
 
 def _nearest_to_roles(entries: list[TimelineEntry]) -> list[TimelineEntry]:
+    """Return the `MAX_TIMELINE` entries that are nearest to those with a role in the fault, in order."""
     marked = [at for at, entry in enumerate(entries) if entry.role] or [len(entries)]
     nearest = sorted(range(len(entries)), key=lambda at: min(abs(at - mark) for mark in marked))
     return [entries[at] for at in sorted(nearest[:MAX_TIMELINE])]
@@ -164,6 +165,7 @@ def _victims_line(forward: _Event, fault: Fault) -> Place:
 
 
 def _role(event: _Event, fault: Fault) -> str | None:
+    """Return the label that the timeline gives an event for its part in a fault, or None if it has no part."""
     is_mutation = fault.operation == "step"
     if event.kind == "forward":
         return "saved" if any(victim.serial == event.serial for victim in fault.victims) else None

@@ -26,15 +26,15 @@ from gradsafe_plugins.source.places import user_frames
 
 _OPTIMIZER_WRAPPERS = {"LightningOptimizer", "_FabricOptimizer", "AcceleratedOptimizer", "OptimWrapper"}
 _LARGEST_CONTAINER = 256
-_LONGEST_KEY = 60  # a cache's may be a whole document, and is part of the name of all that lies below it
+_LONGEST_KEY = 60  # a cache's key may be a whole document, and would be repeated in the name of each item below it
 _DEPTH = 4  # reaches `trainer.agents[0].actor.opt` and `self.cache.layers[0].keys`
-_MAX_FOR_A_NAME = 20_000  # objects that are reached from one group of variables
-_MAX_FOR_GRAPHS = 40_000  # objects among the variables, and again in the modules
-_MAX_FOR_A_MODULE = 2048  # one may lead to its trainer, and so to everything
+_MAX_FOR_A_NAME = 20_000  # how many objects are searched from one group of variables
+_MAX_FOR_GRAPHS = 40_000  # how many objects are searched from the variables, and as many again from the modules
+_MAX_FOR_A_MODULE = 2048  # a module may refer to its trainer, and so to everything
 
 
 def program_variables(ended: Sequence[FrameType] = ()) -> Iterator[Named]:
-    """Yield the variables and their near members. `ended` adds frames that an exception has taken off the stack."""
+    """Yield the variables, and their items and attributes. `ended` adds frames that an exception has unwound."""
     found = reachable(_frame_variables(ended), _members)
     return ((_without_self(name), _unwrapped(value)) for name, value in found if name != "self")
 
@@ -45,7 +45,7 @@ def name_of(wanted: object, ended: Sequence[FrameType] = ()) -> str | None:
 
 
 def lasting_names(wanted: set[int], ended: Sequence[FrameType] = ()) -> dict[int, str]:
-    """Name the objects with these ids so that no name passes on to another: `agents[1].opt`, and not `agent.opt`."""
+    """Name the objects with these ids by names that do not change in a loop: `agents[1].opt`, not `agent.opt`."""
     found: dict[int, str] = {}
     for variables in _steadiest_first(ended):
         for name, value in islice(reachable(variables, _public_members, _DEPTH, set()), _MAX_FOR_A_NAME):
@@ -64,7 +64,7 @@ def variables_with_graphs() -> Iterator[Named]:
     # The state of modules comes first: it outlasts an iteration, and a local variable may not.
     for name, tensor in chain(islice(_state_of_modules(variables), _MAX_FOR_GRAPHS), variables):
         if is_exactly(tensor, *PLAIN_TYPES):
-            # Asking a view whose base was written would make a new node, and so change the order of the next backward.
+            # Reading `grad_fn` of a view whose base was written makes a new node, which would reorder the backward.
             base = base_of(tensor)
             with suppress(RuntimeError):  # an inference tensor has no version
                 node = (tensor if base is None or not version_of(tensor) else base).grad_fn
@@ -102,7 +102,7 @@ def _steadiest_first(ended: Sequence[FrameType]) -> Iterator[list[Named]]:
     for frame in reversed((*ended, *user_frames())):
         code = frame.f_code
         if not is_installed(code.co_filename):
-            packs = inspect.getargs(code)[1:]  # a decorator's `*args` says nothing
+            packs = inspect.getargs(code)[1:]  # the names of `*args` and `**kwargs`, which say nothing about a value
             groups: dict[int, list[Named]] = {}
             for name, value in locals_of(frame).items():
                 if name not in packs and not is_ipythons(name, value):

@@ -6,10 +6,10 @@ An iteration is one pass of the program's loop. Unless the program declares them
 
 1. A pass ends when, after a step, a line clears or steps the same optimizer again, or runs a backward again with a step
    in between. So two lines that step one optimizer belong to one pass.
-2. A line may serve several optimizers in turn, which are peers. It comes again within the pass while a peer is still
-   to step. Peers are made alike, or one line clears them. If a step comes again before any peer has had its turn,
-   the rest were no peers, and the pass has ended after all.
-3. A loop like `for _ in range(n_critic)`, which only repeats an update beside another, comes again within the pass.
+2. One line may serve several optimizers in turn, which are *peers*: they are made alike, or one line clears them.
+   Such a line may run again within the pass while a peer has yet to step. If an optimizer steps again before any
+   peer has, the others were not peers, and the pass has ended after all.
+3. A loop like `for _ in range(n_critic)`, which only repeats one update beside another, stays within the pass.
 
     for batch in batches:          # an iteration
         for agent in agents:       # rule 2
@@ -27,14 +27,15 @@ from gradsafe_plugins.settings import Settings
 from gradsafe_plugins.source.loops import is_inner_repeat
 from gradsafe_plugins.source.places import line_of
 
-FREE_REOPENINGS = 8  # each later one needs enough iterations with the window closed
-REST_PER_WATCHED_ITERATION = 50
-MIN_UPDATES = 2
-# After the window, one iteration in this many has its values checked. A prime meets each phase of a periodic loop.
+FREE_REOPENINGS = 8  # how often the window may reopen without a pause
+REST_PER_WATCHED_ITERATION = 50  # after that, it must first have been closed for this many times its length
+MIN_UPDATES = 2  # under gradient accumulation, the window stays open until this many iterations have had a step
+# After the window, one iteration in this many is *sampled*: its values are checked. The number is prime, so that the
+# samples reach every part of a periodic loop.
 SAMPLE_EVERY = 211
-_LONGEST_WAIT = 8  # times the window's length, for an optimizer's first step
-_LONGEST_ITERATION = 512  # backwards; ends the window of a loop whose optimizer never steps
-_MOST_REPEATS = 128  # backwards in a pass, past which an inner loop is taken for the training loop
+_LONGEST_WAIT = 8  # the window stays open for up to this many times its length for an optimizer's first step
+_LONGEST_ITERATION = 512  # an iteration ends after this many backwards, so the window closes even if nothing steps
+_MOST_REPEATS = 128  # after this many backwards in one pass, an inner loop is taken for the training loop
 _MAX_SHAPES = 4096
 
 
@@ -45,32 +46,32 @@ class Window:
         self.open = True
         self.is_sampling = False  # the values of this one iteration are checked, although the window is closed
         self.iteration = 0
-        self.accumulation_start = 0
-        self.accumulation_serial = 0
-        self.updates = 0  # iterations with a step, in this window
+        self.accumulation_start = 0  # the first iteration whose gradient the next step should apply
+        self.accumulation_serial = 0  # the serial at which the program last declared that accumulation begins
+        self.updates = 0  # how many iterations of this window had a step
         self.steps = 0  # counted over the whole run
         self.reopenings = 0
         self.expects_steps = False
         self.opened_at = 0
-        self.marked = False  # iterations are declared, not inferred
+        self.marked = False  # the program or an adapter declares the iterations, so they are not inferred
         self._settings = settings
-        self._turns = 0  # steps, also skipped ones
+        self._turns = 0  # how many steps have run, counting those that a GradScaler skipped
         self._closed_at = 0
         self._held_until = 0
-        self._next_sample = 0  # an iteration
-        self.shapes: set[object] = set()  # the kinds of backward and step so far; a new one reopens the window
-        self._peers: set[OptimizerInfo] = set()  # these are expected to step in each iteration
-        self._newest = 0  # the number of the last optimizer that was there at a first step in this iteration
+        self._next_sample = 0  # the iteration in which sampling is next switched on or off
+        self.shapes: set[object] = set()  # a key for each kind of backward and step so far; a new kind reopens it
+        self._peers: set[OptimizerInfo] = set()  # the optimizers that are expected to step in each iteration
+        self._newest = 0  # the number of the newest optimizer that had yet to step at a first step in this iteration
         self._has_several = False  # the program has several optimizers
         self._last_backward: object = ()
-        # These five describe this iteration. The first holds, by call site, the value of `_turns` when it last ran.
+        # The next five describe the current iteration. `_backwards` maps a call site to `_turns` when it last ran.
         self._backwards: dict[object, int] = {}
         self._backward_count = 0
         self._clears: set[object] = set()
         self._steps: dict[object, int] = {}  # by call site and optimizer, how many optimizers had stepped by then
         self._stepped: set[OptimizerInfo] = set()
         self._last_event: object = None
-        self._closing_event: object = None  # the one that ended the previous iteration
+        self._closing_event: object = None  # the backward or step that ended the previous iteration
         self._accumulates = False
 
     @property
@@ -151,7 +152,7 @@ class Window:
         return is_late
 
     def _goes_on(self, identity: object) -> bool:
-        """Return whether a line that has come again did so within the pass. See NOTE [ Where an iteration ends ]."""
+        """Return whether a line that runs again is still in the same pass. See NOTE [ Where an iteration ends ]."""
         return bool(self._stepped) and (not self._peers <= self._stepped or self._repeats_within(identity))
 
     def _repeats_within(self, identity: object) -> bool:
@@ -179,6 +180,7 @@ class Window:
         self._backwards, self._clears, self._stepped, self._steps, self._backward_count = {}, set(), set(), {}, 0
 
     def is_new(self, shape: object) -> bool:
+        """Return whether this kind of backward or step has not been seen before, and remember it."""
         if shape in self.shapes:
             return False
         if len(self.shapes) < _MAX_SHAPES:
@@ -209,7 +211,7 @@ class Window:
         return not waits_for_updates or done >= self.opened_at + self.length + 2 * _LONGEST_ITERATION
 
     def may_wait(self) -> bool:
-        """Return whether to wait for an optimizer's first step, since an inner loop may have passed for iterations."""
+        """Return whether to wait for an optimizer's first step, in case an inner loop was counted as iterations."""
         return not self.marked and not self.reopenings and self.iteration < self.opened_at + _LONGEST_WAIT * self.length
 
     def hold(self, iterations: int) -> None:
@@ -225,6 +227,7 @@ class Window:
         self.opened_at = self.iteration + bool(self._backwards or self._stepped)
 
     def reopen(self) -> bool:
+        """Open the window again, unless it has reopened too often. Return whether it did."""
         rested = self.iteration - self._closed_at >= REST_PER_WATCHED_ITERATION * self.length
         if self.reopenings >= FREE_REOPENINGS and not rested:
             return False

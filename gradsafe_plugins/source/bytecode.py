@@ -41,7 +41,7 @@ def instructions_of(code: CodeType) -> list[dis.Instruction]:
 
 @functools.lru_cache(maxsize=4096)
 def attributes_read(code: CodeType, variable: str) -> frozenset[str] | None:
-    """Return the attributes that the code reads from a variable, or None if it uses the variable itself."""
+    """Return the attributes that the code reads from a variable, or None if it uses the variable in any other way."""
     is_shared = any(variable in inner.co_freevars for inner in nested_code(code))
     if is_shared or not _LOOKUPS_BY_FRAME.isdisjoint(code.co_names):
         return None

@@ -32,16 +32,17 @@ class Bytecode:
     """This class follows values through the instructions of one function, and remembers the answers."""
 
     def __init__(self, code: CodeType) -> None:
-        self._code = code  # also keeps its id, by which it is cached, from being reused
+        self._code = code  # this reference also keeps the id, which is the cache's key, from being reused
         self._steps = list(dis.get_instructions(code))
         self._positions = {step.offset: position for position, step in enumerate(self._steps)}
         self._uses_getattr = "getattr" in code.co_names
         self._uses: dict[int, Use] = {}
 
     def use_at(self, offset: int) -> Use:
+        """Return what the value that the instruction at this offset loads is used for."""
         use = self._uses.get(offset)
         if use is None:
-            self._uses[offset] = Use.OTHER  # variables may be assigned to each other in a ring
+            self._uses[offset] = Use.OTHER  # ends the recursion if variables are assigned to each other
             use = self._uses[offset] = self._follow(offset)
         return use
 
@@ -52,7 +53,7 @@ class Bytecode:
         return [*(self.use_at(step.offset) for step in loads), *inner]
 
     def _follow(self, offset: int) -> Use:
-        """Count the values above the loaded one, until a call takes exactly those or something takes the value."""
+        """Count the values on the stack above the loaded one, until a call takes just those or the value is used."""
         steps, position = self._steps, self._positions.get(offset)
         while position is not None and steps[position].opname == "EXTENDED_ARG":
             position += 1
@@ -77,7 +78,7 @@ class Bytecode:
             # From Python 3.13 a NULL follows what is to be called, after any branches that choose it have met.
             if above or step.opname != "PUSH_NULL" or sys.version_info < (3, 13):
                 above += dis.stack_effect(step.opcode, step.arg, jump=jumps)
-            # What makes one value out of several has taken ours too, if nothing is left above it.
+            # An instruction that combines values has consumed the loaded one too, if nothing is left above it.
             if above < step.opname.startswith(_COMBINING) or position + 1 == len(steps):
                 return Use.OTHER
             position = self._positions[step.argval] if jumps else position + 1
@@ -116,7 +117,7 @@ def _values_taken(call: dis.Instruction) -> int:
 
 
 _known: dict[int, Bytecode] = {}
-_MAX_KNOWN = 128  # instructions are large, and callers keep their own verdicts
+_MAX_KNOWN = 128  # instructions take much memory, and callers cache their own answers
 
 
 def bytecode_of(code: CodeType) -> Bytecode:

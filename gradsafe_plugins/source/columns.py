@@ -20,11 +20,11 @@ class _Action(NamedTuple):
     """An action is a call, an augmented assignment, or the target of an assignment to an item or attribute."""
 
     node: _Node
-    shown: _Node  # a target comes with its statement
+    shown: _Node  # the node to underline; for a whole target, that is its statement
 
 
 def columns_of(code: CodeType, line: int, offset: int) -> tuple[int | None, int | None]:
-    """Return where an instruction's expression starts and ends on `line`. None is unknown, or an end further down."""
+    """Return the columns at which an instruction's expression starts and ends; None if unknown or below `line`."""
     lines = linecache.getlines(code.co_filename)
     source = "".join(lines)
     in_file = _actions(tree_of(code.co_filename))
@@ -57,7 +57,7 @@ else:
         name = dis.opname[code.co_code[offset]]
         wanted = tuple(kind for prefix, kind in kinds.items() if name.startswith(prefix))
         fitting = [action for action in actions if isinstance(action.node, wanted)]
-        if len(fitting) < 2:  # which spares compiling the file again
+        if len(fitting) < 2:  # this spares `executing` from compiling the file again
             return fitting[0] if fitting else None
 
         import executing

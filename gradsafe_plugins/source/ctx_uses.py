@@ -34,7 +34,7 @@ def count_reads(code: CodeType | None, name: str, is_attribute: bool) -> int:
             following.argval in METADATA or following.argval.startswith("new_")
         )
         if not is_template:
-            count += names[: -1 if is_metadata else None].count(name)  # the attribute is the last one's
+            count += names[: -1 if is_metadata else None].count(name)  # the attribute is of the last name
     return count
 
 

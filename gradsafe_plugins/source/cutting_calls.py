@@ -25,7 +25,7 @@ class Cause(enum.Enum):
     NO_GRAD = enum.auto()
     FROZEN = enum.auto()
     CONSTANT = enum.auto()
-    UNSEEN = enum.auto()
+    UNSEEN = enum.auto()  # the value has no graph, and the source does not show why
 
 
 _CALLS = {
@@ -48,6 +48,7 @@ _FILLED = frozenset({"new_zeros", "new_ones", "new_full", "new_empty"})
 
 
 def keeps_only_metadata(node: ast.AST) -> bool:
+    """Return whether an expression uses only a tensor's shape, dtype or device, and not its values."""
     name = last_name(node) if isinstance(node, (ast.Call, ast.Attribute)) else ""
     return name in _METADATA or name in _FILLED or (isinstance(node, ast.Call) and name.endswith("_like"))
 

@@ -29,7 +29,7 @@ from gradsafe_plugins.source.syntax import COMPREHENSIONS, arguments_in, dotted,
 _MAX_STEPS = 20_000
 _MAX_CALL_DEPTH = 12
 _LONGEST_CONTAINER = 64
-_NO_CUTS = (Cause.FROZEN, Cause.CONSTANT)  # these never had a graph
+_NO_CUTS = (Cause.FROZEN, Cause.CONSTANT)  # a value with one of these causes never had a graph
 _DELIBERATE = (Cause.DETACH, Cause.NO_GRAD, Cause.COPY, Cause.FROZEN)
 _SEQUENCES = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # What programs call the values that are meant to have no graph.
@@ -43,13 +43,13 @@ class Cut(NamedTuple):
 
     cause: Cause
     at: Expression | None
-    is_sure: bool = True  # it is known to have run
-    seems_meant: bool = False
-    module: nn.Module | None = None  # that is frozen
+    is_sure: bool = True  # the line is known to have run
+    seems_meant: bool = False  # the variable's name, such as `target`, suggests that the cut is deliberate
+    module: nn.Module | None = None  # the frozen module, for `Cause.FROZEN`
 
     @property
     def place(self) -> Place | None:
-        """Return the place of the cut or, if it lies in an installed library, the program's call of that."""
+        """Return the place of the cut or, if that is in an installed library, the program's call of the library."""
         at = self.at
         while at is not None and is_in_library(at.scope) and at.scope.caller is not None:
             at = at.scope.caller
@@ -65,7 +65,7 @@ class Flow(NamedTuple):
 
 
 class TooLong(Exception):
-    """The source is more than is worth following."""
+    """This exception ends a search that has followed too many expressions."""
 
 
 class CutFinder:
@@ -86,6 +86,7 @@ class CutFinder:
         return sorted(cuts, key=_unlikeliness)
 
     def _follow(self, given: Any, keys: Keys = ()) -> Flow:
+        """Return the flow of an expression or a value, or of the items and attributes in it that `keys` select."""
         if not isinstance(given, Expression):
             return given if isinstance(given, Flow) else Flow(bool(self._holds_graph(given)))
         key = id(given.node), id(given.scope), keys
@@ -153,6 +154,7 @@ class CutFinder:
         return _without_graph(flow, assignments[0].value if len(assignments) == 1 else None)
 
     def _assigned(self, assignments: Sequence[Assignment], keys: Keys, before: Flow | None) -> Flow:
+        """Return the flow of a variable after these assignments, which are listed latest first."""
         flow = before
         for item in reversed(assignments):
             target = item.target
@@ -291,7 +293,7 @@ def _combined(flows: Iterable[Flow]) -> Flow:
     """Return the flow of a result that is computed from all of these."""
     flows = list(flows)
     has_graph = any(flow.has_graph for flow in flows)
-    # Whether anything was added to a zero shows only in the loss's value.
+    # A constant zero stays among the cuts, since only the loss's value shows whether anything was added to it.
     cuts = (cut for flow in flows for cut in flow.cuts if flow.has_graph == has_graph or cut.cause is Cause.CONSTANT)
     return Flow(has_graph, _distinct(cuts))
 
@@ -300,7 +302,7 @@ def _either(flows: Sequence[Flow]) -> Flow:
     """Return the flow of a value that is one of these."""
     shared = [cut for cut in flows[0].cuts if all(cut in flow.cuts for flow in flows)]
     others = (cut._replace(is_sure=False) for flow in flows for cut in flow.cuts if cut not in shared)
-    # A library has many branches for other people's settings.
+    # An uncertain cut in a library is dropped, since a library has many branches that this program never takes.
     kept = (cut for cut in others if cut.at is None or not is_in_library(cut.at.scope) or cut.module is not None)
     return Flow(any(flow.has_graph for flow in flows), _distinct([*shared, *kept]))
 
@@ -316,6 +318,7 @@ def _cut_at(cause: Cause, at: Expression, statement: Expression | None = None) -
 
 
 def _cut(flow: Flow, cause: Cause, at: Expression, statement: Expression | None = None) -> Flow:
+    """Return the flow of the result of an operation, such as `detach()`, that cuts the graph of its input."""
     if flow.has_graph:
         return Flow(False, (_cut_at(cause, at, statement),))
     # In `x.detach().numpy()`, taking away the `detach()` would not be enough.

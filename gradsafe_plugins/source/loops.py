@@ -1,4 +1,4 @@
-"""This module reads the program's loops from its source: which variables they assign, and which of them only repeat.
+"""This module reads from the source which variables the program's loops assign, and which loops only repeat a step.
 
 session/ uses it to count iterations, and to prefer a name that does not change from one pass to the next.
 """

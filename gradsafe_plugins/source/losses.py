@@ -20,7 +20,7 @@ from gradsafe_plugins.source.scopes import Expression, Keys, Scope
 from gradsafe_plugins.source.syntax import last_name
 
 _BACKWARDS = ("backward", "manual_backward", "grad", "update_params")
-# The methods through which Lightning, transformers, mmcv and MMEngine get a loss, and what they pass to them.
+# Lightning, transformers, mmcv and MMEngine get a loss through these methods, and pass them the arguments below.
 _STEPS = ("training_step", "compute_loss", "train_step", "forward")
 _FOR_A_LOSS = {"mode": "loss", "return_loss": True, "return_outputs": False}
 
@@ -67,6 +67,7 @@ def _backward_calls(scope: Scope) -> Iterator[Expression]:
 
 
 def _differentiated(call: Expression) -> Expression:
+    """Return the expression for the loss in a call such as `loss.backward()` or `accelerator.backward(loss)`."""
     function = call.node.func
     given = argument_of(call, 0, "loss", "tensors", "outputs")
     if not isinstance(function, ast.Attribute):
@@ -83,5 +84,5 @@ def _steps_of(holder: Any, model: nn.Module) -> Iterator[Scope]:
             scope = Scope.of_call(function, None, receiver)
             scope.arguments.update({**_FOR_A_LOSS, "model": model})
             yield scope
-            if name != "train_step":  # a framework's own only calls the model
+            if name != "train_step":  # a framework's own `train_step` only calls the model, so go on to `forward`
                 return

@@ -12,7 +12,7 @@ from gradsafe_plugins.source.places import Place, module_of
 
 
 def call_of(module: nn.Module, places: list[Place]) -> Place | None:
-    """Return the call of the module, going by the first place inside it, or that place if its frames end too early."""
+    """Return the line that called a module, from the places inside it. If their stacks are too short, return one."""
     members = {id(member): member for member in modules_in(module)}
     codes = {code_of(getattr(member, "forward", None)) for member in members.values()}
     stacks = [place[0] for place in places if place[0] and id(module_of(place)) in members]

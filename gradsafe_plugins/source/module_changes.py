@@ -31,11 +31,12 @@ def lines_that_froze(parameters: Collection[int], scopes: Sequence[Scope]) -> li
 
 
 def lines_that_cast(parameters: Collection[int], scopes: Sequence[Scope]) -> list[Expression]:
+    """Return the lines that cast the parameters with these ids to float16, the latest first."""
     return _lines_that(_casts, parameters, scopes)
 
 
 def checkpoints_line(checkpoint: Place, scopes: Sequence[Scope]) -> Place:
-    """Return this call of a checkpoint or, if it is a library's, the program's line that asked for it."""
+    """Return the place of a checkpoint or, if that is in a library, the program's line that switched it on."""
     calls = (call for scope in scopes if not is_in_library(scope) for call in scope.calls_so_far(depth=2))
     for call in calls if is_installed(where(checkpoint)) else ():
         if last_name(call.node) in _ENABLE_CHECKPOINTS or _is_set("gradient_checkpointing", call):
@@ -89,6 +90,7 @@ def _lines_that(
 
 
 def _set_ups_of(holders: list[Any]) -> Iterator[Scope]:
+    """Yield the scopes of the program's `__init__`, `setup` and similar methods of these objects."""
     for holder in holders:
         for name in _SET_UPS:
             function, receiver = function_in(attribute_of(holder, name))
@@ -122,7 +124,7 @@ def _named_in(at: Expression) -> Iterator[Any]:
     elif type(value) in (list, tuple):
         yield from value
     elif isinstance(node, ast.Call) and issubclass(type(_latest(at.at(node.func))), nn.Module):
-        yield UNKNOWN  # this is a module's output
+        yield UNKNOWN  # a module's output, which is neither a module nor a parameter
     else:
         inner = [node.func, *node.args[: dotted(node.func) in ("list", "enumerate")]] if type(node) is ast.Call else []
         inner += getattr(node, "elts", [node.value] if isinstance(node, (ast.Attribute, ast.Subscript)) else [])
@@ -131,6 +133,6 @@ def _named_in(at: Expression) -> Iterator[Any]:
 
 
 def _latest(at: Expression) -> Any:
-    """Return an expression's value then or, failing that, now: programs wrap a model and keep its name."""
+    """Return an expression's value when it ran or, if unknown, now: programs wrap a model and keep its name."""
     value = at.value()
     return at.scope.latest_of(at.node) if value is UNKNOWN else value

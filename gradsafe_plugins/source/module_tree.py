@@ -30,7 +30,7 @@ class ModuleTree:
     """This is the tree of all live modules. It knows modules and parameters by their ids."""
 
     def __init__(self) -> None:
-        self.owners: dict[int, tuple[nn.Module, str]] = {}  # of each parameter, with its name there
+        self.owners: dict[int, tuple[nn.Module, str]] = {}  # each parameter's module, and its name in that module
         self._links: dict[int, Link] = {}
         self._below: dict[int, list[nn.Module]] = {}
         self._trainable: dict[int, set[int]] = {}
@@ -43,7 +43,7 @@ class ModuleTree:
                 for item in () if name in TORCHS_ATTRIBUTES else _contents(value):
                     self._link(item, Link(module, name, type(value).__name__))
             self.owners.update({id(item): (module, name) for name, item in _hidden_parameters(module)})
-        for module in sorted(modules, key=lambda item: id(item) in self._links):  # an owner inside a model prevails
+        for module in sorted(modules, key=lambda item: id(item) in self._links):  # submodules come last, and so win
             self.owners.update({id(item): (module, name) for name, item in list(parameters_by_name(module).items())})
 
     def _link(self, child: Any, link: Link) -> None:
@@ -78,7 +78,7 @@ class ModuleTree:
     def groups(
         self, parameters: Collection[int], name_of: Callable[[nn.Module], str]
     ) -> dict[str, list[tuple[nn.Module, str]]]:
-        """Group parameters by the largest module that holds no others, each as its module and its name there."""
+        """Group parameters by the largest module that holds only such parameters. Each is listed as (module, name)."""
         everything, wanted = set(parameters), set(parameters)
         found: dict[str, list[tuple[nn.Module, str]]] = {}
         for key in parameters:

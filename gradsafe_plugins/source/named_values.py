@@ -33,7 +33,7 @@ def attribute_of(owner: Any, name: str) -> Any:
     if issubclass(type(owner), ModuleType):
         return vars(owner).get(name, UNKNOWN)
     members = {**own_state(owner), **children_of(owner)} if issubclass(type(owner), nn.Module) else {}
-    if name in members and name != "forward":  # frameworks put their wrappers there
+    if name in members and name != "forward":  # frameworks assign their own wrappers to `module.forward`
         return members[name]
     found = inspect.getattr_static(type(owner) if name == "forward" else owner, name, UNKNOWN)
     if type(found) is staticmethod:

@@ -28,14 +28,14 @@ from gradsafe_plugins.report.roots import is_installed
 from gradsafe_plugins.source.bytecode import code_of, line_at
 from gradsafe_plugins.source.cells import cell_and_line
 
-# A place is the code and line of each of the user's frames, innermost first, and the innermost running module.
+# A *place* holds the code and line of each of the user's frames, innermost first, and the innermost running module.
 Place = Tuple[List[Tuple[CodeType, int]], Optional["weakref.ref[nn.Module]"]]
 NOWHERE: Place = ([], None)
 Line = Tuple[str, int]  # file and line number
 
-SAVE_DEPTH = 4  # user frames kept for each saved tensor
-_IDENTITY_DEPTH = 3
-# Whatever called these is not the program.
+SAVE_DEPTH = 4  # how many of the user's frames are kept for each saved tensor
+_IDENTITY_DEPTH = 3  # how many of the user's frames tell one call site from another
+# The user's stack ends at these functions, which launch a script or a child process.
 _LAUNCH, _PROCESS = Program.run.__code__, multiprocessing.process.BaseProcess.run.__code__
 _TORCH_FOLDER, _OUR_FOLDER = (os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
@@ -66,13 +66,14 @@ _FRAMEWORKS = (
 
 _MAX_LINES = 16384
 
-_is_users: dict[str, bool] = {}  # by file
+_is_users: dict[str, bool] = {}  # whether each file is the user's
 _passed_over: set[str] = set()  # files that are not the user's
 # Lines are cached by instruction, since `f_lineno` reads the code from its start. Holding the code keeps its id unique.
 _user_lines: dict[tuple[int, int], tuple[CodeType, int]] = {}
 
 
 def is_user_file(file: str, module: object) -> bool:
+    """Return whether a file is the user's, and not torch's, gradsafe's, a framework's or the standard library's."""
     if file not in _is_users:
         # A script beside a folder named like a framework is still the user's, so frameworks go by module name.
         _is_users[file] = not (
@@ -91,7 +92,7 @@ def is_user_path(file: str) -> bool:
 
 
 def _file_of(module: object) -> object:
-    """Return `__file__` without asking the module, since some import things when they are asked."""
+    """Return `__file__` without `getattr`, since a lazy module imports things when an attribute is read."""
     try:
         return object.__getattribute__(module, "__dict__").get("__file__")
     except AttributeError:
@@ -171,14 +172,14 @@ def passed_by(entry: TracebackType) -> tuple[CodeType, int]:
 
 
 def instruction_of(place: Place) -> int | None:
-    """Return the offset of a place's innermost instruction, which is known by its own cached pair of code and line."""
+    """Return the bytecode offset of a place's innermost frame, by finding that very pair in `_user_lines`."""
     return next((offset for (_, offset), known in _user_lines.copy().items() if known is place[0][0]), None)
 
 
 def call_site(whole_stack: bool, own_frames: int) -> tuple[Place, tuple[object, ...]]:
-    """Return the present place, and a key that tells call sites apart even if they share a helper function.
+    """Return the current place, and a key that tells call sites apart even if they share a helper function.
 
-    Python makes an object of each frame that is looked at, so the caller's `own_frames` are left out.
+    The innermost `own_frames` are skipped, since Python has to create an object for each frame that is looked at.
     """
     place = here(MAX_STACK if whole_stack else _IDENTITY_DEPTH, sys._getframe(own_frames))
     identity: tuple[object, ...] = ()

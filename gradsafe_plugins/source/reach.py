@@ -27,9 +27,9 @@ from gradsafe_plugins.source.bytecode import attributes_read, names_in
 from gradsafe_plugins.source.ctx_uses import METADATA
 from gradsafe_plugins.source.places import is_user_file
 
-_MAX_OBJECTS = 50_000  # past this, the code counts as holding everything
-_NEAR = 96  # so many objects count as held closely
-_LONGEST_CONTAINER = 10_000  # a longer one is a data set
+_MAX_OBJECTS = 50_000  # code that reaches more objects than this is assumed to reach every tensor
+_NEAR = 96  # `held_closely` looks at this many objects, and a longer list or dict counts as a long container
+_LONGEST_CONTAINER = 10_000  # a longer list or dict is taken for a data set, and not searched
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), range, slice, torch.dtype, torch.device})
 _DEAD_ENDS = (types.CodeType, types.FrameType, types.TracebackType, logging.Logger)
 _LOOKUPS_BY_NAME = frozenset({"globals", "eval", "exec"})
@@ -44,7 +44,7 @@ def is_atom(value: Any) -> bool:
 def storages_held(roots: Iterable[Any], shared: list[Any] | None = None) -> set[int] | None:
     """Follow attributes, containers, closures and the globals that code names, and return the keys of the storages.
 
-    None stands for everything. With a list for `shared`, modules and long containers are put there and not entered.
+    None means any storage at all. If `shared` is a list, modules and long containers are added to it, not searched.
     """
     held: set[int] = set()
     with without_overrides():
@@ -57,7 +57,7 @@ def storages_held(roots: Iterable[Any], shared: list[Any] | None = None) -> set[
 
 
 def held_closely(roots: Iterable[Any]) -> tuple[list[Tensor], list[nn.Module]]:
-    """Return a few modules, and a few of the tensors that lie outside any module."""
+    """Return the tensors among the `_NEAR` objects nearest to the roots, and the modules, which are not searched."""
     shared: list[Any] = []
     near = [item for item in itertools.islice(_objects(roots, shared), _NEAR) if issubclass(type(item), Tensor)]
     return near, [item for item in shared if issubclass(type(item), nn.Module)]
@@ -67,7 +67,7 @@ def _objects(roots: Iterable[Any], shared: list[Any] | None) -> Iterator[Any]:
     """Yield the objects that the roots lead to, the nearest first. See `storages_held` for `shared`."""
 
     def is_shared(item: Any) -> bool:
-        kind = type(item)  # isinstance() would wake a lazy proxy
+        kind = type(item)  # `isinstance` would run a lazy proxy's `__class__`
         return issubclass(kind, nn.Module) or ((kind is list or kind is dict) and len(item) > _NEAR)
 
     def members(item: Any) -> Iterable[Any]:
@@ -118,6 +118,7 @@ def _members(item: Any, kind: type) -> Iterable[Any]:
 
 
 def _used_by(function: types.FunctionType) -> list[Any]:
+    """Return the objects that a function can get at: its defaults, its closure and the globals that it names."""
     used = [function.__defaults__, function.__kwdefaults__, *vars(function).values()]
     code, namespace = function.__code__, function.__globals__
     for name, cell in zip(code.co_freevars, function.__closure__ or ()):
@@ -153,7 +154,7 @@ def _parts_used(value: Any, code: types.CodeType, variable: str) -> list[Any]:
 
 
 def is_projects(module: object) -> bool:
-    """Return whether a module is the project's own. A library leads to many objects, and seldom to a tensor."""
+    """Return whether the named module is the project's own. Libraries hold many objects, and seldom a tensor."""
     loaded = sys.modules.get(module) if isinstance(module, str) else None
     file = getattr(loaded, "__dict__", {}).get("__file__")
     if not isinstance(file, str):

@@ -23,7 +23,7 @@ from gradsafe_plugins.source.places import Place, is_user_file, is_user_frame
 from gradsafe_plugins.source.statements import Statement, statement_at, statements_in
 from gradsafe_plugins.source.syntax import COMPREHENSIONS, dotted, subscript_of
 
-Keys = Tuple[Any, ...]  # select a part of a value, as in `outputs["loss"][0]`
+Keys = Tuple[Any, ...]  # the subscripts that select a part of a value, such as ("loss", 0) for `outputs["loss"][0]`
 
 _COMPARISONS = {
     **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_, ast.IsNot: operator.is_not},
@@ -62,7 +62,7 @@ class Expression(NamedTuple):
             return _inherited(owner, self.statement, node.attr) if is_super else attribute_of(owner, node.attr)
         if _calls_super(node):
             return self.at(ast.Name("self")).value()
-        if isinstance(node, ast.Call):  # a criterion that is gone still has its class's forward
+        if isinstance(node, ast.Call):  # a call like `MyLoss()` stands for its `forward`, even if the module is gone
             kind = self.at(node.func).value()
             is_module = issubclass(type(kind), type) and issubclass(kind, nn.Module)
             return MethodType(kind.forward, UNKNOWN) if is_module else UNKNOWN
@@ -97,7 +97,7 @@ class Assignment(NamedTuple):
 
     value: Expression
     keys: Keys = ()  # the variable got this part of the value
-    target: Any = None  # what was written, if the variable was only updated
+    target: Any = None  # the target, if the statement only updates the variable, as `x[0] = y` does
     is_sure: bool = True  # it is known to have run
 
 
@@ -108,8 +108,8 @@ class Scope:
         self.code = code
         self.namespace = namespace
         self.caller = caller
-        self.arguments: dict[str, Any] = {}  # an Expression of the caller's, or else the object
-        self.unplaced: list[Expression] = []  # the caller's `*args` and `**kwargs`, and what the function's take
+        self.arguments: dict[str, Any] = {}  # by name: the caller's Expression for each argument, or else its value
+        self.unplaced: list[Expression] = []  # arguments that match no named parameter, such as `*args`
         self.current: Statement | None = None  # the statement that is running
         self.variables: dict[str, Any] = {}
         self._values: dict[ast.AST, Any] = {}
@@ -144,6 +144,7 @@ class Scope:
         return scope
 
     def bind(self, call: Expression | None, positional: Sequence[Any]) -> None:
+        """Match the arguments of a call to the function's parameters."""
         self.caller, code = call, self.code
         names = list(code.co_varnames[: code.co_argcount])
         for given in itertools.chain.from_iterable(map(_spread, positional)):
@@ -161,6 +162,7 @@ class Scope:
                 self.unplaced.append(call.at(keyword.value))
 
     def fits_its_caller(self) -> bool:
+        """Return whether the known values of the bound arguments are those that the frame holds."""
         given = ((name, item.value()) for name, item in self.arguments.items() if isinstance(item, Expression))
         return self.caller is not None and all(value is UNKNOWN or value is self.latest(name) for name, value in given)
 
@@ -172,7 +174,7 @@ class Scope:
     def parts_so_far(self, depth: int) -> Iterator[Expression]:
         """Yield the expressions that may have run, with those of the program's functions that they call.
 
-        They come in order, after the rest of a running loop, which has run only if this is not its first pass.
+        They come in order. The rest of a running loop comes first, since it may have run in an earlier pass.
         """
         current = self.current
         end = self.statements.index(current) + 1 if current in self.statements else len(self.statements)
@@ -335,6 +337,7 @@ def _inherited(owner: Any, within: Statement, name: str) -> Any:
 def _unpacked(
     target: Any, name: str, value: Expression, is_loop: bool = False, keys: Keys = ()
 ) -> Iterator[Assignment]:
+    """Yield what `name` gets if `value` is assigned to `target`, which may be a tuple or the target of a loop."""
     if dotted(target) == name:
         yield Assignment(value, (UNKNOWN,) * is_loop + keys)
     for position, part in enumerate(target.elts if isinstance(target, (ast.Tuple, ast.List)) else ()):

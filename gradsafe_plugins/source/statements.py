@@ -37,8 +37,9 @@ class Statement:
         self.branch = [block for block in above if isinstance(block[0], (ast.If, ast.ExceptHandler))]
         self.decorators: list[ast.expr] = getattr(self.function, "decorator_list", [])
         scope = self.function or self.owner
-        self.first_line = min(part.lineno for part in (scope, *self.decorators)) if scope else 0  # of its code object
-        self.neighbours: list[Statement] = []  # all those of its file
+        # This is the `co_firstlineno` of its function or class, or 0 at the top level.
+        self.first_line = min(part.lineno for part in (scope, *self.decorators)) if scope else 0
+        self.neighbours: list[Statement] = []  # all the statements of its file
         self.parts = list(_parts(node))
         self.last_line = max(getattr(part, "end_lineno", None) or 0 for part in self.parts)
 
@@ -47,7 +48,7 @@ class Statement:
 
     @functools.cached_property
     def assigned(self) -> list[str]:
-        is_update = isinstance(self.node, ast.AugAssign)  # it keeps the tensor
+        is_update = isinstance(self.node, ast.AugAssign)  # `x += y` does not bind `x` to another tensor
         return [] if is_update else list(filter(None, map(dotted, filter(is_stored, self.parts))))
 
     @property
@@ -72,7 +73,7 @@ class Statement:
 
     @property
     def suspects(self) -> list[str]:
-        """Return the names: first those written in place, and last those only added, which autograd does not save."""
+        """Return the names by how likely each is the tensor at fault: first those written, last those only added."""
         written: list[ast.expr] = [self.node.target] if isinstance(self.node, ast.AugAssign) else []
         added: list[ast.expr] = []
         for part in self.parts:
@@ -83,7 +84,7 @@ class Statement:
                 added += part.left, part.right
         first, last = {dotted(inner) for part in written for inner in ast.walk(part)}, set(map(dotted, added))
         if any(isinstance(part, ast.Attribute) and not dotted(part) for part in written):
-            return []  # as in `layers[0].weight *= mask`: the target has no name, and another must not stand in
+            return []  # as in `layers[0].weight *= mask`: the target has no name, so do not blame another
         return sorted(self.names, key=lambda name: (name not in first, name in last))
 
     def is_call_of(self, word: str) -> bool:
@@ -111,7 +112,7 @@ def statements_in(code: CodeType) -> list[Statement]:
 
 
 def assignment(code: CodeType, at: Statement, name: str, telling: str) -> Place | None:
-    """Return the last assignment before `at`. One that may not have run counts only if it mentions `telling`."""
+    """Return the last assignment to `name` before `at`. One that may not have run must match the pattern `telling`."""
     found = [item for item in _statements(code.co_filename) if name in item.assigned and item is not at]
     here = [item for item in found if item.function is at.function and item.node.lineno < at.node.lineno]
     sure = [item for item in here if at.branch[: len(item.branch)] == item.branch or item.mentions(telling)]
@@ -132,7 +133,7 @@ def cut_after(place: Place) -> Place | None:
         if any(_is_forgotten_loss(item) for item, derived in uses if not _cuts(item, derived)):
             break
         for item, derived in uses:
-            # What is only logged is not on its way to the loss.
+            # A value that is only logged does not count, since it is not on its way to the loss.
             if _cuts(item, derived) and any(later.hands_on_a_loss for later, _ in _uses_of(item)):
                 return _place(code, item)
         if not any(isinstance(item.node, ast.Return) for item, _ in uses):
@@ -166,7 +167,7 @@ def may_cut(code: CodeType) -> bool:
 
 
 def cut_of(code: CodeType, name: str) -> Place | None:
-    """Return the statement of this function that reads `name`, if only its values are ever read."""
+    """Return the first statement of this function that uses `name`, if every use takes it out of the graph."""
     body = [item for item in statements_in(code) if name in item.names]
     return _place(code, body[0]) if body and all(_cuts(item, {name}) for item in body) else None
 

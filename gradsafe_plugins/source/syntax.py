@@ -21,7 +21,7 @@ def tree_of(file: str) -> ast.AST:
 @functools.lru_cache(maxsize=32)
 def _parse(source: str) -> ast.AST:
     try:
-        # Python would warn again of an invalid escape. Each column stays where it was.
+        # Blank out escapes, so that Python does not warn again about invalid ones. No column moves.
         return ast.parse(_ESCAPE.sub("__", source))
     except (SyntaxError, ValueError, RecursionError):  # the file has changed since it was loaded
         return ast.parse("")

@@ -15,7 +15,7 @@ _METADATA = ("dtype", "type", "shape")
 
 
 class Store(NamedTuple):
-    """The kernel may write through this argument, if each of those flags has that truth value."""
+    """The kernel may write through this argument, if each argument in `flags` has the truth value beside it."""
 
     argument: str
     flags: frozenset[tuple[str, bool]]
@@ -29,7 +29,7 @@ def stores_of(kernel: Callable[..., Any]) -> frozenset[Store]:
     except (OSError, SyntaxError):
         return frozenset()
     arguments = list(inspect.signature(kernel).parameters)
-    sources: dict[str, set[str]] = {}  # by variable: those that it is computed from
+    sources: dict[str, set[str]] = {}  # for each variable, the variables that it is computed from
     for node in ast.walk(tree):
         if isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign)) and node.value is not None:
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
@@ -59,6 +59,7 @@ def _names_in(node: ast.AST) -> Iterator[str]:
 def _pointers(
     node: ast.AST, flags: frozenset[tuple[str, bool]], kernel: Callable[..., Any]
 ) -> Iterator[tuple[ast.AST, frozenset[tuple[str, bool]]]]:
+    """Yield each expression that the kernel stores through, with the `if` conditions around it."""
     if isinstance(node, ast.If):
         is_negated = isinstance(node.test, ast.UnaryOp) and isinstance(node.test.op, ast.Not)
         flag = getattr(getattr(node.test, "operand", None) if is_negated else node.test, "id", "")
@@ -69,7 +70,7 @@ def _pointers(
     if isinstance(node, ast.Call):
         name, given = called_name(node), {keyword.arg: keyword.value for keyword in node.keywords}
         helper = getattr(kernel.__globals__.get(name), "fn", None)
-        if name == "store" or name.startswith("atomic_"):  # the first is a tensor descriptor, if it is not `tl`
+        if name == "store" or name.startswith("atomic_"):  # in `descriptor.store(...)`, the receiver is the target
             yield from ((item, flags) for item in (node.func, *node.args[:1], given.get("pointer")) if item)
         elif inspect.isfunction(helper) and helper is not kernel:
             given.update(zip(inspect.signature(helper).parameters, node.args))
