@@ -118,7 +118,7 @@ class Read:
     forward_traceback: str | None = None
 
     @property
-    def culprit(self) -> object:
+    def line_key(self) -> object:
         """Return a key for the line that overwrote the tensor or, while that is unknown, for the line that saved it."""
         return (self.write and line_of(self.write.place)) or (None, line_of(self.place))
 
@@ -210,7 +210,7 @@ class Gradient:
         self.owners: list[OptimizerInfo] = []  # the optimizers that hold the parameter
         self.contributions: tuple[Backward, ...] = ()  # oldest first; `zero_grad` empties it
         self.discarded: tuple[Backward, ...] = ()  # the contributions that were cleared before any step applied them
-        self.offered: Backward | None = None  # an autograd.grad over a stale graph; its result may become `.grad`
+        self.stale_grad_call: Backward | None = None  # a stale autograd.grad, whose result may become `.grad`
         self.updated: dict[OptimizerInfo, int] = {}  # each owner's last step (a serial) while a graph awaited backward
         self.seen: weakref.ref[Tensor] | None = None  # the last `.grad`; never called, as that can crash torch 1.10
         self.version: int | None = None  # the last version of `.grad`; None accepts any, as after a clip or a step
@@ -346,7 +346,7 @@ class OptimizerInfo:
     def mark_used(self) -> None:
         self._used_before, self.used_at = self.used_at, next_serial()
         for gradient in self.gradients:
-            gradient.discarded, gradient.offered = (), None
+            gradient.discarded, gradient.stale_grad_call = (), None
 
     def keep_accumulating(self) -> None:
         """Make the gradient fresh again, after a wrapping optimizer's step that did not step the one inside."""

@@ -67,7 +67,7 @@ class Gradients:
         known = list(self.optimizers.values())
         return next((info for info in known if getattr(info.optimizer(), "param_groups", ()) is groups), None)
 
-    def has_one_only_skipped(self) -> bool:
+    def is_scaler_stuck(self) -> bool:
         """Return whether a GradScaler keeps skipping the steps of some optimizer, even of one since freed."""
         return self._freed_one_only_skipped or any(info.is_only_skipped for info in list(self.optimizers.values()))
 
@@ -160,7 +160,7 @@ class Gradients:
         if self.tracking and not tracking:
             for gradient in list(self.by_parameter.values()):
                 gradient.contributions = gradient.discarded = ()
-                gradient.seen = gradient.offered = None
+                gradient.seen = gradient.stale_grad_call = None
         self.tracking = tracking
         self._by_storage = {}
 
@@ -249,7 +249,7 @@ class Gradients:
     def note_returned(self, backward: Backward, inputs: Iterable[Any]) -> None:
         """Record that `autograd.grad` returned stale gradients for these inputs, which may be assigned by hand."""
         for gradient in filter(None, (self.of(item) for item in inputs if isinstance(item, Tensor))):
-            gradient.offered = backward
+            gradient.stale_grad_call = backward
 
     def note_update(self, step: Step, info: OptimizerInfo, imminent: bool) -> list[Tensor]:
         """Return the parameters that a step may write. It is `imminent` if no closure runs first."""
@@ -294,7 +294,7 @@ class Gradients:
                 continue
             if not effect or first < start or first + length > start + size:
                 gradient.touched = True
-                if (gradient.discarded or gradient.offered) and _takes_values(args):
+                if (gradient.discarded or gradient.stale_grad_call) and _takes_values(args):
                     gradient.contributions = _stale_sources(gradient) + gradient.contributions
             elif effect == "replace":
                 gradient.replaced = True
@@ -325,7 +325,7 @@ def _stale_sources(gradient: Gradient, grad: Tensor | None = None) -> tuple[Back
     The result may come from `autograd.grad`, or have been set aside before a clear, as in PCGrad. A `grad` that is
     all zeros holds no such result.
     """
-    candidates = (*gradient.discarded, *filter(None, [gradient.offered]))
+    candidates = (*gradient.discarded, *filter(None, [gradient.stale_grad_call]))
     stale = tuple(it for it in candidates if id(gradient.parameter) in it.stale and it not in gradient.contributions)
     return () if stale and grad is not None and is_all_zero(grad) else stale
 

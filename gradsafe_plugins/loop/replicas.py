@@ -299,7 +299,7 @@ class ReductionWrappers:
         """Notice DDP wrappers for the whole run. One may be made at any time, and local SGD may average late."""
         replacements.after_restoring(self._switch)
         self._run = replacements
-        ddp.wrap_set_up(replacements, functools.partial(_as_ours, self._replicas.add))
+        ddp.wrap_set_up(replacements, functools.partial(_run_as_our_code, self._replicas.add))
         for wrapper in ddp.existing_wrappers():
             self._replicas.add(wrapper, is_new=False)
 
@@ -324,12 +324,12 @@ class ReductionWrappers:
 
     def _follow_forwards(self, replacements: Replacements) -> None:
         self._watch_saves(replacements, self._replicas.note_save)
-        ddp.wrap_reducers(replacements, functools.partial(_as_ours, self._replicas.note_prepared))
+        ddp.wrap_reducers(replacements, functools.partial(_run_as_our_code, self._replicas.note_prepared))
 
     def _follow_collectives(self, replacements: Replacements) -> None:
-        self._collectives.listen(replacements, functools.partial(_as_ours, self._replicas.note_collective))
+        self._collectives.listen(replacements, functools.partial(_run_as_our_code, self._replicas.note_collective))
 
 
-def _as_ours(handler: Callable[[Any], None], argument: Any) -> None:
+def _run_as_our_code(handler: Callable[[Any], None], argument: Any) -> None:
     with our_code():
         handler(argument)

@@ -15,6 +15,6 @@ class IncomingGradientMutated(Rule):
     """This rule reports each line that saved/shared_gradients.py has seen writing to such a gradient."""
 
     def after_backward(self, backward: Backward, now: RunState) -> Faults:
-        for read in {read.culprit: read for read in backward.spoiled_gradients}.values():
+        for read in {read.line_key: read for read in backward.spoiled_gradients}.values():
             place, name = (read.write.place, read.write.operation or None) if read.write else (None, None)
             yield Fault(self, place, _MESSAGE, _ADVICE, operation=name, victims=[read], backward=backward, stops=True)

@@ -19,7 +19,7 @@ def reads_by_line(backward: Backward, by_steps: bool) -> list[tuple[Write, list[
     groups: dict[object, tuple[Write, list[Read]]] = {}
     for read in backward.reads:
         if read.write is not None and (read.write.step is not None) == by_steps:
-            groups.setdefault(read.culprit, (read.write, []))[1].append(read)
+            groups.setdefault(read.line_key, (read.write, []))[1].append(read)
     return list(groups.values())
 
 

@@ -19,7 +19,7 @@ class RecomputationDiffers(Rule):
         if not backward.differences or backward.has_lost_values:  # an unrepaired write has its own finding
             return
         firsts = {line_of(it.first.write.place if it.first.write else it.checkpoint): it for it in backward.differences}
-        reported = {read.culprit for read in backward.faulty_reads}
+        reported = {read.line_key for read in backward.faulty_reads}
         for checkpoint, first, detail in (difference for line, difference in firsts.items() if line not in reported):
             message = f"the recomputation of a checkpoint {detail}, so the gradient does not belong to the loss"
             fault = Fault(self, checkpoint, message, _ADVICE, victims=[first], backward=backward, stops=True)

@@ -64,7 +64,7 @@ class SavedTensorMutated(Rule):
         for write, reads in reads_by_line(backward, by_steps=False):
             saver = f"{reads[0].operation} saved" if reads[0].operation else "was saved for backward"
             is_compiled = write.compiled or any(read.operation == COMPILED_NODE for read in reads)
-            line = reads[0].culprit
+            line = reads[0].line_key
             if line not in self._for_weights and len(self._for_weights) < _MAX_LINES:
                 self._for_weights[line] = self._advice_for_weights(write, reads, backward)
             usual = _advice(write.operation, reads[0].versionless, line_of(write.place), is_compiled)

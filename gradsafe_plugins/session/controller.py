@@ -150,15 +150,15 @@ class Controller:
         if not self._has_repaired and self.tracker.saves.may_repair():
             self._has_repaired = True
             self._replan()
-        culprits = {read.culprit for read in repaired}
+        culprits = {read.line_key for read in repaired}
         # One line may call many layers. A sampled iteration checks each new one's values, and finds who saved them.
-        writers = {(read.culprit, id(module_of(read.write.place or NOWHERE))) for read in repaired if read.write}
+        writers = {(read.line_key, id(module_of(read.write.place or NOWHERE))) for read in repaired if read.write}
         for culprit, module in writers:
             known = self._sampled.setdefault(culprit, set())
             if module not in known and len(known) < MAX_VICTIMS:  # a layer that is made for each call is always new
                 known.add(module)
                 self.window.sample_next()
-        placed = {read.culprit for read in repaired if read.place[0]}
+        placed = {read.line_key for read in repaired if read.place[0]}
         self._searches.update(dict.fromkeys(placed, _SEARCHES_PER_CULPRIT))
         unplaced = [culprit for culprit in culprits if self._searches[culprit] < _SEARCHES_PER_CULPRIT]
         if unplaced and not self.window.open and self._open_window():

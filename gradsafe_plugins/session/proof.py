@@ -99,14 +99,14 @@ class Proof:
 
     def _check_unseen_writers(self, faulty: list[Read]) -> None:
         """Forbid repairs if some code may have written unseen before a copy, unless checksums have ruled that out."""
-        reads = [read for read in faulty if read.copy and read.key and read.culprit not in self._verified]
+        reads = [read for read in faulty if read.copy and read.key and read.line_key not in self._verified]
         may_be_spoiled = reads and not self._controller.plan.checksums
         if may_be_spoiled and (name := loaded_extension()):
             self._forbid_repairs(_UNVERIFIED.format(f"the C++ extension {name}"))
         elif may_be_spoiled and any(read.copy_may_be_late for read in reads):
             self._forbid_repairs(_UNVERIFIED.format("NumPy or another process"))
         else:
-            self._verified.update(read.culprit for read in reads)
+            self._verified.update(read.line_key for read in reads)
 
     def before_compiled_autograd(self, backward: Backward) -> None:
         """Unpack each saved tensor now, since compiled autograd traces our unpack hook, which then checks nothing."""

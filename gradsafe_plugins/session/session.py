@@ -51,10 +51,10 @@ class Session:
 
     def start(self) -> None:
         self.reporter.begin()
-        self._note_lacks()
+        self._note_missing_features()
         self._controller.start()
 
-    def _note_lacks(self) -> None:
+    def _note_missing_features(self) -> None:
         """Note a blind spot for each feature that this torch version lacks, unless the run clearly did not need it."""
         tracker = self._tracker
         used = {
@@ -92,7 +92,7 @@ class Session:
             error = None
         with our_code():
             try:
-                self._note_lacks()
+                self._note_missing_features()
                 if error is not None or not self._is_concluded:
                     self._make_last_checks(error)
             except GradSafeError as stop:
@@ -113,7 +113,7 @@ class Session:
                 self.reporter.note_blind_spot(spot)
             if self._loop.threads.is_any_still_training():
                 self.reporter.note_blind_spot(_STILL_TRAINING)
-            if self._loop.gradients.has_one_only_skipped():
+            if self._loop.gradients.is_scaler_stuck():
                 self.reporter.note_blind_spot(_ONLY_SKIPPED)
             self._loop.wiring.compare_values()
             self._controller.policy.at_exit(self._controller.run_state())

@@ -103,7 +103,7 @@ def _members(item: Any, kind: type) -> Iterable[Any]:
     if kind is types.FunctionType:
         return _used_by(item)
     if issubclass(kind, type):
-        return [value for base in item.__mro__ if is_projects(base.__module__) for value in vars(base).values()]
+        return [value for base in item.__mro__ if is_project_module(base.__module__) for value in vars(base).values()]
     if issubclass(kind, (*_DEAD_ENDS, types.ModuleType)) or str(kind.__module__).startswith("gradsafe_plugins."):
         return ()
     if is_engine_state(kind):
@@ -131,7 +131,7 @@ def _used_by(function: types.FunctionType) -> list[Any]:
     used += [namespace.get(name) for name in global_names]
     modules = [value for value in used if type(value) is types.ModuleType]
     for module in modules:  # grows while it is read, as in `package.state.mask`
-        if is_projects(module.__name__):
+        if is_project_module(module.__name__):
             members = [vars(module).get(name) for name in all_names]
             used += members
             modules += [value for value in members if type(value) is types.ModuleType and value not in modules]
@@ -153,7 +153,7 @@ def _parts_used(value: Any, code: types.CodeType, variable: str) -> list[Any]:
     return [members[name] for name in names] if is_plain and (members or issubclass(kind, nn.Module)) else [value]
 
 
-def is_projects(module: object) -> bool:
+def is_project_module(module: object) -> bool:
     """Return whether the named module is the project's own. Libraries hold many objects, and seldom a tensor."""
     loaded = sys.modules.get(module) if isinstance(module, str) else None
     file = getattr(loaded, "__dict__", {}).get("__file__")
