@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _build_parser(words[:1] if words and words[0] in COMMANDS else COMMANDS)
     options = parser.parse_args(words)
     if CheckedProcess.current is not None and options.command not in ("run", "exec"):
-        CheckedProcess.current.leave()  # `fix` and `doctor` must meet stock PyTorch
+        CheckedProcess.current.leave()  # `fix` and `doctor` need plain PyTorch, without an outer job's checker
     try:
         return int(options.main(options))
     except UsageError as error:
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _build_parser(commands: Sequence[str]) -> argparse.ArgumentParser:
-    # With abbreviations, argparse would reject a script's own option as an ambiguous one of ours.
+    # With abbreviations, argparse would reject a script's own option as an ambiguous prefix of gradsafe's.
     parser = argparse.ArgumentParser(prog="gradsafe", description=_PURPOSE, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"gradsafe {gradsafe_plugins.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)

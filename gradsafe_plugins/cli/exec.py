@@ -38,7 +38,7 @@ def main(options: argparse.Namespace) -> int:
     hint_at_late_options(options, words)
     is_owner = job.owner == os.getpid()
     if CheckedProcess.current is not None:
-        CheckedProcess.current.leave()  # or the command would get the outer job's settings
+        CheckedProcess.current.leave()  # otherwise the command would inherit the outer job's settings
     environment = dict(os.environ)
     add_job_to(environment, job.to_json())
     if ignores_environment(words):

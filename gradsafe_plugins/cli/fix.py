@@ -46,7 +46,7 @@ _WAYS = {
     LANDLOCK: "contained by Landlock in a throwaway copy of the project: other folders are read-only",
     NOTHING: "uncontained in a throwaway copy of the project: every run can change other folders and use the network",
 }
-_NOTES = [rule for rule, severity in SEVERITIES.items() if severity == "note"]  # notes never hold up an edit
+_NOTES = [rule for rule, severity in SEVERITIES.items() if severity == "note"]  # the trials ignore these rules
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -121,6 +121,7 @@ def _read_diff(path: Path) -> Files:
 
 
 def _containment(options: argparse.Namespace, program: Program) -> Containment:
+    """Choose the strongest containment that this system allows, and ask the user before running with none."""
     scratch = tuple(map(os.path.realpath, options.scratch))
     folders = (*map(os.path.realpath, [os.getcwd(), *_folders_of(program)]), *scratch)
     containment = Containment(NOTHING, folders, scratch, options.allow_network)
@@ -159,6 +160,7 @@ def _interrupted_once() -> Iterator[None]:
 
 
 def _folders_of(program: Program) -> list[str]:
+    """Return the folder of the script, or the folders of the module's top-level package."""
     if not program.is_module:
         path = os.path.realpath(program.target)
         return [path if os.path.isdir(path) else os.path.dirname(path)]

@@ -129,7 +129,7 @@ def _changed_lines(fix: Fix) -> Iterator[str]:
 
 
 def _distances(fix: Fix) -> list[str]:
-    """Describe the optimizers that the edit itself changes. The others only follow their weights."""
+    """Describe how the edit changes each optimizer's gradient, except where that only follows from changed weights."""
     changed = [it for it in fix.distances if it.errors and not it.is_inherited]
     found = [_deviation(it, "the gradient", "", "the repaired run's") for it in changed]
     if fix.distances and not found:
@@ -171,6 +171,7 @@ def _apply(fix: Fix, write: bool) -> bool:
 
 
 def _deviation(deviation: Deviation, subject: str, if_exact: str, exact: str = "the correct one") -> str:
+    """Say how far off an optimizer's gradients were. `if_exact` ends the sentence if they were all correct."""
     gradient = f"{subject} for {deviation.optimizer}" if deviation.optimizer else subject
     updates = counted(deviation.updates, "update" if deviation.optimizer else "backward")
     if not deviation.errors:

@@ -21,7 +21,7 @@ from gradsafe_plugins.report.console import show_if_possible
 from gradsafe_plugins.report.gate import NEVER
 
 _USAGE = "[options] (script.py | -m module) [args]"
-# Many programs have options of these names, but not with such values.
+# Many programs have options with these names, so one counts as meant for gradsafe only if its value fits the pattern.
 _TELLING_VALUES = {"--report": r".*\.json", "--baseline": r".*\.json", "--ignore": f"({'|'.join(SEVERITIES)})(:.*)?"}
 
 
@@ -48,7 +48,7 @@ def chosen_values(options: argparse.Namespace) -> dict[str, Any]:
 
 @checking_input()
 def job_for(options: argparse.Namespace, programs: Iterable[str]) -> Job:
-    """Return a new job, or the one that this command runs in. The report must not replace any of the `programs`."""
+    """Return a new job, or the outer job that this command runs in. The report must not overwrite the `programs`."""
     values = chosen_values(options)
     if report := values.get("report_path"):
         config.check_report_path(report, programs)
@@ -66,11 +66,11 @@ def job_for(options: argparse.Namespace, programs: Iterable[str]) -> Job:
 
 
 def hint_at_late_options(options: argparse.Namespace, words: Sequence[str]) -> None:
-    """Warn of our flags after the program. They go to it, and it may drop a `--fail-on` in silence."""
+    """Warn about gradsafe's flags after the program's name. The program gets them, and may ignore a `--fail-on`."""
     parser = argparse.ArgumentParser()
     config.add_settings(parser)
     ours = {flag: action.dest for action in parser._actions[1:] for flag in action.option_strings}  # past --help
-    # Those after another `gradsafe` are that one's.
+    # Flags after a nested `gradsafe` command belong to that command.
     own = list(itertools.takewhile(lambda word: not re.fullmatch(r"(.*[/\\])?gradsafe(_plugins|\.exe)?", word), words))
     for word, following in zip(own, [*own[1:], ""]):
         flag, _, value = word.partition("=")

@@ -48,14 +48,14 @@ def main(options: argparse.Namespace) -> int:
         reports = _read(options.files)
         is_job = len(reports) > 1 or not all(map(os.path.exists, options.files))
         if options.markdown or options.html is not None or options.sarif is not None:
-            reports = {path: redacted(report) for path, report in reports.items()}  # an earlier release did not
+            reports = {path: redacted(report) for path, report in reports.items()}  # old reports have full paths
         merged = merge(reports)
         ranks, size = ranks_among(reports.values())
         if is_job and len(ranks) < size:
             merged.report.blind_spots.append(missing_ranks(size - len(ranks), size))
             merged.report.cut_short = merged.report.cut_short or merged.report.blind_spots[-1]
         baseline = values.get("baseline")
-        if "baseline" in values:  # otherwise the run's own baseline stands
+        if "baseline" in values:  # otherwise keep the findings that the run itself marked as known
             merged.report.root = merged.report.root or project_root()
             (Baseline("", []) if baseline is None else Baseline.read(baseline)).recount(merged.report)
         _present(merged, options, baseline)
@@ -90,7 +90,7 @@ def _read(names: list[str]) -> dict[str, Report]:
     for name in names:
         for path, report in read_job(name).items():
             files.setdefault(os.path.realpath(path), (path, report))
-    # A page names its sources, and must not show where they lie.
+    # The output lists these files, so drop their common folder, which may be private.
     folder = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path, _ in files.values()])
     return {os.path.relpath(path, folder): report for path, report in files.values()}
 

@@ -52,7 +52,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _has_children_at_work(job: Job) -> bool:
-    """Return whether the verdict must wait for atexit, where the program or multiprocessing ends its children."""
+    """Return whether children are still running, so that the job's last line must wait until atexit has ended them."""
     processes = sys.modules.get("multiprocessing.process")
     joined = processes is not None and any(not child.daemon for child in processes.active_children())
     return joined or job.others_are_training()

@@ -1,7 +1,7 @@
 """runner.py runs this script to start worker.py.
 
-Under `python -m`, a file in the working directory could shadow our imports, and the frame of `python -c` would pass for
-the user's. job/boot/ does not serve here, since it starts a job's checker and a trial must have none.
+Under `python -m`, a file in the working directory could shadow gradsafe's imports, and the frame of `python -c` would
+be taken for the user's code. job/boot/ cannot be reused, since it starts a job's checker and a trial must have none.
 """
 
 import os

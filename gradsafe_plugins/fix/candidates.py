@@ -32,7 +32,7 @@ def name_of(finding: Finding) -> str:
 
 
 def why_none_is_safe(workspace: Workspace, facts: Facts, finding: Finding, has_leak: bool) -> str:
-    """Say why a copy would take PyTorch's error away and might leave a wrong gradient, or return "" if it would not."""
+    """Say why saving a copy would hide PyTorch's error and might leave a wrong gradient, or return "" if it is safe."""
     kind = _overwritten(facts, finding)
     if _is_ascent(facts, finding):
         return "the weights move between two backwards, as in SAM, and copies of the old ones would make it plain SGD"
@@ -56,10 +56,10 @@ def safe_kinds(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator
 def short_kinds(
     workspace: Workspace, facts: Facts, findings: Sequence[Finding], others: Sequence[Finding]
 ) -> Iterator[Kind]:
-    """Yield the kinds of alternative for one finding, or for all the leaks, which only match when fixed together."""
+    """Yield the kinds of alternative for `findings`: one finding, or all the leaks, which must be fixed together."""
     finding = findings[0]
     culprit, backward = stack_at(finding.culprit), stack_at(finding.backward)
-    # One edit can cure every step that comes before this backward, as those of SAC's two critics do.
+    # One edit can fix all the early steps before this backward, such as those of SAC's two critics.
     alike = [it for it in others if it.rule == finding.rule and stack_at(it.backward) == backward]
     alike = [it for it in alike if it is finding or _overwritten(facts, it) == "weight"]
     culprits = sorted(stack_at(it.culprit) for it in alike)
@@ -92,11 +92,12 @@ def short_kinds(
             chain(_out_of_place(workspace, facts, site), _clones(workspace, culprit)),
         )
         yield "moving the in-place operation", loop_edits.move_write(workspace, facts, culprit, backward)
-        if kind == "weight" and culprit[-1] not in facts.used_writes:  # or the loss is meant to see both values
+        if kind == "weight" and culprit[-1] not in facts.used_writes:  # otherwise the loss needs old and new values
             yield again
 
 
 def _overwritten(facts: Facts, finding: Finding) -> str | None:
+    """Return what the faulty line overwrote ("weight", "target" or "state"), or else None, as for an activation."""
     return facts.overwritten.get((finding.culprit.file, finding.culprit.line)) if finding.culprit else None
 
 
@@ -105,7 +106,7 @@ def _is_ascent(facts: Facts, finding: Finding) -> bool:
     culprit, backward = stack_at(finding.culprit), stack_at(finding.backward)
     if finding.rule != MUTATION or _overwritten(facts, finding) != "weight" or backward not in facts.backwards:
         return False
-    # Stacks sort in the order of the lines at which they part.
+    # Two stacks compare by the first frame in which they differ, so `<` means "is further up in the source".
     saved = min(map(stack_at, finding.victims), default=culprit)
     return any(
         saved < first < culprit < backward
@@ -128,7 +129,7 @@ def leaks(facts: Facts, findings: Sequence[Finding]) -> dict[Stack, set[int]]:
 
 
 def stale_leaks(facts: Facts, findings: Sequence[Finding]) -> dict[Stack, set[int]]:
-    """Return the leaks into an optimizer that has just stepped and cleared, which the checker calls a stale graph."""
+    """Map each backward with a stale-graph finding to the optimizers that it leaks into just after their step."""
     found = {}
     for finding in findings:
         call = facts.backwards.get(stack_at(finding.culprit))
@@ -144,6 +145,7 @@ def stale_leaks(facts: Facts, findings: Sequence[Finding]) -> dict[Stack, set[in
 
 
 def _out_of_place(workspace: Workspace, facts: Facts, culprit: Site) -> Iterator[Edit]:
+    """Yield edits that make the write out-of-place, on its own line or where its module got `inplace=True`."""
     for source, code in workspace.code_at(culprit.file, culprit.line):
         yield from inplace_edits.out_of_place(source, code)
         yield from inplace_edits.not_in_place(source, code)
@@ -157,6 +159,7 @@ def _out_of_place(workspace: Workspace, facts: Facts, culprit: Site) -> Iterator
 
 
 def _clones(workspace: Workspace, culprit: Stack) -> Iterator[Edit]:
+    """Yield edits that clone a variable just before the write, or before one of the calls that lead to it."""
     for depth, line in enumerate(culprit[::-1][:_CALLERS]):
         for source, code in workspace.code_at(*line):
             yield from inplace_edits.clone_before(source, code, is_culprit=depth == 0)
@@ -164,7 +167,7 @@ def _clones(workspace: Workspace, culprit: Stack) -> Iterator[Edit]:
 
 
 def shared_gradients(finding: Finding) -> Iterator[str]:
-    """Yield an assumption for each other optimizer that keeps gradient from the loss of an early step."""
+    """Yield an assumption for each optimizer that keeps gradient from the loss of another, which stepped early."""
     stepped = {name for entry in finding.timeline if entry.role == "overwritten" for name in entry.optimizers}
     given: dict[str, str] = {}
     for entry in finding.timeline:

@@ -15,12 +15,12 @@ from gradsafe_plugins.fix.trial import ESSENTIAL, FINAL, Digest, Measurements, O
 TOLERANCE = 2e-5  # relative to a tensor's norm; a clone can change the order in which a kernel adds
 _NOISE_FLOOR = 1e-6  # relative to a sample's largest norm; a bias before a norm layer gets only rounding error
 _COMPILED_TOLERANCE = 1e-3  # eager and compiled kernels round differently
-_COMPILED_SAMPLES = 3  # training amplifies that rounding, so only the first are compared
-_REORDERING = 8  # how far an edit may move a backward past others
+_COMPILED_SAMPLES = 3  # training amplifies that rounding, so only this many losses and gradients are compared
+_REORDERING = 8  # a loss may match any of this many expected ones, since an edit may reorder the backwards
 
 
 class Comparison:
-    """A Comparison follows a run as it goes. Its methods describe a difference, or return an empty string."""
+    """A Comparison checks each sample as a run measures it. Its methods return a difference in words, or ""."""
 
     def __init__(self, expected: Measurements) -> None:
         self._expected = expected
@@ -46,7 +46,7 @@ class Comparison:
 
     def finish(self) -> str:
         for series, samples in self._expected.items():
-            # The garbage collector decides whether a discarded module is still there.
+            # Missing final state is no difference: the garbage collector decides when a discarded module goes.
             if series.kind not in FINAL and self._counts[series] < len(samples):
                 return f"{series.label} occurs {self._counts[series]} times instead of {len(samples)}"
         return ""
@@ -70,7 +70,7 @@ def loses_gradient(measured: Measurements, expected: Measurements) -> bool:
 
 
 def repeatable(first: Measurements, second: Measurements) -> Measurements:
-    """Return the losses and gradients of `first`, and those of its other series that `second` reproduces."""
+    """Return the losses and gradients of `first`, and each other series in it that `second` reproduces."""
     return {
         series: samples
         for series, samples in first.items()
@@ -107,9 +107,9 @@ class Deviation(NamedTuple):
     """A Deviation says how far one optimizer's gradients were from the correct ones."""
 
     optimizer: str  # empty for a program that has none
-    updates: int  # how many were compared
+    updates: int  # how many of its steps were compared
     errors: list[tuple[int, float]]  # each wrong update's iteration, and its distance relative to the correct norm
-    is_inherited: bool  # its gradients were still correct when another optimizer's first went wrong
+    is_inherited: bool  # this optimizer's gradients went wrong only after another optimizer's had
 
 
 def deviations(correct: Outcome, other: Outcome) -> list[Deviation]:
@@ -117,12 +117,12 @@ def deviations(correct: Outcome, other: Outcome) -> list[Deviation]:
     pairs: dict[str, list[tuple[Update, Update]]] = {}
     for number, updates in correct.updates.items():
         others = other.updates.get(number, [])
-        if other.iterations != correct.iterations and len(others) == len(updates):  # a finding can change that count
+        if other.iterations != correct.iterations and len(others) == len(updates):  # findings affect the count
             others = [Update(old.iteration, new.sample, new.sketch) for old, new in zip(updates, others)]
         # A gradient scaler may skip other steps in one run than in the other.
         ours, theirs = _by_time(updates), _by_time(others)
         for time, update in ours.items():
-            if time in theirs and not _is_broken(update):
+            if time in theirs and not _has_non_finite(update):
                 pairs.setdefault(correct.facts.optimizers.get(number, ""), []).append((update, theirs[time]))
     errors = {name: sorted(filter(None, starmap(_error, compared))) for name, compared in pairs.items()}
     earliest = min((wrong[0][0] for wrong in errors.values() if wrong), default=0)
@@ -134,18 +134,20 @@ def deviations(correct: Outcome, other: Outcome) -> list[Deviation]:
 
 
 def _by_time(updates: list[Update]) -> dict[tuple[int, int], Update]:
+    """Key each update by its iteration and its position within that iteration."""
     iterations = groupby(updates, lambda update: update.iteration)
     return {(iteration, index): update for iteration, group in iterations for index, update in enumerate(group)}
 
 
 def _error(correct: Update, other: Update) -> tuple[int, float] | None:
+    """Return the update's iteration and its distance relative to the correct norm, or None if the two match."""
     if same_sample(other.sample, correct.sample):
         return None
     norm = math.hypot(*(digest.norm for digest in correct.sample if digest))
-    return correct.iteration, math.inf if _is_broken(other) or not norm else math.dist(
+    return correct.iteration, math.inf if _has_non_finite(other) or not norm else math.dist(
         correct.sketch, other.sketch
     ) / norm
 
 
-def _is_broken(update: Update) -> bool:
+def _has_non_finite(update: Update) -> bool:
     return any(digest.non_finite for digest in update.sample if digest)

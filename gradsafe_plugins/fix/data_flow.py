@@ -15,7 +15,7 @@ from gradsafe_plugins.fix import inplace_edits, syntax
 from gradsafe_plugins.fix.syntax import Source
 from gradsafe_plugins.fix.trial import Stack
 
-_COLLECTS = ("append", "extend", "insert", "update")
+_COLLECTS = ("append", "extend", "insert", "update")  # these methods change their list or dict
 
 
 class Part(NamedTuple):
@@ -34,9 +34,9 @@ def parts_of(source: Source, body: Sequence[cst.BaseStatement]) -> list[Part]:
             reads, writes = _uses(source, node)
             if target:
                 writes = {source.text(it) for it in syntax.walk(target) if syntax.is_variable(it)}
-            elif isinstance(node, cst.BaseCompoundStatement):  # it may leave a variable as it was
+            elif isinstance(node, cst.BaseCompoundStatement):  # an `if` or a loop may keep a variable's old value
                 reads |= writes & {name for part in parts for name in part.writes}
-            # `losses["g"]` is a variable of its own, which code reads too if it reads the whole of `losses`.
+            # `losses["g"]` counts as a variable of its own, and code that reads `losses` as a whole reads it too.
             wholes = reads & {source.text(it) for it in syntax.variables_in(node) if not _has_key(source, it)}
             reads |= {name for part in parts for name in part.writes if name.rpartition("[")[0] in wholes}
             parts.append(Part(node, position, frozenset(reads), frozenset(writes)))
@@ -68,7 +68,7 @@ def computed_from(parts: Sequence[Part], origins: Iterable[Part]) -> set[Part]:
 
 
 def running(source: Source, parts: Sequence[Part], stacks: Iterable[Stack]) -> set[Part]:
-    """Return the parts that these stacks pass through."""
+    """Return the parts that were executing in any of these call stacks."""
     lines = {line for stack in stacks for file, line in stack if os.path.realpath(file) == source.path}
     code = {node for line in lines for node in source.code_at(line)}
     around = {outer for node in code for outer in source.enclosing(node)}
@@ -101,7 +101,7 @@ def _joined(items: list[cst.BaseExpression]) -> Any:
 
 
 def _pieces(node: cst.CSTNode) -> list[tuple[cst.CSTNode, cst.CSTNode | None]]:
-    """Return the nodes of a statement's parts. One that is a value comes with its target."""
+    """Return the node of each part of a statement, with its target if it is one value of `a, b = f(), g()`."""
     if isinstance(node, cst.With) and not any(item.asname for item in node.items):
         return [piece for inner in node.body.body for piece in _pieces(inner)]
     if isinstance(node, cst.SimpleStatementLine):

@@ -26,7 +26,7 @@ OWN_AGENT_ONLY = "each loss is meant to train only its own agent, for which the 
 
 
 def no_grad(workspace: Workspace, finding: Finding) -> Iterator[Edit]:
-    """Compute a target under `no_grad`, or detach it. Only an edit of its call alone may change the gradient."""
+    """Compute a target under `no_grad`, or detach it. The gradient may change only if just that call is affected."""
     shared = set(stack_at(finding.backward)[:-1])
     stacks = [[line for line in stack_at(victim) if line not in shared] for victim in finding.victims]
     names = {name for victim in finding.victims for name in re.findall(r"\w+", victim.module or "")}
@@ -59,6 +59,7 @@ def detach_other_agents(workspace: Workspace, backward: Stack) -> Iterator[Edit]
 
 
 def _in_loop(source: Source, loop: cst.For) -> Iterator[Edit]:
+    """Yield an edit for each `cat` or `stack` of the agents' outputs, which detaches all but the current agent's."""
     scope = next(it for it in source.enclosing(loop) if isinstance(it, (cst.FunctionDef, cst.Module)))
     index, numbering = _index_of(source, loop, scope)
     number, output = _unused("i", scope), _unused("out", scope)
@@ -153,5 +154,6 @@ def _callee(call: cst.Call) -> str:
 
 
 def _unused(name: str, scope: cst.CSTNode) -> str:
+    """Return `name`, with a number added if the scope already uses it."""
     taken = syntax.names_in(scope)
     return next(it for it in chain([name], (f"{name}{number}" for number in count(2))) if it not in taken)

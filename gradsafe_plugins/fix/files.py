@@ -88,6 +88,7 @@ def _with_plain_line_ends(data: bytes) -> bytes:
 
 
 def _label(name: bytes) -> bytes:
+    """Quote a file name for a diff's header, as git does."""
     quoted = re.sub(rb'[\x00-\x1f"\\\x7f]', lambda match: b"\\%03o" % match[0][0], name)
     if quoted != name:
         return b'"' + quoted + b'"'
@@ -105,7 +106,7 @@ def write_all(files: Files) -> None:
     try:
         for path, (before, _) in files.items():
             _check(path, before)
-        # The way back is staged too, so that undoing needs no space on the disk.
+        # Backups are written beforehand too, so that undoing needs no space on the disk.
         staged = {path: [_stage(path, data, temporaries) for data in versions] for path, versions in files.items()}
         for path, (backup, edited) in staged.items():
             _check(path, files[path][0])
@@ -143,7 +144,7 @@ def _stage(path: str, data: bytes, temporaries: list[str]) -> str:
         os.fsync(descriptor)
     if hasattr(os, "chown"):
         status = os.stat(path)
-        for owner in (-1, status.st_uid):  # only root may give a file away, but a member may keep its group
+        for owner in (-1, status.st_uid):  # only root may set the owner, but any member of the group may set that
             with contextlib.suppress(PermissionError):
                 os.chown(temporary, owner, status.st_gid)
     shutil.copymode(path, temporary)

@@ -1,4 +1,4 @@
-"""This module reads the checker's saved tensors just before a backward, for recorder.py."""
+"""Just before each backward, recorder.py has this module measure the saved tensors and note what overwrote them."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def saved_bytes(saves: LiveRecords) -> int:
 
 
 def note_writes(saves: LiveRecords, trained: Iterable[Tensor], facts: Facts) -> None:
-    """Add to `facts` what each line has overwritten, and whether an operation has saved its new values since."""
+    """Add to `facts` what each line has overwritten, and whether the new values were saved or written to again."""
     kinds = {saved.key: "target" for saved in saves if saved.is_weight}
     if saves.damaged:
         kinds.update((key, "weight") for key in map(storage_key, trained) if key in kinds)

@@ -1,7 +1,7 @@
 """These edits change the line that overwrites a tensor, so that it computes a new tensor instead.
 
 Other code that holds the old tensor then no longer sees the write. So candidates.py offers them as alternatives, and
-safe_edits.py takes one only where the source shows that no such code exists.
+safe_edits.py uses such an edit only where the source shows that no such code exists.
 """
 
 from __future__ import annotations

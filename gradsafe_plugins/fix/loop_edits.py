@@ -22,7 +22,7 @@ _STEP_CAN_WAIT = "no code between the old place and the new one needs the steppe
 _BACKWARD_CAN_LEAD = "no code between the new place and the old one changes the gradient that this backward leaves"
 _WRITE_CAN_WAIT = "no code between the old place and the new one needs the new values"
 _ONLY_THESE = "this loss is meant to train only the listed parameters, also later in the run"
-_CONSTANTS = {"zeros", "zeros_like", "new_zeros", "tensor", "list", "dict"}  # calls that may start a sum
+_CONSTANTS = {"zeros", "zeros_like", "new_zeros", "tensor", "list", "dict"}  # calls that are harmless to repeat
 
 
 @dataclass
@@ -31,11 +31,11 @@ class Order:
 
     source: Source
     depth: int  # the index of the block's frame in both stacks
-    culprit: cst.BaseStatement
+    culprit: cst.BaseStatement  # the innermost statement in that frame that leads to the overwrite
     block: cst.CSTNode
     body: list[cst.BaseStatement]  # the block's statements
     start: int  # the index in `body` of the statement that leads to the overwrite
-    end: int  # the index of the one that leads to the backward
+    end: int  # the index in `body` of the statement that leads to the backward
 
     @classmethod
     def of(cls, workspace: Workspace, culprit: Stack, backward: Stack) -> Order:
@@ -50,14 +50,14 @@ class Order:
                 body: list[Any] = list(block.body)
                 start, end = (body.index(above[above.index(block) - 1]) for above in (above_first, above_second))
                 # A moved step could be skipped on a path that no trial takes.
-                if start < end and any(map(_leaves, body[start : end + 1])):
+                if start < end and any(map(_jumps_out, body[start : end + 1])):
                     raise NotTried("it would have to pass a `return`, `yield`, `break` or `continue`")
                 if start < end:
                     return cls(source, depth, syntax.statement_of(source, first), block, body, start, end)
         raise NotTried("the line that overwrites does not stand above the backward in one block of code")
 
     def move(self, follows: Callable[[cst.BaseStatement], bool]) -> list[Change] | None:
-        """Move the culprit, and the later statements that `follows` picks, under copies of their conditions."""
+        """Move the culprit and the statements that `follows` picks to after the backward, keeping their `if` tests."""
         current = self.culprit
         removed: list[cst.BaseStatement] = [current]
         moved = [syntax.without_blank_lines(current)]
@@ -98,7 +98,7 @@ class Order:
         return [*(syntax.replaced(self.source, it) for it in lifted), syntax.inserted(self.source, crossed[0], moved)]
 
     def start_of_clears(self, position: int) -> int:
-        """Return where the `zero_grad()` calls begin that stand between the culprit and a statement, just above it."""
+        """Return the index at which the `zero_grad()` calls just above `body[position]` begin, or else `position`."""
         while position - 1 > self.start:
             calls = syntax.find(self.body[position - 1], cst.Call)
             if set(map(syntax.called_name, calls)) != {"zero_grad"}:
@@ -110,6 +110,7 @@ class Order:
         return position
 
     def _relocate(self, removed: list[cst.BaseStatement], moved: Sequence[cst.BaseStatement]) -> list[Change] | None:
+        """Delete `removed` and put `moved` after the backward, or return None if a variable changes on the way."""
         crossed = [statement for statement in self.body[self.start + 1 : self.end + 1] if statement not in removed]
         if any(self._is_rebound(statement, by=crossed) for statement in moved):
             return None
@@ -164,6 +165,7 @@ def move_backward(workspace: Workspace, facts: Facts, culprit: Stack, backward: 
 
 
 def _moves(workspace: Workspace, order: Order, crossed: dict[Stack, BackwardCall], stepped: set[int]) -> Iterator[Edit]:
+    """Yield edits that move a step past the `crossed` backwards, with and without keeping their gradient from it."""
     source = order.source
     handles = {  # `opt` in `opt.step()` and in `scaler.step(opt)`
         source.text(node)
@@ -202,9 +204,10 @@ def _moves(workspace: Workspace, order: Order, crossed: dict[Stack, BackwardCall
         yield Edit("move the whole update after the backward", whole, (_STEP_CAN_WAIT,))
 
 
-def _leaves(code: cst.CSTNode, exits: tuple[type, ...] = (cst.Return, cst.Yield, cst.Break, cst.Continue)) -> bool:
+def _jumps_out(code: cst.CSTNode, exits: tuple[type, ...] = (cst.Return, cst.Yield, cst.Break, cst.Continue)) -> bool:
+    """Return whether the code has a `return`, `yield`, `break` or `continue` that jumps out of it."""
     inner = (cst.Return, cst.Yield) if isinstance(code, (cst.For, cst.While)) else exits
-    return isinstance(code, exits) or any(_leaves(child, inner) for child in code.children)
+    return isinstance(code, exits) or any(_jumps_out(child, inner) for child in code.children)
 
 
 def restrictions(
@@ -235,6 +238,7 @@ def parameter_lists(call: BackwardCall, excluded: set[int]) -> list[str]:
 
 
 def _restrictions_at(workspace: Workspace, stack: Stack, call: BackwardCall, excluded: set[int]) -> Iterator[Edit]:
+    """Yield edits that keep one backward's gradient from the `excluded` optimizers, by `inputs=` or by freezing."""
     found = list(workspace.code_at(*stack[-1])) if stack else []
     others = [call.names.get(number, Expressions()) for number in sorted(excluded)]
     # A line may hold several statements, and a framework may call backward under another name.
@@ -288,7 +292,7 @@ def forward_again(
     added = [
         new
         if data_flow.reduced(statement, staying) is None
-        else syntax.with_lines_above(new, [])  # comments move, but never double
+        else syntax.with_lines_above(new, [])  # a repeated statement's comments stay with the original
         for statement in order.body
         if (new := data_flow.reduced(statement, {part.node for part in again}))
     ]
@@ -309,7 +313,7 @@ def forward_again(
 
 
 def _plan(parts: list[Part], again: set[Part], place: int) -> tuple[set[Part], set[Part]]:
-    """Return the parts that run at the new place, and those of them that leave their old one.
+    """Return the parts to run after the step or the write, and the subset that is moved there and not repeated.
 
     Every part must still read each variable from the part that assigned it before the edit.
     """

@@ -21,9 +21,9 @@ from gradsafe_plugins.fix.trial import Digest, Expressions
 from gradsafe_plugins.source.places import user_frames
 
 _PROJECTIONS = 8
-_ROW = _ROWS_AT_ONCE = 1024
+_ROW = _ROWS_AT_ONCE = 1024  # `digest` reads a tensor in rows of this length, this many rows at a time
 _BUCKETS = 8192
-_MAX_TENSORS, _MAX_ELEMENTS = 200, 10**7
+_MAX_TENSORS, _MAX_ELEMENTS = 200, 10**7  # the most that `held_tensors` returns
 
 
 def digest(tensor: torch.Tensor | None) -> Digest | None:
@@ -48,9 +48,10 @@ def digest(tensor: torch.Tensor | None) -> Digest | None:
 
 
 def sketch(tensors: Iterable[torch.Tensor | None], sizes: Iterable[int]) -> list[float]:
-    """Add each element to one of 8,192 buckets with a random sign. `sizes` keeps the place of a missing tensor.
+    """Compute a count sketch: add each element to one of 8,192 buckets with a random sign.
 
     The distance between two sketches is that between the tensors: exactly up to 8,192 elements, then to about 1%.
+    `sizes` holds each tensor's number of elements, so that a None does not shift the tensors after it.
     """
     buckets, start = torch.zeros(_BUCKETS, dtype=torch.float64, device="cpu"), 0
     with torch.no_grad():
@@ -101,7 +102,7 @@ def names_for(optimizer: torch.optim.Optimizer, frame: FrameType) -> Expressions
     names = Expressions(has_frozen=not all(parameter.requires_grad for parameter in parameters))
 
     for expression, value in _reachable(frame, _members):
-        if issubclass(type(value), nn.Module):  # isinstance() would wake a lazy proxy
+        if issubclass(type(value), nn.Module):  # isinstance() would make a lazy proxy load its object
             if set(map(id, parameters_in(value))) == wanted:
                 names.module = names.module or expression
         elif value is optimizer or _wraps(value, optimizer):
@@ -110,7 +111,7 @@ def names_for(optimizer: torch.optim.Optimizer, frame: FrameType) -> Expressions
 
 
 def held_tensors() -> dict[str, weakref.ref[Any]]:
-    """Return the tensors and NumPy arrays near the running functions' variables, as many as are cheap to compare."""
+    """Return the tensors and NumPy arrays that the user's frames can reach, by expression, up to a size limit."""
     found: dict[str, weakref.ref[Any]] = {}
     elements = 0
     for frame in user_frames():
@@ -132,6 +133,7 @@ def _contents(expression: str, value: Any) -> list[tuple[str, object]]:
 
 
 def _reachable(frame: FrameType, members: Callable[[str, Any], list[tuple[str, object]]]) -> Iterator[tuple[str, Any]]:
+    """Yield the frame's variables and what `members` finds inside them, each with an expression that names it."""
     own = locals_of(frame)
     shadowed = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *own}
     variables = [*own.items(), *(item for item in frame.f_globals.items() if item[0] not in shadowed)]

@@ -46,13 +46,13 @@ from gradsafe_plugins.session.session import Session
 from gradsafe_plugins.source.places import Place, frames_of, here, is_user_file, is_user_frame, user_frames
 
 _LAZY = (nn.parameter.UninitializedParameter, nn.parameter.UninitializedBuffer)
-_BY_HAND = Series("gradient", "the gradient that backward returns")
+_BY_HAND = Series("gradient", "the gradient that backward returns")  # recorded only until an optimizer steps
 
 
 class Recorder:
     """A Recorder wraps backward, step and a few other functions, and fills an `Outcome` as the program calls them.
 
-    It hands the outcome to `deliver`, which ends the process, so that no `finally` saves a half-trained model.
+    It hands the outcome to `deliver`, which ends the process, so that the user's `finally` blocks save no model.
     """
 
     def __init__(
@@ -69,13 +69,13 @@ class Recorder:
         self._comparison = None if trial.expected is None else Comparison(trial.expected)
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._last_reached_by: dict[int, BackwardCall] = {}  # each optimizer's last backward since its step
-        self._state: dict[Series, Sample] = {}  # as measured after the last step
+        self._state: dict[Series, Sample] = {}  # the result of `_measure_state` after the last step
         self._kept: list[nn.Module | None] = []  # keeps the modules alive until their state is recorded
         self._modules: list[weakref.ref[nn.Module]] = []  # in the order of their creation, copies included
-        self._inplace_flags: list[Place] = []  # where a module's `inplace` was set, with that module
+        self._inplace_flags: list[Place] = []  # the stack and the module of each `module.inplace = True`
         self._in_backward = False
-        self._variables: dict[str, weakref.ref[Any]] | None = None
-        self._cloned_bytes = 0  # what the user's code has cloned since the last backward
+        self._variables: dict[str, weakref.ref[Any]] | None = None  # the program's tensors at its first backward
+        self._cloned_bytes = 0  # the size of the clones that the user's code has made since the last backward
 
         replacements = Replacements()  # never restored, since the process ends with the trial
         compilers.prepare()
@@ -113,7 +113,7 @@ class Recorder:
             self._variables = held_tensors()
         if self._session:
             outcome.saved_bytes = max(outcome.saved_bytes, footprint.saved_bytes(self._session.saves))
-            # A target network may have an optimizer that its class makes and nothing steps.
+            # Count only optimizers that have stepped, since a target network may have one that is never used.
             stepping = (optimizer for number, optimizer in self._live() if number in outcome.facts.optimizers)
             trained = (p for optimizer in stepping for p in parameters_of(optimizer) if not isinstance(p, _LAZY))
             footprint.note_writes(self._session.saves, trained, outcome.facts)
@@ -122,7 +122,7 @@ class Recorder:
         self._note_call(stack, call, leaves)
         left_out = self._trial.left_out.get(tuple(self._unedited_line(*line) for line in stack), ())
         excluded = [p for number, optimizer in self._live() if number in left_out for p in parameters_of(optimizer)]
-        earlier = [parameter.grad for parameter in excluded]  # what this backward adds to them is thrown away
+        earlier = [parameter.grad for parameter in excluded]  # put back below, to drop this backward's share
         for parameter in excluded:
             parameter.grad = None
         result = call.run()
@@ -147,7 +147,7 @@ class Recorder:
         else:
             args, kwargs = closure.run_through(recorded)
         result = step(*args, **kwargs)
-        # The next backward would be too late, since an edit may have moved a write from before it to after it.
+        # Measure now and not at the next backward, since an edit may have moved a write across that backward.
         if self._limit.in_last_iteration:
             self._state = self._measure_state()
         return result
@@ -161,7 +161,7 @@ class Recorder:
         self._limit.updates_since_finding += 1
         if self._session and number not in self.outcome.facts.optimizers:
             self.outcome.facts.optimizers[number] = self._session.name_of(optimizer)
-        self.outcome.measured.pop(_BY_HAND, None)  # what counts is what the optimizers apply
+        self.outcome.measured.pop(_BY_HAND, None)  # from now on, the gradients are recorded at each step
         self.outcome.updates.pop(NO_OPTIMIZER, None)
         series = Series("gradient", f"the gradient that {type(optimizer).__name__} #{number + 1} applies")
         parameters = parameters_of(optimizer)
@@ -234,7 +234,7 @@ class Recorder:
             self.finish(f"{difference} in iteration {self._limit.iterations}")
 
     def _measure_state(self) -> dict[Series, Sample]:
-        """Measure the tensors that last, since an edit can lose an update that no loss depends on yet, as an EMA's."""
+        """Measure parameters, buffers and lasting variables. An edit can break an EMA that no loss depends on yet."""
         state: dict[Series, Sample] = {}
         for number, reference in enumerate(self._modules):
             module = reference()
@@ -250,6 +250,7 @@ class Recorder:
         return state
 
     def _note_call(self, stack: Stack, call: EngineCall, leaves: list[Tensor]) -> None:
+        """Record which optimizers this backward reaches, and the expressions that name them where it is called."""
         calls = self.outcome.facts.backwards
         reached = set(map(id, call.inputs or leaves))
         if stack not in calls:
@@ -267,6 +268,7 @@ class Recorder:
                     self._last_reached_by[number] = known
 
     def _describe_findings(self) -> None:
+        """Add to the facts the user's files, and the lines that gave each faulty module `inplace=True`."""
         facts = self.outcome.facts
         files = {name: attributes_of(module).get("__file__") for name, module in list(sys.modules.items())}
         own = (file for name, file in files.items() if file and is_user_file(file, name) and not is_installed(file))
@@ -283,12 +285,13 @@ class Recorder:
             kind = type(reference and reference())
             if f"{kind.__module__}.{kind.__qualname__}" == culprit.module_class:
                 sites.append(names.site((frames, reference)))
-        path = (culprit.module or "").partition(".")[2]  # the root's name depends on where one looks from
+        path = (culprit.module or "").partition(".")[2]  # drop the root module's name, which varies by frame
         found = [site for site in sites if site]
         exact = [site for site in found if (site.module or "").partition(".")[2] == path]
         return [stack_of(site.stack) for site in exact or found]
 
     def _number(self, optimizer: Optimizer) -> int:
+        """Return the optimizer's number, and give it the next free number if it is new."""
         for number, known in self._live():
             if known is optimizer:
                 return number

@@ -1,7 +1,7 @@
 """This module runs the unedited program while the checker repairs it. search.py compares every edit with that run.
 
 A checkpoint that recomputes from overwritten values cannot be repaired. The program then runs with checkpoints switched
-off, and each edit runs both ways: it must match in everything without them, and in its gradients with them.
+off, and each edit runs both ways: without checkpoints everything must match, and with them the losses and gradients.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from gradsafe_plugins.report.model import Finding
 
 
 class Reference:
-    """A Reference is the repaired run. After `look` and `record`, `trial` goes as far and expects the same results."""
+    """A Reference is the repaired run. After `look` and `record`, its `trial` is set up to check an edit against it."""
 
     def __init__(self, runs: Runs, trial: Trial) -> None:
         self.trial = trial
@@ -26,12 +26,12 @@ class Reference:
         self.outcome = Outcome()  # the repaired run, without leaked gradient
         self.stopped: Finding | None = None  # a finding that cannot be repaired; the runs end just before it
         self.eager: Measurements | None = None  # what a compiled program computes with torch.compile off
-        self._checkpointed = Outcome()  # the run that a checkpoint stopped
+        self._checkpointed = Outcome()  # the run with checkpoints on, which gradsafe stopped for a recomputation
         self._runs = runs
 
     @property
     def iterations(self) -> int:
-        """Return how many iterations ran. A trial counts each agent's turn, but the checker knows the loop's passes."""
+        """Return the lower of two counts of iterations, since a trial counts each agent's backward as an iteration."""
         return min(self.first.iterations, self.first.report.checked.total_iterations or self.first.iterations)
 
     def look(self) -> None:
@@ -41,7 +41,7 @@ class Reference:
             self.first = self._runs.run(purpose, self.trial)
             self.findings = _joined(self.findings, self.first.report.findings)
             purpose = self._adapt_to(self.first)
-        if self.trial.left_out:  # the stop was only a consequence of the early step
+        if self.trial.left_out:  # drop the stale-graph stop, which only the leaked gradient had caused
             self.findings = _joined(self._checkpointed.report.findings, self.first.report.findings) or self.findings
         self._require_success(self.first)
         if not self.first.stop_point.backwards:
@@ -77,15 +77,15 @@ class Reference:
             return f"looking again, {'as with that option' if is_same_way else 'in a copy under Landlock'}"
         return ""
 
-    def record(self, with_sketches: bool) -> None:
-        """Run the program again without its leaks, and keep the results that two runs agree on."""
+    def record(self, measures_deviations: bool) -> None:
+        """Run the program again without its leaks, and make `trial` expect the results that two runs agree on."""
         leaking = leaks(self.first.facts, self.first.report.findings)
         unedited = replace(self.trial, left_out={**self.trial.left_out, **leaking})
         once = self._runs.run("the same without the leaked gradient", unedited) if leaking else self.first
         self._require_success(once)
         if all(digest.non_finite for sample in once.measured[LOSSES] for digest in sample if digest):
             raise CannotGoOn("every loss is NaN or infinite, so any edit would seem to match")
-        repeat = replace(unedited, expected=only(ESSENTIAL, once.measured), sketches=with_sketches)
+        repeat = replace(unedited, expected=only(ESSENTIAL, once.measured), sketches=measures_deviations)
         self.outcome = self._runs.run("the same again, to see whether its results repeat", repeat)
         if self.outcome.differs:
             raise CannotGoOn(
@@ -117,7 +117,7 @@ class Reference:
 
 
 def add_checkpointed(outcome: Outcome, checkpointed: Outcome) -> None:
-    """Take from a run with checkpoints its memory, and the writes that harm only a recomputation."""
+    """Add to `outcome` the findings and the saved bytes of the same run with checkpoints on."""
     outcome.report.findings = _joined(outcome.report.findings, checkpointed.report.findings)
     outcome.saved_bytes = checkpointed.saved_bytes
 

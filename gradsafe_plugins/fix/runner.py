@@ -46,7 +46,7 @@ class Runner:
         try:
             self._stop_server()
             remove(self._home)
-        finally:  # Ctrl-C may have cut that short
+        finally:  # Ctrl-C may have interrupted the first removal
             remove(self._home)
 
     def run(self, trial: Trial) -> Outcome:
@@ -83,6 +83,7 @@ class Runner:
             process.wait()
 
     def _run_forked(self, seconds: float) -> int | None:
+        """Have the server fork a trial, and return its exit status, or None if it ran out of time."""
         if self._server is None:
             self._server = self._start("serve", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         server = self._server
@@ -145,7 +146,7 @@ class Runs:
 
 
 def _with_real_paths(outcome: Outcome, run: str) -> Outcome:
-    """Replace the paths into the project's copy by real ones. Pickling visits every string, wherever it lies."""
+    """Replace paths into the project's copy with the originals. Pickling is a way to visit every nested string."""
 
     class Writer(pickle.Pickler):
         def persistent_id(self, value: object) -> str | None:

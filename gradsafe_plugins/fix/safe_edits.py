@@ -1,4 +1,4 @@
-"""These edits make the default diff. They give no tensor that the program can see other values, aliases or a dtype.
+"""These edits make the default diff. They change no value, alias or dtype of a tensor that the program can see.
 
 A few matching iterations cannot show that, so each edit rests on what the source shows about a tensor: that it is new,
 that it is only read, or that nothing else holds it. That holds for every later run of the same lines. In doubt, the
@@ -24,13 +24,13 @@ Statement = Tuple[Source, cst.BaseStatement]
 
 HOOKS = "torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t)"
 
-# With numbers for operands, these keep the dtype of their tensor, also under autocast.
+# With Python numbers as operands, the out-of-place forms of these keep the tensor's dtype, also under autocast.
 _KEEP_DTYPE = (cst.AddAssign, cst.SubtractAssign, cst.MultiplyAssign, cst.DivideAssign)
 _METHODS_THAT_KEEP_DTYPE = {"add_", "sub_", "mul_", "div_", "neg_", "abs_", "clamp_", "relu_", "sigmoid_", "tanh_"}
 _SAVES_RESULT = re.compile(r"(Relu|Sigmoid|Tanh|Softmax|LogSoftmax|Exp|Sqrt|Rsqrt|Reciprocal)Backward\d*$")
 _TORCH_IMPORT = re.compile(r"(\s*#.*\n)*\s*(from|import) torch\b")
 _FORBIDS_HOOKS = re.compile(rb"(torch(\.| import .*\b)|\.(?=\w+\.))(func|jit|export)\b|functorch|torchscript|fullgraph")
-_MAX_CLONED_LINES, _MAX_BLOCKS = 3, 2  # beyond these, one block further out reads better
+_MAX_CLONED_LINES, _MAX_BLOCKS = 3, 2  # with more clones or blocks, one `with` block in a caller reads better
 
 # The operators below only read their arguments, and always return new memory.
 _ELEMENTWISE = {"relu", "sigmoid", "tanh", "softmax", "log_softmax", "exp", "sqrt", "rsqrt", "sin", "cos", "abs"}
@@ -64,7 +64,7 @@ def out_of_place(workspace: Workspace, finding: Finding) -> Iterator[Edit]:
 
 
 def _parts_of_write(code: cst.CSTNode) -> tuple[cst.CSTNode | None, list[cst.CSTNode]]:
-    """Return a write's target and operands. For a write that may change the dtype, the operand is the code itself."""
+    """Return a write's target and operands. If the dtype may change, the operand is `code`, which is not a number."""
     if isinstance(code, cst.AugAssign):
         return code.target, [code.value if isinstance(code.operator, _KEEP_DTYPE) else code]
     call = code.value if isinstance(code, cst.Expr) else None
@@ -119,7 +119,7 @@ def hooks(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Edit
     """Put a `with` block that saves copies around each statement that saves, and failing that, around its callers."""
     if file := _backward_that_writes(workspace, facts.imported):
         raise NotTried(f"a backward in {file} writes to a saved tensor, and would then write to its copy")
-    # torch.func, TorchScript and export cannot run under hooks, and may first use the model when training is over.
+    # torch.func, TorchScript and export fail under saved-tensor hooks, and may use the model only after training.
     files = workspace.project_files(facts.imported)
     spares_model = any(_FORBIDS_HOOKS.search(workspace.contents(file)) for file in files)
     # A framework calls both the forward and the backward from one line, but the user's line may hold both too.
@@ -147,7 +147,7 @@ def in_blocks(statements: set[Statement], manager: str, comment: str = "") -> li
 
 
 def statements_at(workspace: Workspace, file: str, line: int) -> list[Statement]:
-    """Return the statement on a line, unless a block around it would miss its saves or stay open across a `yield`."""
+    """Return the statement on a line, unless a `with` around it would miss its saves or stay open across a `yield`."""
     for source, code in workspace.code_at(file, line):
         statement = syntax.statement_of(source, code)
         while isinstance(statement, cst.If) and isinstance(source.parent(statement), cst.If):  # an `elif`
@@ -159,7 +159,7 @@ def statements_at(workspace: Workspace, file: str, line: int) -> list[Statement]
 
 
 def _blocks(chosen: set[Statement]) -> list[list[Statement]]:
-    """Group the statements into blocks, so that neighbours share one."""
+    """Group the statements into `with` blocks, so that adjacent statements share a block."""
     blocks: list[list[Statement]] = []
     for source, statement in sorted(chosen, key=lambda it: (it[0].path, it[0].line(it[1]))):
         siblings = source.parent(statement).children
@@ -171,6 +171,7 @@ def _blocks(chosen: set[Statement]) -> list[list[Statement]]:
 
 
 def _wrap(block: list[Statement], manager: str, comment: str) -> list[Change]:
+    """Return the changes that put adjacent statements under `with manager:`, and import torch if the file has not."""
     (source, first), *others = block
     opening = cst.ensure_type(cst.parse_statement(f"with {manager}:\n    pass"), cst.With)
     above = syntax.leading_lines(first) + ([cst.EmptyLine(comment=cst.Comment(comment))] if comment else [])
@@ -190,7 +191,7 @@ def _wrap(block: list[Statement], manager: str, comment: str) -> list[Change]:
 
 
 def _backward_that_writes(workspace: Workspace, files: list[str]) -> str | None:
-    """Return a file with a custom Function that updates what it has saved. A copy would take that update."""
+    """Return a file with a custom Function that writes to its saved tensors. The write would go to the copy."""
     for source in filter(None, (workspace.source(it) for it in files if b"saved_tensors" in workspace.contents(it))):
         for function in syntax.find(source.module, cst.FunctionDef):
             saved = {"saved_tensors"}

@@ -35,15 +35,15 @@ class Fix:
     outcome: Outcome
     files: Files = field(default_factory=dict)
     titles: tuple[str, ...] = ()
-    assumptions: tuple[str, ...] = ()  # there are none if every edit is safe
-    differs: bool = False  # it trains differently on purpose, so further edits must match it and not the repaired run
+    assumptions: tuple[str, ...] = ()  # what the edits assume about the program; empty if every edit is safe
+    differs: bool = False  # an edit changes the gradient on purpose, so further edits must match this fix's run
 
     @cached_property
     def origins(self) -> LineMaps:
         return {path: line_origins(*versions) for path, versions in self.files.items()}
 
     def key(self, finding: Finding) -> object:
-        """Return what stays the same of one of this run's findings while edits move its lines."""
+        """Return the finding's rule and its line before the edits, which identify it while edits move lines."""
         return finding.rule, _line_before(finding.culprit, self.origins)
 
     @property
@@ -70,7 +70,7 @@ class Result:
     """A Result holds what the runs have shown, for cli/fix_result.py to print."""
 
     reference: Reference
-    safe: Fix | None = None
+    safe: Fix | None = None  # the default diff
     alternatives: list[Fix] = field(default_factory=list)  # these matched the repaired run
     differing: list[Fix] = field(default_factory=list)  # these change the gradient on purpose
     stop: CannotGoOn | None = None  # what ended the runs early
@@ -95,7 +95,7 @@ def search(runs: Runs, trial: Trial) -> Result:
         findings = [finding for finding in reference.findings if finding.rule in candidates.EDITABLE_RULES]
         is_silent = any(finding.stock_pytorch == "silent" for finding in findings)
         may_differ = reference.first.facts.overwritten or any(finding.rule == EARLY_STEP for finding in findings)
-        reference.record(with_sketches=is_silent or bool(may_differ))
+        reference.record(measures_deviations=is_silent or bool(may_differ))
         if is_silent:
             unchecked = replace(reference.trial, checked=False, expected=None, sketches=True, left_out={})
             stock = runs.run("the unedited program in plain PyTorch", unchecked.with_checkpoints())
@@ -116,12 +116,12 @@ class _Editor:
         self._workspace = Workspace()
 
     def find_safe_edit(self) -> None:
-        """Fix one finding after another. Leaks stay, and their gradient is left out, as in the repaired run."""
+        """Add a safe edit for each finding. Leaks are not edited: their gradient is dropped, as in the repaired run."""
         reference = self._reference
         if not reference.trial.checkpoints:
             self._runs.tell("no edit is safe: a checkpoint recomputes from the overwritten tensors, not from copies")
             return
-        # A safe edit changes no variable, and one that holds uninitialised memory could only get in its way.
+        # Skip the program's variables: a safe edit changes none, and one from `torch.empty` could differ by chance.
         expected = {key: samples for key, samples in (reference.trial.expected or {}).items() if key.kind != "variable"}
         trial, fix = replace(reference.trial, expected=expected), Fix(reference, reference.outcome)
         tried: set[object] = set()
@@ -148,7 +148,10 @@ class _Editor:
                 listed.append(fix)
 
     def _completions(self, fix: Fix, only_one: bool = False) -> Iterator[Fix]:
-        """Add edits until no editable finding is left. The results differ in the first that has a short edit."""
+        """Yield `fix` with edits added until no editable finding is left.
+
+        For the first finding that has short edits, each kind that works gives a result. Later findings take the first.
+        """
         trial, findings = replace(self._reference.trial, left_out={}), editable(fix.outcome)
         if not findings:
             yield fix
@@ -163,7 +166,7 @@ class _Editor:
                 yield from self._completions(match, only_one=True)
                 if only_one:
                     return
-        # This finding has no short edit, but another one may.
+        # This finding has no short edit. Give it a safe edit, since another finding may have a short edit.
         if not edited and (fix.assumptions or len(findings) > 1):
             edited = self._with_safe_edit(trial, fix, targets[0])
             yield from self._completions(edited, only_one) if edited else ()
@@ -178,6 +181,7 @@ class _Editor:
     def _first_match(
         self, trial: Trial, fix: Fix, targets: list[Finding], kinds: Iterable[Kind], may_differ: bool = False
     ) -> Fix | None:
+        """Try edits of these kinds in order, and return `fix` with the first that works, or None."""
         for edit, files in self._edits(fix, kinds):
             if self._result.safe and files == self._result.safe.files:
                 break  # the safe edit is also the short one
@@ -228,12 +232,12 @@ class _Editor:
         edited = Fix(self._reference, outcome, trial.files, (*fix.titles, title), assumptions, differs)
         objection = outcome.failure or _lack_of_progress(fix, edited, targets)
         if not objection and not editable(outcome):
-            objection = self._failure_in_stock_pytorch(replace(trial, checked=False), edited)
+            objection = self._failure_in_plain_pytorch(replace(trial, checked=False), edited)
         verdict = "yes, but it trains differently" if differs else "yes: the results match"
         self._runs.tell(f"    no: {objection}" if objection else f"    {verdict}")
         return None if objection else edited
 
-    def _failure_in_stock_pytorch(self, trial: Trial, fix: Fix) -> str:
+    def _failure_in_plain_pytorch(self, trial: Trial, fix: Fix) -> str:
         """Run a finished fix without the checker, and say how it fails, or return an empty string."""
         stock, eager, stopped = trial.with_checkpoints(), self._reference.eager, self._reference.stopped
         if failure := self._runs.run("the same in plain PyTorch", stock).failure:
@@ -263,14 +267,15 @@ def _lack_of_progress(old: Fix, new: Fix, targets: Sequence[Finding]) -> str:
     before, after = _faults(old.outcome.report.findings, {}), _faults(new.outcome.report.findings, origins)
     if added := [rule for rule, _, victim in after - before if victim is None]:
         return f"it causes a new {min(added)} finding"
-    # A victim that merely goes by another name is no progress, and one may have been hidden by the cap on their number.
+    # A saving line that only changed its name is no progress. But at MAX_VICTIMS, an unlisted one may replace a fixed
+    # one.
     is_capped = any(len(finding.victims) >= MAX_VICTIMS for finding in targets)
     remains = _faults(targets, {}) <= after or (len(after) >= len(before) and not is_capped)
     return "the finding remains" if remains else ""
 
 
 def _faults(findings: Sequence[Finding], origins: LineMaps) -> set[tuple[str, Line | None, object]]:
-    """Return each rule and culprit, alone and with each victim, at the lines that they had before the edit."""
+    """Return each rule and faulty line, alone and with each line that saved a tensor, numbered as before the edit."""
     found: set[tuple[str, Line | None, object]] = set()
     for finding in findings:
         culprit = _line_before(finding.culprit, origins)
@@ -294,7 +299,7 @@ def check(runs: Runs, trial: Trial, files: Files) -> Result:
     result = Result(reference)
     try:
         reference.look()
-        reference.record(with_sketches=True)
+        reference.record(measures_deviations=True)
         for assumption in (text for finding in reference.findings for text in shared_gradients(finding)):
             runs.tell(f"the comparison assumes that {assumption}")
         edited = replace(reference.trial, files=files, left_out={})
@@ -310,7 +315,7 @@ def check(runs: Runs, trial: Trial, files: Files) -> Result:
 
 
 def _compare(runs: Runs, purpose: str, trial: Trial, reference: Reference) -> tuple[Outcome, str]:
-    """Run the user's edit in plain PyTorch. It may add up two losses or print one more number, and still match."""
+    """Run the user's edit in plain PyTorch and say how it differs. It may merge two losses or print more, and match."""
     expected = trial.expected or {}
     edited = runs.run(purpose, replace(trial, checked=False, sketches=True, expected=only(FINAL, expected)))
     if edited.failure and not edited.differs:

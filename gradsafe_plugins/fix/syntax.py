@@ -20,11 +20,11 @@ from gradsafe_plugins.report.roots import is_installed
 
 MAX_SOURCE_BYTES = 2_000_000
 
-_HEADED = (cst.If, cst.While, cst.For, cst.With)
+_HEADED = (cst.If, cst.While, cst.For, cst.With)  # statements with an expression in their first line
 Node = TypeVar("Node", bound=cst.CSTNode)
 Statement = TypeVar("Statement", bound=cst.BaseStatement)
 
-_ATOMS = (cst.Name, cst.Attribute, cst.Subscript, cst.Call, cst.BaseNumber, cst.List, cst.ListComp)
+_ATOMS = (cst.Name, cst.Attribute, cst.Subscript, cst.Call, cst.BaseNumber, cst.List, cst.ListComp)  # need no brackets
 _TIGHT_EQUAL = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 
 
@@ -71,7 +71,7 @@ class Source:
         return next(iter(names)).name if is_imported and "(" not in self.text(node) else ""
 
     def binds(self, statement: cst.CSTNode, name: str) -> str | None:
-        """Return `name` if it is an imported package in a statement, "" if it is something else, or None if unbound."""
+        """Return `name` if it is an imported package at the statement, "" if it is anything else, None if unbound."""
         scope = next(filter(None, map(self._scopes.get, self.enclosing(statement))))
         bindings = scope[name]
         is_imported = all(isinstance(getattr(binding, "node", None), cst.Import) for binding in bindings)
@@ -99,7 +99,7 @@ class Source:
         return found
 
     def render(self, changes: Sequence[Change]) -> bytes:
-        """Return the file's bytes after those of the changes that concern it."""
+        """Apply the changes that are in this file, and return its new bytes."""
         edited = self._lines_of(self.module.visit(_Rewriter(changes)))
         if len(self._lines) != len(self._printed):
             raise NotTried(f"LibCST does not reproduce the lines of {self.path}")
@@ -113,7 +113,7 @@ class Source:
 
 
 class Change(NamedTuple):
-    """A Change replaces `node` with what `rewrite` makes of it, after the changes inside that node."""
+    """A Change replaces `node` with `rewrite(node)`. Changes inside that node are applied first."""
 
     source: Source
     node: cst.CSTNode
@@ -185,7 +185,8 @@ class _Rewriter(cst.CSTTransformer):
         for change in self._changes:
             if change.node is original_node:
                 updated_node = change.rewrite(updated_node)
-        if isinstance(updated_node, cst.FlattenSentinel):  # two changes may have added statements around one
+        # Two changes may have added statements around the same statement.
+        if isinstance(updated_node, cst.FlattenSentinel):
             nested = (node if isinstance(node, cst.FlattenSentinel) else [node] for node in updated_node)
             return cst.FlattenSentinel([node for nodes in nested for node in nodes])
         return updated_node
@@ -307,12 +308,12 @@ def replaced(source: Source, statement: cst.BaseStatement, new: Sequence[cst.Bas
 
 
 def inserted(source: Source, node: cst.CSTNode, before: Sequence[Any] = (), after: Sequence[Any] = ()) -> Change:
-    """Return the change that puts other statements before and after one."""
+    """Return the change that puts other statements before and after the statement `node`."""
     return Change(source, node, lambda updated: cst.FlattenSentinel([*before, updated, *after]))
 
 
 def surround(source: Source, node: cst.CSTNode, before: str, after: str = "") -> Change | None:
-    """Put code before and after the statement that holds `node`. Return None if the layout leaves no room."""
+    """Put code before and after the statement that holds `node`. Return None where it cannot, as at an `elif`."""
     earlier, later = cst.parse_module(before).body, cst.parse_module(after).body
     statement = statement_of(source, node)
     small = next((outer for outer in source.enclosing(node) if isinstance(outer, cst.BaseSmallStatement)), None)

@@ -25,7 +25,7 @@ _ENVIRONMENT = {
     "DVC_STUDIO_OFFLINE": "1",
     "SWANLAB_MODE": "disabled",
 }
-# These variables name something on a server.
+# These variables name a run or an address on a server, so they are removed from the environment.
 _WITHHELD = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL", "TRACKIO_WEBHOOK_URL")
 _PUSHES = (
     *("create_repo", "delete_repo", "move_repo", "update_repo_settings", "update_repo_visibility"),
@@ -52,35 +52,35 @@ def switched_off(folder: str) -> ContextManager[None]:
     os.environ["CLEARML_CACHE_DIR"] = folder
     local_store = functools.partial(_local_unless_contained, f"file://{folder}/mlruns")
     modules: dict[str, dict[str, Function]] = {  # each substitute gets the original as its first argument
-        "wandb": {"init": _given(mode="disabled"), "login": _skipped},
+        "wandb": {"init": _force(mode="disabled"), "login": _skipped},
         "mlflow.tracking._tracking_service.utils": {"_resolve_tracking_uri": local_store},
         "mlflow.tracking._model_registry.utils": {"_resolve_registry_uri": local_store},
-        "mlflow.tracking.fluent": {"start_run": _given(run_id=None, experiment_id=None)},
+        "mlflow.tracking.fluent": {"start_run": _force(run_id=None, experiment_id=None)},
         "comet_ml": {
-            "Experiment.__init__": _given(disabled=True),
-            "start": _given(online=False),
+            "Experiment.__init__": _force(disabled=True),
+            "start": _force(online=False),
             **dict.fromkeys(["login", "init"], _skipped),
         },
-        "neptune": {f"{kind}.__init__": _given(mode="debug", with_id=None) for kind in ("Run", "Model")},
-        "neptune_scale": {"Run.__init__": _given(mode="disabled")},
-        "clearml.backend_api.session.defs": {},  # its variable is read just after this is loaded
-        "clearml": {"Task.set_offline": _given(offline_mode=True), "Task.execute_remotely": _skipped},
+        "neptune": {f"{kind}.__init__": _force(mode="debug", with_id=None) for kind in ("Run", "Model")},
+        "neptune_scale": {"Run.__init__": _force(mode="disabled")},
+        "clearml.backend_api.session.defs": {},  # only to reset CLEARML_OFFLINE_MODE just before it is read
+        "clearml": {"Task.set_offline": _force(offline_mode=True), "Task.execute_remotely": _skipped},
         "clearml.utilities.check_updates": {"CheckPackageUpdates.check_new_package_available": _skipped},
-        "aim.sdk.repo_utils": {"get_repo": _given(repo=folder)},
-        "aim.sdk.repo": {"Repo.__init__": _given(path=folder, init=True)},
-        "aim.sdk.run": {"Run.__init__": _given(run_hash=None)},
-        "dvclive": {"Live.__init__": _given(save_dvc_exp=False)},
-        "swanlab": {"init": _given(mode="disabled", resume=None, id=None), "login": _skipped},
+        "aim.sdk.repo_utils": {"get_repo": _force(repo=folder)},
+        "aim.sdk.repo": {"Repo.__init__": _force(path=folder, init=True)},
+        "aim.sdk.run": {"Run.__init__": _force(run_hash=None)},
+        "dvclive": {"Live.__init__": _force(save_dvc_exp=False)},
+        "swanlab": {"init": _force(mode="disabled", resume=None, id=None), "login": _skipped},
         "huggingface_hub.hf_api": {owner + name: _pretend for owner in ("", "HfApi.") for name in _PUSHES},
         "huggingface_hub.repocard": {"hf_hub_download": _download_card},
-        "trackio": {"init": _given(space_id=None, server_url=None, dataset_id=None, bucket_id=None, webhook_url=None)},
+        "trackio": {"init": _force(space_id=None, server_url=None, dataset_id=None, bucket_id=None, webhook_url=None)},
     }
     return after_imports((name, functools.partial(_apply, name, changes)) for name, changes in modules.items())
 
 
 def _apply(module_name: str, changes: dict[str, Function]) -> None:
     module, replacements = sys.modules[module_name], Replacements()  # never restored, since the trial's process ends
-    _set_environment()  # the program may have set its own
+    _set_environment()  # the program may have changed these variables since
     for path, substitute in changes.items():
         class_name, _, name = path.rpartition(".")
         owner = getattr(module, class_name, None) if class_name else module
@@ -91,7 +91,7 @@ def _apply(module_name: str, changes: dict[str, Function]) -> None:
                 replacements.replace(owner, name, staticmethod(getattr(owner, name)))
 
 
-def _given(**forced: Any) -> Function:
+def _force(**forced: Any) -> Function:
     """Return a substitute that forces these arguments, as far as this release of the tracker has them."""
 
     def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +104,7 @@ def _given(**forced: Any) -> Function:
 
 
 def _skipped(*args: Any, **kwargs: Any) -> bool:
-    return True  # as a login does that has succeeded
+    return True  # a successful login returns True
 
 
 def _local_unless_contained(store: str, resolve: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -115,7 +115,7 @@ def _local_unless_contained(store: str, resolve: Function, /, *args: Any, **kwar
 
 
 class _Receipt(str):
-    """This string passes for the address of a repository or of a commit."""
+    """This string stands in for the repository URL or the commit that huggingface_hub returns from a push."""
 
     oid = "0" * 40
     pr_url = pr_revision = pr_num = None

@@ -17,7 +17,7 @@ from gradsafe_plugins.report.model import Finding, Frame, Report, Site
 Line = Tuple[str, int]  # file and line
 Stack = Tuple[Line, ...]  # the user's frames, outermost first
 
-NO_OPTIMIZER = -1
+NO_OPTIMIZER = -1  # takes the place of an optimizer's number in a program that updates its weights by hand
 _PATIENCE_ITERATIONS = 1000  # how long a run waits for a fault that starts late, or for an update under accumulation
 _ITERATIONS_AFTER_FINDING = 3
 
@@ -36,18 +36,18 @@ class Digest(NamedTuple):
     shape: tuple[int, ...]
     norm: float
     projections: tuple[float, ...]
-    non_finite: int = 0
+    non_finite: int = 0  # how many elements are NaN or infinite
 
 
 class Series(NamedTuple):
     """A Series names one quantity that is followed through a run."""
 
-    kind: str  # "loss", "gradient", "state", "variable" or "readout"
+    kind: str  # "loss", "gradient", "state" (of a module), "variable" or "readout" (from `.item()` or `float()`)
     label: str
 
 
 LOSSES = Series("loss", "a loss")
-ESSENTIAL = ("loss", "gradient")  # other kinds may hold a clock's time, and are dropped if two unedited runs disagree
+ESSENTIAL = ("loss", "gradient")  # these must always match; other kinds are dropped if two unedited runs disagree
 FINAL = ("state", "variable")  # these kinds are measured once, at the end
 
 Sample = List[Optional[Digest]]  # None stands for a missing gradient, which optimizers treat differently from zero
@@ -63,7 +63,7 @@ class StopPoint:
     """A StopPoint says how far a run went, counted in backwards."""
 
     backwards: int = 0
-    last_iteration_from: int | None = None  # None if the program ended by itself before that
+    last_iteration_from: int | None = None  # the backwards before the last iteration; None if the program ended first
 
 
 @dataclass(frozen=True)
@@ -77,15 +77,15 @@ class Trial:
     ignore: Sequence[str] = ()
     files: Files = field(default_factory=dict)  # the run reads their edited contents in place of those on disk
     is_strict: bool = True  # a nondeterministic kernel raises an error
-    checked: bool = True  # if False, the run is in stock PyTorch, with no checker and so no repair
+    checked: bool = True  # if False, the run is in plain PyTorch, with no checker and so no repair
     eager: bool = False  # torch.compile does nothing
     checkpoints: bool = True  # if False, `torch.utils.checkpoint` only calls its function
-    iterations: int = 0  # the fewest to run
+    iterations: int = 0  # the least number of iterations to run
     waits_for_finding: bool = False  # go on past `iterations` while nothing has been found
     stop_point: StopPoint | None = None  # if set, stop where that earlier run did instead
-    left_out: dict[Stack, set[int]] = field(default_factory=dict)  # optimizers that get nothing from a backward
+    left_out: dict[Stack, set[int]] = field(default_factory=dict)  # by backward, optimizers whose gradient is dropped
     expected: Measurements | None = None  # stop at the first difference from these
-    sketches: bool = False  # fill `Outcome.updates`
+    sketches: bool = False  # record each step's gradient in `Outcome.updates`, to measure how far off it is
 
     def with_checkpoints(self) -> Trial:
         """Return the trial with checkpoints on. They update buffers twice, so only losses and gradients can match."""
@@ -99,7 +99,7 @@ class Expressions:
 
     optimizer: str | None = None
     module: str | None = None
-    has_frozen: bool = False
+    has_frozen: bool = False  # some of the optimizer's parameters do not require grad
 
 
 @dataclass
@@ -107,8 +107,8 @@ class BackwardCall:
     """A BackwardCall describes a line that calls backward. Optimizers are numbered in the order of their creation."""
 
     accumulates: bool  # False for autograd.grad
-    names: dict[int, Expressions] = field(default_factory=dict)
-    reaches: set[int] = field(default_factory=set)
+    names: dict[int, Expressions] = field(default_factory=dict)  # how that line can name each optimizer
+    reaches: set[int] = field(default_factory=set)  # the optimizers whose parameters get its gradient
     last_before: set[int] = field(default_factory=set)  # optimizers that stepped before another backward reached them
 
 
@@ -117,8 +117,8 @@ class Facts:
     """Facts hold what the edits need to know about a run, beyond its findings."""
 
     backwards: dict[Stack, BackwardCall] = field(default_factory=dict)
-    steps: dict[Stack, set[int]] = field(default_factory=dict)
-    optimizers: dict[int, str] = field(default_factory=dict)  # the name that findings give to each
+    steps: dict[Stack, set[int]] = field(default_factory=dict)  # the optimizers that step at each call stack
+    optimizers: dict[int, str] = field(default_factory=dict)  # each stepped optimizer's name in the findings
     inplace_set_at: dict[str, list[Stack]] = field(default_factory=dict)  # where each module got `inplace`
     compiled: set[Line] = field(default_factory=set)  # lines that run inside a torch.compile region
     imported: list[str] = field(default_factory=list)  # the user's own files
@@ -149,7 +149,7 @@ class Outcome:
     has_ended: bool = False  # the program ended by itself, before it was stopped
     has_compiled: bool = False
     output: str = ""  # the end of what the program printed
-    error_names: list[str] = field(default_factory=list)  # paths and addresses that the error may concern
+    error_names: list[str] = field(default_factory=list)  # paths and addresses that may be behind the crash
     saved_bytes: int = 0  # the most that autograd held for one backward; only the checker measures it
     cloned_bytes: int = 0  # the most that the user's code cloned between two backwards
     updates: dict[int, list[Update]] = field(default_factory=dict)  # by the optimizer's number
@@ -159,14 +159,14 @@ class RunLimit:
     """A RunLimit decides when the first run has seen enough, and stops later runs at the same backward."""
 
     def __init__(self, trial: Trial) -> None:
-        self.iterations = 0  # counts complete ones; an iteration ends when a place calls backward again
+        self.iterations = 0  # counts complete iterations; one ends when the same call stack runs backward again
         self.stop_point = StopPoint()
         self._trial = trial
-        self._seen: set[Stack] = set()
+        self._seen: set[Stack] = set()  # the backwards of the current iteration
         self._findings = 0
-        self._found_at = 0
+        self._found_at = 0  # the iteration of the latest new finding
         self.updates_since_finding = 0
-        self._postponed = 0
+        self._postponed = 0  # how often the current iteration's end was put off
         self._started = time.monotonic()
 
     @property
@@ -197,13 +197,14 @@ class RunLimit:
             return False
         needing = (it.backward for it in findings if it.rule == "step-before-backward")
         if self._postponed < 2 and any(site and stack_of(site.stack) == backward for site in needing):
-            # An edit may move a step past this backward, so the runs would not be at the same point.
+            # Do not end the iteration here: an edit may move a step past this backward, and the runs would then differ.
             self._postponed += 1
             return False
         self._seen, self._postponed = {backward}, 0
         return True
 
     def _is_enough(self, iterations: int, optimizers: int) -> bool:
+        """Return whether the run has used half its time, or has done its iterations and a few steps after a finding."""
         if time.monotonic() - self._started > self._trial.seconds / 2:  # better a shorter comparison than a killed run
             return True
         if iterations < self._trial.iterations:

@@ -1,7 +1,7 @@
 """This module is the process in which a trial runs, and on Linux the server that forks such processes.
 
-runner.py starts it through boot.py. A trial contains itself, takes on the edited files, and runs the user's program
-under recorder.py.
+runner.py starts it through boot.py. The process enters its containment, redirects reads of the edited files, and runs
+the user's program under recorder.py.
 """
 
 from __future__ import annotations
@@ -119,7 +119,7 @@ def _run_contained(trial: Trial, run: str, deliver: Callable[[Outcome], NoReturn
         target, *arguments = map(copy.redirected, (program.target, *program.arguments))
         program = replace(program, target=target, arguments=tuple(arguments))
     if hasattr(signal, "alarm"):
-        signal.alarm(math.ceil(trial.seconds) + 10)  # in case nobody is left to kill it
+        signal.alarm(math.ceil(trial.seconds) + 10)  # ends the trial even if `gradsafe fix` has died
     _read_edited_files(trial.files, lambda path: os.path.realpath(real_paths_in(os.path.abspath(path), run)))
     _set_up_torch(trial)
     settings = TrialSettings(check_iters="all", ignore=trial.ignore)
@@ -148,7 +148,7 @@ def _set_up_torch(trial: Trial) -> None:
     dynamo.draw_as_eager()
     if trial.eager:
         dynamo.run_eagerly()
-    if not trial.checkpoints:  # the program has imported nothing yet, but torch's own wrappers hold it by name
+    if not trial.checkpoints:  # torch's own modules have already imported `checkpoint` by name
         real = torch.utils.checkpoint.checkpoint
         for names in [vars(it) for it in list(sys.modules.values()) if type(it) is ModuleType]:
             names.update({name: _call_directly for name, value in names.items() if value is real})
@@ -156,6 +156,7 @@ def _set_up_torch(trial: Trial) -> None:
 
 @functools.wraps(torch.utils.checkpoint.checkpoint)
 def _call_directly(function: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for `torch.utils.checkpoint.checkpoint`, and call the function with no recomputation."""
     if function is None:  # it is used as a decorator
         return lambda decorated: lambda *given, **named: _call_directly(decorated, *given, **named, **kwargs)
     # A reentrant checkpoint builds no graph, not even for its weights, unless an input needs gradient.

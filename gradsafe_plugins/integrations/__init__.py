@@ -4,8 +4,8 @@ Each framework has one package here, with three parts:
 
 - `driver.py` reads the batches, the accumulation and the names from the framework's objects, and tells a checker.
 - The adapter is the callback or hook that a user adds. It owns a checker, and hands that to the driver.
-- `METHODS` in `__init__.py` lists the framework's methods that are wrapped for a script without an adapter. A call of
-  one goes to the driver's function of the same name, which tells the job's checker.
+- `METHODS` in `__init__.py` lists the framework's methods that are wrapped for a script without an adapter. Each call
+  goes to the driver's function of the same name, which tells the checker that `gradsafe run` or `exec` started.
 
-Every process of a job imports those `__init__.py`, so they import nothing. Only an adapter imports its framework.
+Every process of a job imports each `__init__.py`, so these import nothing. Only an adapter imports its framework.
 """

@@ -38,7 +38,7 @@ def find_framework(name: str) -> ModuleType | None:
 
 
 def find_frameworks(*names: str) -> tuple[dict[str, ModuleType], dict[str, Exception]]:
-    """Return those that import and the errors of the broken ones, which must not lock out the users of the others."""
+    """Return the frameworks that import, and the others' errors. A broken framework must not block a working one."""
     found, errors = {}, {}
     for name in names:
         try:
@@ -65,7 +65,7 @@ def require_framework(name: str, minimum: tuple[int, ...], adapter: str) -> None
 
 
 def checker_from(arguments: dict[str, Any]) -> Checker:
-    """Make a checker of gradsafe's settings among the keyword arguments, and leave only the framework's in them."""
+    """Remove gradsafe's settings from the keyword arguments, and return a Checker that has them."""
     return Checker(**{name: arguments.pop(name) for name in Settings.names() if name in arguments})
 
 
@@ -80,12 +80,12 @@ class Adapter:
         return self.checker.report
 
     def _start_checker(self, logger: logging.Logger, unsupported_engine: str | None, resume: bool = False) -> bool:
-        """Return whether it runs. Under an engine that it cannot follow, report that and leave PyTorch untouched."""
+        """Start the checker and return whether it runs. Under an unsupported engine, note a blind spot and stop it."""
         self.checker.start(resume=resume)
         self.checker.log_to(logger)
         if unsupported_engine:
             reason = CANNOT_FOLLOW.format(unsupported_engine)
-            if active_checker() is self.checker:  # an enclosing one, such as that of `gradsafe run`, would go on
+            if active_checker() is self.checker:  # an enclosing checker, as under `gradsafe run`, would go on
                 reason += ", so only PyTorch's own check was in force"
             self.checker.note_blind_spot(reason)
             self.checker.stop()
@@ -93,7 +93,7 @@ class Adapter:
 
 
 class CallGuard(Replacements):
-    """This tells an adapter how its framework's loop ends, where the framework has no callback for that.
+    """A CallGuard tells an adapter how its framework's loop ends, where the framework has no callback for that.
 
     It wraps methods on single objects, and reports when the outermost wrapped call raises or returns.
     An inner call's exception may yet be caught, as by a loop that skips a batch when out of memory.
@@ -106,10 +106,10 @@ class CallGuard(Replacements):
         self._on_return = on_return
 
     def guard(self, owner: object, *names: str) -> None:
-        """Wrap those of the methods that this version of the framework has."""
+        """Wrap the named methods of `owner`, and skip any that this version of the framework lacks."""
         for name in names:
             if callable(getattr(owner, name, None)):
-                self.replace(vars(owner), name, getattr(owner, name))  # past any `__setattr__` that would forward it
+                self.replace(vars(owner), name, getattr(owner, name))  # bypasses a forwarding `__setattr__`
                 self.wrap(vars(owner), name, partial(self._call, name))
 
     def _call(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

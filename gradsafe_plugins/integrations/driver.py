@@ -16,11 +16,11 @@ from gradsafe_plugins.session import checkers
 from gradsafe_plugins.session.session import Session
 
 CANNOT_FOLLOW = "{} manages parameters and gradients in ways that gradsafe cannot follow"
-_PARALLEL_CLASSES = ("DataParallel", "DeepSpeedEngine")  # parts of their names
+_PARALLEL_CLASSES = ("DataParallel", "DeepSpeedEngine")  # a wrapper class of a model has one of these in its name
 
 
 class _JobChecker(Checker):
-    """This stands for the checker of the job or the test. It does nothing while the program runs one of its own."""
+    """This forwards to the checker of `gradsafe run`, `exec` or pytest, unless the program has started another."""
 
     _is_in_batch = False
 
@@ -59,7 +59,7 @@ class _JobChecker(Checker):
         if is_outermost:
             self.mark_iteration(accumulating=is_accumulating())
         try:
-            # As a decorator this runs for each call, and a generator's block can be entered only once.
+            # Used as a decorator, this runs once per call, but a `@contextmanager` object can be entered only once.
             with getattr(block, "_recreate_cm", lambda: block)() as value:
                 yield value
         finally:
@@ -67,7 +67,7 @@ class _JobChecker(Checker):
                 self.end_batch()
 
     def name_optimizer(self, optimizer: Optimizer, name: str) -> None:
-        """Give the name only to an optimizer that no variable of the program holds."""
+        """Give the optimizer a fallback name, which is used only if no variable of the program holds it."""
         if session := self._session:
             session.name_optimizer(optimizer, name, is_fallback=True)
 
@@ -96,7 +96,7 @@ def after_method(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def end_batch_afterwards(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Handle a method that no batch can outlast, even if it raises."""
+    """Call a framework's method, such as `train`, and then end the current batch, even if the method raises."""
     try:
         return method(*args, **kwargs)
     finally:
@@ -104,13 +104,13 @@ def end_batch_afterwards(method: Callable[..., Any], /, *args: Any, **kwargs: An
 
 
 def engine_among(parts: Iterable[object], engines: Mapping[str, str]) -> str | None:
-    """Look the parts' classes up in `engines`, by name, which spares importing engines that may not be installed."""
+    """Return the engine that `engines` lists for the class name of any of `parts`. Using names avoids importing it."""
     classes = (base.__name__ for part in parts for base in type(part).__mro__)
     return next((engines[name] for name in classes if name in engines), None)
 
 
 def bare_model(model: Any) -> Any:
-    """Return the model inside any of the wrappers that spread it over devices or ranks."""
+    """Return the model inside any DataParallel, DistributedDataParallel, FSDP or DeepSpeed wrappers."""
     while any(name in base.__name__ for base in type(model).__mro__ for name in _PARALLEL_CLASSES):
         if not hasattr(model, "module"):
             break
@@ -119,12 +119,12 @@ def bare_model(model: Any) -> Any:
 
 
 def original_model(model: Any) -> Any:
-    """Return the model inside those wrappers, and inside `torch.compile` on either side of them."""
+    """Return `bare_model(model)`, also without a `torch.compile` wrapper inside or outside the parallel wrappers."""
     return uncompiled(bare_model(uncompiled(model)))
 
 
 def name_parts(checker: Checker, models: Sequence[Module], optimizers: Iterable[Optimizer]) -> None:
-    """Call each model after its class, and each optimizer after the smallest module that holds its parameters."""
+    """Name each model after its class, and each optimizer after the smallest module that holds its parameters."""
     for model in models:
         checker.name_module(model, type(model).__name__)
     owners = [

@@ -23,7 +23,7 @@ _OPENS_TABLE = re.compile(rb"(?:^|[\r\n])(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[ \t
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    # A flag that is not given leaves no value, so that one that gives the default still wins over pyproject.toml.
+    # An omitted flag sets no attribute, so a flag that is given wins over pyproject.toml even with the default value.
     add = parser.add_argument_group("settings", argument_default=argparse.SUPPRESS).add_argument
     add(
         "--check-iters",
@@ -88,7 +88,7 @@ def check_report_path(path: str | os.PathLike[str], programs: Iterable[str] = ()
 
 
 def project_settings(folder: str | os.PathLike[str] = ".") -> dict[str, Any]:
-    """Return the values of the nearest table at or above `folder`, within its repository, with absolute paths.
+    """Return the nearest [tool.gradsafe] at or above `folder`, within its repository, with absolute paths.
 
     Raise a ValueError that names the file if anything is wrong in it.
     """
@@ -103,7 +103,7 @@ def project_settings(folder: str | os.PathLike[str] = ".") -> dict[str, Any]:
             if table is not None:
                 return _with_paths_from(home, validated(table))
         except ValueError as error:
-            cause = str(error).replace("True or False", "true or false").replace(" or None", "")  # as TOML has it
+            cause = str(error).replace("True or False", "true or false").replace(" or None", "")  # TOML's spelling
             raise ValueError(f"[tool.gradsafe] in {path}: {cause}") from None
         if os.path.exists(home / ".git"):
             break
@@ -150,7 +150,7 @@ def _table_in(path: Path) -> object:
     except ValueError as error:
         if _OPENS_TABLE.search(bare):
             raise ValueError(f"the file is not valid TOML in UTF-8 ({error})") from None
-        return None  # it is not ours to complain about
+        return None  # the file is broken, but it has no [tool.gradsafe]
     _check_name(document)
     tools = document.get("tool")
     return tools.get("gradsafe") if isinstance(tools, dict) else None

@@ -12,7 +12,7 @@ try:
     import fcntl as _fcntl
 except ImportError:
     with suppress(ImportError):
-        import msvcrt as _msvcrt  # what Windows has in its place
+        import msvcrt as _msvcrt  # Windows has no fcntl
 
 _TAKEN = (BlockingIOError, PermissionError)
 
@@ -32,7 +32,7 @@ def lock(path: str | os.PathLike[str], waits: bool) -> bool:
 
 
 def is_locked(path: str | os.PathLike[str]) -> bool:
-    """Return whether another process holds the lock. Never ask about one's own, since closing the file drops it."""
+    """Return whether another process holds the lock. Never call this on a lock of this process: it would release it."""
     with suppress(OSError), open(path, "r+b") as file:
         try:
             if _fcntl:

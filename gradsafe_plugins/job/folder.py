@@ -1,7 +1,7 @@
 """The processes of one `gradsafe run` or `exec` share their settings and a temporary folder, which `Job` stands for.
 
 The job's owner is the process of the command itself. The others leave their reports in the folder, for verdict.py.
-Nothing here may end a training, so a process that cannot reach the folder goes on alone.
+An error here must never end a training run, so a process that cannot reach the folder goes on alone.
 """
 
 from __future__ import annotations
@@ -31,19 +31,19 @@ _OWNER = "owner"
 
 @dataclass
 class Job:
-    """Each process gets a copy of the job, as JSON in its environment."""
+    """A Job is one `gradsafe run` or `exec`. Each of its processes gets a copy, as JSON in its environment."""
 
     name: str
     folder: str
     owner: int  # the process id of the command
-    console: list[int] | None  # identifies the owner's standard error
+    console: list[int] | None  # the device and inode of the owner's standard error
     settings: Settings
-    report_paths: list[str] = field(default_factory=list)  # as given; each process makes a name of its own from them
+    report_paths: list[str] = field(default_factory=list)  # as the user gave them; each process adds its rank or number
     root: str | None = None  # the root of the project in which the command was given
     began: int = field(default_factory=now)
     is_restart: bool = field(default_factory=was_restarted)  # whether the whole command was restarted
     fail_on: str = NEVER  # as given to the innermost command
-    nesting: str = ""  # ends the names of the reports of the processes below a second `gradsafe run` or `exec`
+    nesting: str = ""  # a suffix for the report files of processes under a nested `gradsafe run` or `exec`
 
     @classmethod
     def open(cls, settings: Settings) -> Job:
@@ -65,7 +65,7 @@ class Job:
         return json.dumps(asdict(self))
 
     def nested(self, inner: Settings) -> Job:
-        """Return the same job, as it is for the processes below a second `gradsafe run` or `exec` in it."""
+        """Return this job with the settings of a `gradsafe run` or `exec` that was started inside it."""
         paths = list(dict.fromkeys([*self.report_paths, *_report_paths(inner)]))
         nesting = f"{self.nesting}+{os.urandom(4).hex()}"
         return replace(self, settings=self.settings.merged_with(inner), report_paths=paths, nesting=nesting)
@@ -84,11 +84,11 @@ class Job:
 
     @property
     def reaches_console(self) -> bool:
-        """Return whether the user sees what this process prints now. A test runner, for one, captures it."""
+        """Return whether this process's standard error is still the owner's. A test runner may have captured it."""
         return _console() == self.console
 
     def note_shown(self, identity: object) -> bool:
-        """Note that a message is shown where this process prints now, and return whether it is the first time."""
+        """Record that a message goes to this process's standard error, and return whether it is new to that stream."""
         return self.claim((identity, _console()))
 
     def was_shown(self, identity: object) -> bool:
@@ -97,7 +97,7 @@ class Job:
     def show_alive(self, name: str = _OWNER, waits: bool = True) -> bool:
         """Hold the lock of that name until this process ends, and return whether this process got it.
 
-        A process id would not show who is alive, since that of a dead child lasts until it is waited for.
+        Others test the lock to see who is alive. A process id would not do, since a dead child keeps it until reaped.
         """
         if _held.get((self.folder, name)) != os.getpid():
             try:
@@ -113,7 +113,7 @@ class Job:
         return is_own or file_locks.is_locked(Path(self.folder, f"{name}.lock"))
 
     def claim(self, subject: object) -> bool:
-        """Return whether this is the first process to claim `subject`, as far as can be told."""
+        """Return whether this is the first process to claim `subject`. Return True if the folder cannot be reached."""
         try:
             self._file_for(subject, ".claim").touch(exist_ok=False)
         except OSError as error:
@@ -134,11 +134,14 @@ class Job:
         if is_left_over and not is_in_use(path, report):
             keep_earlier_attempt(path, report, self.is_restart)
             with suppress(OSError):
-                path.unlink()  # it is an earlier run's, and would be read in place of this one's
+                path.unlink()  # an earlier run's report would be read in place of this run's
         return own
 
     def take_over_name(self, path: Path, rank: int | None) -> Path:
-        """Do the same for the program's own `report_path`. It may read that after each child, so the latest gets it."""
+        """Return where to write the program's own `report_path`. The newest process gets that name, if it is free.
+
+        A program may read the file after each child, so an ended child's report is renamed to make way.
+        """
         first = name_for_process(path, rank)
         if not self.show_alive(self._file_for(first, "").name, waits=False):
             self.claim(first)
@@ -168,7 +171,7 @@ class Job:
         return sorted({note.read_text(encoding="utf-8", errors="replace") for note in notes} - {""})
 
     def note_rank(self, rank: int) -> None:
-        """Make the verdict expect a report from this rank. Those on other machines are another command's."""
+        """Make the verdict expect a report from this rank. Ranks on other machines belong to other commands."""
         with suppress(OSError):
             Path(self.folder, f"{rank}.rank").touch()
 
@@ -176,6 +179,7 @@ class Job:
         return {int(path.stem) for path in Path(self.folder).glob("*.rank")}
 
     def new_path_for_verdict(self) -> Path:
+        """Return a new path in the job's folder, where a process can leave its report for the owner."""
         return Path(self.folder, f"{os.getpid()}-{os.urandom(4).hex()}{self.nesting}.json")
 
     def reports(self) -> dict[str, Report]:
@@ -195,7 +199,7 @@ class Job:
         return Path(self.folder, hashlib.sha256(ascii(subject).encode()).hexdigest() + suffix)
 
 
-_held: dict[tuple[str, str], int] = {}  # the process that took each lock; a forked child does not inherit it
+_held: dict[tuple[str, str], int] = {}  # by folder and name, the id of the locking process; forks inherit no locks
 
 
 def _report_paths(settings: Settings) -> list[str]:
@@ -204,7 +208,7 @@ def _report_paths(settings: Settings) -> list[str]:
 
 def _console() -> list[int] | None:
     try:
-        # A program's own stand-in for the stream usually passes the text on.
+        # If the program has replaced sys.stderr with its own object, that usually forwards to descriptor 2.
         status = os.fstat(sys.stderr.fileno() if isinstance(sys.stderr, io.IOBase) else 2)
     except (OSError, ValueError):
         return None

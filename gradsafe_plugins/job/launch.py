@@ -85,7 +85,7 @@ class Program:
 
         adds_own_folder = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
         if adds_own_folder:
-            del sys.path[0]  # gradsafe's
+            del sys.path[0]  # the folder that Python added for the `gradsafe` command
         path = os.path.join(os.getcwd(), self.target) if sys.version_info >= (3, 9) else self.target
         # The interpreter itself calls this. Unlike runpy's public functions, it does not undo __main__ and argv.
         run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]

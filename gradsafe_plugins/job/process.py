@@ -24,7 +24,7 @@ ISOLATED = "a Python was started with -I, -E or -S, which keeps gradsafe out of 
 
 
 class OwnRun(NamedTuple):
-    """The job's verdict needs these parts of the checker that ran in its own process."""
+    """An OwnRun holds what verdict.py needs from the checker that ran in the command's own process."""
 
     report: Report
     rank: int | None
@@ -33,7 +33,7 @@ class OwnRun(NamedTuple):
 
 
 class JobProcess(ABC):
-    """This is the current process's part in a job. The subclass in integrations/unedited gives it a checker."""
+    """A JobProcess passes the job on to this process's children. Its subclass CheckedProcess adds the checker."""
 
     def __init__(self, job_json: str) -> None:
         self.job_json = job_json
@@ -59,7 +59,7 @@ class JobProcess(ABC):
         """Stop all checkers, since the process's work has ended. `error` is the exception that ended it, if any."""
 
     def wait_for_imports(self, *others: Awaited) -> None:
-        """Wrap the ways to start a child, since a program may give it an environment or a PYTHONPATH of its own."""
+        """Wrap subprocess and multiprocessing once imported, since a program may give a child its own environment."""
         awaited = [("subprocess", self._wrap_subprocess), ("multiprocessing.process", self._wrap_multiprocessing)]
         self._undo.enter_context(after_imports([*awaited, *others]))
 
@@ -81,7 +81,7 @@ class JobProcess(ABC):
         self._wrappers.wrap(base, "_bootstrap", self._run_worker)
 
     def _start_subprocess(self, initialize: Callable[..., None], popen: object, /, *args: Any, **kwargs: Any) -> None:
-        if len(args) <= 10:  # the next one would be `env`
+        if len(args) <= 10:  # `env`, Popen's eleventh argument, was not passed by position
             environment: MutableMapping[str, str] = os.environ
             if kwargs.get("env") is not None:
                 environment = kwargs["env"] = {os.fsdecode(name): value for name, value in kwargs["env"].items()}
@@ -98,7 +98,7 @@ class JobProcess(ABC):
             self.job.note_blind_spot(ISOLATED)
 
     def _run_worker(self, bootstrap: Callable[..., Any], worker: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Run in the child, and stop its checkers at the end, since it may run no atexit handlers."""
+        """Run a multiprocessing child, and then stop its checkers, since such a child may skip atexit handlers."""
         run, errors = worker.run, []
 
         def run_and_keep_error() -> None:
@@ -140,7 +140,7 @@ def ignores_environment(command: object) -> bool:
         elif not word.startswith("-") or word.endswith("m"):
             return bool(set(flags + word * word.startswith("-")) & set("IES"))
         elif word.endswith("c"):
-            break  # libraries ask an isolated Python about itself in this way
+            break  # libraries run `python -I -c ...` only to query the interpreter
         elif word[1:2] not in ("W", "X", "-"):
             flags += word
     return False

@@ -10,6 +10,7 @@ _SPREAD_SECONDS = 0.1  # a scheduler signals the processes of a job one by one
 
 
 def _serve() -> None:
+    """Answer the requests "guard PID FOLDER", "got SIGNAL" and "done". Input that ends early means gradsafe died."""
     command, folder = 0, b""
     print(flush=True)
     for line in sys.stdin:
@@ -26,7 +27,7 @@ def _serve() -> None:
                 answer = "yes"
         print(answer, flush=True)
     if command:
-        # gradsafe was killed. Not SIGKILL in turn, which would leave a launcher's ranks behind.
+        # gradsafe was killed. Send the command SIGTERM, since SIGKILL would leave a launcher's ranks running.
         shutil.rmtree(folder, ignore_errors=True)
         os.kill(command, signal.SIGTERM)
 

@@ -1,7 +1,7 @@
 """The verdict ends a job: it merges the reports of all processes, prints the last line and decides the exit status.
 
-Only the job's owner gives it. `gradsafe exec` calls `give_verdict` when its command has ended. The program of
-`gradsafe run` shares the owner's process and may end it in many ways, so there a `Verdict` makes sure that it is given.
+Only the job's owner, the process of the command, does this. `gradsafe exec` calls `give_verdict` once its command ends.
+`gradsafe run` shares its process with the program, which may exit in many ways, so there a `Verdict` makes that call.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from gradsafe_plugins.report.model import Report
 from gradsafe_plugins.report.storage import ReportFile, is_stream, write_report
 from gradsafe_plugins.report.text import render_finding, summary_line
 
-_GRACE_SECONDS = 10.0  # how long the other ranks may take, when the command itself has ended well
+_GRACE_SECONDS = 10.0  # how long to wait for processes that are still training after the command has succeeded
 
 _KILLED = "a process was killed, so the checks at its exit were not made"
 _LOST = "the job's temporary folder was removed, and with it the reports of any other processes"
@@ -37,7 +37,7 @@ _RUNNING = "a process was still training when the command ended"
 
 
 class Verdict:
-    """This gives the verdict once, and only if the process owns the job. `status` is the one to exit with."""
+    """A Verdict calls `give_verdict` once, and only if this process owns the job. `status` is the exit status."""
 
     def __init__(self, process: JobProcess) -> None:
         self.status = 0
@@ -57,10 +57,10 @@ class Verdict:
             self.status = self.status or int(has_failed)
 
     def give_at_exit(self) -> None:
-        """Give it after the atexit handlers that the program will register, unless it has been given by then."""
+        """Give the verdict after the program's own atexit handlers have run, unless it has been given by then."""
         atexit.register(self._at_exit)
         if self._job.fail_on != NEVER and self._is_due:
-            # These run no atexit handler, and would evade `--fail-on`. All of `os.exec*` call the last two.
+            # `os._exit` and `os.exec*` skip atexit, and so `--fail-on`. Every `os.exec*` calls execv or execve.
             for name, handler in (("_exit", self._exit), ("execv", self._exec), ("execve", self._exec)):
                 Replacements().wrap(os, name, handler)
                 getattr(os, name).__module__ = "os"  # where pickle will find it
@@ -68,27 +68,27 @@ class Verdict:
     def _at_exit(self) -> None:
         chosen, was_due = self.status, self._is_due
         self.give()
-        # Python has taken the exit status already, and forgets a Ctrl-C once it has run more code.
+        # By now only `os._exit` can change the exit status. Python also forgets a Ctrl-C once it has run more code.
         if was_due and (self.status != chosen or self.status < 0):
-            for file in gc.get_objects():  # Python would flush them, if it were left to finish
+            for file in gc.get_objects():  # `os._exit` flushes no files
                 if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
                     with suppress(OSError, ValueError):
                         file.flush()
             os._exit(exit_as(self.status))
 
     def _exit(self, leave: Callable[[int], None], status: int) -> None:
-        # A failure needs no verdict, and a watchdog's must not wait for one.
+        # A nonzero status fails anyway, and a watchdog that calls `os._exit` must not be kept waiting.
         if not status % 256 and self._is_due:
             try:
                 self._process.stop_checking(None)
                 self.give()
             except BaseException:
-                leave(1)  # no verdict is no pass
+                leave(1)  # a run that could not be judged must not pass
             status = self.status
         leave(status)
 
     def _exec(self, execute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Leave this process's report for the Python that takes its place, which gives the verdict."""
+        """Before `os.exec*`, store this process's report for the new program, which will give the verdict."""
         own = self._process.own_run() if self._job.owner == os.getpid() else None
         if own is None or not own.report.has_trained:
             return execute(*args, **kwargs)
@@ -97,7 +97,7 @@ class Verdict:
             write_report(replace(own.report, ended=True), path, is_private=True)
         try:
             return execute(*args, **kwargs)
-        finally:  # it has failed, so this process goes on
+        finally:  # `exec` returns only if it fails, and then this process goes on with its report
             with suppress(OSError):
                 path.unlink()
 
@@ -150,13 +150,13 @@ def nested_command_fails(job: Job) -> bool:
     """Return whether the processes of a command that runs inside another's job fail that command's own `fail_on`."""
     if job.fail_on == NEVER:
         return False
-    # One that is still running may be waiting for this process's atexit handlers.
+    # Count a live process as ended, since it may only be waiting for this process's atexit handlers.
     reports = {name: replace(it, ended=it.ended or job.is_alive(name)) for name, it in job.reports().items()}
     return _fails(job, _merged(job, reports or {"": Report()}))
 
 
 def add_report(job: Job, report: Report) -> None:
-    """Give the job the report of pytest's checkers, which ran in place of its own and have shown their findings."""
+    """Add pytest's report to the job. Its checkers replaced the job's checker, and have shown their findings."""
     if report.has_trained:
         write_report(replace(report, job=job.name), job.new_path_for_verdict(), is_private=True)
         for finding in report.findings:
@@ -167,7 +167,7 @@ def add_report(job: Job, report: Report) -> None:
 def _merged(job: Job, reports: dict[str, Report]) -> Report:
     merged = merge(reports).report
     if job.settings.baseline is not None:
-        with suppress(ValueError):  # the baseline was removed meanwhile, so what each process made of it stands
+        with suppress(ValueError):  # the baseline is gone, so keep what each process marked as known
             Baseline.read(job.settings.baseline).recount(merged)
     return merged
 
@@ -179,6 +179,7 @@ def _fails(job: Job, verdict: Report) -> bool:
 
 
 def _ended(job: Job, name: str, report: Report) -> Report:
+    """Return the report as ended. If its process never finished it, add a blind spot that says why."""
     if report.ended is False:
         report.cut_short = _RUNNING if job.is_alive(name) else _KILLED
         report.blind_spots.insert(0, report.cut_short)

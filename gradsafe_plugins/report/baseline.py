@@ -25,14 +25,14 @@ _WRAPPERS = ("module", "_orig_mod")  # where DDP, DataParallel and torch.compile
 class Baseline:
     """Each finding of a baseline excuses one faulty line and its saves, so a second line with that text is a new fault.
 
-    A baseline serves as its own path in `Settings`, so that many checkers can share one reading.
+    A Baseline is path-like, so `Settings` can hold it in place of its path and many checkers need only one read.
     """
 
     def __init__(self, path: str, reports: Iterable[Report]) -> None:
         self._path = path
         files = {str(number): redacted(report) for number, report in enumerate(reports)}
         self._listed = merge(files).report.findings if files else []
-        self._excused: dict[object, object] = {}  # the identity of a later finding, by that of the listed one
+        self._excused: dict[object, object] = {}  # maps a listed finding's identity to that of the finding it excuses
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Baseline:
@@ -61,9 +61,9 @@ class Baseline:
         return finding.identity in excused
 
     def recount(self, report: Report) -> None:
-        """Decide anew which findings of a whole run are known. Of identical lines, the nearest to the listed one is.
+        """Set `known` on all findings of a whole run. Among lines with the same text, the nearest to the listed wins.
 
-        Two processes may each have taken one listed finding for a different line.
+        This is needed after a merge, since two processes may each have used one entry to excuse a different line.
         """
         unplaced = (finding for finding in report.findings if finding.culprit is None)
         known = {finding.identity for finding in unplaced if self._knows_without_culprit(finding, report.root)}
@@ -102,13 +102,13 @@ def _has_same_layers(listed: Finding, finding: Finding, root: str | None) -> boo
         kinds = {(old.function, old.module_class) for old in listed.victims}
         return all(not new.module or (new.function, new.module_class) in kinds for new in finding.victims)
     assert listed.culprit and finding.culprit
-    # A finding shows only its first writer. Once that one is fixed, the next takes its place, with fewer victims.
+    # A finding names only the first module that wrote. Once that is fixed, the next is named, with fewer victims.
     is_same_writer = _is_same_module(listed.culprit, finding.culprit) or len(finding.victims) < len(listed.victims)
     return is_same_writer and (not listed.victims or _are_among(listed.victims, finding.victims, root))
 
 
 def _are_among(listed: list[Site], victims: list[Site], root: str | None) -> bool:
-    """Return whether all the saves are listed. Each listed save stands for one module."""
+    """Return whether every site in `victims` is listed. Each listed site can match only one module."""
     taken: dict[int, object] = {}
     for new in victims:
         fitting = [at for at, old in enumerate(listed) if _is_same_line(old, new, root) and _is_same_module(old, new)]
@@ -126,7 +126,7 @@ def _is_same_module(old: Site, new: Site) -> bool:
 def _place_in_model(site: Site) -> tuple[str, str]:
     # The first part of a path is only the name of a variable.
     path = ".".join(part for part in (site.module or "").split(".")[1:] if part not in _WRAPPERS)
-    # The class of one's own module may be renamed, and its line tells it apart anyway.
+    # Only torch's classes are compared, since the user may rename theirs, and the line identifies those anyway.
     return path, site.module_class if site.module_class and site.module_class.startswith("torch.") else ""
 
 
@@ -142,7 +142,7 @@ def _text(source: str) -> str:
 
 
 def _is_copy(new: Site, old: Site, root: str | None) -> bool:
-    """Return whether the listed line is still in its function, and this is another. A run need not execute both."""
+    """Return whether `new` only repeats the text of the listed line, which is still in its own function."""
     lines = linecache.getlines(new.file if new.file.startswith("<") else os.path.join(root or "", new.file))
     text = _text(new.source)
     twins = [number for number, line in enumerate(lines, 1) if text and _text(line) == text]

@@ -62,7 +62,7 @@ def log_clear_of_bars(logger: logging.Logger, level: int, text: str) -> None:
     with _without_bars(), ExitStack() as afterwards:
         for handler in _console_handlers(logger, level):
             stream = handler.stream
-            # The handler is older than rich's bar, and would write past it.
+            # A handler that was made before rich's progress bar bypasses rich's proxy, and would write over the bar.
             for proxy in (sys.stderr, sys.stdout):
                 if getattr(proxy, "rich_proxied_file", None) is stream and _is_terminal(stream):
                     afterwards.callback(handler.setStream, handler.setStream(proxy))
@@ -102,7 +102,7 @@ def _coloured(text: str) -> str:
 def _without_bars() -> ContextManager[object]:
     """Return a block that wipes tqdm's bars from the terminal, and draws them again afterwards."""
     terminals = [stream for stream in (sys.stderr, sys.stdout) if _is_terminal(stream)]
-    # Without a bar, tqdm would make its lock, which fixes multiprocessing's start method.
+    # Call tqdm only if it has a bar. Otherwise it would create its lock, which sets multiprocessing's start method.
     tqdm = _tqdm_with_bars()
     return tqdm.external_write_mode(file=terminals[0]) if terminals and tqdm else nullcontext()
 
@@ -111,24 +111,24 @@ def _line_break(stream: Any, text: str) -> str:
     """Return what to write to the stream so that the text starts on an empty line."""
     if hasattr(stream, "rich_proxied_file"):  # rich prints it above its bars
         return ""
-    is_finding = "\n" in text and not text.startswith("gradsafe: failed")  # the gate's lines follow the summary
+    is_finding = "\n" in text and not text.startswith("gradsafe: failed")  # gate.py's text follows the summary
     may_follow_a_bar = is_finding or _tqdm_with_bars()
     if type(stream).__module__.startswith("ipykernel."):  # its descriptor is that of the server's log
         return "\n" if may_follow_a_bar else ""
     with suppress(AttributeError, OSError, ValueError):
         descriptor = stream.fileno()
         if _is_terminal(stream):
-            # A terminal wraps only past its last column. So this many spaces leave a line that has been
-            # begun, and merely wipe one whose cursor is at its start.
+            # A terminal wraps only past its last column. So a full width of spaces moves on from a line that
+            # has text before the cursor, and stays on the line if the cursor is at its start.
             width = os.get_terminal_size(descriptor).columns
             return " " * width + "\r" if width else "\n"
         status = os.fstat(descriptor)
         if stat.S_ISREG(status.st_mode):
             if not status.st_size:
                 return ""
-            with open(f"/dev/fd/{descriptor}", "rb") as file:  # the program's own is open only for writing
+            with open(f"/dev/fd/{descriptor}", "rb") as file:  # `descriptor` itself is open only for writing
                 return "" if os.pread(file.fileno(), 1, status.st_size - 1) == b"\n" else "\n"
-    # A pipe cannot be read back, so a line may be left empty for nothing.
+    # A pipe cannot be read back, so guess, at the risk of a needless empty line.
     with suppress(AttributeError, OSError, ValueError):
         if os.path.sameopenfile(stream.fileno(), sys.stdout.fileno()):  # as in `2>&1 | tee log`
             return "\n"

@@ -19,7 +19,7 @@ _CLASSES = frozenset(
     | {"saved", "overwritten", "needed", "culprit"}
 )
 
-_MAX_LANES = 4  # more would not fit the page
+_MAX_LANES = 4  # a lane is one optimizer's column in a timeline; more would not fit the page
 _LONGEST_UNBROKEN = 16  # characters of a lane's name
 _PAGE = """<!DOCTYPE html>
 <html lang="en">
@@ -37,9 +37,9 @@ _PAGE = """<!DOCTYPE html>
 </body>
 </html>
 """
-# The id raises every rule above those that notebooks have for tables, code and headings in an output.
+# `:not(#_)` gives each rule an id's specificity, to win over a notebook's own styles for tables, code and headings.
 _SCOPE = ".gradsafe:not(#_)"
-# JupyterLab, VS Code, Colab and Sphinx. A notebook's theme need not be the system's.
+# These match the dark themes of JupyterLab, VS Code, Colab and Sphinx, which need not follow the system's theme.
 _DARK_NOTEBOOK = ':is([data-jp-theme-light="false"], .vscode-dark, [theme="dark"], [data-theme="dark"])'
 _DARK_COLOURS = re.compile(r"@media \(prefers-color-scheme: dark\) \{\s*:root \{(.*?)\}\s*\}", re.DOTALL)
 _SELECTORS = re.compile(r"^( *)([^@\s{}][^{}\n]*?) \{", re.MULTILINE)
@@ -142,7 +142,7 @@ def _place(place: phrases.Excerpt) -> str:
 def _timelines(finding: Finding) -> str:
     names = (name for entry in (*finding.timeline, *finding.corrected) for name in entry.optimizers)
     lanes = list(dict.fromkeys(names))
-    if len(lanes) > _MAX_LANES:  # those that the finding is about come first
+    if len(lanes) > _MAX_LANES:  # keep the optimizers that the finding is about
         lanes = sorted(lanes, key=lambda name: name not in finding.optimizers.values())[:_MAX_LANES]
     figures = [
         f"<figure><figcaption>{title}</figcaption>{_timeline(finding, entries, lanes)}</figure>"

@@ -5,8 +5,8 @@ NOTE [ Reports on a shared folder ]
 1. Each machine has its own `gradsafe exec`, and they share nothing but the report's folder. So every report holds
    when its job `began` and when it was `written`. Jobs that ran at the same time are one job.
 2. A file is not replaced if it may come from an earlier attempt at the same job. It is renamed to `.attempt1`.
-3. A process with no rank takes another name if one on another machine has its own.
-4. A job that a scheduler has started again takes over the `began` of that attempt, so rule 1 joins the two.
+3. A process with no rank picks another file name if a process on another machine is writing to the same one.
+4. A job that a scheduler has started again takes over the `began` of its earlier attempt, so rule 1 joins the two.
 
     report.rank1.json             # rank 1, since the restart that moved it to another machine
     report.rank1.attempt1.json    # rank 1 before it, with the finding that caused the restart
@@ -42,7 +42,7 @@ def was_restarted() -> bool:
 
 
 def name_for_process(path: Path, rank: int | None, number: int = 1) -> Path:
-    """Return where a process writes the report that was asked for at `path`. `number` counts those of one rank."""
+    """Return the file, such as report.rank1.process2.json, for the `number`th process of a rank to write for `path`."""
     return _marked(path, ("" if rank is None else f".rank{rank}") + ("" if number == 1 else f".process{number}"))
 
 
@@ -71,7 +71,7 @@ def keep_earlier_attempt(path: Path, new: Report, is_restart: bool) -> None:
         return
     is_concurrent = _span_of(old, path)[1] >= (new.began or now())
     if is_concurrent and new.rank is None:
-        return  # it may still be running, so `name_beside_others` leaves it the name
+        return  # the other job may still be running, so `name_beside_others` gives `new` another name
     is_restart = is_restart and old.slurm_job == new.slurm_job
     # A machine that replaces a lost one knows nothing of the restart.
     has_other_machines = new.world_size and os.environ.get("LOCAL_WORLD_SIZE") not in (None, str(new.world_size))
@@ -95,7 +95,7 @@ def read_job(name: str) -> dict[str, Report]:
     if not is_dated and named[name].job is None:
         return named
     reports = {**named, **{path: read_report(path) for path in others}}
-    # With no job, each file stands for itself. If it has no date either, nothing tells it from the others.
+    # A file with no job name counts as a job of its own. Files that also have no date all count as one job.
     jobs = {path: report.job or (path if report.written else "") for path, report in reports.items()}
     spans = {path: _span_of(report, path) for path, report in reports.items()}
     leader = max(spans, key=lambda path: spans[path][1]) if is_dated else name
@@ -108,7 +108,7 @@ def read_job(name: str) -> dict[str, Report]:
 
 
 def _jobs_beside(leader: str, spans: dict[str, tuple[int, int]]) -> list[str]:
-    """Return the leader and the jobs that ran at the same time as it, or as one of those."""
+    """Return the job `leader`, and all jobs that overlap with it in time, directly or through other jobs."""
     group: list[str] = []
     end = 0
     for job in sorted(spans, key=spans.__getitem__):
@@ -122,12 +122,12 @@ def _jobs_beside(leader: str, spans: dict[str, tuple[int, int]]) -> list[str]:
 
 
 def _span_of(report: Report, path: str | Path) -> tuple[int, int]:
-    """Return when its job began and when it was written. An earlier release told that only by its job and its file."""
+    """Return when the report's job began and when it was written. For old reports, use the job's name and the mtime."""
     if report.began and report.written:
         return report.began, report.written
     in_name, written = (report.job or "").partition("-")[0], report.written or int(os.path.getmtime(path) * 1000)
     began = int(in_name) if in_name.isdecimal() else written
-    return began, written if report.world_size else began  # a copy has a new time, which must not join two runs
+    return began, written if report.world_size else began  # copying changes an mtime, which must not join runs
 
 
 def _report_at(path: Path) -> Report | None:

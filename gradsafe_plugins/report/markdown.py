@@ -18,7 +18,7 @@ from gradsafe_plugins.report.text import render_finding, summary_line, timelines
 _SEVERITIES = {"error": 0, "warning": 1}  # notes come last
 _MOST_IN_FULL = 3
 _WIDTH = 100
-# In characters. With these the whole stays below the 65,536 that GitHub takes, however long the fences must be.
+# These limits, in characters, keep the report below GitHub's 65,536, however long the fences must be.
 _LONGEST_BLOCK = 5000
 _LONGEST_LINE = 400
 _LONGEST_SPAN = 200

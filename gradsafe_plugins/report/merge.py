@@ -23,10 +23,10 @@ class Merged:
 def merge(files: Mapping[str, Report]) -> Merged:
     """Join reports, given by their file names. Ranks run in step, so iterations and counts are not added up."""
     cut_short = next((report.cut_short for report in files.values() if report.cut_short), None)
-    notes = [name for name, report in files.items() if _is_note(report)]
-    if notes and len(notes) < len(files):
-        rest = merge({name: report for name, report in files.items() if name not in notes})
-        spots = [*rest.report.blind_spots, *(spot for name in notes for spot in files[name].blind_spots)]
+    spots_only = [name for name, report in files.items() if _has_only_blind_spots(report)]
+    if spots_only and len(spots_only) < len(files):
+        rest = merge({name: report for name, report in files.items() if name not in spots_only})
+        spots = [*rest.report.blind_spots, *(spot for name in spots_only for spot in files[name].blind_spots)]
         return replace(rest, report=replace(rest.report, blind_spots=spots, cut_short=cut_short))
 
     ranks = {report.rank: report for report in files.values() if report.rank is not None}
@@ -63,13 +63,13 @@ def missing_ranks(count: int, size: int) -> str:
     return f"no report from {count:,} of {size:,} ranks"
 
 
-def _is_note(report: Report) -> bool:
-    """Return whether this is what `gradsafe run` or `exec` stores when it has only blind spots to add."""
+def _has_only_blind_spots(report: Report) -> bool:
+    """Return whether this is the report that `gradsafe run` or `exec` stores only to add the job's blind spots."""
     return report.job is not None and report.rank is None and bool(report.blind_spots) and not report.has_trained
 
 
 def _combined(one: Finding, other: Finding) -> Finding:
-    # The worst news leads: a rank that was stopped says more than one that was repaired.
+    # Keep the worse of the two findings: a stop before a repair, an error before a warning, then the earlier.
     lead = min(one, other, key=lambda f: (f.outcome != "stopped", f.severity != "error", f.iteration))
     victims: dict[Hashable, Site] = {}
     for victim in (*one.victims, *other.victims):

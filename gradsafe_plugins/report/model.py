@@ -61,7 +61,7 @@ class TimelineEntry:
 
     kind: str  # "forward", "backward", "unscale", "clip", "step" or "clear"
     site: Frame | None = None
-    optimizers: list[str] = field(default_factory=list)  # those that it stepped, zeroed, clipped or gave gradient
+    optimizers: list[str] = field(default_factory=list)  # the optimizers whose parameters the event touched
     role: str | None = None  # "saved", "overwritten", "needed" or "culprit"
     note: str = ""  # says what changes here, in a corrected order
     scaled: bool = False  # the step went through a GradScaler
@@ -152,9 +152,9 @@ class Checked:
     saved_tensors: int = 0
     # The next four are None in a report from a release that did not count them.
     total_iterations: int | None = None
-    tripwire_iterations: int | None = None  # those that got the lighter checks; schema 1 fixes the name
+    tripwire_iterations: int | None = None  # iterations with only the lighter checks; schema 1 fixes the name
     unchecked_iterations: int | None = None
-    sampled_iterations: int | None = None  # those with the lighter checks whose values were compared too
+    sampled_iterations: int | None = None  # lighter-checked iterations whose saved values were compared too
 
     @property
     def is_nothing(self) -> bool:

@@ -30,7 +30,7 @@ _PACKAGES = (
     *("google/colab", "colab_kernel_launcher", "debugpy", "ipdb"),
 )
 _COMMANDS = ("pytest", "py.test", "ipython", "ipython3", "nose2", "coverage")
-# Only where pip puts them, since a project may well have a hydra.py or a folder fire/ of its own.
+# Match these tools only where pip installs them, since a project may have a hydra.py or a folder fire/ of its own.
 # The standard library, with unittest and asyncio, is never in a stack.
 _LAUNCHERS = re.compile(
     rf"/(?:site|dist)-packages/(?:{'|'.join(_PACKAGES)})(?:/|\.py$)"
@@ -46,7 +46,8 @@ class Excerpt:
     label: str
     site: Site
     details: str
-    folded: list[Excerpt] = field(default_factory=list)  # later saves, which are only counted
+    # Further lines that saved a tensor, shown as "and 2 more lines".
+    folded: list[Excerpt] = field(default_factory=list)
 
     @property
     def more(self) -> str:
@@ -64,7 +65,7 @@ def excerpts(finding: Finding) -> list[Excerpt]:
     for victim in finding.victims:
         if victim != culprit:
             by_line.setdefault((victim.file, victim.line), []).append(victim)
-    at_least = "at least " if len(finding.victims) >= MAX_VICTIMS else ""  # a finding holds no more
+    at_least = "at least " if len(finding.victims) >= MAX_VICTIMS else ""  # a finding's list is capped
     for number, victims in enumerate(by_line.values()):
         times = f"({at_least}{len(victims)} times) " if len(victims) > 1 else ""
         saved = Excerpt("saved", label, victims[0], (times + _details(*victims)).rstrip())
@@ -219,6 +220,7 @@ def _details(*sites: Site) -> str:
 
 
 def _one_for_all(names: Iterable[str | None], other: str) -> str:
+    """Sum up names as "a", "a and b" or "a and 2 other modules", where `other` is "other module"."""
     first, *rest = dict.fromkeys(name for name in names if name) or [""]
     return f"{first} and {rest[0] if len(rest) == 1 else counted(len(rest), other)}" if rest else first
 
@@ -227,7 +229,7 @@ def callers_of(site: Site) -> list[Frame]:
     """Return the frames worth showing, innermost first: not those of the tool that started the program."""
     callers = []
     is_launcher = False
-    # Whatever runs a cell is the notebook's own, wherever it is installed.
+    # Frames above a cell's top level belong to the notebook software, wherever that is installed.
     cells = (at for at, frame in enumerate(site.stack) if is_cell(frame.file) and frame.function == "<module>")
     for frame in reversed(site.stack[next(cells, 0) : -1]):
         # A tool also runs code that it generates, such as the `python -c` that starts a worker of xdist.

@@ -99,7 +99,7 @@ def _frames_in(report: Report) -> Iterator[Frame]:
 
 
 def _root_of(report: Report, files: set[str], home: str) -> str | None:
-    """Return the project's folder. The findings tell it if the run began elsewhere or the report stores none."""
+    """Return the project's folder. Infer it from the findings' files if `report.root` is missing or does not fit."""
     root = report.root
     own = {file for file in files if not in_package(file) and (within(file, root) or not _in_editable_package(file))}
     holds_code = not own or any(within(file, root) for file in own)
@@ -108,7 +108,7 @@ def _root_of(report: Report, files: set[str], home: str) -> str | None:
     sites = (site for it in report.findings for site in (it.backward, it.culprit, *it.victims) if site)
     places = [slashed(site.file) for site in sites if site.file in own]
     for file in places:
-        if root is None and (end := roots.longest_end_in(project_root() or "", file)):  # another checkout of it
+        if root is None and (end := roots.longest_end_in(project_root() or "", file)):  # run in another checkout
             return file[: -len(end) - 1]
         around = project_root(os.path.dirname(file))
         if around and roots.is_project(around) and within(f"{home}/", around) is None:

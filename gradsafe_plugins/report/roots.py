@@ -16,7 +16,7 @@ _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")  # a report may come from anothe
 
 
 def project_root(folder: str | os.PathLike[str] = ".") -> str | None:
-    """Return the top of the repository around a folder, or else the nearest with a pyproject.toml, or else itself."""
+    """Return the nearest folder at or above `folder` with .git, or else with pyproject.toml, or else `folder`."""
     try:
         here = Path(os.path.abspath(folder))
     except OSError:
@@ -64,13 +64,13 @@ def is_same_file(old: str, new: str, root: str | None) -> bool:
         return "/" in installed[0] and all(f"/{path}".endswith(f"/{installed[0]}") for path in (old, new))
     if old.startswith(ELSEWHERE):
         return is_absolute(new) and new.endswith(f"/{old[len(ELSEWHERE) :]}")
-    # The top is found by `.git`, so it may lie deeper in a copy without that, such as an image or an archive.
+    # The project's root is found by `.git`, so it may lie deeper in a copy without one, such as a Docker image.
     is_end = old.endswith(f"/{new}") or new.endswith(f"/{old}")
     return is_end and longest_end_in(root or "", old) in (new, None)
 
 
 def longest_end_in(root: str, file: str) -> str | None:
-    """Return the longest end of that path which names a file below `root`."""
+    """Return the longest trailing part of the path `file` that names an existing file below `root`."""
     parts = file.split("/")
     ends = ("/".join(parts[start:]) for start in range(is_absolute(file), len(parts)))
     return next((end for end in ends if os.path.isfile(os.path.join(root, end))), None)

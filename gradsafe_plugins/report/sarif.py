@@ -16,7 +16,7 @@ from gradsafe_plugins.report.roots import ELSEWHERE, project_root, within
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _BASE = "%SRCROOT%"
-_MARKUP = str.maketrans({"[": r"\[", "]": r"\]", "{": "{{", "}": "}}"})  # of links and placeholders
+_MARKUP = str.maketrans({"[": r"\[", "]": r"\]", "{": "{{", "}": "}}"})  # escapes SARIF's link syntax and braces
 
 
 def render_sarif(report: Report, version: str, has_baseline: bool, stored_in: str) -> str:
@@ -44,7 +44,7 @@ def render_sarif(report: Report, version: str, has_baseline: bool, stored_in: st
 
 def _rule(name: str) -> dict[str, Any]:
     explanation = CATALOGUE.get(name)
-    if explanation is None:  # of a later release
+    if explanation is None:  # a rule from a later release
         return {"id": name}
     return {
         "id": name,

@@ -1,7 +1,7 @@
 """This module writes reports to disk, and nothing else in gradsafe does.
 
 `write_report` writes a file once. `ReportFile` is for the report of a process in a job or in a run that is still
-going: it spares the files of other machines and earlier attempts, and keeps its own up to date.
+going: it keeps its own file up to date, and does not overwrite those of other machines or earlier attempts.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ from gradsafe_plugins.report.redaction import redacted
 
 _TRIES = 10
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0  # seconds between two writes that bring only new counts
-_PAUSE_PER_WRITE = 100  # times as long as the write took, so that a slow disk is left alone
-_WRITES_PER_SECOND = 32  # of all ranks together, which may share one file server
+_PAUSE_PER_WRITE = 100  # the pause is this many times as long as the last write took, to spare a slow disk
+_WRITES_PER_SECOND = 32  # the limit for all ranks together, since they may share one file server
 
 
 class ReportFile:
@@ -39,13 +39,14 @@ class ReportFile:
         self.is_stream = is_stream(name)
         self.failure = ""  # a message for the user, if the latest write failed
         self._is_private = is_private
-        self._news: object = None
-        self._counts: object = None
+        self._news: object = None  # the result of `_news_in` at the last write
+        self._counts: object = None  # the result of `_counts_in` at the last write
         self._due_at = 0.0
         self._unfinished: str | None = None  # the text that was written last, unless the run had ended
         self._writing = _thread.allocate_lock()
 
     def lacks_news(self, report: Report) -> bool:
+        """Return whether a finding, a blind spot or the run's state has changed since the last write."""
         return _news_in(report) != self._news
 
     def lacks_counts(self, report: Report) -> bool:
@@ -77,14 +78,14 @@ class ReportFile:
             pass
 
     def discard(self) -> None:
-        """Remove the unfinished file of a report that goes on under another name, or it would be read instead."""
+        """Remove this unfinished file once the report has moved to another name, so that it is not read by mistake."""
         self.wait()
         with suppress(OSError, ValueError):
             if self._unfinished and self._path.read_text(encoding="utf-8") == self._unfinished:
                 self._path.unlink()
 
     def _snapshot(self, report: Report) -> Report:
-        # If the write fails, these make it be tried again after the longest pause.
+        # These values stay if the write fails, so that it is tried again after the longest pause.
         self._news, self._counts, self._due_at = _news_in(report), None, monotonic() + _LONGEST_PAUSE
         report.written = now()
         findings = [replace(finding, victims=list(finding.victims)) for finding in report.findings]

@@ -15,8 +15,8 @@ from gradsafe_plugins.report.phrases import callers_of, counted, printable, prin
 _MAX_SOURCE_WIDTH = 160
 _TIMELINE_WIDTH = 96  # after its indent of 4
 _GUTTER = "  |  "
-_MAX_WRAPS = 4  # rows that a column may have beyond its events, with its title
-_LEAST_ROOM = 16
+_MAX_WRAPS = 4  # the most extra rows, for its title and wrapped lines, that a side-by-side timeline may have
+_LEAST_ROOM = 16  # the least width, in characters, of an event's text in a timeline
 _MAX_CALLERS = 3
 _LEAD_IN = 40  # characters kept before an expression that lies far to the right
 
@@ -67,7 +67,7 @@ def window_line(report: Report, always_on: bool) -> str:
 def _extent(checked: Checked) -> str:
     """Say how much was checked. Comparing values shows a write by any kernel, and not only one through PyTorch."""
     length = checked.iterations + (checked.tripwire_iterations or 0)
-    length = min(length, checked.total_iterations or length)  # unequal processes may make the parts add up to more
+    length = min(length, checked.total_iterations or length)  # merged counts may come from different ranks
     span = counted(length, "iteration")
     if checked.unchecked_iterations and checked.total_iterations:
         span = f"{length:,} of {counted(checked.total_iterations, 'iteration')}"
@@ -177,7 +177,7 @@ def _timeline_rows(finding: Finding, entries: list[TimelineEntry], room: int) ->
     name_of = phrases.event_places(finding)
     places = [printable(name_of(entry.site)) if entry.site else "" for entry in entries]
     width = max(map(_width, places))
-    room = max(room - width - 4, _LEAST_ROOM)  # a row that goes on is indented by two more
+    room = max(room - width - 4, _LEAST_ROOM)  # a continuation row is indented by two more spaces
     rows = []
     for place, entry in zip(places, entries):
         joint = " -> " if entry.kind == "backward" else " "

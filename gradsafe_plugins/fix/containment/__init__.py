@@ -23,11 +23,11 @@ if sys.platform == "linux":
 
 NAMESPACES, LANDLOCK, NOTHING = "namespaces", "Landlock", "nothing"
 
-# Hugging Face's libraries take locks in their caches, even to read.
+# Hugging Face's libraries write lock files to these caches even to read them, so a trial needs to write there.
 _HUB_CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE")
-_WRITES = {NAMESPACES: "Read-only file system", LANDLOCK: "Permission denied"}
-_UNEXPLAINED_WRITES = "cannot be opened|readonly database|unable to open database file"
-# An overlay cannot rename an old folder, nor change a file of a user or group that the namespace does not know.
+_WRITES = {NAMESPACES: "Read-only file system", LANDLOCK: "Permission denied"}  # the error of a refused write
+_UNEXPLAINED_WRITES = "cannot be opened|readonly database|unable to open database file"  # errors that omit the cause
+# An overlay cannot rename a folder from before the trial, nor change a file whose owner the namespace does not know.
 _BEYOND_OVERLAYS = "Invalid cross-device link|Value too large for defined data type"
 _CONNECTIONS = (
     "Network is unreachable|Connection refused|name resolution|Name or service not known|resolve host"
@@ -38,11 +38,11 @@ _PATH = re.compile(r"""['"‘`](/.*?)['"’`]|(?<![\w/])(/[^\s:'"]+)""")  # noqa
 
 @dataclass(frozen=True)
 class Containment:
-    """A Containment says how a trial is contained, and what the trial may do. All its paths are real ones."""
+    """A Containment says how a trial is contained, and what the trial may do. Its paths have no symbolic links."""
 
-    way: str
+    way: str  # NAMESPACES, LANDLOCK or NOTHING
     folders: tuple[str, ...]  # changes to these folders or single files are thrown away
-    scratch: tuple[str, ...] = ()  # those of them that the user named
+    scratch: tuple[str, ...] = ()  # the subset of `folders` that the user named with --scratch
     allows_network: bool = False
 
     def strongest(self) -> Containment:
@@ -54,18 +54,18 @@ class Containment:
         return self.way != NOTHING and not self.allows_network
 
     def works(self) -> bool:
-        """Try this way in a child, since a kernel's version does not tell what a container or a policy forbids."""
+        """Try the containment in a child, since a kernel's version does not tell what Docker or a policy forbids."""
         if sys.platform != "linux":
             return False
         if self.way == LANDLOCK and any(folder.startswith("/dev/shm") for folder in self.folders):
-            return False  # Landlock must leave that writable
-        probe = self if self.way == NAMESPACES else Containment(self.way, ())  # which copies nothing
+            return False  # the Landlock rules must leave /dev/shm writable
+        probe = self if self.way == NAMESPACES else Containment(self.way, ())  # with no folders, nothing is copied
         with tempfile.TemporaryDirectory(prefix="gradsafe-fix-") as home:
             return kernel.succeeds(lambda: probe.enter(os.path.join(os.path.realpath(home), "run")))
 
     @contextmanager
     def emptying_scratch_folders(self) -> Iterator[None]:
-        """After the block, clear each `--scratch` folder that began empty. So a trial may write to its real path."""
+        """Empty each `--scratch` folder that began empty after the block, so that a trial may write to it directly."""
         empty = [Path(folder) for folder in self.scratch if self.way != NAMESPACES and _is_empty(folder)]
         missing = {path for folder in empty for path in (folder, *folder.parents) if not path.exists()}
         try:
@@ -82,7 +82,7 @@ class Containment:
     def enter(self, run: str) -> ProjectCopy | None:
         """Contain this process for good. Its changes go to the new folder `run`, whose parent stays writable.
 
-        It may return in a child process. A copy that it returns is to be used in place of the project.
+        The call may fork and return only in the child. If it returns a ProjectCopy, the trial must run in that copy.
         """
         os.mkdir(run)
         home = os.path.dirname(run)
@@ -118,7 +118,7 @@ class Refusal(NamedTuple):
     """A Refusal tells the user what the containment kept a run from doing."""
 
     message: str
-    retry_with: Containment | None = None  # under this the run may get further, with no more risk
+    retry_with: Containment | None = None  # a containment that is as safe, under which the run may get further
 
 
 def paths_and_addresses_in(error: BaseException | None) -> Iterator[str]:
@@ -127,7 +127,7 @@ def paths_and_addresses_in(error: BaseException | None) -> Iterator[str]:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        variables = frames[-1].f_locals if len(frames) > 1 else {}  # those of a library, not of the script
+        variables = frames[-1].f_locals if len(frames) > 1 else {}  # a lone frame is the script's, not a library's
         if "host" in variables and "port" in variables:
             yield f"{variables['host']}:{variables['port']}"
         for value in (getattr(error, "filename2", None), getattr(error, "filename", None), *variables.values()):
@@ -159,8 +159,9 @@ def refusal_in(output: str, error_names: list[str], containment: Containment) ->
 
 
 def _refused_write(line: str, paths: list[str], containment: Containment) -> Refusal:
+    """Explain a refused write, and offer a retry that also throws away the changes to its folder."""
     for path in paths:
-        path = os.path.dirname(path) if path in containment.folders else path  # to remove it is to change its parent
+        path = os.path.dirname(path) if path in containment.folders else path  # removing it changes its parent
         is_linked = containment.way == LANDLOCK and os.path.isfile(path) and os.path.getsize(path) > LARGE_FILE_BYTES
         place = path if is_linked else existing_folder(path)
         if place not in containment.folders:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable, NoReturn
 
-PARENT_DEATH_SIGNAL, CHILD_SUBREAPER, NO_NEW_PRIVILEGES = 1, 36, 38
+PARENT_DEATH_SIGNAL, CHILD_SUBREAPER, NO_NEW_PRIVILEGES = 1, 36, 38  # options of prctl()
 SIGNALLED = 128  # is added to a signal's number to make an exit status, as in a shell
 
 _GRACE_SECONDS = 1
@@ -55,7 +55,7 @@ def succeeds(action: Callable[[], object]) -> bool:
 
 
 def end_descendants() -> None:
-    """End every child of this subreaper. SIGTERM comes first, so that multiprocessing removes its shared memory."""
+    """End all children and adopted orphans. SIGTERM comes first, so that multiprocessing removes its shared memory."""
     deadline = time.monotonic() + _GRACE_SECONDS
     with suppress(ChildProcessError):
         while True:

@@ -1,7 +1,7 @@
 """This module contains a trial with Landlock, which needs no privilege. The trial may write only below some folders.
 
-A seccomp filter refuses what Landlock lets through: changes to metadata or to old files in /dev/shm, and connections.
-Landlock knows TCP ports at best, and so cannot tell a process group's own store from a server elsewhere. The kernel
+A seccomp filter refuses what Landlock lets through: metadata changes, writes to existing /dev/shm files, connections.
+Landlock filters only by TCP port, and so cannot tell torch.distributed's own TCPStore from a remote server. The kernel
 therefore holds each of these system calls until a parent process has judged it.
 """
 
@@ -25,8 +25,8 @@ _WRITE_FILE, _CREATE_AND_REMOVE, _MOVE, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 13, 1 <
 _OWN_SIGNALS_ONLY = 2
 SHARED_MEMORY = os.path.realpath("/dev/shm") + "/"
 
-# Each machine has its AUDIT_ARCH, then the numbers of its system calls. Those that change a file's metadata are grouped
-# by their first arguments: a path, a descriptor, or a descriptor and a path.
+# Each CPU type has its AUDIT_ARCH, then its system call numbers for sockets, metadata and contents. Metadata calls are
+# grouped by their first arguments: a path, a descriptor, or a descriptor and a path.
 _MACHINES = {
     "x86_64": (
         0xC000003E,
@@ -42,7 +42,7 @@ _MACHINES = {
     ),
 }
 _NEWER_AT_CALLS = dict.fromkeys([452, 463, 466], "at")  # these have the same numbers on every machine
-# These give the argument positions of each descriptor and path. We add the working folder as 6, and no path as 7.
+# Each pair holds the argument positions of a descriptor and a path. Position 6 means the working folder, and 7 no path.
 _METADATA = {"path": [(6, 0)], "fd": [(0, 7)], "at": [(0, 1)]}
 _CONTENTS = {"openat": [(0, 1)], "unlink": [(6, 0)], "unlinkat": [(0, 1)]}
 _CONTENTS.update(rename=[(6, 0), (6, 1)], renameat=[(0, 1), (2, 3)])
@@ -81,7 +81,7 @@ def supervise(writable: Sequence[str], is_offline: bool) -> None:
     groups = {**metadata, **contents, **(sockets if is_offline else {}), "seccomp": []}
     kinds = {**_NEWER_AT_CALLS, **{number: kind for kind, numbers in groups.items() for number in numbers}}
     steps = [(_LOAD, 0, 0, 4), (_JUMP_IF_EQUAL, 0, len(kinds) + 4, architecture), (_LOAD, 0, 0, 0)]
-    steps += [(_JUMP_IF_EQUAL, 0, 2, contents["openat"][0]), (_LOAD, 0, 0, 32)]  # its flags: a read goes straight on
+    steps += [(_JUMP_IF_EQUAL, 0, 2, contents["openat"][0]), (_LOAD, 0, 0, 32)]  # load flags, to let reads pass
     steps += [(_JUMP_IF_SET, len(kinds) + 1, len(kinds), os.O_WRONLY | os.O_RDWR)]
     steps += [(_JUMP_IF_EQUAL, len(kinds) - index, 0, number) for index, number in enumerate(kinds)]
     steps += [(_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _NOTIFY)]
@@ -96,13 +96,13 @@ def supervise(writable: Sequence[str], is_offline: bool) -> None:
 
 
 class _Supervisor:
-    """A _Supervisor answers the kernel with an error number, with 0 to skip a call, or with None to let it go on."""
+    """A _Supervisor judges each held system call: an errno refuses it, 0 skips it, and None lets it run."""
 
     def __init__(self, kinds: dict[int, str], writable: Sequence[str]) -> None:
         self._kinds = kinds
         self._writable = (*(f"{folder}/" for folder in writable), "/memfd:")
         self._old = tuple(f"{SHARED_MEMORY}{name}/" for name in os.listdir(SHARED_MEMORY))
-        self._own_sockets: set[str] = set()  # by inode
+        self._own_sockets: set[str] = set()  # the inodes of the sockets that the trial has bound or listens on
 
     def answer(self, listener: int) -> None:
         while True:
@@ -140,6 +140,7 @@ class _Supervisor:
         return self._verdict_on_address(read(*(arguments[1:3] if kind == "connect" else arguments[4:6])))
 
     def _verdict_on_address(self, address: bytes) -> int | None:
+        """Allow a connection only to a socket on this machine that the trial itself has opened."""
         family = struct.unpack_from("H", address)[0] if address else socket.AF_UNSPEC
         if family == socket.AF_UNIX:
             name = address[2:].partition(b"\0")[0] or address[2:].replace(b"\0", b"@")

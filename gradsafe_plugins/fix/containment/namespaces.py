@@ -24,7 +24,7 @@ _SET_INTERFACE_FLAGS, _UP = 0x8914, 0x41
 
 
 def enter(home: str, layers: str, folders: Collection[str], is_offline: bool) -> None:
-    """Leave only `home` writable, and send changes to `folders` to `layers` within it. This returns in a grandchild."""
+    """Make all but `home` read-only, and overlay `folders` so that changes go to `layers`. Return in a grandchild."""
     table = [line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines()]
     mounts = {os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), point)) for point in table}
     servers = re.findall(r" (/.*)", os.fsdecode(Path("/proc/net/unix").read_bytes()))
@@ -37,7 +37,7 @@ def enter(home: str, layers: str, folders: Collection[str], is_offline: bool) ->
     layers = os.path.basename(layers)
     try:
         _overlay(_new_folder(layers), _new_folder(layers), layers)
-    except OSError:  # a container's own overlay, or NFS, cannot hold the changes
+    except OSError:  # `layers` is on NFS or on a container's overlay, which cannot store an overlay's changes
         _mount("tmpfs", layers, "tmpfs")
     memory = _new_folder(layers)
     _mount("tmpfs", memory, "tmpfs")
@@ -60,14 +60,14 @@ def enter(home: str, layers: str, folders: Collection[str], is_offline: bool) ->
         kernel.exit_with(first)
     kernel.set_option(kernel.PARENT_DEATH_SIGNAL, signal.SIGKILL)
     _mount("proc", "/proc", "proc")
-    if trial := os.fork():  # the first process of a namespace ignores signals, and takes all others with it
+    if trial := os.fork():  # PID 1 of a namespace ignores signals, and its exit kills all other processes there
         kernel.exit_with(trial)
 
 
 def _unshare(kinds: int) -> None:
     user, group = os.getuid(), os.getgid()
     try:
-        kernel.call("unshare", kinds)  # in a user namespace, root could not write to other users' files
+        kernel.call("unshare", kinds)  # try without a user namespace, where root cannot write to others' files
     except PermissionError:
         kernel.call("unshare", kinds | _NEW_USERS)
         for name, text in {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}.items():
@@ -75,7 +75,7 @@ def _unshare(kinds: int) -> None:
 
 
 def _cover(folder: str, layers: str, mounts: Collection[str], target: str | None = None) -> None:
-    """Put an overlay on a folder. It cannot show the mounts below it, so such a folder is rebuilt from its entries."""
+    """Put an overlay on a folder. An overlay hides mounts below it, so a folder with any is rebuilt entry by entry."""
     if not any(mount != folder and mount.startswith(os.path.join(folder, "")) for mount in mounts):
         return _overlay(folder, target or folder, layers)
     rebuilt = _new_folder(layers)
@@ -105,7 +105,7 @@ def _overlay(folder: str, target: str, layers: str) -> None:
 
 
 def _new_folder(parent: str) -> str:
-    """Return a relative path, since the working folder is still reached once a mount has covered it."""
+    """Make a folder and return its relative path, which still works after a mount has covered the working folder."""
     path = f"{parent}/{uuid.uuid4().hex}"
     os.mkdir(path)
     return path

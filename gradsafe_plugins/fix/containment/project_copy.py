@@ -13,11 +13,12 @@ from typing import Iterable, Iterator
 
 LARGE_FILE_BYTES = 8 * 10**6
 
-# These limits hold for each copied folder. Beyond them, the rest is linked where that is safe.
+# Files beyond the first limits are linked instead of copied, where that is safe. Where it is not, exceeding the _MAX
+# limits is an error. All apply to each root folder.
 _LINKING_BYTES, _LINKING_ENTRIES, _CROWDED_FOLDER = 200 * 10**6, 20_000, 2000
 _MAX_BYTES, _MAX_ENTRIES = 2 * 10**9, 50_000
 _COPY = "copy"
-_ENVIRONMENTS = {"pyvenv.cfg", "conda-meta"}
+_ENVIRONMENTS = {"pyvenv.cfg", "conda-meta"}  # these names mark a Python environment, which is linked and not copied
 # This matches a path that stands alone, in a list, after `=` or in a URL that names no host.
 _ABSOLUTE_PATH = re.compile(r"(?<![^=:;/])(?<!:/)(/(?!/)|[A-Za-z]:[\\/](?!/))([^:;]|:[^/:])*")
 
@@ -27,7 +28,7 @@ class TooLargeError(Exception):
 
 
 def real_paths_in(text: str, run: str) -> str:
-    """Put real paths in the place of those that lead into the copy in the folder `run`."""
+    """Replace each path into the project's copy, which lies in the folder `run`, with the original path."""
     return text.replace(os.path.join(run, _COPY, ""), Path(run).anchor)
 
 
@@ -43,7 +44,7 @@ def remove(path: str) -> None:
 
 
 class ProjectCopy:
-    """A ProjectCopy puts each file at its absolute path below one folder. Links beside it keep `../data` working."""
+    """A ProjectCopy mirrors `/project/x` as `RUN/copy/project/x`. Links to its neighbours keep `../data` working."""
 
     def __init__(self, run: str, roots: Iterable[str], links_large_files: bool) -> None:
         self._run = Path(run)
@@ -73,7 +74,7 @@ class ProjectCopy:
     def make(self) -> None:
         roots = filter(os.path.exists, self._roots)
         copied = {self._anchor, *(path for root in roots for path in (*root.parents, *self._worth_copying(root)))}
-        for path in sorted(copied, reverse=True):  # a folder comes after its entries, which would change its time
+        for path in sorted(copied, reverse=True):  # entries first, since adding them changes their folder's mtime
             place = Path(self.path_of(path))
             (place if path.is_dir() else place.parent).mkdir(parents=True, exist_ok=True)
             if not path.is_dir():
@@ -83,7 +84,7 @@ class ProjectCopy:
                 with suppress(OSError):  # Windows may forbid links
                     target = self.redirected(os.readlink(entry)) if entry.is_symlink() else entry
                     (place / entry.name).symlink_to(target)
-            os.utime(place, (path.stat().st_atime, path.stat().st_mtime))  # a program may resume from the newest
+            os.utime(place, (path.stat().st_atime, path.stat().st_mtime))  # programs may resume by mtime
 
     def _worth_copying(self, root: Path) -> Iterator[Path]:
         """Yield the root, and the files and folders below it that are not to be linked, the shallowest first."""

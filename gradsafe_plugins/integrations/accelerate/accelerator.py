@@ -79,7 +79,7 @@ class SafeAccelerator(Adapter, Accelerator):  # type: ignore[misc]
             with super().accumulate(*args, **kwargs):
                 yield
         except BaseException as error:
-            if not is_refusal(error):  # that is a finding only if the program does not catch it
+            if not is_refusal(error):  # autograd's refusal of a write is a finding only if it goes uncaught
                 self._stop_checking(error)
             raise
 
@@ -88,7 +88,7 @@ class SafeAccelerator(Adapter, Accelerator):  # type: ignore[misc]
         try:
             return super().backward(*args, **kwargs)
         except GradSafeError as error:
-            # Only this one: a loop that survives, say, running out of memory needs its repairs at the next forward.
+            # Stop for no other error: a loop that survives running out of memory still needs its repairs.
             self._stop_checking(error)
             raise
 
@@ -139,7 +139,7 @@ class SafeAccelerator(Adapter, Accelerator):  # type: ignore[misc]
             # Many scripts never call end_training(). The next run of a sweep or a notebook gets its own report.
             _stop_all()
         elif engine:
-            return  # already reported
+            return  # the unsupported engine was reported at the first start
         self._start_checker(logging.getLogger("accelerate.gradsafe"), engine, resume=self._has_begun)
         self._has_begun = True
         if self.checker.active:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from gradsafe_plugins.checker import Checker
 from gradsafe_plugins.integrations.driver import JOB_CHECKER, after_method, name_parts, original_model
 
-_begun: weakref.WeakSet[Any] = weakref.WeakSet()  # the accelerators of which the job's checker has been told
+_begun: weakref.WeakSet[Any] = weakref.WeakSet()  # the accelerators for which `JOB_CHECKER.begin_run` was called
 
 
 def unsupported_engine(accelerator: Any) -> str | None:
@@ -25,18 +25,18 @@ def has_model_or_optimizer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> boo
 
 
 def name_prepared(checker: Checker, accelerator: Any) -> None:
-    # Accelerator.unwrap_model would do, but it rewires a compiled model as it goes.
+    # Accelerator.unwrap_model is not used, because it modifies a compiled model while unwrapping it.
     models = [original_model(model) for model in accelerator._models]
     name_parts(checker, models, [wrapper.optimizer for wrapper in accelerator._optimizers])
 
 
 def is_accumulating(accelerator: Any) -> bool:
-    """Ask this before `accumulate` is entered, while `sync_gradients` still describes the previous batch."""
+    """Return whether the next batch adds to earlier gradients. Call this before `accumulate` sets `sync_gradients`."""
     return not accelerator.sync_gradients
 
 
 def show_skipped_clip(parameters: Sequence[Tensor], max_norm: float, *_: Any, **__: Any) -> None:
-    """Let the checker see a clip that newer Accelerate skips as no parameter has a gradient. It changes nothing."""
+    """Newer Accelerate skips a clip if every `.grad` is None. Make that harmless call, so that the checker sees it."""
     if all(parameter.grad is None for parameter in parameters):
         clip_grad_norm_(parameters, max_norm)
 

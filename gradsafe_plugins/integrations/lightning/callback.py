@@ -19,7 +19,7 @@ from gradsafe_plugins.settings import Settings
 
 
 def _callback_classes() -> tuple[type, ...]:
-    """Return the Callback class of every usable namespace, newest first. An old or broken one is passed over."""
+    """Return the Callback class of each of the two packages, newest first. An old or broken package is skipped."""
     namespaces, errors = adapter.find_frameworks("lightning.pytorch", "pytorch_lightning")
     newest_first = sorted(namespaces.values(), key=adapter.version_of, reverse=True)
     if usable := [each.Callback for each in newest_first if adapter.version_of(each) >= (1, 5)]:
@@ -37,7 +37,7 @@ def _callback_classes() -> tuple[type, ...]:
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer
 else:
-    # Each Trainer and each LightningCLI insists on the Callback class of its own namespace.
+    # Trainer and LightningCLI accept only the Callback class of their own package, so derive from both.
     Callback = type("Callback", _callback_classes(), {})
 
 
@@ -95,7 +95,7 @@ class GradSafeCallback(adapter.Adapter, Callback):
                 adapter.CallGuard(self._on_error_in_worker).guard(trainer.fit_loop, "advance")
 
     def _on_error_in_worker(self, error: BaseException) -> None:
-        if not isinstance(error, StopIteration):  # with which Lightning ends its loop
+        if not isinstance(error, StopIteration):  # Lightning raises StopIteration to end its loop normally
             self.checker.stop(error)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -119,7 +119,8 @@ class GradSafeCallback(adapter.Adapter, Callback):
         if stage == "fit":
             self.checker.stop()  # the Tuner leaves `fit` with neither on_train_end nor on_exception
 
-    # With 2.x installed under the other name, the inherited versions of these two would refuse 1.9's extra argument.
+    # If the other package is Lightning 2.x, its versions of these two hooks would refuse Lightning 1.9's extra
+    # argument.
     def on_before_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         pass
 
@@ -127,11 +128,11 @@ class GradSafeCallback(adapter.Adapter, Callback):
         pass
 
     def _log_count(self, trainer: Any) -> None:
-        # Not through pl_module.log: that makes a tensor at every batch, and drops values between logging steps.
+        # Avoid pl_module.log, which makes a tensor at every batch and drops values between logging steps.
         count = len(self.checker.report.findings)
         if count != self._logged_count:
             self._logged_count = count
-            # From Lightning 1.6.5 metrics go by batches, while `global_step` counts the steps of all optimizers.
+            # From Lightning 1.6.5, metrics are logged by batch, while `global_step` counts the steps of all optimizers.
             step = int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
             for logger in trainer.loggers if hasattr(trainer, "loggers") else [trainer.logger]:  # Lightning 1.5
                 if logger is not None:

@@ -60,10 +60,10 @@ on_train_end = teardown = start_training = end_batch_afterwards
 
 @dataclass
 class _FabricState:
-    """This is what the driver remembers of one Fabric."""
+    """A _FabricState is what the driver remembers about one Fabric object."""
 
     models: weakref.WeakSet[Module] = field(default_factory=weakref.WeakSet)
-    unsynced_at: int | None = None  # the count of steps when the last batch began, if it put off its sync
+    unsynced_at: int | None = None  # `JOB_CHECKER.steps` at the start of the last batch, if that skipped its sync
 
 
 _fabrics: weakref.WeakKeyDictionary[Any, _FabricState] = weakref.WeakKeyDictionary()

@@ -26,7 +26,7 @@ _mailboxes: weakref.WeakValueDictionary[str, Mailbox] = weakref.WeakValueDiction
 
 
 class Mailbox:
-    """This holds the report that a worker's copy of the callback sent to the original."""
+    """A Mailbox receives the report that a worker's copy of the callback sends to the parent's callback."""
 
     def __init__(self) -> None:
         self.report: Report | None = None
@@ -36,7 +36,7 @@ class Mailbox:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["_process"] == os.getpid():
-            Mailbox.__init__(self)  # a copy within one process is a callback in its own right
+            Mailbox.__init__(self)  # a copy in the same process is a separate callback, with its own address
         else:
             self.__dict__.update(state)
 
@@ -55,7 +55,7 @@ class Mailbox:
             return
         put = queue.put
 
-        # An item of its own would be mistaken for one of Lightning's, which the parent reads by position.
+        # Attach the report to Lightning's first item, since the parent reads the queue's items by position.
         def put_with_report(item: object) -> None:
             queue.put, message.item = put, item
             put(message)
@@ -65,7 +65,7 @@ class Mailbox:
 
 @dataclass(eq=False)
 class _Message:
-    """This is a report on its way from a worker. Unpickling delivers the report, and gives `item` in its place."""
+    """A _Message carries a report from a worker. Unpickling it delivers the report, and returns `item`."""
 
     address: str
     report: Report

@@ -17,7 +17,7 @@ from gradsafe_plugins.integrations.driver import (
     engine_among,
 )
 
-_begun: weakref.WeakSet[Any] = weakref.WeakSet()  # the runners of which the job's checker has been told
+_begun: weakref.WeakSet[Any] = weakref.WeakSet()  # the runners for which `JOB_CHECKER.begin_run` was called
 
 
 def is_mmengine(runner: Any) -> bool:
@@ -30,8 +30,8 @@ def unsupported_engine(runner: Any) -> str | None:
 
 
 def name_parts(checker: Checker, runner: Any) -> None:
-    """Call the model after its class, and the optimizers as the config does."""
-    model = bare_model(runner.model)  # whose module paths are those of a checkpoint
+    """Name the model after its class, and each optimizer by its key in the config."""
+    model = bare_model(runner.model)  # without DDP, module paths match the keys in a checkpoint
     checker.name_module(model, type(model).__name__)
     for name, wrapper in _optimizers_of(runner).items():
         optimizer = inner_optimizer(getattr(wrapper, "optimizer", None) if is_mmengine(runner) else wrapper)
@@ -60,7 +60,7 @@ def _optimizers_of(runner: Any) -> dict[str, Any]:
 @after_method
 def call_hook(result: object, runner: Any, fn_name: str, **_: Any) -> None:
     if fn_name == "before_train_iter":
-        # Not at before_run: a hook may replace the model's parameters there, and validation fires it too.
+        # This waits for the first batch: a hook may replace the parameters at before_run, which validation fires too.
         if runner not in _begun:
             _begun.add(runner)
             JOB_CHECKER.begin_run(unsupported_engine(runner))

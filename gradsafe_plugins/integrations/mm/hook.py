@@ -1,4 +1,4 @@
-"""This module holds GradSafeHook, and the mixin with which both of our hooks start and stop their checker.
+"""This module holds GradSafeHook, and the mixin that starts and stops its checker and SafeOptimizerHook's.
 
 No runner has a hook for exceptions, and mmcv 0.2 skips `after_run` when a phase overshoots the last epoch. So, for
 the length of a run, the methods that do the work are wrapped on that one runner or loop.
@@ -33,7 +33,7 @@ class CheckingHook(Adapter):
             guard.checkers.append(self.checker)
 
     def begin_iteration(self, runner: Any) -> None:
-        # Not in before_run: a later hook could fail there, outside the guard, or replace the model's parameters.
+        # This is not done in before_run, where a later hook could raise outside the guard, or replace the parameters.
         if not (self.checker.active or self._is_unsupported):
             self._is_unsupported = not self._start_checker(runner.logger, driver.unsupported_engine(runner))
             driver.name_parts(self.checker, runner)
@@ -47,12 +47,12 @@ class CheckingHook(Adapter):
         guard = _guard_of(runner)
         if guard is None:
             self.checker.stop()
-        elif "run" not in guard.running:  # otherwise it ends a `runner.val()` in the middle of training
+        elif "run" not in guard.running:  # inside `run`, this is only the end of a `runner.val()`
             guard.close()
 
 
 class _RunGuard(CallGuard):
-    """All our hooks on a runner share this, which stops their checkers when the run raises or has trained enough."""
+    """A _RunGuard stops the checkers of all gradsafe's hooks on a runner, when training raises or is complete."""
 
     def __init__(self, runner: Any) -> None:
         super().__init__(self.close, self._close_if_finished)

@@ -19,14 +19,14 @@ from gradsafe_plugins.integrations.adapter import checker_from
 from gradsafe_plugins.integrations.mm.hook import CheckingHook
 
 _VARIANTS = ("cumulative_iters", "loss_scale")
-_STOCK_HOOKS = {
+_MMCV_HOOKS = {
     (): "OptimizerHook",
     ("cumulative_iters",): "GradientCumulativeOptimizerHook",
     ("loss_scale",): "Fp16OptimizerHook",
     ("cumulative_iters", "loss_scale"): "GradientCumulativeFp16OptimizerHook",
 }
 
-_installed: list[Replacements] = []  # one, or none
+_installed: list[Replacements] = []  # holds the wrapped constructors between `install` and `uninstall`
 
 
 class SafeOptimizerHook(CheckingHook, OptimizerHook):  # type: ignore[misc]
@@ -45,11 +45,11 @@ class SafeOptimizerHook(CheckingHook, OptimizerHook):  # type: ignore[misc]
 
     def __init__(self, grad_clip: Any = None, detect_anomalous_params: bool = False, **options: Any) -> None:
         self.checker = checker_from(options)
-        if detect_anomalous_params:  # not every stock hook knows this argument
+        if detect_anomalous_params:  # not all of mmcv's optimizer hooks take this argument
             options["detect_anomalous_params"] = detect_anomalous_params
         # None is how a config switches off what its base config set.
         options = {name: value for name, value in options.items() if value is not None or name not in _VARIANTS}
-        self.__class__ = _combine(type(self), _stock_hook_for(options))
+        self.__class__ = _combine(type(self), _mmcv_hook_for(options))
         super().__init__(grad_clip=grad_clip, **options)
 
     def before_run(self, runner: Any) -> None:
@@ -100,7 +100,7 @@ def uninstall() -> None:
 
 
 def _initialize(original: Callable[..., None], hook: Any, /, *args: Any, **options: Any) -> None:
-    """Make any optimizer hook whose `type` asks for it a SafeOptimizerHook that keeps that hook's behaviour."""
+    """Wrap a hook's `__init__`. Given `type="SafeOptimizerHook"`, add that class to the hook's own."""
     wanted = options.get("type")
     is_wanted = getattr(wanted, "__name__", wanted) == "SafeOptimizerHook"
     if is_wanted:
@@ -111,16 +111,16 @@ def _initialize(original: Callable[..., None], hook: Any, /, *args: Any, **optio
     hook.checker = checker_from(options)
     base = type(hook)
     if base is OptimizerHook:
-        base = _stock_hook_for(options)
+        base = _mmcv_hook_for(options)
     elif base is getattr(mmcv.runner, "Fp16OptimizerHook", None):
-        base = _stock_hook_for({"loss_scale", *options})
+        base = _mmcv_hook_for({"loss_scale", *options})
     hook.__class__ = _combine(SafeOptimizerHook, base)
     base.__init__(hook, *args, **options)
 
 
-def _stock_hook_for(options: Container[str]) -> Any:
+def _mmcv_hook_for(options: Container[str]) -> Any:
     wanted = tuple(option for option in _VARIANTS if option in options)
-    name = _STOCK_HOOKS[wanted]
+    name = _MMCV_HOOKS[wanted]
     if not hasattr(mmcv.runner, name):
         raise ValueError(
             f"SafeOptimizerHook takes {' and '.join(wanted)} only where mmcv has {name}, "
@@ -130,6 +130,7 @@ def _stock_hook_for(options: Container[str]) -> Any:
 
 
 def _combine(safe: type, base: type) -> Any:
+    """Return a class that derives from both `safe` and mmcv's hook class `base`."""
     if issubclass(safe, base):
         return safe
     return type(safe.__name__, (safe, base), {"__module__": safe.__module__, "_parts": (safe, base)})

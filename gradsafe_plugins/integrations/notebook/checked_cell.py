@@ -16,7 +16,7 @@ from gradsafe_plugins.session import checkers
 
 
 class CheckedCell:
-    """The first statement of a `%%gradsafe` cell makes this. A bad setting raises ValueError."""
+    """A CheckedCell is the checker of one `%%gradsafe` cell. A bad setting raises ValueError."""
 
     def __init__(self, shell: Any, options: dict[str, Any]) -> None:
         self.result = shell.displayhook.exec_result  # IPython's record of the running cell, if it has one
@@ -27,7 +27,7 @@ class CheckedCell:
         self._checker.settings.check_spares_baseline(options.get("report_path"), "--no-baseline")
         self._fail_on = options.get("fail_on", NEVER)
         self._is_outermost = False
-        self._earlier: dict[object, int] = {}  # the count of each finding, from a checker that an earlier cell started
+        self._earlier: dict[object, int] = {}  # each finding's count when this cell began
 
     def start(self) -> None:
         self._checker.start()
@@ -47,7 +47,7 @@ class CheckedCell:
         error = None if result is None else result.error_before_exec or result.error_in_exec
         try:
             if error is not None and self._is_outermost:
-                checkers.leave_all(error)  # the cell did not get as far as stopping those that it started
+                checkers.leave_all(error)  # the error kept the cell from stopping its own checkers
             self._checker.stop(error)
             if failure := failure_of(self._own_report(), self._fail_on):
                 raise GradSafeError(failure, self._checker.report)
@@ -56,7 +56,7 @@ class CheckedCell:
                 self._fail(result, stop)
 
     def _own_report(self) -> Report:
-        """Return the findings of this cell as an ended run, even if the checker of an earlier one goes on."""
+        """Return this cell's findings as an ended report, even if an earlier cell's checker is still running."""
         report = self._checker.report
         findings = [it for it in report.findings if it.count > self._earlier.get(it.identity, 0)]
         return replace(report, findings=findings, ended=True)

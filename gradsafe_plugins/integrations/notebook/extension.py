@@ -30,9 +30,9 @@ _HELP = """Check this cell's training with gradsafe. Afterwards `gradsafe_report
 
 
 class Extension:
-    """This is the magic of one shell, with the cells that it is checking."""
+    """An Extension provides `%%gradsafe` in one shell, and tracks the cells that are being checked."""
 
-    # This makes the terminal skip the rewriting when it asks whether Enter ends the cell.
+    # IPython's terminal skips such a transformer when it only tests whether the typed input is complete.
     has_side_effects = True
 
     def __init__(self, shell: Any) -> None:
@@ -81,7 +81,7 @@ class Extension:
 
         try:
             cell = CheckedCell(self._shell, options)
-            self._cells.append(cell)  # first, since an interrupt may come at any moment
+            self._cells.append(cell)  # before `start`, so that an interrupt cannot leave its checker running
             cell.start()
         except ValueError as error:
             raise UsageError(f"%%gradsafe: {error}") from None
@@ -92,13 +92,13 @@ class Extension:
             raise UsageError("%%gradsafe: the cell failed")
 
     def _after_execution(self) -> None:
-        """Finish a cell, even a silent one. This event also follows a widget's message, while a cell may be waiting."""
+        """Finish a cell, even a silent one. Widget messages fire this event too, so the result must be the cell's."""
         result = self._shell.last_execution_result
         while self._cells and self._cells[-1].result is result:
             self._cells.pop().finish(result)
 
     def _after_cell(self, result: Any) -> None:
-        """Finish a cell that was interrupted in an `await`, and so never came to its own result."""
+        """Finish a cell that was interrupted in an `await`, for which IPython makes a new result object."""
         while self._cells and self._cells[-1].is_ended_by(result):
             self._cells.pop().finish(result)
 

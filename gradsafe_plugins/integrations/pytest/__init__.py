@@ -36,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("gradsafe"):
         _start(config)
     elif config.getoption("gradsafe") is None:
-        # A run that asks for checks must not pass without them. Options in `addopts` may well wait for the flag.
+        # A run that asks for checks must not pass without them. Options from `addopts` need no --gradsafe.
         for word in map(str, config.invocation_params.args):
             if word.startswith("--gradsafe-"):
                 raise pytest.UsageError(f"{word.partition('=')[0]} checks nothing without --gradsafe")
@@ -62,7 +62,7 @@ def _start(config: pytest.Config) -> None:
     plugin = tests.Tests(chosen)
     undo.callback(plugin.leave_torch)
     config.pluginmanager.register(plugin, _TESTS)
-    # A worker of xdist's sends its findings with its tests' reports, and `--setup-only` must replace no report.
+    # An xdist worker sends its findings with its tests' reports, and `--setup-only` must not overwrite a report file.
     if not (hasattr(config, "workerinput") or config.getoption("setuponly", False)):
         config.pluginmanager.register(summary.Summary(chosen, job), "gradsafe-summary")
 

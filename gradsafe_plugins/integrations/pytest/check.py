@@ -29,7 +29,7 @@ from gradsafe_plugins.session import checkers
 from gradsafe_plugins.session.checkers import CheckerHandle
 from gradsafe_plugins.source.places import is_user_frame
 
-# Outside the tree of loggers, so that `caplog` and `capsys` get nothing that they would not get without gradsafe.
+# This logger has no parent, so that `caplog` and `capsys` capture nothing from gradsafe.
 _SILENT = logging.Logger("gradsafe")
 _SILENT.addHandler(logging.NullHandler())
 _EXPECTS = re.compile(r"raises|^suppress$", re.IGNORECASE)  # pytest.raises, assertRaisesRegex, and their objects
@@ -37,20 +37,20 @@ _CATCHES = re.compile(r"'(RuntimeError|GradSafeError|Exception|BaseException)'")
 
 
 class Check:
-    """This checks one test. A checker that outlives tests shares its session, so only what is new is this test's."""
+    """A Check checks one test. It may share the report of a longer-lived checker, so only what is new counts."""
 
     def __init__(self, handle: CheckerHandle, item: pytest.Item, root: str | None) -> None:
         self._handle, self._session, self._expectations = handle, handle.session, Expectations(item)
         self._reporter = reporter = handle.session.reporter
         self.report = reporter.report
-        self.lasting = checkers.running()  # the checkers that are not the test's to end
+        self.lasting = checkers.running()  # checkers that outlive the test, which `stop` leaves running
         self._is_alone = not self.lasting
         self._before = replace(self.report.checked)
-        self._bugs_before = bug_count()  # a test may catch the error that one raises
+        self._bugs_before = bug_count()  # gradsafe's internal errors are counted, since a test may catch them
         self._spots_before = set(self.report.blind_spots)
-        self._counts = self.report.counts()  # the findings that `new_findings` has returned
-        self._expected: Counter[object] = Counter()
-        self._own: set[object] = set()
+        self._counts = self.report.counts()  # each finding's count at the last call of `new_findings`
+        self._expected: Counter[object] = Counter()  # how often the test expected each finding's error
+        self._own: set[object] = set()  # the identities of this test's findings
         handle.join()
         reporter.program_awaits_error = self._awaits_error
         if self._is_alone:
@@ -65,13 +65,13 @@ class Check:
             self._session.restart()
 
     def end_call(self, error: BaseException | None) -> None:
-        """Ask the rules that wait for a run's end now, so that the test fails and not its teardown."""
+        """Run the end-of-run rules now, so that their findings fail the test and not its teardown."""
         if self._handle.is_active and (self._is_alone or error is not None):
             with suppress(GradSafeError):  # its findings are in the report
                 self._session.conclude(error)
 
     def new_findings(self, has_failed: bool) -> list[Finding]:
-        """Return the findings since the last call, but for errors that the test expected, unless it `has_failed`."""
+        """Return the findings since the last call. Omit those whose error the test expected, unless it `has_failed`."""
         self._reporter.tell_pending()
         expected, self._expected = self._expected, Counter()
         if not has_failed:
@@ -82,12 +82,12 @@ class Check:
         return found
 
     def stop(self) -> None:
-        """Stop this checker and those that the test left running, or they would hold on to every later test."""
+        """Stop this checker and any that the test left running, which would otherwise check every later test."""
         self._reporter.program_awaits_error = None
         for handle in reversed(checkers.running()):
             if handle not in self.lasting:
                 if handle is self._handle and self._is_alone:
-                    self._reporter.output.log_to(_SILENT)  # an inner checker's end has undone it
+                    self._reporter.output.log_to(_SILENT)  # stopping an inner checker has reset the logger
                 with suppress(GradSafeError):
                     handle.leave(None)
 
@@ -108,9 +108,9 @@ class Check:
 
 
 class Expectations:
-    """This tells whether a test is waiting for PyTorch's error, which a repair would take away from it.
+    """This class tells whether a test expects PyTorch's error, as with `pytest.raises`. A repair would hide it.
 
-    It is made on the test's thread. A wrong yes costs little: the test gets the error, and fails with the finding.
+    Create it on the test's thread. A wrong "yes" costs little: the test gets the error, and fails with the finding.
     """
 
     def __init__(self, item: pytest.Item) -> None:
@@ -118,16 +118,16 @@ class Expectations:
         self._thread = threading.get_ident()
 
     def awaits_error(self, is_known: bool) -> bool:
-        """Look at every call that is running. For a fault that the baseline lists, a mere `try` is not enough."""
+        """Return whether a running frame expects the error. If the baseline lists the fault, a `try` does not count."""
         frames = list(self._frames())
         if any(_expects(node, frame) for frame in frames for node in _around(frame)):
             return True
-        # Only a `try` in the test's file: a library may catch the error to skip a batch, and that is no test of it.
+        # Only a `try` in the test's file counts, since a library may catch the error just to skip a batch.
         own = (frame for frame in frames if frame.f_code.co_filename == str(self._item.path))
         return self._is_meant_to_fail() or (not is_known and any(map(_is_in_try_block, own)))
 
     def _is_meant_to_fail(self) -> bool:
-        """Return whether it has `unittest.expectedFailure`, which makes a failure of a test that passes."""
+        """Return whether the test has `unittest.expectedFailure`, under which a passing test fails."""
         case = getattr(self._item, "cls", None)
         owners = (case, getattr(case, self._item.name, None))
         return any(getattr(owner, "__unittest_expecting_failure__", False) for owner in owners)
@@ -153,6 +153,7 @@ def _is_in_try_block(frame: FrameType) -> bool:
 
 
 def _expects(node: ast.AST, frame: FrameType) -> bool:
+    """Return whether the node is, or enters, something like `pytest.raises` that would catch PyTorch's error."""
     if isinstance(node, ast.With):
         calls = (it for it in ast.walk(node) if isinstance(it, ast.Call) and it.lineno <= frame.f_lineno)
         entered = [argument for call in calls if _name_of(call) == "enter_context" for argument in call.args]
@@ -177,7 +178,7 @@ def _value_of(node: ast.AST, frame: FrameType) -> object:
 
 
 def _would_catch(classes: ast.AST) -> bool:
-    """Return True unless the expression names only other errors than PyTorch's. A variable may hold any."""
+    """Return whether these exception classes may catch a RuntimeError. A variable is assumed to."""
     text = ast.dump(classes)
     return bool(_CATCHES.search(text)) or not re.search(r"(Error|Interrupt|Exit|Iteration)'", text)
 

@@ -16,14 +16,14 @@ from gradsafe_plugins.settings import Settings
 
 
 class Choice(NamedTuple):
-    """This says how one test is checked."""
+    """A Choice says how one test is checked."""
 
     settings: Settings
     fail_on: str
 
 
 class Choices:
-    """These come from pyproject.toml, then the job around pytest, then pytest's flags. A bad one is a ValueError."""
+    """Choices merges pyproject.toml, an outer job's settings and pytest's flags. Later ones win; bad ones raise."""
 
     def __init__(self, config: pytest.Config, job: Job | None) -> None:
         values = overridden(project_settings(config.rootpath), _changed_by(job))
@@ -31,7 +31,7 @@ class Choices:
         settings = settings_among(values)
         self.root = project_root(config.rootpath)
         self.fail_on = _fail_on(values)
-        # A run with no backward fails, unless somebody has picked a few tests and `fail_on` is only the project's.
+        # A run with no backward fails, unless the command picks a few tests and does not pass --gradsafe-fail-on.
         self.needs_backward = bool(config.option.gradsafe_fail_on) or not _picks_tests(config)
         self.report_path = settings.report_path
         self.baseline = Baseline.read(settings.baseline) if settings.baseline else None
@@ -69,7 +69,7 @@ def _picks_tests(config: pytest.Config) -> bool:
 
 
 def _spells_out_error(item: pytest.Item) -> bool:
-    """Return whether it is a doctest that shows a RuntimeError, which compares class names and can take no marker."""
+    """Return whether the item is a doctest that expects a RuntimeError. It needs that class, and takes no marker."""
     examples = getattr(getattr(item, "dtest", None), "examples", ())
     return any((example.exc_msg or "").startswith("RuntimeError") for example in examples)
 

@@ -1,4 +1,4 @@
-"""This module gathers the reports that tests.py makes of each test into one, in the process that has the terminal."""
+"""This module merges the reports that tests.py makes for each test. Under xdist it runs only in the controller."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Summary:
         self._choices = choices
         self._job = job
         self._with_findings: dict[str, Report] = {}  # by test
-        self._amounts: Counter[str] = Counter()
+        self._amounts: Counter[str] = Counter()  # the fields of `Checked`, summed over all tests
         self._blind_spots: dict[str, list[str]] = {}  # each with the tests that had it
         self._failed: set[str] = set()
         self._tests = self._with_backward = 0
@@ -45,7 +45,7 @@ class Summary:
         """Replace an earlier run's report at once, so that it is not taken for this one's if pytest is killed."""
         path = self._choices.report_path
         if not (self._is_begun or self._job or path is None or is_stream(Path(path))):
-            with suppress(OSError):  # the last write will say so
+            with suppress(OSError):  # the write at the end reports the error
                 write_report(Report(ended=False), path)
         self._is_begun = True
 
@@ -93,7 +93,7 @@ class Summary:
             terminalreporter.write_line("\n".join(self._lines))
 
     def _failure(self, report: Report) -> str:
-        """Say why the run fails: it was cut short, checked nothing, or two workers used one baseline entry twice."""
+        """Say why the run fails: it was cut short, checked nothing, or one baseline entry excused two lines."""
         choices, excused = self._choices, [finding for finding in report.findings if finding.known]
         if choices.baseline is not None:
             choices.baseline.recount(report)

@@ -48,10 +48,10 @@ class Tests:
         self._check: Check | None = None
         self._why_unchecked = ""
         self._is_calling = False
-        self._remark = ""  # findings, for the report of a test that failed by itself
-        self._unexcused = ""  # findings that an `xfail` of this one test does not speak for
-        self._shared: set[object] = set()  # the findings of the wider fixtures that the running test set up
-        self._blamed: dict[pytest.Item, dict[object, Finding]] = {}  # by identity; they hold for a rerun too
+        self._remark = ""  # findings to append to the report of a test that failed for another reason
+        self._unexcused = ""  # findings from a teardown or a shared fixture, which the test's `xfail` does not excuse
+        self._shared: set[object] = set()  # findings from the class, module or session fixtures that this test set up
+        self._blamed: dict[pytest.Item, dict[object, Finding]] = {}  # findings that fail a test, kept for reruns
         self._awaiting_torch = ExitStack()
         self._between_tests = Replacements()  # changes to torch that are slow to make, and harmless to keep
 
@@ -83,7 +83,7 @@ class Tests:
             raise pytest.fail.Exception(f"the marker `gradsafe` is wrong: {error}", pytrace=False) from None
 
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
-        """Start a checker for a skipped test too, since the wider fixtures of others may end with it."""
+        """Start a checker for a skipped test too, since its teardown may end a module's or session's fixture."""
         if not (self._choice or self._why_unchecked) and (nextitem is None or nextitem.parent is not item.parent):
             with suppress(ValueError):
                 self._begin(item)
@@ -97,7 +97,7 @@ class Tests:
         if choice is None:
             self.leave_torch()
         else:
-            # Not imported here: a project may set CUDA_VISIBLE_DEVICES first, or not use torch at all.
+            # Wait for the test to import torch, since it may set CUDA_VISIBLE_DEVICES first, or not use torch at all.
             start = functools.partial(self._start, item, choice, threading.get_ident())
             self._awaiting_torch.enter_context(after_imports([("torch", start)]))
 
@@ -139,7 +139,7 @@ class Tests:
             self.stop()
         check, choice = self._check, self._choice
         error = call.excinfo.value if call.excinfo else None
-        # A subtest is reported in the middle of its test. What a set-up found waits for the test to be called.
+        # Skip subtests, which are reported in the middle of a test. Findings from a set-up are judged after the call.
         if check is None or choice is None or self._is_calling or (call.when == "setup" and error is None):
             return
         if call.when != "teardown":
@@ -148,7 +148,7 @@ class Tests:
         findings = failing(check.new_findings(has_failed=error is not None and not is_skip), choice.fail_on)
         if findings:
             self._blamed.setdefault(item, {}).update({finding.identity: finding for finding in findings})
-        if call.when != "teardown":  # a rerun does not repeat a wider fixture, and may miss a rare fault
+        if call.when != "teardown":  # a rerun does not set up shared fixtures again, and may miss a rare fault
             findings = list(self._blamed.get(item, {}).values())
         text = "\n\n".join(map(render_finding, findings))
         if any(call.when == "teardown" or finding.identity in self._shared for finding in findings):
@@ -183,7 +183,7 @@ class Tests:
 
 
 class _Failure(GradSafeError):
-    """This fails a test that did not fail by itself. It is a RuntimeError like PyTorch's, for `xfail(raises=...)`."""
+    """A _Failure fails a test for its findings alone. It is a RuntimeError like PyTorch's, for `xfail(raises=...)`."""
 
 
 def _raised(error: BaseException) -> pytest.ExceptionInfo[BaseException]:

@@ -68,8 +68,8 @@ class GradSafeTrainerCallback(Adapter, TrainerCallback):
         self.checker.stop(error)
 
     def _log_with_count(self, on_log: Any, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> Any:
-        """Add the count here, since our own on_log would come after the trackers', and Trainer.log would save it."""
-        # Not on a copy: `logs` may be the metrics that Trainer returns, and callbacks may add to them.
+        """Add the count of findings to `logs`. An `on_log` would miss the trackers, and Trainer.log would save it."""
+        # Change `logs` itself, not a copy: it may be the metrics that Trainer returns, and callbacks may add to it.
         logs[FINDINGS_METRIC] = len(self.report.findings)
         try:
             return on_log(args, state, control, logs, **kwargs)

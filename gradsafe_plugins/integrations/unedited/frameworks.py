@@ -51,7 +51,7 @@ def _call_driver(driver: str, name: str, original: Callable[..., Any], /, *args:
 
 def _when_to_skip(name: str, is_checking: Callable[[], bool]) -> Callable[[], bool]:
     compiler = getattr(sys.modules.get("torch"), "compiler", None) if name == accelerate.TRACEABLE else None
-    is_traced = getattr(compiler, "is_dynamo_compiling", lambda: False)  # torch has it from 2.3
+    is_traced = getattr(compiler, "is_dynamo_compiling", lambda: False)  # new in torch 2.3
     return lambda: is_traced() or not is_checking()
 
 

@@ -1,7 +1,7 @@
 """Each process of a job starts a checker here, once it has imported torch, if it ever does.
 
 `gradsafe run` calls `join_job`, and the job's sitecustomize calls `join_inherited_job` in every other process.
-Most of those never train, so whatever is slow to load is imported late.
+Most processes never train, so whatever is slow to load is imported late.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _STARTS_WORKERS = ("multiprocessing.spawn", "multiprocessing.forkserver")
 
 
 class CheckedProcess(JobProcess):
-    """This process has a checker if it trains. A forked child inherits this object, and starts a checker of its own."""
+    """A CheckedProcess starts a checker if this process trains. A forked child inherits it, and starts its own."""
 
     current: CheckedProcess | None = None  # None outside a job
 
@@ -94,7 +94,7 @@ class CheckedProcess(JobProcess):
                 self._is_paused = False
                 if self._checker is None:
                     self._on_torch()
-                else:  # its reporter still has the job's paths
+                else:  # the checker's reporter still writes to the job's report paths
                     self._checker.settings = replace(self._checker.settings, report_path=None)
                     self._checker.start(resume=True)
 
@@ -102,7 +102,7 @@ class CheckedProcess(JobProcess):
         was_checking, self._is_paused = self._is_checking(), False
         self._checker = self.reporter = None
         self._thread = threading.get_ident()
-        # One of these is about to run another program, and the other will say what its child is for.
+        # A child of subprocess is about to run another program, and a child of multiprocessing calls `enter_worker`.
         if was_checking and forking_module.partition(".")[0] not in ("subprocess", "multiprocessing"):
             self._start_checking()
 
@@ -128,6 +128,7 @@ class CheckedProcess(JobProcess):
         atexit.register(lambda: self.stop_checking(_uncaught_error()))
 
     def _notice_backward(self) -> None:
+        """Add a blind spot if a backward runs in this process, which has no checker."""
         from gradsafe_plugins._torch.engine import wrap_engine
 
         def on_backward(call: Any) -> Any:
@@ -154,7 +155,7 @@ def join_job(job_json: str) -> CheckedProcess:
 def join_inherited_job(job_json: str) -> None:
     """Join the job that this process found in its environment."""
     process = join_job(job_json)
-    # The program of a `gradsafe run` has replaced itself by `exec`. A look at the text spares the others its parsing.
+    # The owner's process id means that `gradsafe run`'s program has called `os.exec*`. Testing the text avoids parsing.
     if f'"owner": {os.getpid()},' in job_json and process.job.is_intact and not process.job.awaits_verdict:
         from gradsafe_plugins.job.verdict import Verdict
 
@@ -163,7 +164,7 @@ def join_inherited_job(job_json: str) -> None:
 
 
 def _uncaught_error() -> BaseException | None:
-    """Return the exception that ended the program. pytest stores a failed test's in the same place."""
+    """Return the exception that ended the program, but not a failed test's, which pytest also puts in `sys`."""
     traceback = getattr(sys, "last_traceback", None)
     return getattr(sys, "last_value", None) if traceback and traceback.tb_frame.f_back is None else None
 

@@ -11,7 +11,7 @@ _NOT_INSTALLED = "a Python without gradsafe imported torch, and was not checked:
 
 
 def _join(job_json):
-    if sys.flags.ignore_environment:  # only the .pth file can have led here
+    if sys.flags.ignore_environment:  # PYTHONPATH was ignored, so gradsafe's .pth file has run this file
         from gradsafe_plugins.job.process import ISOLATED
 
         atexit.register(_note_if_torch_was_used, job_json, ISOLATED)
@@ -38,7 +38,7 @@ def _note_if_torch_was_used(job_json, blind_spot):
 
 _here = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
-sys._gradsafe_boot = sys.modules.pop(__name__)  # Python 2 empties a module that nothing holds
+sys._gradsafe_boot = sys.modules.pop(__name__)  # Python 2 clears the globals of an unreferenced module
 try:
     import sitecustomize  # noqa: F401  The user's own. Python expects the ImportError if there is none.
 finally:
