@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 
+import forks
 import pytest
 
 
@@ -22,10 +23,14 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def python(tmp_path):
-    """Run Python in a new process, in the test's folder."""
+def python(tmp_path, request):
+    """Run Python in the test's folder: in a new process, or in a fork if the test is marked `preloaded`."""
 
     def python(*words, env=None):
+        # Only `run` of our commands imports torch.
+        is_light = words[:2] == ("-m", "gradsafe_plugins") and words[2:3] != ("run",)
+        if request.node.get_closest_marker("preloaded") and not is_light:
+            return forks.run(*words, cwd=tmp_path, env=env)
         return subprocess.run(
             [sys.executable, *map(str, words)],
             cwd=tmp_path,

@@ -2,11 +2,10 @@ import contextlib
 import gc
 import os
 import re
-import subprocess
-import sys
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import forks
 import pytest
 import second_device
 import torch
@@ -27,6 +26,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "own_process: run in a fresh process, since a failure may crash or spoil it")
+    config.addinivalue_line("markers", "preloaded: `python` and `gradsafe run` start with torch imported; see forks.py")
     if config.option.device == "cuda" and not torch.cuda.is_available():
         raise pytest.UsageError(f"--device cuda: torch {torch.__version__} sees no CUDA device")
     if config.option.device != "cuda":
@@ -55,14 +55,9 @@ def pytest_pyfunc_call(pyfuncitem):
     if not pyfuncitem.get_closest_marker("own_process") or os.environ.get(IN_OWN_PROCESS):
         return None
     config = pyfuncitem.config
-    command = [sys.executable, "-m", "pytest", "-qrs", "-pno:cacheprovider", f"--device={config.option.device}"]
-    result = subprocess.run(
-        [*command, f"--tb={config.option.tbstyle}", pyfuncitem.nodeid],
-        cwd=config.rootpath,
-        env={**os.environ, IN_OWN_PROCESS: "1", LOG: ""},
-        capture_output=True,
-        text=True,
-    )
+    options = ["-qrs", "-pno:cacheprovider", f"--device={config.option.device}", f"--tb={config.option.tbstyle}"]
+    environment = {IN_OWN_PROCESS: "1", LOG: ""}
+    result = forks.run("-m", "pytest", *options, pyfuncitem.nodeid, cwd=config.rootpath, env=environment)
     if result.returncode:
         pytest.fail(f"its process exited with {result.returncode}\n{result.stdout}{result.stderr}", pytrace=False)
     if reason := re.search(r"^SKIPPED \S+ \S+ (.*)", result.stdout, re.MULTILINE):

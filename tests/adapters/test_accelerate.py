@@ -4,9 +4,8 @@ import contextlib
 import copy
 import json
 import pickle
-import subprocess
-import sys
 
+import forks
 import pytest
 import torch
 from adapters.accelerate_driver import finish, prepare, reset_accelerate, run_epoch, train
@@ -333,7 +332,7 @@ for _ in range(4):
     accelerator.backward(model(torch.ones(2)).sum())
 {ending}
 """
-    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    result = forks.run("-c", script, cwd=tmp_path)
     assert result.returncode == bool(ending), result.stderr
     report = json.loads((tmp_path / "report.json").read_text(encoding="utf-8"))
     assert (report["checked"]["backwards"], [finding["rule"] for finding in report["findings"]]) == (4, found)

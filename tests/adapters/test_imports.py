@@ -1,9 +1,9 @@
 """Importing an adapter when its framework is missing, old, broken or installed under one name only."""
 
-import subprocess
 import sys
 from pathlib import Path
 
+import forks
 import pytest
 
 from gradsafe_plugins.integrations.adapter import FrameworkError, find_framework, require_framework
@@ -38,7 +38,7 @@ print(NAMESPACES, rules(callback.report))
 def last_line(code, hidden, found_in=ROOT):
     """Run `code` with the `hidden` packages looked up in `found_in` alone."""
     script = f"{HIDE}\nsys.path.append({str(ROOT / 'tests')!r})\n{code}"
-    result = subprocess.run([sys.executable, "-c", script, str(found_in), *hidden], capture_output=True, text=True)
+    result = forks.run("-c", script, found_in, *hidden)
     return (result.stderr if result.returncode else result.stdout).splitlines()[-1]
 
 

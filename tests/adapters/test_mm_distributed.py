@@ -4,10 +4,9 @@ import json
 import logging
 import os
 import pathlib
-import subprocess
-import sys
 import time
 
+import forks
 import pytest
 import torch
 import torch.distributed as dist
@@ -108,20 +107,11 @@ def results(tmp_path_factory):
     pytest.importorskip("mmengine.runner")
     pytest.importorskip("torch.distributed.fsdp._fully_shard")
     folder = tmp_path_factory.mktemp("ranks")
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    with open(folder / "console.txt", "ab") as console:
-        ranks = [
-            subprocess.Popen(
-                [sys.executable, "-I", __file__, rank], cwd=folder, env=environment, stdout=console, stderr=console
-            )
-            for rank in "01"
-        ]
-    try:
-        statuses = [rank.wait(timeout=600) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert statuses == [0, 0], (folder / "console.txt").read_text(encoding="utf-8")[-4000:]
+    environments = [{"RANK": rank, "GLOO_SOCKET_IFNAME": "lo"} for rank in "01"]
+    ranks = forks.run_together([__file__], environments, folder, forks.OPEN_MMLAB)
+    console = "".join(rank.stdout + rank.stderr for rank in ranks)
+    (folder / "console.txt").write_text(console, encoding="utf-8")
+    assert [rank.returncode for rank in ranks] == [0, 0], console[-4000:]
     return folder
 
 
@@ -144,4 +134,4 @@ def test_the_console_shows_each_runs_finding_once(results):
 
 
 if __name__ == "__main__":
-    run_rank(int(sys.argv[1]))
+    run_rank(int(os.environ["RANK"]))

@@ -1,12 +1,12 @@
 """`type="SafeOptimizerHook"` in code that passes its config straight to a constructor, as SOLO does."""
 
 import json
-import os
 import pathlib
 import socket
 import subprocess
 import sys
 
+import forks
 import pytest
 import torch
 
@@ -129,18 +129,13 @@ def train(name, path, faulty_ranks=(), first_line="", launcher=(), **hook_option
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, *launcher, "train.py", f"{name}.py", path],
-            env={**os.environ, **({**group, "RANK": str(rank)} if len(ranks) > 1 else {})},
-        )
-        for rank in ranks
-    ]
-    try:
-        assert [process.wait(timeout=240) for process in processes] == [0] * len(ranks)
-    finally:
-        for process in processes:
-            process.kill()
+    words = ["train.py", f"{name}.py", path]
+    if launcher:  # which must notice when the script imports mmcv
+        subprocess.run([sys.executable, *launcher, *words], check=True, timeout=240)
+    else:
+        environments = [{**group, "RANK": str(rank)} if len(ranks) > 1 else {} for rank in ranks]
+        results = forks.run_together(words, environments, modules=forks.OPEN_MMLAB)
+        assert [result.returncode for result in results] == [0] * len(ranks), [result.stderr for result in results]
     return [torch.load(f"{name}.py.{rank}.pt") for rank in ranks]
 
 

@@ -1,9 +1,8 @@
 """Importing the hooks where a framework is missing or broken."""
 
 import importlib.util
-import subprocess
-import sys
 
+import forks
 import pytest
 
 needs_mmengine = pytest.mark.skipif(not importlib.util.find_spec("mmengine"), reason="needs MMEngine")
@@ -11,7 +10,7 @@ needs_mmengine = pytest.mark.skipif(not importlib.util.find_spec("mmengine"), re
 
 def python(code, hidden, cwd):
     hide = f"import sys; sys.modules.update(dict.fromkeys({hidden!r}))\n"
-    return subprocess.run([sys.executable, "-c", hide + code], capture_output=True, text=True, cwd=cwd)
+    return forks.run("-c", hide + code, cwd=cwd)
 
 
 def test_without_a_framework_the_error_has_the_install_commands(tmp_path):

@@ -2,9 +2,8 @@
 
 import pathlib
 import re
-import subprocess
-import sys
 
+import forks
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -12,7 +11,7 @@ CONFIGS = ROOT / "mmcv_hooks" / "configs"
 
 
 def python(*arguments, cwd):
-    result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, encoding="utf-8", cwd=cwd)
+    result = forks.run(*arguments, cwd=cwd, modules=forks.OPEN_MMLAB)
     return result.returncode, result.stdout + result.stderr
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from distributed.ranks import rules_per_rank, torchrun
+from distributed.ranks import rules_per_rank, two_ranks
 from support import TORCH
 
 import gradsafe_plugins
@@ -61,7 +61,7 @@ def test_on_two_ranks_only_the_wrong_example_gets_its_rule(write, tmp_path):
         write(f"wrong-{rule}.py", explanation_of(rule).wrong)
         write(f"right-{rule}.py", explanation_of(rule).right)
         expected.update({f"wrong-{rule}": [[rule], [rule]], f"right-{rule}": [[], []]})
-    status, output = torchrun([write("rank.py", RANK), *expected], tmp_path)
+    status, output = two_ranks([write("rank.py", RANK), *expected], tmp_path)
     assert status == 0, output
     assert {name: rules_per_rank(tmp_path, name) for name in expected} == expected
 
@@ -107,6 +107,7 @@ def test_explaining_does_not_wait_for_torch(then, loaded, python):
 
 
 @pytest.mark.parametrize(("rule", "status"), [("inplace-refused", 1), ("parameter-not-optimized", 0)])
+@pytest.mark.preloaded
 def test_a_script_keeps_its_own_ending_and_its_report_opens(rule, status, gradsafe, write, tmp_path, capsys):
     script, report = write("wrong.py", explanation_of(rule).wrong), tmp_path / "report.json"
     result = gradsafe("run", "--strict", "--report", report, script)

@@ -22,6 +22,7 @@ def in_a_repository(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.preloaded
 def test_a_fault_fails_the_finished_run_until_the_baseline_lists_it(write, gradsafe, tmp_path):
     write("train.py", FAULTY + "print('finished')")
     first = gradsafe("run", "--fail-on", "error", "--report", "baseline.json", "train.py")
@@ -47,6 +48,7 @@ def test_a_command_inside_a_job_answers_for_its_own_processes(write, gradsafe):
     assert result.stderr.count("because of 1 finding") == 2 and result.stderr.count(NOTHING_CHECKED) == 1
 
 
+@pytest.mark.preloaded
 def test_a_program_that_restarts_itself_or_skips_its_exit_handlers_still_meets_the_gate(write, gradsafe):
     write("quit.py", "import os\nos._exit(0)")
     write("train.py", FAULTY + "import os, sys\nos.execlp(sys.executable, sys.executable, 'quit.py')")
@@ -176,6 +178,7 @@ def test_a_killed_process_fails_the_gate_of_a_command_that_ends_well(write, grad
     assert result.returncode == 1 and "because a process was killed" in result.stderr
 
 
+@pytest.mark.preloaded
 def test_the_report_of_a_crash_fails_the_gate_also_beside_a_warning(write, gradsafe):
     write("train.py", explanation_of("missing-zero-grad").wrong + "open('missing.pt')")
     assert gradsafe("run", "--report", "r.json", "train.py").stderr.endswith("with FileNotFoundError\n")
@@ -183,6 +186,7 @@ def test_the_report_of_a_crash_fails_the_gate_also_beside_a_warning(write, grads
 
 
 @pytest.mark.parametrize(("gate", "status"), [([], 0), (["--fail-on", "error"], 1)])
+@pytest.mark.preloaded
 def test_under_warn_only_a_gate_changes_the_status(gate, status, write, gradsafe):
     write("train.py", HEALTHY + "y = torch.ones(2, requires_grad=True).exp()\ny.data.mul_(2)\ny.sum().backward()")
     result = gradsafe("run", "--on-violation", "warn", "--strict", *gate, "train.py")

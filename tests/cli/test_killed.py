@@ -46,6 +46,7 @@ PROGRAM = """
         ("SIGTERM", "lambda *_: sys.exit(7)", 7),
     ],
 )
+@pytest.mark.preloaded
 def test_the_report_is_current_after_a_signal(name, handler, status, write, gradsafe, tmp_path):
     write("train.py", PROGRAM.format(name=name, handler=handler))
     result = gradsafe("run", "--report", "r.json", "train.py")

@@ -3,6 +3,7 @@
 import signal
 import textwrap
 
+import forks
 import pytest
 
 from gradsafe_plugins import Settings
@@ -34,14 +35,14 @@ def rules_in(path):
     return [finding.rule for finding in read_report(path).findings]
 
 
-def test_a_faulty_script_trains_like_the_corrected_one(write, python, gradsafe, tmp_path):
+def test_a_faulty_script_trains_like_the_corrected_one(write, gradsafe, tmp_path):
     script = write("train.py", program(after="import os; os.mkdir('run'); os.chdir('run'); train()"))
     write("corrected.py", program().replace("score *= 2", "score = score * 2"))
 
     result = gradsafe("run", "--report", "report.json", "train.py")
 
     assert result.returncode == 0, result.stderr
-    assert result.stdout == python("corrected.py").stdout
+    assert result.stdout == forks.run(tmp_path / "corrected.py").stdout
     assert result.stderr.count("error[saved-tensor-mutated]") == 1
     assert "\x1b" not in result.stderr
     (finding,) = read_report(tmp_path / "report.json").findings
@@ -49,6 +50,7 @@ def test_a_faulty_script_trains_like_the_corrected_one(write, python, gradsafe, 
     assert [frame.function for frame in finding.culprit.stack] == ["<module>", "train"]
 
 
+@pytest.mark.preloaded
 def test_a_stopped_module_fails_and_leaves_its_report(write, gradsafe, tmp_path):
     write("train.py", program())
     result = gradsafe("run", "--on-violation", "raise", "--report", "report.json", "-m", "train")
@@ -94,6 +96,7 @@ def test_the_script_sets_the_environment_before_torch_loads(write, gradsafe, tmp
     assert rules_in(tmp_path / "report.json") == ["saved-tensor-mutated"]
 
 
+@pytest.mark.preloaded
 def test_it_checks_when_torch_is_loaded_already(write, python, tmp_path):
     write("train.py", program())
     python("-c", "import torch, gradsafe_plugins.cli as cli; cli.main(['run', '--report', 'report.json', 'train.py'])")
@@ -101,6 +104,7 @@ def test_it_checks_when_torch_is_loaded_already(write, python, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.preloaded
 def test_dataloader_workers_load_a_dataset_of_the_script(method, write, gradsafe):
     after = f"""
         class Ones(torch.utils.data.Dataset):
@@ -130,6 +134,7 @@ def test_the_users_exception_passes_through_our_wrappers_unchanged(write, python
     assert rules_in(tmp_path / "report.json") == []
 
 
+@pytest.mark.preloaded
 def test_ctrl_c_leaves_the_report_and_dies_of_the_signal(write, gradsafe, tmp_path):
     write("train.py", program("import signal", "train()\nsignal.raise_signal(signal.SIGINT)"))
     result = gradsafe("run", "--report", "report.json", "train.py")
@@ -138,6 +143,7 @@ def test_ctrl_c_leaves_the_report_and_dies_of_the_signal(write, gradsafe, tmp_pa
     assert read_report(tmp_path / "report.json").findings[0].count == 3
 
 
+@pytest.mark.preloaded
 def test_a_warning_decided_at_exit_fails_a_strict_run(write, gradsafe):
     write("train.py", explanation_of("optimizer-never-steps").wrong)
     result = gradsafe("run", "--strict", "train.py")
@@ -152,6 +158,7 @@ def test_a_program_without_torch_gets_a_report_that_says_so(write, gradsafe, tmp
     assert read_report(tmp_path / "report.json").checked.backwards == 0
 
 
+@pytest.mark.preloaded
 def test_training_that_outlives_the_script_in_a_thread_is_checked(write, gradsafe, tmp_path):
     after = "threading.Thread(target=lambda: (threading.main_thread().join(), train())).start()"
     write("train.py", program("import threading", after))
@@ -165,12 +172,12 @@ def test_torch_imported_by_another_thread_is_named_as_a_blind_spot(write, gradsa
     assert "1 blind spot (torch was not first imported by the main thread" in gradsafe("run", "train.py").stderr
 
 
-def test_a_write_with_out_is_repaired_in_code_that_gc_freeze_hides(write, python, gradsafe):
+def test_a_write_with_out_is_repaired_in_code_that_gc_freeze_hides(write, gradsafe, tmp_path):
     write("scales.py", "import torch\nBY_NAME = {'double': lambda y: torch.mul(y.detach(), 2, out=y.detach())}")
     faulty = program("import gc, scales; gc.freeze()").replace("score *= 2", "scales.BY_NAME['double'](score)")
     write("train.py", faulty)
     write("corrected.py", faulty.replace("sigmoid()", "sigmoid().clone()"))
     result = gradsafe("run", "train.py")
     assert result.returncode == 0, result.stderr
-    assert result.stdout == python("corrected.py").stdout
+    assert result.stdout == forks.run(tmp_path / "corrected.py").stdout
     assert "scales.py:2" in result.stderr

@@ -29,5 +29,6 @@ def test_a_child_that_is_forked_later_may_use_cuda(write, python):
 
 
 @pytest.mark.skipif(torch.__version__.startswith("1."), reason="torch 1 marks a child only after a GPU was used")
+@pytest.mark.preloaded
 def test_a_started_driver_would_be_noticed(write, python):
     assert python(write("forks.py", FORKS.format("torch.cuda.is_available()"))).stdout.split()[0] == "True"

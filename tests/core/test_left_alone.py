@@ -10,6 +10,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import forks
 import pytest
 import torch
 import torch.nn.functional as F
@@ -475,7 +476,7 @@ sys.stderr = broken
 
 
 def test_a_closed_stderr_does_not_fail_the_run():
-    process = subprocess.run([sys.executable, "-c", WITH_BROKEN_STDERR], capture_output=True, text=True, timeout=600)
+    process = forks.run("-c", WITH_BROKEN_STDERR)
     assert (process.returncode, process.stdout.split()) == (0, ["trained"] * 3)
 
 

@@ -2,9 +2,8 @@
 
 import contextlib
 import logging
-import subprocess
-import sys
 
+import forks
 import pytest
 import torch
 from loops import Gan, Net, doubled, doubled_in_place, outcomes, train
@@ -88,8 +87,7 @@ print("finished")
 
 def test_gradsafe_run_fails_after_a_caught_stop(tmp_path):
     (tmp_path / "train.py").write_text(SKIPS_FAILING_BATCHES)
-    command = [sys.executable, "-m", "gradsafe_plugins", "run", "--on-violation", "raise", "train.py"]
-    process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    process = forks.run("-m", "gradsafe_plugins", "run", "--on-violation", "raise", "train.py", cwd=tmp_path)
     assert (process.returncode, process.stdout) == (1, "finished\n")
     assert process.stderr.count("error[") == process.stderr.count("error[saved-tensor-mutated]") == 1
     assert "warning[" not in process.stderr

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forks
+
 HERE = Path(__file__).parent
 HUNG_AFTER_SECONDS = 300
 
@@ -18,17 +20,20 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def python(arguments, folder):
-    """Run Python in `folder`; returns the exit status and all output."""
+def _on_loopback():
     paths = [str(HERE.parent), *map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))]
-    environment = {
-        **os.environ,
+    return {
         "PYTHONPATH": os.pathsep.join(paths),
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
         "MASTER_ADDR": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
+
+
+def python(arguments, folder):
+    """Run Python in `folder`; returns the exit status and all output."""
+    environment = {**os.environ, **_on_loopback()}
     environment.pop("MASTER_PORT", None)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
     command = [sys.executable, *map(str, arguments)]
@@ -44,6 +49,20 @@ def python(arguments, folder):
 def torchrun(arguments, folder):
     launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
     return python([*launcher, f"--master_port={free_port()}", *arguments], folder)
+
+
+def forked(arguments, folder, modules=(), environments=({},)):
+    """Do what `python` does, in a fork for each of `environments`. The status is 0 only if each one's is."""
+    results = forks.run_together(arguments, [{**_on_loopback(), **added} for added in environments], folder, modules)
+    status = next((result.returncode for result in results if result.returncode), 0)
+    return status, "".join(result.stdout + result.stderr for result in results)
+
+
+def two_ranks(arguments, folder, modules=()):
+    """Do what `torchrun` does with two forks, for a test that is not about how ranks start."""
+    job = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "0", "TORCHELASTIC_RUN_ID": "none"}
+    job["MASTER_PORT"] = free_port()
+    return forked(arguments, folder, modules, [{**job, "RANK": rank, "LOCAL_RANK": rank} for rank in "01"])
 
 
 def per_rank(folder, name):

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 
+import forks
 import pytest
 import torch
 
@@ -12,7 +13,7 @@ from distributed import not_synced_frameworks as frameworks
 from distributed import not_synced_lookalikes  # noqa: F401
 from distributed import not_synced_programs as plain
 from distributed import reducer_programs as reducer
-from distributed.ranks import HERE, per_rank, torchrun
+from distributed.ranks import HERE, per_rank, two_ranks
 from support import TORCH
 
 from gradsafe_plugins._python.replacements import Replacements
@@ -47,7 +48,7 @@ FINDINGS = {
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("not-synced")
-    status, output = torchrun([HERE / "not_synced_worker.py", *CAUSES, *FINDINGS], folder)
+    status, output = two_ranks([HERE / "not_synced_worker.py", *CAUSES, *FINDINGS], folder, forks.TRAINERS)
     assert status == 0, output
     return folder
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from distributed.ranks import HERE, torchrun
+from distributed.ranks import HERE, two_ranks
 from distributed.sharded_programs import ITERATIONS, LATE, WINDOW
 from support import line_of
 
@@ -75,7 +75,7 @@ def launch(name, folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", os.pathsep.join([*map(str, FOLDERS[name]), os.environ.get("PYTHONPATH", "")]))
         patch.setenv("TRITON_CACHE_DIR", str(folder))
-        status, output = torchrun([HERE / "sharded_worker.py", "runs.json"], folder)
+        status, output = two_ranks([HERE / "sharded_worker.py", "runs.json"], folder)
     assert status == 0, output[-8000:]
     ranks = [(folder / f"results.rank{rank}.jsonl").read_text(encoding="utf-8").splitlines() for rank in (0, 1)]
     return {run.text: list(map(json.loads, lines)) for run, *lines in zip(runs, *ranks)}

@@ -3,9 +3,10 @@
 import importlib.metadata
 import json
 
+import forks
 import pytest
 import torch
-from distributed.ranks import HERE, free_port, per_rank, python, rules_per_rank, torchrun
+from distributed.ranks import HERE, forked, free_port, per_rank, python, rules_per_rank, torchrun, two_ranks
 
 from gradsafe_plugins.integrations.adapter import version_of
 
@@ -42,7 +43,8 @@ def trained(tmp_path_factory):
             if driver == "checker":
                 scenarios += ["stock-two-views", "two-views"] if wrapper == "ddp" else ["stock-gan", "gan"]
             folder = tmp_path_factory.mktemp(f"{driver}-{wrapper}")
-            status, output = torchrun([WORKER, driver, wrapper, *scenarios], folder)
+            modules = () if driver == "checker" else forks.TRAINERS
+            status, output = two_ranks([WORKER, driver, wrapper, *scenarios], folder, modules)
             assert status == 0, output
             folders[driver, wrapper] = folder
         return folders[driver, wrapper]
@@ -88,7 +90,7 @@ def test_sharded_weights_are_listed_as_a_blind_spot(trained, driver):
 
 
 def test_a_stop_on_one_rank_ends_the_job(tmp_path):
-    status, output = torchrun([WORKER, "checker", "ddp", "raise-on-rank-1"], tmp_path)
+    status, output = two_ranks([WORKER, "checker", "ddp", "raise-on-rank-1"], tmp_path)
     assert status != 0
     assert "GradSafeError" in output
     report = json.loads((tmp_path / "report-raise-on-rank-1.rank1.json").read_text(encoding="utf-8"))
@@ -114,7 +116,7 @@ def test_ranks_that_lightning_starts(trained, tmp_path, strategy):
     expected = per_rank(trained("lightning", "ddp"), "stock-healthy")[0]
     if strategy == "ddp_fork" and version_of(importlib.import_module("pytorch_lightning")) < (1, 7):
         pytest.skip("Lightning has ddp_fork from 1.7")
-    status, output = python([HERE / "lightning_launch.py", strategy], tmp_path)
+    status, output = forked([HERE / "lightning_launch.py", strategy], tmp_path, forks.TRAINERS)
     assert status == 0, output
     parent = json.loads((tmp_path / "parent.json").read_text(encoding="utf-8"))
     assert per_rank(tmp_path, "weights") == [expected["weights"]] * 2

@@ -3,17 +3,18 @@ import textwrap
 from dataclasses import replace
 
 import pytest
+from fix.servers import started_runner
 
 from gradsafe_plugins.fix import search
 from gradsafe_plugins.fix.containment import NOTHING, Containment
-from gradsafe_plugins.fix.runner import Runner, Runs
+from gradsafe_plugins.fix.runner import Runs
 from gradsafe_plugins.fix.trial import Trial
 from gradsafe_plugins.job.launch import Program
 
 
 @pytest.fixture(scope="package")
-def runner():
-    with Runner() as shared:
+def runner(tmp_path_factory):
+    with started_runner(tmp_path_factory.mktemp("server")) as shared:
         yield shared
 
 

@@ -3,7 +3,9 @@
 import importlib.metadata
 import textwrap
 
+import forks
 import pytest
+from fix.servers import started_runner
 
 NETWORKS = """\
 import torch
@@ -18,6 +20,13 @@ def losses(gen, dis, x):
 
 batches = torch.utils.data.DataLoader(torch.randn(400, 4), batch_size=8)
 """
+
+
+@pytest.fixture(scope="module")
+def runner(tmp_path_factory):
+    """Import the frameworks once. containment/test_libraries.py has runs that import one themselves."""
+    with started_runner(tmp_path_factory.mktemp("server"), (*forks.TRAINERS, *forks.OPEN_MMLAB)) as shared:
+        yield shared
 
 
 def version_of(distribution):

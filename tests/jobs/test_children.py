@@ -154,6 +154,7 @@ def test_a_job_whose_folder_was_removed_is_not_clean(write, gradsafe):
     assert "1 blind spot (the job's temporary folder was removed" in gradsafe("run", "train.py").stderr
 
 
+@pytest.mark.preloaded
 def test_a_muted_childs_finding_is_shown_at_the_end_even_on_a_second_machine(write, gradsafe):
     write(
         "train.py",
@@ -199,6 +200,7 @@ def test_a_strict_verdict_at_exit_is_shown_once(write, gradsafe):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.preloaded
 def test_children_with_one_report_path_keep_their_reports_and_leave_other_files_alone(write, gradsafe, tmp_path):
     write(
         "train.py",
@@ -241,6 +243,7 @@ def test_a_rank_removes_no_pipe_and_a_late_one_takes_no_earlier_ones_name(tmp_pa
     assert job.claim_name(tmp_path / "r.json", 1, Report()).name == "r.rank1.json"
 
 
+@pytest.mark.preloaded
 def test_a_killed_child_is_never_clean(write, gradsafe, tmp_path):
     write(
         "train.py",

@@ -5,9 +5,10 @@ import signal
 import subprocess
 import sys
 
+import forks
 import pytest
 import torch
-from distributed.ranks import HUNG_AFTER_SECONDS, free_port
+from distributed.ranks import HUNG_AFTER_SECONDS, free_port, two_ranks
 from jobs.lesson import HEADLINE, saved_in
 
 from gradsafe_plugins.integrations.adapter import find_framework
@@ -83,14 +84,18 @@ FRAMEWORKS = {"lightning": "pytorch_lightning", "accelerate": "accelerate"}
 
 @pytest.fixture
 def launch(tmp_path, request):
-    """Returns the folder, the exit status and the output. With `options` None, gradsafe is left out."""
+    """Returns the folder, the exit status and the output. With `options` None, two forks run without gradsafe."""
 
     def launch(launcher, options, *arguments):
         if launcher in FRAMEWORKS and not find_framework(FRAMEWORKS[launcher]):
             pytest.skip(f"{launcher} is not installed")
         folder = tmp_path / arguments[0]
         folder.mkdir()
-        (folder / "train.py").write_text(PROLOGUE + SCRIPTS[launcher], encoding="utf-8")
+        script = SCRIPTS["torchrun" if options is None and launcher == "spawn" else launcher]
+        (folder / "train.py").write_text(PROLOGUE + script, encoding="utf-8")
+        if options is None:
+            modules = forks.TRAINERS if launcher in FRAMEWORKS else ()
+            return (folder, *two_ranks(["train.py", *arguments], folder, modules))
         installed = os.path.dirname(sys.executable)
         config = request.config.rootpath / "accelerate/two_processes.yaml"
         command = {
@@ -98,10 +103,7 @@ def launch(tmp_path, request):
             "accelerate": [f"{installed}/accelerate", "launch", f"--config_file={config}"],
         }.get(launcher, [])
         command += [f"--main_process_port={free_port()}"] * (launcher == "accelerate")
-        if options is None:
-            command = command or [sys.executable]
-        else:
-            command = [f"{installed}/gradsafe", "exec" if command else "run", "--report", "r.json", *options, *command]
+        command = [f"{installed}/gradsafe", "exec" if command else "run", "--report", "r.json", *options, *command]
         return (folder, *finish(start([*command, "train.py", *arguments], folder)))
 
     return launch
@@ -169,6 +171,7 @@ def test_a_launcher_gets_no_checker(words, gets_a_checker, gradsafe):
     assert ("gradsafe_plugins.session.session" in imports) == gets_a_checker
 
 
+@pytest.mark.preloaded
 def test_ranks_sign_the_roll_of_each_group_that_they_make(write, gradsafe, tmp_path):
     write(
         "train.py",

@@ -66,6 +66,7 @@ def test_two_agents_keep_the_finding_from_before_a_restart(write, gradsafe, tmp_
     assert merged.returncode == 0 and merged.stdout.endswith("; clean\n")
 
 
+@pytest.mark.preloaded
 def test_a_requeued_job_keeps_its_first_attempt(write, gradsafe, tmp_path):
     write("train.py", "import os\nfrom jobs.lesson import *\ntrain(Net(os.environ['SLURM_RESTART_COUNT'] == '0'))")
     for count in "01":

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import forks
 import pytest
 
 from gradsafe_plugins.report.gate import failure_of
@@ -61,10 +62,13 @@ RARE_FAULT = """
 
 
 class Run:
-    def __init__(self, folder, flags, under=""):
-        command = [sys.executable, *(["-m", "gradsafe_plugins", *under.split()] if under else []), *PYTEST.split()]
+    def __init__(self, folder, flags, under="", preloaded=False):
+        words = [*(["-m", "gradsafe_plugins", *under.split()] if under else []), *PYTEST.split(), *flags.split()]
         env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        result = subprocess.run([*command, *flags.split()], cwd=folder, env=env, capture_output=True, text=True)
+        if preloaded:
+            result = forks.run(*words, cwd=folder, env=env)
+        else:
+            result = subprocess.run([sys.executable, *words], cwd=folder, env=env, capture_output=True, text=True)
         self.folder, self.status, self.out, self.err = folder, result.returncode, result.stdout, result.stderr
         self.summary = "".join(re.findall(r"=+ gradsafe =+\n(.*?)(?:^=|\Z)", self.out, re.DOTALL | re.MULTILINE))
 
@@ -131,7 +135,7 @@ def test_one_report_holds_the_whole_run_but_for_expected_errors(run):
 def test_a_baseline_from_one_run_serves_the_next_and_excuses_no_copy(write, tmp_path):
     write("pyproject.toml", "[tool.gradsafe]\nbaseline = 'known.json'\non_violation = 'raise'")
     path = write("tests/test_net.py", TWINS)
-    assert Run(tmp_path, "--gradsafe --gradsafe-no-baseline --gradsafe-report=known.json").status == 1
+    assert Run(tmp_path, "--gradsafe --gradsafe-no-baseline --gradsafe-report=known.json", preloaded=True).status == 1
     path.write_text("\n" + path.read_text().replace("# second", "if second:\n        h *= 2"))
     # Each worker takes the listed finding for its own line, so only the whole run can tell.
     run = Run(tmp_path / "tests", "--gradsafe -n 2")
@@ -201,7 +205,7 @@ def test_a_caught_bug_of_gradsafes_fails_the_run(write, tmp_path):
                 torch.ones(2, requires_grad=True).sum().backward()
     """
     write("test_a.py", text)
-    run = Run(tmp_path, "--gradsafe test_a.py")
+    run = Run(tmp_path, "--gradsafe test_a.py", preloaded=True)
     assert run.status == 1 and "because gradsafe hit a bug of its own" in run.summary
 
 
@@ -217,7 +221,7 @@ def test_a_projects_gate_needs_a_backward_only_of_a_whole_run(write, tmp_path):
 def test_a_stand_in_for_torch_is_a_blind_spot(write, tmp_path):
     write("conftest.py", "import sys, unittest.mock\nsys.modules['torch'] = unittest.mock.MagicMock()")
     write("test_a.py", "def test_a():\n    pass")
-    run = Run(tmp_path, "--gradsafe test_a.py")
+    run = Run(tmp_path, "--gradsafe test_a.py", preloaded=True)
     assert run.status == 0 and "stood in for torch" in run.summary, run.out
 
 

@@ -70,10 +70,11 @@ def test_pytest_and_unittest_are_left_out():
     (report,) = reports
     (line,) = lines_with("called from", report.findings[0])
     assert [place.rpartition("/")[2].partition(":")[0] for place in line.split(", ")] == ["test_less_noise.py"] * 2
-    assert any("pluggy" in frame.file for frame in report.findings[0].culprit.stack)
+    assert not any("pluggy" in frame.file for frame in report.findings[0].culprit.stack)
     assert "pluggy" not in page_of(report) and "/_pytest/" not in page_of(report)
 
 
+@pytest.mark.preloaded
 def test_hydra_is_left_out_but_not_a_folder_of_that_name(write, python):
     pytest.importorskip("hydra")
     write("models/hydra/__init__.py", "def call(function):\n    function()\n")
