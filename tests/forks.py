@@ -12,6 +12,7 @@ import gc
 import importlib
 import json
 import os
+import py_compile
 import runpy
 import signal
 import subprocess
@@ -90,8 +91,12 @@ def _fork(launches, modules):
 @functools.lru_cache(maxsize=None)
 def _server(modules):
     """Start a server, which ends when this process closes its pipe."""
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    # Under its own name, this file's frames would pass for the program's in each finding.
+    script = py_compile.compile(__file__, os.path.join(folder.name, "server.pyc"), "<frozen forks>")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    server = subprocess.Popen([sys.executable, __file__, *_PRELOADED, *modules], env=_ENVIRONMENT, **pipes)
+    server = subprocess.Popen([sys.executable, script, *_PRELOADED, *modules], env=_ENVIRONMENT, **pipes)
     atexit.register(server.communicate)
     return server
 

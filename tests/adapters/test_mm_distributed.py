@@ -6,7 +6,6 @@ import os
 import pathlib
 import time
 
-import forks
 import pytest
 import torch
 import torch.distributed as dist
@@ -107,6 +106,8 @@ def results(tmp_path_factory):
     pytest.importorskip("mmengine.runner")
     pytest.importorskip("torch.distributed.fsdp._fully_shard")
     folder = tmp_path_factory.mktemp("ranks")
+    import forks  # not at the top, since the ranks run this file without tests/ on their path
+
     environments = [{"RANK": rank, "GLOO_SOCKET_IFNAME": "lo"} for rank in "01"]
     ranks = forks.run_together([__file__], environments, folder, forks.OPEN_MMLAB)
     console = "".join(rank.stdout + rank.stderr for rank in ranks)
