@@ -22,13 +22,22 @@ ON_SECOND_DEVICE := --device second tests/core tests/devices tests/second_device
 # These start several processes each, and would take `test` past its time limit.
 JOBS := tests/distributed tests/jobs
 FIX := tests/fix
+# These build a package, an extension or whole models, or run the manual, and would do the same.
+ECOSYSTEM := tests/ecosystem tests/cli/test_install.py
+MANUAL := tests/manual
+# CI repeats the core, the adapters and a sample of the rest on the other releases of torch. `test-repeats` has it all.
+NOT_ON_LEGACY := $(patsubst %,tests/fix/test_%.py,safe_edits result loop_shapes)
+NOT_ON_OTHER_TORCH := $(patsubst %,tests/cli/test_%.py,gate killed)
+ON_LEGACY_DEVICE := --device second tests/devices tests/second_device $(patsubst %,tests/core/test_%.py,device_* \
+	random_programs mutations callbacks functions recomputations other_threads unseen_writes step_order stops healthy)
 # A file's tests share their launches, which each of pytest's workers would otherwise repeat.
 BY_FILE := --dist loadfile
 export OMP_NUM_THREADS := 1
 # The tests start hundreds of Pythons, each of which would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: environments demo test test-fix test-jobs test-legacy test-versions test-matrix test-pythons test-cuda lint bench bench-cuda fuzz
+.PHONY: environments demo test test-ecosystem test-manual test-fix test-jobs test-legacy test-versions test-repeats
+.PHONY: test-matrix test-pythons test-cuda lint bench bench-cuda fuzz
 
 demo: $(VENV)/.package
 	@echo "=== Plain PyTorch ==="
@@ -37,10 +46,17 @@ demo: $(VENV)/.package
 	$(VENV)/bin/gradsafe run examples/demo.py
 
 test: $(VENV)/.frameworks $(LIGHTNING_1)/.installed $(SARIF_SCHEMA)
-	GRADSAFE_SARIF_SCHEMA=$(CURDIR)/$(SARIF_SCHEMA) $(VENV)/bin/pytest $(PYTEST_FLAGS) $(addprefix --ignore=,$(JOBS) $(FIX))
+	GRADSAFE_SARIF_SCHEMA=$(CURDIR)/$(SARIF_SCHEMA) $(VENV)/bin/pytest $(PYTEST_FLAGS) $(BY_FILE) \
+		$(addprefix --ignore=,$(JOBS) $(FIX) $(ECOSYSTEM) $(MANUAL))
 	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(ON_SECOND_DEVICE)
 	PYTHONPATH=$(CURDIR)/$(LIGHTNING_1) $(VENV)/bin/pytest $(PYTEST_FLAGS) \
 		tests/adapters/test_lightning.py tests/adapters/test_lightning_1.py -k "pytorch_lightning or test_lightning_1"
+
+test-ecosystem: $(VENV)/.frameworks
+	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(ECOSYSTEM)
+
+test-manual: $(VENV)/.frameworks
+	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(MANUAL)
 
 test-fix: $(VENV)/.frameworks
 	$(VENV)/bin/pytest $(PYTEST_FLAGS) $(FIX)
@@ -50,18 +66,24 @@ test-jobs: $(VENV)/.frameworks $(LIGHTNING_1)/.installed $(DEEPSPEED)/.installed
 	PYTHONPATH=$(CURDIR)/$(LIGHTNING_1) $(VENV)/bin/pytest -q tests/distributed/test_two_ranks.py -k ddp_fork
 
 test-legacy: $(LEGACY)/.installed $(MMCV_1_3)/.installed
-	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(BY_FILE) -k "not ($(ON_ANY_TORCH))" --ignore tests/fix/containment \
+	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(BY_FILE) -k "not ($(ON_ANY_TORCH))" \
+		$(addprefix --ignore=,tests/fix/containment $(NOT_ON_LEGACY)) \
 		tests/core tests/cli tests/report tests/notebook tests/pytest_plugin tests/fix tests/distributed tests/adapters
 	PYTHONPATH=$(CURDIR)/$(MMCV_1_3) $(LEGACY)/bin/pytest $(PYTEST_FLAGS) tests/adapters/test_mmcv*.py
-	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(ON_SECOND_DEVICE)
+	$(LEGACY)/bin/pytest $(PYTEST_FLAGS) $(ON_LEGACY_DEVICE)
 
+test-versions: LEFT_OUT := $(NOT_ON_OTHER_TORCH)
 test-versions: $(addprefix test-,$(IN_CI))
+
+test-repeats:
+	$(MAKE) NOT_ON_LEGACY= NOT_ON_OTHER_TORCH= ON_LEGACY_DEVICE="$(ON_SECOND_DEVICE)" test-legacy test-versions
 
 test-matrix:
 	$(MAKE) -k $(addprefix test-,$(MATRIX))
 
 test-torch%: .venv-matrix/torch%/.installed
-	$(<D)/bin/pytest $(PYTEST_FLAGS) --dist worksteal tests/core tests/cli -k "not ($(ON_ANY_TORCH))"
+	$(<D)/bin/pytest $(PYTEST_FLAGS) --dist worksteal tests/core tests/cli -k "not ($(ON_ANY_TORCH))" \
+		$(addprefix --ignore=,$(LEFT_OUT))
 
 test-pythons: $(addprefix test-,$(PYTHONS))
 
