@@ -68,6 +68,8 @@ class Replacements:
                 return original(*args, **kwargs)
             return handler(original, *args, **kwargs)
 
+        if isinstance(original, types.BuiltinFunctionType):
+            del wrapper.__wrapped__  # `inspect.signature` would follow it, and raise
         self.replace(owner, name, wrapper)
 
     def after_restoring(self, action: Callable[[], object]) -> None:

@@ -210,7 +210,9 @@ class Gradient:
         self.owners: list[OptimizerInfo] = []  # the optimizers that hold the parameter
         self.contributions: tuple[Backward, ...] = ()  # oldest first; `zero_grad` empties it
         self.discarded: tuple[Backward, ...] = ()  # the contributions that were cleared before any step applied them
-        self.stale_grad_call: Backward | None = None  # a stale autograd.grad, whose result may become `.grad`
+        # The latest backward over a stale graph whose result the program may have kept, as PCGrad does over a clear.
+        self.last_stale: Backward | None = None
+        self.may_hold_stale = False  # since that backward and the last clear, the program has put values into `.grad`
         self.updated: dict[OptimizerInfo, int] = {}  # each owner's last step (a serial) while a graph awaited backward
         self.seen: weakref.ref[Tensor] | None = None  # the last `.grad`; never called, as that can crash torch 1.10
         self.version: int | None = None  # the last version of `.grad`; None accepts any, as after a clip or a step
@@ -234,7 +236,10 @@ class Gradient:
     def clear(self) -> None:
         if self.is_unapplied():
             self.discarded = (*self.discarded, *self.contributions)[-MAX_CONTRIBUTIONS:]
-        self.contributions = ()
+            for backward in self.contributions:
+                if id(self.parameter) in backward.stale:
+                    self.last_stale = backward
+        self.contributions, self.may_hold_stale = (), False
 
 
 @dataclass(eq=False)
@@ -346,7 +351,7 @@ class OptimizerInfo:
     def mark_used(self) -> None:
         self._used_before, self.used_at = self.used_at, next_serial()
         for gradient in self.gradients:
-            gradient.discarded, gradient.stale_grad_call = (), None
+            gradient.discarded = ()
 
     def keep_accumulating(self) -> None:
         """Make the gradient fresh again, after a wrapping optimizer's step that did not step the one inside."""

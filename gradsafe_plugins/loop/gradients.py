@@ -7,6 +7,7 @@ backward, clip and step, and saved/ for each write to a `.grad`.
 from __future__ import annotations
 
 import operator
+import re
 import threading
 import weakref
 from typing import Any, Callable, Dict, Iterable, List, Sequence
@@ -25,6 +26,7 @@ from gradsafe_plugins.source.places import Place
 
 _ZEROING = {"zero_", "_foreach_zero_"}
 _ZEROING_WITH_ZERO = {"fill_", "mul_", "__imul__", "_foreach_mul_"}
+_ONLY_SCALING = re.compile(r"(^|_i?)(mul|div|truediv|clamp|clip|masked_fill|nan_to_num|sign|neg|unscale)_|reduce")
 _REPLACING = {"copy_", "_foreach_copy_", "fill_", "out=", "data"}
 # An optimizer may clear gradients inside its own step, so these operations are recorded even there.
 CLEARING_OPERATIONS = {*_ZEROING, "fill_", "__setitem__"}
@@ -160,7 +162,7 @@ class Gradients:
         if self.tracking and not tracking:
             for gradient in list(self.by_parameter.values()):
                 gradient.contributions = gradient.discarded = ()
-                gradient.seen = gradient.stale_grad_call = None
+                gradient.seen, gradient.last_stale, gradient.may_hold_stale = None, None, False
         self.tracking = tracking
         self._by_storage = {}
 
@@ -176,14 +178,14 @@ class Gradients:
                         applied = None if gradient.is_unapplied() else gradient.contributions
                         owners = gradient.owners
                         gradient.clear()
-                    gradient.contributions, gradient.seen = (), None
+                    gradient.contributions, gradient.seen, gradient.may_hold_stale = (), None, False
                 continue
             version = version_of(grad) if type(grad) is Tensor else _version(grad)
             if weakref.ref(grad) is not gradient.seen or gradient.replaced:
                 if not self._is_derived(gradient, grad):
                     gradient.clear()
-                    by_hand = by_hand or (Backward(None, next_serial()),)
-                    gradient.contributions = _stale_sources(gradient, grad) + by_hand
+                    gradient.contributions = by_hand = by_hand or (Backward(None, next_serial()),)
+                gradient.may_hold_stale = gradient.last_stale is not None and not is_all_zero(grad)
                 gradient.seen, gradient.replaced = weakref.ref(grad), False
                 self._by_storage = {}
             elif not gradient.touched and gradient.version == version:
@@ -192,8 +194,8 @@ class Gradients:
                 # An unapplied gradient that is edited, as by clipping, still counts as coming from its backward.
                 gradient.is_edited = True
                 if not gradient.is_unapplied():
-                    by_hand = by_hand or (Backward(None, next_serial()),)
-                    gradient.contributions = _stale_sources(gradient, grad) + by_hand
+                    gradient.contributions = by_hand = by_hand or (Backward(None, next_serial()),)
+                    gradient.may_hold_stale = gradient.last_stale is not None and not is_all_zero(grad)
                 elif any(contribution.stale for contribution in gradient.contributions) and is_all_zero(grad):
                     gradient.clear()
             gradient.version, gradient.touched = version, False
@@ -249,7 +251,8 @@ class Gradients:
     def note_returned(self, backward: Backward, inputs: Iterable[Any]) -> None:
         """Record that `autograd.grad` returned stale gradients for these inputs, which may be assigned by hand."""
         for gradient in filter(None, (self.of(item) for item in inputs if isinstance(item, Tensor))):
-            gradient.stale_grad_call = backward
+            if id(gradient.parameter) in backward.stale:
+                gradient.last_stale = backward
 
     def note_update(self, step: Step, info: OptimizerInfo, imminent: bool) -> list[Tensor]:
         """Return the parameters that a step may write. It is `imminent` if no closure runs first."""
@@ -294,8 +297,8 @@ class Gradients:
                 continue
             if not effect or first < start or first + length > start + size:
                 gradient.touched = True
-                if (gradient.discarded or gradient.stale_grad_call) and _takes_values(args):
-                    gradient.contributions = _stale_sources(gradient) + gradient.contributions
+                if gradient.last_stale and _may_add_gradient(operation, args, gradient.parameter):
+                    gradient.may_hold_stale = True
             elif effect == "replace":
                 gradient.replaced = True
             else:
@@ -319,21 +322,14 @@ class Gradients:
         return index
 
 
-def _stale_sources(gradient: Gradient, grad: Tensor | None = None) -> tuple[Backward, ...]:
-    """Return the backwards over a stale graph whose result the program may be putting into this `.grad`.
-
-    The result may come from `autograd.grad`, or have been set aside before a clear, as in PCGrad. A `grad` that is
-    all zeros holds no such result.
-    """
-    candidates = (*gradient.discarded, *filter(None, [gradient.stale_grad_call]))
-    stale = tuple(it for it in candidates if id(gradient.parameter) in it.stale and it not in gradient.contributions)
-    return () if stale and grad is not None and is_all_zero(grad) else stale
-
-
-def _takes_values(args: Sequence[Any]) -> bool:
-    """Return whether a write brings in another tensor's values, as `add_(kept)` does and `clamp_(-1, 1)` does not."""
-    operands = (item for arg in args[1:] for item in (arg if type(arg) in (list, tuple) else [arg]))
-    return any(isinstance(item, Tensor) and item.dim() for item in operands)
+def _may_add_gradient(operation: str, args: Sequence[Any], parameter: Tensor) -> bool:
+    """Return whether a write to `.grad` may bring in another gradient, unlike clipping, masking or weight decay."""
+    if _ONLY_SCALING.search(operation):
+        return False
+    operands = [item for arg in args[1:] for item in (arg if type(arg) in (list, tuple) else [arg])]
+    values = (item for item in operands if isinstance(item, Tensor) and (item.is_floating_point() or item.is_complex()))
+    # With no operand to see, they are given by keyword, or NumPy is about to get the memory.
+    return not operands or any(storage_key(item) != storage_key(parameter) for item in values)
 
 
 def _add_to(index: _ByStorage, gradient: Gradient, grad: Tensor) -> None:

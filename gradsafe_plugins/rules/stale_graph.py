@@ -27,6 +27,11 @@ _IF_MADE_ONCE = (
 _IF_PASSING = ". If this backward is not for {stepped}, give it `inputs=`, or call `{stepped}.zero_grad()` after it"
 _FREED = "this backward reached a graph that an earlier iteration's backward has freed"
 _STALE = "{stepped} was about to step on gradient from a graph that was built before its last step"
+_MAY_BE_STALE = (
+    "this backward gave {stepped} gradient from a graph that was built before its last step. That was cleared, but the "
+    "program then assigned `.grad` or added to it, and gradsafe cannot tell whether the old values came back"
+)
+_IF_EDITED = "run this backward before {stepped} steps, or give it `inputs=` without the parameters of {stepped}"
 
 
 class StaleGraph(Rule):
@@ -56,11 +61,16 @@ class StaleGraph(Rule):
         optimizer = step.optimizer
         found: dict[Backward, list[Read]] = {}
         for gradient in optimizer.gradients if self._saw_stale_gradient else ():
-            for backward in gradient.fresh_for(optimizer):
+            kept = [gradient.last_stale] if gradient.may_hold_stale and gradient.last_stale else []
+            for backward in dict.fromkeys([*gradient.fresh_for(optimizer), *kept]):
                 read, optimizers = backward.stale.get(id(gradient.parameter), (None, ()))
                 if read is not None and optimizer in optimizers:
                     found.setdefault(backward, []).append(read)
-        return [self._fault(optimizer, backward, reads) for backward, reads in found.items()]
+        for backward, reads in found.items():
+            fault = self._fault(optimizer, backward, reads)
+            # A backward that served another optimizer has been repaired, and only the edit of `.grad` stops the run.
+            is_guess = not (_is_stale_for_all(backward) or backward in optimizer.fresh_backwards())
+            yield replace(fault, message=_MAY_BE_STALE, advice=_IF_EDITED, overrules=()) if is_guess else fault
 
     def corrected_order(self, fault: Fault, order: Order, names: dict[str, str]) -> Order:
         culprit, made, backward = position_of("culprit", order), position_of("saved", order), fault.backward

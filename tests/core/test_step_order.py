@@ -220,22 +220,75 @@ def test_a_gradient_that_is_stale_for_one_optimizer_is_stopped_when_it_is_put_ba
     assert "stale-graph" in rules(raised.value.report)
 
 
-def test_a_critic_that_is_clipped_in_place_after_its_stale_gradient_was_cleared_is_repaired(device):
-    def run(loop):
-        gan = Gan(device=device)
-        step = gan.d_opt.step
+PUT_BACK = {
+    "add_": lambda p, grad: p.grad.add_(grad),
+    "keyword": lambda p, grad: p.grad.add_(other=grad),
+    "average": lambda p, grad: p.grad.mul_(0.5).add_(grad),
+    "lerp_": lambda p, grad: p.grad.lerp_(grad, 0.5),
+    "addcmul_": lambda p, grad: p.grad.addcmul_(grad, torch.ones_like(grad)),
+    "data": lambda p, grad: p.grad.data.add_(grad),
+}
 
-        def clipped_step():
-            for p in gan.critic.parameters():
-                p.grad.data.clamp_(-0.01, 0.01)
-            step()
 
-        gan.d_opt.step = clipped_step
-        return gan.run((loop, 3))
+@pytest.mark.parametrize("between", ["nothing", "a backward", "a whole iteration"])
+@pytest.mark.parametrize("shape", [(), (2,)])
+@pytest.mark.parametrize("way", PUT_BACK)
+def test_a_stale_result_of_autograd_grad_is_stopped_when_it_is_added(way, shape, between, device):
+    weight = torch.ones(shape, device=device, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
 
-    got, report = checked(lambda: run("early_step"))
+    def backward():
+        optimizer.zero_grad()
+        weight.pow(2).sum().backward()
+
+    with pytest.raises(GradSafeError) as raised, Checker():
+        old = weight.pow(3).sum()
+        backward()
+        optimizer.step()
+        (stale,) = torch.autograd.grad(old, weight)
+        if between == "a whole iteration":
+            backward()
+            optimizer.step()
+        if between != "nothing":
+            backward()
+        PUT_BACK[way](weight, stale)
+        optimizer.step()
+    assert "stale-graph" in rules(raised.value.report)
+
+
+def gan_that_edits(edit, loop, device):
+    gan = Gan(device=device)
+    step = gan.d_opt.step
+
+    def edited_step():
+        for p in gan.critic.parameters():
+            edit(p)
+        step()
+
+    gan.d_opt.step = edited_step
+    return gan.run((loop, 3))
+
+
+HARMLESS_EDITS = {
+    "clip": lambda p: p.grad.data.clamp_(min=-0.01, max=0.01),
+    "mask": lambda p: p.grad.mul_((p.data > 0).float()),
+    "fill": lambda p: p.grad.__setitem__(p.grad > 0.1, 0),
+    "average": lambda p: p.grad.__itruediv__(2),
+    "decay": lambda p: p.grad.add_(p.data, alpha=0.1),
+}
+
+
+@pytest.mark.parametrize("edit", HARMLESS_EDITS)
+def test_a_critic_whose_fresh_gradient_is_edited_in_place_is_repaired(edit, device):
+    got, report = checked(gan_that_edits, HARMLESS_EDITS[edit], "early_step", device)
     assert rules(report) == ["step-before-backward"]
-    assert close(got, run("correct"))
+    assert close(got, gan_that_edits(HARMLESS_EDITS[edit], "correct", device))
+
+
+def test_a_critic_whose_gradient_may_be_the_stale_one_stops_and_the_early_step_is_still_named(device):
+    with pytest.raises(GradSafeError, match="cannot tell whether the old values came back") as raised, Checker():
+        gan_that_edits(lambda p: p.grad.add_(torch.randn_like(p)), "early_step", device)
+    assert rules(raised.value.report) == ["step-before-backward", "stale-graph"]
 
 
 def test_a_patch_does_not_hide_a_stale_graph_that_starts_later(device):

@@ -42,6 +42,22 @@ def with_graph_break(net, h):
     return h.tanh()
 
 
+def test_a_write_beside_a_compiled_transform_is_repaired():
+    def body(net, h):
+        h = with_transform(net, h) * net.scale
+        net.scale.data.mul_(0.5)
+        return h
+
+    def correct(net, h):
+        h = with_transform(net, h) * net.scale.clone()
+        net.scale.data.mul_(0.5)
+        return h
+
+    torch._dynamo.reset()
+    got, report = checked(train, torch.compile(body, backend="aot_eager", fullgraph=True))
+    assert close(got, train(correct)) and report.blind_spots == [] and len(report.findings) == 1
+
+
 @pytest.mark.parametrize("body", [in_place, with_checkpoint, with_transform, with_graph_break])
 def test_a_compiled_model_is_untouched(body):
     def run():
