@@ -84,7 +84,7 @@ def _apply(module_name: str, changes: dict[str, Function]) -> None:
     for path, substitute in changes.items():
         class_name, _, name = path.rpartition(".")
         owner = getattr(module, class_name, None) if class_name else module
-        if hasattr(owner, name):
+        if owner is not None and hasattr(owner, name):
             is_class_method = inspect.isclass(owner) and inspect.ismethod(getattr(owner, name))
             replacements.wrap(owner, name, substitute)
             if is_class_method:  # the original is bound already

@@ -130,7 +130,7 @@ class Job:
             is_free = rank is not None and not self._has_written(first)
             return first if is_free else name_for_process(path, rank, os.getpid())
         own = self._next_name(path, rank)
-        is_left_over = own != path and not self._is_claimed(path) and path.is_file() and not path.is_symlink()
+        is_left_over = own != path and not self._is_claimed(path) and os.path.isfile(path) and not os.path.islink(path)
         if is_left_over and not is_in_use(path, report):
             keep_earlier_attempt(path, report, self.is_restart)
             with suppress(OSError):

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from gradsafe_plugins._torch.devices import is_all_zero
 from gradsafe_plugins._torch.engine import Node
+from gradsafe_plugins._torch.entry_points import EXPOSURE
 from gradsafe_plugins._torch.optimizers import is_set_up
 from gradsafe_plugins._torch.tensors import local_part, storage_key, version_of
 from gradsafe_plugins.loop.events import MAX_CONTRIBUTIONS, Backward, Gradient, OptimizerInfo, Step, next_serial
@@ -225,6 +226,8 @@ class Gradients:
                     kept = (contributions[0], *contributions[2:]) if is_full else contributions
                     extended[contributions] = kept if backward in contributions else (*kept, backward)
                 gradient.contributions, gradient.is_edited = extended[contributions], False
+                if gradient.last_stale and any(output is gradient.parameter for output in backward.outputs):
+                    gradient.may_hold_stale = True  # `backward(parameters, kept)` adds the given tensors
                 for owner in gradient.owners:
                     backward.receivers[owner] = None
                     owner.got_gradient = True
@@ -324,11 +327,11 @@ class Gradients:
 
 def _may_add_gradient(operation: str, args: Sequence[Any], parameter: Tensor) -> bool:
     """Return whether a write to `.grad` may bring in another gradient, unlike clipping, masking or weight decay."""
-    if _ONLY_SCALING.search(operation):
+    if operation == EXPOSURE or _ONLY_SCALING.search(operation):  # NumPy gets a gradient to log it
         return False
     operands = [item for arg in args[1:] for item in (arg if type(arg) in (list, tuple) else [arg])]
     values = (item for item in operands if isinstance(item, Tensor) and (item.is_floating_point() or item.is_complex()))
-    # With no operand to see, they are given by keyword, or NumPy is about to get the memory.
+    # With no operand to see, they are given by keyword.
     return not operands or any(storage_key(item) != storage_key(parameter) for item in values)
 
 

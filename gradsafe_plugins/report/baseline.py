@@ -92,8 +92,15 @@ class Baseline:
         """Match a finding whose writer is not known, or not yet, by the lines that saved the tensors."""
         alike = [listed for listed in self._listed if listed.rule == finding.rule]
         if not finding.victims:
-            return redacted(Report([finding], root=root)).findings[0].identity in [listed.identity for listed in alike]
+            # The message is not compared, since its wording changes between releases.
+            return any(_has_same_subject(listed, finding, root) for listed in alike if listed.culprit is None)
         return _are_among([old for listed in alike for old in listed.victims], finding.victims, root)
+
+
+def _has_same_subject(listed: Finding, finding: Finding, root: str | None) -> bool:
+    """Return whether two findings that have no line are about the same optimizers, and the same origin if any."""
+    old, new = listed.origin, finding.origin
+    return listed.optimizers == finding.optimizers and (_is_same_line(old, new, root) if old and new else old is new)
 
 
 def _has_same_layers(listed: Finding, finding: Finding, root: str | None) -> bool:

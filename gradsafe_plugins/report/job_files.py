@@ -131,7 +131,7 @@ def _span_of(report: Report, path: str | Path) -> tuple[int, int]:
 
 
 def _report_at(path: Path) -> Report | None:
-    with suppress(ValueError):
+    with suppress(ValueError, OSError):
         return read_report(path) if path.is_file() and not path.is_symlink() else None
     return None
 

@@ -114,7 +114,7 @@ class Output:
     def _own_name(self, path: Path, report: Report) -> Path:
         """Return the file that this process writes for a requested path, since each rank needs its own."""
         job, rank = self._job, report.rank
-        if path.is_char_device() or (rank is None and is_stream(path)):
+        if is_stream(path) and (rank is None or path.is_char_device()):
             return path
         if job is None:
             return name_for_process(path, rank)

@@ -174,6 +174,7 @@ def _role(event: _Event, fault: Fault) -> str | None:
             return "culprit"
         is_needed = fault.backward is not None and event.serial == fault.backward.serial
         return "needed" if is_needed and (is_mutation or fault.stock_raises) else None
-    if event.place is fault.culprit or (event.kind == "clear" and line_of(event.place) == line_of(fault.culprit)):
+    line = line_of(fault.culprit)
+    if event.place is fault.culprit or (event.kind == "clear" and line and line == line_of(event.place)):
         return "overwritten" if is_mutation else "culprit"
     return None

@@ -336,6 +336,7 @@ def test_lightning_cli_reads_the_kits_config(pl, request, monkeypatch):
     cli = importlib.import_module(f"{pl.__name__}.cli").LightningCLI(Configured, args=arguments)
     (callback,) = [each for each in cli.trainer.callbacks if isinstance(each, GradSafeCallback)]
     assert any(isinstance(each, pl.callbacks.LearningRateMonitor) for each in cli.trainer.callbacks)
+    assert "class_path: gradsafe_plugins.lightning.GradSafeCallback" in cli.parser.dump(cli.config)
     assert (rules(callback.report), callback.checker.settings.check_iters) == (["saved-tensor-mutated"], "all")
 
 

@@ -181,3 +181,12 @@ def test_a_write_with_out_is_repaired_in_code_that_gc_freeze_hides(write, gradsa
     assert result.returncode == 0, result.stderr
     assert result.stdout == forks.run(tmp_path / "corrected.py").stdout
     assert "scales.py:2" in result.stderr
+
+
+def test_a_report_folder_that_can_no_longer_be_read_does_not_end_the_training(gradsafe, write, tmp_path):
+    (tmp_path / "out").mkdir()
+    spoil = "import os, shutil; shutil.rmtree('out'); os.symlink('x' * 300, 'out')\n"  # unreadable also for root
+    write("train.py", spoil + "import torch; torch.ones(1, requires_grad=True).exp().backward(); print('trained')")
+    result = gradsafe("run", "--report", "out/r.json", "train.py")
+    assert (result.returncode, result.stdout) == (0, "trained\n")
+    assert "could not write the report" in result.stderr and "Traceback" not in result.stderr

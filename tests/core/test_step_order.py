@@ -227,6 +227,7 @@ PUT_BACK = {
     "lerp_": lambda p, grad: p.grad.lerp_(grad, 0.5),
     "addcmul_": lambda p, grad: p.grad.addcmul_(grad, torch.ones_like(grad)),
     "data": lambda p, grad: p.grad.data.add_(grad),
+    "backward": lambda p, grad: p.backward(grad),
 }
 
 
@@ -274,6 +275,7 @@ HARMLESS_EDITS = {
     "mask": lambda p: p.grad.mul_((p.data > 0).float()),
     "fill": lambda p: p.grad.__setitem__(p.grad > 0.1, 0),
     "average": lambda p: p.grad.__itruediv__(2),
+    "log": lambda p: p.grad.cpu().numpy(),
     "decay": lambda p: p.grad.add_(p.data, alpha=0.1),
 }
 

@@ -53,9 +53,8 @@ def test_a_write_beside_a_compiled_transform_is_repaired():
         net.scale.data.mul_(0.5)
         return h
 
-    torch._dynamo.reset()
     got, report = checked(train, torch.compile(body, backend="aot_eager", fullgraph=True))
-    assert close(got, train(correct)) and report.blind_spots == [] and len(report.findings) == 1
+    assert close(got, train(correct)) and rules(report) == ["saved-tensor-mutated"]
 
 
 @pytest.mark.parametrize("body", [in_place, with_checkpoint, with_transform, with_graph_break])

@@ -70,6 +70,15 @@ def test_a_finding_without_a_culprit_goes_by_the_line_that_saved(mutation):
     assert status(*gate, saved("r.json", mutation)) == 1
 
 
+def test_a_finding_without_any_line_goes_by_its_optimizer_and_not_by_its_wording(mutation):
+    mutation.culprit, mutation.victims, mutation.optimizers = None, [], {"stepped": "opt"}
+    gate = "--fail-on", "error", "--baseline", saved("b.json", mutation)
+    mutation.message = "a later release says this in other words"
+    assert status(*gate, saved("r.json", mutation)) == 0
+    mutation.optimizers = {"stepped": "other_opt"}
+    assert status(*gate, saved("r.json", mutation)) == 1
+
+
 def sarif_of(*words):
     assert status("--sarif", "out.sarif", *words) == 0
     return json.loads(Path("out.sarif").read_text())
