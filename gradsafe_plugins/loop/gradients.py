@@ -23,7 +23,7 @@ from gradsafe_plugins._torch.tensors import local_part, storage_key, version_of
 from gradsafe_plugins.loop.events import MAX_CONTRIBUTIONS, Backward, Gradient, OptimizerInfo, Step, next_serial
 from gradsafe_plugins.loop.graph import MAX_NODES, leaf_of, nodes_in
 from gradsafe_plugins.loop.running import Running
-from gradsafe_plugins.source.places import Place
+from gradsafe_plugins.source.places import Place, is_called_by_user
 
 _ZEROING = {"zero_", "_foreach_zero_"}
 _ZEROING_WITH_ZERO = {"fill_", "mul_", "__imul__", "_foreach_mul_"}
@@ -183,10 +183,11 @@ class Gradients:
                 continue
             version = version_of(grad) if type(grad) is Tensor else _version(grad)
             if weakref.ref(grad) is not gradient.seen or gradient.replaced:
+                may_be_kept = weakref.ref(grad) is not gradient.seen or gradient.may_hold_stale
                 if not self._is_derived(gradient, grad):
                     gradient.clear()
                     gradient.contributions = by_hand = by_hand or (Backward(None, next_serial()),)
-                gradient.may_hold_stale = gradient.last_stale is not None and not is_all_zero(grad)
+                gradient.may_hold_stale = may_be_kept and gradient.last_stale is not None and not is_all_zero(grad)
                 gradient.seen, gradient.replaced = weakref.ref(grad), False
                 self._by_storage = {}
             elif not gradient.touched and gradient.version == version:
@@ -298,10 +299,11 @@ class Gradients:
             first, length = _extent(grad)
             if first + length <= start:
                 continue
+            if gradient.last_stale and (effect == "replace" or _may_add_gradient(operation, args, gradient.parameter)):
+                # A framework copies into `.grad` to average it over the ranks, and keeps no old gradient.
+                gradient.may_hold_stale |= is_called_by_user()
             if not effect or first < start or first + length > start + size:
                 gradient.touched = True
-                if gradient.last_stale and _may_add_gradient(operation, args, gradient.parameter):
-                    gradient.may_hold_stale = True
             elif effect == "replace":
                 gradient.replaced = True
             else:

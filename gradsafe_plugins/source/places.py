@@ -122,6 +122,14 @@ def is_own_frame(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_OUR_FOLDER)
 
 
+def is_called_by_user() -> bool:
+    """Return whether the innermost frame that is not gradsafe's is the user's, and not torch's or a framework's."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and is_own_frame(frame):
+        frame = frame.f_back
+    return is_user_frame(frame)
+
+
 def user_frames() -> Iterator[FrameType]:
     """Yield the user's running frames, innermost first."""
     frame: FrameType | None = sys._getframe(1)
