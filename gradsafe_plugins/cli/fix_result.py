@@ -22,6 +22,11 @@ from gradsafe_plugins.report.text import render_finding
 
 _OUTPUT_LINES = 20
 _REPAIRED_RUN = "edits are compared with the repaired run: your unedited program, with gradsafe correcting its backward"
+_REPAIRED = "the repaired run's"
+_ONLY_DIFFERS = (
+    "your edit leaves no fault, but trains differently. That is expected if it runs a forward again after the step, as "
+    "most GANs do. If it was meant to keep the same gradients, it is wrong"
+)
 _WITHOUT_CHECKPOINTS = (
     "gradsafe cannot correct what a checkpoint recomputes, so the repaired run is one with checkpoints switched off. "
     "An edit must give the same losses and gradients with checkpoints on, in plain PyTorch"
@@ -71,13 +76,15 @@ def present_check(result: Result) -> int:
     if result.edited.failure and not result.edited.report.findings:
         _show_output(result.edited.output)
     for deviation in result.deviations:
-        say(_deviation(deviation, "with your edit, the gradient", "it equals the repaired run's"))
+        say(_deviation(deviation, "with your edit, the gradient", "it equals the repaired run's", _REPAIRED))
     left = result.edited.report.findings
     for finding in left:
         say(f"with your edit, the program has {name_of(finding)}: {finding.message}")
     difference = result.difference or ("its gradients differ" if any(it.errors for it in result.deviations) else "")
     if difference:
         say(f"your edit does not match the repaired run: {difference}")
+        if not (left or result.edited.failure):
+            say(_ONLY_DIFFERS)
     else:
         iterations = counted(min(result.reference.iterations, result.edited.iterations), "iteration")
         say(f"your edit matches the repaired run for {iterations}; that says nothing of code that runs only later")
@@ -131,7 +138,7 @@ def _changed_lines(fix: Fix) -> Iterator[str]:
 def _distances(fix: Fix) -> list[str]:
     """Describe how the edit changes each optimizer's gradient, except where that only follows from changed weights."""
     changed = [it for it in fix.distances if it.errors and not it.is_inherited]
-    found = [_deviation(it, "the gradient", "", "the repaired run's") for it in changed]
+    found = [_deviation(it, "the gradient", "", _REPAIRED) for it in changed]
     if fix.distances and not found:
         return ["the gradients equal the repaired run's, but a loss or another value does not"]
     return found
@@ -179,7 +186,9 @@ def _deviation(deviation: Deviation, subject: str, if_exact: str, exact: str = "
     iteration, first = deviation.errors[0]
     worst = f"up to {_percent(max(error for _, error in deviation.errors))} off in {updates}"
     if deviation.is_inherited:
-        return f"{gradient} was correct until another optimizer's wrong update had changed the weights, then {worst}"
+        return (
+            f"{gradient} was correct until another optimizer's different update had changed the weights, then {worst}"
+        )
     return f"{gradient} was {_percent(first)} off {exact} in iteration {iteration}, and {worst}"
 
 

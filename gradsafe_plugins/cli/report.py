@@ -35,7 +35,9 @@ from gradsafe_plugins.report.text import render_report, summary_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE.json", help="written by --report or report_path")
+    parser.add_argument(
+        "files", nargs="+", metavar="FILE.json", help="the files that `gradsafe run --report` or a checker has written"
+    )
     parser.add_argument("--markdown", action="store_true", help="print a short report to paste into an issue")
     parser.add_argument("--html", metavar="FILE", help="write one self-contained HTML page instead of the text")
     parser.add_argument("--sarif", metavar="FILE", help="write SARIF 2.1.0 instead, for code scanning")

@@ -25,7 +25,7 @@ _SUMS = (cst.Add, cst.Subtract)
 _PRODUCTS = (cst.Multiply, cst.Divide, cst.FloorDivide, cst.Modulo, cst.MatrixMultiply)
 
 _UNSHARED = "no other code relies on this tensor being changed in place"
-_NEW_RESULT = (_UNSHARED, "the result may have another dtype than the old tensor")
+_NEW_RESULT = (_UNSHARED, "it does no harm if the result gets another dtype than the old tensor had")
 
 
 def out_of_place(source: Source, code: cst.CSTNode) -> Iterator[Edit]:

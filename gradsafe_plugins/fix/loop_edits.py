@@ -301,9 +301,9 @@ def forward_again(
     changes.append(syntax.inserted(source, order.body[place - 1], after=added))
 
     stepped = facts.steps.get(culprit, set())
-    what, example = ("step", "SAC's policy loss") if stepped else ("write", "SAM's second loss")
+    what, example = ("step", "the usual GAN loop") if stepped else ("write", "sharpness-aware training")
     summary = f"run the forward {'again ' * (again != moved)}after the {what}"
-    meaning = f"this loss is meant to see the weights after the {what}, as {example} does, and not those before it"
+    meaning = f"this loss is meant to see the weights after the {what}, as in {example}, and not those before it"
     yield Edit(summary, changes, (meaning,), may_differ=True)
     if stepped:  # the new graph may leave gradient in an optimizer that has been cleared already
         with contextlib.suppress(NotTried):

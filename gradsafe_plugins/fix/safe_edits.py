@@ -135,6 +135,8 @@ def hooks(workspace: Workspace, facts: Facts, finding: Finding) -> Iterator[Edit
         raise NotTried("a tensor is saved in a statement that cannot be put in one")
     levels = [{chain[min(depth, len(chain) - 1)] for chain in chains} for depth in range(max(map(len, chains)))]
     write = syntax.abridged(finding.culprit.source.partition("#")[0]) if finding.culprit else ""
+    if finding.culprit and (finding.culprit.module_class or "").startswith("torch.nn."):
+        write = finding.culprit.module or write  # the line only calls the model, and one of torch's layers writes
     writer = f"`{write}`" if write and write.isascii() and write.isprintable() else "a later line"
     comment = f"# Save copies for backward, since {writer} overwrites the originals before it runs."
     for level in sorted(levels, key=lambda level: max(len(_blocks(level)), _MAX_BLOCKS)):

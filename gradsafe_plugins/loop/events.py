@@ -51,6 +51,7 @@ class Step:
     has_swapped: bool = False  # a parameter was replaced after it had got its gradient
     serial: int = 0  # 0 until the update begins, and for a step that a GradScaler skipped
     storages: set[int] = field(default_factory=set)  # the updated parameters' storages, if a graph awaited backward
+    closure_ran_backward: bool = False  # Lightning's manual optimization passes a closure that does nothing
 
 
 @dataclass(eq=False)

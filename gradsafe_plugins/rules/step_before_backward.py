@@ -70,7 +70,7 @@ class StepBeforeBackward(Rule):
         inputs = (leaf_of(child) for node in new for child in children(node))
         used_since = self.gradients.all_of(leaf for leaf in inputs if leaf is not None)
         must_stay = (
-            any(step.has_closure for step in steps)
+            any(step.closure_ran_backward for step in steps)
             or any(not stepped.isdisjoint(gradient.owners) for gradient in used_since)  # it also uses the new weights
             or any(len(set(gradient.owners)) > 1 for info in stepped for gradient in info.gradients)
             or any(map(_was_cleared_unseen, stepped))

@@ -164,7 +164,9 @@ class Steps:
         self._leave_update()
         with our_code():
             self._controller.new_event()
+        backwards = self._gradients.backwards
         loss = closure()
+        step.closure_ran_backward |= self._gradients.backwards > backwards
         with our_code(), self._controller.lock:
             if not self._may_update(step):
                 raise _SkipStep(loss)

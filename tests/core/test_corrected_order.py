@@ -6,9 +6,9 @@ import textwrap
 
 import pytest
 import torch
-from loops import checked, close, mlp, rules
+from loops import Gan, checked, close, mlp, rules
 
-from gradsafe_plugins import GradSafeError
+from gradsafe_plugins import Checker, GradSafeError
 
 ITERATIONS = 3
 
@@ -226,3 +226,18 @@ def test_the_timeline_shows_the_optimizers_that_are_involved(tmp_path):
     finding = checked(Program(tmp_path, body, "abcdefghij").run)[1].findings[0]
     (needed,) = [entry for entry in finding.timeline if entry.role == "needed"]
     assert needed.optimizers == [f"names['{net}_opt']" for net in "abcdij"]
+
+
+@pytest.mark.parametrize("runs_backward", [False, True])
+def test_a_step_is_moved_unless_its_closure_runs_a_backward(runs_backward):
+    gan = Gan()
+    with Checker() as checker:
+        for _ in range(2):
+            g_loss, d_loss = gan.losses()
+            if not runs_backward:
+                d_loss.backward()
+            gan.d_opt.step(d_loss.backward if runs_backward else lambda: None)  # the second is what Lightning passes
+            g_loss.backward()
+            gan.g_opt.step()
+    (finding,) = checker.report.findings
+    assert bool(finding.corrected) is not runs_backward

@@ -154,8 +154,15 @@ def test_check_says_how_far_off_a_pasted_fix_is(project, command):
     own_diff(project, PROGRAM.replace(b"y[:, 0] = 0", b"y.data[:, 0] = 0").replace(b"y.sum()", b"(y * 1.5).sum()"))
     status, _, messages = command("--check", "mine.diff", "train.py")
     assert status == 1 and "your edit does not match the repaired run" in messages
-    assert "the gradient for opt was 50% off the correct one in iteration 0" in messages
+    assert "the gradient for opt was 50% off the repaired run's in iteration 0" in messages
     assert "with your edit, the program has the saved-tensor-mutated finding" in messages
+    assert "leaves no fault" not in messages
+
+
+def test_check_tells_an_edit_that_only_trains_differently_from_one_that_leaves_a_fault(project, command):
+    own_diff(project, PROGRAM.replace(b"y[:, 0] = 0", b"y = y * 1.5"))
+    status, _, messages = command("--check", "mine.diff", "train.py")
+    assert status == 1 and "your edit leaves no fault, but trains differently" in messages
 
 
 def test_check_shows_the_error_that_an_edit_leaves(project, command):

@@ -108,7 +108,7 @@ def test_the_distance_of_stock_gradients_is_told_for_each_optimizer(project, cap
     error = (gradients[1] - gradients[0]).norm() / gradients[0].norm()
     words = told(project, capsys).err
     assert f"gradient for opt_a was {error:.0%} off the correct one in iteration 0, and up to" in words
-    assert "gradient for opt_b was correct until another optimizer's wrong update had changed the weights" in words
+    assert "gradient for opt_b was correct until another optimizer's different update had changed the weights" in words
 
 
 def test_an_optimizer_that_steps_later_is_not_said_to_inherit_its_error(project, capsys):

@@ -20,7 +20,7 @@ def edits(tmp_path, monkeypatch):
     path = tmp_path.resolve() / "a.py"
     monkeypatch.chdir(tmp_path)
 
-    def edits(kind, text, operation="MulBackward0", imports=IMPORTS):
+    def edits(kind, text, operation="MulBackward0", imports=IMPORTS, layer=(None, None)):
         text = imports + textwrap.dedent(text)
         path.write_text(text)
 
@@ -33,6 +33,8 @@ def edits(tmp_path, monkeypatch):
 
         finding = Finding("saved-tensor-mutated", "error", "repaired", "", "", victims=sites("saves"))
         finding.culprit = next(iter(sites("writes")), None)
+        if finding.culprit:
+            finding.culprit.module, finding.culprit.module_class = layer
         finding.backward = next((Site(**vars(frame)) for frame in marked("backward")), None)
         facts = [] if kind is safe_edits.out_of_place else [Facts(imported=[str(path)])]
         found = []
@@ -137,6 +139,12 @@ def test_neighbours_share_a_block_that_says_why(edits):
         "a = 1\n# the heads\n# Save copies for backward, since `x += 1` overwrites the originals before it runs.\n"
         f"{WITH}\n    b = f(x)  # saves\n    c = g(x)  # saves\nx += 1  # writes\n"
     ]
+
+
+def test_the_comment_names_a_layer_of_torchs_that_writes_and_not_the_call_of_the_model(edits):
+    layer = "model.3", "torch.nn.modules.dropout.Dropout"
+    (text,) = edits(safe_edits.hooks, "y = model(x)  # saves # writes\n", layer=layer)
+    assert "since `model.3` overwrites" in text
 
 
 def test_a_block_never_stays_open_across_a_yield(edits):
