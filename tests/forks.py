@@ -31,18 +31,27 @@ _PRELOADED = ("torch", "torch._dynamo")
 _ENVIRONMENT = dict(os.environ)  # before a test has changed it
 
 
-def run(*words, cwd=None, env=None, modules=()):
-    """Run `python WORDS...`, which name a script, or start with -m or -c. `modules` are imported beforehand too."""
-    (result,) = run_together(words, [env or {}], cwd, modules)
+def run(*words, cwd=None, env=None, modules=(), merges_output=False):
+    """Run `python WORDS...`, which name a script, or start with -m or -c. `modules` are imported beforehand too.
+
+    `env` adds variables, or removes those that it sets to None. With `merges_output`, stderr goes to stdout, in order.
+    """
+    (result,) = run_together(words, [env or {}], cwd, modules, merges_output)
     return result
 
 
-def run_together(words, environments, cwd=None, modules=()):
+def run_together(words, environments, cwd=None, modules=(), merges_output=False):
     """Run one process for each dict of added variables. As under torchrun, the first to fail ends the others."""
     words, cwd = list(map(str, words)), os.path.abspath(cwd or ".")
     with tempfile.TemporaryDirectory() as folder:
         launches = [
-            {"words": words, "cwd": cwd, "env": {**os.environ, **added}, "output": os.path.join(folder, str(number))}
+            {
+                "words": words,
+                "cwd": cwd,
+                "env": {name: value for name, value in {**os.environ, **added}.items() if value is not None},
+                "output": os.path.join(folder, str(number)),
+                "merges_output": merges_output,
+            }
             for number, added in enumerate(environments)
         ]
         statuses = _fork(launches, tuple(modules)) if _may_fork() else _wait(list(map(_spawn, launches)))
@@ -64,7 +73,8 @@ def _outputs(launch):
 def _spawn(launch):
     stdout, stderr = _outputs(launch)
     with stdout.open("wb") as stdout, stderr.open("wb") as stderr:
-        command = [sys.executable, *launch["words"]]
+        command = [sys.executable, *["-u"] * launch["merges_output"], *launch["words"]]
+        stderr = stdout if launch["merges_output"] else stderr
         return subprocess.Popen(command, cwd=launch["cwd"], env=launch["env"], stdout=stdout, stderr=stderr)
 
 
@@ -145,6 +155,9 @@ def _enter(launch):
     for number, path in enumerate([os.devnull, *_outputs(launch)]):
         with open(path, "wb" if number else "rb") as file:
             os.dup2(file.fileno(), number)
+    if launch["merges_output"]:
+        os.dup2(1, 2)
+        sys.stdout.reconfigure(line_buffering=True)
     os.chdir(launch["cwd"])
     os.environ.clear()
     os.environ.update(launch["env"])

@@ -4,13 +4,11 @@ Output that still matches is left as it is, and each `...` is kept. Read the dif
 """
 
 import sys
-from contextlib import closing
 
 from manual.pages import PAGES, ROOT, read
-from manual.runner import Runner
+from manual.runner import run_page
 
-with closing(Runner()) as runner:
-    for page in sys.argv[1:] or PAGES:
-        text = runner.run_page(page)
-        print(f"{page}: {'unchanged' if text == read(page) else 'rewritten'}")
-        (ROOT / page).write_text(text, encoding="utf-8")
+for page in sys.argv[1:] or PAGES:
+    text = run_page(page)
+    print(f"{page}: {'unchanged' if text == read(page) else 'rewritten'}")
+    (ROOT / page).write_text(text, encoding="utf-8")

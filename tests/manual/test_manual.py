@@ -6,11 +6,10 @@ import difflib
 import os
 import re
 import shlex
-from contextlib import closing
 
 import pytest
 from manual.pages import FENCE, KITS, PAGES, ROOT, blocks_of, matches, read, rewritten
-from manual.runner import FRAMEWORKS, Runner
+from manual.runner import FRAMEWORKS, run_page
 
 from gradsafe_plugins import Settings
 from gradsafe_plugins.cli import COMMANDS, _build_parser
@@ -20,19 +19,13 @@ FLAG = r"(?<![\w-])--[a-z][\w-]*"
 OTHER_PROGRAMS_FLAGS = {"--config", "--config_file", "--lf", "--rounds", "--stock"}
 
 
-@pytest.fixture(scope="module")
-def runner():
-    with closing(Runner()) as runner:
-        yield runner
-
-
 @pytest.mark.parametrize("page", PAGES)
-def test_a_page_shows_the_real_output(page, runner):
+def test_a_page_shows_the_real_output(page):
     if page in KITS:
         for package in {module.partition(".")[0] for module in FRAMEWORKS}:
             if not find_framework(package):
                 pytest.skip(f"{package} is not installed")
-    difference = "\n".join(difflib.unified_diff(read(page).split("\n"), runner.run_page(page).split("\n"), lineterm=""))
+    difference = "\n".join(difflib.unified_diff(read(page).split("\n"), run_page(page).split("\n"), lineterm=""))
     assert not difference, f"{difference}\nIf this is right, run: PYTHONPATH=tests python -m manual {page}"
 
 
@@ -44,14 +37,14 @@ def test_a_page_shows_the_real_output(page, runner):
         ("```python\n# examples/demo.py\nimport jax\n```\n", "does not have these lines"),
     ],
 )
-def test_a_block_that_is_not_checked_is_refused(text, complaint, runner, write):
+def test_a_block_that_is_not_checked_is_refused(text, complaint, write):
     with pytest.raises(AssertionError, match=complaint):
-        runner.run_page(write("page.md", text))
+        run_page(write("page.md", text))
 
 
-def test_wrong_output_and_a_hidden_failure_are_noticed(runner, write):
+def test_wrong_output_and_a_hidden_failure_are_noticed(write):
     page = write("page.md", "```console\n$ echo real; false\nshown\n```\n")
-    assert runner.run_page(page) == "```console\n$ echo real; false\nreal\n$ echo $?\n1\n```\n"
+    assert run_page(page) == "```console\n$ echo real; false\nreal\n$ echo $?\n1\n```\n"
 
 
 @pytest.mark.parametrize(
