@@ -159,6 +159,7 @@ def _enter(launch):
         os.dup2(1, 2)
         sys.stdout.reconfigure(line_buffering=True)
     os.chdir(launch["cwd"])
+    sys.modules["multiprocessing.process"].ORIGINAL_DIR = launch["cwd"]  # `spawn` looks for the script there
     os.environ.clear()
     os.environ.update(launch["env"])
     sys.path[:0] = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]

@@ -205,7 +205,11 @@ class Gradients:
     def _is_derived(self, gradient: Gradient, grad: Tensor) -> bool:
         """Return whether a new `.grad` may be computed from an uncleared old one, as by `p.grad.clamp(...)`."""
         contributions, last_step = gradient.contributions, max((owner.used_at for owner in gradient.owners), default=0)
-        if not gradient.is_unapplied() or contributions[-1].place is None or self._last_returned > last_step:
+        if not gradient.is_unapplied():
+            return False
+        if any(backward.stale for backward in contributions):  # also if a framework copies the ranks' average back
+            return not is_all_zero(grad)
+        if contributions[-1].place is None or self._last_returned > last_step:
             return False
         is_cleared = any(owner.cleared_at > contributions[-1].serial for owner in gradient.owners)
         return contributions[0].serial < last_step and not is_cleared and not is_all_zero(grad)

@@ -64,6 +64,7 @@ _FRAMEWORKS = (
     GENERATED_CODE,
 )
 
+_EXECUTED = "<string>"  # all code from `exec` has this file name, the user's as well as a framework's dataclass
 _MAX_LINES = 16384
 
 _is_users: dict[str, bool] = {}  # whether each file is the user's
@@ -74,7 +75,7 @@ _user_lines: dict[tuple[int, int], tuple[CodeType, int]] = {}
 
 def is_user_file(file: str, module: object) -> bool:
     """Return whether a file is the user's, and not torch's, gradsafe's, a framework's or the standard library's."""
-    if file not in _is_users:
+    if file not in _is_users or file == _EXECUTED:
         # A script beside a folder named like a framework is still the user's, so frameworks go by module name.
         _is_users[file] = not (
             file.startswith((_TORCH_FOLDER, _OUR_FOLDER, "<frozen ", "<eval_with_key>"))
@@ -88,7 +89,7 @@ def is_user_file(file: str, module: object) -> bool:
 def is_user_path(file: str) -> bool:
     """Return whether a file is the user's, where the name of its module is not at hand."""
     names = (name for name, module in list(sys.modules.items()) if _file_of(module) == file)
-    return _is_users[file] if file in _is_users else is_user_file(file, next(names, ""))
+    return is_user_file(file, "" if file in _is_users else next(names, ""))
 
 
 def _file_of(module: object) -> object:
@@ -165,7 +166,7 @@ def _learn(frame: FrameType) -> tuple[CodeType, int] | None:
     """Cache and return a frame's code and line, or return None if the frame is not the user's."""
     code = frame.f_code
     if not is_user_frame(frame):
-        if code.co_filename not in (_LAUNCH.co_filename, _PROCESS.co_filename):
+        if code.co_filename not in (_LAUNCH.co_filename, _PROCESS.co_filename, _EXECUTED):
             _passed_over.add(code.co_filename)
         return None
     if len(_user_lines) > _MAX_LINES:

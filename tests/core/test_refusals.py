@@ -170,6 +170,9 @@ def test_a_refusal_that_is_raised_again_under_another_name():
 
 
 def test_code_without_source_still_gets_its_line():
+    framework = {"torch": torch, "__name__": "accelerate.generated"}
+    with Checker():  # a framework's generated code has the same file name, and must not decide for the user's
+        exec("torch.ones(1, requires_grad=True).exp().backward()", framework)
     with pytest.raises(RuntimeError), Checker() as checker:
         exec("x = torch.ones(1, requires_grad=True)\nx += 1", {"torch": torch})
     (finding,) = checker.report.findings

@@ -30,6 +30,8 @@ ELASTIC = """
 
 def on_two_machines(folder, *arguments):
     """Return the last line that each prints."""
+    for store in folder.glob("store-*"):  # an earlier job's would give the ranks addresses that are gone
+        store.unlink()
     rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1", *rendezvous]
     command = [sys.executable, "-m", "gradsafe_plugins", "exec", "--report", "r.json", *torchrun]

@@ -172,7 +172,7 @@ def test_the_hub_cache_can_be_read_and_locked(machine):
     cache_a_model(machine)
     program = """
         from huggingface_hub import constants, hf_hub_download
-        Path(detach_edits.HF_HUB_CACHE, ".locks").mkdir()
+        Path(constants.HF_HUB_CACHE, ".locks").mkdir()
         print(Path(hf_hub_download("tiny/bert", "config.json")).read_text())
         """
     with machine.unharmed():
