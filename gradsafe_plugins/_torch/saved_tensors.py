@@ -20,7 +20,7 @@ from gradsafe_plugins._torch.engine import FUNCTION_NODE, Node
 from gradsafe_plugins._torch.raw_memory import WORD, words_at
 
 SAVED_TENSOR: Any = find("torch._C._autograd", "SavedTensor")
-SHOWS_HOOKS = hasattr(SAVED_TENSOR, "unpack_hook") and hasattr(SAVED_TENSOR, "data")  # only recent torch, such as 2.14
+SHOWS_HOOKS = hasattr(SAVED_TENSOR, "unpack_hook") and hasattr(SAVED_TENSOR, "data")  # from torch 2.10
 DETACHED_ERROR = (
     "Trying to use a saved tensor that has been detached in-place, i.e. with .detach_()."
     "This is not supported, please use out-of-place `.detach()` instead"
