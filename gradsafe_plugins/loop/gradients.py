@@ -27,7 +27,7 @@ from gradsafe_plugins.source.places import Place, is_called_by_user
 
 _ZEROING = {"zero_", "_foreach_zero_"}
 _ZEROING_WITH_ZERO = {"fill_", "mul_", "__imul__", "_foreach_mul_"}
-_ONLY_SCALING = re.compile(r"(^|_i?)(mul|div|truediv|clamp|clip|masked_fill|nan_to_num|sign|neg|unscale)_|reduce")
+_ONLY_SCALING = re.compile(r"(^|_i?)(mul|div|truediv|clamp|clip|masked_fill|nan_to_num|sign|neg|unscale)_|all_?reduce")
 _REPLACING = {"copy_", "_foreach_copy_", "fill_", "out=", "data"}
 # An optimizer may clear gradients inside its own step, so these operations are recorded even there.
 CLEARING_OPERATIONS = {*_ZEROING, "fill_", "__setitem__"}

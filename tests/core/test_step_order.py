@@ -257,6 +257,22 @@ def test_a_stale_result_of_autograd_grad_is_stopped_when_it_is_added(way, shape,
     assert "stale-graph" in rules(raised.value.report)
 
 
+@needs_torch2
+def test_a_stale_gradient_is_stopped_when_it_is_scattered_back():
+    weight = torch.ones(2, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    with pytest.raises(GradSafeError) as raised, Checker():
+        old = weight.pow(3).sum()
+        weight.pow(2).sum().backward()
+        optimizer.step()
+        (stale,) = torch.autograd.grad(old, weight)
+        optimizer.zero_grad()
+        weight.pow(2).sum().backward()
+        weight.grad.scatter_reduce_(0, torch.arange(2), stale, "sum")
+        optimizer.step()
+    assert "stale-graph" in rules(raised.value.report)
+
+
 def gan_that_edits(edit, loop, device):
     gan = Gan(device=device)
     step = gan.d_opt.step
