@@ -1,7 +1,7 @@
 """This module matches findings with those of an earlier run, which later runs go on repairing but do not fail on.
 
-A match goes by the rule, the file, the text of the line and the modules. Only a finding that has no line at all is
-matched by its message.
+A match goes by the rule, the file, the text of the line and the modules. A finding that has no line at all is matched
+by its rule, its optimizers and its origin.
 """
 
 from __future__ import annotations
